@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.24)
+project(Drawbar VERSION 0.1.0 LANGUAGES C CXX)
+
+option(DRAWBAR_TESTS "Define the target `tests`" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+add_compile_definitions(DRAWBAR_VERSION="${PROJECT_VERSION}")
+# An RPATH, unlike a RUNPATH, wins over LD_LIBRARY_PATH, where another LibTorch may lie.
+add_link_options(LINKER:--disable-new-dtags)
+
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(sdk)
+add_subdirectory(plugins)
+add_subdirectory(core)
+add_subdirectory(tools)
+if(DRAWBAR_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

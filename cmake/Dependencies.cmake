@@ -1,0 +1,27 @@
+find_package(Torch REQUIRED)
+if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.15)
+  message(FATAL_ERROR "Drawbar needs LibTorch 2.10 to 2.14, but found ${Torch_VERSION} in ${Torch_DIR}. "
+                      "Point CMAKE_PREFIX_PATH at another, or use tools/dev.")
+endif()
+
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(CLI11 2.1 CONFIG REQUIRED)
+find_package(hwy 1.2 CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+# LibTorch, with its headers treated as a system's.
+add_library(drawbar_torch INTERFACE)
+target_include_directories(drawbar_torch SYSTEM INTERFACE ${TORCH_INCLUDE_DIRS})
+target_link_libraries(drawbar_torch INTERFACE torch)
+
+# In a conda environment these lie in the compiler's own library folder, which CMake takes for a system one.
+foreach(library torch hwy::hwy)
+  get_target_property(location ${library} LOCATION)
+  cmake_path(GET location PARENT_PATH folder)
+  if(NOT folder MATCHES "^(/usr)?/lib")
+    list(APPEND CMAKE_BUILD_RPATH "${folder}")
+    target_link_options(drawbar_torch INTERFACE "LINKER:-rpath-link,${folder}")
+  endif()
+endforeach()

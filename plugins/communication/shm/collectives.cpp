@@ -1,0 +1,188 @@
+// Lengths here are in bytes. Private data moves through the stages piece by piece. When a round shows that
+// every member's data lies in the segment, all the rest is read in that round, with no copy.
+#include "collectives.hpp"
+
+#include <numeric>
+
+#include "reduce.hpp"
+
+namespace drawbar::shm {
+namespace {
+
+// Up to this size, one round in which everybody reduces everything beats two that share the work.
+constexpr int64_t small_all_reduce_bytes = 4096;
+
+struct Range {
+  int64_t first;
+  int64_t length;
+};
+
+// A multiple of every element size.
+int64_t stage_bytes_per_member(const Group& group) { return stage_bytes / group.size() / 16 * 16; }
+
+// The share of `length` bytes that a member reduces.
+Range share_of(const Group& group, int member, int64_t length) {
+  const int64_t each = (length + (int64_t{64} * group.size()) - 1) / (int64_t{64} * group.size()) * 64;
+  const int64_t first = std::min(length, member * each);
+  return {first, std::min(each, length - first)};
+}
+
+void copy(const std::byte* from, int64_t length, std::byte* to) {
+  if (from != to) std::copy_n(from, length, to);
+}
+
+// Makes the given ranges of `data` readable by the others, at the same offsets from the result.
+const std::byte* offer(const Group& group, const std::byte* data, std::initializer_list<Range> ranges) {
+  if (group.is_shared(data)) return data;
+  for (const Range& range : ranges) copy(data + range.first, range.length, group.stage() + range.first);
+  return group.stage();
+}
+
+template <class Locate>
+void reduce_members(const Group& group, const Request& request, std::byte* out, int64_t length,
+                    const Locate& source_of) {
+  std::vector<const std::byte*> sources(static_cast<size_t>(group.size()));
+  for (int member = 0; member < group.size(); ++member) sources[static_cast<size_t>(member)] = source_of(member);
+  reduce(request.signature.type, request.signature.reduction, sources, out, length / request.element_bytes);
+}
+
+// Also for collectives without data, so that their signatures are still compared.
+Task barrier(Group& group) { co_await group.post(nullptr); }
+
+Task broadcast(Group& group, const Request& request) {
+  const int root = request.signature.root;
+  for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
+    std::byte* data = request.receive + done;
+    length = std::min(stage_bytes, request.bytes - done);
+    const std::byte* offered = group.rank() == root ? offer(group, data, {{0, length}}) : nullptr;
+    co_await group.post(offered);
+    if (group.is_all_in_place()) length = request.bytes - done;
+    if (group.rank() != root) copy(group.data_of(root), length, data);
+  }
+}
+
+Task all_gather(Group& group, const Request& request) {
+  for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
+    const std::byte* own = request.send + done;
+    length = std::min(stage_bytes, request.bytes - done);
+    const std::byte* offered = offer(group, own, {{0, length}});
+    co_await group.post(offered);
+    if (group.is_all_in_place()) length = request.bytes - done;
+    for (int member = 0; member < group.size(); ++member) {
+      const std::byte* source = member == group.rank() ? own : group.data_of(member);
+      copy(source, length, request.receive + (member * request.bytes) + done);
+    }
+  }
+}
+
+Task reduce_scatter(Group& group, const Request& request) {
+  const int64_t piece = stage_bytes_per_member(group);
+  const int rank = group.rank();
+  const bool in_place = group.is_shared(request.send);
+  for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
+    const std::byte* parts = request.send + done;
+    length = std::min(piece, request.bytes - done);
+    for (int member = 0; member < group.size() && !in_place; ++member) {
+      if (member != rank) copy(parts + (member * request.bytes), length, group.stage() + (member * piece));
+    }
+    co_await group.post(in_place ? parts : group.stage());
+    if (group.is_all_in_place()) length = request.bytes - done;
+    reduce_members(group, request, request.receive + done, length, [&](int member) {
+      if (member == rank) return parts + (rank * request.bytes);
+      return group.data_of(member) + (rank * (group.is_in_place(member) ? request.bytes : piece));
+    });
+  }
+}
+
+Task small_all_reduce(Group& group, const Request& request) {
+  copy(request.receive, request.bytes, group.stage());
+  co_await group.post(group.stage());
+  reduce_members(group, request, request.receive, request.bytes, [&](int member) { return group.data_of(member); });
+}
+
+// Each member reduces its share, and then all collect the shares.
+Task large_all_reduce(Group& group, const Request& request) {
+  const int rank = group.rank();
+  for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
+    std::byte* data = request.receive + done;
+    length = std::min(stage_bytes, request.bytes - done);
+    Range own = share_of(group, rank, length);
+    const int64_t own_end = own.first + own.length;
+    const std::byte* offered = offer(group, data, {{0, own.first}, {own_end, length - own_end}});
+    co_await group.post(offered);
+    if (group.is_all_in_place()) length = request.bytes - done;
+    own = share_of(group, rank, length);
+    reduce_members(group, request, data + own.first, own.length,
+                   [&](int member) { return (member == rank ? data : group.data_of(member)) + own.first; });
+
+    offered = offer(group, data, {own});
+    co_await group.post(offered);
+    for (int member = 0; member < group.size(); ++member) {
+      const Range share = share_of(group, member, length);
+      if (member != rank) copy(group.data_of(member) + share.first, share.length, data + share.first);
+    }
+  }
+}
+
+// Each member has posted its send counts, then its receive counts. Returns the longest message between two.
+int64_t check_counts(const Group& group, const Request& request) {
+  const auto counts_of = [&](int member) { return reinterpret_cast<const int64_t*>(group.data_of(member)); };
+  int64_t longest = 0;
+  for (int from = 0; from < group.size(); ++from) {
+    for (int to = 0; to < group.size(); ++to) {
+      const int64_t sent = counts_of(from)[to];
+      const int64_t expected = counts_of(to)[group.size() + from];
+      if (sent != expected) {
+        throw sdk::Error(request.signature.describe() + ": rank " + std::to_string(group.world_rank(from)) + " sends " +
+                         std::to_string(sent) + " elements to rank " + std::to_string(group.world_rank(to)) +
+                         ", which expects " + std::to_string(expected));
+      }
+      if (from != to) longest = std::max(longest, sent * request.element_bytes);
+    }
+  }
+  return longest;
+}
+
+Task all_to_all(Group& group, const Request& request) {
+  auto* counts = reinterpret_cast<int64_t*>(group.stage());
+  std::ranges::copy(request.receive_counts, std::ranges::copy(request.send_counts, counts).out);
+  co_await group.post(group.stage());
+  const int64_t longest = check_counts(group, request);
+
+  const int rank = group.rank();
+  // The part of a member's message that starts `done` bytes into it.
+  const auto part = [&](const std::vector<int64_t>& sizes, int member, int64_t done, int64_t most) {
+    const int64_t first = std::reduce(sizes.begin(), sizes.begin() + member) * request.element_bytes;
+    const int64_t length = sizes[static_cast<size_t>(member)] * request.element_bytes;
+    return Range{first + std::min(done, length), std::clamp(length - done, int64_t{0}, most)};
+  };
+  const Range kept = part(request.send_counts, rank, 0, INT64_MAX);
+  copy(request.send + kept.first, kept.length, request.receive + part(request.receive_counts, rank, 0, 0).first);
+
+  const int64_t piece = stage_bytes_per_member(group);
+  for (int64_t done = 0; done < longest; done += piece) {
+    for (int member = 0; member < group.size(); ++member) {
+      const Range range = part(request.send_counts, member, done, piece);
+      if (member != rank) copy(request.send + range.first, range.length, group.stage() + (member * piece));
+    }
+    co_await group.post(group.stage());
+    for (int member = 0; member < group.size(); ++member) {
+      const Range range = part(request.receive_counts, member, done, piece);
+      if (member != rank) copy(group.data_of(member) + (rank * piece), range.length, request.receive + range.first);
+    }
+  }
+}
+
+}  // namespace
+
+Task run_collective(Group& group, const Request& request) {
+  const int32_t kind = request.signature.kind;
+  if (kind == DRAWBAR_ALL_TO_ALL) return all_to_all(group, request);
+  if (request.bytes == 0) return barrier(group);
+  if (kind == DRAWBAR_BROADCAST) return broadcast(group, request);
+  if (kind == DRAWBAR_ALL_GATHER) return all_gather(group, request);
+  if (kind == DRAWBAR_REDUCE_SCATTER) return reduce_scatter(group, request);
+  return request.bytes <= small_all_reduce_bytes ? small_all_reduce(group, request) : large_all_reduce(group, request);
+}
+
+}  // namespace drawbar::shm

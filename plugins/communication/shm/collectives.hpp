@@ -1,0 +1,10 @@
+#pragma once
+
+#include "group.hpp"
+
+namespace drawbar::shm {
+
+// The rounds of one collective. Both arguments outlive the task.
+Task run_collective(Group& group, const Request& request);
+
+}  // namespace drawbar::shm

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "request.hpp"
+#include "segment.hpp"
+#include "task.hpp"
+
+namespace drawbar::shm {
+
+constexpr int64_t stage_bytes = int64_t{256} * 1024;
+
+// A rank's place in one group. Only that rank writes it. Posts and stages alternate between two slots: a rank
+// that has seen everybody in round n + 1 knows that all are done with round n, so it can reuse that slot.
+struct Mailbox {
+  struct Post {
+    int64_t data;  // offset in the segment
+    bool in_place;
+    Signature signature;
+  };
+
+  alignas(128) std::atomic<int64_t> round;     // the latest that it has posted
+  alignas(128) std::atomic<int64_t> finished;  // collectives for which it reads nothing more
+  alignas(128) std::array<Post, 2> posts;
+  alignas(128) std::array<std::array<std::byte, stage_bytes>, 2> stages;
+};
+
+// Runs a group's collectives in order, without ever blocking. A collective is a series of rounds: every
+// member posts some data, and once all have, each reads what it needs from the others.
+class Group {
+ public:
+  struct Member {
+    int world_rank;
+    int64_t mailbox;  // offset in the segment
+  };
+
+  Group(Segment& segment, std::vector<Member> members);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  int world_rank(int member) const { return members_[static_cast<size_t>(member)].world_rank; }
+
+  drawbar_ticket enqueue(const drawbar_collective& collective);
+  bool is_done(drawbar_ticket ticket) const;
+
+  // Does all that can be done now, and says whether that was anything.
+  bool advance();
+
+  // The world ranks that hold up the oldest unfinished collective, and a name for it.
+  std::vector<int> awaited_ranks() const;
+  std::string oldest_collective() const;
+
+  // For the collectives. Data in the segment is posted where it lies; other data is copied to the stage.
+  bool is_shared(const std::byte* data) const { return segment_->contains(data); }
+  std::byte* stage() const { return mailbox_of(rank_).stages[static_cast<size_t>(round_ + 1) % 2].data(); }
+  std::suspend_always post(const std::byte* data);
+  const std::byte* data_of(int member) const { return segment_->at(post_of(member).data); }
+  bool is_in_place(int member) const { return post_of(member).in_place; }
+  bool is_all_in_place() const;
+
+ private:
+  struct Job {
+    Request request;
+    bool lent_buffer = false;  // others read it directly, so it stays borrowed until they have finished
+  };
+
+  Mailbox& mailbox_of(int member) const;
+  const Mailbox::Post& post_of(int member) const;
+  Job& running_job() { return jobs_[static_cast<size_t>(finished_ - retired_)]; }
+  bool has_everyone_reached(std::atomic<int64_t> Mailbox::* counter, int64_t value) const;
+  void check_signatures() const;
+  void announce(std::atomic<int64_t> Mailbox::* counter, int64_t value) const;
+  bool run_next_round();
+  bool retire_oldest();
+
+  Segment* segment_;
+  std::vector<Member> members_;
+  int rank_ = 0;
+  int64_t round_ = 0;
+  int64_t finished_ = 0;
+  int64_t retired_ = 0;
+  std::deque<Job> jobs_;  // from ticket `retired_` on
+  std::optional<Task> task_;
+};
+
+}  // namespace drawbar::shm

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <drawbar/sdk/plugin.hpp>
+#include <system_error>
+#include <utility>
+
+namespace drawbar::shm {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// How often a waiting rank looks whether the others are still there.
+constexpr std::chrono::milliseconds patrol_interval{50};
+
+template <class Result>
+Result checked(Result result, const char* action) {
+  if (result < 0) throw sdk::Error(std::string("cannot ") + action + ": " + std::generic_category().message(errno));
+  return result;
+}
+
+class File {
+ public:
+  explicit File(int descriptor) : descriptor_(descriptor) {}
+  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+  int get() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace drawbar::shm

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <drawbar/abi/communication.h>
+
+#include "posix.hpp"
+
+namespace drawbar::shm {
+
+// Rank 0 makes a nameless memory file and hands it to the others over an abstract Unix socket, after checking
+// that they run as the same user. Neither has a path, so nothing is left behind, however the ranks end.
+File share_memory_file(const drawbar_world& world, Seconds timeout);
+
+}  // namespace drawbar::shm

@@ -1,0 +1,79 @@
+#include "request.hpp"
+
+#include <drawbar/sdk/plugin.hpp>
+#include <numeric>
+#include <utility>
+
+#include "reduce.hpp"
+
+namespace drawbar::shm {
+namespace {
+
+constexpr std::array kind_names{"barrier", "broadcast", "all-reduce", "reduce-scatter", "all-gather", "all-to-all"};
+constexpr std::array reduction_names{"sum", "max", "min"};
+
+bool reduces(int32_t kind) { return kind == DRAWBAR_ALL_REDUCE || kind == DRAWBAR_REDUCE_SCATTER; }
+
+bool adds_up(const std::vector<int64_t>& counts, const drawbar_buffer& buffer) {
+  return std::ranges::min(counts) >= 0 && std::reduce(counts.begin(), counts.end()) == buffer.count;
+}
+
+}  // namespace
+
+std::string Signature::describe() const {
+  std::string text = std::string(kind_names.at(static_cast<size_t>(kind))) + " \"" + tag.data() + "\"";
+  if (kind == DRAWBAR_BARRIER) return text;
+  const std::string elements = std::to_string(8 * drawbar_type_bytes(type)) + "-bit elements";
+  text += " (" + (kind == DRAWBAR_ALL_TO_ALL ? elements : std::to_string(count) + " " + elements);
+  text += " of DLPack type " + std::to_string(type & 0xFFU);
+  if (reduces(kind)) text += std::string(", ") + reduction_names.at(static_cast<size_t>(reduction));
+  if (kind == DRAWBAR_BROADCAST) text += ", root " + std::to_string(root);
+  return text + ")";
+}
+
+Request::Request(const drawbar_collective& collective, int group_size)
+    : send(static_cast<const std::byte*>(collective.send.data)),
+      receive(static_cast<std::byte*>(collective.receive.data)) {
+  const std::string_view tag = collective.tag != nullptr ? collective.tag : "";
+  const auto expect = [&](bool condition, const char* problem) {
+    if (!condition) throw sdk::Error("collective \"" + std::string(tag) + "\": " + problem);
+  };
+  const int32_t kind = collective.kind;
+  const drawbar_buffer& in = collective.send;
+  const drawbar_buffer& out = collective.receive;
+  expect(kind >= 0 && std::cmp_less(kind, kind_names.size()), "unknown kind");
+  signature.kind = kind;
+  tag.copy(signature.tag.data(), signature.tag.size() - 1);
+  if (kind == DRAWBAR_BARRIER) return;
+
+  signature.type = out.type;
+  signature.count = out.count;
+  element_bytes = drawbar_type_bytes(out.type);
+  expect(out.device.type == DRAWBAR_CPU, "the buffers must be in host memory");
+  expect(element_bytes > 0 && out.count >= 0, "the receive buffer has no valid type or count");
+  if (kind != DRAWBAR_BROADCAST && kind != DRAWBAR_ALL_REDUCE) {
+    expect(in.type == out.type && in.device.type == DRAWBAR_CPU, "the buffers differ in type or device");
+  }
+  if (reduces(kind)) {
+    signature.reduction = collective.reduction;
+    expect(can_reduce(out.type, collective.reduction), "no such reduction for this type");
+  }
+  if (kind == DRAWBAR_BROADCAST) {
+    signature.root = collective.root;
+    expect(collective.root >= 0 && collective.root < group_size, "the root is not in the group");
+  } else if (kind == DRAWBAR_REDUCE_SCATTER) {
+    expect(in.count == out.count * group_size, "the send buffer must hold one part for each rank");
+  } else if (kind == DRAWBAR_ALL_GATHER) {
+    signature.count = in.count;
+    expect(out.count == in.count * group_size, "the receive buffer must hold one part for each rank");
+  } else if (kind == DRAWBAR_ALL_TO_ALL) {
+    signature.count = 0;
+    expect(collective.send_counts != nullptr && collective.receive_counts != nullptr, "the counts are missing");
+    send_counts.assign(collective.send_counts, collective.send_counts + group_size);
+    receive_counts.assign(collective.receive_counts, collective.receive_counts + group_size);
+    expect(adds_up(send_counts, in) && adds_up(receive_counts, out), "the counts do not add up to the buffers");
+  }
+  bytes = signature.count * element_bytes;
+}
+
+}  // namespace drawbar::shm

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <drawbar/abi/communication.h>
+
+#include <array>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace drawbar::shm {
+
+// What all members of a group must agree on for one collective.
+struct Signature {
+  int32_t kind = 0;
+  drawbar_type type = 0;
+  int32_t reduction = 0;
+  int32_t root = 0;
+  int64_t count = 0;  // of one rank's part; 0 for an all-to-all
+  std::array<char, 80> tag{};
+
+  bool operator==(const Signature&) const = default;
+  std::string describe() const;
+};
+
+// A checked copy of a drawbar_collective.
+struct Request {
+  Request(const drawbar_collective& collective, int group_size);
+
+  Signature signature;
+  int64_t element_bytes = 1;
+  int64_t bytes = 0;  // of one rank's part
+  const std::byte* send;
+  std::byte* receive;
+  std::vector<int64_t> send_counts;
+  std::vector<int64_t> receive_counts;
+};
+
+}  // namespace drawbar::shm

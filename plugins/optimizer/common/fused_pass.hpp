@@ -1,0 +1,79 @@
+// Runs a per-element rule over slices on the CPU, in one pass over memory: unscale, update, write the weight.
+// A rule is a small struct of this step's constants, with
+//   void operator()(float& weight, float gradient, float&... state) const
+// and no dependence on the CPU, so the same source serves every vector width and any other device.
+#pragma once
+
+#include <drawbar/sdk/optimizer.hpp>
+#include <utility>
+#include <vector>
+
+#include "simd/simd.hpp"
+
+namespace drawbar::optimizer {
+
+constexpr uint64_t all_types = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16;
+
+// A range of one slice.
+struct Chunk {
+  const drawbar_slice* slice;
+  int64_t first;
+  int64_t count;
+};
+
+// Units of work for the threads. They do not depend on the thread count, so neither do sums over them.
+inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices) {
+  if (step.device.type != DRAWBAR_CPU) throw sdk::Error("this optimizer's slices must be in host memory");
+  constexpr int64_t chunk_size = 32768;
+  std::vector<Chunk> chunks;
+  for (const drawbar_slice* slice : slices) {
+    for (int64_t first = 0; first < slice->count; first += chunk_size) {
+      chunks.push_back({slice, first, std::min(chunk_size, slice->count - first)});
+    }
+  }
+  return chunks;
+}
+
+// Conversions go through a block that stays in the first-level cache.
+constexpr int64_t block_size = 256;
+
+// Calls visit(block, scaled fp32 gradient) for each block of a chunk.
+template <class Visit>
+void for_each_block(const Chunk& chunk, float gradient_scale, const Visit& visit) {
+  alignas(64) std::array<float, block_size> gradient;
+  for (int64_t done = 0; done < chunk.count; done += block_size) {
+    const Chunk block{chunk.slice, chunk.first + done, std::min(block_size, chunk.count - done)};
+    simd::widen(drawbar_subrange(block.slice->gradient, block.first, block.count), gradient_scale, gradient.data());
+    visit(block, gradient.data());
+  }
+}
+
+inline void write_weight(const Chunk& block) {
+  const drawbar_slice& slice = *block.slice;
+  if (slice.weight.data == slice.master) return;
+  simd::narrow(slice.master + block.first, drawbar_subrange(slice.weight, block.first, block.count));
+}
+
+template <class Rule, class... State>
+void apply_rule(const Rule& rule, int64_t count, float* master, const float* gradient, State*... state) {
+  simd::vectorized([=] {
+    const Rule local = rule;  // cannot alias the arrays, so its constants stay in registers
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) local(master[i], gradient[i], state[i]...);
+  });
+}
+
+// The rule gets the listed slots as its state.
+template <size_t... slot, class Rule>
+void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
+  const std::vector<Chunk> chunks = chunks_of(step, slices);
+  sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
+    for_each_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
+      const drawbar_slice& slice = *block.slice;
+      apply_rule(rule, block.count, slice.master + block.first, gradient, (slice.state[slot] + block.first)...);
+      write_weight(block);
+    });
+  });
+}
+
+}  // namespace drawbar::optimizer

@@ -1,0 +1,56 @@
+#include "layout.hpp"
+
+#include <algorithm>
+
+namespace drawbar::sharding {
+namespace {
+
+// Parameters and shards start on a cache line in every weight type.
+constexpr int64_t alignment = 32;
+
+// A model is cut into about this many buckets, so that only a small share of its gradients is ever under way.
+constexpr int64_t wanted_buckets = 8;
+constexpr int64_t smallest_bucket = int64_t{1} << 16;
+constexpr int64_t largest_bucket = int64_t{1} << 21;
+
+int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
+    : rank_(replicas.rank), ranks_(replicas.size) {
+  for (int64_t i = replicas.parameter_count - 1; i >= 0; --i) {
+    const int64_t parameter = replicas.parameters[i];
+    const Span span{size_, plan.parameters[parameter]->count};
+    parameters_.push_back({.parameter = parameter, .offset = 0, .span = span, .ends_parameter = true});
+    size_ = round_up(span.end(), alignment);
+  }
+  const int64_t unit = alignment * ranks_;
+  size_ = round_up(size_, unit);
+  const int64_t wanted = std::min(bucket_limit, std::clamp(size_ / wanted_buckets, smallest_bucket, largest_bucket));
+  const int64_t bucket_size = std::max(unit, wanted / unit * unit);
+  for (int64_t first = 0; first < size_; first += bucket_size) {
+    buckets_.push_back({first, std::min(bucket_size, size_ - first)});
+  }
+}
+
+Span Layout::own_shard(Span bucket) const {
+  const int64_t count = bucket.count / ranks_;
+  return {bucket.first + (rank_ * count), count};
+}
+
+std::vector<Piece> Layout::pieces_in(Span span) const {
+  std::vector<Piece> pieces;
+  auto whole = std::ranges::upper_bound(parameters_, span.first, {}, [](const Piece& p) { return p.span.end(); });
+  for (; whole != parameters_.end() && whole->span.first < span.end(); ++whole) {
+    const int64_t first = std::max(span.first, whole->span.first);
+    const int64_t end = std::min(span.end(), whole->span.end());
+    pieces.push_back({.parameter = whole->parameter,
+                      .offset = first - whole->span.first,
+                      .span = {first, end - first},
+                      .ends_parameter = end == whole->span.end()});
+  }
+  return pieces;
+}
+
+}  // namespace drawbar::sharding

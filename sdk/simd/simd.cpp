@@ -1,0 +1,122 @@
+#include "simd/simd.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "simd/simd.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace drawbar::simd::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+
+template <class T>
+HWY_INLINE hn::Vec<Floats> load(const T* from, size_t count) {
+  const hn::Rebind<T, Floats> stored;
+  const auto values = count == hn::Lanes(stored) ? hn::LoadU(stored, from) : hn::LoadN(stored, from, count);
+  if constexpr (hwy::IsSame<T, float>()) {
+    return values;
+  } else if constexpr (hwy::IsSame<T, hwy::bfloat16_t>()) {
+    return hn::PromoteTo(Floats(), values);
+  } else {
+    // Without F16C, Highway reads inf and NaN as large finite numbers, which would hide an overflow.
+    const hn::RebindToUnsigned<Floats> words;
+    const auto bits = hn::PromoteTo(words, hn::BitCast(hn::Rebind<uint16_t, Floats>(), values));
+    const auto exponent = hn::Set(words, 0x7C00U);
+    const auto special = hn::Eq(hn::And(bits, exponent), exponent);
+    const auto widened = hn::BitCast(words, hn::PromoteTo(Floats(), values));
+    return hn::BitCast(Floats(), hn::Or(widened, hn::IfThenElseZero(special, hn::Set(words, 0x7F800000U))));
+  }
+}
+
+template <class T>
+HWY_INLINE void store(hn::Vec<Floats> values, T* to, size_t count) {
+  const hn::Rebind<T, Floats> stored;
+  hn::Vec<decltype(stored)> rounded;
+  if constexpr (hwy::IsSame<T, float>()) {
+    rounded = values;
+  } else {
+    rounded = hn::DemoteTo(stored, values);
+  }
+  if (count == hn::Lanes(stored)) {
+    hn::StoreU(rounded, stored, to);
+  } else {
+    hn::StoreN(rounded, stored, to, count);
+  }
+}
+
+// Calls visit(typed pointer, first element, lanes) for each vector of the buffer; the last may be partial.
+template <class Visit>
+HWY_INLINE void for_each_vector(const drawbar_buffer& buffer, const Visit& visit) {
+  const auto count = static_cast<size_t>(buffer.count);
+  const auto run = [&](auto* data) HWY_ATTR {
+    const size_t lanes = hn::Lanes(Floats());
+    size_t i = 0;
+    for (; i + lanes <= count; i += lanes) visit(data + i, i, lanes);
+    if (i < count) visit(data + i, i, count - i);
+  };
+  if (buffer.type == DRAWBAR_BF16) {
+    run(static_cast<hwy::bfloat16_t*>(buffer.data));
+  } else if (buffer.type == DRAWBAR_FP16) {
+    run(static_cast<hwy::float16_t*>(buffer.data));
+  } else {
+    run(static_cast<float*>(buffer.data));
+  }
+}
+
+HWY_FLATTEN void widen(const drawbar_buffer& from, float scale, float* to) {
+  const auto factor = hn::Set(Floats(), scale);
+  for_each_vector(from, [&](const auto* source, size_t i, size_t lanes)
+                            HWY_ATTR { store(hn::Mul(load(source, lanes), factor), to + i, lanes); });
+}
+
+HWY_FLATTEN void narrow(const float* from, const drawbar_buffer& to) {
+  for_each_vector(to,
+                  [&](auto* target, size_t i, size_t lanes) HWY_ATTR { store(load(from + i, lanes), target, lanes); });
+}
+
+HWY_FLATTEN double sum_of_squares(const drawbar_buffer& values) {
+  const hn::Repartition<double, Floats> doubles;
+  auto low_sum = hn::Zero(doubles);
+  auto high_sum = hn::Zero(doubles);
+  for_each_vector(values, [&](const auto* source, size_t /*i*/, size_t lanes) HWY_ATTR {
+    const auto floats = load(source, lanes);
+    const auto low = hn::PromoteLowerTo(doubles, floats);
+    const auto high = hn::PromoteUpperTo(doubles, floats);
+    low_sum = hn::MulAdd(low, low, low_sum);
+    high_sum = hn::MulAdd(high, high, high_sum);
+  });
+  return hn::ReduceSum(doubles, hn::Add(low_sum, high_sum));
+}
+
+Width vector_width() {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return Width::avx512;
+#elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
+  return Width::avx2;
+#else
+  return Width::baseline;
+#endif
+}
+
+}  // namespace
+}  // namespace drawbar::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace drawbar::simd {
+
+HWY_EXPORT(widen);
+HWY_EXPORT(narrow);
+HWY_EXPORT(sum_of_squares);
+HWY_EXPORT(vector_width);
+
+void widen(const drawbar_buffer& from, float scale, float* to) { HWY_DYNAMIC_DISPATCH(widen)(from, scale, to); }
+void narrow(const float* from, const drawbar_buffer& to) { HWY_DYNAMIC_DISPATCH(narrow)(from, to); }
+double sum_of_squares(const drawbar_buffer& values) { return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values); }
+Width vector_width() { return HWY_DYNAMIC_DISPATCH(vector_width)(); }
+
+}  // namespace drawbar::simd
+#endif

@@ -1,0 +1,51 @@
+// Vector code for the core and the shipped plugins, chosen at run time by Highway.
+#pragma once
+
+#include <drawbar/abi/base.h>
+
+#include <cstdint>
+
+namespace drawbar::simd {
+
+// The buffers are fp32, bf16 or fp16, in host memory.
+
+// to[i] = from[i] * scale
+void widen(const drawbar_buffer& from, float scale, float* to);
+
+// to[i] = from[i], rounded to nearest even
+void narrow(const float* from, const drawbar_buffer& to);
+
+// Summed in double precision, so the result is finite exactly if every element is.
+double sum_of_squares(const drawbar_buffer& values);
+
+enum class Width : uint8_t { baseline, avx2, avx512 };
+
+// What Highway's dispatch picked.
+Width vector_width();
+
+#ifdef __x86_64__
+namespace detail {
+template <class Loop>
+[[gnu::target("avx2"), gnu::flatten]] void run_avx2(const Loop& loop) {
+  loop();
+}
+
+template <class Loop>
+[[gnu::target("avx512f,avx512vl,avx512bw,avx512dq"), gnu::flatten]] void run_avx512(const Loop& loop) {
+  loop();
+}
+}  // namespace detail
+#endif
+
+// Runs a plain loop, compiled once for each vector width. So a formula is written once, as scalar code.
+template <class Loop>
+void vectorized(const Loop& loop) {
+#ifdef __x86_64__
+  const Width width = vector_width();
+  if (width == Width::avx512) return detail::run_avx512(loop);
+  if (width == Width::avx2) return detail::run_avx2(loop);
+#endif
+  loop();
+}
+
+}  // namespace drawbar::simd
