@@ -1,0 +1,93 @@
+#include "config/choice.hpp"
+
+#include "config/option_check.hpp"
+#include "drawbar/error.hpp"
+#include "host/spelling.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::config {
+namespace {
+
+using process::quote;
+
+void refuse_unknown_options(Reader& reader, const Wish& wish, const host::Plugin& plugin) {
+  std::vector<std::string> names;
+  for (const drawbar_option& option : plugin.options()) names.emplace_back(option.name);
+  for (const auto& [key, value] : reader.document().at(wish.params).items()) {
+    if (std::ranges::count(names, key) > 0 || wish.other_params.contains(key)) continue;
+    const std::string path = join_path(wish.params, key);
+    const auto meant = host::nearest(key, names);
+    reader.error(path, "unknown key " + quote(path) + "; " +
+                           (meant ? "did you mean " + quote(*meant) + "?"
+                                  : "the options of " + plugin.name() + " are " + host::listed(names)));
+  }
+}
+
+Json value_of(Reader& reader, const Wish& wish, const drawbar_option& option) {
+  if (wish.forced.contains(option.name)) return wish.forced.at(option.name);
+  const std::string path = join_path(wish.params, option.name);
+  std::optional<Json> value = reader.checked(path, option);
+  if (const auto alias = wish.aliases.find(option.name); alias != wish.aliases.end()) {
+    const std::optional<Json> other = reader.checked(alias->second, option);
+    if (value && other && *value != *other) reader.note(path, quote(path) + " overrides " + quote(alias->second));
+    if (!value) value = other;
+  }
+  if (!value && wish.implied.contains(option.name)) value = conform_value(wish.implied.at(option.name), option);
+  if (value) return *value;
+  if (option.default_json == nullptr && reader.value(path).is_null()) {
+    reader.error(path, quote(path) + " has no default; give it " + describe_values(option) + " (" + option.help + ")");
+  }
+  return default_of(option);
+}
+
+}  // namespace
+
+std::optional<host::Choice> choose(Reader& reader, const host::Search& search, const Wish& wish) {
+  const size_t errors_before = reader.findings().errors.size();
+  const bool has_params = !reader.value(wish.params).is_null();
+  if (has_params && !reader.value(wish.params).is_object()) reader.block(wish.params);
+  std::optional<host::Plugin> plugin;
+  try {
+    plugin = search.load(wish.kind, wish.name);
+  } catch (const InputError& error) {
+    reader.error(wish.key, quote(wish.key) + ": " + error.what());
+    for (const auto& [option, path] : wish.aliases) reader.value(path);
+    return std::nullopt;
+  }
+  host::Choice choice{
+      *plugin, {}, reader.document().origin_of(reader.value(wish.params).is_null() ? wish.key : wish.params)};
+  if (reader.value(wish.params).is_object()) refuse_unknown_options(reader, wish, *plugin);
+  for (const drawbar_option& option : plugin->options()) {
+    if (const auto fault = declaration_fault(option)) {
+      reader.error(wish.key, plugin->file().string() + ": " + *fault + "; fix the plugin's option table");
+      return std::nullopt;
+    }
+    choice.options.push_back(typed_option(option, value_of(reader, wish, option)));
+  }
+  for (const auto& [option, path] : wish.aliases) {
+    if (host::find_option(choice.options, option) == nullptr && !reader.value(path).is_null()) {
+      reader.note(path, quote(path) + " has no effect on " + plugin->name());
+    }
+  }
+  if (reader.findings().errors.size() > errors_before) return std::nullopt;
+  return choice;
+}
+
+Json to_json(const host::Choice& choice) {
+  Json params = Json::object();
+  for (size_t i = 0; i < choice.options.size(); ++i) {
+    const host::Option& option = choice.options[i];
+    if (!option.is_set) continue;
+    Json& value = params[option.name];
+    switch (choice.plugin.options()[i].type) {
+      case DRAWBAR_OPTION_NUMBER: value = option.number; break;
+      case DRAWBAR_OPTION_INTEGER: value = static_cast<int64_t>(option.number); break;
+      case DRAWBAR_OPTION_BOOL: value = option.number != 0; break;
+      case DRAWBAR_OPTION_TEXT: value = option.text; break;
+      default: value = option.numbers.size() == 1 ? Json(option.numbers[0]) : Json(option.numbers);
+    }
+  }
+  return {{"type", choice.plugin.name()}, {"params", params}};
+}
+
+}  // namespace drawbar::config

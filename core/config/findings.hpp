@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace drawbar::config {
+
+struct Findings {
+  std::vector<std::string> errors;
+  std::vector<std::string> warnings;
+  std::vector<std::string> notes;
+
+  // Prints the notes and warnings, and throws one InputError with all the errors, if there are any.
+  // When strict, warnings are errors.
+  void report(bool strict = false) const;
+};
+
+}  // namespace drawbar::config

@@ -1,0 +1,130 @@
+#include "config/reader.hpp"
+
+#include <boost/algorithm/string/join.hpp>
+
+#include "config/option_check.hpp"
+#include "drawbar/error.hpp"
+#include "host/spelling.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::config {
+namespace {
+
+using process::quote;
+
+// A file of junk should not bury its first problem.
+constexpr size_t most_findings = 50;
+
+drawbar_option declaration(int32_t type, const char* range) {
+  return {sizeof(drawbar_option), "", type, nullptr, range, ""};
+}
+
+void add(std::vector<std::string>& list, const std::string& message) {
+  if (list.size() < most_findings && std::ranges::count(list, message) == 0) list.push_back(message);
+}
+
+}  // namespace
+
+void Findings::report(bool strict) const {
+  std::vector<std::string> fatal = errors;
+  for (const std::string& message : notes) process::note(message);
+  for (const std::string& message : warnings) {
+    if (strict) {
+      fatal.push_back(message);
+    } else {
+      process::warn(message);
+    }
+  }
+  if (!fatal.empty()) throw InputError(boost::join(fatal, "\nerror: "));
+}
+
+const Json& Reader::value(const std::string& path) {
+  static const Json missing;
+  known_.insert(path);
+  const Json& found = document_->at(path);
+  if (found != "auto") return found;
+  left_at_auto_.insert(path);
+  return missing;
+}
+
+bool Reader::block(const std::string& path) {
+  const Json& found = value(path);
+  blocks_.insert(path);
+  if (!found.is_null() && !found.is_object())
+    error(path, quote(path) + " is " + show(found) + "; write a block, { ... }");
+  return found.is_object();
+}
+
+std::optional<Json> Reader::checked(const std::string& path, const drawbar_option& declared) {
+  const Json& found = value(path);
+  if (found.is_null()) return std::nullopt;
+  std::optional<Json> result = conform_value(found, declared);
+  if (!result) error(path, quote(path) + " is " + show(found) + "; write " + describe_values(declared));
+  return result;
+}
+
+std::optional<bool> Reader::flag(const std::string& path) {
+  const auto found = checked(path, declaration(DRAWBAR_OPTION_BOOL, nullptr));
+  return found ? std::optional(found->get<bool>()) : std::nullopt;
+}
+
+std::optional<int64_t> Reader::integer(const std::string& path, const char* range) {
+  const auto found = checked(path, declaration(DRAWBAR_OPTION_INTEGER, range));
+  return found ? std::optional(found->get<int64_t>()) : std::nullopt;
+}
+
+std::optional<double> Reader::number(const std::string& path, const char* range) {
+  const auto found = checked(path, declaration(DRAWBAR_OPTION_NUMBER, range));
+  return found ? std::optional(found->get<double>()) : std::nullopt;
+}
+
+std::optional<std::string> Reader::text(const std::string& path, const char* choices) {
+  const auto found = checked(path, declaration(DRAWBAR_OPTION_TEXT, choices));
+  return found ? std::optional(found->get<std::string>()) : std::nullopt;
+}
+
+void Reader::error(const std::string& path, const std::string& message) {
+  add(findings_.errors, document_->origin_of(path) + ": " + message);
+}
+
+void Reader::warn(const std::string& path, const std::string& message) {
+  add(findings_.warnings, document_->origin_of(path) + ": " + message);
+}
+
+void Reader::note(const std::string& path, const std::string& message) {
+  add(findings_.notes, document_->origin_of(path) + ": " + message);
+}
+
+void Reader::finish() {
+  report_unknown_keys(document_->root, "");
+  if (left_at_auto_.empty()) return;
+  note("", "these are \"auto\" and get their defaults, as `drawbar check` shows: " + boost::join(left_at_auto_, ", "));
+}
+
+void Reader::report_unknown_keys(const Json& block, const std::string& path) {
+  for (const auto& [key, child] : block.items()) {
+    if (findings_.warnings.size() == most_findings) return;
+    const std::string child_path = join_path(path, key);
+    if (key.find('.') != std::string::npos) {
+      warn(child_path, "unknown key " + quote(key) + "; write nested blocks instead of dots");
+    } else if (!known_.contains(child_path)) {
+      warn(child_path, "unknown key " + quote(child_path) + "; " + advice_for(path, key));
+    } else if (blocks_.contains(child_path) && child.is_object()) {
+      report_unknown_keys(child, child_path);
+    }
+  }
+}
+
+std::string Reader::advice_for(const std::string& block, const std::string& key) const {
+  std::vector<std::string> siblings;
+  std::string elsewhere;
+  for (const std::string& path : known_) {
+    const std::string leaf = path.substr(path.rfind('.') + 1);
+    if (join_path(block, leaf) == path) siblings.push_back(leaf);
+    if (leaf == key && (elsewhere.empty() || path.starts_with(block))) elsewhere = path;
+  }
+  if (const auto meant = host::nearest(key, siblings)) return "did you mean " + quote(*meant) + "?";
+  return elsewhere.empty() ? "it has no effect, so remove it" : "did you mean " + quote(elsewhere) + "?";
+}
+
+}  // namespace drawbar::config

@@ -1,0 +1,139 @@
+#include "config/settings.hpp"
+
+#include "config/hjson.hpp"
+#include "config/inert_keys.hpp"
+#include "config/translate.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::config {
+namespace {
+
+constexpr const char* global_key = "train_batch_size";
+constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
+constexpr const char* accumulation_key = "gradient_accumulation_steps";
+
+// Where the config leaves the batch to "auto" and the program gives none.
+constexpr int64_t automatic_micro_batch = 8;
+
+// Batch sizes are multiplied with each other and with step numbers.
+constexpr const char* batch_range = "[1, 16777216]";
+constexpr int64_t largest_batch = 16777216;
+
+Batch read_batch(Reader& reader, int ranks) {
+  const size_t errors_before = reader.findings().errors.size();
+  const auto global = reader.integer(global_key, batch_range);
+  auto micro = reader.integer(micro_key, batch_range);
+  const auto accumulation = reader.integer(accumulation_key, batch_range);
+  if (reader.findings().errors.size() > errors_before) return {};
+  if (!global && !micro) {
+    if (reader.document().at(global_key) != "auto" && reader.document().at(micro_key) != "auto") {
+      reader.error(global_key,
+                   std::string("no batch size is given; add \"") + global_key + "\" or \"" + micro_key + "\"");
+      return {};
+    }
+    micro = automatic_micro_batch;
+  }
+
+  const int64_t given = micro.value_or(1) * accumulation.value_or(1);
+  if (given > largest_batch / ranks) {
+    reader.error(micro_key, std::string("the global batch is over the limit of ") + std::to_string(largest_batch) +
+                                "; lower \"" + micro_key + "\" or \"" + accumulation_key + "\"");
+    return {};
+  }
+  const int64_t unit = given * ranks;
+  if (!global) return {unit, micro.value_or(1), accumulation.value_or(1)};
+  const bool has_both = micro && accumulation;
+  if (has_both ? *global == unit : *global % unit == 0) {
+    const int64_t left = *global / unit;
+    return {*global, micro.value_or(left), accumulation.value_or(micro ? left : 1)};
+  }
+
+  std::string product = std::to_string(ranks) + (ranks == 1 ? " rank" : " ranks");
+  if (micro) product += std::string(" x ") + micro_key + " " + std::to_string(*micro);
+  if (accumulation) product += std::string(" x ") + accumulation_key + " " + std::to_string(*accumulation);
+  const int64_t above = ((*global / unit) + 1) * unit;
+  const std::string nearest = (above > unit ? std::to_string(above - unit) + " or " : "") + std::to_string(above);
+  reader.error(global_key, std::string("\"") + global_key + "\" is " + std::to_string(*global) + ", which is not " +
+                               (has_both ? "" : "a multiple of ") + product + "; make it " +
+                               (has_both ? std::to_string(unit) + ", or leave one of the three out" : nearest));
+  return {};
+}
+
+// Relative folders start from the config file's own.
+std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
+  const Json& given = reader.value("plugin_paths");
+  std::vector<std::filesystem::path> folders;
+  for (const Json& folder : given.is_object() ? Json::array({given}) : given) {
+    if (!folder.is_string() || folder.get_ref<const std::string&>().empty()) {
+      reader.error("plugin_paths", "\"plugin_paths\" holds " + show(folder) + "; write a list of folders");
+      continue;
+    }
+    folders.push_back(
+        std::filesystem::absolute(reader.document().folder / folder.get<std::string>()).lexically_normal());
+    if (std::error_code ignored; !std::filesystem::is_directory(folders.back(), ignored)) {
+      reader.warn("plugin_paths", "\"plugin_paths\": there is no folder " + process::quote(folders.back().string()));
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+Settings resolve(const Config& config, int ranks, bool strict) {
+  Reader reader(config.document());
+  Settings settings;
+  settings.batch = read_batch(reader, ranks);
+  settings.gradient_clipping = std::max(0.0, reader.number("gradient_clipping", nullptr).value_or(1));
+  settings.sums_over_ranks = reader.text("gradient_allreduce_op", "mean|sum") == "sum";
+  settings.drops_last_batch = reader.flag("dataloader_drop_last").value_or(false);
+  settings.steps_per_print = reader.integer("steps_per_print", "[0, inf)").value_or(0);
+  const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
+
+  Json json = {{global_key, settings.batch.global},
+               {micro_key, settings.batch.micro},
+               {accumulation_key, settings.batch.accumulation},
+               {"gradient_clipping", settings.gradient_clipping},
+               {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
+               {"dataloader_drop_last", settings.drops_last_batch},
+               {"plugin_paths", plugin_paths}};
+  if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+
+  const host::Search search(plugin_paths);
+  const auto chosen = [&](const std::optional<Wish>& wish) {
+    const auto choice = wish ? choose(reader, search, *wish) : std::nullopt;
+    if (choice) json[choice->plugin.kind()] = to_json(*choice);
+    return choice;
+  };
+  settings.optimizer = chosen(wished_optimizer(reader));
+  settings.scheduler = chosen(wished_scheduler(reader));
+  settings.communication = chosen(wished_communication(reader)).value_or(host::Choice());
+  settings.sharding = chosen(wished_sharding(reader)).value_or(host::Choice());
+  settings.precision = chosen(wished_precision(reader)).value_or(host::Choice());
+
+  report_inert_keys(reader);
+  reader.finish();
+  reader.findings().report(strict);
+  add_deepspeed_switches(json);
+  settings.json = json.dump(2, ' ', false, Json::error_handler_t::replace);
+  return settings;
+}
+
+host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
+                                     const std::string& group) {
+  Document document = config.document();
+  if (!type.empty()) document.set("optimizer", {{"type", type}}, group);
+  const Json changes = params.empty() ? Json::object() : parse_hjson(params, group).root;
+  for (const auto& [key, value] : changes.items()) document.set("optimizer.params." + key, value, group);
+
+  Reader reader(document);
+  const std::optional<Wish> wish = document.at("optimizer.type").is_null() ? std::nullopt : wished_optimizer(reader);
+  const auto choice = wish ? choose(reader, host::Search(read_plugin_paths(reader)), *wish) : std::nullopt;
+  Findings{.errors = reader.findings().errors, .warnings = {}, .notes = {}}.report();
+  if (!choice) {
+    throw InputError(document.name + ": there is no optimizer for " + group +
+                     "; add a block such as \"optimizer\": {\"type\": \"AdamW\"}");
+  }
+  return *choice;
+}
+
+}  // namespace drawbar::config

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "config/findings.hpp"
+#include "drawbar/config.hpp"
+#include "host/instance.hpp"
+
+namespace drawbar::config {
+
+struct Batch {
+  int64_t global = 1;
+  int64_t micro = 1;
+  int64_t accumulation = 1;
+};
+
+// A config with every key checked, every default filled in and every plugin loaded.
+struct Settings {
+  Batch batch;
+  double gradient_clipping = 1;  // 0 is off
+  bool sums_over_ranks = false;  // instead of averaging
+  bool drops_last_batch = false;
+  int64_t steps_per_print = 0;  // 0 is never
+  std::optional<host::Choice> optimizer;
+  std::optional<host::Choice> scheduler;
+  host::Choice communication;
+  host::Choice sharding;
+  host::Choice precision;
+  std::string json;  // all of the above, as a config
+};
+
+// Prints notes and warnings, and throws one InputError that lists all problems.
+Settings resolve(const Config& config, int ranks, bool strict = false);
+
+// The optimizer of a parameter group that names its own type, or changes the config's options, or both.
+// `params` is a JSON object or empty, and `group` names the group in messages.
+host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
+                                     const std::string& group);
+
+}  // namespace drawbar::config

@@ -1,0 +1,163 @@
+#include "config/translate.hpp"
+
+#include <boost/algorithm/string/case_conv.hpp>
+
+#include "process/log.hpp"
+
+namespace drawbar::config {
+namespace {
+
+using process::quote;
+
+constexpr std::array stage_plugins{"ddp", "zero1", "zero2", "zero3"};
+
+// What a {"type", "params"} block asks for, if the config has one.
+std::optional<Wish> typed_block(Reader& reader, const std::string& kind, bool needs_type) {
+  const bool is_present = reader.block(kind);
+  Wish wish{.kind = kind, .name = "", .key = kind + ".type", .params = kind + ".params"};
+  reader.value(wish.params);
+  if (const auto type = reader.text(wish.key)) {
+    wish.name = boost::to_lower_copy(*type);
+    return wish;
+  }
+  if (is_present && needs_type && !reader.value(kind).empty() && reader.value(wish.key).is_null()) {
+    reader.error(kind, quote(kind) + " has no \"type\"; add one, from those that `drawbar plugins` lists");
+  }
+  return std::nullopt;
+}
+
+// The kind's own block wins over the plugin that DeepSpeed's `key` implies.
+Wish named_or_implied(Reader& reader, const std::string& kind, const std::string& implied, const std::string& key) {
+  const std::optional<Wish> named = typed_block(reader, kind, false);
+  if (!named) return {.kind = kind, .name = implied, .key = key, .params = kind + ".params"};
+  if (named->name != implied && key != kind && !reader.document().at(key).is_null()) {
+    reader.note(named->key, quote(named->key) + " overrides " + quote(key));
+  }
+  return *named;
+}
+
+// A key of a plugin's params that the translation itself acts on.
+std::string own_param(Wish& wish, const std::string& key) {
+  wish.other_params.insert(key);
+  return join_path(wish.params, key);
+}
+
+// Options of DeepSpeed's and torch's optimizers that no plugin has.
+void read_foreign_optimizer_params(Reader& reader, Wish& wish) {
+  if (const std::string path = own_param(wish, "max_grad_norm"); !reader.value(path).is_null()) {
+    reader.error(path, quote(path) + " is not supported; use the top-level \"gradient_clipping\"");
+  }
+  for (const char* key : {"amsgrad", "maximize"}) {
+    const std::string path = own_param(wish, key);
+    if (reader.flag(path) == true) reader.error(path, quote(path) + " is not supported; remove it");
+  }
+  for (const char* key : {"set_grad_none", "fp32_optimizer_states", "foreach", "fused", "capturable"}) {
+    const std::string path = own_param(wish, key);
+    if (!reader.value(path).is_null()) reader.note(path, quote(path) + " has no effect here");
+  }
+}
+
+void select_adam(Reader& reader, Wish& wish) {
+  const bool is_decoupled = reader.flag(own_param(wish, "adam_w_mode")).value_or(true) || wish.name == "adamw";
+  wish.name = "fused_adam";
+  wish.forced["adam_w_mode"] = is_decoupled;
+}
+
+// "fp32", "bf16" or "fp16", from any of the names that DeepSpeed takes.
+std::optional<std::string> read_type_name(Reader& reader, const std::string& path) {
+  static const std::map<std::string, std::string> names{{"fp32", "fp32"}, {"float32", "fp32"},  {"float", "fp32"},
+                                                        {"bf16", "bf16"}, {"bfloat16", "bf16"}, {"bfp16", "bf16"},
+                                                        {"fp16", "fp16"}, {"float16", "fp16"},  {"half", "fp16"}};
+  const auto given = reader.text(path);
+  if (!given) return std::nullopt;
+  const auto found = names.find(boost::to_lower_copy(given->substr(given->starts_with("torch.") ? 6 : 0)));
+  if (found != names.end()) return found->second;
+  reader.error(path, quote(path) + " is " + quote(*given) + "; write fp32, bf16 or fp16");
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Wish> wished_optimizer(Reader& reader) {
+  std::optional<Wish> wish = typed_block(reader, "optimizer", true);
+  if (!wish) return wish;
+  if (wish->name == "adam" || wish->name == "adamw") {
+    read_foreign_optimizer_params(reader, *wish);
+    select_adam(reader, *wish);
+  }
+  return wish;
+}
+
+std::optional<Wish> wished_scheduler(Reader& reader) {
+  static const std::map<std::string, std::string> plugins{{"warmuplr", "warmup_lr"},
+                                                          {"warmupdecaylr", "warmup_decay_lr"},
+                                                          {"warmupcosinelr", "warmup_cosine_lr"},
+                                                          {"lrrangetest", "lr_range_test"},
+                                                          {"onecycle", "one_cycle"},
+                                                          {"constantlr", "constant"},
+                                                          {"steplr", "step"},
+                                                          {"cosineannealinglr", "cosine"},
+                                                          {"linearlr", "linear"}};
+  std::optional<Wish> wish = typed_block(reader, "scheduler", true);
+  if (!wish || !plugins.contains(wish->name)) return wish;
+  if (wish->name == "constantlr") wish->implied = {{"factor", 1.0 / 3}, {"total_iters", 5}};
+  if (reader.document().at("scheduler.params.warmup_max_lr") == "auto") {
+    wish->implied["warmup_max_lr"] = reader.document().at("optimizer.params.lr");
+  }
+  wish->name = plugins.at(wish->name);
+  return wish;
+}
+
+Wish wished_communication(Reader& reader) { return named_or_implied(reader, "communication", "shm", "communication"); }
+
+Wish wished_sharding(Reader& reader) {
+  const Json& zero = reader.value("zero_optimization");
+  const bool is_old_switch = zero.is_boolean();
+  if (!is_old_switch) reader.block("zero_optimization");
+  const std::string key = is_old_switch ? "zero_optimization" : "zero_optimization.stage";
+  const int64_t stage = zero == true ? 1 : reader.integer("zero_optimization.stage", "[0, 3]").value_or(0);
+  Wish wish = named_or_implied(reader, "sharding", stage_plugins.at(static_cast<size_t>(stage)), key);
+  wish.aliases["bucket_size"] = "zero_optimization.reduce_bucket_size";
+  return wish;
+}
+
+Wish wished_precision(Reader& reader) {
+  const std::string bf16 = reader.value("bf16").is_null() && !reader.value("bfloat16").is_null() ? "bfloat16" : "bf16";
+  if (bf16 == "bf16" && !reader.value("bfloat16").is_null()) reader.note("bfloat16", R"("bf16" overrides "bfloat16")");
+  reader.block(bf16);
+  reader.block("fp16");
+  const bool wants_bf16 = reader.flag(bf16 + ".enabled").value_or(false);
+  const bool wants_fp16 = reader.flag("fp16.enabled").value_or(false);
+  if (wants_bf16 && wants_fp16)
+    reader.error("fp16.enabled", "both \"fp16\" and " + quote(bf16) + " are enabled; keep one");
+
+  const char* half = wants_fp16 ? "fp16" : "bf16";
+  Wish wish = named_or_implied(reader, "precision", wants_bf16 || wants_fp16 ? half : "fp32",
+                               (wants_fp16 ? "fp16" : bf16) + ".enabled");
+  const auto block_option = [&](const std::string& plugin, const std::string& block, const char* option) {
+    reader.value(join_path(block, option));
+    if (wish.name == plugin) wish.aliases[option] = join_path(block, option);
+  };
+  block_option("bf16", bf16, "check_grad_overflow");
+  for (const char* option : {"loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis",
+                             "consecutive_hysteresis", "min_loss_scale"}) {
+    block_option("fp16", "fp16", option);
+  }
+
+  reader.block("data_types");
+  if (const auto type = read_type_name(reader, "data_types.grad_accum_dtype")) wish.implied["accumulation"] = *type;
+  if (const auto type = read_type_name(reader, "communication_data_type")) wish.implied["reduction"] = *type;
+  if (const auto type = read_type_name(reader, "data_types.param_dtype"); type && *type != wish.name) {
+    reader.error("data_types.param_dtype", "\"data_types.param_dtype\" is " + *type + " but the precision is " +
+                                               wish.name + "; remove the key, or enable that precision");
+  }
+  return wish;
+}
+
+void add_deepspeed_switches(Json& resolved) {
+  const auto* stage = std::ranges::find(stage_plugins, resolved["sharding"]["type"].get<std::string>());
+  if (stage != stage_plugins.end()) resolved["zero_optimization"]["stage"] = stage - stage_plugins.begin();
+  for (const char* half : {"bf16", "fp16"}) resolved[half]["enabled"] = resolved["precision"]["type"] == half;
+}
+
+}  // namespace drawbar::config

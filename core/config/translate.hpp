@@ -1,0 +1,17 @@
+// From DeepSpeed's keys to plugins. Nothing else in the core knows a plugin's name or a ZeRO stage.
+#pragma once
+
+#include "config/choice.hpp"
+
+namespace drawbar::config {
+
+std::optional<Wish> wished_optimizer(Reader& reader);
+std::optional<Wish> wished_scheduler(Reader& reader);
+Wish wished_communication(Reader& reader);
+Wish wished_sharding(Reader& reader);
+Wish wished_precision(Reader& reader);
+
+// Adds the DeepSpeed keys that say the same as a resolved config's plugin blocks.
+void add_deepspeed_switches(Json& resolved);
+
+}  // namespace drawbar::config

@@ -1,0 +1,20 @@
+#include "engine/dry_run.hpp"
+
+#include "host/precision.hpp"
+#include "host/scheduler.hpp"
+
+namespace drawbar::engine {
+
+void dry_run(const config::Settings& settings, int64_t group_count) {
+  const host::Instance communication(settings.communication);
+  const host::Instance sharding(settings.sharding);
+  host::Precision(settings.precision).types({DRAWBAR_CPU, 0});
+  const std::optional<host::Instance> optimizer(settings.optimizer);
+  const std::optional<host::Scheduler> scheduler(settings.scheduler);
+  for (int64_t group = 0; group < group_count && optimizer && scheduler; ++group) {
+    host::Options options = optimizer->choice().options;
+    scheduler->apply(1, group, group_count, options);
+  }
+}
+
+}  // namespace drawbar::engine

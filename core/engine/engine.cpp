@@ -1,0 +1,75 @@
+// An engine's start-up, and what can be asked of it. The step itself is in step.cpp.
+#include "drawbar/world.hpp"
+#include "engine/state.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/runtime.hpp"
+
+namespace drawbar {
+namespace {
+
+engine::Parameters& synchronized(engine::Parameters& parameters, const ProcessGroup& world) {
+  parameters.synchronize(world);
+  return parameters;
+}
+
+}  // namespace
+
+Engine::State::State(const NamedTensors& model, const Config& config, const EngineOptions& options)
+    : settings(config::resolve(config, drawbar::world_size())),
+      precision(settings.precision),
+      types(precision.types(tensor::abi_device(device))),
+      parameters(model, types),
+      groups(engine::form_groups(options.groups, parameters, config)),
+      communicator(settings.communication),
+      world(communicator),
+      sharding(settings.sharding, synchronized(parameters, world), communicator, types, device),
+      optimizers(groups, settings.scheduler, parameters, sharding, world, device),
+      loss_scale(precision.loss_scale()) {}
+
+Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
+  tensor::share_cores();
+  state_ = std::make_unique<State>(model, config, options);
+  tensor::keep_freed_memory();
+}
+
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+const ProcessGroup& Engine::world() const { return state_->world; }
+at::Device Engine::device() const { return state_->device; }
+at::ScalarType Engine::compute_type() const { return tensor::scalar_type(state_->types.compute); }
+
+int64_t Engine::global_batch_size() const { return state_->settings.batch.global; }
+int64_t Engine::micro_batch_size() const { return state_->settings.batch.micro; }
+int64_t Engine::accumulation_steps() const { return state_->settings.batch.accumulation; }
+
+int64_t Engine::steps() const { return state_->steps; }
+int64_t Engine::skipped_steps() const { return state_->skipped_steps; }
+double Engine::learning_rate(size_t group) const { return state_->optimizers.learning_rate(group); }
+double Engine::loss_scale() const { return state_->loss_scale; }
+double Engine::gradient_norm() const { return state_->gradient_norm; }
+bool Engine::was_step_skipped() const { return state_->was_step_skipped; }
+
+void Engine::set_learning_rate(double rate, size_t group) { state_->optimizers.set_learning_rate(rate, group); }
+
+std::string Engine::summary() const {
+  const config::Settings& settings = state_->settings;
+  std::string text = "optimizer " + state_->optimizers.summary();
+  if (settings.scheduler) text += ", scheduler " + settings.scheduler->plugin.name();
+  text += ", precision " + settings.precision.plugin.name();
+  if (state_->types.compute != state_->types.weight) text += " (computed in fp32)";
+  return text + ", sharding " + settings.sharding.plugin.name() + ", communication " +
+         settings.communication.plugin.name();
+}
+
+at::Tensor Engine::master_weight(const std::string& parameter) const {
+  state_->optimizers.adopt_edits();
+  return state_->optimizers.assemble(state_->parameters.index_of(parameter), std::nullopt);
+}
+
+at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
+  return state_->optimizers.assemble(state_->parameters.index_of(parameter), slot);
+}
+
+}  // namespace drawbar

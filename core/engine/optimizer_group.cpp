@@ -1,0 +1,124 @@
+#include "engine/optimizer_group.hpp"
+
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+#include "host/precision.hpp"
+#include "host/spelling.hpp"
+#include "process/log.hpp"
+#include "tensor/buffer.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+bool uses_slot(const drawbar_needs& needs, size_t slot) { return ((needs.unused_slots >> slot) & 1U) == 0; }
+
+}  // namespace
+
+OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, const std::vector<Slice>& slices,
+                               at::Device device)
+    : optimizer_(group.optimizer), floats_(at::dtype(at::kFloat).device(device)) {
+  for (const size_t index : group.parameters) {
+    const drawbar_parameter& description = parameters[index].description();
+    members_.emplace(index, Member{members_.size(), &description, optimizer_.needs(description)});
+  }
+  for (const Slice& slice : slices) {
+    if (has(slice.parameter)) hold(slice, members_.at(slice.parameter));
+  }
+}
+
+void OptimizerGroup::hold(const Slice& slice, Member& member) {
+  const drawbar_buffer gradient = tensor::buffer_of(slice.gradient);
+  const drawbar_buffer weight = tensor::buffer_of(slice.weight);
+  for (const drawbar_type type : {gradient.type, weight.type}) {
+    if (optimizer_.takes(type)) continue;
+    throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
+                     " does not take " + host::type_name(type) + "; choose another optimizer or precision");
+  }
+  member.held.push_back(held_.size());
+  member.state.resize(optimizer_.slots().size());
+  // In fp32, `to` copies nothing: the master is the weight.
+  Held& held = held_.emplace_back(slice, slice.weight.to(at::kFloat));
+  for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
+    const bool is_shared = optimizer_.slots()[slot].extent == DRAWBAR_PER_PARAMETER;
+    at::Tensor state = member.state[slot];
+    if (uses_slot(member.needs, slot) && !state.defined()) state = at::zeros({is_shared ? 1 : slice.count()}, floats_);
+    if (is_shared) member.state[slot] = state;
+    held.state.push_back(state);
+    held.state_data.push_back(state.defined() ? state.data_ptr<float>() : nullptr);
+  }
+  held.sums.resize(optimizer_.sum_count());
+  held.view = {sizeof(drawbar_slice),
+               member.description,
+               slice.offset,
+               slice.count(),
+               gradient,
+               held.master.data_ptr<float>(),
+               weight,
+               held.state_data.data(),
+               held.sums.data()};
+  views_.push_back(&held.view);
+}
+
+std::span<double> OptimizerGroup::sums_of(const Member& member, std::span<double> sums) const {
+  return sums.subspan(member.position * optimizer_.sum_count(), optimizer_.sum_count());
+}
+
+void OptimizerGroup::measure(const drawbar_step& step, std::span<double> sums) {
+  if (sums.empty()) return;
+  for (Held& held : held_) std::ranges::fill(held.sums, 0);
+  optimizer_.measure(step, views_);
+  for (const Held& held : held_) {
+    if (!held.slice.is_primary) continue;
+    const std::span<double> totals = sums_of(members_.at(held.slice.parameter), sums);
+    std::ranges::transform(totals, held.sums, totals.begin(), std::plus());
+  }
+}
+
+void OptimizerGroup::update(const drawbar_step& step, std::span<double> sums) {
+  for (const auto& [index, member] : members_) {
+    if (member.held.empty()) continue;
+    const std::span<double> totals = sums_of(member, sums);
+    for (const size_t held : member.held) std::ranges::copy(totals, held_[held].sums.begin());
+    optimizer_.combine(step, *member.description, totals.data(), held_[member.held[0]].state_data.data());
+  }
+  optimizer_.update(step, views_);
+}
+
+void OptimizerGroup::adopt_weights(const Parameter& parameter, size_t index) {
+  for (const size_t position : members_.at(index).held) {
+    const Held& held = held_[position];
+    const at::Tensor edited = parameter.home().narrow(0, held.slice.offset, held.slice.count());
+    // Elements that were left alone keep the master's extra digits.
+    held.master.copy_(at::where(held.master.to(edited.scalar_type()).eq(edited), held.master, edited));
+    held.slice.weight.copy_(edited);
+  }
+}
+
+at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<std::string>& slot) const {
+  const Member& member = members_.at(parameter);
+  std::vector<std::string> names;
+  std::optional<size_t> chosen;
+  for (size_t i = 0; i < optimizer_.slots().size(); ++i) {
+    if (!uses_slot(member.needs, i)) continue;
+    names.emplace_back(optimizer_.slots()[i].name);
+    if (names.back() == slot) chosen = i;
+  }
+  if (slot && !chosen) {
+    throw Error("the parameter " + process::quote(member.description->name) + " has no optimizer state " +
+                process::quote(*slot) + "; it has " + host::listed(names));
+  }
+  const bool is_one_value = chosen && optimizer_.slots()[*chosen].extent == DRAWBAR_PER_PARAMETER;
+  const at::IntArrayRef shape(member.description->shape,
+                              is_one_value ? 0 : static_cast<size_t>(member.description->dimensions));
+  at::Tensor whole = at::zeros(shape, floats_);
+  for (const size_t position : member.held) {
+    const Held& held = held_[position];
+    if (!held.slice.is_primary || (is_one_value && held.slice.offset > 0)) continue;
+    const at::Tensor& part = chosen ? held.state[*chosen] : held.master;
+    whole.view(-1).narrow(0, held.slice.offset, part.numel()).copy_(part);
+  }
+  return whole;
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "engine/optimizer_group.hpp"
+#include "engine/sharding.hpp"
+#include "host/scheduler.hpp"
+
+namespace drawbar::engine {
+
+// The optimizers of all groups, under one schedule.
+class Optimizers {
+ public:
+  Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
+             const Sharding& sharding, ProcessGroup world, at::Device device);
+
+  // Works out every group's options for the next update.
+  void schedule();
+
+  // Updates this rank's slices from their gradients times `gradient_scale`.
+  void update(float gradient_scale);
+
+  // Brings the masters in line with weights that the program has changed.
+  void adopt_edits();
+
+  double learning_rate(size_t group) const;
+  void set_learning_rate(double rate, size_t group);
+  std::string summary() const;
+
+  // From all ranks: a slot, or the master if there is no slot.
+  at::Tensor assemble(size_t parameter, const std::optional<std::string>& slot) const;
+
+ private:
+  size_t checked(size_t group) const;
+  size_t group_of(size_t parameter) const;
+
+  Parameters* parameters_;
+  ProcessGroup world_;
+  at::Device device_;
+  std::vector<Group> groups_;
+  std::optional<host::Scheduler> scheduler_;
+  std::vector<host::Options> scheduled_;
+  std::deque<OptimizerGroup> optimizers_;
+  int64_t updates_ = 0;
+};
+
+}  // namespace drawbar::engine

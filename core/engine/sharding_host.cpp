@@ -1,0 +1,159 @@
+#include "engine/sharding_host.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <drawbar/sdk/plugin.hpp>
+
+#include "tensor/buffer.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+void expect(bool condition, const char* rule) {
+  if (!condition) throw Error(std::string("the sharding plugin broke a rule: ") + rule);
+}
+
+void transfer(const at::Tensor& to, const at::Tensor& from, bool add) { add ? to.add_(from) : to.copy_(from); }
+
+}  // namespace
+
+template <auto method, class... Arguments>
+drawbar_status ShardingHost::call(drawbar_engine* engine, Arguments... arguments) {
+  ShardingHost& self = *reinterpret_cast<ShardingHost*>(engine);
+  return sdk::guarded([&] {
+    try {
+      (self.*method)(arguments...);
+    } catch (...) {
+      self.failure_ = std::current_exception();
+      throw;
+    }
+  });
+}
+
+ShardingHost::ShardingHost(Parameters& parameters, host::Communicator transport, const drawbar_types& types,
+                           at::Device device)
+    : parameters_(&parameters),
+      transport_(std::move(transport)),
+      weight_type_(tensor::scalar_type(types.weight)),
+      device_(device),
+      table_{
+          .struct_size = sizeof(drawbar_sharding_host),
+          .engine = reinterpret_cast<drawbar_engine*>(this),
+          .allocate = call<&ShardingHost::allocate>,
+          .release = call<&ShardingHost::release>,
+          .zero = call<&ShardingHost::zero>,
+          .copy = call<&ShardingHost::copy>,
+          .place_weight = call<&ShardingHost::place_weight>,
+          .claim = call<&ShardingHost::claim>,
+          .read_gradient = call<&ShardingHost::read_gradient>,
+          .drop_gradient = call<&ShardingHost::drop_gradient>,
+          .start = call<&ShardingHost::start>,
+          .test = call<&ShardingHost::test>,
+          .wait = call<&ShardingHost::wait>,
+      } {}
+
+void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
+  expect(count >= 0, "a count cannot be negative");
+  const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
+  const std::shared_ptr<void> fast = memory == DRAWBAR_MEMORY_EXCHANGE && count > 0
+                                         ? transport_.allocate(type, count, tensor::abi_device(device_))
+                                         : nullptr;
+  const at::Tensor allocation = fast ? tensor::adopt(fast.get(), {count}, options, fast) : at::empty({count}, options);
+  *buffer = tensor::buffer_of(allocation);
+  if (count > 0) allocations_[reinterpret_cast<uintptr_t>(buffer->data)] = allocation;
+}
+
+void ShardingHost::release(drawbar_buffer buffer) {
+  expect(buffer.count == 0 || allocations_.erase(reinterpret_cast<uintptr_t>(buffer.data)) == 1,
+         "only a buffer from allocate can be released, and only once");
+}
+
+void ShardingHost::zero(drawbar_buffer buffer) { tensor_of(buffer).zero_(); }
+
+void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
+  expect(to.count == from.count, "the two sides of a copy must have the same count");
+  transfer(tensor_of(to), tensor_of(from), add != 0);
+}
+
+void ShardingHost::place_weight(int64_t parameter, drawbar_buffer home) {
+  Parameter& placed = parameter_with(parameter, 0, home.count);
+  const at::Tensor memory = tensor_of(home);
+  expect(is_planning_ && !placed.home().defined(), "each weight is placed once, in plan");
+  expect(home.count == placed.count() && memory.scalar_type() == weight_type_,
+         "a weight's home must have its count and the weight type");
+  placed.move_to(memory);
+}
+
+void ShardingHost::claim(const drawbar_claim* given) {
+  const auto claim = host::read_sized<drawbar_claim>(given);
+  const Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
+  Slice slice{static_cast<size_t>(claim.parameter), claim.offset, claim.primary != 0, tensor_of(claim.weight),
+              tensor_of(claim.gradient)};
+  expect(is_planning_ && claimed.home().defined(), "slices are claimed in plan, after their weight is placed");
+  expect(slice.gradient.numel() == slice.count() && slice.weight.scalar_type() == weight_type_,
+         "a claim's buffers must have the same count, and its weight the weight type");
+  expect(slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble,
+         "a claim's gradient must be fp32, bf16 or fp16");
+  if (slice.count() > 0) slices_.push_back(std::move(slice));
+}
+
+void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {
+  at::Tensor& gradient = parameter_with(parameter, offset, to.count).tensor().mutable_grad();
+  const at::Tensor target = tensor_of(to);
+  if (!gradient.defined()) {
+    if (add == 0) target.zero_();
+    return;
+  }
+  if (gradient.is_sparse()) gradient = gradient.to_dense();
+  gradient = gradient.contiguous();
+  const at::Tensor range = gradient.view(-1).narrow(0, offset, to.count);
+  // Rounded even if the model computed in fp32, so that an overflow is as real as in 16 bits.
+  const bool copy_rounds = add == 0 && target.scalar_type() == weight_type_;
+  transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
+}
+
+void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).tensor().mutable_grad().reset(); }
+
+void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
+  auto collective = host::read_sized<drawbar_collective>(given);
+  collective.struct_size = sizeof(collective);
+  const auto keep = [&](const drawbar_buffer& buffer) { return buffer.count > 0 ? tensor_of(buffer) : at::Tensor(); };
+  std::array buffers{keep(collective.send), keep(collective.receive)};
+  *ticket = channel->communicator.start(collective);
+  channel->borrowed[*ticket] = std::move(buffers);
+}
+
+// NOLINTBEGIN(readability-convert-member-functions-to-static): `call` takes members
+void ShardingHost::test(drawbar_channel* channel, drawbar_ticket ticket, int32_t* done) {
+  *done = channel->communicator.test(ticket) ? 1 : 0;
+  if (*done != 0) channel->borrowed.erase(ticket);
+}
+
+void ShardingHost::wait(drawbar_channel* channel, drawbar_ticket ticket) {
+  channel->communicator.wait(ticket);
+  channel->borrowed.erase(ticket);
+}
+// NOLINTEND(readability-convert-member-functions-to-static)
+
+at::Tensor ShardingHost::tensor_of(const drawbar_buffer& buffer) const {
+  if (buffer.count == 0) return at::empty({0}, at::dtype(tensor::scalar_type(buffer.type)).device(device_));
+  constexpr const char* rule = "every buffer must lie within one from allocate, and have its type";
+  const auto address = reinterpret_cast<uintptr_t>(buffer.data);
+  const auto after = allocations_.upper_bound(address);
+  expect(after != allocations_.begin(), rule);
+  const auto& [start, allocation] = *std::prev(after);
+  const auto first = static_cast<int64_t>((address - start) / allocation.itemsize());
+  expect(buffer.count > 0 && buffer.count <= allocation.numel() - first &&
+             buffer.type == tensor::abi_type(allocation.scalar_type()),
+         rule);
+  return allocation.narrow(0, first, buffer.count);
+}
+
+Parameter& ShardingHost::parameter_with(int64_t index, int64_t offset, int64_t count) const {
+  expect(index >= 0 && std::cmp_less(index, parameters_->size()), "a parameter index must be one of the plan's");
+  Parameter& parameter = (*parameters_)[static_cast<size_t>(index)];
+  expect(offset >= 0 && count >= 0 && count <= parameter.count() - offset, "a range must lie within its parameter");
+  return parameter;
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <drawbar/abi/sharding.h>
+
+#include <map>
+
+#include "engine/slice.hpp"
+#include "host/communicator.hpp"
+
+// A group of ranks, with the buffers of its unfinished collectives.
+struct drawbar_channel {
+  drawbar::host::Communicator communicator;
+  std::map<drawbar_ticket, std::array<at::Tensor, 2>> borrowed{};
+};
+
+namespace drawbar::engine {
+
+// Does what a sharding plugin asks for through its host table, after checking that it may.
+class ShardingHost {
+ public:
+  ShardingHost(Parameters& parameters, host::Communicator transport, const drawbar_types& types, at::Device device);
+  ShardingHost(ShardingHost&&) = delete;
+
+  const drawbar_sharding_host& table() const { return table_; }
+  const std::vector<Slice>& slices() const { return slices_; }
+  void end_planning() { is_planning_ = false; }
+
+  // What made a call of the table fail, in its own exception type, or null. Asking clears it.
+  std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
+
+ private:
+  template <auto method, class... Arguments>
+  static drawbar_status call(drawbar_engine* engine, Arguments... arguments);
+
+  void allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer);
+  void release(drawbar_buffer buffer);
+  void zero(drawbar_buffer buffer);
+  void copy(drawbar_buffer to, drawbar_buffer from, int32_t add);
+  void place_weight(int64_t parameter, drawbar_buffer home);
+  void claim(const drawbar_claim* given);
+  void read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add);
+  void drop_gradient(int64_t parameter);
+  void start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket);
+  void test(drawbar_channel* channel, drawbar_ticket ticket, int32_t* done);
+  void wait(drawbar_channel* channel, drawbar_ticket ticket);
+
+  at::Tensor tensor_of(const drawbar_buffer& buffer) const;
+  Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
+
+  Parameters* parameters_;
+  host::Communicator transport_;
+  at::ScalarType weight_type_;
+  at::Device device_;
+  drawbar_sharding_host table_;
+  std::map<uintptr_t, at::Tensor> allocations_;
+  std::vector<Slice> slices_;
+  bool is_planning_ = true;
+  std::exception_ptr failure_;
+};
+
+}  // namespace drawbar::engine

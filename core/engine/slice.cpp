@@ -1,0 +1,77 @@
+#include "engine/slice.hpp"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
+
+#include <drawbar/sdk/plugin.hpp>
+#include <numeric>
+
+#include "host/instance.hpp"
+#include "process/log.hpp"
+#include "simd/simd.hpp"
+#include "tensor/buffer.hpp"
+
+namespace drawbar::engine {
+
+std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const ProcessGroup& world) {
+  constexpr int64_t fields = 4;
+  std::vector<int64_t> numbers;
+  for (const Slice& slice : own) {
+    numbers.insert(numbers.end(),
+                   {static_cast<int64_t>(slice.parameter), slice.offset, slice.count(), slice.is_primary ? 1 : 0});
+  }
+  const std::vector<at::Tensor> copies(static_cast<size_t>(world.size()), at::tensor(numbers, at::kLong));
+  std::vector<SliceAddress> addresses;
+  for (int rank = 0; const at::Tensor& table : world.all_to_all(copies, "slice plan")) {
+    for (int64_t first = 0; first < table.numel(); first += fields) {
+      const int64_t* row = table.const_data_ptr<int64_t>() + first;
+      addresses.push_back({rank, static_cast<size_t>(row[0]), row[1], row[2], row[3] != 0});
+    }
+    ++rank;
+  }
+  return addresses;
+}
+
+std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const Parameters& parameters) {
+  const auto fault = [&](size_t parameter, int64_t element, const char* what) {
+    return "element " + std::to_string(element) + " of " + process::quote(parameters[parameter].name()) + what;
+  };
+  std::ranges::sort(addresses, {}, [](const SliceAddress& a) { return std::tuple(a.rank, a.parameter, a.offset); });
+  const auto twice = std::ranges::adjacent_find(addresses, [](const SliceAddress& a, const SliceAddress& b) {
+    return a.rank == b.rank && a.parameter == b.parameter && b.offset < a.offset + a.count;
+  });
+  if (twice != addresses.end()) return fault(twice->parameter, (twice + 1)->offset, " is claimed twice by one rank");
+
+  std::ranges::sort(addresses, {}, &SliceAddress::offset);
+  std::vector<int64_t> covered(parameters.size());
+  for (const SliceAddress& address : addresses) {
+    int64_t& end = covered[address.parameter];
+    if (!address.is_primary || address.offset > end) continue;
+    if (address.offset < end) return fault(address.parameter, address.offset, " is primary on more than one rank");
+    end += address.count;
+  }
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (covered[index] < parameters[index].count()) return fault(index, covered[index], " is primary on no rank");
+  }
+  return std::nullopt;
+}
+
+double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world) {
+  // A fixed size, so that the sum does not depend on the number of threads.
+  constexpr int64_t chunk_size = 65536;
+  std::vector<drawbar_buffer> chunks;
+  for (const Slice& slice : own) {
+    if (!slice.is_primary) continue;
+    const drawbar_buffer gradient = tensor::buffer_of(slice.gradient);
+    for (int64_t first = 0; first < gradient.count; first += chunk_size) {
+      chunks.push_back(drawbar_subrange(gradient, first, std::min(chunk_size, gradient.count - first)));
+    }
+  }
+  std::vector<double> sums(chunks.size());
+  sdk::parallel_for(host::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
+  const at::Tensor total = at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+  world.all_reduce(total, Reduction::sum, "gradient norm");
+  return std::sqrt(total.item<double>());
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "engine/optimizers.hpp"
+#include "host/precision.hpp"
+
+namespace drawbar {
+
+// Members are made in this order. Whatever can refuse the user's input comes before the ranks meet, and before
+// the model is changed.
+struct Engine::State {
+  State(const NamedTensors& model, const Config& config, const EngineOptions& options);
+
+  config::Settings settings;
+  at::Device device = at::kCPU;
+  host::Precision precision;
+  drawbar_types types;
+  engine::Parameters parameters;
+  std::vector<engine::Group> groups;
+  host::Communicator communicator;
+  ProcessGroup world;
+  engine::Sharding sharding;
+  engine::Optimizers optimizers;
+
+  // Puts the model into evaluation mode until the result is dropped.
+  std::function<std::shared_ptr<void>()> enter_evaluation = [] { return nullptr; };
+
+  // Micro-batches handed out, by the dataset's size.
+  std::map<size_t, std::shared_ptr<int64_t>> data_positions;
+
+  int64_t micro_batch = 0;  // within the step
+  bool awaits_step = false;
+  int64_t steps = 0;
+  int64_t skipped_steps = 0;
+  double loss_scale;
+  double gradient_norm = 0;
+  bool was_step_skipped = false;
+};
+
+}  // namespace drawbar

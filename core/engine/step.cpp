@@ -1,0 +1,75 @@
+// The training step.
+#include <ATen/core/grad_mode.h>
+
+#include <bit>
+#include <sstream>
+
+#include "engine/state.hpp"
+#include "process/log.hpp"
+
+namespace drawbar {
+namespace {
+
+// A step's gradient is the mean of this many micro-batch gradients.
+int64_t terms_of_mean(const config::Batch& batch, bool sums_over_ranks) {
+  return sums_over_ranks ? batch.accumulation : batch.global / batch.micro;
+}
+
+// The loss is divided by the next power of two, and the optimizer's pass does the rest. So sums stay in the
+// range of the mean, which fp16 needs, yet are not rounded any more than without it.
+double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(static_cast<uint64_t>(terms))); }
+
+double clipping_factor(double norm, double limit) {
+  constexpr double guard = 1e-6;
+  return limit > 0 ? std::min(1.0, limit / (norm + guard)) : 1;
+}
+
+void print_progress(const Engine& engine) {
+  std::ostringstream line;
+  line << "step " << engine.steps() << ": skipped " << engine.skipped_steps() << ", lr " << engine.learning_rate()
+       << ", gradient norm " << engine.gradient_norm() << ", loss scale " << engine.loss_scale();
+  if (engine.rank() == 0) process::print(line.str());
+}
+
+}  // namespace
+
+void Engine::backward(const at::Tensor& loss) {
+  State& s = *state_;
+  if (s.awaits_step) throw Error("backward was called twice without a step between; add the losses and call it once");
+  if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
+  if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
+
+  const int64_t terms = terms_of_mean(s.settings.batch, s.settings.sums_over_ranks);
+  const double factor = s.precision.loss_scale() / early_divisor(terms);
+  s.sharding.backward(loss.to(at::kFloat).mul(factor), s.micro_batch == 0, s.micro_batch + 1 == accumulation_steps());
+  s.awaits_step = true;
+}
+
+bool Engine::step() {
+  State& s = *state_;
+  if (!s.awaits_step) throw Error("step was called without Engine::backward before it");
+  s.awaits_step = false;
+  s.micro_batch = (s.micro_batch + 1) % accumulation_steps();
+  if (s.micro_batch != 0) return false;
+
+  s.loss_scale = s.precision.loss_scale();
+  const int64_t terms = terms_of_mean(s.settings.batch, s.settings.sums_over_ranks);
+  const double unscale = early_divisor(terms) / (static_cast<double>(terms) * s.loss_scale);
+  s.gradient_norm = unscale * engine::global_gradient_norm(s.sharding.slices(), s.world);
+
+  s.optimizers.schedule();
+  s.was_step_skipped = s.precision.should_skip(!std::isfinite(s.gradient_norm));
+  if (s.was_step_skipped) {
+    ++s.skipped_steps;
+  } else {
+    s.optimizers.adopt_edits();
+    s.optimizers.update(static_cast<float>(unscale * clipping_factor(s.gradient_norm, s.settings.gradient_clipping)));
+    s.sharding.publish();
+  }
+
+  ++s.steps;
+  if (s.settings.steps_per_print > 0 && s.steps % s.settings.steps_per_print == 0) print_progress(*this);
+  return true;
+}
+
+}  // namespace drawbar

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <drawbar/abi/communication.h>
+
+#include <span>
+
+#include "host/instance.hpp"
+
+namespace drawbar::host {
+
+// A group of ranks in an instance of a communication plugin. Copies share both.
+class Communicator {
+ public:
+  // Joins all ranks of this run. They must make their communicators in the same order.
+  explicit Communicator(Choice choice);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Called by all members. Each gives the ascending ranks of its new group, its own among them.
+  Communicator split(std::span<const int32_t> members) const;
+
+  // The same ranks, in a group whose collectives move independently of this one's.
+  Communicator duplicate() const;
+
+  drawbar_ticket start(const drawbar_collective& collective) const;
+  bool test(drawbar_ticket ticket) const;
+  void wait(drawbar_ticket ticket) const;
+  void run(const drawbar_collective& collective) const { wait(start(collective)); }
+
+  // Memory that the transport moves faster than other memory, or null if it has none.
+  std::shared_ptr<void> allocate(drawbar_type type, int64_t count, drawbar_device device) const;
+
+ private:
+  Instance instance_;
+  drawbar_communication table_;
+  drawbar_group* group_ = nullptr;
+  int rank_ = 0;
+  int size_ = 1;
+};
+
+drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send = {}, drawbar_buffer receive = {});
+
+}  // namespace drawbar::host

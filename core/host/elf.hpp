@@ -1,0 +1,13 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace drawbar::host {
+
+// What a shared library defines for others, read without loading it. Throws InputError if the file is no whole
+// 64-bit ELF library.
+std::vector<std::string> exported_symbols(const std::filesystem::path& file);
+
+}  // namespace drawbar::host

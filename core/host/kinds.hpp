@@ -1,0 +1,12 @@
+#pragma once
+
+#include "host/plugin.hpp"
+
+namespace drawbar::host {
+
+const std::vector<std::string>& plugin_kinds();
+
+// Throws InputError if the table lacks something that the plugin's kind requires.
+void check_function_table(const Plugin& plugin);
+
+}  // namespace drawbar::host

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <drawbar/abi/plugin.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace drawbar::host {
+
+// A copy of a plugin's sized struct, with zeros in the fields that its SDK did not have yet.
+template <class Struct>
+Struct read_sized(const void* source) {
+  Struct value{};
+  std::memcpy(&value, source, std::min(*static_cast<const size_t*>(source), sizeof(Struct)));
+  return value;
+}
+
+// The same for each entry of a null-terminated list, which may itself be null.
+template <class Struct>
+std::vector<Struct> read_list(const Struct* const* list) {
+  std::vector<Struct> items;
+  for (; list != nullptr && *list != nullptr; ++list) items.push_back(read_sized<Struct>(*list));
+  return items;
+}
+
+// A loaded plugin file whose descriptor has been checked.
+class Plugin {
+ public:
+  Plugin() = default;
+
+  // Throws InputError that says why the file is no usable plugin.
+  static Plugin load(const std::filesystem::path& file);
+
+  const std::filesystem::path& file() const { return file_; }
+  const drawbar_plugin& descriptor() const { return descriptor_; }
+  std::string kind() const { return descriptor_.kind; }
+  std::string name() const { return descriptor_.name; }
+  bool can(uint64_t capability) const { return (descriptor_.capabilities & capability) != 0; }
+  const std::vector<drawbar_option>& options() const { return options_; }
+
+  template <class Table>
+  Table table() const {
+    return read_sized<Table>(descriptor_.functions);
+  }
+
+ private:
+  std::filesystem::path file_;
+  drawbar_plugin descriptor_{};
+  std::vector<drawbar_option> options_;
+};
+
+bool is_valid_name(std::string_view name);
+
+std::string file_name_of(const std::string& kind, const std::string& name);
+
+}  // namespace drawbar::host

@@ -1,0 +1,52 @@
+#include "host/precision.hpp"
+
+#include <cmath>
+
+namespace drawbar::host {
+
+drawbar_types Precision::types(drawbar_device device) const {
+  drawbar_types types{sizeof(drawbar_types), 0, 0, 0, 0};
+  instance_.check(table_.choose_types(instance_.get(), device, &types));
+  for (const drawbar_type type : {types.weight, types.compute, types.accumulation, types.reduction}) {
+    if (type_name(type).empty()) instance_.fail(DRAWBAR_FAILURE, "each of its four types must be fp32, bf16 or fp16");
+  }
+  if (types.compute != types.weight && types.compute != DRAWBAR_FP32) {
+    instance_.fail(DRAWBAR_FAILURE, "its compute type must be the weight type or fp32");
+  }
+  return types;
+}
+
+double Precision::loss_scale() const {
+  const double scale = table_.loss_scale(instance_.get());
+  if (!std::isfinite(scale) || scale <= 0)
+    instance_.fail(DRAWBAR_FAILURE, "its loss scale must be positive and finite");
+  return scale;
+}
+
+bool Precision::should_skip(bool overflow) {
+  int32_t skip = 0;
+  instance_.check(table_.judge_step(instance_.get(), overflow ? 1 : 0, &skip));
+  return skip != 0;
+}
+
+std::vector<double> Precision::save() const {
+  std::vector<double> state(static_cast<size_t>(table_.state_count));
+  table_.save(instance_.get(), state.data());
+  return state;
+}
+
+void Precision::load(std::span<const double> state) {
+  if (std::ssize(state) != table_.state_count) instance_.fail(DRAWBAR_FAILURE, "the saved state has another size");
+  instance_.check(table_.load(instance_.get(), state.data()));
+}
+
+std::string type_name(drawbar_type type) {
+  switch (type) {
+    case DRAWBAR_FP32: return "fp32";
+    case DRAWBAR_BF16: return "bf16";
+    case DRAWBAR_FP16: return "fp16";
+    default: return "";
+  }
+}
+
+}  // namespace drawbar::host

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <drawbar/abi/precision.h>
+
+#include <span>
+
+#include "host/instance.hpp"
+
+namespace drawbar::host {
+
+class Precision {
+ public:
+  explicit Precision(Choice choice)
+      : instance_(std::move(choice)), table_(instance_.plugin().table<drawbar_precision>()) {}
+
+  drawbar_types types(drawbar_device device) const;
+  double loss_scale() const;
+
+  // Called once a step; moves the loss scale on.
+  bool should_skip(bool overflow);
+
+  std::vector<double> save() const;
+  void load(std::span<const double> state);
+
+ private:
+  Instance instance_;
+  drawbar_precision table_;
+};
+
+// "fp32", "bf16" or "fp16"; empty for any other type.
+std::string type_name(drawbar_type type);
+
+}  // namespace drawbar::host

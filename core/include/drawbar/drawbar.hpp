@@ -1,0 +1,10 @@
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "drawbar/config.hpp"
+#include "drawbar/engine.hpp"
+#include "drawbar/error.hpp"
+#include "drawbar/loader.hpp"
+#include "drawbar/process_group.hpp"
+#include "drawbar/world.hpp"
+// IWYU pragma: end_exports

@@ -1,0 +1,171 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "drawbar/config.hpp"
+#include "drawbar/loader.hpp"
+#include "drawbar/process_group.hpp"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace drawbar {
+
+// A model without a torch::nn::Module. A tensor that appears under several names is tied.
+struct NamedTensors {
+  std::vector<std::pair<std::string, at::Tensor>> parameters{};
+  std::vector<std::pair<std::string, at::Tensor>> buffers{};
+};
+
+struct ParameterGroup {
+  std::vector<at::Tensor> parameters{};
+
+  // As the config's optimizer.type. Empty means the config's optimizer.
+  std::string optimizer{};
+
+  // A JSON object of options, such as {"weight_decay": 0}. With the config's optimizer, it changes the config's.
+  std::string params{};
+};
+
+struct EngineOptions {
+  // Trainable parameters that are in no group form a last one, with the config's optimizer.
+  std::vector<ParameterGroup> groups{};
+};
+
+// Trains a model on all ranks. Every rank makes one, from the same config and a model of the same shape, and
+// then makes the same calls in the same order.
+//
+// The engine casts the parameters to the config's precision and copies rank 0's parameters and buffers to the
+// others. Parameters that require no gradient at that time stay frozen.
+class Engine {
+ public:
+  Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options = {});
+  Engine(const NamedTensors& model, const Config& config, const EngineOptions& options = {});
+
+  // For what TORCH_MODULE defines.
+  template <class Holder>
+    requires requires(const Holder& holder) { holder.ptr(); }
+  Engine(const Holder& model, const Config& config, const EngineOptions& options = {})
+      : Engine(std::shared_ptr<torch::nn::Module>(model.ptr()), config, options) {}
+
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  // Once for each micro-batch, with its mean loss, unscaled.
+  void backward(const at::Tensor& loss);
+
+  // After each backward. Updates the weights if that was the last micro-batch of a step, and says whether it was.
+  bool step();
+
+  // A dataset has get(index) and size(), as a torch::data::Dataset does. One passed by name must outlive the
+  // loader. `collate` turns a std::vector of samples into a batch; the default stacks tensors or Examples and
+  // prepares them. The engine keeps the position in each dataset, so a new loader goes on where the last stopped.
+  template <class Dataset, class Collate>
+    requires(!std::is_same_v<Collate, LoaderOptions>)
+  auto loader(Dataset&& dataset, Collate collate, const LoaderOptions& options = {}) {
+    auto order = sample_order(detail::size_of(dataset), options);
+    const auto kept = std::make_shared<std::tuple<Dataset>>(std::forward<Dataset>(dataset));
+    auto make = [kept, collate](const detail::Indices& indices) mutable {
+      return collate(detail::samples_at(std::get<0>(*kept), indices));
+    };
+    return Loader<decltype(make(detail::Indices()))>(std::move(order), make, options.prefetch);
+  }
+  template <class Dataset>
+  auto loader(Dataset&& dataset, const LoaderOptions& options = {}) {
+    return loader(std::forward<Dataset>(dataset), default_collation(), options);
+  }
+
+  // The mean over the whole dataset of `measure`, which returns a batch's mean as a tensor. Each sample counts
+  // once, on one rank. It runs in evaluation mode, without gradients.
+  template <class Dataset, class Measure, class Collate>
+  double evaluate(Dataset&& dataset, Measure measure, Collate collate) {
+    return mean_over(detail::size_of(dataset), [&](const detail::Indices& indices) -> at::Tensor {
+      auto batch = collate(detail::samples_at(dataset, indices));
+      return measure(batch);
+    });
+  }
+  template <class Dataset, class Measure>
+  double evaluate(Dataset&& dataset, Measure measure) {
+    return evaluate(dataset, measure, default_collation());
+  }
+
+  // Moves a tensor, an Example or a std::vector of them to the device, and casts floats to the compute type.
+  template <class Batch>
+  Batch prepare(Batch batch) const {
+    return prepared(std::move(batch), device(), compute_type());
+  }
+
+  const ProcessGroup& world() const;
+  int rank() const { return world().rank(); }
+  int world_size() const { return world().size(); }
+  at::Device device() const;
+  at::ScalarType compute_type() const;
+
+  int64_t global_batch_size() const;
+  int64_t micro_batch_size() const;
+  int64_t accumulation_steps() const;
+
+  // Finished steps, the skipped ones among them.
+  int64_t steps() const;
+  int64_t skipped_steps() const;
+
+  // Of the last step, or before any, of the first. The norm is unscaled and from before clipping.
+  double learning_rate(size_t group = 0) const;
+  double loss_scale() const;
+  double gradient_norm() const;
+  bool was_step_skipped() const;
+
+  // Replaces the rate in the group's options, from the next step on. A scheduler starts from that rate.
+  void set_learning_rate(double rate, size_t group = 0);
+
+  // The plugins in use, on one line.
+  std::string summary() const;
+
+  // Put together from all ranks, so all must call. A slot is named by the optimizer, as "exp_avg" is by Adam.
+  at::Tensor master_weight(const std::string& parameter) const;
+  at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
+
+ private:
+  struct State;
+
+  template <class Batch>
+  static Batch prepared(Batch batch, at::Device device, at::ScalarType type) {
+    if constexpr (std::is_same_v<Batch, at::Tensor>) {
+      return batch.to(device, batch.is_floating_point() ? type : batch.scalar_type());
+    } else if constexpr (requires { batch.begin(); }) {
+      for (auto& item : batch) item = prepared(std::move(item), device, type);
+      return batch;
+    } else {
+      batch.data = prepared(batch.data, device, type);
+      if constexpr (requires { batch.target; }) batch.target = prepared(batch.target, device, type);
+      return batch;
+    }
+  }
+
+  struct DefaultCollation {
+    at::Device device;
+    at::ScalarType type;
+
+    template <class Sample>
+    Sample operator()(const std::vector<Sample>& samples) const {
+      return prepared(detail::stack_samples(samples), device, type);
+    }
+  };
+  DefaultCollation default_collation() const { return {device(), compute_type()}; }
+
+  std::unique_ptr<detail::SampleOrder> sample_order(size_t samples, const LoaderOptions& options);
+  double mean_over(size_t samples, const std::function<at::Tensor(const detail::Indices&)>& measure);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace drawbar

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <future>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <vector>
+
+namespace drawbar {
+
+struct LoaderOptions {
+  bool shuffle = true;  // anew in each epoch
+  uint64_t seed = 0;
+  int64_t epochs = 1;  // in one pass over the loader; 0 is endless
+  int prefetch = 2;    // batches made ahead, on one other thread; 0 makes each in the loop's own thread
+};
+
+namespace detail {
+
+using Indices = std::vector<size_t>;
+
+// Which samples this rank trains on next.
+class SampleOrder {
+ public:
+  SampleOrder() = default;
+  SampleOrder(SampleOrder&&) = delete;
+  virtual ~SampleOrder() = default;
+
+  virtual void begin_pass() = 0;
+
+  // The micro-batch that lies `ahead` of the next unused one, unless that is beyond the pass.
+  virtual std::optional<Indices> peek(size_t ahead) = 0;
+  virtual void advance() = 0;
+};
+
+// A thread that runs jobs in order. Its end waits for the running job and drops the rest.
+class Worker {
+ public:
+  Worker();
+  Worker(Worker&&) = delete;
+  ~Worker();
+
+  void post(std::function<void()> job);
+
+ private:
+  struct Pool;
+  std::unique_ptr<Pool> pool_;
+};
+
+at::Tensor stack(const std::vector<at::Tensor>& tensors);
+
+// The default collation, for tensors and for torch::data::Example.
+template <class Sample>
+Sample stack_samples(const std::vector<Sample>& samples) {
+  if constexpr (std::is_same_v<Sample, at::Tensor>) {
+    return stack(samples);
+  } else {
+    const auto stack_field = [&](auto field) {
+      std::vector<at::Tensor> tensors;
+      tensors.reserve(samples.size());
+      for (const Sample& sample : samples) tensors.push_back(sample.*field);
+      return stack(tensors);
+    };
+    Sample batch = samples.front();
+    batch.data = stack_field(&Sample::data);
+    if constexpr (requires { batch.target; }) batch.target = stack_field(&Sample::target);
+    return batch;
+  }
+}
+
+template <class Dataset>
+size_t size_of(Dataset& dataset) {
+  if constexpr (std::is_integral_v<decltype(dataset.size())>) {
+    return static_cast<size_t>(dataset.size());
+  } else {
+    return dataset.size().value_or(0);
+  }
+}
+
+template <class Dataset>
+auto samples_at(Dataset& dataset, const Indices& indices) {
+  std::vector<std::remove_cvref_t<decltype(dataset.get(0))>> samples;
+  samples.reserve(indices.size());
+  for (const size_t index : indices) samples.push_back(dataset.get(index));
+  return samples;
+}
+
+}  // namespace detail
+
+// This rank's micro-batches, for a range-based for loop. Made by Engine::loader.
+template <class Batch>
+class Loader {
+ public:
+  class Iterator {
+   public:
+    using value_type = Batch;
+    using difference_type = std::ptrdiff_t;
+
+    explicit Iterator(Loader* loader) : loader_(loader) {}
+    Batch& operator*() const { return *loader_->current_; }
+    Iterator& operator++() {
+      loader_->fetch();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !loader_->current_; }
+
+   private:
+    Loader* loader_;
+  };
+
+  using Make = std::function<Batch(const detail::Indices&)>;
+
+  Loader(std::unique_ptr<detail::SampleOrder> order, Make make, int prefetch)
+      : order_(std::move(order)),
+        make_(std::make_shared<Make>(std::move(make))),
+        prefetch_(prefetch > 0 ? static_cast<size_t>(prefetch) : 0),
+        worker_(prefetch > 0 ? std::make_unique<detail::Worker>() : nullptr) {}
+
+  // Goes on from the last batch that was handed out, to the end of the epoch.
+  Iterator begin() {
+    ready_.clear();
+    order_->begin_pass();
+    fetch();
+    return Iterator(this);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+ private:
+  void fetch() {
+    current_.reset();
+    while (ready_.size() <= prefetch_) {
+      std::optional<detail::Indices> indices = order_->peek(ready_.size());
+      if (!indices) break;
+      const auto task = std::make_shared<std::packaged_task<Batch()>>(
+          [make = make_, chosen = std::move(*indices)] { return (*make)(chosen); });
+      ready_.push_back(task->get_future());
+      worker_ ? worker_->post([task] { (*task)(); }) : (*task)();
+    }
+    if (ready_.empty()) return;
+    current_.emplace(ready_.front().get());
+    ready_.pop_front();
+    order_->advance();
+  }
+
+  std::unique_ptr<detail::SampleOrder> order_;
+  std::shared_ptr<Make> make_;
+  size_t prefetch_;
+  std::deque<std::future<Batch>> ready_;
+  std::optional<Batch> current_;
+  std::unique_ptr<detail::Worker> worker_;
+};
+
+}  // namespace drawbar

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace drawbar {
+
+namespace host {
+class Communicator;
+}
+
+enum class Reduction : uint8_t { sum, max, min };
+
+// Collectives on tensors. All members make the same calls in the same order, and each call returns when it is
+// done. Members that differ in the call, its size or its `tag` get an error that names both sides. Autograd does
+// not see these calls.
+class ProcessGroup {
+ public:
+  // For Drawbar's own use. Programs get their first group from Engine::world.
+  explicit ProcessGroup(host::Communicator communicator);
+
+  int rank() const;
+  int size() const;
+
+  void barrier(const std::string& tag = "") const;
+
+  // In place.
+  void broadcast(const at::Tensor& tensor, int root = 0, const std::string& tag = "") const;
+  void all_reduce(const at::Tensor& tensor, Reduction reduction = Reduction::sum, const std::string& tag = "") const;
+
+  // The members' tensors, stacked along a new first dimension.
+  at::Tensor all_gather(const at::Tensor& tensor, const std::string& tag = "") const;
+
+  // Reduces, and returns this rank's equal share of the first dimension.
+  at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction reduction = Reduction::sum,
+                            const std::string& tag = "") const;
+
+  // Sends parts[r] to rank r, and returns what each rank sent here. Parts may differ in their first dimension.
+  std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& parts, const std::string& tag = "") const;
+
+  // The members that give the same color form a new group, in their present order.
+  ProcessGroup split(int color) const;
+
+ private:
+  std::shared_ptr<const host::Communicator> communicator_;
+};
+
+}  // namespace drawbar

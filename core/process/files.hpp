@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace drawbar::process {
+
+// All of a file or a pipe. Throws InputError, which calls the file `role`, if it cannot be read or is too large.
+std::string read_file(const std::filesystem::path& file, const std::string& role, uint64_t most_bytes);
+
+// UTF-8 from text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+std::string decode_text(std::string bytes);
+
+}  // namespace drawbar::process

@@ -1,0 +1,217 @@
+#include "process/launcher.hpp"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <random>
+#include <sstream>
+#include <vector>
+
+#include "process/log.hpp"
+
+namespace drawbar::process {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// When a rank fails only because another is gone, that other rank gets this long to say why.
+constexpr Seconds grace_for_the_cause{1.0};
+
+constexpr int exit_by_signal = 128;
+
+// Turns the signals that end a run, and the ends of children, into a readable descriptor.
+class Signals {
+ public:
+  Signals() {
+    sigset_t caught;
+    sigemptyset(&caught);
+    for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&caught, signal);
+    struct sigaction hangup{};
+    sigaction(SIGHUP, nullptr, &hangup);
+    if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);  // ignored under nohup
+    std::signal(SIGCHLD, SIG_DFL);                                 // if it is ignored, the children's statuses are lost
+    sigprocmask(SIG_BLOCK, &caught, &previous_mask_);
+    descriptor_ = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
+  }
+  Signals(Signals&&) = delete;
+  ~Signals() { restore(); }
+
+  void restore() const {
+    close(descriptor_);
+    sigprocmask(SIG_SETMASK, &previous_mask_, nullptr);
+  }
+
+  int descriptor() const { return descriptor_; }
+
+  // The signal that asks the run to end, or 0.
+  int take_request_to_end() const {
+    int request = 0;
+    signalfd_siginfo info{};
+    while (read(descriptor_, &info, sizeof(info)) == sizeof(info)) {
+      if (info.ssi_signo != SIGCHLD) request = static_cast<int>(info.ssi_signo);
+    }
+    return request;
+  }
+
+ private:
+  sigset_t previous_mask_{};
+  int descriptor_ = -1;
+};
+
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    std::string line;
+    std::getline(std::ifstream(entry.path() / "stat"), line);
+    // "pid (name) state parent ...", where the name may hold anything.
+    std::istringstream fields(line.substr(line.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    if (fields >> state >> parent && parent == getpid()) children.push_back(std::stoi(line));
+  }
+  return children;
+}
+
+class Job {
+ public:
+  Job(int ranks, const std::function<int()>& body) : size_(ranks) {
+    std::random_device random;
+    id_ = std::to_string(getpid()) + "-" + std::to_string(random()) + std::to_string(random());
+    // The orphans of ranks become our children, so that they can be found and ended.
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    std::fflush(nullptr);
+    const pid_t launcher = getpid();
+    for (int rank = 0; rank < ranks; ++rank) {
+      const pid_t pid = fork();
+      if (pid == 0) run_rank(rank, launcher, body);
+      if (pid < 0) {
+        record({rank, exit_failure, false, std::string("cannot start a process: ") + std::strerror(errno)});
+        return;
+      }
+      running_[pid] = rank;
+    }
+  }
+  Job(Job&&) = delete;
+
+  ~Job() {
+    for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
+    for (const auto& [pid, rank] : running_) waitpid(pid, nullptr, 0);
+    while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+      for (const pid_t orphan : own_children()) kill(orphan, SIGKILL);
+    }
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+  }
+
+  Outcome supervise(std::optional<Seconds> time_limit) {
+    const auto began = Clock::now();
+    while (true) {
+      reap();
+      if (const int signal = signals_.take_request_to_end(); signal != 0) {
+        return {exit_by_signal + signal, std::string("stopped by signal: ") + strsignal(signal), true, false};
+      }
+      if (failure_ &&
+          (!failure_->is_consequence || running_.empty() || Clock::now() - failed_at_ > grace_for_the_cause)) {
+        return {failure_->exit_status, failure_->message, false, false};
+      }
+      if (running_.empty()) return {};
+      if (time_limit && Clock::now() - began > *time_limit) return {exit_failure, "timed out", false, true};
+      std::array<pollfd, 2> events{{{signals_.descriptor(), POLLIN, 0}, {link_.descriptor(), POLLIN, 0}}};
+      if (!has_ended_child()) poll(events.data(), events.size(), 100);
+    }
+  }
+
+ private:
+  [[noreturn]] void run_rank(int rank, pid_t launcher, const std::function<int()>& body) const {
+    signals_.restore();
+    link_.become_rank();
+    if (getppid() != launcher) _exit(exit_failure);
+    for (const char* name : {"RANK", "LOCAL_RANK"}) setenv(name, std::to_string(rank).c_str(), 1);
+    for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE"}) setenv(name, std::to_string(size_).c_str(), 1);
+    setenv("DRAWBAR_JOB", id_.c_str(), 1);
+    int status = exit_failure;
+    try {
+      status = body();
+    } catch (...) {
+      status = report_failure(std::current_exception());
+    }
+    std::fflush(nullptr);
+    _exit(status);
+  }
+
+  static bool has_ended_child() {
+    siginfo_t info{};
+    return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+  }
+
+  void read_reports() {
+    Failure failure;
+    while (link_.receive(failure)) {
+      reported_.push_back(failure.rank);
+      if (size_ > 1 && failure.exit_status != exit_bad_input && !failure.is_consequence) {
+        failure.message = "rank " + std::to_string(failure.rank) + ": " + failure.message;
+      }
+      record(failure);
+    }
+  }
+
+  void reap() {
+    read_reports();
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      const auto ended = running_.extract(pid);
+      if (ended.empty()) continue;
+      const int rank = ended.mapped();
+      read_reports();
+      link_.announce_departure(rank);
+      if (status == 0 || std::ranges::count(reported_, rank) > 0) continue;
+      const std::string who = "rank " + std::to_string(rank);
+      if (WIFEXITED(status)) {
+        record({rank, WEXITSTATUS(status), false, who + " exited with status " + std::to_string(WEXITSTATUS(status))});
+      } else {
+        record({rank, exit_by_signal + WTERMSIG(status), false, who + " died: " + strsignal(WTERMSIG(status))});
+      }
+    }
+  }
+
+  // Keeps the first cause.
+  void record(const Failure& failure) {
+    if (failure_ && (!failure_->is_consequence || failure.is_consequence)) return;
+    failure_ = failure;
+    failed_at_ = Clock::now();
+  }
+
+  int size_;
+  std::string id_;
+  Signals signals_;
+  LauncherLink link_;
+  std::map<pid_t, int> running_;
+  std::vector<int> reported_;
+  std::optional<Failure> failure_;
+  Clock::time_point failed_at_;
+};
+
+}  // namespace
+
+Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Seconds> time_limit) {
+  return Job(ranks, body).supervise(time_limit);
+}
+
+int conclude(const Outcome& outcome) {
+  if (outcome.exit_status != 0) print("error: " + outcome.message);
+  return outcome.exit_status;
+}
+
+}  // namespace drawbar::process

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+
+#include "process/launcher_link.hpp"
+
+namespace drawbar::process {
+
+constexpr int most_local_ranks = 256;
+
+struct Outcome {
+  int exit_status = 0;
+  std::string message;  // the first cause of a failure
+  bool was_interrupted = false;
+  bool timed_out = false;
+};
+
+// Runs `body` in `ranks` forked processes, and returns when they and all their descendants are gone. The first
+// failure, SIGINT, SIGTERM, SIGHUP or the time limit ends them all. The caller must have no other threads at
+// work and no other child processes.
+Outcome run_ranks(int ranks, const std::function<int()>& body,
+                  std::optional<std::chrono::duration<double>> time_limit = std::nullopt);
+
+// Prints the cause of a failure, and returns the exit status.
+int conclude(const Outcome& outcome);
+
+}  // namespace drawbar::process

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace drawbar::process {
+
+// One line on stderr, replacing any progress bar there.
+void print(std::string_view line);
+
+// Printed by rank 0 alone, and each text once.
+void note(const std::string& message);
+void warn(const std::string& message);
+
+// The text in double quotes, with control characters escaped and a long middle cut.
+std::string quote(std::string_view text);
+
+}  // namespace drawbar::process

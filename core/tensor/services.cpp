@@ -1,0 +1,49 @@
+// The host table of abi/host.h.
+#include <ATen/Parallel.h>
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
+#include "host/instance.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::host {
+namespace {
+
+void warn(const char* message) noexcept { process::warn(message); }
+
+void parallel_for(int64_t count, void (*task)(void*, int64_t), void* context) noexcept {
+  at::parallel_for(0, count, 1, [=](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) task(context, index);
+  });
+}
+
+bool cpu_has_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#elif defined(__aarch64__)
+  return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#else
+  return false;
+#endif
+}
+
+int32_t has_fast_matmul(drawbar_device device, drawbar_type type) noexcept {
+  const bool is_fast = device.type != DRAWBAR_CPU || type == DRAWBAR_FP32 || (type == DRAWBAR_BF16 && cpu_has_bf16());
+  return is_fast ? 1 : 0;
+}
+
+}  // namespace
+
+const drawbar_host& services() {
+  static constexpr drawbar_host table{
+      .struct_size = sizeof(drawbar_host),
+      .warn = warn,
+      .parallel_for = parallel_for,
+      .has_fast_matmul = has_fast_matmul,
+  };
+  return table;
+}
+
+}  // namespace drawbar::host
