@@ -1,0 +1,20 @@
+file(GLOB train_sources CONFIGURE_DEPENDS train/*.cpp)
+add_library(drawbar_train STATIC ${train_sources})
+target_include_directories(drawbar_train PUBLIC .)
+target_link_libraries(drawbar_train PUBLIC drawbar_internal)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(drawbar_cli ${cli_sources})
+set_target_properties(drawbar_cli PROPERTIES OUTPUT_NAME drawbar)
+target_link_libraries(drawbar_cli PRIVATE drawbar_train CLI11::CLI11)
+add_dependencies(drawbar_cli drawbar_plugins drawbar_demo_text)
+
+# What `drawbar train` learns from when it is given no data.
+file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)
+file(GLOB_RECURSE demo_sources CONFIGURE_DEPENDS ../core/*.[ch]pp ../plugins/*.[ch]pp)
+set(demo_text "${PROJECT_BINARY_DIR}/share/drawbar/demo.txt")
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/drawbar")
+add_custom_command(OUTPUT "${demo_text}"
+  COMMAND "${CMAKE_COMMAND}" -E cat ${demo_docs} ${demo_sources} > "${demo_text}"
+  DEPENDS ${demo_docs} ${demo_sources} VERBATIM)
+add_custom_target(drawbar_demo_text DEPENDS "${demo_text}")

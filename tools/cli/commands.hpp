@@ -1,0 +1,23 @@
+// The commands other than `train`. Each returns the exit status, or throws.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace drawbar::cli {
+
+struct CheckRequest {
+  std::filesystem::path config;
+  std::vector<std::string> overrides;
+  int ranks = 1;
+  bool is_strict = false;
+};
+int check(const CheckRequest& request);
+
+int launch(int ranks, const std::vector<std::string>& command);
+
+int plugins(const std::optional<std::string>& name);
+
+}  // namespace drawbar::cli

@@ -1,0 +1,122 @@
+#include <drawbar/abi/base.h>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.hpp"
+#include "drawbar/error.hpp"
+#include "process/launcher.hpp"
+#include "train/request.hpp"
+
+namespace drawbar::cli {
+namespace {
+
+// What the chosen command does, once its options are read.
+using Action = std::function<int()>;
+
+CLI::Option* add_ranks(CLI::App& command, auto& ranks, const std::string& help) {
+  return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, process::most_local_ranks));
+}
+
+void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
+  command
+      .add_option_function<std::string>(
+          "--set", [&](const std::string& item) { overrides.push_back(item); },
+          "Change one key of the config; repeatable")
+      ->type_name("KEY.PATH=VALUE")
+      ->trigger_on_parse();
+}
+
+Action define_train(CLI::App& command) {
+  const auto request = std::make_shared<train::Request>();
+  const CLI::Range counts(int64_t{1}, int64_t{1'000'000'000});
+  command.add_option("CONFIG", request->config, "A DeepSpeed config; without one, AdamW under ZeRO-2");
+  command.add_option("--data", request->data, "A text file; without one, Drawbar's own docs and sources")
+      ->type_name("PATH");
+  command.add_option("--model", request->model, "small, medium, gpt2, or a Hugging Face GPT-2 folder")
+      ->type_name("PRESET_OR_DIR")
+      ->capture_default_str();
+  add_ranks(command, request->ranks, "Processes to train on: 1 with a CONFIG, else 2");
+  command.add_option("--steps", request->steps, "Optimizer steps")->check(counts)->capture_default_str();
+  command.add_option("--seed", request->seed, "For fresh weights, the data order and dropout")
+      ->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}))
+      ->capture_default_str();
+  command.add_option("--context", request->context, "Tokens in a sample; the model's own by default")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
+  command.add_flag("--no-shuffle", request->keeps_order, "Take the samples in file order");
+  add_overrides(command, request->overrides);
+  command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
+  command.add_option("--val-data", request->validation_data, "Text to validate on; else the last tenth of --data")
+      ->type_name("PATH");
+  command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
+  command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");
+  return [request] { return train::run(*request); };
+}
+
+Action define_check(CLI::App& command) {
+  const auto request = std::make_shared<CheckRequest>();
+  command.add_option("CONFIG", request->config, "A DeepSpeed config")->required();
+  command.add_option("--ranks", request->ranks, "Ranks that the batch is divided among")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+  command.add_flag("--strict", request->is_strict, "Treat warnings as errors");
+  add_overrides(command, request->overrides);
+  return [request] { return check(*request); };
+}
+
+Action define_launch(CLI::App& command) {
+  const auto ranks = std::make_shared<int>(1);
+  add_ranks(command, *ranks, "Processes to start")->required();
+  // Taken as leftovers, since an option of CLI11 would read an argument like [1,2] as a list.
+  command.prefix_command()->usage("drawbar launch --ranks N -- PROGRAM ARGS...");
+  return [ranks, &command] {
+    std::vector<std::string> words = command.remaining();
+    if (!words.empty() && words.front() == "--") words.erase(words.begin());
+    if (words.empty()) throw InputError("no program is given; write: drawbar launch --ranks N -- PROGRAM ARGS");
+    return launch(*ranks, words);
+  };
+}
+
+Action define_plugins(CLI::App& command) {
+  const auto name = std::make_shared<std::optional<std::string>>();
+  command.add_option("NAME", *name, "Show this plugin's options");
+  return [name] { return plugins(*name); };
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Trains LibTorch models on many ranks from a DeepSpeed JSON config.", "drawbar");
+  app.set_version_flag("--version", "drawbar " DRAWBAR_VERSION ", plugin ABI " + std::to_string(DRAWBAR_ABI_MAJOR) +
+                                        "." + std::to_string(DRAWBAR_ABI_MINOR));
+  app.require_subcommand(0, 1);
+  std::map<const CLI::App*, Action> actions;
+  const auto add = [&](const char* name, const char* help, Action (*define)(CLI::App&)) {
+    CLI::App* command = app.add_subcommand(name, help);
+    actions[command] = define(*command);
+  };
+  add("train", "Train a language model", define_train);
+  add("check", "Check a config, and print it resolved", define_check);
+  add("launch", "Run your own program on several ranks", define_launch);
+  add("plugins", "List the plugins, or show one's options", define_plugins);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request_for_help) {
+    return app.exit(request_for_help);
+  } catch (const CLI::ParseError& error) {
+    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
+    throw InputError(std::string(error.what()) + "; see `drawbar " + command + "--help`");
+  }
+  if (app.get_subcommands().empty()) throw InputError("no command is given\n\n" + app.help());
+  const int status = actions.at(app.get_subcommands()[0])();
+  if (!std::cout.flush()) throw Error("cannot write to the standard output");
+  return status;
+}
+
+}  // namespace
+}  // namespace drawbar::cli
+
+int main(int argc, char** argv) {
+  try {
+    return drawbar::cli::run(argc, argv);
+  } catch (...) {
+    return drawbar::process::report_failure(std::current_exception());
+  }
+}

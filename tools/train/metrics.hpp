@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+
+namespace drawbar::train {
+
+struct StepRecord {
+  int64_t step = 0;
+  double loss = 0;
+  double gradient_norm = 0;
+  double learning_rate = 0;
+  double loss_scale = 1;
+  bool was_skipped = false;
+  int64_t sequence_length = 0;
+  double milliseconds = 0;
+  double peak_megabytes = 0;
+  std::optional<double> validation_loss{};
+};
+
+// One JSON object a line. A number that is not finite is written as null.
+class MetricsFile {
+ public:
+  // Throws InputError if the file cannot be written.
+  explicit MetricsFile(std::filesystem::path file);
+
+  void write(const StepRecord& record);
+
+ private:
+  std::filesystem::path file_;
+  std::ofstream stream_;
+  bool is_fresh_ = true;
+};
+
+}  // namespace drawbar::train

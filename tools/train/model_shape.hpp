@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace drawbar::train {
+
+struct ModelShape {
+  int64_t layers = 12;
+  int64_t heads = 12;
+  int64_t width = 768;
+  int64_t context = 1024;
+  int64_t vocabulary = 50257;
+  int64_t inner = 4 * width;
+  double norm_epsilon = 1e-5;
+  bool has_exact_gelu = false;
+  double embedding_dropout = 0;
+  double attention_dropout = 0;
+  double residual_dropout = 0;
+};
+
+// What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
+struct ModelSource {
+  ModelShape shape;
+  int64_t usual_batch = 8;
+  bool is_preset = false;
+  std::optional<std::filesystem::path> weights{};
+};
+
+// Throws InputError.
+ModelSource find_model(const std::string& preset_or_folder);
+
+}  // namespace drawbar::train

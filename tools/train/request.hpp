@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "drawbar/config.hpp"
+
+namespace drawbar::train {
+
+// The command line of `drawbar train`.
+struct Request {
+  std::optional<std::filesystem::path> config;
+  std::vector<std::string> overrides;
+  std::string model = "small";
+  std::optional<std::filesystem::path> data;
+  std::optional<std::filesystem::path> validation_data;
+  std::optional<std::filesystem::path> metrics;
+  std::optional<int> ranks;
+  std::optional<int64_t> context;
+  int64_t steps = 400;
+  int64_t evaluate_every = 0;
+  int64_t seed = 0;
+  bool keeps_order = false;
+  bool skips_evaluation = false;
+};
+
+// Applies KEY.PATH=VALUE items.
+void apply_overrides(Config& config, const std::vector<std::string>& overrides);
+
+// The request's config or the built-in one, with what a run needs and the config leaves open filled in.
+Config complete_config(const Request& request, int ranks, int64_t usual_batch);
+
+// Checks all input, then trains on the request's ranks. Returns the exit status.
+int run(const Request& request);
+
+}  // namespace drawbar::train

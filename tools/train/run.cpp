@@ -1,0 +1,90 @@
+// Everything about a run that happens before its ranks start.
+#include <unistd.h>
+
+#include "config/settings.hpp"
+#include "drawbar/world.hpp"
+#include "engine/dry_run.hpp"
+#include "process/environment.hpp"
+#include "process/launcher.hpp"
+#include "process/log.hpp"
+#include "train/trainer.hpp"
+
+namespace drawbar::train {
+namespace {
+
+// With no config, the point is to show the engine at work on more than one rank.
+int count_ranks(const Request& request, bool is_launched) {
+  if (!is_launched) return request.ranks.value_or(request.config ? 1 : 2);
+  if (request.ranks.value_or(world_size()) == world_size()) return world_size();
+  throw InputError("--ranks is " + std::to_string(*request.ranks) + ", but the launcher's WORLD_SIZE is " +
+                   std::to_string(world_size()) + "; leave --ranks out");
+}
+
+// A preset grows to a longer context; a folder's model cannot.
+int64_t fit_context(const Request& request, ModelSource& source) {
+  const int64_t context = request.context.value_or(source.shape.context);
+  if (source.is_preset) source.shape.context = std::max(context, source.shape.context);
+  if (context <= source.shape.context) return context;
+  throw InputError(request.model + "/config.json: \"n_positions\" is " + std::to_string(source.shape.context) +
+                   ", so --context can be that at most");
+}
+
+void refuse_oversized(const ModelShape& shape, const std::string& name) {
+  const int64_t block = (4 * shape.width * shape.width) + (2 * shape.width * shape.inner);
+  const int64_t bytes = 4 * ((shape.layers * block) + ((shape.vocabulary + shape.context) * shape.width));
+  if (bytes <= sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) return;
+  throw InputError(name + ": the weights alone take " + std::to_string(bytes >> 30) +
+                   " GiB, more than this machine has; choose a smaller model");
+}
+
+void refuse_to_overwrite_input(const Request& request, const std::filesystem::path& metrics,
+                               const ModelSource& source) {
+  const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
+  for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
+    if (std::error_code absent; input && std::filesystem::equivalent(*input, metrics, absent)) {
+      throw InputError(metrics.string() + ": --metrics would overwrite an input of this run; name another file");
+    }
+  }
+}
+
+}  // namespace
+
+int run(const Request& request) {
+  const bool is_launched = process::variable("RANK").has_value();
+  const int ranks = count_ranks(request, is_launched);
+  ModelSource source = find_model(request.model);
+  const int64_t context = fit_context(request, source);
+  refuse_oversized(source.shape, request.model);
+
+  const Config config = complete_config(request, ranks, source.usual_batch);
+  const config::Settings settings = config::resolve(config, ranks);
+  const bool has_weight_decay =
+      settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
+  engine::dry_run(settings, has_weight_decay ? 2 : 1);
+  const Corpus corpus = load_corpus({
+      .data = request.data.value_or(process::library_folder().parent_path() / "share/drawbar/demo.txt"),
+      .validation_data = request.validation_data,
+      .context = context,
+      .vocabulary = source.shape.vocabulary,
+      .global_batch = settings.batch.global,
+      .evaluates = !request.skips_evaluation || request.evaluate_every > 0,
+  });
+  Gpt model(source.shape);
+  if (source.weights) model.check_file(*source.weights);
+  std::optional<MetricsFile> metrics;
+  if (request.metrics && rank() == 0) {
+    refuse_to_overwrite_input(request, *request.metrics, source);
+    metrics.emplace(*request.metrics);
+  }
+
+  const auto train_rank = [&] {
+    // The engine sends rank 0's weights to the others.
+    if (rank() == 0)
+      source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
+    train({request, config, corpus, context, has_weight_decay}, model, metrics ? &*metrics : nullptr);
+    return 0;
+  };
+  return is_launched ? train_rank() : process::conclude(process::run_ranks(ranks, train_rank));
+}
+
+}  // namespace drawbar::train

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "train/corpus.hpp"
+#include "train/gpt.hpp"
+#include "train/metrics.hpp"
+#include "train/request.hpp"
+
+namespace drawbar::train {
+
+// A run whose input has been checked.
+struct Job {
+  Request request;
+  Config config;
+  Corpus corpus;
+  int64_t context;
+  bool has_weight_decay;  // then vectors form a second group, without it
+};
+
+// One rank's training loop. Only rank 0 uses `metrics`, which may be null.
+void train(const Job& job, const Gpt& model, MetricsFile* metrics);
+
+}  // namespace drawbar::train
