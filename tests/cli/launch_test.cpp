@@ -1,0 +1,79 @@
+#include <csignal>
+#include <sstream>
+#include <thread>
+
+#include "support/check.hpp"
+#include "support/scratch.hpp"
+
+namespace drawbar::test {
+namespace {
+
+bool eventually(const std::function<bool()>& condition) {
+  for (int tries = 0; tries < 3000 && !condition(); ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  return condition();
+}
+
+// A zombie has ended; only its new parent has yet to collect it.
+bool has_ended(const std::string& pid) {
+  const std::string stat = read_text("/proc/" + pid + "/stat");
+  return stat.empty() || stat == has(") Z ");
+}
+
+// For each line "pid N".
+void check_all_end(const std::string& output, int expected) {
+  CHECK(count_of("pid ", output) == expected);
+  std::istringstream words(output);
+  for (std::string label, pid; words >> label >> pid;) CHECK(eventually([&] { return has_ended(pid); }));
+}
+
+TEST_CASE("a program runs once on each rank, with its arguments untouched") {
+  const Scratch scratch;
+  const Result result = scratch.run("drawbar launch --ranks 3 -- user_program");
+  CHECK(result.status == 0);
+  for (const char* line : {"rank 0 of 3", "rank 1 of 3", "rank 2 of 3"}) CHECK(count_of(line, result.out) == 1);
+  CHECK(scratch.run("drawbar launch --ranks 1 -- printf '<%s>' '[1,2]' '' --ranks -- 'a b' train --help").out ==
+        "<[1,2]><><--ranks><--><a b><train><--help>");
+  CHECK(scratch.run("user_program").out == "rank 0 of 1\n");
+}
+
+TEST_CASE("the first cause is printed once, and ends all ranks") {
+  struct Case {
+    const char* command;
+    int status;
+    const char* cause;
+  };
+  const Scratch scratch;
+  for (const Case& c : {Case{"user_program throw", 1, "rank 1: the dataset caught fire"},
+                        Case{"user_program die-in-backward", 137, "rank 1 died: Killed"},
+                        Case{"user_program leave", 1, "but that rank has ended"},
+                        Case{"user_program leave-at-start", 1, "rank 1 exited without joining"},
+                        Case{"user_program bad-config", 2, "\"gradient_clipping\" is \"high\""},
+                        Case{"sh -c '[ $RANK = 1 ] && exit 7; sleep 600'", 7, "rank 1 exited with status 7"},
+                        Case{"no-such-program", 2, "cannot run \"no-such-program\""}}) {
+    const Result result = scratch.run(std::string("drawbar launch --ranks 2 -- ") + c.command);
+    CAPTURE(result.err);
+    CHECK(result.status == c.status);
+    CHECK(result.err == has(c.cause));
+    CHECK(count_of("\n", result.err) == 1);
+  }
+}
+
+TEST_CASE("no rank outlives an interrupted or killed launcher, even behind a wrapper") {
+  for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
+    const Scratch scratch;
+    const pid_t launcher = scratch.start("exec drawbar launch --ranks 2 -- sh -c 'user_program wait; true'");
+    CHECK(eventually([&] { return count_of("\n", scratch.output_so_far()) == 2; }));
+    kill(launcher, signal);
+    const Result result = scratch.finish(launcher);
+    CHECK(result.status == (signal == SIGKILL ? -SIGKILL : 128 + signal));
+    check_all_end(result.out, 2);
+  }
+}
+
+TEST_CASE("what a rank leaves running is ended too") {
+  const Scratch scratch;
+  check_all_end(scratch.run("drawbar launch --ranks 2 -- sh -c 'sleep 600 & echo pid $!'").out, 2);
+}
+
+}  // namespace
+}  // namespace drawbar::test

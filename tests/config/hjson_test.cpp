@@ -1,0 +1,68 @@
+#include "config/hjson.hpp"
+
+#include "drawbar/error.hpp"
+#include "support/check.hpp"
+
+namespace drawbar::test {
+namespace {
+
+using config::Json;
+
+Json parsed(const std::string& text) { return config::parse_hjson(text, "c.json").root; }
+std::string refusal(const std::string& text) {
+  return message_of<InputError>([&] { parsed(text); });
+}
+
+TEST_CASE("plain JSON reads as a JSON library reads it") {
+  const std::string text =
+      R"({"a": [1, -2.5e3, true, null, {"b": "x\n\u00e9\"\ud83d\ude00"}], "c": {}, "d": "http://x/*y*/#z"})";
+  CHECK(parsed(text) == Json::parse(text));
+}
+
+TEST_CASE("files as people save them read like clean ones") {
+  const Json expected = {{"a", 1}, {"b", {1, 2}}};
+  for (const char* text :
+       {"\xEF\xBB\xBF{\"a\": 1, \"b\": [1, 2]}", "{\r\n\"a\": 1,\r\n\"b\": [1, 2]\r\n}\r\n",
+        "{\"a\": 1, // one\r\"b\": [1, 2,],}", "# head\n{a: 1 /* x */\n 'b': [1\n2] # tail\n}", "a: 1\nb: [1, 2]"}) {
+    CAPTURE(text);
+    CHECK(parsed(text) == expected);
+  }
+  CHECK(parsed(std::string("\xFF\xFE{\0a\0:\0\x31\0}\0", 12)) == Json{{"a", 1}});
+}
+
+TEST_CASE("an unquoted value that is no literal is a string to the end of its line") {
+  CHECK(parsed("{\na: True, # x\nb: .5\nc: 3 apples\nd: 1/2\n}") ==
+        Json{{"a", "True, # x"}, {"b", ".5"}, {"c", "3 apples"}, {"d", "1/2"}});
+  CHECK(parsed("a:\n  '''\n  one\n   two\n  '''") == Json{{"a", "one\n two"}});
+}
+
+TEST_CASE("keys know their line") {
+  const config::Document document = config::parse_hjson("{\r\n/* a\n b */\n\"x\": {\n\"y\": 1}}", "c.json");
+  CHECK(document.origin_of("x") == "c.json:4");
+  CHECK(document.origin_of("x.y") == "c.json:5");
+  CHECK(document.origin_of("x.missing") == "c.json:4");
+  CHECK(document.origin_of("missing") == "c.json");
+}
+
+TEST_CASE("bad text is refused with its line and a fix") {
+  CHECK(refusal("") == has("c.json:1: there is nothing in it"));
+  CHECK(refusal("[1]") == has("write a JSON object"));
+  CHECK(refusal("{\n\"a\": 1,\n\"a\": 2}") == has("c.json:3: the key \"a\" is given twice, first at c.json:2"));
+  CHECK(refusal("{\n\"a\": {\n\"b\": 1\n}") == has("the bracket from line 1 is never closed"));
+  CHECK(refusal("{\"a\" 1}") == has("expected a colon after the key \"a\""));
+  CHECK(refusal("{\"a\": }") == has("expected a value for \"a\""));
+  CHECK(refusal("{\"a\": 1,, }") == has("expected a key"));
+  CHECK(refusal("{\"a\": 1 \"b\": 2}") == has("is a comma or a quote missing"));
+  CHECK(refusal("{\"a\": \"C:\\data\"}") == has("write a backslash as"));
+  CHECK(refusal("{\"a\": 1} }") == has("more text after the closing"));
+  CHECK(refusal("{/* a") == has("never closed; add */"));
+}
+
+TEST_CASE("size and nesting have limits") {
+  CHECK(parsed("a: " + std::string(63, '[') + std::string(63, ']')).contains("a"));
+  CHECK(refusal("a: " + std::string(100000, '[')) == has("deeper than the limit of 64"));
+  CHECK(refusal(std::string(config::most_config_bytes + 1, ' ')) == has("larger than the limit"));
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,133 @@
+#include "config/settings.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "support/check.hpp"
+
+namespace drawbar::test {
+namespace {
+
+using Json = nlohmann::json;
+
+Config with_batch(const std::string& members) {
+  return Config::parse("{\"train_batch_size\": 8,\n" + members + "}", "c.json");
+}
+Json resolved(const std::string& members) { return Json::parse(config::resolve(with_batch(members), 1).json); }
+
+std::string refusal(const Config& config, int ranks = 1) {
+  return message_of<InputError>([&] { config::resolve(config, ranks, true); });
+}
+
+Config triple(int global, int micro, int accumulation) {
+  Config config = Config::parse("{}", "c.json");
+  if (global != 0) config.set("train_batch_size", std::to_string(global));
+  if (micro != 0) config.set("train_micro_batch_size_per_gpu", std::to_string(micro));
+  if (accumulation != 0) config.set("gradient_accumulation_steps", std::to_string(accumulation));
+  return config;
+}
+
+TEST_CASE("any two of the batch triple give the third") {
+  const auto derived = [](int global, int micro, int accumulation) {
+    const config::Batch batch = config::resolve(triple(global, micro, accumulation), 2).batch;
+    return std::array{batch.global, batch.micro, batch.accumulation};
+  };
+  using Triple = std::array<int64_t, 3>;
+  CHECK(derived(24, 4, 3) == Triple{24, 4, 3});
+  CHECK(derived(24, 4, 0) == Triple{24, 4, 3});
+  CHECK(derived(24, 0, 3) == Triple{24, 4, 3});
+  CHECK(derived(0, 4, 3) == Triple{24, 4, 3});
+  CHECK(derived(24, 0, 0) == Triple{24, 12, 1});
+  CHECK(derived(0, 4, 0) == Triple{8, 4, 1});
+}
+
+TEST_CASE("an impossible batch triple is refused with values that would work") {
+  CHECK(refusal(triple(25, 4, 0), 2) == has("make it 24 or 32"));
+  CHECK(refusal(triple(48, 4, 3), 2) == has("make it 24, or leave one of the three out"));
+  CHECK(refusal(triple(2, 0, 0), 3) == has("not a multiple of 3 ranks; make it 3"));
+  CHECK(refusal(triple(0, 0, 3)) == has("no batch size is given"));
+  CHECK(refusal(triple(-4, 0, 0)) == has("\"train_batch_size\" is -4; write a whole number in [1,"));
+  CHECK(refusal(triple(0, 1 << 24, 1 << 24), 256) == has("over the limit"));
+}
+
+TEST_CASE("DeepSpeed's keys choose the plugins") {
+  CHECK(resolved("")["sharding"]["type"] == "ddp");
+  CHECK(resolved("")["precision"]["type"] == "fp32");
+  CHECK(resolved("")["communication"]["type"] == "shm");
+  CHECK(resolved("")["gradient_clipping"] == 1.0);
+  CHECK(resolved("zero_optimization: true")["sharding"]["type"] == "zero1");
+  CHECK(resolved("zero_optimization: {stage: 2, reduce_bucket_size: 5e4}")["sharding"] ==
+        Json{{"type", "zero2"}, {"params", {{"bucket_size", 50000}}}});
+  CHECK(resolved("zero_optimization: {stage: 2}, sharding: {type: 'ddp'}")["sharding"]["type"] == "ddp");
+  CHECK(resolved("bfloat16: {enabled: true}")["precision"]["type"] == "bf16");
+  CHECK(resolved("bf16: {enabled: true}, data_types: {grad_accum_dtype: 'torch.float32'}")["precision"]["params"]
+                                                                                          ["accumulation"] == "fp32");
+  CHECK(resolved("optimizer: {type: 'aDaM'}")["optimizer"]["type"] == "fused_adam");
+  CHECK(resolved("scheduler: {type: 'ConstantLR'}")["scheduler"]["params"]["total_iters"] == 5);
+}
+
+TEST_CASE("the resolved config is a clean config that resolves to itself") {
+  const std::string once = config::resolve(with_batch(R"(
+      bf16: {enabled: true, check_grad_overflow: false}, zero_optimization: {stage: 1, overlap_comm: true}, steps_per_print: 5
+      optimizer: {type: "Adam", params: {adam_w_mode: false, lr: 0.5}}
+      scheduler: {type: "WarmupLR", params: {warmup_max_lr: [1, 2]}})"),
+                                           2)
+                               .json;
+  CHECK(config::resolve(Config::parse(once), 2, true).json == once);
+  CHECK(Json::parse(once)["optimizer"]["params"]["adam_w_mode"] == false);
+  CHECK(Json::parse(once)["precision"]["params"]["check_grad_overflow"] == false);
+}
+
+TEST_CASE("a misspelt or misplaced key is named, with the right one") {
+  CHECK(refusal(with_batch("gradient_cliping: 1")) ==
+        R"(c.json:2: unknown key "gradient_cliping"; did you mean "gradient_clipping"?)");
+  CHECK(refusal(with_batch("optimizer: {type: 'Adam', eps: 1}")) == has("did you mean \"optimizer.params.eps\"?"));
+  CHECK(refusal(with_batch("optimizer: {type: 'Adam', params: {weight_decy: 1}}")) ==
+        has("did you mean \"weight_decay\"?"));
+  CHECK(refusal(with_batch("'bf16.enabled': true")) == has("write nested blocks"));
+  CHECK(resolved("gradient_cliping: 3")["gradient_clipping"] == 1.0);
+}
+
+TEST_CASE("auto is resolved at load, or named") {
+  Config config = with_batch(R"(gradient_clipping: "auto", bf16: {enabled: "auto"}
+      optimizer: {type: "AdamW", params: {lr: 0.25, betas: "auto"}}
+      scheduler: {type: "WarmupDecayLR", params: {total_num_steps: "auto", warmup_max_lr: "auto"}})");
+  CHECK(refusal(config) == has("c.json:4: \"scheduler.params.total_num_steps\" has no default"));
+  config.resolve_auto("scheduler.params.total_num_steps", "70").resolve_auto("optimizer.params.lr", "9");
+  const Json json = Json::parse(config::resolve(config, 1, true).json);
+  CHECK(json["scheduler"]["params"]["total_num_steps"] == 70);
+  CHECK(json["scheduler"]["params"]["warmup_max_lr"] == 0.25);
+  CHECK(json["optimizer"]["params"]["betas"] == Json{0.9, 0.999});
+  CHECK(json["precision"]["type"] == "fp32");
+}
+
+TEST_CASE("all wrong values are reported together, each with its line") {
+  const std::string message = refusal(with_batch(R"(bf16: {enabled: "false"}
+      zero_optimization: {stage: 1.5}
+      optimizer: {type: "Adam", params: {betas: [0.9, 1], amsgrad: true}}
+      scheduler: 7)"));
+  CHECK(message == has(R"(c.json:2: "bf16.enabled" is "false"; write true or false)"));
+  CHECK(message == has(R"(c.json:3: "zero_optimization.stage" is 1.5; write a whole number in [0, 3])"));
+  CHECK(message == has("c.json:4: \"optimizer.params.betas\" is [0.9,1]; write a list of two numbers in [0, 1)"));
+  CHECK(message == has("\"optimizer.params.amsgrad\" is not supported"));
+  CHECK(message == has("c.json:5: \"scheduler\" is 7; write a block"));
+}
+
+TEST_CASE("a missing feature is an error only if it is switched on") {
+  CHECK(refusal(with_batch("amp: {enabled: true}")) == has("\"amp\" would change the result"));
+  CHECK(refusal(with_batch("amp: {enabled: false, opt_level: 'O2'}")) == "nothing was thrown");
+  CHECK(refusal(with_batch("fp16: {enabled: true}, bf16: {enabled: true}")) == has("keep one"));
+}
+
+TEST_CASE("overrides take JSON or bare text, and leave the original alone") {
+  const Config original = with_batch("optimizer: {type: 'Adam'}");
+  Config changed = original;
+  changed.set("optimizer.params.betas", "[0.5, 0.6]").set("sharding.type", "zero1");
+  CHECK(Json::parse(config::resolve(changed, 1).json)["optimizer"]["params"]["betas"] == Json{0.5, 0.6});
+  CHECK(changed.has("sharding.type"));
+  CHECK_FALSE(original.has("sharding.type"));
+  CHECK(message_of<InputError>([&] { changed.set("train_batch_size.x", "1"); }) == has("has no key \"x\""));
+  CHECK(message_of<InputError>([&] { changed.set("a..b", "1"); }) == has("is no key path"));
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,213 @@
+/* Pins the ABI on 64-bit machines, and shows that its headers are plain C11. A new field adds a line; no line
+ * ever changes. */
+#include <drawbar/abi/base.h>
+#include <drawbar/abi/communication.h>
+#include <drawbar/abi/host.h>
+#include <drawbar/abi/optimizer.h>
+#include <drawbar/abi/plugin.h>
+#include <drawbar/abi/precision.h>
+#include <drawbar/abi/scheduler.h>
+#include <drawbar/abi/sharding.h>
+
+#define PIN(type, field, offset) _Static_assert(offsetof(type, field) == (offset), #type "." #field " has moved")
+#define FREEZE(type, size) _Static_assert(sizeof(type) == (size), #type " has no struct_size, so it cannot grow")
+
+PIN(drawbar_status, code, 0);
+PIN(drawbar_status, message, 8);
+FREEZE(drawbar_status, 16);
+
+PIN(drawbar_device, type, 0);
+PIN(drawbar_device, index, 4);
+FREEZE(drawbar_device, 8);
+
+PIN(drawbar_buffer, data, 0);
+PIN(drawbar_buffer, count, 8);
+PIN(drawbar_buffer, type, 16);
+PIN(drawbar_buffer, device, 20);
+FREEZE(drawbar_buffer, 32);
+
+PIN(drawbar_parameter, struct_size, 0);
+PIN(drawbar_parameter, name, 8);
+PIN(drawbar_parameter, shape, 16);
+PIN(drawbar_parameter, dimensions, 24);
+PIN(drawbar_parameter, count, 32);
+
+PIN(drawbar_collective, struct_size, 0);
+PIN(drawbar_collective, kind, 8);
+PIN(drawbar_collective, tag, 16);
+PIN(drawbar_collective, send, 24);
+PIN(drawbar_collective, receive, 56);
+PIN(drawbar_collective, reduction, 88);
+PIN(drawbar_collective, root, 92);
+PIN(drawbar_collective, send_counts, 96);
+PIN(drawbar_collective, receive_counts, 104);
+PIN(drawbar_collective, stream, 112);
+
+PIN(drawbar_world, struct_size, 0);
+PIN(drawbar_world, rank, 8);
+PIN(drawbar_world, size, 12);
+PIN(drawbar_world, local_rank, 16);
+PIN(drawbar_world, local_size, 20);
+PIN(drawbar_world, id, 24);
+PIN(drawbar_world, departed_rank, 32);
+
+PIN(drawbar_communication, struct_size, 0);
+PIN(drawbar_communication, join, 8);
+PIN(drawbar_communication, split, 16);
+PIN(drawbar_communication, start, 24);
+PIN(drawbar_communication, test, 32);
+PIN(drawbar_communication, wait, 40);
+PIN(drawbar_communication, allocate, 48);
+PIN(drawbar_communication, release, 56);
+
+PIN(drawbar_host, struct_size, 0);
+PIN(drawbar_host, warn, 8);
+PIN(drawbar_host, parallel_for, 16);
+PIN(drawbar_host, has_fast_matmul, 24);
+
+PIN(drawbar_slot, struct_size, 0);
+PIN(drawbar_slot, name, 8);
+PIN(drawbar_slot, extent, 16);
+
+PIN(drawbar_step, struct_size, 0);
+PIN(drawbar_step, host, 8);
+PIN(drawbar_step, number, 16);
+PIN(drawbar_step, options, 24);
+PIN(drawbar_step, gradient_scale, 32);
+PIN(drawbar_step, device, 36);
+PIN(drawbar_step, stream, 48);
+
+PIN(drawbar_tile, struct_size, 0);
+PIN(drawbar_tile, parameter, 8);
+PIN(drawbar_tile, offset, 16);
+PIN(drawbar_tile, count, 24);
+PIN(drawbar_tile, gradient, 32);
+PIN(drawbar_tile, weight, 40);
+PIN(drawbar_tile, state, 48);
+PIN(drawbar_tile, sums, 56);
+
+PIN(drawbar_slice, struct_size, 0);
+PIN(drawbar_slice, parameter, 8);
+PIN(drawbar_slice, offset, 16);
+PIN(drawbar_slice, count, 24);
+PIN(drawbar_slice, gradient, 32);
+PIN(drawbar_slice, master, 64);
+PIN(drawbar_slice, weight, 72);
+PIN(drawbar_slice, state, 104);
+PIN(drawbar_slice, sums, 112);
+
+PIN(drawbar_needs, struct_size, 0);
+PIN(drawbar_needs, whole, 8);
+PIN(drawbar_needs, unused_slots, 12);
+
+PIN(drawbar_optimizer, struct_size, 0);
+PIN(drawbar_optimizer, state_schema, 8);
+PIN(drawbar_optimizer, slots, 16);
+PIN(drawbar_optimizer, sum_count, 24);
+PIN(drawbar_optimizer, update_tile, 32);
+PIN(drawbar_optimizer, measure_tile, 40);
+PIN(drawbar_optimizer, update_slices, 48);
+PIN(drawbar_optimizer, measure_slices, 56);
+PIN(drawbar_optimizer, combine, 64);
+PIN(drawbar_optimizer, describe_needs, 72);
+
+PIN(drawbar_option, struct_size, 0);
+PIN(drawbar_option, name, 8);
+PIN(drawbar_option, type, 16);
+PIN(drawbar_option, default_json, 24);
+PIN(drawbar_option, range, 32);
+PIN(drawbar_option, help, 40);
+
+PIN(drawbar_value, struct_size, 0);
+PIN(drawbar_value, name, 8);
+PIN(drawbar_value, is_set, 16);
+PIN(drawbar_value, number, 24);
+PIN(drawbar_value, text, 32);
+PIN(drawbar_value, numbers, 40);
+PIN(drawbar_value, count, 48);
+
+PIN(drawbar_setup, struct_size, 0);
+PIN(drawbar_setup, host, 8);
+PIN(drawbar_setup, options, 16);
+
+PIN(drawbar_plugin, struct_size, 0);
+PIN(drawbar_plugin, abi_major, 8);
+PIN(drawbar_plugin, abi_minor, 12);
+PIN(drawbar_plugin, kind, 16);
+PIN(drawbar_plugin, name, 24);
+PIN(drawbar_plugin, version, 32);
+PIN(drawbar_plugin, summary, 40);
+PIN(drawbar_plugin, capabilities, 48);
+PIN(drawbar_plugin, options, 56);
+PIN(drawbar_plugin, create, 64);
+PIN(drawbar_plugin, destroy, 72);
+PIN(drawbar_plugin, functions, 80);
+
+PIN(drawbar_types, struct_size, 0);
+PIN(drawbar_types, weight, 8);
+PIN(drawbar_types, compute, 12);
+PIN(drawbar_types, accumulation, 16);
+PIN(drawbar_types, reduction, 20);
+
+PIN(drawbar_precision, struct_size, 0);
+PIN(drawbar_precision, choose_types, 8);
+PIN(drawbar_precision, loss_scale, 16);
+PIN(drawbar_precision, judge_step, 24);
+PIN(drawbar_precision, state_count, 32);
+PIN(drawbar_precision, save, 40);
+PIN(drawbar_precision, load, 48);
+
+PIN(drawbar_rates, struct_size, 0);
+PIN(drawbar_rates, step, 8);
+PIN(drawbar_rates, group, 16);
+PIN(drawbar_rates, group_count, 24);
+PIN(drawbar_rates, lr, 32);
+PIN(drawbar_rates, beta1, 40);
+PIN(drawbar_rates, beta2, 48);
+
+PIN(drawbar_scheduler, struct_size, 0);
+PIN(drawbar_scheduler, schedule, 8);
+
+PIN(drawbar_claim, struct_size, 0);
+PIN(drawbar_claim, parameter, 8);
+PIN(drawbar_claim, offset, 16);
+PIN(drawbar_claim, primary, 24);
+PIN(drawbar_claim, weight, 32);
+PIN(drawbar_claim, gradient, 64);
+
+PIN(drawbar_sharding_host, struct_size, 0);
+PIN(drawbar_sharding_host, engine, 8);
+PIN(drawbar_sharding_host, allocate, 16);
+PIN(drawbar_sharding_host, release, 24);
+PIN(drawbar_sharding_host, zero, 32);
+PIN(drawbar_sharding_host, copy, 40);
+PIN(drawbar_sharding_host, place_weight, 48);
+PIN(drawbar_sharding_host, claim, 56);
+PIN(drawbar_sharding_host, read_gradient, 64);
+PIN(drawbar_sharding_host, drop_gradient, 72);
+PIN(drawbar_sharding_host, start, 80);
+PIN(drawbar_sharding_host, test, 88);
+PIN(drawbar_sharding_host, wait, 96);
+
+PIN(drawbar_replicas, struct_size, 0);
+PIN(drawbar_replicas, rank, 8);
+PIN(drawbar_replicas, size, 12);
+PIN(drawbar_replicas, parameters, 16);
+PIN(drawbar_replicas, parameter_count, 24);
+PIN(drawbar_replicas, gradient_channel, 32);
+PIN(drawbar_replicas, weight_channel, 40);
+
+PIN(drawbar_plan, struct_size, 0);
+PIN(drawbar_plan, host, 8);
+PIN(drawbar_plan, types, 16);
+PIN(drawbar_plan, parameters, 24);
+PIN(drawbar_plan, parameter_count, 32);
+PIN(drawbar_plan, replicas, 40);
+PIN(drawbar_plan, replicas_count, 48);
+
+PIN(drawbar_sharding, struct_size, 0);
+PIN(drawbar_sharding, plan, 8);
+PIN(drawbar_sharding, backward_begin, 16);
+PIN(drawbar_sharding, gradient_ready, 24);
+PIN(drawbar_sharding, backward_end, 32);
+PIN(drawbar_sharding, publish, 40);

@@ -1,0 +1,47 @@
+#pragma once
+
+// LibTorch has a CHECK of its own, which would otherwise win or lose by the order of the includes.
+#include <c10/util/Logging.h>
+#undef CHECK
+#include <doctest/doctest.h>
+
+#include <functional>
+#include <ostream>
+#include <string>
+
+#include "process/launcher.hpp"
+
+namespace drawbar::test {
+
+// Runs `body` in that many real processes. Its failed checks, exceptions and hangs fail the test.
+void on_ranks(int ranks, const std::function<void()>& body);
+
+// The same, for runs that are meant to fail.
+process::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body);
+
+template <class Exception>
+std::string message_of(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+// For CHECK(text == has("part")), which shows both sides on failure.
+struct Has {
+  std::string part;
+  friend bool operator==(const std::string& text, const Has& has) { return text.find(has.part) != std::string::npos; }
+  friend std::ostream& operator<<(std::ostream& out, const Has& has) { return out << "..." << has.part << "..."; }
+};
+inline Has has(std::string part) { return {std::move(part)}; }
+
+int count_of(const std::string& part, const std::string& text);
+
+// Relative, unlike doctest's own default, which also allows that much absolutely.
+inline doctest::Approx near(double value, double tolerance) {
+  return doctest::Approx(value).epsilon(tolerance).scale(1e-30);
+}
+
+}  // namespace drawbar::test

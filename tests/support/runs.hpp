@@ -1,0 +1,38 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "support/check.hpp"
+#include "support/scratch.hpp"
+
+namespace drawbar::test {
+
+using Metrics = std::vector<nlohmann::json>;
+
+// Text with enough order in it for a small model to learn.
+inline std::string counting_text(size_t bytes) {
+  std::string text;
+  for (int n = 0; text.size() < bytes; ++n)
+    text += std::to_string(n % 97) + " sheep, then " + std::to_string((n + 1) % 97) + ".\n";
+  return text.substr(0, bytes);
+}
+
+// Runs `drawbar train ARGUMENTS`, which must succeed.
+inline Metrics train(const Scratch& scratch, const std::string& arguments) {
+  const Result result = scratch.run("drawbar train --metrics metrics.jsonl " + arguments);
+  REQUIRE_MESSAGE(result.status == 0, arguments, "\n", result.err);
+  Metrics metrics;
+  std::istringstream lines(read_text(scratch / "metrics.jsonl"));
+  for (std::string line; std::getline(lines, line);) metrics.push_back(nlohmann::json::parse(line));
+  return metrics;
+}
+
+// A model folder "tiny" whose sizes divide by nothing, and "text.txt".
+inline void write_tiny_job(const Scratch& scratch) {
+  scratch.write("tiny/config.json",
+                R"({"n_layer": 2, "n_head": 3, "n_embd": 21, "n_positions": 13, "vocab_size": 257})");
+  scratch.write("text.txt", counting_text(9000));
+}
+
+}  // namespace drawbar::test
