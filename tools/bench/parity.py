@@ -1,0 +1,78 @@
+"""Checks 20 fp32 steps of Drawbar against the peers' GPT under torch's AdamW with clipping, from the same weights.
+
+Run it with a Python that has the peers' packages (docs/performance.md).
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from runs import adamw_config, train
+from safetensors.torch import save_file
+
+STEPS = 20
+BATCH = 12
+LOSS_TOLERANCE = 1e-4
+NORM_TOLERANCE = 1e-3
+SIZE_KEYS = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size")
+MODELS = {"small": (4, 4, 128, 64, 256), "odd": (3, 7, 77, 37, 257)}
+
+
+def reference_run(peer: ModuleType, sizes: dict[str, int], text: Path, folder: Path) -> list[tuple[float, float]]:
+    """Saves a fresh model into the folder, then returns the loss and gradient norm of each of its steps."""
+    torch.manual_seed(0)
+    model = peer.GPT(*sizes.values())
+    (folder / "config.json").write_text(json.dumps(sizes))
+    save_file(model.state_dict(), folder / "model.safetensors")
+
+    matrices = [p for p in model.parameters() if p.dim() >= 2]
+    vectors = [p for p in model.parameters() if p.dim() < 2]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3)
+    tokens = torch.frombuffer(bytearray(text.read_bytes()), dtype=torch.uint8)
+    steps = []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = model(*peer.batch(tokens, step * BATCH, BATCH, sizes["n_positions"]))
+        loss.backward()
+        steps.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
+        optimizer.step()
+    return steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path, help="the folder with the peers' gpt.py")
+    parser.add_argument("text", type=Path, help="text to train on")
+    args = parser.parse_args()
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(args.peers))
+    peer = importlib.import_module("gpt")
+
+    failures = 0
+    for name, sizes in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            expected = reference_run(peer, dict(zip(SIZE_KEYS, sizes, strict=True)), args.text, Path(folder))
+            for stage, ranks, accumulation in itertools.product((0, 1, 2), (1, 2, 3), (1, 2)):
+                config = adamw_config(BATCH, stage, accumulation=accumulation)
+                metrics = train(config, model=folder, data=args.text, ranks=ranks, steps=STEPS)
+                pairs = list(zip(metrics, expected, strict=True))
+                loss_error = max(abs(line["loss"] - loss) for line, (loss, _) in pairs)
+                norm_error = max(abs(line["grad_norm"] / norm - 1) for line, (_, norm) in pairs)
+                passed = loss_error <= LOSS_TOLERANCE and norm_error <= NORM_TOLERANCE
+                failures += not passed
+                print(
+                    f"{'ok  ' if passed else 'FAIL'} {name}, stage {stage}, {ranks} ranks, accumulation {accumulation}: "
+                    f"loss off by {loss_error:.1e}, norm by {norm_error:.1e}"
+                )
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
