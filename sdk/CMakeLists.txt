@@ -10,3 +10,9 @@ target_link_libraries(drawbar_simd PUBLIC drawbar_sdk PRIVATE hwy::hwy)
 # Without contraction, a formula gives the same bits at every vector width, and in a loop's scalar tail.
 target_compile_options(drawbar_simd INTERFACE -fopenmp-simd -ffp-contract=off)
 set_target_properties(drawbar_simd PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+# What `drawbar new-plugin` copies from.
+file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/*)
+foreach(file IN LISTS kit)
+  configure_file("${file}" "${PROJECT_BINARY_DIR}/share/drawbar/sdk/${file}" COPYONLY)
+endforeach()

@@ -12,13 +12,38 @@ target_link_libraries(drawbar_tests PRIVATE drawbar_train drawbar_simd hwy::hwy 
 # The work is done in the libraries, so optimizing the tests would only slow the build.
 target_compile_options(drawbar_tests PRIVATE -O0)
 target_compile_definitions(drawbar_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
+set_source_files_properties(cli/kit_test.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 
 add_executable(user_program EXCLUDE_FROM_ALL programs/user_program.cpp)
 target_link_libraries(user_program PRIVATE Drawbar::drawbar)
 target_compile_options(user_program PRIVATE -O0)
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program)
+file(READ ../README.md readme)
+string(REGEX MATCH "```cpp\n([^`]*)```" example "${readme}")
+file(GENERATE OUTPUT readme_example.cpp CONTENT "${CMAKE_MATCH_1}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../README.md)
+add_executable(readme_example EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/readme_example.cpp")
+target_link_libraries(readme_example PRIVATE Drawbar::drawbar)
+target_compile_options(readme_example PRIVATE -O0)
+
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example)
+
+# Plugins that are not shipped go to build/<folder>.
+function(add_test_plugin folder kind name source)
+  drawbar_add_plugin(${kind} ${name} ${source})
+  set_target_properties(${kind}_${name} PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
+  target_include_directories(${kind}_${name} PRIVATE ../sdk)
+  add_dependencies(tests ${kind}_${name})
+endfunction()
+foreach(kind optimizer scheduler precision sharding communication)
+  add_test_plugin(examples ${kind} example ../sdk/examples/${kind}.c)
+  add_test_plugin(broken ${kind} broken broken/${kind}.c)
+endforeach()
+add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
+# The one fault that lies in how a plugin is linked.
+add_test_plugin(broken scheduler leaky broken/leaky.c)
+set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)
 
 foreach(suite IN LISTS suites)
   string(REPLACE "_test.cpp" "" name "${suite}")

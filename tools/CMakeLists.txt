@@ -3,10 +3,12 @@ add_library(drawbar_train STATIC ${train_sources})
 target_include_directories(drawbar_train PUBLIC .)
 target_link_libraries(drawbar_train PUBLIC drawbar_internal)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp conformance/*.cpp)
 add_executable(drawbar_cli ${cli_sources})
 set_target_properties(drawbar_cli PROPERTIES OUTPUT_NAME drawbar)
-target_link_libraries(drawbar_cli PRIVATE drawbar_train CLI11::CLI11)
+target_link_libraries(drawbar_cli PRIVATE drawbar_train drawbar_simd CLI11::CLI11)
+# These do no heavy work, and compile in half the time like this.
+target_compile_options(drawbar_cli PRIVATE -O1)
 add_dependencies(drawbar_cli drawbar_plugins drawbar_demo_text)
 
 # What `drawbar train` learns from when it is given no data.

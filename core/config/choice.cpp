@@ -17,9 +17,10 @@ void refuse_unknown_options(Reader& reader, const Wish& wish, const host::Plugin
     if (std::ranges::count(names, key) > 0 || wish.other_params.contains(key)) continue;
     const std::string path = join_path(wish.params, key);
     const auto meant = host::nearest(key, names);
-    reader.error(path, "unknown key " + quote(path) + "; " +
-                           (meant ? "did you mean " + quote(*meant) + "?"
-                                  : "the options of " + plugin.name() + " are " + host::listed(names)));
+    const auto report = wish.tolerates_unknown_params ? &Reader::warn : &Reader::error;
+    (reader.*report)(path, "unknown key " + quote(path) + "; " +
+                               (meant ? "did you mean " + quote(*meant) + "?"
+                                      : "the options of " + plugin.name() + " are " + host::listed(names)));
   }
 }
 
@@ -70,6 +71,7 @@ std::optional<host::Choice> choose(Reader& reader, const host::Search& search, c
     }
   }
   if (reader.findings().errors.size() > errors_before) return std::nullopt;
+  choice.mode = wish.mode;
   return choice;
 }
 

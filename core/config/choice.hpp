@@ -16,6 +16,8 @@ struct Wish {
   Json forced = Json::object();                     // values that hold whatever the block says
   std::map<std::string, std::string> aliases = {};  // option to the path of a DeepSpeed key that also sets it
   std::set<std::string> other_params = {};          // keys of the block that are not for the plugin
+  bool tolerates_unknown_params = false;
+  std::string mode = {};
 };
 
 // Loads the plugin and checks its options. Problems go to the reader, and then nothing is returned.

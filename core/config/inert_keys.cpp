@@ -23,13 +23,16 @@ constexpr std::array tuning_keys{
          "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
     Keys{"optimizer", "legacy_fusion"},
+    Keys{"zero_optimization.offload_optimizer",
+         "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init super_offload ratio "
+         "cpuadam_cores_perc"},
     Keys{"fp16", "auto_cast"},
     Keys{"bf16", "immediate_grad_update"},
     Keys{"bfloat16", "immediate_grad_update"},
     Keys{"zero_optimization",
          "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
          "allgather_bucket_size overlap_comm round_robin_gradients zero_hpz_partition_size mics_shard_size "
-         "mics_hierarchical_params_gather offload_optimizer cpu_offload offload_param cpu_offload_param "
+         "mics_hierarchical_params_gather offload_param cpu_offload_param "
          "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply leaf_module "
          "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
          "stage3_gather_fp16_weights_on_model_save pipeline_loading_checkpoint ignore_unused_parameters "

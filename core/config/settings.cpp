@@ -118,6 +118,12 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   return settings;
 }
 
+std::string summarize(const Settings& settings, const std::string& optimizers) {
+  return "optimizer " + optimizers + (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") +
+         ", sharding " + settings.sharding.label() + ", communication " + settings.communication.label() +
+         ", precision " + settings.precision.label();
+}
+
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
                                      const std::string& group) {
   Document document = config.document();

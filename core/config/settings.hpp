@@ -32,6 +32,9 @@ struct Settings {
 // Prints notes and warnings, and throws one InputError that lists all problems.
 Settings resolve(const Config& config, int ranks, bool strict = false);
 
+// The chosen plugins on one line, the precision last.
+std::string summarize(const Settings& settings, const std::string& optimizers);
+
 // The optimizer of a parameter group that names its own type, or changes the config's options, or both.
 // `params` is a JSON object or empty, and `group` names the group in messages.
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,

@@ -1,6 +1,7 @@
 #include "config/translate.hpp"
 
 #include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/predicate.hpp>
 
 #include "process/log.hpp"
 
@@ -9,7 +10,7 @@ namespace {
 
 using process::quote;
 
-constexpr std::array stage_plugins{"ddp", "zero1", "zero2", "zero3"};
+constexpr std::array stage_plugins{"ddp", "zero1", "zero2"};
 
 // What a {"type", "params"} block asks for, if the config has one.
 std::optional<Wish> typed_block(Reader& reader, const std::string& kind, bool needs_type) {
@@ -57,10 +58,56 @@ void read_foreign_optimizer_params(Reader& reader, Wish& wish) {
   }
 }
 
-void select_adam(Reader& reader, Wish& wish) {
+// Read for every config, so that these keys are known whatever the optimizer.
+bool read_optimizer_offload(Reader& reader) {
+  const std::string block = "zero_optimization.offload_optimizer";
+  const std::string old_key = "zero_optimization.cpu_offload";
+  const std::optional<bool> old_switch = reader.flag(old_key);
+  if (reader.block(block) && old_switch)
+    reader.error(old_key, quote(old_key) + " is the old name of " + quote(block) + "; keep one");
+  const std::string device = reader.text(block + ".device", "none|cpu|nvme").value_or("none");
+  if (device == "nvme")
+    reader.warn(block + ".device", "offload to nvme is not built, so the optimizer's state stays in memory");
+  return old_switch.value_or(device != "none");
+}
+
+void select_adam(Reader& reader, Wish& wish, bool offloads) {
   const bool is_decoupled = reader.flag(own_param(wish, "adam_w_mode")).value_or(true) || wish.name == "adamw";
-  wish.name = "fused_adam";
-  wish.forced["adam_w_mode"] = is_decoupled;
+  if (reader.flag(own_param(wish, "torch_adam")).value_or(false)) {
+    wish.name = is_decoupled ? "torch_adamw" : "torch_adam";
+  } else {
+    wish.name = offloads ? "cpu_adam" : "fused_adam";
+    wish.forced["adam_w_mode"] = is_decoupled;
+  }
+}
+
+bool is_decay_decoupled(Reader& reader, const Wish& wish) {
+  if (wish.name.starts_with("torch_")) return wish.name == "torch_adamw";
+  return wish.forced.value("adam_w_mode", reader.value(wish.params + ".adam_w_mode") != false);
+}
+
+// Without "lr", DeepSpeed's Muon has one default for matrices and another for the rest.
+void imply_muon_rates(Reader& reader, Wish& wish) {
+  wish.tolerates_unknown_params = true;
+  if (!reader.value(wish.params + ".lr").is_null()) return;
+  wish.implied = {{"adam_lr", 3e-4}, {"lr", reader.value(wish.params + ".muon_lr")}};
+}
+
+const std::map<std::string, std::string>& scheduler_plugins() {
+  static const std::map<std::string, std::string> plugins{{"warmuplr", "warmup_lr"},
+                                                          {"warmupdecaylr", "warmup_decay_lr"},
+                                                          {"warmupcosinelr", "warmup_cosine_lr"},
+                                                          {"lrrangetest", "lr_range_test"},
+                                                          {"onecycle", "one_cycle"},
+                                                          {"constantlr", "constant"},
+                                                          {"steplr", "step"},
+                                                          {"cosineannealinglr", "cosine"},
+                                                          {"linearlr", "linear"}};
+  return plugins;
+}
+
+bool is_among(const std::string& name, std::initializer_list<std::string_view> names) {
+  return std::ranges::count(names, name) > 0;
 }
 
 // "fp32", "bf16" or "fp16", from any of the names that DeepSpeed takes.
@@ -78,33 +125,35 @@ std::optional<std::string> read_type_name(Reader& reader, const std::string& pat
 
 }  // namespace
 
+bool is_deepspeed_name(const std::string& kind, const std::string& name) {
+  return kind == "optimizer" ? is_among(name, {"adam", "adamw"})
+                             : kind == "scheduler" && scheduler_plugins().contains(name);
+}
+
 std::optional<Wish> wished_optimizer(Reader& reader) {
+  const bool offloads = read_optimizer_offload(reader);
   std::optional<Wish> wish = typed_block(reader, "optimizer", true);
   if (!wish) return wish;
-  if (wish->name == "adam" || wish->name == "adamw") {
-    read_foreign_optimizer_params(reader, *wish);
-    select_adam(reader, *wish);
-  }
+  if (is_deepspeed_name(wish->kind, wish->name)) select_adam(reader, *wish, offloads);
+  const bool is_adam = is_among(wish->name, {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw"});
+  if (is_adam) wish->mode = is_decay_decoupled(reader, *wish) ? "decoupled decay" : "L2 decay";
+  if (is_adam || is_among(wish->name, {"lamb", "lion", "sgd", "adagrad"})) read_foreign_optimizer_params(reader, *wish);
+  if (wish->name == "muon") imply_muon_rates(reader, *wish);
   return wish;
 }
 
 std::optional<Wish> wished_scheduler(Reader& reader) {
-  static const std::map<std::string, std::string> plugins{{"warmuplr", "warmup_lr"},
-                                                          {"warmupdecaylr", "warmup_decay_lr"},
-                                                          {"warmupcosinelr", "warmup_cosine_lr"},
-                                                          {"lrrangetest", "lr_range_test"},
-                                                          {"onecycle", "one_cycle"},
-                                                          {"constantlr", "constant"},
-                                                          {"steplr", "step"},
-                                                          {"cosineannealinglr", "cosine"},
-                                                          {"linearlr", "linear"}};
   std::optional<Wish> wish = typed_block(reader, "scheduler", true);
-  if (!wish || !plugins.contains(wish->name)) return wish;
+  if (!wish || !is_deepspeed_name(wish->kind, wish->name)) return wish;
   if (wish->name == "constantlr") wish->implied = {{"factor", 1.0 / 3}, {"total_iters", 5}};
   if (reader.document().at("scheduler.params.warmup_max_lr") == "auto") {
     wish->implied["warmup_max_lr"] = reader.document().at("optimizer.params.lr");
   }
-  wish->name = plugins.at(wish->name);
+  wish->name = scheduler_plugins().at(wish->name);
+  // Muon's "betas" belong to its AdamW part, which DeepSpeed does not cycle.
+  const Json& optimizer = reader.document().at("optimizer.type");
+  if (optimizer.is_string() && boost::iequals(optimizer.get<std::string>(), "muon"))
+    wish->implied["cycle_momentum"] = false;
   return wish;
 }
 
@@ -116,7 +165,10 @@ Wish wished_sharding(Reader& reader) {
   if (!is_old_switch) reader.block("zero_optimization");
   const std::string key = is_old_switch ? "zero_optimization" : "zero_optimization.stage";
   const int64_t stage = zero == true ? 1 : reader.integer("zero_optimization.stage", "[0, 3]").value_or(0);
-  Wish wish = named_or_implied(reader, "sharding", stage_plugins.at(static_cast<size_t>(stage)), key);
+  if (stage == 3)
+    reader.error(key, "Drawbar has no ZeRO stage 3; set " + quote(key) + " to 2, which gives the same results");
+  Wish wish =
+      named_or_implied(reader, "sharding", stage_plugins.at(std::min<size_t>(static_cast<size_t>(stage), 2)), key);
   wish.aliases["bucket_size"] = "zero_optimization.reduce_bucket_size";
   return wish;
 }

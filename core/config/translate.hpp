@@ -5,6 +5,9 @@
 
 namespace drawbar::config {
 
+// Whether a "type" of this name is translated, so that no plugin can be reached by it.
+bool is_deepspeed_name(const std::string& kind, const std::string& name);
+
 std::optional<Wish> wished_optimizer(Reader& reader);
 std::optional<Wish> wished_scheduler(Reader& reader);
 Wish wished_communication(Reader& reader);

@@ -23,6 +23,7 @@ EpochOrder::EpochOrder(size_t samples, const config::Batch& batch, bool drops_la
 }
 
 void EpochOrder::begin_pass() {
+  own_position_ = *position_;
   const int64_t epoch = *position_ / batch_.accumulation * batch_.global / epoch_length_;
   const bool is_endless = options_.epochs == 0 || options_.epochs > (INT64_MAX / 2 / epoch_length_) - epoch;
   const auto steps_through = [&](int64_t epochs) {
@@ -32,6 +33,10 @@ void EpochOrder::begin_pass() {
 }
 
 std::optional<detail::Indices> EpochOrder::peek(size_t ahead) {
+  if (*position_ != own_position_) {
+    throw Error("two loaders over datasets of " + std::to_string(samples_) +
+                " samples are in use at once; give each its own LoaderOptions::name");
+  }
   const int64_t micro_batch = *position_ + static_cast<int64_t>(ahead);
   if (micro_batch >= end_) return std::nullopt;
   const int64_t first = (micro_batch * (batch_.global / batch_.accumulation)) + (rank_ * batch_.micro);

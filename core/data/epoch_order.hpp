@@ -15,7 +15,7 @@ class EpochOrder final : public detail::SampleOrder {
 
   void begin_pass() override;
   std::optional<detail::Indices> peek(size_t ahead) override;
-  void advance() override { ++*position_; }
+  void advance() override { own_position_ = ++*position_; }
 
  private:
   size_t samples_;
@@ -24,6 +24,7 @@ class EpochOrder final : public detail::SampleOrder {
   int rank_;
   LoaderOptions options_;
   std::shared_ptr<int64_t> position_;
+  int64_t own_position_ = 0;  // where this pass left it
   int64_t end_ = 0;
 };
 

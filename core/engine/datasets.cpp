@@ -13,7 +13,7 @@ namespace drawbar {
 at::Tensor detail::stack(const std::vector<at::Tensor>& tensors) { return at::stack(tensors); }
 
 std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
-  std::shared_ptr<int64_t>& position = state_->data_positions[samples];
+  std::shared_ptr<int64_t>& position = state_->data_positions[{options.name, samples}];
   if (!position) position = std::make_shared<int64_t>(0);
   return std::make_unique<data::EpochOrder>(samples, state_->settings.batch, state_->settings.drops_last_batch, rank(),
                                             options, position);

@@ -1,6 +1,7 @@
 // An engine's start-up, and what can be asked of it. The step itself is in step.cpp.
 #include "drawbar/world.hpp"
 #include "engine/state.hpp"
+#include "process/log.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/runtime.hpp"
 
@@ -19,7 +20,7 @@ Engine::State::State(const NamedTensors& model, const Config& config, const Engi
       precision(settings.precision),
       types(precision.types(tensor::abi_device(device))),
       parameters(model, types),
-      groups(engine::form_groups(options.groups, parameters, config)),
+      groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
       communicator(settings.communication),
       world(communicator),
       sharding(settings.sharding, synchronized(parameters, world), communicator, types, device),
@@ -30,6 +31,7 @@ Engine::Engine(const NamedTensors& model, const Config& config, const EngineOpti
   tensor::share_cores();
   state_ = std::make_unique<State>(model, config, options);
   tensor::keep_freed_memory();
+  process::note(summary());
 }
 
 Engine::Engine(Engine&&) noexcept = default;
@@ -54,13 +56,8 @@ bool Engine::was_step_skipped() const { return state_->was_step_skipped; }
 void Engine::set_learning_rate(double rate, size_t group) { state_->optimizers.set_learning_rate(rate, group); }
 
 std::string Engine::summary() const {
-  const config::Settings& settings = state_->settings;
-  std::string text = "optimizer " + state_->optimizers.summary();
-  if (settings.scheduler) text += ", scheduler " + settings.scheduler->plugin.name();
-  text += ", precision " + settings.precision.plugin.name();
-  if (state_->types.compute != state_->types.weight) text += " (computed in fp32)";
-  return text + ", sharding " + settings.sharding.plugin.name() + ", communication " +
-         settings.communication.plugin.name();
+  const bool is_emulated = state_->types.compute != state_->types.weight;
+  return config::summarize(state_->settings, state_->optimizers.summary()) + (is_emulated ? " (computed in fp32)" : "");
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {

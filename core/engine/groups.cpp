@@ -1,29 +1,41 @@
 #include "engine/groups.hpp"
 
+#include "engine/client_optimizer.hpp"
 #include "process/log.hpp"
 
 namespace drawbar::engine {
 
 std::vector<Group> form_groups(const std::vector<ParameterGroup>& wanted, const Parameters& parameters,
-                               const Config& config) {
+                               const Config& config, const host::Plugin& sharding) {
   if (parameters.size() == 0) throw InputError("the model has no parameter that requires a gradient");
   std::vector<Group> groups;
   std::vector<std::optional<size_t>> group_of(parameters.size());
-  for (const ParameterGroup& given : wanted) {
-    const size_t number = groups.size();
-    Group& group = groups.emplace_back();
-    group.optimizer = config::resolve_group_optimizer(config, given.optimizer, given.params,
-                                                      "parameter group " + std::to_string(number));
-    for (const at::Tensor& tensor : given.parameters) {
+  const auto add = [&](const std::vector<at::Tensor>& tensors, Group group) {
+    for (const at::Tensor& tensor : tensors) {
       const std::optional<size_t> index = tensor.defined() ? parameters.index_of(tensor) : std::nullopt;
       // A tied parameter comes up once for each of its names.
-      if (!index || group_of[*index] == number) continue;
+      if (!index || group_of[*index] == groups.size()) continue;
       if (group_of[*index]) {
         throw InputError("the parameter " + process::quote(parameters[*index].name()) +
                          " is in two groups; keep it in one");
       }
-      group_of[*index] = number;
+      group_of[*index] = groups.size();
       group.parameters.push_back(*index);
+    }
+    groups.push_back(std::move(group));
+  };
+
+  for (const ParameterGroup& given : wanted) {
+    const std::string name = "parameter group " + std::to_string(groups.size());
+    if (!given.client) {
+      add(given.parameters,
+          {.optimizer = config::resolve_group_optimizer(config, given.optimizer, given.params, name)});
+    } else if (given.parameters.empty() && given.optimizer.empty() && given.params.empty()) {
+      for (const auto& [tensors, group] : groups_of_client(given.client, parameters, config, sharding, name))
+        add(tensors, group);
+    } else {
+      throw InputError(name +
+                       ": a client optimizer brings its own parameters and options; leave the other fields empty");
     }
   }
 
@@ -34,7 +46,7 @@ std::vector<Group> form_groups(const std::vector<ParameterGroup>& wanted, const 
   if (rest.empty()) return groups;
   const std::string who =
       wanted.empty() ? "the model" : process::quote(parameters[rest[0]].name()) + ", which is in no group";
-  groups.push_back({rest, config::resolve_group_optimizer(config, "", "", who)});
+  groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
   return groups;
 }
 

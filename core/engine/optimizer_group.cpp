@@ -9,25 +9,19 @@
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
-namespace {
 
-bool uses_slot(const drawbar_needs& needs, size_t slot) { return ((needs.unused_slots >> slot) & 1U) == 0; }
+using host::uses_slot;
 
-}  // namespace
-
-OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, const std::vector<Slice>& slices,
-                               at::Device device)
+OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device)
     : optimizer_(group.optimizer), floats_(at::dtype(at::kFloat).device(device)) {
   for (const size_t index : group.parameters) {
     const drawbar_parameter& description = parameters[index].description();
     members_.emplace(index, Member{members_.size(), &description, optimizer_.needs(description)});
   }
-  for (const Slice& slice : slices) {
-    if (has(slice.parameter)) hold(slice, members_.at(slice.parameter));
-  }
 }
 
-void OptimizerGroup::hold(const Slice& slice, Member& member) {
+void OptimizerGroup::hold(const Slice& slice) {
+  Member& member = members_.at(slice.parameter);
   const drawbar_buffer gradient = tensor::buffer_of(slice.gradient);
   const drawbar_buffer weight = tensor::buffer_of(slice.weight);
   for (const drawbar_type type : {gradient.type, weight.type}) {

@@ -11,11 +11,15 @@ namespace drawbar::engine {
 // The masters and optimizer state of this rank's slices of one group, and the plugin that updates them.
 class OptimizerGroup {
  public:
-  // Takes the group's own from among `slices`.
-  OptimizerGroup(const Group& group, const Parameters& parameters, const std::vector<Slice>& slices, at::Device device);
+  OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device);
   OptimizerGroup(OptimizerGroup&&) = delete;
 
   bool has(size_t parameter) const { return members_.contains(parameter); }
+
+  bool needs_whole(size_t parameter) const { return members_.at(parameter).needs.whole != 0; }
+
+  // Makes the master and state of a slice of one of its parameters.
+  void hold(const Slice& slice);
 
   // One step is measure, a sum of `sums` over the ranks, then update. `sums` has this many elements.
   size_t sum_count() const { return members_.size() * optimizer_.sum_count(); }
@@ -46,7 +50,6 @@ class OptimizerGroup {
     drawbar_slice view{};
   };
 
-  void hold(const Slice& slice, Member& member);
   std::span<double> sums_of(const Member& member, std::span<double> sums) const;
 
   host::Optimizer optimizer_;

@@ -15,7 +15,13 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
       device_(device),
       groups_(std::move(groups)),
       scheduler_(scheduler) {
-  for (const Group& group : groups_) optimizers_.emplace_back(group, parameters, sharding.slices(), device);
+  for (const Group& group : groups_) optimizers_.emplace_back(group, parameters, device);
+  std::vector<size_t> wanted_whole;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (optimizers_[group_of(index)].needs_whole(index)) wanted_whole.push_back(index);
+  }
+  whole_tensors_.emplace(wanted_whole, parameters, sharding, world_);
+  for (const Slice& slice : whole_tensors_->slices()) optimizers_[group_of(slice.parameter)].hold(slice);
   schedule();
 }
 
@@ -23,6 +29,7 @@ void Optimizers::schedule() {
   scheduled_.resize(groups_.size());
   for (size_t i = 0; i < groups_.size(); ++i) {
     scheduled_[i] = groups_[i].optimizer.options;
+    if (groups_[i].read_options) groups_[i].read_options(scheduled_[i]);
     if (scheduler_) scheduler_->apply(updates_ + 1, static_cast<int64_t>(i), std::ssize(groups_), scheduled_[i]);
   }
 }
@@ -43,11 +50,13 @@ void Optimizers::update(float gradient_scale) {
       rest = rest.subspan(optimizers_[i].sum_count());
     }
   };
+  whole_tensors_->gather_gradients();
   if (sum_count > 0) {
     run_phase(&OptimizerGroup::measure);
     world_.all_reduce(sums, Reduction::sum, "optimizer sums");
   }
   run_phase(&OptimizerGroup::update);
+  whole_tensors_->scatter_weights();
 }
 
 void Optimizers::adopt_edits() {
@@ -64,16 +73,17 @@ double Optimizers::learning_rate(size_t group) const {
 
 void Optimizers::set_learning_rate(double rate, size_t group) {
   host::Option* option = host::find_option(groups_[checked(group)].optimizer.options, "lr");
-  if (option == nullptr) throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
+  if (option == nullptr || std::isnan(learning_rate(group)))
+    throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
   if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
   option->number = rate;
-  option->is_set = true;
+  if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
 
 std::string Optimizers::summary() const {
   std::vector<std::string> names;
   for (const Group& group : groups_) {
-    const std::string name = group.optimizer.plugin.name();
+    const std::string name = group.optimizer.label();
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
   return boost::join(names, " + ");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/optimizer_group.hpp"
-#include "engine/sharding.hpp"
+#include "engine/whole_tensors.hpp"
 #include "host/scheduler.hpp"
 
 namespace drawbar::engine {
@@ -39,6 +39,7 @@ class Optimizers {
   std::optional<host::Scheduler> scheduler_;
   std::vector<host::Options> scheduled_;
   std::deque<OptimizerGroup> optimizers_;
+  std::optional<WholeTensors> whole_tensors_;
   int64_t updates_ = 0;
 };
 

@@ -31,6 +31,15 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const hos
   }
   all_slices_ = gather_addresses(slices(), ProcessGroup(world));
   if (const auto fault = find_coverage_fault(all_slices_, parameters)) instance_.fail(DRAWBAR_FAILURE, *fault);
+  // No rank's slices overlap, so this many whole ones are all of them.
+  const auto is_whole = [&](const SliceAddress& address) {
+    return address.count == parameters[address.parameter].count();
+  };
+  if (choice.plugin.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) &&
+      std::ranges::count_if(all_slices_, is_whole) != world.size() * std::ssize(indices_)) {
+    instance_.fail(DRAWBAR_FAILURE,
+                   "it declares that it keeps whole parameters, but not every rank claims each as one slice");
+  }
 }
 
 void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {

@@ -12,6 +12,7 @@ class Sharding {
            const drawbar_types& types, at::Device device);
   Sharding(Sharding&&) = delete;
 
+  const drawbar_types& types() const { return types_; }
   const std::vector<Slice>& slices() const { return host_.slices(); }
   const std::vector<SliceAddress>& all_slices() const { return all_slices_; }
 

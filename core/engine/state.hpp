@@ -24,8 +24,8 @@ struct Engine::State {
   // Puts the model into evaluation mode until the result is dropped.
   std::function<std::shared_ptr<void>()> enter_evaluation = [] { return nullptr; };
 
-  // Micro-batches handed out, by the dataset's size.
-  std::map<size_t, std::shared_ptr<int64_t>> data_positions;
+  // Micro-batches handed out, by the loader's name and the dataset's size.
+  std::map<std::pair<std::string, size_t>, std::shared_ptr<int64_t>> data_positions;
 
   int64_t micro_batch = 0;  // within the step
   bool awaits_step = false;

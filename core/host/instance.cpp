@@ -4,7 +4,8 @@
 
 namespace drawbar::host {
 
-Instance::Instance(Choice choice) : choice_(std::move(choice)) {
+Instance::Instance(Choice choice) : choice_(std::move(choice)), instance_(choice_.instance) {
+  if (instance_) return;
   const drawbar_plugin& descriptor = plugin().descriptor();
   void* made = nullptr;
   if (descriptor.create != nullptr) {

@@ -11,7 +11,11 @@ namespace drawbar::host {
 struct Choice {
   Plugin plugin;
   Options options;
-  std::string origin;  // where the config asks for it
+  std::string origin;                // where the config asks for it
+  std::string mode{};                // what the user should know beside its name
+  std::shared_ptr<void> instance{};  // of a built-in plugin, which the core makes itself
+
+  std::string label() const { return plugin.name() + (mode.empty() ? "" : " (" + mode + ")"); }
 };
 
 // The table of services that every plugin gets. Defined beside the tensor code, which it runs on.

@@ -8,6 +8,8 @@
 
 namespace drawbar::host {
 
+inline bool uses_slot(const drawbar_needs& needs, size_t slot) { return ((needs.unused_slots >> slot) & 1U) == 0; }
+
 // An optimizer plugin of either level, driven with slices. For a basic one it cuts the slices into tiles,
 // converts the types and shares the tiles among the threads.
 class Optimizer {

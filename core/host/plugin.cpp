@@ -78,6 +78,13 @@ Plugin Plugin::load(const std::filesystem::path& file) {
   }
 }
 
+Plugin Plugin::built_in(const drawbar_plugin& descriptor) {
+  Plugin plugin;
+  plugin.descriptor_ = descriptor;
+  plugin.options_ = read_list(descriptor.options);
+  return plugin;
+}
+
 bool is_valid_name(std::string_view name) {
   constexpr size_t longest = 64;
   return !name.empty() && name.size() <= longest &&

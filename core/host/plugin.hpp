@@ -34,6 +34,9 @@ class Plugin {
   // Throws InputError that says why the file is no usable plugin.
   static Plugin load(const std::filesystem::path& file);
 
+  // One that is part of the core.
+  static Plugin built_in(const drawbar_plugin& descriptor);
+
   const std::filesystem::path& file() const { return file_; }
   const drawbar_plugin& descriptor() const { return descriptor_; }
   std::string kind() const { return descriptor_.kind; }

@@ -60,6 +60,8 @@ std::filesystem::path library_folder() {
   return std::filesystem::weakly_canonical(boost::dll::this_line_location()).parent_path();
 }
 
+std::filesystem::path shared_folder() { return library_folder().parent_path() / "share/drawbar"; }
+
 }  // namespace process
 
 int rank() { return process::placement().rank; }

@@ -23,7 +23,10 @@ std::optional<std::string> variable(const char* name);
 
 int usable_cores();
 
-// The folder of libdrawbar, beside which the plugins and shared files are installed.
+// Where libdrawbar lies. The plugins are in its subfolder "drawbar".
 std::filesystem::path library_folder();
+
+// Where the SDK and other files of the installation lie.
+std::filesystem::path shared_folder();
 
 }  // namespace drawbar::process

@@ -15,6 +15,7 @@
 #include <fstream>
 #include <map>
 #include <random>
+#include <set>
 #include <sstream>
 #include <vector>
 
@@ -70,8 +71,9 @@ class Signals {
   int descriptor_ = -1;
 };
 
-std::vector<pid_t> own_children() {
-  std::vector<pid_t> children;
+std::set<pid_t> own_children() {
+  std::set<pid_t> children;
+  if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     std::string line;
@@ -80,7 +82,7 @@ std::vector<pid_t> own_children() {
     std::istringstream fields(line.substr(line.rfind(')') + 1));
     char state = 0;
     pid_t parent = 0;
-    if (fields >> state >> parent && parent == getpid()) children.push_back(std::stoi(line));
+    if (fields >> state >> parent && parent == getpid()) children.insert(std::stoi(line));
   }
   return children;
 }
@@ -109,8 +111,10 @@ class Job {
   ~Job() {
     for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
     for (const auto& [pid, rank] : running_) waitpid(pid, nullptr, 0);
-    while (waitpid(-1, nullptr, WNOHANG) >= 0) {
-      for (const pid_t orphan : own_children()) kill(orphan, SIGKILL);
+    // Each round's dead leave their own children to us.
+    for (std::set<pid_t> orphans = find_orphans(); !orphans.empty(); orphans = find_orphans()) {
+      for (const pid_t pid : orphans) kill(pid, SIGKILL);
+      for (const pid_t pid : orphans) waitpid(pid, nullptr, 0);
     }
     prctl(PR_SET_CHILD_SUBREAPER, 0);
   }
@@ -124,7 +128,7 @@ class Job {
       }
       if (failure_ &&
           (!failure_->is_consequence || running_.empty() || Clock::now() - failed_at_ > grace_for_the_cause)) {
-        return {failure_->exit_status, failure_->message, false, false};
+        return {failure_->exit_status, failure_->message, false, false, failure_->exit_status > exit_by_signal};
       }
       if (running_.empty()) return {};
       if (time_limit && Clock::now() - began > *time_limit) return {exit_failure, "timed out", false, true};
@@ -149,6 +153,12 @@ class Job {
     }
     std::fflush(nullptr);
     _exit(status);
+  }
+
+  std::set<pid_t> find_orphans() const {
+    std::set<pid_t> orphans = own_children();
+    for (const pid_t pid : strangers_) orphans.erase(pid);
+    return orphans;
   }
 
   static bool has_ended_child() {
@@ -195,6 +205,7 @@ class Job {
 
   int size_;
   std::string id_;
+  std::set<pid_t> strangers_ = own_children();  // inherited, such as the tee of a shell's `2> >(tee log)`
   Signals signals_;
   LauncherLink link_;
   std::map<pid_t, int> running_;

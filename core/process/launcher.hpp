@@ -15,11 +15,12 @@ struct Outcome {
   std::string message;  // the first cause of a failure
   bool was_interrupted = false;
   bool timed_out = false;
+  bool has_crashed = false;  // a rank was ended by a signal
 };
 
 // Runs `body` in `ranks` forked processes, and returns when they and all their descendants are gone. The first
-// failure, SIGINT, SIGTERM, SIGHUP or the time limit ends them all. The caller must have no other threads at
-// work and no other child processes.
+// failure, SIGINT, SIGTERM, SIGHUP or the time limit ends them all. The caller must have no other threads at work. Its
+// earlier children are left running, but reaped if they end.
 Outcome run_ranks(int ranks, const std::function<int()>& body,
                   std::optional<std::chrono::duration<double>> time_limit = std::nullopt);
 

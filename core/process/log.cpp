@@ -11,6 +11,8 @@
 namespace drawbar::process {
 namespace {
 
+bool are_notes_muted = false;
+
 void print_once(const std::string& line) {
   static std::mutex mutex;
   static std::set<std::string> printed;
@@ -25,7 +27,12 @@ void print(std::string_view line) {
   std::cerr << ((isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "") + std::string(line) + "\n");
 }
 
-void note(const std::string& message) { print_once("note: " + message); }
+void mute_notes() { are_notes_muted = true; }
+
+void note(const std::string& message) {
+  if (!are_notes_muted) print_once("note: " + message);
+}
+
 void warn(const std::string& message) { print_once("warning: " + message); }
 
 std::string quote(std::string_view text) {

@@ -12,6 +12,9 @@ void print(std::string_view line);
 void note(const std::string& message);
 void warn(const std::string& message);
 
+// Drops all later notes; warnings are still printed.
+void mute_notes();
+
 // The text in double quotes, with control characters escaped and a long middle cut.
 std::string quote(std::string_view text);
 

@@ -1,6 +1,10 @@
 // The host table of abi/host.h.
 #include <ATen/Parallel.h>
 
+#include <drawbar/sdk/plugin.hpp>
+
+#include "tensor/buffer.hpp"
+
 #ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
@@ -34,6 +38,20 @@ int32_t has_fast_matmul(drawbar_device device, drawbar_type type) noexcept {
   return is_fast ? 1 : 0;
 }
 
+drawbar_status matmul(const drawbar_matmul* given) noexcept {
+  return sdk::guarded([&] {
+    const auto product = read_sized<drawbar_matmul>(given);
+    const auto matrix = [](const drawbar_buffer& buffer, int64_t rows, int64_t columns, int32_t is_transposed) {
+      const at::Tensor flat = tensor::view_of(buffer);
+      return is_transposed != 0 ? flat.view({columns, rows}).t() : flat.view({rows, columns});
+    };
+    matrix(product.c, product.rows, product.columns, 0)
+        .addmm_(matrix(product.a, product.rows, product.inner, product.a_is_transposed),
+                matrix(product.b, product.inner, product.columns, product.b_is_transposed), product.beta,
+                product.alpha);
+  });
+}
+
 }  // namespace
 
 const drawbar_host& services() {
@@ -42,6 +60,7 @@ const drawbar_host& services() {
       .warn = warn,
       .parallel_for = parallel_for,
       .has_fast_matmul = has_fast_matmul,
+      .matmul = matmul,
   };
   return table;
 }

@@ -5,7 +5,7 @@ namespace {
 
 TEST_CASE("every command has help, and a bad command line exits 2") {
   const Scratch scratch;
-  for (const std::string command : {"train", "check", "launch", "plugins"}) {
+  for (const std::string command : {"train", "check", "launch", "plugins", "new-plugin", "conform"}) {
     const Result result = scratch.run("drawbar " + command + " --help");
     CHECK(result.status == 0);
     CHECK(result.out == has("drawbar " + command));
@@ -23,6 +23,8 @@ TEST_CASE("check prints only JSON on stdout, and warnings are errors when strict
   CHECK(result.status == 0);
   CHECK(nlohmann::json::parse(result.out)["train_micro_batch_size_per_gpu"] == 4);
   CHECK(result.err == has("warning: c.json:1: unknown key \"gradient_cliping\""));
+  CHECK(scratch.run("drawbar check c.json --set 'optimizer={type: \"Adam\", params: {adam_w_mode: false}}'").err ==
+        has("optimizer fused_adam (L2 decay)"));
   CHECK(scratch.run("drawbar check c.json --strict").status == 2);
   CHECK(scratch.run("drawbar check missing.json").err == has("missing.json: cannot read the config"));
 }

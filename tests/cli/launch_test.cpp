@@ -54,7 +54,7 @@ TEST_CASE("the first cause is printed once, and ends all ranks") {
     CAPTURE(result.err);
     CHECK(result.status == c.status);
     CHECK(result.err == has(c.cause));
-    CHECK(count_of("\n", result.err) == 1);
+    CHECK(count_of("\n", result.err) - count_of("note: ", result.err) == 1);
   }
 }
 
@@ -68,6 +68,15 @@ TEST_CASE("no rank outlives an interrupted or killed launcher, even behind a wra
     CHECK(result.status == (signal == SIGKILL ? -SIGKILL : 128 + signal));
     check_all_end(result.out, 2);
   }
+}
+
+TEST_CASE("a process that the launcher only inherited is left alone") {
+  const Scratch scratch;
+  scratch.run(
+      "(while [ ! -e go ] && [ -e .out ]; do sleep 0.1; done; echo alive > proof) & exec drawbar launch --ranks 2 -- "
+      "true");
+  scratch.write("go", "");
+  CHECK(eventually([&] { return read_text(scratch / "proof") == "alive\n"; }));
 }
 
 TEST_CASE("what a rank leaves running is ended too") {

@@ -62,6 +62,8 @@ TEST_CASE("DeepSpeed's keys choose the plugins") {
   CHECK(resolved("bf16: {enabled: true}, data_types: {grad_accum_dtype: 'torch.float32'}")["precision"]["params"]
                                                                                           ["accumulation"] == "fp32");
   CHECK(resolved("optimizer: {type: 'aDaM'}")["optimizer"]["type"] == "fused_adam");
+  CHECK(resolved("optimizer: {type: 'Muon'}, scheduler: {type: 'OneCycle', params: {cycle_min_lr: 1, cycle_max_lr: 2}}")
+            ["scheduler"]["params"]["cycle_momentum"] == false);
   CHECK(resolved("scheduler: {type: 'ConstantLR'}")["scheduler"]["params"]["total_iters"] == 5);
 }
 

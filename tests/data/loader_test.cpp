@@ -83,6 +83,20 @@ TEST_CASE("after a break, the batches that were only prefetched are not lost") {
   CHECK(drawn(engine, 8, {.shuffle = false}) == Numbers{4, 5, 6, 7});
 }
 
+TEST_CASE("two datasets of one size keep their own positions by name, and are not mixed up without one") {
+  const auto nested = [](const std::string& inner_name) {
+    Engine engine = engine_with_batch(2);
+    Numbers outer;
+    for (const Numbers& batch : engine.loader(Counting{6}, as_is, {.shuffle = false})) {
+      outer.push_back(batch[0]);
+      CHECK(drawn(engine, 6, {.name = inner_name}).size() >= 4);
+    }
+    return outer;
+  };
+  CHECK(nested("validation") == Numbers{0, 2, 4});
+  CHECK(message_of<Error>([&] { nested(""); }) == has("give each its own LoaderOptions::name"));
+}
+
 TEST_CASE("prefetching runs on another thread, and its exceptions reach the loop") {
   Engine engine = engine_with_batch(2);
   const auto collate = [](const Numbers& samples) {

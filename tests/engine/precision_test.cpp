@@ -50,7 +50,7 @@ TEST_CASE("weights that the program writes survive the next step") {
 }
 
 TEST_CASE("an inf on rank 1 alone makes all ranks skip, and leaves state and schedule as they were") {
-  for (const char* type : {"fp32", "bf16"}) {
+  for (const char* type : {"fp32", "bf16", "fp16"}) {
     CAPTURE(type);
     on_ranks(2, [&] {
       for (const int stage : {0, 1, 2}) {

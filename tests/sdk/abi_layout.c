@@ -60,10 +60,23 @@ PIN(drawbar_communication, wait, 40);
 PIN(drawbar_communication, allocate, 48);
 PIN(drawbar_communication, release, 56);
 
+PIN(drawbar_matmul, struct_size, 0);
+PIN(drawbar_matmul, a, 8);
+PIN(drawbar_matmul, b, 40);
+PIN(drawbar_matmul, c, 72);
+PIN(drawbar_matmul, rows, 104);
+PIN(drawbar_matmul, columns, 112);
+PIN(drawbar_matmul, inner, 120);
+PIN(drawbar_matmul, a_is_transposed, 128);
+PIN(drawbar_matmul, b_is_transposed, 132);
+PIN(drawbar_matmul, alpha, 136);
+PIN(drawbar_matmul, beta, 140);
+
 PIN(drawbar_host, struct_size, 0);
 PIN(drawbar_host, warn, 8);
 PIN(drawbar_host, parallel_for, 16);
 PIN(drawbar_host, has_fast_matmul, 24);
+PIN(drawbar_host, matmul, 32);
 
 PIN(drawbar_slot, struct_size, 0);
 PIN(drawbar_slot, name, 8);

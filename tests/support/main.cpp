@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "process/log.hpp"
 #include "support/check.hpp"
 
 namespace drawbar::test {
@@ -42,5 +43,6 @@ int main(int argc, char** argv) {
     unsetenv(name);
   // Ranks are forked from this process, so it must not start a thread pool.
   at::set_num_threads(1);
+  drawbar::process::mute_notes();
   return doctest::Context(argc, argv).run();
 }

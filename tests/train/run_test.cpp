@@ -56,6 +56,16 @@ TEST_CASE("bf16 follows fp32 closely, computed natively or not") {
   }
 }
 
+TEST_CASE("metrics replace an earlier run's, but not a log that they share with stdout") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  scratch.write("log", "earlier\n");
+  scratch.run("drawbar train --model tiny --data text.txt --steps 2 --metrics /dev/stdout >> log");
+  CHECK(read_text(scratch / "log") == has("earlier\n{\"step\":1,"));
+  scratch.write("metrics.jsonl", "{}\n{}\n{}\n");
+  CHECK(train(scratch, "--model tiny --data text.txt --steps 2").size() == 2);
+}
+
 TEST_CASE("bad input exits 2 with the file, the key and the fix, and loses nothing") {
   const Scratch scratch;
   write_tiny_job(scratch);

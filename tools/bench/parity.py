@@ -67,8 +67,9 @@ def main() -> None:
                 norm_error = max(abs(line["grad_norm"] / norm - 1) for line, (_, norm) in pairs)
                 passed = loss_error <= LOSS_TOLERANCE and norm_error <= NORM_TOLERANCE
                 failures += not passed
+                verdict = "ok  " if passed else "FAIL"
                 print(
-                    f"{'ok  ' if passed else 'FAIL'} {name}, stage {stage}, {ranks} ranks, accumulation {accumulation}: "
+                    f"{verdict} {name}, stage {stage}, {ranks} ranks, {accumulation} micro-batches: "
                     f"loss off by {loss_error:.1e}, norm by {norm_error:.1e}"
                 )
     sys.exit(1 if failures else 0)

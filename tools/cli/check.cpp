@@ -3,6 +3,7 @@
 #include "cli/commands.hpp"
 #include "config/settings.hpp"
 #include "engine/dry_run.hpp"
+#include "process/log.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::cli {
@@ -12,6 +13,7 @@ int check(const CheckRequest& request) {
   train::apply_overrides(config, request.overrides);
   const config::Settings settings = config::resolve(config, request.ranks, request.is_strict);
   engine::dry_run(settings);
+  process::note(config::summarize(settings, settings.optimizer ? settings.optimizer->label() : "left to the program"));
   std::cout << settings.json << '\n';
   return 0;
 }

@@ -1,4 +1,4 @@
-// The commands other than `train`. Each returns the exit status, or throws.
+// The commands other than `train` and `conform`. Each returns the exit status, or throws.
 #pragma once
 
 #include <filesystem>
@@ -19,5 +19,7 @@ int check(const CheckRequest& request);
 int launch(int ranks, const std::vector<std::string>& command);
 
 int plugins(const std::optional<std::string>& name);
+
+int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder);
 
 }  // namespace drawbar::cli

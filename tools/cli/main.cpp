@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.hpp"
+#include "conformance/conform.hpp"
 #include "drawbar/error.hpp"
 #include "process/launcher.hpp"
 #include "train/request.hpp"
@@ -82,6 +83,44 @@ Action define_plugins(CLI::App& command) {
   return [name] { return plugins(*name); };
 }
 
+Action define_new_plugin(CLI::App& command) {
+  const auto words = std::make_shared<std::array<std::string, 3>>();
+  command.add_option("KIND", words->at(0), "optimizer, scheduler, precision, sharding or communication")->required();
+  command.add_option("NAME", words->at(1), "Its name in configs, of a-z, 0-9 and _")->required();
+  command.add_option("DIR", words->at(2), "The folder to write it into")->required();
+  return [words] { return new_plugin(words->at(0), words->at(1), words->at(2)); };
+}
+
+Action define_conform(CLI::App& command) {
+  const auto request = std::make_shared<conformance::Request>();
+  command.add_option("NAME_OR_FILE", request->name_or_file, "A plugin's name, or its .so file");
+  command.add_option("--params", request->params, "The plugin's options")->type_name("JSON");
+  command.add_option("--against", request->against, "Also compare an optimizer with this one")
+      ->type_name("NAME_OR_FILE");
+  command.add_option("--vectors", request->vectors, "Also compare an optimizer with these reference values")
+      ->type_name("FILE");
+  const auto add_report = [&](const char* flag, std::optional<std::filesystem::path>& file, const char* help) {
+    command
+        .add_option_function<std::string>(
+            flag, [&file](const std::string& name) { file = name == "-" ? "" : name; }, help)
+        ->expected(0, 1)
+        ->type_name("[FILE]");
+  };
+  add_report("--json", request->json, "Write the results as JSON, to stdout or a file");
+  add_report("--junit", request->junit, "Write the results as JUnit XML, to stdout or a file");
+  command.add_option("--timeout", request->timeout, "Seconds after which a check counts as hung")
+      ->check(CLI::Range(0.1, 86400.0))
+      ->capture_default_str();
+  return [request] {
+    // In `conform --json NAME`, the flag has taken the plugin for its file.
+    for (auto* file : {&request->json, &request->junit}) {
+      if (request->name_or_file.empty() && *file) request->name_or_file = std::exchange(**file, "");
+    }
+    if (request->name_or_file.empty()) throw InputError("no plugin is given; see `drawbar conform --help`");
+    return conformance::run(*request);
+  };
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Trains LibTorch models on many ranks from a DeepSpeed JSON config.", "drawbar");
   app.set_version_flag("--version", "drawbar " DRAWBAR_VERSION ", plugin ABI " + std::to_string(DRAWBAR_ABI_MAJOR) +
@@ -96,6 +135,8 @@ int run(int argc, char** argv) {
   add("check", "Check a config, and print it resolved", define_check);
   add("launch", "Run your own program on several ranks", define_launch);
   add("plugins", "List the plugins, or show one's options", define_plugins);
+  add("new-plugin", "Write a working plugin to start from", define_new_plugin);
+  add("conform", "Run the conformance tests on a plugin", define_conform);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request_for_help) {

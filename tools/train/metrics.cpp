@@ -1,25 +1,45 @@
 #include "train/metrics.hpp"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstring>
+#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "drawbar/error.hpp"
 
 namespace drawbar::train {
+namespace {
 
-// An earlier run's lines stay until this run has one of its own.
-MetricsFile::MetricsFile(std::filesystem::path file) : file_(std::move(file)) {
+// A file that is also stdout or stderr holds other output too, so it is neither emptied nor opened twice.
+std::ostream* standard_stream_at(const std::filesystem::path& file) {
+  const auto is_open_as = [&](int descriptor) {
+    struct stat named{};
+    struct stat opened{};
+    return stat(file.c_str(), &named) == 0 && fstat(descriptor, &opened) == 0 && named.st_dev == opened.st_dev &&
+           named.st_ino == opened.st_ino;
+  };
+  if (is_open_as(STDOUT_FILENO)) return &std::cout;
+  return is_open_as(STDERR_FILENO) ? &std::cerr : nullptr;
+}
+
+}  // namespace
+
+MetricsFile::MetricsFile(std::filesystem::path file) : file_(std::move(file)), standard_(standard_stream_at(file_)) {
+  if (standard_ != nullptr) return;
   std::error_code reported_below;
   std::filesystem::create_directories(file_.parent_path(), reported_below);
-  stream_.open(file_, std::ios::app);
-  if (!stream_)
+  // An earlier run's lines stay until this run has one of its own.
+  own_.open(file_, std::ios::app);
+  if (!own_)
     throw InputError(file_.string() + ": cannot write --metrics: " + std::strerror(errno) + "; name another file");
+  holds_earlier_run_ = std::filesystem::is_regular_file(file_);
 }
 
 void MetricsFile::write(const StepRecord& record) {
-  if (std::exchange(is_fresh_, false) && std::filesystem::is_regular_file(file_))
-    std::filesystem::resize_file(file_, 0);
+  if (std::exchange(holds_earlier_run_, false)) std::filesystem::resize_file(file_, 0);
   nlohmann::ordered_json line{
       {"step", record.step},
       {"loss", record.loss},
@@ -32,8 +52,9 @@ void MetricsFile::write(const StepRecord& record) {
       {"peak_rss_mb", record.peak_megabytes},
   };
   if (record.validation_loss) line["val_loss"] = *record.validation_loss;
-  stream_ << line.dump() << '\n' << std::flush;
-  if (!stream_) throw Error(file_.string() + ": cannot write the metrics: " + std::strerror(errno));
+  std::ostream& stream = standard_ != nullptr ? *standard_ : own_;
+  if (!(stream << line.dump() + '\n' << std::flush))
+    throw Error(file_.string() + ": cannot write the metrics: " + std::strerror(errno));
 }
 
 }  // namespace drawbar::train

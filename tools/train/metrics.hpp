@@ -30,8 +30,9 @@ class MetricsFile {
 
  private:
   std::filesystem::path file_;
-  std::ofstream stream_;
-  bool is_fresh_ = true;
+  std::ostream* standard_;
+  std::ofstream own_;
+  bool holds_earlier_run_ = false;
 };
 
 }  // namespace drawbar::train

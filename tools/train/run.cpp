@@ -62,7 +62,7 @@ int run(const Request& request) {
       settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
   engine::dry_run(settings, has_weight_decay ? 2 : 1);
   const Corpus corpus = load_corpus({
-      .data = request.data.value_or(process::library_folder().parent_path() / "share/drawbar/demo.txt"),
+      .data = request.data.value_or(process::shared_folder() / "demo.txt"),
       .validation_data = request.validation_data,
       .context = context,
       .vocabulary = source.shape.vocabulary,

@@ -9,25 +9,20 @@ namespace {
 constexpr const char* default_optimizer =
     R"({"type": "AdamW", "params": {"lr": 1e-3, "betas": [0.9, 0.99], "weight_decay": 0.1}})";
 
-// Whether the path, or one below it, is overridden.
-bool is_overridden(const Request& request, const std::string& path) {
-  return std::ranges::any_of(request.overrides, [&](const std::string& item) {
-    return item.starts_with(path + "=") || item.starts_with(path + ".");
-  });
-}
-
 // A built-in block gives way as soon as an override contradicts it.
 Config built_in_config(const Request& request) {
   Config config = Config::parse("{}", "built-in config");
-  if (!is_overridden(request, "sharding.type")) config.set("zero_optimization.stage", "2");
-  if (!is_overridden(request, "optimizer.type")) config.set("optimizer", default_optimizer);
-  if (!is_overridden(request, "scheduler.type")) {
+  Config overrides = config;
+  apply_overrides(overrides, request.overrides);
+  if (!overrides.has("sharding.type")) config.set("zero_optimization.stage", "2");
+  if (!overrides.has("optimizer.type")) config.set("optimizer", default_optimizer);
+  if (!overrides.has("scheduler.type")) {
     config.set("scheduler", R"({"type": "WarmupCosineLR", "params": {"warmup_type": "linear", "cos_min_ratio": 0.1}})");
     config.set("scheduler.params.warmup_num_steps", std::to_string(request.steps / 20));
     config.set("scheduler.params.total_num_steps", "auto");
   }
   const bool has_fast_bf16 = host::services().has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
-  if (has_fast_bf16 && !is_overridden(request, "fp16.enabled") && !is_overridden(request, "precision.type")) {
+  if (has_fast_bf16 && !overrides.has("fp16.enabled") && !overrides.has("precision.type")) {
     config.set("bf16.enabled", "true");
   }
   return config;

@@ -62,7 +62,6 @@ void announce(const Job& job, const Gpt& model, const Engine& engine) {
                  std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.context) +
                  " tokens; batch " + std::to_string(engine.global_batch_size()) + " on " +
                  std::to_string(engine.world_size()) + (engine.world_size() == 1 ? " rank" : " ranks"));
-  process::print(engine.summary());
 }
 
 // Each new token reruns the model, so a large one gets a shorter sample.

@@ -17,6 +17,10 @@ namespace torch::nn {
 class Module;
 }
 
+namespace torch::optim {
+class Optimizer;
+}
+
 namespace drawbar {
 
 // A model without a torch::nn::Module. A tensor that appears under several names is tied.
@@ -33,6 +37,10 @@ struct ParameterGroup {
 
   // A JSON object of options, such as {"weight_decay": 0}. With the config's optimizer, it changes the config's.
   std::string params{};
+
+  // The program's own optimizer, in place of the three fields above. The engine steps it, and reads its options anew
+  // for each step. A stock Adam, AdamW, SGD or Adagrad works at any stage, and any other at stage 0.
+  std::shared_ptr<torch::optim::Optimizer> client{};
 };
 
 struct EngineOptions {
@@ -66,7 +74,7 @@ class Engine {
   // After each backward. Updates the weights if that was the last micro-batch of a step, and says whether it was.
   bool step();
 
-  // A dataset has get(index) and size(), as a torch::data::Dataset does. One passed by name must outlive the
+  // A dataset has size(), and get(index) or [index]. One passed by name must outlive the
   // loader. `collate` turns a std::vector of samples into a batch; the default stacks tensors or Examples and
   // prepares them. The engine keeps the position in each dataset, so a new loader goes on where the last stopped.
   template <class Dataset, class Collate>
@@ -127,7 +135,7 @@ class Engine {
   // Replaces the rate in the group's options, from the next step on. A scheduler starts from that rate.
   void set_learning_rate(double rate, size_t group = 0);
 
-  // The plugins in use, on one line.
+  // The plugins in use, on one line. Rank 0 also prints it at start-up.
   std::string summary() const;
 
   // Put together from all ranks, so all must call. A slot is named by the optimizer, as "exp_avg" is by Adam.

@@ -9,6 +9,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace drawbar {
@@ -18,6 +19,9 @@ struct LoaderOptions {
   uint64_t seed = 0;
   int64_t epochs = 1;  // in one pass over the loader; 0 is endless
   int prefetch = 2;    // batches made ahead, on one other thread; 0 makes each in the loop's own thread
+
+  // The engine keeps one position for each name and dataset size, so two datasets of one size need names.
+  std::string name{};
 };
 
 namespace detail {
@@ -84,9 +88,16 @@ size_t size_of(Dataset& dataset) {
 
 template <class Dataset>
 auto samples_at(Dataset& dataset, const Indices& indices) {
-  std::vector<std::remove_cvref_t<decltype(dataset.get(0))>> samples;
+  const auto sample_at = [&](size_t index) {
+    if constexpr (requires { dataset.get(index); }) {
+      return dataset.get(index);
+    } else {
+      return dataset[index];
+    }
+  };
+  std::vector<decltype(sample_at(0))> samples;
   samples.reserve(indices.size());
-  for (const size_t index : indices) samples.push_back(dataset.get(index));
+  for (const size_t index : indices) samples.push_back(sample_at(index));
   return samples;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "fused_pass.hpp"
+#include "options.hpp"
 
 namespace drawbar::optimizer {
 
@@ -11,21 +12,12 @@ namespace drawbar::optimizer {
 struct Moments {
   static constexpr std::array slots{sdk::per_element("exp_avg"), sdk::per_element("exp_avg_sq")};
 
-  explicit Moments(std::span<const double> betas)
-      : beta1(static_cast<float>(betas[0])),
-        beta2(static_cast<float>(betas[1])),
-        rest1(static_cast<float>(1 - betas[0])),
-        rest2(static_cast<float>(1 - betas[1])) {}
-
   void operator()(float gradient, float& mean, float& square) const {
-    mean = (beta1 * mean) + (rest1 * gradient);
-    square = (beta2 * square) + (rest2 * gradient * gradient);
+    mean = (betas.beta1 * mean) + (betas.rest1 * gradient);
+    square = (betas.beta2 * square) + (betas.rest2 * gradient * gradient);
   }
 
-  float beta1;
-  float beta2;
-  float rest1;  // 1 - beta, taken before rounding
-  float rest2;
+  Betas betas;
 };
 
 // What the averages fall short by, having started at zero.
@@ -44,12 +36,12 @@ struct BiasCorrection {
 class AdamRule {
  public:
   AdamRule(const sdk::Step& step, double lr, bool decoupled, const BiasCorrection& correction)
-      : moments_(step.options.numbers("betas")),
-        l2_(decoupled ? 0 : static_cast<float>(step.options.number("weight_decay"))),
+      : moments_{Betas(step)},
+        l2_(decoupled ? 0 : float_option(step, "weight_decay")),
         shrink_(decoupled ? static_cast<float>(lr * step.options.number("weight_decay")) : 0),
         step_size_(static_cast<float>(lr / correction.mean)),
         root_scale_(static_cast<float>(1 / correction.root)),
-        eps_(static_cast<float>(step.options.number("eps"))) {}
+        eps_(float_option(step, "eps")) {}
 
   void operator()(float& weight, float gradient, float& mean, float& square) const {
     moments_(gradient + (l2_ * weight), mean, square);
@@ -65,22 +57,6 @@ class AdamRule {
   float eps_;
 };
 
-constexpr drawbar_option lr_option(const char* default_json) {
-  return sdk::number("lr", default_json, "[0, inf)", "learning rate");
-}
-
-constexpr drawbar_option betas_option(const char* default_json) {
-  return sdk::option("betas", DRAWBAR_OPTION_PAIR, default_json, "[0, 1)", "decay rates of the two averages");
-}
-
-constexpr drawbar_option eps_option(const char* default_json) {
-  return sdk::number("eps", default_json, "(0, inf)", "added to the denominator");
-}
-
-constexpr drawbar_option weight_decay_option(const char* default_json) {
-  return sdk::number("weight_decay", default_json, "[0, inf)", "strength of the weight decay");
-}
-
 // Adam and AdamW on the CPU.
 struct Adam {
   static constexpr const char* state_schema = "adam/1";
@@ -91,7 +67,7 @@ struct Adam {
       eps_option("1e-8"),
       weight_decay_option("0"),
       sdk::flag("adam_w_mode", true, "decay the weights directly (AdamW), not through the gradient (L2)"),
-      sdk::flag("bias_correction", true, "correct the averages for starting at zero"),
+      bias_correction_option,
   };
 
   static void update(const sdk::Step& step, sdk::Slices slices) {

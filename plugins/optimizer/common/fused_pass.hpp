@@ -22,9 +22,8 @@ struct Chunk {
 };
 
 // Units of work for the threads. They do not depend on the thread count, so neither do sums over them.
-inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices) {
+inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices, int64_t chunk_size = 32768) {
   if (step.device.type != DRAWBAR_CPU) throw sdk::Error("this optimizer's slices must be in host memory");
-  constexpr int64_t chunk_size = 32768;
   std::vector<Chunk> chunks;
   for (const drawbar_slice* slice : slices) {
     for (int64_t first = 0; first < slice->count; first += chunk_size) {
@@ -37,15 +36,21 @@ inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices) {
 // Conversions go through a block that stays in the first-level cache.
 constexpr int64_t block_size = 256;
 
-// Calls visit(block, scaled fp32 gradient) for each block of a chunk.
 template <class Visit>
-void for_each_block(const Chunk& chunk, float gradient_scale, const Visit& visit) {
-  alignas(64) std::array<float, block_size> gradient;
+void for_each_block(const Chunk& chunk, const Visit& visit) {
   for (int64_t done = 0; done < chunk.count; done += block_size) {
-    const Chunk block{chunk.slice, chunk.first + done, std::min(block_size, chunk.count - done)};
+    visit(Chunk{chunk.slice, chunk.first + done, std::min(block_size, chunk.count - done)});
+  }
+}
+
+// Calls visit(block, its scaled fp32 gradient).
+template <class Visit>
+void for_each_gradient_block(const Chunk& chunk, float gradient_scale, const Visit& visit) {
+  alignas(64) std::array<float, block_size> gradient;
+  for_each_block(chunk, [&](const Chunk& block) {
     simd::widen(drawbar_subrange(block.slice->gradient, block.first, block.count), gradient_scale, gradient.data());
     visit(block, gradient.data());
-  }
+  });
 }
 
 inline void write_weight(const Chunk& block) {
@@ -54,12 +59,13 @@ inline void write_weight(const Chunk& block) {
   simd::narrow(slice.master + block.first, drawbar_subrange(slice.weight, block.first, block.count));
 }
 
-template <class Rule, class... State>
-void apply_rule(const Rule& rule, int64_t count, float* master, const float* gradient, State*... state) {
+// Calls rule(array[i]...) for each i, in vector code.
+template <class Rule, class... Element>
+void apply_rule(const Rule& rule, int64_t count, Element*... array) {
   simd::vectorized([=] {
     const Rule local = rule;  // cannot alias the arrays, so its constants stay in registers
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) local(master[i], gradient[i], state[i]...);
+    for (int64_t i = 0; i < count; ++i) local(array[i]...);
   });
 }
 
@@ -68,7 +74,7 @@ template <size_t... slot, class Rule>
 void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
   const std::vector<Chunk> chunks = chunks_of(step, slices);
   sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
-    for_each_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
+    for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
       const drawbar_slice& slice = *block.slice;
       apply_rule(rule, block.count, slice.master + block.first, gradient, (slice.state[slot] + block.first)...);
       write_weight(block);

@@ -4,6 +4,22 @@
 
 #include "base.h"
 
+/* c = alpha * a * b + beta * c, for row-major matrices of one type on one device. `c` overlaps neither factor, and
+ * is not read if beta is 0. */
+typedef struct drawbar_matmul {
+  size_t struct_size;
+  drawbar_buffer a; /* rows x inner, or inner x rows if transposed */
+  drawbar_buffer b; /* inner x columns, or columns x inner if transposed */
+  drawbar_buffer c; /* rows x columns */
+  int64_t rows;
+  int64_t columns;
+  int64_t inner;
+  int32_t a_is_transposed;
+  int32_t b_is_transposed;
+  float alpha;
+  float beta;
+} drawbar_matmul;
+
 typedef struct drawbar_host {
   size_t struct_size;
 
@@ -16,6 +32,9 @@ typedef struct drawbar_host {
 
   /* 1 if `device` multiplies matrices of `type` in hardware, else 0. */
   int32_t (*has_fast_matmul)(drawbar_device device, drawbar_type type);
+
+  /* Runs on the rank's threads, or on the device's current stream. */
+  drawbar_status (*matmul)(const drawbar_matmul* product);
 } drawbar_host;
 
 #endif

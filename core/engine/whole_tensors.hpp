@@ -1,0 +1,36 @@
+#pragma once
+
+#include "engine/sharding.hpp"
+
+namespace drawbar::engine {
+
+// For optimizers that need all of a tensor at once. Each such parameter is given to one rank, which holds its master
+// and state. Its gradient comes there before the update, and its weight goes back to the sharding's slices after.
+class WholeTensors {
+ public:
+  WholeTensors(std::vector<size_t> wanted, const Parameters& parameters, const Sharding& sharding, ProcessGroup world);
+
+  // What this rank updates: the whole tensors that it was given, and its slices of all other parameters.
+  const std::vector<Slice>& slices() const { return slices_; }
+
+  void gather_gradients() const { run(gradients_, "whole gradients"); }
+  void scatter_weights() const { run(weights_, "whole weights"); }
+
+ private:
+  // The pieces that go to each rank, and those that come from it, in one order on both sides.
+  struct Exchange {
+    at::TensorOptions options;
+    std::vector<std::vector<at::Tensor>> outgoing;
+    std::vector<std::vector<at::Tensor>> incoming;
+  };
+
+  void run(const Exchange& exchange, const std::string& tag) const;
+
+  ProcessGroup world_;
+  bool is_needed_;
+  std::vector<Slice> slices_;
+  Exchange gradients_;
+  Exchange weights_;
+};
+
+}  // namespace drawbar::engine

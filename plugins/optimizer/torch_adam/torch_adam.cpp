@@ -1,0 +1,16 @@
+#include <torch/optim/adam.h>
+
+#include "optimizer/common/libtorch_adam.hpp"
+
+namespace drawbar::optimizer {
+namespace {
+
+struct TorchAdam : LibTorchAdam<torch::optim::Adam, torch::optim::AdamOptions, torch::optim::AdamParamState> {
+  static constexpr sdk::About about{"torch_adam", DRAWBAR_VERSION, "LibTorch's own Adam, with L2 decay", all_types};
+  static constexpr std::array options = libtorch_adam_options("0");
+};
+
+}  // namespace
+}  // namespace drawbar::optimizer
+
+DRAWBAR_EXPORT(drawbar::sdk::optimizer<drawbar::optimizer::TorchAdam>)

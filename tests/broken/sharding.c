@@ -1,0 +1,69 @@
+#define EXAMPLE "examples/sharding.c"
+#include "fault.h"
+
+static const drawbar_option* const options[] = {DRAWBAR_OPTION("lazy", BOOL, "false", NULL, ""), NULL};
+static int is_lazy;
+static const drawbar_sharding_host* real_host;
+
+static drawbar_status broken_create(const drawbar_setup* setup, void** instance) {
+  is_lazy = setup->options[0]->number != 0;
+  return create(setup, instance);
+}
+
+static drawbar_status broken_claim(drawbar_engine* engine, const drawbar_claim* given) {
+  drawbar_claim claim = *given;
+  if (has_fault("gap") && claim.weight.count > 1) claim.gradient.count = --claim.weight.count;
+  return real_host->claim(engine, &claim);
+}
+
+static drawbar_status broken_allocate(drawbar_engine* engine, drawbar_type type, int64_t count, int32_t memory,
+                                      drawbar_buffer* buffer) {
+  return real_host->allocate(engine, has_fault("only_fp32") ? DRAWBAR_FP32 : type, count, memory, buffer);
+}
+
+static drawbar_status broken_plan(void* instance, const drawbar_plan* given) {
+  static drawbar_sharding_host host;
+  static drawbar_plan plan;
+  real_host = given->host;
+  host = *given->host;
+  host.claim = broken_claim;
+  host.allocate = broken_allocate;
+  plan = *given;
+  plan.host = &host;
+  TRY(make_plan(instance, &plan));
+  const Card* card = ((Deal*)instance)->cards;
+  const drawbar_claim again = {sizeof(drawbar_claim), 0, 0, 1, card->weight, card->gradient};
+  return has_fault("two_primaries") && card->replicas->rank == 1 ? host.claim(host.engine, &again) : drawbar_ok();
+}
+
+static drawbar_status broken_begin(void* instance, int32_t first, int32_t last) {
+  return backward_begin(instance, first || has_fault("overwrites"), last && !has_fault("no_reduction"));
+}
+
+/* Untagged, so that it passes for as long as all ranks get equally many gradients. */
+static drawbar_status broken_ready(void* instance, int64_t parameter) {
+  if (!has_fault("waits_in_backward")) return drawbar_ok();
+  const drawbar_collective barrier = {.struct_size = sizeof(drawbar_collective), .kind = DRAWBAR_BARRIER, .tag = ""};
+  drawbar_channel* channel = ((Deal*)instance)->cards[parameter].replicas->gradient_channel;
+  drawbar_ticket ticket = 0;
+  TRY(real_host->start(real_host->engine, channel, &barrier, &ticket));
+  return real_host->wait(real_host->engine, channel, ticket);
+}
+
+static drawbar_status broken_end(void* instance) {
+  return has_fault("unguarded_option") && is_lazy ? drawbar_fail(DRAWBAR_FAILURE, "too lazy") : backward_end(instance);
+}
+
+static drawbar_status broken_publish(void* instance) {
+  return has_fault("no_publish") ? drawbar_ok() : publish(instance);
+}
+
+const drawbar_plugin* drawbar_plugin_entry(void) {
+  static const drawbar_sharding table = {
+      sizeof(drawbar_sharding), broken_plan, broken_begin, broken_ready, broken_end, broken_publish};
+  drawbar_plugin* broken = renamed(&plugin, &table);
+  broken->options = options;
+  broken->create = broken_create;
+  if (has_fault("false_capability")) broken->capabilities = DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS;
+  return broken;
+}

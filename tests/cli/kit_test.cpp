@@ -1,0 +1,70 @@
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+// The text of every block of that language in a page of the manual.
+std::string blocks_of(const std::string& page, const std::string& language) {
+  const std::string text = read_text(std::filesystem::path(SOURCE_FOLDER) / page);
+  const std::string opening = "```" + language + "\n";
+  std::string blocks;
+  for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at)) {
+    at += opening.size();
+    blocks += text.substr(at, text.find("```", at) - at);
+  }
+  return blocks;
+}
+
+TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a trained model") {
+  const Scratch scratch;
+  scratch.write("manual.sh", blocks_of("docs/plugins.md", "sh"));
+  const Result result = scratch.run("sh -e manual.sh");
+  REQUIRE_MESSAGE(result.status == 0, result.out, result.err);
+  CHECK(count_of("\n", read_text(scratch / "mine/mine.c")) < 60);
+  CHECK(result.out == has("pass  vectors"));
+  CHECK(result.err == has("optimizer mine, sharding zero2"));
+  const std::string metrics = read_text(scratch / "run.jsonl");
+  CHECK(nlohmann::json::parse(metrics.substr(metrics.rfind('{')))["val_loss"] < 4);
+}
+
+TEST_CASE("a new plugin of each other kind builds without a C++ compiler, and all train together") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  std::string arguments = "--model tiny --data text.txt --steps 30 --set 'plugin_paths=[";
+  std::string choices;
+  for (const std::string kind : {"scheduler", "precision", "sharding", "communication"}) {
+    const std::string folder = "'my " + kind + "'";
+    const Result result = scratch.run("drawbar new-plugin " + kind + " mine " + folder + " && cd " + folder +
+                                      " && CXX=false cmake -B build && cmake --build build");
+    REQUIRE_MESSAGE(result.status == 0, result.out, result.err);
+    arguments += "\"my " + kind + "/build\",";
+    choices += " --set " + kind + ".type=mine";
+  }
+  const Metrics metrics = train(scratch, arguments + "]'" + choices);
+  CHECK(metrics[0]["loss_scale"] == 1024);
+  CHECK(metrics[0]["lr"].get<double>() == near(1e-4, 1e-12));
+  CHECK(metrics.back()["val_loss"] < metrics[0]["loss"].get<double>() - 0.3);
+  CHECK(count_of(" mine", read_text(scratch / ".err")) == 4);
+}
+
+TEST_CASE("new-plugin refuses bad names, and overwrites nothing") {
+  const Scratch scratch;
+  scratch.write("taken/mine.c", "my work");
+  for (const std::string arguments :
+       {"optimizer mine taken", "toaster mine x", "optimizer 'a\")' x", "optimizer ../up x", "optimizer adamw x"}) {
+    CHECK_MESSAGE(scratch.run("drawbar new-plugin " + arguments).status == 2, arguments);
+  }
+  CHECK(read_text(scratch / "taken/mine.c") == "my work");
+  CHECK_FALSE(std::filesystem::exists(scratch / "x"));
+}
+
+TEST_CASE("the README's program learns on two ranks") {
+  const Scratch scratch;
+  scratch.write("ds_config.json", blocks_of("README.md", "json"));
+  const Result result = scratch.run("drawbar launch --ranks 2 -- readme_example");
+  REQUIRE_MESSAGE(count_of("loss ", result.out) == 5, result.err);
+  CHECK(std::stod(result.out.substr(result.out.rfind(' '))) < 0.2);
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,174 @@
+#include <boost/property_tree/ptree.hpp>
+#include <boost/property_tree/xml_parser.hpp>
+#include <set>
+
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+using Json = nlohmann::json;
+
+struct Fault {
+  const char* name;
+  const char* check;  // which must fail
+  const char* detail = "";
+};
+
+std::string broken(const std::string& kind) {
+  return "'" + (build_folder() / "broken" / (kind + "_broken.so")).string() + "'";
+}
+
+Json conform(const Scratch& scratch, const std::string& kind, const std::string& fault) {
+  const std::set<std::string> hangs{"hang",         "waits_in_backward", "no_groups",
+                                    "own_rounding", "blocking_start",    "waits_for_the_dead"};
+  const Result result = scratch.run("FAULT=" + fault + " drawbar conform --json " + broken(kind) +
+                                    (hangs.contains(fault) ? " --timeout 10" : ""));
+  const Json report = Json::parse(result.out);
+  CHECK(report["passed"] == (result.status == 0));
+  return report;
+}
+
+// Without a fault the plugin passes, each fault fails its check, and no check of the kind is left unproven.
+void prove(const std::string& kind, const std::vector<Fault>& faults) {
+  const Scratch scratch;
+  const Json sound = conform(scratch, kind, "none");
+  REQUIRE_MESSAGE(sound["passed"] == true, sound.dump(1));
+  std::set<std::string> proven{"descriptor", "exports"};
+  for (const Fault& fault : faults) {
+    INFO(kind, " with the fault ", std::string(fault.name));
+    const Json report = conform(scratch, kind, fault.name);
+    const auto check =
+        std::ranges::find(report["checks"], fault.check, [](const Json& entry) { return entry["name"]; });
+    REQUIRE(check != report["checks"].end());
+    CHECK(report["passed"] == false);
+    CHECK(check->at("status") == "fail");
+    CHECK(check->at("detail").get<std::string>() == has(fault.detail));
+    CHECK_FALSE(check->at("fix").get<std::string>().empty());
+    proven.insert(fault.check);
+  }
+  for (const Json& check : sound["checks"]) CHECK_MESSAGE(proven.contains(check["name"]), check["name"].dump());
+}
+
+TEST_CASE("each broken optimizer fails the right check") {
+  prove("optimizer", {{"newer_major", "descriptor", "it is built for ABI 2.0 and this Drawbar has ABI 1.0"},
+                      {"newer_minor", "descriptor", "it is built for ABI 1.1"},
+                      {"unknown_kind", "descriptor", "its kind is \"toaster\""},
+                      {"other_name", "descriptor", "rename it to optimizer_other.so"},
+                      {"no_update", "descriptor", "one of update_tile and update_slices"},
+                      {"bad_default", "descriptor", "option \"momentum\" has the default 2"},
+                      {"crash_on_load", "descriptor", "it crashed"},
+                      {"crash", "update", "Segmentation fault"},
+                      {"hang", "update", "it hung"},
+                      {"exit", "update", "it ended the process"},
+                      {"no_effect", "update", "no weight changed"},
+                      {"unguarded_option", "options", "with momentum = 0"},
+                      {"static_state", "determinism"},
+                      {"write_past_end", "bounds", "it wrote outside the state"},
+                      {"read_past_end", "bounds", "it crashed"},
+                      {"write_to_gradient", "bounds", "it wrote to the gradient"},
+                      {"slice_norm", "slices"},
+                      {"faint_slice_norm", "slices"},
+                      {"rare_slice_norm", "slices"},
+                      {"no_tail", "lengths"},
+                      {"task_order", "threads"},
+                      {"rank_dependence", "ranks"},
+                      {"instance_state", "state"},
+                      {"truncation", "types", "rounded to nearest even"},
+                      {"no_scale", "scale"},
+                      {"fixed_rate", "schedule", "\"lr\""},
+                      {"static_options", "instances"},
+                      {"zero_division", "zeros"},
+                      {"large_tensors", "large"}});
+}
+
+TEST_CASE("each broken scheduler fails the right check") {
+  prove("scheduler", {{"negative_rate", "finite", "at step 1001"},
+                      {"beta_above_one", "finite", "at step 100"},
+                      {"unguarded_option", "options", "warmup_steps = 1"},
+                      {"static_state", "repeatable"},
+                      {"counts_calls", "resume"}});
+}
+
+TEST_CASE("each broken precision fails the right check") {
+  prove("precision", {{"mixed_halves", "types"},
+                      {"unguarded_option", "options", "window = 1"},
+                      {"never_skips", "course", "did not skip"},
+                      {"wrong_way", "course", "the scale rose"},
+                      {"never_stops", "stop"},
+                      {"forgets_counter", "state"}});
+}
+
+TEST_CASE("each broken sharding fails the right check") {
+  prove("sharding", {{"gap", "coverage", "is primary on no rank"},
+                     {"two_primaries", "coverage", "is primary on more than one rank"},
+                     {"false_capability", "coverage", "keeps whole parameters"},
+                     {"no_reduction", "result"},
+                     {"no_publish", "result"},
+                     {"unguarded_option", "options", "lazy = true"},
+                     {"overwrites", "accumulation"},
+                     {"waits_in_backward", "unused"},
+                     {"only_fp32", "types"}});
+}
+
+TEST_CASE("each broken transport fails the right check") {
+  prove("communication", {{"ignores_root", "collectives", "a broadcast"},
+                          {"unguarded_option", "options"},
+                          {"bf16_as_fp16", "types", "BFloat16"},
+                          {"dirty_memory", "memory"},
+                          {"no_groups", "groups"},
+                          {"own_rounding", "agreement"},
+                          {"blocking_start", "independence", "it hung"},
+                          {"ignores_tags", "mismatch"},
+                          {"waits_for_the_dead", "departure", "it hung"}});
+}
+
+TEST_CASE("a plugin that exports more than its entry fails that check alone") {
+  const Result result =
+      Scratch().run("drawbar conform '" + (build_folder() / "broken/scheduler_leaky.so").string() + "'");
+  CHECK(result.status == 1);
+  CHECK(result.out == has("FAIL  exports        it also exports example_entry"));
+  CHECK(count_of("FAIL", result.out) == 1);
+}
+
+TEST_CASE("reports stay well-formed whatever the plugin says, and replace no other file") {
+  const Scratch scratch;
+  CHECK(conform(scratch, "optimizer", "chatter")["passed"] == true);
+  scratch.run("FAULT=rude_failure drawbar conform " + broken("optimizer") + " --junit r.xml --json r.json");
+  CHECK(Json::parse(read_text(scratch / "r.json"))["checks"][2]["detail"] == "optimizer broken: <b>\"&  ");
+  boost::property_tree::ptree xml;
+  boost::property_tree::read_xml(scratch / "r.xml", xml);
+  CHECK(xml.get<int>("testsuites.testsuite.<xmlattr>.failures") == 1);
+  CHECK(std::next(xml.get_child("testsuites.testsuite").begin(), 3)
+            ->second.get<std::string>("failure.<xmlattr>.message") == has("<b>\"&"));
+
+  scratch.write("notes.txt", "mine");
+  CHECK(scratch.run("drawbar conform step --json notes.txt").status == 2);
+  CHECK(read_text(scratch / "notes.txt") == "mine");
+}
+
+TEST_CASE("a file that is no plugin is refused, and broken files do not stop the others") {
+  const Scratch scratch;
+  scratch.write("p/optimizer_junk.so", "junk");
+  std::filesystem::copy(build_folder() / "broken/optimizer_broken.so", scratch / "p");
+  std::filesystem::copy(build_folder() / "lib/drawbar/scheduler_step.so", scratch / "p");
+  scratch.write("c.json", "{train_batch_size: 1, scheduler: {type: 'step', params: {step_size: 1}}}");
+  const std::string drawbar = "FAULT=crash_on_load DRAWBAR_PLUGIN_PATH=p drawbar ";
+
+  const Result refusal = scratch.run(drawbar + "conform junk");
+  CHECK(refusal.status == 2);
+  CHECK(refusal.out == has("it is no Drawbar plugin"));
+  const Result listing = scratch.run(drawbar + "plugins");
+  CHECK(listing.status == 0);
+  CHECK(listing.out == has("zero2"));
+  CHECK(listing.out == has("lib/drawbar/scheduler_step.so is hidden by " +
+                           std::filesystem::canonical(scratch / "p/scheduler_step.so").string()));
+  CHECK(listing.err == has("optimizer_junk.so: it is no Drawbar plugin"));
+  CHECK(listing.err == has("optimizer_broken.so: it fails while it is loaded"));
+  CHECK(scratch.run(drawbar + "check c.json").status == 0);
+  CHECK(scratch.run(drawbar + "check c.json --set optimizer.type=step").err ==
+        has("is a plugin of another kind: scheduler"));
+}
+
+}  // namespace
+}  // namespace drawbar::test

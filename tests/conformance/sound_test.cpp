@@ -1,0 +1,51 @@
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+TEST_CASE("every shipped plugin and every example passes") {
+  const Scratch scratch;
+  int plugins = 0;
+  for (const char* folder : {"lib/drawbar", "examples"}) {
+    for (const fs::directory_entry& file : fs::directory_iterator(build_folder() / folder)) {
+      const Result result = scratch.run("drawbar conform '" + file.path().string() + "'");
+      CHECK_MESSAGE(result.status == 0, file.path(), "\n", result.out, result.err);
+      CHECK(result.out == has(" passed, 0 failed, 0 skipped"));
+      ++plugins;
+    }
+  }
+  CHECK(plugins >= 31);
+}
+
+TEST_CASE("against passes for the same formula, and fails for another") {
+  const Scratch scratch;
+  const Result same = scratch.run("drawbar conform cpu_adam --against torch_adamw --params '{weight_decay: 0.3}'");
+  CHECK(same.status == 0);
+  CHECK(same.out == has("pass  against"));
+  CHECK(same.out == has("million elements a second"));
+  const Result other = scratch.run("drawbar conform cpu_adam --against torch_adam");
+  CHECK(other.status == 1);
+  CHECK(other.out == has("FAIL  against        against torch_adam with weight_decay = 0.1"));
+  CHECK(scratch.run("drawbar conform sgd --against step").status == 2);
+}
+
+TEST_CASE("vectors pass when they are the formula's, fail when not, and are refused when they do not fit") {
+  const Scratch scratch;
+  const auto with_expected = [&](const std::string& expected) {
+    scratch.write("v.json",
+                  "{params: {lr: 0.5, momentum: 0.5}, weights: [1, 2], gradients: [[1, 0], [1, 4]],\nexpected: " +
+                      expected + "}");
+    return scratch.run("drawbar conform sgd --vectors v.json");
+  };
+  CHECK(with_expected("[[0.5, 2], [-0.25, 0]]").status == 0);
+  CHECK(with_expected("[-0.25, 0.001]").out ==
+        has("FAIL  vectors        in step 2, element 1 of parameter 0 ends at 0 instead of 0.001"));
+  const Result misfit = with_expected("[1]");
+  CHECK(misfit.status == 2);
+  CHECK(misfit.err == has("v.json:2: \"expected\" must hold a list of 2 numbers"));
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,31 @@
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+// Lion is left out: its sign turns a rounding difference into a whole step.
+TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ranks") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  scratch.write("c.json", R"({"train_batch_size": 6, "zero_optimization": {"reduce_bucket_size": 1000}})");
+  for (const std::string optimizer : {"cpu_adam", "torch_adam", "torch_adamw", "lamb", "sgd", "adagrad", "muon"}) {
+    const auto run = [&](int stage, int ranks) {
+      return train(scratch,
+                   "c.json --model tiny --data text.txt --steps 20 --no-eval --set optimizer.type=" + optimizer +
+                       " --set optimizer.params.lr=" + (optimizer == "sgd" || optimizer == "lamb" ? "0.05" : "0.005") +
+                       " --set zero_optimization.stage=" + std::to_string(stage) + " --ranks " + std::to_string(ranks));
+    };
+    const Metrics alone = run(0, 1);
+    CHECK_MESSAGE(alone.back()["loss"] < alone[0]["loss"].get<double>() - 0.2, optimizer);
+    for (const auto& [stage, ranks] : {std::pair{0, 3}, {1, 2}, {2, 3}}) {
+      const Metrics metrics = run(stage, ranks);
+      for (size_t step = 0; step < alone.size(); ++step) {
+        CHECK_MESSAGE(std::abs(metrics[step]["loss"].get<double>() - alone[step]["loss"].get<double>()) < 1e-4,
+                      optimizer, " at stage ", stage);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,80 @@
+#include <boost/algorithm/string/replace.hpp>
+#include <fstream>
+
+#include "cli/commands.hpp"
+#include "config/translate.hpp"
+#include "drawbar/error.hpp"
+#include "host/kinds.hpp"
+#include "host/spelling.hpp"
+#include "process/environment.hpp"
+#include "process/files.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using process::quote;
+
+constexpr const char* sdk_copy = "drawbar-sdk";
+
+void check_request(const std::string& kind, const std::string& name) {
+  if (std::ranges::count(host::plugin_kinds(), kind) == 0) {
+    throw InputError("there is no kind " + quote(kind) + "; use one of " + host::listed(host::plugin_kinds()));
+  }
+  if (!host::is_valid_name(name)) throw InputError(quote(name) + " is no plugin name; use up to 64 of a-z, 0-9 and _");
+  if (config::is_deepspeed_name(kind, name)) {
+    throw InputError("in a config, " + quote(name) + " means DeepSpeed's " + kind + "; choose another name");
+  }
+}
+
+std::string cmake_project(const std::string& kind, const std::string& name) {
+  return "cmake_minimum_required(VERSION 3.18)\nproject(" + kind + "_" + name + " LANGUAGES C)\n\n" +
+         "if(NOT CMAKE_BUILD_TYPE)\n  set(CMAKE_BUILD_TYPE Release)\nendif()\n\n" + "include(" + sdk_copy +
+         "/cmake/DrawbarPlugin.cmake)\ndrawbar_add_plugin(" + kind + " " + name + " " + name + ".c)\n";
+}
+
+void write_file(const fs::path& file, const std::string& text) {
+  if (!(std::ofstream(file) << text << std::flush))
+    throw InputError(file.string() + ": cannot write it; choose another folder");
+}
+
+std::string for_shell(const fs::path& path) {
+  const std::string text = path.string().starts_with('-') ? "./" + path.string() : path.string();
+  const bool is_plain = std::ranges::all_of(text, [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("_-./").find(static_cast<char>(c)) != std::string_view::npos;
+  });
+  return is_plain ? text : "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
+}
+
+}  // namespace
+
+int new_plugin(const std::string& kind, const std::string& name, const fs::path& folder) {
+  check_request(kind, name);
+  const fs::path sdk = process::shared_folder() / "sdk";
+  const std::string example = process::read_file(sdk / "examples" / (kind + ".c"), "SDK's example", size_t{1} << 20U);
+  const fs::path source = folder / (name + ".c");
+  for (const fs::path& target : {source, folder / "CMakeLists.txt", folder / sdk_copy}) {
+    if (std::error_code absent; fs::exists(fs::symlink_status(target, absent))) {
+      throw InputError(target.string() + " exists already; choose another folder, or remove it");
+    }
+  }
+  if (std::error_code error; !fs::create_directories(folder / sdk_copy, error)) {
+    throw InputError(folder.string() + ": cannot make this folder: " + error.message());
+  }
+  // The project gets its own copy of the SDK, so that it builds anywhere, and against a fixed version of the ABI.
+  for (const char* part : {"include", "cmake"})
+    fs::copy(sdk / part, folder / sdk_copy / part, fs::copy_options::recursive);
+  write_file(source, boost::replace_all_copy(example, "\"example", "\"" + name));
+  write_file(folder / "CMakeLists.txt", cmake_project(kind, name));
+
+  const std::string build = for_shell(folder / "build");
+  process::print("Wrote " + source.string() + ". Build and check it with:\n  cmake -S " + for_shell(folder) + " -B " +
+                 build + " && cmake --build " + build + "\n  drawbar conform " +
+                 for_shell(folder / "build" / host::file_name_of(kind, name)) +
+                 "\nThen add its build folder to \"plugin_paths\" in a config, with \"" + kind + R"(": {"type": ")" +
+                 name + "\"}.");
+  return 0;
+}
+
+}  // namespace drawbar::cli

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "config/document.hpp"
+#include "drawbar/config.hpp"
+#include "host/instance.hpp"
+
+namespace drawbar::conformance {
+
+using config::Json;
+
+// The plugin under test. It is loaded anew in each process that asks.
+class Subject {
+ public:
+  // `params` are the user's, and `origin` names them in messages.
+  Subject(std::filesystem::path file, Json params, std::string origin = "--params");
+
+  const std::filesystem::path& file() const { return file_; }
+
+  // A config for one sample a rank that names the plugin, with the user's params and then `changes`. A required
+  // option that neither gives gets a modest value from its range.
+  Config config(const Json& changes = Json::object()) const;
+
+  // Throws InputError if the host refuses the options.
+  host::Choice choice(const Json& changes = Json::object()) const;
+
+  // Whether both the host and the plugin take these options.
+  bool accepts(const Json& changes) const;
+
+  bool is_given(const std::string& option) const { return params_.contains(option); }
+
+ private:
+  std::filesystem::path file_;
+  Json params_;
+  std::string origin_;
+};
+
+struct Check {
+  std::string name;
+  std::string claim;  // what a pass shows
+  std::string fix;
+  std::function<std::string()> run;  // on each rank; throws to fail, and may return a remark
+  std::vector<int> ranks = {1};      // run once for each
+  bool is_gate = false;              // if it fails, the later checks would say nothing
+};
+
+inline void expect(bool condition, const std::string& otherwise) {
+  if (!condition) throw Error(otherwise);
+}
+
+std::string show_number(double value);
+
+// The checks of every kind. `exercise` puts an instance through some ordinary work, and throws if that goes wrong.
+Check descriptor_check(const Subject& subject);
+Check exports_check(const Subject& subject);
+Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise);
+
+std::vector<Check> optimizer_checks(const Subject& subject);
+Check against_check(const Subject& subject, const std::filesystem::path& other);
+Check vectors_check(const Subject& subject, const std::filesystem::path& vectors);
+
+std::vector<Check> scheduler_checks(const Subject& subject);
+std::vector<Check> precision_checks(const Subject& subject);
+std::vector<Check> sharding_checks(const Subject& subject);
+std::vector<Check> communication_checks(const Subject& subject);
+
+}  // namespace drawbar::conformance

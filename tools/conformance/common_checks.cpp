@@ -1,0 +1,78 @@
+#include <sstream>
+
+#include "config/option_check.hpp"
+#include "conformance/check.hpp"
+#include "host/elf.hpp"
+#include "host/search.hpp"
+#include "host/spelling.hpp"
+
+namespace drawbar::conformance {
+namespace {
+
+// The values at which a formula tends to break. Only those that the declared range lets through reach the plugin.
+std::vector<Json> awkward_values(const drawbar_option& option) {
+  std::vector<Json> values{true, false};
+  for (const int number : {-1, 0, 1}) values.insert(values.end(), {Json(number), Json{number, 0.5}, Json{0.5, number}});
+  std::istringstream choices(option.type == DRAWBAR_OPTION_TEXT && option.range != nullptr ? option.range : "");
+  for (std::string choice; std::getline(choices, choice, '|');) values.emplace_back(choice);
+  values.emplace_back("");
+  std::erase_if(values, [&](const Json& value) { return !config::conform_value(value, option); });
+  return values;
+}
+
+}  // namespace
+
+Check descriptor_check(const Subject& subject) {
+  const auto run = [=] {
+    const host::Plugin plugin = host::Plugin::load(subject.file());
+    host::check_file_name(plugin);
+    for (const drawbar_option& option : plugin.options()) {
+      if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
+    }
+    const host::Instance with_its_defaults(subject.choice());
+    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version;
+  };
+  return {"descriptor",
+          "it loads, has a known ABI version and whole tables, and accepts its options",
+          "do as the message says; `drawbar new-plugin` writes a sound plugin and project to compare with",
+          run,
+          {1},
+          true};
+}
+
+Check exports_check(const Subject& subject) {
+  const auto run = [=] {
+    std::vector<std::string> extra = host::exported_symbols(subject.file());
+    for (const char* allowed : {"drawbar_plugin_entry", "_init", "_fini", "_edata", "_end", "__bss_start"})
+      std::erase(extra, allowed);
+    expect(extra.empty(), "it also exports " + host::listed(std::span(extra).first(std::min<size_t>(extra.size(), 5))));
+    return "";
+  };
+  return {"exports", "it exports drawbar_plugin_entry alone",
+          "link with the SDK's plugin.map, as drawbar_add_plugin does, so that its symbols cannot clash with others",
+          run};
+}
+
+Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise) {
+  const auto run = [=, exercise = std::move(exercise)] {
+    const host::Plugin plugin = host::Plugin::load(subject.file());
+    int tried = 0;
+    for (const drawbar_option& option : plugin.options()) {
+      for (const Json& value : awkward_values(option)) {
+        try {
+          ++tried;
+          exercise(subject.choice({{option.name, value}}));
+        } catch (const InputError&) {
+          continue;  // a proper refusal
+        } catch (const Error& error) {
+          throw Error(std::string("with ") + option.name + " = " + value.dump() + ": " + error.what());
+        }
+      }
+    }
+    return std::to_string(tried) + " values";
+  };
+  return {"options", "awkward option values either work or are refused",
+          "narrow that option's range, or refuse the value in create with DRAWBAR_BAD_INPUT", run};
+}
+
+}  // namespace drawbar::conformance

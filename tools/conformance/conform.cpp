@@ -1,0 +1,165 @@
+#include "conformance/conform.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <fstream>
+#include <iostream>
+
+#include "config/hjson.hpp"
+#include "conformance/check.hpp"
+#include "conformance/report.hpp"
+#include "drawbar/world.hpp"
+#include "host/search.hpp"
+#include "host/spelling.hpp"
+#include "process/launcher.hpp"
+#include "process/log.hpp"
+
+namespace drawbar::conformance {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+fs::path find_file(const std::string& name_or_file) {
+  if (name_or_file.find_first_of("/.") != std::string::npos) {
+    if (std::error_code absent; fs::is_regular_file(name_or_file, absent)) return fs::absolute(name_or_file);
+    throw InputError(name_or_file + ": there is no such file; give a plugin's .so file, or its name");
+  }
+  const std::vector<fs::path> files = host::Search().files_named(name_or_file);
+  if (files.size() == 1) return files[0];
+  throw InputError("plugins of several kinds are named " + process::quote(name_or_file) +
+                   "; give one of these files: " + host::listed(std::vector<std::string>(files.begin(), files.end())));
+}
+
+// What the ranks of a check tell the process that forked them.
+struct Board {
+  std::atomic<int> finished_ranks;
+  std::array<char, 512> remark;
+};
+
+class Examiner {
+ public:
+  Examiner(const Request& request, const fs::path& file, std::ostream& lines)
+      : timeout_(request.timeout), lines_(&lines), report_{file.string(), {}} {
+    void* shared = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shared == MAP_FAILED) throw Error("cannot map memory for the checks");
+    board_ = {new (shared) Board(), [](Board* board) { munmap(board, sizeof(Board)); }};
+  }
+
+  const Report& report() const { return report_; }
+  int exit_status() const { return exit_status_; }
+
+  const Result& run(const Check& check) {
+    Result& result = report_.results.emplace_back(check.name, check.claim, Verdict::skip, reason_to_skip_);
+    const auto began = Clock::now();
+    if (reason_to_skip_.empty()) judge(check, result);
+    result.seconds = std::chrono::duration<double>(Clock::now() - began).count();
+    *lines_ << as_line(result) << '\n' << std::flush;
+    return result;
+  }
+
+ private:
+  void judge(const Check& check, Result& result) {
+    for (const int ranks : check.ranks) {
+      const process::Outcome outcome = run_on(ranks, check);
+      if (outcome.exit_status == 0) continue;
+      result.verdict = Verdict::fail;
+      result.detail = (ranks > 1 ? "on " + std::to_string(ranks) + " ranks: " : "") + outcome.message;
+      result.fix = check.fix;
+
+      if (check.is_gate || outcome.was_interrupted) reason_to_skip_ = "not run, since " + check.name + " failed";
+      const bool is_refusal = report_.results.size() == 1 && outcome.exit_status == process::exit_bad_input;
+      exit_status_ = is_refusal || outcome.was_interrupted ? outcome.exit_status : process::exit_failure;
+      return;
+    }
+    result.verdict = Verdict::pass;
+    result.detail = board_->remark.data();
+  }
+
+  process::Outcome run_on(int ranks, const Check& check) const {
+    board_->finished_ranks = 0;
+    board_->remark = {};
+    const auto body = [&] {
+      dup2(STDERR_FILENO, STDOUT_FILENO);  // a plugin's own prints must not end up in the report
+      process::mute_notes();
+      const std::string remark = check.run();
+      if (rank() == 0) remark.copy(board_->remark.data(), board_->remark.size() - 1);
+      ++board_->finished_ranks;
+      return 0;
+    };
+    process::Outcome outcome = process::run_ranks(ranks, body, std::chrono::duration<double>(timeout_));
+    if (outcome.timed_out)
+      outcome.message = "it hung: no result within " + show_number(timeout_) + " s (see --timeout)";
+    if (outcome.has_crashed) outcome.message = "it crashed: " + outcome.message;
+    if (outcome.exit_status == 0 && board_->finished_ranks < ranks)
+      outcome = {process::exit_failure, "it ended the process"};
+    return outcome;
+  }
+
+  double timeout_;
+  std::ostream* lines_;
+  Report report_;
+  std::shared_ptr<Board> board_;
+  std::string reason_to_skip_;
+  int exit_status_ = 0;
+};
+
+std::vector<Check> checks_of(const std::string& kind, const Subject& subject) {
+  if (kind == "optimizer") return optimizer_checks(subject);
+  if (kind == "scheduler") return scheduler_checks(subject);
+  if (kind == "precision") return precision_checks(subject);
+  return kind == "sharding" ? sharding_checks(subject) : communication_checks(subject);
+}
+
+// A report replaces only an empty file or one that starts as such a report does.
+void check_report_file(const std::optional<fs::path>& file, const std::string& start) {
+  if (!file || file->empty()) return;
+  std::string existing(start.size(), '\0');
+  if (fs::is_regular_file(*file) && fs::file_size(*file) > 0) {
+    std::ifstream(*file).read(existing.data(), std::ssize(existing));
+    if (existing != start) throw InputError(file->string() + ": it exists and is no earlier report; name another file");
+  }
+  if (!std::ofstream(*file, std::ios::app))
+    throw InputError(file->string() + ": cannot write the report; name another file");
+}
+
+void write_report(const std::optional<fs::path>& file, const std::string& text) {
+  if (!file) return;
+  if (file->empty()) {
+    std::cout << text;
+  } else if (!(std::ofstream(*file) << text << std::flush)) {
+    throw Error(file->string() + ": cannot write the report");
+  }
+}
+
+}  // namespace
+
+int run(const Request& request) {
+  const Subject subject(find_file(request.name_or_file), config::parse_hjson(request.params, "--params").root);
+  std::vector<Check> comparisons;
+  if (request.against) comparisons.push_back(against_check(subject, find_file(*request.against)));
+  if (request.vectors) comparisons.push_back(vectors_check(subject, *request.vectors));
+  if (request.json && request.json == request.junit)
+    throw InputError("--json and --junit go to the same place; give one a file of its own");
+  check_report_file(request.json, "{\n  \"file\":");
+  check_report_file(request.junit, "<?xml");
+
+  std::ostream& lines = request.json == "" || request.junit == "" ? std::cerr : std::cout;
+  Examiner examiner(request, subject.file(), lines);
+  if (const Result descriptor = examiner.run(descriptor_check(subject)); descriptor.verdict == Verdict::pass) {
+    const std::string kind = descriptor.detail.substr(0, descriptor.detail.find(' '));
+    if (kind != "optimizer" && !comparisons.empty())
+      throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
+    examiner.run(exports_check(subject));
+    for (const Check& check : checks_of(kind, subject)) examiner.run(check);
+    for (const Check& check : comparisons) examiner.run(check);
+  }
+  lines << as_summary(examiner.report()) << '\n';
+  write_report(request.json, as_json(examiner.report()));
+  write_report(request.junit, as_junit(examiner.report()));
+  return examiner.exit_status();
+}
+
+}  // namespace drawbar::conformance

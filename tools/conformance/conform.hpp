@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace drawbar::conformance {
+
+// The command line of `drawbar conform`.
+struct Request {
+  std::string name_or_file;
+  std::string params = "{}";
+  std::optional<std::string> against;
+  std::optional<std::filesystem::path> vectors;
+  std::optional<std::filesystem::path> json;  // empty for stdout
+  std::optional<std::filesystem::path> junit;
+  double timeout = 30;
+};
+
+// Returns the exit status. The calling process never loads the plugin.
+int run(const Request& request);
+
+}  // namespace drawbar::conformance

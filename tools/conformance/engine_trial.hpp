@@ -1,0 +1,27 @@
+#pragma once
+
+#include "conformance/optimizer_rig.hpp"
+#include "drawbar/engine.hpp"
+
+namespace drawbar::conformance {
+
+// A real engine on parameters "p0", "p1", ..., which is handed its gradients.
+class EngineTrial {
+ public:
+  EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights);
+
+  // One micro-batch. An empty list leaves its parameter unused. The order in which the gradients arrive differs
+  // between odd and even ranks.
+  void feed(const Values& gradients);
+
+  // As this rank's model sees them.
+  Values weights() const;
+
+  const Engine& engine() const { return engine_; }
+
+ private:
+  NamedTensors model_;
+  Engine engine_;
+};
+
+}  // namespace drawbar::conformance

@@ -1,0 +1,52 @@
+#include "conformance/guarded_buffer.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "drawbar/error.hpp"
+#include "simd/simd.hpp"
+
+namespace drawbar::conformance {
+namespace {
+
+// An ordinary number in every type, so that arithmetic on it changes it, as it would not change a NaN.
+constexpr std::byte pattern{0x3D};
+constexpr size_t guard_bytes = 256;
+
+}  // namespace
+
+GuardedBuffer::GuardedBuffer(drawbar_type type, int64_t count, Placing placing) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto element = static_cast<size_t>(drawbar_type_bytes(type));
+  const size_t bytes = static_cast<size_t>(count) * element;
+  const size_t usable = (bytes + (3 * guard_bytes) + page - 1) / page * page;
+  void* mapped = mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw Error("out of memory");
+  mapping_ = {static_cast<std::byte*>(mapped), [=](std::byte* start) { munmap(start, usable + page); }};
+  const std::span memory(mapping_.get(), usable);
+  mprotect(memory.data() + usable, page, PROT_NONE);
+
+  const size_t skew = placing == Placing::unaligned ? element : 0;
+  const size_t first = placing == Placing::before_hole ? usable - bytes : guard_bytes + skew;
+  before_ = memory.subspan(first - guard_bytes, guard_bytes);
+  after_ = memory.subspan(first + bytes, placing == Placing::before_hole ? 0 : guard_bytes);
+  for (const std::span<std::byte> guard : {before_, after_}) std::ranges::fill(guard, pattern);
+  buffer_ = {memory.data() + first, count, type, {DRAWBAR_CPU, 0}};
+}
+
+bool GuardedBuffer::are_guards_whole() const {
+  const auto is_pattern = [](std::byte byte) { return byte == pattern; };
+  return std::ranges::all_of(before_, is_pattern) && std::ranges::all_of(after_, is_pattern);
+}
+
+void GuardedBuffer::write(std::span<const float> values) const { simd::narrow(values.data(), buffer_); }
+
+std::vector<float> GuardedBuffer::read() const {
+  std::vector<float> values(static_cast<size_t>(buffer_.count));
+  simd::widen(buffer_, 1, values.data());
+  return values;
+}
+
+}  // namespace drawbar::conformance

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <drawbar/abi/base.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace drawbar::conformance {
+
+enum class Placing : uint8_t {
+  aligned,      // on a cache line
+  unaligned,    // one element past it
+  before_hole,  // ending where an unmapped page begins, so that even a read beyond it crashes
+};
+
+// Zeroed fp32, bf16 or fp16 elements, with a known pattern on both sides.
+class GuardedBuffer {
+ public:
+  GuardedBuffer(drawbar_type type, int64_t count, Placing placing);
+
+  const drawbar_buffer& get() const { return buffer_; }
+  float* floats() const { return static_cast<float*>(buffer_.data); }
+  bool are_guards_whole() const;
+
+  void write(std::span<const float> values) const;
+  std::vector<float> read() const;
+
+ private:
+  std::shared_ptr<std::byte> mapping_;
+  std::span<std::byte> before_;
+  std::span<std::byte> after_;
+  drawbar_buffer buffer_{};
+};
+
+}  // namespace drawbar::conformance

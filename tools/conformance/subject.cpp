@@ -1,0 +1,63 @@
+#include <sstream>
+
+#include "config/option_check.hpp"
+#include "config/settings.hpp"
+#include "conformance/check.hpp"
+
+namespace drawbar::conformance {
+namespace {
+
+Json modest_value(const drawbar_option& option) {
+  const std::string choices = option.range != nullptr ? option.range : "text";
+  for (const Json& candidate : {Json(0.01), Json(20), Json(1), Json(0), Json(0.5), Json(1000), Json(-1), Json{0.5, 0.5},
+                                Json{2, 2}, Json(false), Json(choices.substr(0, choices.find('|')))}) {
+    if (config::conform_value(candidate, option)) return candidate;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Subject::Subject(std::filesystem::path file, Json params, std::string origin)
+    : file_(std::move(file)), params_(std::move(params)), origin_(std::move(origin)) {}
+
+Config Subject::config(const Json& changes) const {
+  const host::Plugin plugin = host::Plugin::load(file_);
+  Json params = Json::object();
+  for (const drawbar_option& option : plugin.options()) {
+    if (option.default_json == nullptr) params[option.name] = modest_value(option);
+  }
+  params.update(params_);
+  params.update(changes);
+  Json json{
+      {"train_micro_batch_size_per_gpu", 1}, {"gradient_clipping", 0}, {"plugin_paths", {plugin.file().parent_path()}}};
+  json[plugin.kind()] = {{"type", plugin.name()}, {"params", params}};
+  return Config::parse(json.dump(), origin_);
+}
+
+host::Choice Subject::choice(const Json& changes) const {
+  const config::Settings settings = config::resolve(config(changes), 1);
+  for (const auto& chosen : {settings.optimizer, settings.scheduler, std::optional(settings.precision),
+                             std::optional(settings.sharding), std::optional(settings.communication)}) {
+    if (chosen && chosen->plugin.file().filename() == file_.filename()) return *chosen;
+  }
+  throw InputError("in a config, its name means one of DeepSpeed's own; give it another");
+}
+
+bool Subject::accepts(const Json& changes) const {
+  try {
+    const host::Instance accepted(choice(changes));
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+std::string show_number(double value) {
+  std::ostringstream text;
+  text.precision(8);
+  text << value;
+  return text.str();
+}
+
+}  // namespace drawbar::conformance
