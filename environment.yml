@@ -14,5 +14,6 @@ dependencies:
   - cli11=2.7
   - doctest=2.5
   - clang-tools=22.1
+  - clang-22=22.1  # for the builtin headers that clang-tidy needs
   - ruff=0.16
   - mypy=2.3

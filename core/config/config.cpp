@@ -10,8 +10,7 @@ config::Json parse_value(std::string_view text, const std::string& origin) {
   if (is_compound) return config::parse_hjson("value: " + std::string(text), origin).at("value");
   const size_t first = std::min(text.size(), text.find_first_not_of(" \t\r\n"));
   if (first > 0) return parse_value(text.substr(first), origin);
-  config::Json value = config::Json::parse(text, nullptr, false);
-  return value.is_discarded() ? config::Json(text) : value;
+  return config::Json::accept(text) ? config::Json::parse(text) : config::Json(text);
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ std::optional<Interval> parse_interval(const char* range) {
 std::optional<Json> conform_number(const Json& given, const char* range, bool whole) {
   const bool is_digits = given.is_string() &&
                          given.get_ref<const std::string&>().find_first_not_of("0123456789+-.eE") == std::string::npos;
-  const Json value = is_digits ? Json::parse(given.get_ref<const std::string&>(), nullptr, false) : given;
+  Json value = is_digits ? Json::parse(given.get_ref<const std::string&>(), nullptr, false) : given;
   const auto interval = parse_interval(range);
   if (!value.is_number() || !interval || !interval->contains(value.get<double>())) return std::nullopt;
   if (!whole) return value;

@@ -41,7 +41,7 @@ std::vector<fs::path> Search::files() const {
 std::optional<fs::path> Search::find(const std::string& kind, const std::string& name) const {
   if (!is_valid_name(name)) return std::nullopt;
   for (const fs::path& folder : folders_) {
-    const fs::path file = folder / file_name_of(kind, name);
+    fs::path file = folder / file_name_of(kind, name);
     // A broken link counts, so that it is reported instead of passed over.
     if (std::error_code absent; fs::exists(fs::symlink_status(file, absent))) return file;
   }

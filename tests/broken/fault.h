@@ -7,13 +7,12 @@
 #define drawbar_plugin_entry example_entry /* NOLINT(readability-identifier-naming) */
 #include EXAMPLE                           /* NOLINT(bugprone-suspicious-include) */
 #undef drawbar_plugin_entry
+__attribute__((visibility("default"))) const drawbar_plugin* drawbar_plugin_entry(void);
 #endif
 
 #include <drawbar/abi/plugin.h>
 #include <stdlib.h>
 #include <string.h>
-
-__attribute__((visibility("default"))) const drawbar_plugin* drawbar_plugin_entry(void);
 
 static inline int has_fault(const char* name) {
   const char* chosen = getenv("FAULT");

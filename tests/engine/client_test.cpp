@@ -56,7 +56,7 @@ void check_like_twin(const Make& make, int stage, const std::string& precision, 
   for (int step = 0; step < 4; ++step) {
     if (step == 2) halve(twin);
     if (step == 2 && !is_scheduled) halve(client);
-    for (at::Tensor& tensor : twins) tensor.mutable_grad() = summable(tensor.sizes(), step);
+    for (const at::Tensor& tensor : twins) tensor.mutable_grad() = summable(tensor.sizes(), step);
     engine.backward(loss_with_gradients(model, [&](size_t i) { return twins[i].grad().mul(2 * engine.rank()); }));
     engine.step();
     twin->step();

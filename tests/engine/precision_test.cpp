@@ -56,7 +56,7 @@ TEST_CASE("an inf on rank 1 alone makes all ranks skip, and leaves state and sch
       for (const int stage : {0, 1, 2}) {
         const auto run = [&](bool overflows) {
           const NamedTensors model = make_parameters({{100}, {300}});
-          Config config =
+          const Config config =
               with_precision(stage, type).set("scheduler", "{type: 'StepLR', params: {step_size: 1, gamma: 2}}");
           Engine engine(model, config);
           for (const double gradient : {0.125, -0.25, HUGE_VAL, 0.375}) {

@@ -1,12 +1,18 @@
 """Runs `drawbar train` for the benchmarks and cross-checks."""
 
 import json
+import os
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 DRAWBAR = Path(__file__).resolve().parents[2] / "build/bin/drawbar"
+RANKS = 2
+WARM_UP_STEPS = 3
+# name: (global batch, timed steps)
+WORKLOADS = {"small": (12, 60), "medium": (8, 10), "gpt2": (4, 5)}
 
 
 def output_of(command: list[str], environment: dict[str, str] | None = None) -> str:
@@ -27,13 +33,34 @@ def train(config: dict[str, Any], **flags: object) -> list[dict[str, Any]]:
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
-def adamw_config(batch: int, stage: int, *, bf16: bool = False, accumulation: int = 1) -> dict[str, Any]:
+def adamw_config(batch: int, stage: int, *, precision: str = "fp32", accumulation: int = 1) -> dict[str, Any]:
     """The settings that the peers train with."""
     return {
         "train_batch_size": batch,
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "weight_decay": 0.1}},
-        "bf16": {"enabled": bf16},
+        "precision": {"type": precision},
         "zero_optimization": {"stage": stage},
     }
+
+
+def time_step(workload: str, precision: str, text: Path) -> float:
+    """The median milliseconds of a ZeRO-2 step. Skipped steps do less work, so they do not count."""
+    batch, steps = WORKLOADS[workload]
+    config = adamw_config(batch, stage=2, precision=precision)
+    metrics = train(config, model=workload, data=text, ranks=RANKS, steps=steps + WARM_UP_STEPS)
+    return statistics.median(float(line["step_ms"]) for line in metrics[WARM_UP_STEPS:] if not line["skipped"])
+
+
+def spread(times: list[float]) -> str:
+    return f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+
+
+def cpu_info(field: str) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
+
+
+def describe_machine() -> str:
+    return f"{cpu_info('model name')} (family {cpu_info('cpu family')}), {os.cpu_count()} cores"

@@ -10,24 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from runs import adamw_config, output_of, train
-
-RANKS = 2
-WARM_UP_STEPS = 3
-# name: (global batch, timed steps)
-WORKLOADS = {"small": (12, 60), "medium": (8, 10), "gpt2": (4, 5)}
-
-
-def cpu_info(field: str) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
-
-
-def time_drawbar(workload: str, dtype: str, text: Path) -> float:
-    batch, steps = WORKLOADS[workload]
-    config = adamw_config(batch, stage=2, bf16=dtype == "bf16")
-    metrics = train(config, model=workload, data=text, ranks=RANKS, steps=steps + WARM_UP_STEPS)
-    return statistics.median(float(line["step_ms"]) for line in metrics[WARM_UP_STEPS:])
+from runs import RANKS, WORKLOADS, cpu_info, describe_machine, output_of, spread, time_step
 
 
 def time_deepspeed(workload: str, dtype: str, peers: Path) -> float:
@@ -37,10 +20,6 @@ def time_deepspeed(workload: str, dtype: str, peers: Path) -> float:
     arguments = ["zero2", workload, dtype, str(RANKS), str(WORKLOADS[workload][1])]
     output = output_of([sys.executable, str(peers / "step_time.py"), *arguments], environment)
     return float(json.loads(output.rpartition("RESULT ")[2].splitlines()[0])["step_ms"])
-
-
-def spread(times: list[float]) -> str:
-    return f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
 
 
 def main() -> None:
@@ -53,12 +32,12 @@ def main() -> None:
 
     # Without native bf16 the peer's bf16 is many times slower, and a ratio against it would mean nothing.
     dtype = "bf16" if "avx512_bf16" in cpu_info("flags").split() else "fp32"
-    print(f"{cpu_info('model name')} (family {cpu_info('cpu family')}), {os.cpu_count()} cores, {dtype}\n")
+    print(f"{describe_machine()}, {dtype}\n")
     print("| Model | Drawbar, ms | DeepSpeed, ms | Ratio |\n|---|---|---|---|")
     for workload in args.workloads:
         ours, theirs = [], []
         for _ in range(args.repeats):
-            ours.append(time_drawbar(workload, dtype, args.text))
+            ours.append(time_step(workload, dtype, args.text))
             theirs.append(time_deepspeed(workload, dtype, args.peers))
         ratio = statistics.median(theirs) / statistics.median(ours)
         print(f"| `{workload}` | {spread(ours)} | {spread(theirs)} | {ratio:.2f} |", flush=True)

@@ -43,9 +43,10 @@ class Examiner {
  public:
   Examiner(const Request& request, const fs::path& file, std::ostream& lines)
       : timeout_(request.timeout), lines_(&lines), report_{file.string(), {}} {
-    void* shared = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    auto* shared =
+        static_cast<Board*>(mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     if (shared == MAP_FAILED) throw Error("cannot map memory for the checks");
-    board_ = {new (shared) Board(), [](Board* board) { munmap(board, sizeof(Board)); }};
+    board_ = {std::construct_at(shared), [](Board* board) { munmap(board, sizeof(Board)); }};
   }
 
   const Report& report() const { return report_; }

@@ -148,15 +148,14 @@ class Engine {
   template <class Batch>
   static Batch prepared(Batch batch, at::Device device, at::ScalarType type) {
     if constexpr (std::is_same_v<Batch, at::Tensor>) {
-      return batch.to(device, batch.is_floating_point() ? type : batch.scalar_type());
+      batch = batch.to(device, batch.is_floating_point() ? type : batch.scalar_type());
     } else if constexpr (requires { batch.begin(); }) {
       for (auto& item : batch) item = prepared(std::move(item), device, type);
-      return batch;
     } else {
       batch.data = prepared(batch.data, device, type);
       if constexpr (requires { batch.target; }) batch.target = prepared(batch.target, device, type);
-      return batch;
     }
+    return batch;
   }
 
   struct DefaultCollation {

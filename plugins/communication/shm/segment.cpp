@@ -6,8 +6,6 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include <functional>
-
 namespace drawbar::shm {
 namespace {
 
@@ -53,8 +51,7 @@ Segment::Segment(File file, int rank, int size)
 Segment::~Segment() { munmap(base_, static_cast<size_t>(total_bytes_)); }
 
 bool Segment::contains(const void* data) const {
-  const std::less<const void*> before;
-  return !before(data, base_) && before(data, at(total_bytes_));
+  return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(base_) < static_cast<uintptr_t>(total_bytes_);
 }
 
 int64_t Segment::first_block_of(int rank) const { return (rank * arena_bytes_) + page_bytes; }

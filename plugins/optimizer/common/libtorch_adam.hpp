@@ -33,7 +33,7 @@ struct LibTorchAdam {
       auto state = std::make_unique<State>();
       state->step(step.number - 1).exp_avg(borrow(chunk.slice->state[0])).exp_avg_sq(borrow(chunk.slice->state[1]));
       Optimizer optimizer(std::vector{master}, options);
-      optimizer.state()[master.unsafeGetTensorImpl()] = std::move(state);
+      optimizer.state().emplace(master.unsafeGetTensorImpl(), std::move(state));
       optimizer.step();
       write_weight(chunk);
     }

@@ -23,25 +23,25 @@ struct Direction {
   float eps_outside;
 };
 
-// Moves the averages on, and adds the block's squared weights and directions to `sums`.
+// Moves the averages on, and adds the block's squared weights and directions to `sums`. The constants come by value,
+// since the loop is not vectorized if a store might change them.
 void measure_block(const Chunk& block, const float* gradient, Moments moments, Direction direction,
                    std::array<double, 2>& sums) {
   const float* weight = block.slice->master + block.first;
   float* mean = block.slice->state[mean_slot] + block.first;
   float* square = block.slice->state[square_slot] + block.first;
-  simd::vectorized([=, count = block.count, &sums] {
-    float weights = 0;
-    float directions = 0;
+  const int64_t count = block.count;
+  float weights = 0;
+  float directions = 0;
 #pragma omp simd reduction(+ : weights, directions)
-    for (int64_t i = 0; i < count; ++i) {
-      moments(gradient[i], mean[i], square[i]);
-      const float way = direction(weight[i], mean[i], square[i]);
-      weights += weight[i] * weight[i];
-      directions += way * way;
-    }
-    sums[weight_sum] += weights;
-    sums[direction_sum] += directions;
-  });
+  for (int64_t i = 0; i < count; ++i) {
+    moments(gradient[i], mean[i], square[i]);
+    const float way = direction(weight[i], mean[i], square[i]);
+    weights += weight[i] * weight[i];
+    directions += way * way;
+  }
+  sums[weight_sum] += weights;
+  sums[direction_sum] += directions;
 }
 
 struct Lamb {
@@ -73,7 +73,7 @@ struct Lamb {
     std::vector<std::array<double, 2>> sums(chunks.size());
     sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
       for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
-        measure_block(block, gradient, moments, direction, sums[index]);
+        simd::vectorized([&] { measure_block(block, gradient, moments, direction, sums[index]); });
       });
     });
     for (size_t index = 0; index < chunks.size(); ++index) {

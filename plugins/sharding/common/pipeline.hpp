@@ -21,9 +21,6 @@ class Pipeline {
   void backward_end();
 
  protected:
-  // Called once all of the bucket's gradients have arrived or never will.
-  virtual void process(Span bucket) = 0;
-
   // Moves the bucket's gradients into `to`, which is as long as the bucket. Padding is left as it was.
   void take_gradients(Span bucket, drawbar_buffer to, bool add);
 
@@ -49,6 +46,9 @@ class Pipeline {
     drawbar_ticket ticket;
     std::function<void()> finish;
   };
+
+  // Called once all of the bucket's gradients have arrived or never will.
+  virtual void process(Span bucket) = 0;
 
   bool is_next_bucket_ready() const;
   void finish_oldest();

@@ -6,7 +6,7 @@
 //   static constexpr int32_t sum_count,  with a `measure` of the same form as `update`
 //   void combine(const Step&, const drawbar_parameter&, const double* totals, float* const* state) const
 //   void describe_needs(const drawbar_parameter&, drawbar_needs&) const
-// Only the fused `update` and `measure` may throw.
+// Members may be static. Only the fused `update` and `measure` may throw.
 #pragma once
 
 #include "../abi/optimizer.h"
@@ -37,6 +37,8 @@ constexpr drawbar_slot per_element(const char* name) { return {sizeof(drawbar_sl
 constexpr drawbar_slot per_parameter(const char* name) { return {sizeof(drawbar_slot), name, DRAWBAR_PER_PARAMETER}; }
 
 namespace detail {
+// NOLINTBEGIN(bugprone-exception-escape): where the ABI has no status, an exception ends the process
+
 template <class Plugin>
 inline constexpr drawbar_optimizer optimizer_table = [] {
   constexpr bool fused = requires(Plugin plugin, Step step) { plugin.update(step, Slices()); };
@@ -78,6 +80,7 @@ inline constexpr drawbar_optimizer optimizer_table = [] {
   }
   return table;
 }();
+// NOLINTEND(bugprone-exception-escape)
 }  // namespace detail
 
 template <class Plugin>

@@ -1,0 +1,29 @@
+"""Times a step in bf16 and in fp16 against one in fp32, in turn: ZeRO-2 on 2 ranks. It needs no peer."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from runs import WORKLOADS, describe_machine, spread, time_step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="text to train on")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "medium"])
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+
+    print(f"{describe_machine()}\n\n| Model | Precision | ms | Ratio to fp32 |\n|---|---|---|---|")
+    for workload in args.workloads:
+        times: dict[str, list[float]] = {"fp32": [], "bf16": [], "fp16": []}
+        for _ in range(args.repeats):
+            for precision, measured in times.items():
+                measured.append(time_step(workload, precision, args.text))
+        for precision, measured in times.items():
+            ratio = statistics.median(measured) / statistics.median(times["fp32"])
+            print(f"| `{workload}` | {precision} | {spread(measured)} | {ratio:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
