@@ -5,7 +5,7 @@ if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.15)
 endif()
 
 find_package(Boost 1.81 CONFIG REQUIRED)
-find_package(CLI11 2.1 CONFIG REQUIRED)
+find_package(CLI11 2.4 CONFIG REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -47,7 +47,10 @@ class Signals {
     descriptor_ = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
   }
   Signals(Signals&&) = delete;
-  ~Signals() { restore(); }
+  ~Signals() {
+    take_request_to_end();  // a repeated Ctrl-C would otherwise end us before the cause is printed
+    restore();
+  }
 
   void restore() const {
     close(descriptor_);

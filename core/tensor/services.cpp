@@ -25,7 +25,7 @@ void parallel_for(int64_t count, void (*task)(void*, int64_t), void* context) no
 
 bool cpu_has_bf16() {
 #ifdef __x86_64__
-  return static_cast<bool>(__builtin_cpu_supports("avx512bf16"));
+  return __builtin_cpu_supports("avx512bf16");
 #elif defined(__aarch64__)
   return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
 #else
