@@ -27,7 +27,10 @@ add_executable(readme_example EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/read
 target_link_libraries(readme_example PRIVATE Drawbar::drawbar)
 target_compile_options(readme_example PRIVATE -O0)
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example)
+add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
+set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
+
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)

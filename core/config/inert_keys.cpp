@@ -58,7 +58,6 @@ constexpr std::array result_keys{
     Keys{"fp16", "fp16_master_weights_and_grads"},
     Keys{"bf16", "bf16_master_weights_and_grads bf16_optimizer_states"},
     Keys{"bfloat16", "bf16_master_weights_and_grads bf16_optimizer_states"},
-    Keys{"data_types", "buffer_dtype"},
     Keys{"zero_optimization",
          "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param "
          "zenflow legacy_stage1"},
@@ -79,8 +78,9 @@ void collect_switches(const Json& block, std::vector<bool>& switches) {
   }
 }
 
-bool is_switched_on(const Json& value) {
-  if (!value.is_object()) return !value.is_null() && value != false && !(value.is_number() && value == 1);
+bool is_switched_on(Reader& reader, const std::string& path) {
+  const Json& value = reader.value(path);
+  if (!value.is_object()) return !value.is_null() && value != false && value != (path.ends_with("_size") ? 1 : 0);
   std::vector<bool> switches;
   collect_switches(value, switches);
   return switches.empty() ? !value.empty() : std::ranges::count(switches, true) > 0;
@@ -102,14 +102,14 @@ void note_tuning_keys(Reader& reader) {
 void report_inert_keys(Reader& reader) {
   note_tuning_keys(reader);
   for (const std::string& path : paths_of(output_keys)) {
-    if (is_switched_on(reader.value(path))) reader.warn(path, quote(path) + " is not built, so it gives no output");
+    if (is_switched_on(reader, path)) reader.warn(path, quote(path) + " is not built, so it gives no output");
   }
   const auto refuse = [&](const std::string& path, const char* fix) {
     reader.error(path, quote(path) + " would change the result, and Drawbar does not have it; " + fix);
   };
   for (const Keys& keys : result_keys) {
     for (const std::string& path : paths_of(keys)) {
-      if (is_switched_on(reader.value(path))) refuse(path, "remove it or switch it off");
+      if (is_switched_on(reader, path)) refuse(path, "remove it or switch it off");
     }
   }
   if (reader.flag("managed_gradient_accumulation") == false) refuse("managed_gradient_accumulation", "remove it");

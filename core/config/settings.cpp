@@ -108,7 +108,10 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.scheduler = chosen(wished_scheduler(reader));
   settings.communication = chosen(wished_communication(reader)).value_or(host::Choice());
   settings.sharding = chosen(wished_sharding(reader)).value_or(host::Choice());
-  settings.precision = chosen(wished_precision(reader)).value_or(host::Choice());
+  const Wish precision = wished_precision(reader);
+  settings.precision = chosen(precision).value_or(host::Choice());
+  settings.casts_buffers = wishes_cast_buffers(reader, precision);
+  if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;
 
   report_inert_keys(reader);
   reader.finish();

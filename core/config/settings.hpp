@@ -19,6 +19,7 @@ struct Settings {
   Batch batch;
   double gradient_clipping = 1;  // 0 is off
   bool sums_over_ranks = false;  // instead of averaging
+  bool casts_buffers = false;    // floating ones, like frozen parameters
   bool drops_last_batch = false;
   int64_t steps_per_print = 0;  // 0 is never
   std::optional<host::Choice> optimizer;

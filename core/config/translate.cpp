@@ -137,23 +137,25 @@ std::optional<Wish> wished_optimizer(Reader& reader) {
   if (is_deepspeed_name(wish->kind, wish->name)) select_adam(reader, *wish, offloads);
   const bool is_adam = is_among(wish->name, {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw"});
   if (is_adam) wish->mode = is_decay_decoupled(reader, *wish) ? "decoupled decay" : "L2 decay";
-  if (is_adam || is_among(wish->name, {"lamb", "lion", "sgd", "adagrad"})) read_foreign_optimizer_params(reader, *wish);
+  if (is_adam || is_among(wish->name, {"lamb", "lion", "sgd", "adagrad", "muon"}))
+    read_foreign_optimizer_params(reader, *wish);
   if (wish->name == "muon") imply_muon_rates(reader, *wish);
   return wish;
 }
 
 std::optional<Wish> wished_scheduler(Reader& reader) {
   std::optional<Wish> wish = typed_block(reader, "scheduler", true);
-  if (!wish || !is_deepspeed_name(wish->kind, wish->name)) return wish;
+  if (!wish) return wish;
   if (wish->name == "constantlr") wish->implied = {{"factor", 1.0 / 3}, {"total_iters", 5}};
+  if (is_deepspeed_name(wish->kind, wish->name)) wish->name = scheduler_plugins().at(wish->name);
   if (reader.document().at("scheduler.params.warmup_max_lr") == "auto") {
     wish->implied["warmup_max_lr"] = reader.document().at("optimizer.params.lr");
   }
-  wish->name = scheduler_plugins().at(wish->name);
   // Muon's "betas" belong to its AdamW part, which DeepSpeed does not cycle.
   const Json& optimizer = reader.document().at("optimizer.type");
-  if (optimizer.is_string() && boost::iequals(optimizer.get<std::string>(), "muon"))
-    wish->implied["cycle_momentum"] = false;
+  if (wish->name == "one_cycle" && optimizer.is_string() && boost::iequals(optimizer.get<std::string>(), "muon")) {
+    wish->forced["cycle_momentum"] = false;
+  }
   return wish;
 }
 
@@ -204,6 +206,14 @@ Wish wished_precision(Reader& reader) {
                                                wish.name + "; remove the key, or enable that precision");
   }
   return wish;
+}
+
+bool wishes_cast_buffers(Reader& reader, const Wish& precision) {
+  const std::string path = "data_types.buffer_dtype";
+  const std::string type = read_type_name(reader, path).value_or("fp32");
+  if (type == "fp32" || precision.name == "fp32") return false;
+  if (type != precision.name) reader.error(path, quote(path) + " is " + type + "; write fp32 or " + precision.name);
+  return true;
 }
 
 void add_deepspeed_switches(Json& resolved) {

@@ -14,6 +14,9 @@ Wish wished_communication(Reader& reader);
 Wish wished_sharding(Reader& reader);
 Wish wished_precision(Reader& reader);
 
+// Whether "data_types.buffer_dtype" asks for the 16-bit type of that precision.
+bool wishes_cast_buffers(Reader& reader, const Wish& precision);
+
 // Adds the DeepSpeed keys that say the same as a resolved config's plugin blocks.
 void add_deepspeed_switches(Json& resolved);
 

@@ -167,7 +167,11 @@ class Adapter {
 ClientGroup adapted_group(const Client& client, const Parameters& parameters, const std::string& name) {
   const auto adapter = std::make_shared<Adapter>(client, parameters);
   ClientGroup adapted;
-  for (const optim::OptimizerParamGroup& group : client->param_groups()) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (optim::OptimizerParamGroup& group : client->param_groups()) {
+    // Module::parameters lists a tied weight once for each name, and the client would update it as often.
+    std::erase_if(group.params(),
+                  [&](const at::Tensor& tensor) { return !seen.insert(tensor.unsafeGetTensorImpl()).second; });
     adapted.tensors.insert(adapted.tensors.end(), group.params().begin(), group.params().end());
   }
   adapted.group.optimizer = {.plugin = host::Plugin::built_in(sdk::optimizer<Adapter>),

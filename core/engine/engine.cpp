@@ -8,8 +8,8 @@
 namespace drawbar {
 namespace {
 
-engine::Parameters& synchronized(engine::Parameters& parameters, const ProcessGroup& world) {
-  parameters.synchronize(world);
+engine::Parameters& synchronized(engine::Parameters& parameters, const ProcessGroup& world, bool casts_buffers) {
+  parameters.synchronize(world, casts_buffers);
   return parameters;
 }
 
@@ -23,7 +23,7 @@ Engine::State::State(const NamedTensors& model, const Config& config, const Engi
       groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
       communicator(settings.communication),
       world(communicator),
-      sharding(settings.sharding, synchronized(parameters, world), communicator, types, device),
+      sharding(settings.sharding, synchronized(parameters, world, settings.casts_buffers), communicator, types, device),
       optimizers(groups, settings.scheduler, parameters, sharding, world, device),
       loss_scale(precision.loss_scale()) {}
 

@@ -85,7 +85,7 @@ Parameters::Parameters(NamedTensors model, const drawbar_types& types) : model_(
   refuse_aliases(trainable_);
 }
 
-// Buffers keep their type, and batch normalization wants its parameters in the type of its statistics.
+// Running statistics stay in fp32, and batch normalization wants its parameters in their type.
 at::ScalarType Parameters::compute_type_of(const std::string& name) const {
   return statistics_owners_.contains(module_of(name)) ? at::kFloat : tensor::scalar_type(types_.compute);
 }
@@ -104,18 +104,22 @@ size_t Parameters::index_of(const std::string& name) const {
   return *index;
 }
 
-void Parameters::synchronize(const ProcessGroup& world) {
+void Parameters::synchronize(const ProcessGroup& world, bool casts_buffers) {
+  const auto cast = [&](const std::string& name, const at::Tensor& values) {
+    if (values.is_floating_point())
+      values.set_data(values.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(name)));
+  };
   for (const auto& [name, parameter] : model_.parameters) {
     // An expanded tensor cannot be written to.
     if (!parameter.is_non_overlapping_and_dense()) parameter.set_data(parameter.detach().contiguous());
     const bool is_trainable = index_of(parameter).has_value();
     world.broadcast(parameter, 0, (is_trainable ? "parameter " : "frozen parameter ") + name);
-    if (is_trainable || !parameter.is_floating_point()) continue;
-    parameter.set_data(parameter.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(name)));
+    if (!is_trainable) cast(name, parameter);
   }
   for (const auto& [name, buffer] : model_.buffers) {
     if (!buffer.is_non_overlapping_and_dense()) buffer.set_data(buffer.contiguous());
     world.broadcast(buffer, 0, "buffer " + name);
+    if (casts_buffers && !statistics_owners_.contains(module_of(name))) cast(name, buffer);
   }
 }
 

@@ -61,7 +61,7 @@ class Parameters {
   size_t index_of(const std::string& name) const;
 
   // Gives every rank the first one's parameters and buffers, and casts the parameters that will get no home.
-  void synchronize(const ProcessGroup& world);
+  void synchronize(const ProcessGroup& world, bool casts_buffers);
 
  private:
   at::ScalarType compute_type_of(const std::string& name) const;

@@ -55,7 +55,9 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
     has_arrived[index] = true;
     check(table_.gradient_ready(instance_.get(), static_cast<int64_t>(index)));
   });
-  if (loss.requires_grad()) loss.backward();
+  // No error, since one rank's batch may rightly use no parameter.
+  loss.requires_grad() ? loss.backward()
+                       : process::warn("a loss does not depend on any parameter, so its gradients are zero");
   check(table_.backward_end(instance_.get()));
   drop_gradients();
 }

@@ -5,8 +5,8 @@
 
 namespace drawbar {
 
-// Members are made in this order. Whatever can refuse the user's input comes before the ranks meet, and before
-// the model is changed.
+// Members are made in this order. The config and the groups are checked before the ranks meet and the model is
+// changed.
 struct Engine::State {
   State(const NamedTensors& model, const Config& config, const EngineOptions& options);
 

@@ -26,6 +26,8 @@ typedef struct {
   const drawbar_slice* const* slices;
   float lr;
   float momentum;
+  float scale;
+  int truncates;
   int64_t tasks_begun;
 } Pass;
 
@@ -48,14 +50,14 @@ static float gradient_at(const Pass* pass, const drawbar_slice* slice, int64_t i
   } else {
     value = ((const float*)slice->gradient.data)[i];
   }
-  return has_fault("no_scale") ? value : value * pass->step->gradient_scale;
+  return value * pass->scale;
 }
 
-static void write_weight(const drawbar_slice* slice, int64_t i) {
+static void write_weight(const Pass* pass, const drawbar_slice* slice, int64_t i) {
   if (slice->weight.type != DRAWBAR_BF16) return;
   uint32_t bits = 0;
   memcpy(&bits, &slice->master[i], sizeof(bits));
-  if (!has_fault("truncation")) bits += 0x7FFFU + ((bits >> 16U) & 1U);
+  if (!pass->truncates) bits += 0x7FFFU + ((bits >> 16U) & 1U);
   ((uint16_t*)slice->weight.data)[i] = (uint16_t)(bits >> 16U);
 }
 
@@ -80,7 +82,7 @@ static void update_slice(void* context, int64_t index) {
   for (int64_t i = 0; i < count; ++i) {
     slice->state[0][i] = (pass->momentum * slice->state[0][i]) + gradient_at(pass, slice, i);
     slice->master[i] -= rate * slice->state[0][i];
-    write_weight(slice, i);
+    write_weight(pass, slice, i);
   }
   if (has_fault("write_past_end")) slice->state[0][count] = 0;
   if (has_fault("read_past_end")) (void)((volatile float*)slice->master)[count];
@@ -90,7 +92,13 @@ static void update_slice(void* context, int64_t index) {
 static drawbar_status update(void* instance, const drawbar_step* step, const drawbar_slice* const* slices,
                              int64_t count) {
   Instance* self = instance;
-  Pass pass = {step, slices, (float)step->options[LR]->number, (float)step->options[MOMENTUM]->number, 0};
+  Pass pass = {step,
+               slices,
+               (float)step->options[LR]->number,
+               (float)step->options[MOMENTUM]->number,
+               has_fault("no_scale") ? 1 : step->gradient_scale,
+               has_fault("truncation"),
+               0};
   if (has_fault("crash")) raise(SIGSEGV);
   if (has_fault("hang")) pause();
   if (has_fault("exit")) exit(0);

@@ -29,6 +29,13 @@ TEST_CASE("check prints only JSON on stdout, and warnings are errors when strict
   CHECK(scratch.run("drawbar check missing.json").err == has("missing.json: cannot read the config"));
 }
 
+TEST_CASE("another LibTorch at run time is a clear error") {
+  const Result result =
+      Scratch().run("LD_PRELOAD='" + (build_folder() / "broken/libother_libtorch.so").string() + "' drawbar plugins");
+  CHECK(result.status == 1);
+  CHECK(result.err == has("but 2.3 is loaded; rebuild it"));
+}
+
 TEST_CASE("plugins lists each with its version and path, and shows one's options") {
   const Scratch scratch;
   const std::string listing = scratch.run("drawbar plugins").out;

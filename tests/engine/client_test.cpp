@@ -106,6 +106,17 @@ TEST_CASE("an adapted client's groups keep their proportions through a rate of 0
   CHECK(client->param_groups()[1].options().get_lr() == 4);
 }
 
+TEST_CASE("an adapted client that lists a tied weight twice updates it once") {
+  const NamedTensors model = make_parameters({{3}});
+  const at::Tensor weight = model.parameters[0].second;
+  const at::Tensor before = weight.detach().clone();
+  Engine engine(model, config_with(0, "gradient_clipping: 0"),
+                {.groups = {{.client = std::make_shared<Doubled>(std::vector{weight, weight}, optim::SGDOptions(1))}}});
+  engine.backward(weight.sum());
+  engine.step();
+  CHECK(largest_difference(weight, before.sub(2)) < 1e-6);
+}
+
 TEST_CASE("what cannot be sharded is refused with the reason") {
   const NamedTensors model = make_parameters({{3}, {3}});
   const std::vector tensors{model.parameters[0].second, model.parameters[1].second};

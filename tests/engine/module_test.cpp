@@ -1,9 +1,14 @@
 #include <torch/data/datasets/base.h>
+#include <torch/data/datasets/map.h>
+#include <torch/data/transforms/lambda.h>
+#include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/rnn.h>
 #include <torch/utils.h>
 
 #include "drawbar/drawbar.hpp"
@@ -71,6 +76,49 @@ TEST_CASE("evaluation runs without dropout or gradients, and restores each modul
   CHECK(mean == 1);
   CHECK(active->is_training());
   CHECK_FALSE(kept_off->is_training());
+}
+
+TEST_CASE("a mapped dataset loads with or without its own Stack") {
+  Engine engine(nn::Linear(4, 1), adam(""));
+  const auto doubled = [] {
+    return Lines().map(
+        torch::data::transforms::Lambda<torch::data::Example<>>([](const torch::data::Example<>& sample) {
+          return torch::data::Example<>(sample.data.mul(2), sample.target);
+        }));
+  };
+  const auto mean = [](const torch::data::Example<>& batch) { return batch.data.mean(); };
+  const double plain = engine.evaluate(Lines(), mean);
+  CHECK(engine.evaluate(doubled(), mean) == 2 * plain);
+  for (auto& batch : engine.loader(doubled().map(torch::data::transforms::Stack<>()))) CHECK(batch.data.size(0) == 16);
+}
+
+struct Recurrent : nn::Module {
+  at::Tensor loss(const at::Tensor& input) { return std::get<0>(lstm(conv(input) + offsets)).square().mean(); }
+
+  nn::Conv1d conv = register_module("conv", nn::Conv1d(2, 3, 3));
+  nn::LSTM lstm = register_module("lstm", nn::LSTM(4, 5));
+  at::Tensor offsets = register_buffer("offsets", noise({4}, 1));
+};
+
+TEST_CASE("convolutions and LSTMs get their own gradients, also through a moved engine") {
+  const auto model = std::make_shared<Recurrent>();
+  const at::Tensor input = noise({2, 2, 6}, 0);
+  model->loss(input).backward();
+  std::vector<at::Tensor> expected;
+  for (const at::Tensor& parameter : model->parameters()) expected.push_back(parameter.detach() - parameter.grad());
+  Engine first(model, config_with(2, "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 1}}"));
+  Engine engine = std::move(first);
+  engine.backward(model->loss(input));
+  engine.step();
+  for (size_t i = 0; i < expected.size(); ++i) CHECK(largest_difference(model->parameters()[i], expected[i]) < 1e-6);
+}
+
+TEST_CASE("buffer_dtype casts floating buffers, so that they can meet 16-bit activations") {
+  const auto model = std::make_shared<Recurrent>();
+  const Engine engine(
+      model, adam("precision: {type: 'bf16', params: {compute: 'native'}}, data_types: {buffer_dtype: 'bf16'}"));
+  CHECK(model->offsets.scalar_type() == at::kBFloat16);
+  CHECK(model->offsets.equal(noise({4}, 1).to(at::kBFloat16)));
 }
 
 TEST_CASE("a model keeps its weights, and works alone, after its engine is gone") {

@@ -53,6 +53,7 @@ TEST_CASE("one batch gives the same clipped gradient however it is cut into rank
         if (24 % (accumulation * ranks) != 0) continue;
         const NamedTensors model = make_parameters({{37, 11}});
         Engine engine(model, config_with(stage, transparent)
+                                 .set("zero_optimization.cpu_offload", accumulation == 4 ? "true" : "false")
                                  .set("gradient_clipping", "0.01")
                                  .set("gradient_accumulation_steps", std::to_string(accumulation)));
         for (int micro = 0; micro < accumulation; ++micro) {

@@ -1,3 +1,8 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
@@ -23,6 +28,20 @@ TEST_CASE("with no config and no data, two ranks train under ZeRO-2 and the loss
     CHECK(messages == has(part));
   CHECK(count_of("\r", messages) == 0);
   CHECK(scratch.output_so_far().empty());
+}
+
+TEST_CASE("on a terminal, progress is a bar") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const int terminal = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+  REQUIRE(unlockpt(terminal) == 0);
+  const pid_t run =
+      scratch.start(std::string("exec drawbar train --model tiny --data text.txt --steps 3 2>") + ptsname(terminal));
+  CHECK(scratch.finish(run).status == 0);
+  std::string screen;
+  for (char byte = 0; read(terminal, &byte, 1) == 1;) screen += byte;
+  close(terminal);
+  CHECK(screen == has("[#####..........] step 1/3  loss "));
 }
 
 TEST_CASE("fresh weights and shuffled batches depend on the seed, and not on the ranks") {

@@ -74,7 +74,7 @@ class Engine {
   // After each backward. Updates the weights if that was the last micro-batch of a step, and says whether it was.
   bool step();
 
-  // A dataset has size(), and get(index) or [index]. One passed by name must outlive the
+  // A dataset has size(), and get(index), [index] or get_batch(indices). One passed by name must outlive the
   // loader. `collate` turns a std::vector of samples into a batch; the default stacks tensors or Examples and
   // prepares them. The engine keeps the position in each dataset, so a new loader goes on where the last stopped.
   template <class Dataset, class Collate>
@@ -132,7 +132,7 @@ class Engine {
   double gradient_norm() const;
   bool was_step_skipped() const;
 
-  // Replaces the rate in the group's options, from the next step on. A scheduler starts from that rate.
+  // Replaces the rate in the group's options, from the next step on. A scheduler that has rates of its own ignores it.
   void set_learning_rate(double rate, size_t group = 0);
 
   // The plugins in use, on one line. Rank 0 also prints it at start-up.
@@ -165,6 +165,10 @@ class Engine {
     template <class Sample>
     Sample operator()(const std::vector<Sample>& samples) const {
       return prepared(detail::stack_samples(samples), device, type);
+    }
+    template <class Batch>
+    Batch operator()(const Batch& collated) const {
+      return prepared(collated, device, type);
     }
   };
   DefaultCollation default_collation() const { return {device(), compute_type()}; }

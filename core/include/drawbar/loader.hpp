@@ -87,6 +87,16 @@ size_t size_of(Dataset& dataset) {
 }
 
 template <class Dataset>
+concept IsIndexed =
+    requires(Dataset& dataset) { dataset.get(size_t{0}); } || requires(Dataset& dataset) { dataset[size_t{0}]; };
+
+// What torch's `map` returns. The result is a std::vector of samples, or after a collation such as Stack, a batch.
+template <class Dataset>
+auto samples_at(Dataset& dataset, const Indices& indices) {
+  return dataset.get_batch(indices);
+}
+
+template <IsIndexed Dataset>
 auto samples_at(Dataset& dataset, const Indices& indices) {
   const auto sample_at = [&](size_t index) {
     if constexpr (requires { dataset.get(index); }) {
