@@ -15,10 +15,14 @@ static drawbar_status broken_split(void* instance, drawbar_group* parent, const 
 
 static void* latest_allocation;
 
-static drawbar_status broken_wait(void* instance, drawbar_group* group, drawbar_ticket ticket) {
-  const drawbar_status status = wait_for_ticket(instance, group, ticket);
+/* Whether start or wait is the first to notice a rank's end depends on timing, so both go through this. */
+static drawbar_status unless_it_hangs(drawbar_status status) {
   if (has_fault("waits_for_the_dead") && status.code == DRAWBAR_PEER_FAILURE) pause();
   return status;
+}
+
+static drawbar_status broken_wait(void* instance, drawbar_group* group, drawbar_ticket ticket) {
+  return unless_it_hangs(wait_for_ticket(instance, group, ticket));
 }
 
 static drawbar_status broken_start(void* instance, drawbar_group* group, const drawbar_collective* given,
@@ -30,7 +34,7 @@ static drawbar_status broken_start(void* instance, drawbar_group* group, const d
   if (has_fault("bf16_as_fp16") && out.type == DRAWBAR_BF16)
     collective.send.type = collective.receive.type = DRAWBAR_FP16;
   if (has_fault("dirty_memory") && out.data == latest_allocation && out.count > 0) *(float*)out.data = 99;
-  const drawbar_status status = start(instance, group, &collective, ticket);
+  const drawbar_status status = unless_it_hangs(start(instance, group, &collective, ticket));
   if (status.code != DRAWBAR_SUCCESS || !(has_fault("blocking_start") || has_fault("own_rounding"))) return status;
 
   /* Whole numbers are left alone, so that only a comparison of bits can tell. */
