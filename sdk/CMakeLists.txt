@@ -4,9 +4,9 @@ add_library(drawbar_sdk INTERFACE)
 add_library(Drawbar::sdk ALIAS drawbar_sdk)
 target_include_directories(drawbar_sdk INTERFACE include)
 
-add_library(drawbar_simd STATIC simd/simd.cpp)
+add_library(drawbar_simd STATIC simd/simd.cpp simd/grouping.cpp)
 target_include_directories(drawbar_simd PUBLIC .)
-target_link_libraries(drawbar_simd PUBLIC drawbar_sdk PRIVATE hwy::hwy)
+target_link_libraries(drawbar_simd PUBLIC drawbar_sdk PRIVATE hwy::hwy hwy::hwy_contrib)
 # Without contraction, a formula gives the same bits at every vector width, and in a loop's scalar tail.
 target_compile_options(drawbar_simd INTERFACE -fopenmp-simd -ffp-contract=off)
 set_target_properties(drawbar_simd PROPERTIES CXX_VISIBILITY_PRESET hidden)

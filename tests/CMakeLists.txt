@@ -30,7 +30,7 @@ target_compile_options(readme_example PRIVATE -O0)
 add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch)
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch text_classifier bench_layers)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)
@@ -39,11 +39,12 @@ function(add_test_plugin folder kind name source)
   target_include_directories(${kind}_${name} PRIVATE ../sdk)
   add_dependencies(tests ${kind}_${name})
 endfunction()
-foreach(kind optimizer scheduler precision sharding communication)
+foreach(kind optimizer scheduler precision sharding communication layer)
   add_test_plugin(examples ${kind} example ../sdk/examples/${kind}.c)
   add_test_plugin(broken ${kind} broken broken/${kind}.c)
 endforeach()
 add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
+add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
 # The one fault that lies in how a plugin is linked.
 add_test_plugin(broken scheduler leaky broken/leaky.c)
 set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)

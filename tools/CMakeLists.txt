@@ -11,6 +11,16 @@ target_link_libraries(drawbar_cli PRIVATE drawbar_train drawbar_simd CLI11::CLI1
 target_compile_options(drawbar_cli PRIVATE -O1)
 add_dependencies(drawbar_cli drawbar_plugins drawbar_demo_text)
 
+# Programs against the public library alone. The target `tests` builds them.
+function(add_user_program name source)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE Drawbar::drawbar CLI11::CLI11)
+  target_compile_options(${name} PRIVATE -O1)
+  add_dependencies(${name} drawbar_cli)
+endfunction()
+add_user_program(text_classifier examples/text_classifier.cpp)
+add_user_program(bench_layers bench/layers.cpp)
+
 # What `drawbar train` learns from when it is given no data.
 file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)
 file(GLOB_RECURSE demo_sources CONFIGURE_DEPENDS ../core/*.[ch]pp ../plugins/*.[ch]pp)

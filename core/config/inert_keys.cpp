@@ -18,11 +18,12 @@ struct Keys {
 
 constexpr std::array tuning_keys{
     Keys{"",
-         "prescale_gradients gradient_predivide_factor sparse_gradients activation_checkpointing aio compile "
+         "prescale_gradients gradient_predivide_factor  activation_checkpointing aio compile "
          "graph_harvesting allgather_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather "
          "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
     Keys{"optimizer", "legacy_fusion"},
+    Keys{"moe", "use_tutel hidden_size"},
     Keys{"zero_optimization.offload_optimizer",
          "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init super_offload ratio "
          "cpuadam_cores_perc"},
@@ -54,7 +55,8 @@ constexpr std::array result_keys{
     Keys{"",
          "amp torch_autocast curriculum_learning data_efficiency progressive_layer_drop compression_training "
          "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
-         "data_parallel_size moe"},
+         "data_parallel_size"},
+    Keys{"moe", "enable_expert_tensor_parallelism"},
     Keys{"fp16", "fp16_master_weights_and_grads"},
     Keys{"bf16", "bf16_master_weights_and_grads bf16_optimizer_states"},
     Keys{"bfloat16", "bf16_master_weights_and_grads bf16_optimizer_states"},

@@ -1,8 +1,11 @@
 #include "config/settings.hpp"
 
+#include <numeric>
+
 #include "config/hjson.hpp"
 #include "config/inert_keys.hpp"
 #include "config/translate.hpp"
+#include "host/spelling.hpp"
 #include "process/log.hpp"
 
 namespace drawbar::config {
@@ -77,6 +80,25 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
   return folders;
 }
 
+std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
+  const std::optional<Wish> wish = wished_moe(reader);
+  std::optional<host::Choice> choice = wish ? choose(reader, search, *wish) : std::nullopt;
+  if (!choice) return choice;
+  const Json params = to_json(*choice)["params"];
+  if (const auto fault = expert_split_fault(params.value("ep_size", 1), params.value("num_experts", 0), ranks))
+    reader.error("moe.ep_size", *fault);
+  return choice;
+}
+
+// Warnings and notes are left to `resolve`, which sees the same keys.
+void report_errors(Reader& reader) {
+  Findings{.errors = reader.findings().errors, .warnings = {}, .notes = {}}.report();
+}
+
+Json parse_params(const std::string& params, const std::string& owner) {
+  return params.empty() ? Json::object() : parse_hjson(params, owner).root;
+}
+
 }  // namespace
 
 Settings resolve(const Config& config, int ranks, bool strict) {
@@ -86,6 +108,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.gradient_clipping = std::max(0.0, reader.number("gradient_clipping", nullptr).value_or(1));
   settings.sums_over_ranks = reader.text("gradient_allreduce_op", "mean|sum") == "sum";
   settings.drops_last_batch = reader.flag("dataloader_drop_last").value_or(false);
+  settings.has_sparse_gradients = reader.flag("sparse_gradients").value_or(false);
   settings.steps_per_print = reader.integer("steps_per_print", "[0, inf)").value_or(0);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
 
@@ -95,6 +118,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
                {"gradient_clipping", settings.gradient_clipping},
                {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
                {"dataloader_drop_last", settings.drops_last_batch},
+               {"sparse_gradients", settings.has_sparse_gradients},
                {"plugin_paths", plugin_paths}};
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
 
@@ -112,6 +136,9 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = wishes_cast_buffers(reader, precision);
   if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;
+
+  settings.moe = read_moe(reader, search, ranks);
+  if (settings.moe) json["moe"] = to_json(*settings.moe)["params"];
 
   report_inert_keys(reader);
   reader.finish();
@@ -131,18 +158,45 @@ host::Choice resolve_group_optimizer(const Config& config, const std::string& ty
                                      const std::string& group) {
   Document document = config.document();
   if (!type.empty()) document.set("optimizer", {{"type", type}}, group);
-  const Json changes = params.empty() ? Json::object() : parse_hjson(params, group).root;
+  const Json changes = parse_params(params, group);
   for (const auto& [key, value] : changes.items()) document.set("optimizer.params." + key, value, group);
 
   Reader reader(document);
   const std::optional<Wish> wish = document.at("optimizer.type").is_null() ? std::nullopt : wished_optimizer(reader);
   const auto choice = wish ? choose(reader, host::Search(read_plugin_paths(reader)), *wish) : std::nullopt;
-  Findings{.errors = reader.findings().errors, .warnings = {}, .notes = {}}.report();
+  report_errors(reader);
   if (!choice) {
     throw InputError(document.name + ": there is no optimizer for " + group +
                      "; add a block such as \"optimizer\": {\"type\": \"AdamW\"}");
   }
   return *choice;
+}
+
+host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params) {
+  const Wish wish = wished_layer(name);
+  const std::string origin = "the options of the layer " + process::quote(name);
+  Document document = config.document();
+  if (!config.has(wish.params)) document.set(wish.params, Json::object(), origin);
+  const Json defaults = parse_params(params, origin);
+  for (const auto& [key, value] : defaults.items()) {
+    if (!config.has(join_path(wish.params, key))) document.set(join_path(wish.params, key), value, origin);
+  }
+  Reader reader(document);
+  const std::optional<host::Choice> choice = choose(reader, host::Search(read_plugin_paths(reader)), wish);
+  report_errors(reader);
+  return choice.value();
+}
+
+std::optional<std::string> expert_split_fault(int64_t ep_size, int64_t experts, int ranks) {
+  const int64_t common = std::gcd(experts, int64_t{ranks});
+  if (common % ep_size == 0) return std::nullopt;
+  std::vector<std::string> fitting;
+  for (int64_t size = 1; size <= common; ++size) {
+    if (common % size == 0) fitting.push_back(std::to_string(size));
+  }
+  return "\"ep_size\" is " + std::to_string(ep_size) + ", but it must divide " +
+         (experts > 0 ? "both the " + std::to_string(experts) + " experts and " : "") + "the " + std::to_string(ranks) +
+         (ranks == 1 ? " rank; " : " ranks; ") + (common == 1 ? "use " : "use one of ") + host::listed(fitting);
 }
 
 }  // namespace drawbar::config

@@ -21,16 +21,19 @@ struct Settings {
   bool sums_over_ranks = false;  // instead of averaging
   bool casts_buffers = false;    // floating ones, like frozen parameters
   bool drops_last_batch = false;
+  bool has_sparse_gradients = false;
   int64_t steps_per_print = 0;  // 0 is never
   std::optional<host::Choice> optimizer;
   std::optional<host::Choice> scheduler;
+  std::optional<host::Choice> moe;
   host::Choice communication;
   host::Choice sharding;
   host::Choice precision;
   std::string json;  // all of the above, as a config
 };
 
-// Prints notes and warnings, and throws one InputError that lists all problems.
+// `ranks` are those that share out a batch. Prints notes and warnings, and throws one InputError that lists all
+// problems.
 Settings resolve(const Config& config, int ranks, bool strict = false);
 
 // The chosen plugins on one line, the precision last.
@@ -40,5 +43,11 @@ std::string summarize(const Settings& settings, const std::string& optimizers);
 // `params` is a JSON object or empty, and `group` names the group in messages.
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
                                      const std::string& group);
+
+// A layer plugin with the options `params`, a JSON object or empty. Where the config has a block for it, that wins.
+host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params);
+
+// Why the experts cannot be shared out over groups of `ep_size` of those ranks, if so. 0 experts are any number.
+std::optional<std::string> expert_split_fault(int64_t ep_size, int64_t experts, int ranks);
 
 }  // namespace drawbar::config

@@ -208,6 +208,19 @@ Wish wished_precision(Reader& reader) {
   return wish;
 }
 
+Wish wished_layer(const std::string& name) {
+  if (name != "moe") return {.kind = "layer", .name = name, .key = "layer", .params = "layer"};
+  return {.kind = "layer",
+          .name = name,
+          .key = name,
+          .params = name,
+          .other_params = {"use_tutel", "hidden_size", "enable_expert_tensor_parallelism"}};
+}
+
+std::optional<Wish> wished_moe(Reader& reader) {
+  return reader.value("moe").is_null() ? std::nullopt : std::optional(wished_layer("moe"));
+}
+
 bool wishes_cast_buffers(Reader& reader, const Wish& precision) {
   const std::string path = "data_types.buffer_dtype";
   const std::string type = read_type_name(reader, path).value_or("fp32");

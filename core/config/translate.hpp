@@ -14,6 +14,10 @@ Wish wished_communication(Reader& reader);
 Wish wished_sharding(Reader& reader);
 Wish wished_precision(Reader& reader);
 
+// A layer's options stand in the block `params`. Only "moe" is a block of the config; the others are the program's.
+Wish wished_layer(const std::string& name);
+std::optional<Wish> wished_moe(Reader& reader);
+
 // Whether "data_types.buffer_dtype" asks for the 16-bit type of that precision.
 bool wishes_cast_buffers(Reader& reader, const Wish& precision);
 

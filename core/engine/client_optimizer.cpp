@@ -98,7 +98,8 @@ class Adapter {
 
   Adapter() = default;
   Adapter(Client client, const Parameters& parameters) : client_(std::move(client)) {
-    for (const Parameter& parameter : parameters.trainable()) tensors_[&parameter.description()] = parameter.tensor();
+    for (const Parameter& parameter : parameters.trainable())
+      tensors_[&parameter.whole_description()] = parameter.tensor();
   }
 
   // Nothing if the client's options have no get_lr.

@@ -9,6 +9,9 @@ void dry_run(const config::Settings& settings, int64_t group_count) {
   const host::Instance communication(settings.communication);
   const host::Instance sharding(settings.sharding);
   host::Precision(settings.precision).types({DRAWBAR_CPU, 0});
+  // Without a number of experts, only the program knows what fits.
+  if (settings.moe && host::find_option(settings.moe->options, "num_experts")->is_set)
+    const host::Instance moe(*settings.moe);
   const std::optional<host::Instance> optimizer(settings.optimizer);
   const std::optional<host::Scheduler> scheduler(settings.scheduler);
   for (int64_t group = 0; group < group_count && optimizer && scheduler; ++group) {

@@ -1,6 +1,7 @@
 // An engine's start-up, and what can be asked of it. The step itself is in step.cpp.
 #include "drawbar/world.hpp"
 #include "engine/state.hpp"
+#include "nn/runner.hpp"
 #include "process/log.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/runtime.hpp"
@@ -8,24 +9,34 @@
 namespace drawbar {
 namespace {
 
-engine::Parameters& synchronized(engine::Parameters& parameters, const ProcessGroup& world, bool casts_buffers) {
-  parameters.synchronize(world, casts_buffers);
+// All that must happen to the parameters before they are sharded.
+engine::Parameters& prepared_for_sharding(engine::Parameters& parameters, const std::vector<engine::Group>& groups,
+                                          const NamedTensors& model, const engine::Catalog& catalog,
+                                          const config::Settings& settings) {
+  engine::choose_routes(parameters, groups, model.tables, settings.has_sparse_gradients);
+  parameters.synchronize(catalog, settings.casts_buffers);
   return parameters;
 }
 
 }  // namespace
 
 Engine::State::State(const NamedTensors& model, const Config& config, const EngineOptions& options)
-    : settings(config::resolve(config, drawbar::world_size())),
+    : settings(config::resolve(config, options.model_parallel.data_size())),
       precision(settings.precision),
       types(precision.types(tensor::abi_device(device))),
       parameters(model, types),
       groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
       communicator(settings.communication),
       world(communicator),
-      sharding(settings.sharding, synchronized(parameters, world, settings.casts_buffers), communicator, types, device),
-      optimizers(groups, settings.scheduler, parameters, sharding, world, device),
-      loss_scale(precision.loss_scale()) {}
+      data_group(communicator.split(options.model_parallel.data_members())),
+      tensor_group(communicator.split(options.model_parallel.members())),
+      catalog(parameters.holdings(), communicator, options.model_parallel),
+      sharding(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog, settings), catalog,
+               communicator, types, device),
+      optimizers(groups, settings.scheduler, parameters, catalog, sharding, world, device),
+      loss_scale(precision.loss_scale()) {
+  for (const Layer& layer : model.layers) layer.runner().connect(communicator, options.model_parallel);
+}
 
 Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
   tensor::share_cores();
@@ -39,6 +50,8 @@ Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
 const ProcessGroup& Engine::world() const { return state_->world; }
+const ProcessGroup& Engine::data_group() const { return state_->data_group; }
+const ProcessGroup& Engine::tensor_group() const { return state_->tensor_group; }
 at::Device Engine::device() const { return state_->device; }
 at::ScalarType Engine::compute_type() const { return tensor::scalar_type(state_->types.compute); }
 
@@ -62,11 +75,11 @@ std::string Engine::summary() const {
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {
   state_->optimizers.adopt_edits();
-  return state_->optimizers.assemble(state_->parameters.index_of(parameter), std::nullopt);
+  return state_->optimizers.assemble(parameter, std::nullopt);
 }
 
 at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
-  return state_->optimizers.assemble(state_->parameters.index_of(parameter), slot);
+  return state_->optimizers.assemble(parameter, slot);
 }
 
 }  // namespace drawbar

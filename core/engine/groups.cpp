@@ -1,5 +1,7 @@
 #include "engine/groups.hpp"
 
+#include <drawbar/abi/optimizer.h>
+
 #include "engine/client_optimizer.hpp"
 #include "process/log.hpp"
 
@@ -68,6 +70,24 @@ std::vector<Group> form_groups(const std::vector<ParameterGroup>& wanted, const 
       wanted.empty() ? "the model" : process::quote(parameters[rest[0]].name()) + ", which is in no group";
   groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
   return groups;
+}
+
+void choose_routes(Parameters& parameters, const std::vector<Group>& groups, const std::vector<LookupTable>& tables,
+                   bool has_sparse_gradients) {
+  std::unordered_set<const c10::TensorImpl*> sparse;
+  for (const LookupTable& table : tables) {
+    if (has_sparse_gradients || table.has_sparse_layout) sparse.insert(table.weight.unsafeGetTensorImpl());
+  }
+  for (const Group& group : groups) {
+    // A client's own optimizer needs every row on every rank.
+    if (group.optimizer.instance) continue;
+    for (const size_t index : group.parameters) {
+      Parameter& parameter = parameters[index];
+      if (parameter.tensor().dim() != 2) continue;
+      if (sparse.contains(parameter.tensor().unsafeGetTensorImpl())) parameter.route = Route::rows;
+      if (group.optimizer.plugin.can(DRAWBAR_OPTIMIZER_SPARSE)) parameter.route = Route::lazy_rows;
+    }
+  }
 }
 
 }  // namespace drawbar::engine

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "config/settings.hpp"
+#include "drawbar/engine.hpp"
 #include "engine/parameters.hpp"
 
 namespace drawbar::engine {
@@ -18,5 +19,9 @@ struct Group {
 // Puts each trainable parameter into exactly one group.
 std::vector<Group> form_groups(const std::vector<ParameterGroup>& wanted, const Parameters& parameters,
                                const Config& config, const host::Plugin& sharding);
+
+// Decides which gradients travel as rows.
+void choose_routes(Parameters& parameters, const std::vector<Group>& groups, const std::vector<LookupTable>& tables,
+                   bool has_sparse_gradients);
 
 }  // namespace drawbar::engine

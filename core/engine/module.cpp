@@ -1,5 +1,5 @@
 // An Engine from a torch::nn::Module.
-#include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
 
 #include "engine/state.hpp"
 
@@ -8,7 +8,18 @@ namespace {
 
 NamedTensors tensors_of(const std::shared_ptr<torch::nn::Module>& model) {
   if (!model) throw Error("the model is null");
-  return {model->named_parameters().pairs(), model->named_buffers().pairs()};
+  NamedTensors tensors;
+  tensors.add(*model);
+  return tensors;
+}
+
+void describe(const torch::nn::Module& module, NamedTensors& model) {
+  if (const auto* own = dynamic_cast<const SelfDescribing*>(&module)) own->describe(model);
+  if (const auto* table = module.as<torch::nn::Embedding>())
+    model.tables.push_back({table->weight, table->options.sparse()});
+  if (const auto* table = module.as<torch::nn::EmbeddingBag>())
+    model.tables.push_back({table->weight, table->options.sparse()});
+  for (const auto& child : module.children()) describe(*child, model);
 }
 
 // Restores each module's own mode, since a program may keep some in evaluation mode while it trains.
@@ -29,6 +40,12 @@ class EvaluationMode {
 };
 
 }  // namespace
+
+void NamedTensors::add(const torch::nn::Module& module, const std::string& prefix) {
+  for (const auto& named : module.named_parameters()) parameters.emplace_back(prefix + named.key(), named.value());
+  for (const auto& named : module.named_buffers()) buffers.emplace_back(prefix + named.key(), named.value());
+  describe(module, *this);
+}
 
 Engine::Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options)
     : Engine(tensors_of(model), config, options) {

@@ -15,8 +15,13 @@ using host::uses_slot;
 OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device)
     : optimizer_(group.optimizer), floats_(at::dtype(at::kFloat).device(device)) {
   for (const size_t index : group.parameters) {
-    const drawbar_parameter& description = parameters[index].description();
-    members_.emplace(index, Member{members_.size(), &description, optimizer_.needs(description)});
+    const Parameter& parameter = parameters[index];
+    members_.emplace(index, Member{&parameter, optimizer_.needs(parameter.whole_description())});
+    if (needs_whole(index) && (!parameter.holding().is_whole() || parameter.route == Route::lazy_rows)) {
+      throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
+                       " needs all of " + process::quote(parameter.name()) +
+                       " at once, but it comes in parts; put it in a group with another optimizer");
+    }
   }
 }
 
@@ -43,23 +48,38 @@ void OptimizerGroup::hold(const Slice& slice) {
   }
   held.sums.resize(optimizer_.sum_count());
   held.view = {sizeof(drawbar_slice),
-               member.description,
-               slice.offset,
+               &member.parameter->whole_description(),
+               member.parameter->holding().start + slice.offset,
                slice.count(),
                gradient,
                held.master.data_ptr<float>(),
                weight,
                held.state_data.data(),
-               held.sums.data()};
+               held.sums.data(),
+               slice.rows.defined() ? member.parameter->tensor().size(1) : 0,
+               nullptr,
+               0};
   views_.push_back(&held.view);
 }
 
-std::span<double> OptimizerGroup::sums_of(const Member& member, std::span<double> sums) const {
-  return sums.subspan(member.position * optimizer_.sum_count(), optimizer_.sum_count());
+std::span<double> OptimizerGroup::sums_of(const Member& member, const at::Tensor& sums) const {
+  return {sums.data_ptr<double>() + (static_cast<int64_t>(member.parameter->holding().id) * sums.size(1)),
+          optimizer_.sum_count()};
 }
 
-void OptimizerGroup::measure(const drawbar_step& step, std::span<double> sums) {
-  if (sums.empty()) return;
+// A sparse gradient is another in each step.
+void OptimizerGroup::show_rows() {
+  for (Held& held : held_) {
+    if (!held.slice.rows.defined()) continue;
+    held.view.gradient = tensor::buffer_of(held.slice.gradient);
+    held.view.rows = held.slice.rows.const_data_ptr<int64_t>();
+    held.view.row_count = held.slice.rows.numel();
+  }
+}
+
+void OptimizerGroup::measure(const drawbar_step& step, const at::Tensor& sums) {
+  if (sum_count() == 0) return;
+  show_rows();
   for (Held& held : held_) std::ranges::fill(held.sums, 0);
   optimizer_.measure(step, views_);
   for (const Held& held : held_) {
@@ -69,12 +89,14 @@ void OptimizerGroup::measure(const drawbar_step& step, std::span<double> sums) {
   }
 }
 
-void OptimizerGroup::update(const drawbar_step& step, std::span<double> sums) {
+void OptimizerGroup::update(const drawbar_step& step, const at::Tensor& sums) {
+  show_rows();
   for (const auto& [index, member] : members_) {
     if (member.held.empty()) continue;
     const std::span<double> totals = sums_of(member, sums);
     for (const size_t held : member.held) std::ranges::copy(totals, held_[held].sums.begin());
-    optimizer_.combine(step, *member.description, totals.data(), held_[member.held[0]].state_data.data());
+    optimizer_.combine(step, member.parameter->whole_description(), totals.data(),
+                       held_[member.held[0]].state_data.data());
   }
   optimizer_.update(step, views_);
 }
@@ -99,19 +121,21 @@ at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<st
     if (names.back() == slot) chosen = i;
   }
   if (slot && !chosen) {
-    throw Error("the parameter " + process::quote(member.description->name) + " has no optimizer state " +
+    throw Error("the parameter " + process::quote(member.parameter->name()) + " has no optimizer state " +
                 process::quote(*slot) + "; it has " + host::listed(names));
   }
   const bool is_one_value = chosen && optimizer_.slots()[*chosen].extent == DRAWBAR_PER_PARAMETER;
-  const at::IntArrayRef shape(member.description->shape,
-                              is_one_value ? 0 : static_cast<size_t>(member.description->dimensions));
-  at::Tensor whole = at::zeros(shape, floats_);
+  const Holding& holding = member.parameter->holding();
+  at::Tensor box = at::zeros(is_one_value ? at::IntArrayRef() : holding.tensor.sizes(), floats_);
   for (const size_t position : member.held) {
     const Held& held = held_[position];
-    if (!held.slice.is_primary || (is_one_value && held.slice.offset > 0)) continue;
+    if (!held.slice.is_primary || (is_one_value && held.view.offset > 0)) continue;
     const at::Tensor& part = chosen ? held.state[*chosen] : held.master;
-    whole.view(-1).narrow(0, held.slice.offset, part.numel()).copy_(part);
+    box.view(-1).narrow(0, held.slice.offset, part.numel()).copy_(part);
   }
+  if (is_one_value || holding.is_whole()) return box;
+  at::Tensor whole = at::zeros(holding.whole_shape, floats_);
+  holding.box_of(whole).copy_(box);
   return whole;
 }
 

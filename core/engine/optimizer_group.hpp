@@ -14,28 +14,26 @@ class OptimizerGroup {
   OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device);
   OptimizerGroup(OptimizerGroup&&) = delete;
 
-  bool has(size_t parameter) const { return members_.contains(parameter); }
-
   bool needs_whole(size_t parameter) const { return members_.at(parameter).needs.whole != 0; }
 
   // Makes the master and state of a slice of one of its parameters.
   void hold(const Slice& slice);
 
-  // One step is measure, a sum of `sums` over the ranks, then update. `sums` has this many elements.
-  size_t sum_count() const { return members_.size() * optimizer_.sum_count(); }
-  void measure(const drawbar_step& step, std::span<double> sums);
-  void update(const drawbar_step& step, std::span<double> sums);
+  // One step is measure, a sum of `sums` over the ranks, then update. `sums` has a row of at least this many doubles
+  // for each whole tensor, by its id.
+  int64_t sum_count() const { return static_cast<int64_t>(optimizer_.sum_count()); }
+  void measure(const drawbar_step& step, const at::Tensor& sums);
+  void update(const drawbar_step& step, const at::Tensor& sums);
 
   // Follows the program's own change to a parameter.
   void adopt_weights(const Parameter& parameter, size_t index);
 
-  // This rank's primary part of a slot, or of the master if there is no slot, with zeros elsewhere.
+  // This rank's primary part of a slot, or of the master if there is no slot, in a whole tensor with zeros elsewhere.
   at::Tensor primary_part(size_t parameter, const std::optional<std::string>& slot) const;
 
  private:
   struct Member {
-    size_t position;
-    const drawbar_parameter* description;
+    const Parameter* parameter;
     drawbar_needs needs;
     std::vector<size_t> held{};       // indices into held_
     std::vector<at::Tensor> state{};  // by slot; only the per-parameter ones
@@ -50,7 +48,8 @@ class OptimizerGroup {
     drawbar_slice view{};
   };
 
-  std::span<double> sums_of(const Member& member, std::span<double> sums) const;
+  std::span<double> sums_of(const Member& member, const at::Tensor& sums) const;
+  void show_rows();
 
   host::Optimizer optimizer_;
   at::TensorOptions floats_;

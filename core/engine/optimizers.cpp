@@ -4,24 +4,39 @@
 
 #include <boost/algorithm/string/join.hpp>
 
+#include "process/log.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::engine {
 
 Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-                       const Sharding& sharding, ProcessGroup world, at::Device device)
+                       const Catalog& catalog, const Sharding& sharding, ProcessGroup world, at::Device device)
     : parameters_(&parameters),
+      catalog_(&catalog),
       world_(std::move(world)),
       device_(device),
       groups_(std::move(groups)),
-      scheduler_(scheduler) {
-  for (const Group& group : groups_) optimizers_.emplace_back(group, parameters, device);
-  std::vector<size_t> wanted_whole;
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    if (optimizers_[group_of(index)].needs_whole(index)) wanted_whole.push_back(index);
+      scheduler_(scheduler),
+      optimizer_of_(parameters.size()) {
+  int64_t sum_count = 0;
+  for (const Group& group : groups_) {
+    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters, device);
+    for (const size_t index : group.parameters) optimizer_of_[index] = &optimizer;
+    sum_count = std::max(sum_count, optimizer.sum_count());
   }
-  whole_tensors_.emplace(wanted_whole, parameters, sharding, world_);
-  for (const Slice& slice : whole_tensors_->slices()) optimizers_[group_of(slice.parameter)].hold(slice);
+  sums_ =
+      at::zeros({std::ssize(catalog.tensors()), tensor::largest_of(world_, sum_count, "optimizer sums")}, at::kDouble);
+
+  std::vector<Slice> slices = sharding.slices();
+  for (const Replicas& replicas : catalog.replicas()) {
+    std::vector<size_t> wanted = parameters.held_by(replicas);
+    std::erase_if(wanted, [&](size_t index) { return !optimizer_of_[index]->needs_whole(index); });
+    if (wanted.empty()) continue;
+    whole_tensors_.emplace_back(wanted, parameters, replicas.group, tensor::scalar_type(sharding.types().accumulation),
+                                slices);
+  }
+  for (const Slice& slice : slices) optimizer_of_[slice.parameter]->hold(slice);
   schedule();
 }
 
@@ -36,33 +51,28 @@ void Optimizers::schedule() {
 
 void Optimizers::update(float gradient_scale) {
   ++updates_;
-  size_t sum_count = 0;
-  for (const OptimizerGroup& optimizer : optimizers_) sum_count += optimizer.sum_count();
-  const at::Tensor sums = at::zeros({static_cast<int64_t>(sum_count)}, at::kDouble);
-
   const auto run_phase = [&](auto phase) {
-    std::span<double> rest(sums.data_ptr<double>(), sum_count);
     for (size_t i = 0; i < optimizers_.size(); ++i) {
       const host::OptionView options(scheduled_[i]);
       const drawbar_step step{sizeof(drawbar_step), &host::services(),           updates_, options.get(),
                               gradient_scale,       tensor::abi_device(device_), nullptr};
-      (optimizers_[i].*phase)(step, rest.first(optimizers_[i].sum_count()));
-      rest = rest.subspan(optimizers_[i].sum_count());
+      (optimizers_[i].*phase)(step, sums_);
     }
   };
-  whole_tensors_->gather_gradients();
-  if (sum_count > 0) {
+  for (const WholeTensors& tensors : whole_tensors_) tensors.gather_gradients();
+  if (sums_.numel() > 0) {
+    sums_.zero_();
     run_phase(&OptimizerGroup::measure);
-    world_.all_reduce(sums, Reduction::sum, "optimizer sums");
+    world_.all_reduce(sums_, Reduction::sum, "optimizer sums");
   }
   run_phase(&OptimizerGroup::update);
-  whole_tensors_->scatter_weights();
+  for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
 }
 
 void Optimizers::adopt_edits() {
   for (size_t index = 0; index < parameters_->size(); ++index) {
     Parameter& parameter = (*parameters_)[index];
-    if (parameter.adopt_edit()) optimizers_[group_of(index)].adopt_weights(parameter, index);
+    if (parameter.adopt_edit()) optimizer_of_[index]->adopt_weights(parameter, index);
   }
 }
 
@@ -89,21 +99,28 @@ std::string Optimizers::summary() const {
   return boost::join(names, " + ");
 }
 
-at::Tensor Optimizers::assemble(size_t parameter, const std::optional<std::string>& slot) const {
-  at::Tensor whole = optimizers_[group_of(parameter)].primary_part(parameter, slot);
-  world_.all_reduce(whole, Reduction::sum, slot.value_or("master") + " of " + (*parameters_)[parameter].name());
+at::Tensor Optimizers::assemble(const std::string& parameter, const std::optional<std::string>& slot) const {
+  const std::optional<size_t> id = catalog_->find(parameter);
+  if (!id || catalog_->tensors()[*id].role != Role::trainable)
+    throw Error("the model has no trainable parameter " + process::quote(parameter));
+  const std::string tag = slot.value_or("master") + " of " + parameter;
+  at::Tensor whole;
+  if (const Holding* own = catalog_->holding_of(*id)) {
+    const size_t index = parameters_->index_of(own->tensor).value();
+    whole = optimizer_of_[index]->primary_part(index, slot);
+  }
+  // Only a holder knows whether the slot is a single value.
+  const bool is_one_value = tensor::largest_of(world_, whole.defined() ? whole.dim() : 0, tag) == 0;
+  if (!whole.defined())
+    whole = at::zeros(is_one_value ? at::IntArrayRef() : catalog_->tensors()[*id].shape,
+                      at::dtype(at::kFloat).device(device_));
+  world_.all_reduce(whole, Reduction::sum, tag);
   return whole;
 }
 
 size_t Optimizers::checked(size_t group) const {
   if (group < groups_.size()) return group;
   throw Error("there is no parameter group " + std::to_string(group) + "; there are " + std::to_string(groups_.size()));
-}
-
-size_t Optimizers::group_of(size_t parameter) const {
-  const auto owner =
-      std::ranges::find_if(optimizers_, [&](const OptimizerGroup& group) { return group.has(parameter); });
-  return static_cast<size_t>(owner - optimizers_.begin());
 }
 
 }  // namespace drawbar::engine

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/optimizer_group.hpp"
+#include "engine/sharding.hpp"
 #include "engine/whole_tensors.hpp"
 #include "host/scheduler.hpp"
 
@@ -10,7 +11,7 @@ namespace drawbar::engine {
 class Optimizers {
  public:
   Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-             const Sharding& sharding, ProcessGroup world, at::Device device);
+             const Catalog& catalog, const Sharding& sharding, ProcessGroup world, at::Device device);
 
   // Works out every group's options for the next update.
   void schedule();
@@ -26,20 +27,22 @@ class Optimizers {
   std::string summary() const;
 
   // From all ranks: a slot, or the master if there is no slot.
-  at::Tensor assemble(size_t parameter, const std::optional<std::string>& slot) const;
+  at::Tensor assemble(const std::string& parameter, const std::optional<std::string>& slot) const;
 
  private:
   size_t checked(size_t group) const;
-  size_t group_of(size_t parameter) const;
 
   Parameters* parameters_;
+  const Catalog* catalog_;
   ProcessGroup world_;
   at::Device device_;
   std::vector<Group> groups_;
   std::optional<host::Scheduler> scheduler_;
   std::vector<host::Options> scheduled_;
   std::deque<OptimizerGroup> optimizers_;
-  std::optional<WholeTensors> whole_tensors_;
+  std::vector<OptimizerGroup*> optimizer_of_;  // by parameter
+  std::vector<WholeTensors> whole_tensors_;
+  at::Tensor sums_;
   int64_t updates_ = 0;
 };
 

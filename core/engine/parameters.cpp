@@ -12,6 +12,10 @@ using process::quote;
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 
+drawbar_parameter description_of(const std::string& name, const std::vector<int64_t>& shape) {
+  return {sizeof(drawbar_parameter), name.c_str(), shape.data(), std::ssize(shape), c10::multiply_integers(shape)};
+}
+
 void check_trainable(const std::string& name, const at::Tensor& tensor) {
   const auto refuse = [&](const char* why) { return InputError("the parameter " + quote(name) + " " + why); };
   if (!tensor.is_leaf()) throw refuse("is computed from another tensor; register that one instead");
@@ -33,54 +37,64 @@ void refuse_aliases(const std::deque<Parameter>& parameters) {
 
 }  // namespace
 
-Parameter::Parameter(std::string name, at::Tensor tensor, at::ScalarType weight_type, at::ScalarType compute_type)
-    : name_(std::move(name)),
-      tensor_(std::move(tensor)),
+Parameter::Parameter(const Holding& holding, at::ScalarType weight_type, at::ScalarType compute_type)
+    : holding_(&holding),
       weight_type_(weight_type),
       compute_type_(compute_type),
-      shape_(tensor_.sizes().vec()),
-      description_{sizeof(drawbar_parameter), name_.c_str(), shape_.data(), tensor_.dim(), tensor_.numel()} {}
+      shape_(tensor().sizes().vec()),
+      description_(description_of(name(), shape_)),
+      whole_description_(description_of(name(), holding.whole_shape)) {}
 
 void Parameter::move_to(const at::Tensor& home) {
   home_ = home;
-  home_.view(shape_).copy_(tensor_.detach());
+  home_.view(shape_).copy_(tensor().detach());
   // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
-  tensor_.set_data(reads_home()
-                       ? tensor::adopt(home_.data_ptr(), shape_, home_.options(), std::make_shared<at::Tensor>(home_))
-                       : home_.view(shape_).to(compute_type_));
-  seen_data_ = tensor_.const_data_ptr();
-  seen_version_ = tensor_._version();
+  tensor().set_data(reads_home()
+                        ? tensor::adopt(home_.data_ptr(), shape_, home_.options(), std::make_shared<at::Tensor>(home_))
+                        : home_.view(shape_).to(compute_type_));
+  seen_data_ = tensor().const_data_ptr();
+  seen_version_ = tensor()._version();
 }
 
 void Parameter::show_home() {
-  if (!reads_home()) tensor_.detach().copy_(home_.view(shape_));
-  // Autograd then refuses a graph that was built on the old values.
-  tensor_.unsafeGetTensorImpl()->bump_version();
-  seen_version_ = tensor_._version();
+  if (!reads_home()) tensor().detach().copy_(home_.view(shape_));
+  note_change();
+}
+
+void Parameter::show_rows(const tensor::Rows& rows) {
+  if (!reads_home()) tensor::write_rows(tensor().detach(), rows);
+  note_change();
+}
+
+// Autograd then refuses a graph that was built on the old values.
+void Parameter::note_change() {
+  tensor().unsafeGetTensorImpl()->bump_version();
+  seen_version_ = tensor()._version();
 }
 
 bool Parameter::adopt_edit() {
-  if (tensor_.const_data_ptr() == seen_data_ && tensor_._version() == seen_version_) return false;
-  if (tensor_.sizes() != shape_)
-    throw Error("the parameter " + quote(name_) + " has changed its shape; make a new Engine");
+  if (tensor().const_data_ptr() == seen_data_ && tensor()._version() == seen_version_) return false;
+  if (tensor().sizes() != shape_)
+    throw Error("the parameter " + quote(name()) + " has changed its shape; make a new Engine");
   move_to(home_);
   return true;
 }
 
-Parameters::Parameters(NamedTensors model, const drawbar_types& types) : model_(std::move(model)), types_(types) {
-  for (auto* tensors : {&model_.parameters, &model_.buffers}) {
-    std::erase_if(*tensors, [](const auto& named) { return !named.second.defined(); });
+Parameters::Parameters(const NamedTensors& model, const drawbar_types& types)
+    : types_(types), holdings_(holdings_of(model)) {
+  for (const Holding& holding : holdings_) {
+    const std::string owner = module_of(holding.name());
+    if (holding.role == Role::buffer && holding.name() == owner + "running_mean" &&
+        holding.tensor.scalar_type() == at::kFloat)
+      statistics_owners_.insert(owner);
   }
-  for (const auto& [name, buffer] : model_.buffers) {
-    if (name == module_of(name) + "running_mean" && buffer.scalar_type() == at::kFloat)
-      statistics_owners_.insert(module_of(name));
-  }
-  for (const auto& [name, tensor] : model_.parameters) {
-    const auto [entry, is_new] = indices_.emplace(tensor.unsafeGetTensorImpl(), std::nullopt);
-    if (!is_new || !tensor.requires_grad() || tensor.numel() == 0) continue;
-    check_trainable(name, tensor);
-    entry->second = trainable_.size();
-    trainable_.emplace_back(name, tensor, tensor::scalar_type(types.weight), compute_type_of(name));
+  for (const Holding& holding : holdings_) {
+    if (holding.role == Role::buffer) continue;
+    std::optional<size_t>& index = indices_[holding.tensor.unsafeGetTensorImpl()];
+    if (holding.role == Role::frozen) continue;
+    check_trainable(holding.name(), holding.tensor);
+    index = trainable_.size();
+    trainable_.emplace_back(holding, tensor::scalar_type(types.weight), compute_type_of(holding.name()));
   }
   refuse_aliases(trainable_);
 }
@@ -97,29 +111,27 @@ std::optional<size_t> Parameters::index_of(const at::Tensor& tensor) const {
   return found->second;
 }
 
-size_t Parameters::index_of(const std::string& name) const {
-  const auto found = std::ranges::find(model_.parameters, name, [](const auto& named) { return named.first; });
-  const std::optional<size_t> index = found != model_.parameters.end() ? index_of(found->second) : std::nullopt;
-  if (!index) throw Error("the model has no trainable parameter " + quote(name));
-  return *index;
+std::vector<size_t> Parameters::held_by(const Replicas& replicas) const {
+  std::vector<size_t> indices;
+  for (const Holding* holding : replicas.holdings) {
+    if (holding->role == Role::trainable) indices.push_back(index_of(holding->tensor).value());
+  }
+  return indices;
 }
 
-void Parameters::synchronize(const ProcessGroup& world, bool casts_buffers) {
-  const auto cast = [&](const std::string& name, const at::Tensor& values) {
-    if (values.is_floating_point())
-      values.set_data(values.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(name)));
-  };
-  for (const auto& [name, parameter] : model_.parameters) {
-    // An expanded tensor cannot be written to.
-    if (!parameter.is_non_overlapping_and_dense()) parameter.set_data(parameter.detach().contiguous());
-    const bool is_trainable = index_of(parameter).has_value();
-    world.broadcast(parameter, 0, (is_trainable ? "parameter " : "frozen parameter ") + name);
-    if (!is_trainable) cast(name, parameter);
-  }
-  for (const auto& [name, buffer] : model_.buffers) {
-    if (!buffer.is_non_overlapping_and_dense()) buffer.set_data(buffer.contiguous());
-    world.broadcast(buffer, 0, "buffer " + name);
-    if (casts_buffers && !statistics_owners_.contains(module_of(name))) cast(name, buffer);
+void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
+  for (const Replicas& replicas : catalog.replicas()) {
+    for (const Holding* holding : replicas.holdings) {
+      const at::Tensor& values = holding->tensor;
+      // An expanded tensor cannot be written to.
+      if (!values.is_non_overlapping_and_dense()) values.set_data(values.detach().contiguous());
+      replicas.group.broadcast(values, 0, holding->name());
+      const bool is_statistic = statistics_owners_.contains(module_of(holding->name()));
+      const bool is_cast =
+          holding->role == Role::buffer ? casts_buffers && !is_statistic : holding->role == Role::frozen;
+      if (is_cast && values.is_floating_point())
+        values.set_data(values.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(holding->name())));
+    }
   }
 }
 

@@ -2,24 +2,33 @@
 
 #include <drawbar/abi/precision.h>
 
-#include <deque>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "drawbar/engine.hpp"
+#include "engine/catalog.hpp"
+#include "tensor/rows.hpp"
 
 namespace drawbar::engine {
+
+// How a gradient gets to the optimizer.
+enum class Route : uint8_t {
+  dense,
+  rows,       // as rows and values, which the optimizer is given among zeros
+  lazy_rows,  // which the optimizer is given alone
+};
 
 // A trainable, non-empty tensor of the model.
 class Parameter {
  public:
-  Parameter(std::string name, at::Tensor tensor, at::ScalarType weight_type, at::ScalarType compute_type);
+  Parameter(const Holding& holding, at::ScalarType weight_type, at::ScalarType compute_type);
   Parameter(Parameter&&) = delete;
 
-  const std::string& name() const { return name_; }
-  const at::Tensor& tensor() const { return tensor_; }
-  const drawbar_parameter& description() const { return description_; }
+  const Holding& holding() const { return *holding_; }
+  const std::string& name() const { return holding_->name(); }
+  const at::Tensor& tensor() const { return holding_->tensor; }
   int64_t count() const { return description_.count; }
+  const drawbar_parameter& description() const { return description_; }
+  const drawbar_parameter& whole_description() const { return whole_description_; }
 
   // Flat, in the weight type. Undefined until `move_to`.
   const at::Tensor& home() const { return home_; }
@@ -27,19 +36,23 @@ class Parameter {
   // The model reads `home` from now on, directly if the types allow, else through `show_home`.
   void move_to(const at::Tensor& home);
   void show_home();
+  void show_rows(const tensor::Rows& rows);
 
   // If the program has written to the tensor since the last call, copies it home and returns true.
   bool adopt_edit();
 
+  Route route = Route::dense;
+
  private:
   bool reads_home() const { return compute_type_ == weight_type_; }
+  void note_change();
 
-  std::string name_;
-  at::Tensor tensor_;
+  const Holding* holding_;
   at::ScalarType weight_type_;
   at::ScalarType compute_type_;
   std::vector<int64_t> shape_;
   drawbar_parameter description_;
+  drawbar_parameter whole_description_;
   at::Tensor home_;
   const void* seen_data_ = nullptr;
   int64_t seen_version_ = 0;
@@ -48,8 +61,9 @@ class Parameter {
 // A model's tensors, sorted by what training does with them. Making it changes none of them.
 class Parameters {
  public:
-  Parameters(NamedTensors model, const drawbar_types& types);
+  Parameters(const NamedTensors& model, const drawbar_types& types);
 
+  std::deque<Holding>& holdings() { return holdings_; }
   std::deque<Parameter>& trainable() { return trainable_; }
   const std::deque<Parameter>& trainable() const { return trainable_; }
   Parameter& operator[](size_t index) { return trainable_[index]; }
@@ -58,16 +72,18 @@ class Parameters {
 
   // Nothing for a frozen or empty parameter. Throws if the tensor is not the model's.
   std::optional<size_t> index_of(const at::Tensor& tensor) const;
-  size_t index_of(const std::string& name) const;
 
-  // Gives every rank the first one's parameters and buffers, and casts the parameters that will get no home.
-  void synchronize(const ProcessGroup& world, bool casts_buffers);
+  // The trainable ones, ascending. All the replicas have them in that order.
+  std::vector<size_t> held_by(const Replicas& replicas) const;
+
+  // Gives all replicas the first one's parameters and buffers, and casts the parameters that will get no home.
+  void synchronize(const Catalog& catalog, bool casts_buffers);
 
  private:
   at::ScalarType compute_type_of(const std::string& name) const;
 
-  NamedTensors model_;
   drawbar_types types_;
+  std::deque<Holding> holdings_;
   std::deque<Parameter> trainable_;
   std::unordered_map<const c10::TensorImpl*, std::optional<size_t>> indices_;
   std::unordered_set<std::string> statistics_owners_;

@@ -5,38 +5,78 @@
 
 namespace drawbar::engine {
 
-Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const host::Communicator& world,
-                   const drawbar_types& types, at::Device device)
+namespace {
+
+std::vector<ShardingHost::Planned> dense_parameters(const Parameters& parameters, const Catalog& catalog) {
+  std::vector<ShardingHost::Planned> planned;
+  for (const Replicas& replicas : catalog.replicas()) {
+    for (const size_t index : parameters.held_by(replicas)) {
+      if (parameters[index].route == Route::dense) planned.push_back({index, replicas.copies});
+    }
+  }
+  std::ranges::sort(planned, {}, &ShardingHost::Planned::index);
+  return planned;
+}
+
+}  // namespace
+
+Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog,
+                   const host::Communicator& world, const drawbar_types& types, at::Device device)
     : parameters_(&parameters),
       types_(types),
-      host_(parameters, world, types, device),
-      gradient_channel_{world.duplicate()},
-      weight_channel_{world.duplicate()},
+      host_(parameters, dense_parameters(parameters, catalog), world, types, device),
+      places_(parameters.size()),
       instance_(choice),
       table_(choice.plugin.table<drawbar_sharding>()) {
-  for (const Parameter& parameter : parameters.trainable()) {
-    indices_.push_back(std::ssize(descriptions_));
-    descriptions_.push_back(&parameter.description());
+  for (const ShardingHost::Planned& planned : host_.planned()) {
+    places_[planned.index] = std::ssize(descriptions_);
+    descriptions_.push_back(&parameters[planned.index].description());
   }
-  replicas_ = {sizeof(drawbar_replicas), world.rank(),       world.size(),    indices_.data(),
-               std::ssize(indices_),     &gradient_channel_, &weight_channel_};
-  plan_ = {sizeof(drawbar_plan),      &host_.table(),  &types_, descriptions_.data(),
-           std::ssize(descriptions_), &only_replicas_, 1};
+  for (const Replicas& replicas : catalog.replicas()) add_set(replicas);
+  plan_ = {sizeof(drawbar_plan), &host_.table(),         &types_, descriptions_.data(), std::ssize(descriptions_),
+           shown_sets_.data(),   std::ssize(shown_sets_)};
   check(table_.plan(instance_.get(), &plan_));
-  host_.end_planning();
-
-  for (const Parameter& parameter : parameters.trainable()) {
-    if (!parameter.home().defined())
-      instance_.fail(DRAWBAR_FAILURE, "it did not place " + process::quote(parameter.name()));
+  slices_ = host_.end_planning();
+  for (const Set& set : sets_) check_claims(set);
+  for (const SparseTable& table : tables_) {
+    if (table.slice().count() > 0) slices_.push_back(table.slice());
   }
-  all_slices_ = gather_addresses(slices(), ProcessGroup(world));
-  if (const auto fault = find_coverage_fault(all_slices_, parameters)) instance_.fail(DRAWBAR_FAILURE, *fault);
+}
+
+void Sharding::add_set(const Replicas& replicas) {
+  std::vector<size_t> dense;
+  std::vector<int64_t> places;
+  for (const size_t index : parameters_->held_by(replicas)) {
+    if (places_[index]) {
+      dense.push_back(index);
+      places.push_back(*places_[index]);
+    } else {
+      tables_.emplace_back(*parameters_, index, replicas, types_);
+    }
+  }
+  if (dense.empty()) return;
+  Set& set = sets_.emplace_back(
+      Set{&replicas, dense, places, {replicas.communicator.duplicate()}, {replicas.communicator.duplicate()}});
+  set.shown = {sizeof(drawbar_replicas), replicas.group.rank(), replicas.group.size(), set.places.data(),
+               std::ssize(places),       &set.gradient_channel, &set.weight_channel};
+  shown_sets_.push_back(&set.shown);
+}
+
+void Sharding::check_claims(const Set& set) const {
+  const Parameters& parameters = *parameters_;
+  for (const size_t index : set.parameters) {
+    if (!parameters[index].home().defined())
+      instance_.fail(DRAWBAR_FAILURE, "it did not place " + process::quote(parameters[index].name()));
+  }
+  const std::vector<SliceAddress> addresses = gather_addresses(slices_, set.parameters, set.replicas->group);
+  if (const auto fault = find_coverage_fault(addresses, set.parameters, parameters))
+    instance_.fail(DRAWBAR_FAILURE, *fault);
   // No rank's slices overlap, so this many whole ones are all of them.
   const auto is_whole = [&](const SliceAddress& address) {
     return address.count == parameters[address.parameter].count();
   };
-  if (choice.plugin.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) &&
-      std::ranges::count_if(all_slices_, is_whole) != world.size() * std::ssize(indices_)) {
+  if (instance_.plugin().can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) &&
+      std::ranges::count_if(addresses, is_whole) != set.shown.size * set.shown.parameter_count) {
     instance_.fail(DRAWBAR_FAILURE,
                    "it declares that it keeps whole parameters, but not every rank claims each as one slice");
   }
@@ -53,24 +93,23 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
                   " was finished twice in one backward; use the parameter in only one nested backward pass");
     }
     has_arrived[index] = true;
-    check(table_.gradient_ready(instance_.get(), static_cast<int64_t>(index)));
+    if (places_[index]) check(table_.gradient_ready(instance_.get(), *places_[index]));
   });
   // No error, since one rank's batch may rightly use no parameter.
   loss.requires_grad() ? loss.backward()
                        : process::warn("a loss does not depend on any parameter, so its gradients are zero");
   check(table_.backward_end(instance_.get()));
+  for (SparseTable& table : tables_) {
+    table.take_gradient();
+    if (is_last) table.reduce();
+  }
   drop_gradients();
 }
 
 void Sharding::publish() {
   check(table_.publish(instance_.get()));
-  for (Parameter& parameter : parameters_->trainable()) parameter.show_home();
-}
-
-void Sharding::check(drawbar_status status) {
-  const std::exception_ptr cause = host_.take_failure();
-  if (cause) std::rethrow_exception(cause);
-  instance_.check(status);
+  for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].show_home();
+  for (SparseTable& table : tables_) table.publish();
 }
 
 void Sharding::drop_gradients() {

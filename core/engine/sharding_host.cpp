@@ -2,8 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include <drawbar/sdk/plugin.hpp>
-
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
@@ -17,28 +15,16 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool add) { add ? to
 
 }  // namespace
 
-template <auto method, class... Arguments>
-drawbar_status ShardingHost::call(drawbar_engine* engine, Arguments... arguments) {
-  ShardingHost& self = *reinterpret_cast<ShardingHost*>(engine);
-  return sdk::guarded([&] {
-    try {
-      (self.*method)(arguments...);
-    } catch (...) {
-      self.failure_ = std::current_exception();
-      throw;
-    }
-  });
-}
-
-ShardingHost::ShardingHost(Parameters& parameters, host::Communicator transport, const drawbar_types& types,
-                           at::Device device)
+ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
+                           const drawbar_types& types, at::Device device)
     : parameters_(&parameters),
+      planned_(std::move(planned)),
       transport_(std::move(transport)),
       weight_type_(tensor::scalar_type(types.weight)),
       device_(device),
       table_{
           .struct_size = sizeof(drawbar_sharding_host),
-          .engine = reinterpret_cast<drawbar_engine*>(this),
+          .engine = handle(),
           .allocate = call<&ShardingHost::allocate>,
           .release = call<&ShardingHost::release>,
           .zero = call<&ShardingHost::zero>,
@@ -51,6 +37,11 @@ ShardingHost::ShardingHost(Parameters& parameters, host::Communicator transport,
           .test = call<&ShardingHost::test>,
           .wait = call<&ShardingHost::wait>,
       } {}
+
+std::vector<Slice> ShardingHost::end_planning() {
+  is_planning_ = false;
+  return std::move(slices_);
+}
 
 void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
   expect(count >= 0, "a count cannot be negative");
@@ -87,8 +78,8 @@ void ShardingHost::place_weight(int64_t parameter, drawbar_buffer home) {
 void ShardingHost::claim(const drawbar_claim* given) {
   const auto claim = host::read_sized<drawbar_claim>(given);
   const Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
-  Slice slice{static_cast<size_t>(claim.parameter), claim.offset, claim.primary != 0, tensor_of(claim.weight),
-              tensor_of(claim.gradient)};
+  Slice slice{planned_[static_cast<size_t>(claim.parameter)].index, claim.offset, claim.primary != 0,
+              tensor_of(claim.weight), tensor_of(claim.gradient)};
   expect(is_planning_ && claimed.home().defined(), "slices are claimed in plan, after their weight is placed");
   expect(slice.gradient.numel() == slice.count() && slice.weight.scalar_type() == weight_type_,
          "a claim's buffers must have the same count, and its weight the weight type");
@@ -106,7 +97,8 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
   }
   if (gradient.is_sparse()) gradient = gradient.to_dense();
   gradient = gradient.contiguous();
-  const at::Tensor range = gradient.view(-1).narrow(0, offset, to.count);
+  at::Tensor range = gradient.view(-1).narrow(0, offset, to.count);
+  if (const int copies = planned_[static_cast<size_t>(parameter)].copies; copies > 1) range = range.div(copies);
   // Rounded even if the model computed in fp32, so that an overflow is as real as in 16 bits.
   const bool copy_rounds = add == 0 && target.scalar_type() == weight_type_;
   transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
@@ -150,8 +142,8 @@ at::Tensor ShardingHost::tensor_of(const drawbar_buffer& buffer) const {
 }
 
 Parameter& ShardingHost::parameter_with(int64_t index, int64_t offset, int64_t count) const {
-  expect(index >= 0 && std::cmp_less(index, parameters_->size()), "a parameter index must be one of the plan's");
-  Parameter& parameter = (*parameters_)[static_cast<size_t>(index)];
+  expect(index >= 0 && index < std::ssize(planned_), "a parameter index must be one of the plan's");
+  Parameter& parameter = (*parameters_)[planned_[static_cast<size_t>(index)].index];
   expect(offset >= 0 && count >= 0 && count <= parameter.count() - offset, "a range must lie within its parameter");
   return parameter;
 }

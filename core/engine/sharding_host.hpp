@@ -5,6 +5,7 @@
 #include <map>
 
 #include "engine/slice.hpp"
+#include "host/callbacks.hpp"
 #include "host/communicator.hpp"
 
 // A group of ranks, with the buffers of its unfinished collectives.
@@ -16,22 +17,25 @@ struct drawbar_channel {
 namespace drawbar::engine {
 
 // Does what a sharding plugin asks for through its host table, after checking that it may.
-class ShardingHost {
+class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
  public:
-  ShardingHost(Parameters& parameters, host::Communicator transport, const drawbar_types& types, at::Device device);
+  // One parameter of the plan.
+  struct Planned {
+    size_t index;
+    int copies;  // see Replicas
+  };
+
+  ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
+               const drawbar_types& types, at::Device device);
   ShardingHost(ShardingHost&&) = delete;
 
   const drawbar_sharding_host& table() const { return table_; }
-  const std::vector<Slice>& slices() const { return slices_; }
-  void end_planning() { is_planning_ = false; }
+  const std::vector<Planned>& planned() const { return planned_; }
 
-  // What made a call of the table fail, in its own exception type, or null. Asking clears it.
-  std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
+  // Returns the claims.
+  std::vector<Slice> end_planning();
 
  private:
-  template <auto method, class... Arguments>
-  static drawbar_status call(drawbar_engine* engine, Arguments... arguments);
-
   void allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer);
   void release(drawbar_buffer buffer);
   void zero(drawbar_buffer buffer);
@@ -48,6 +52,7 @@ class ShardingHost {
   Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
 
   Parameters* parameters_;
+  std::vector<Planned> planned_;
   host::Communicator transport_;
   at::ScalarType weight_type_;
   at::Device device_;
@@ -55,7 +60,6 @@ class ShardingHost {
   std::map<uintptr_t, at::Tensor> allocations_;
   std::vector<Slice> slices_;
   bool is_planning_ = true;
-  std::exception_ptr failure_;
 };
 
 }  // namespace drawbar::engine

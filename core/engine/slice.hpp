@@ -12,25 +12,36 @@ struct Slice {
   at::Tensor weight;
   at::Tensor gradient;
 
+  // Defined for a lazy optimizer: the rows that `gradient` holds in this step. Both tensors are re-pointed in place.
+  at::Tensor rows{};
+
   int64_t count() const { return weight.numel(); }
 };
 
-// Where a slice is, as all ranks know it.
+// Where a slice is, as all its replicas know it.
 struct SliceAddress {
-  int rank;
+  int rank;  // among the replicas
   size_t parameter;
   int64_t offset;
   int64_t count;
   bool is_primary;
 };
 
-// The slices of all ranks, each rank's in its own order.
-std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const ProcessGroup& world);
+// The slices that all the replicas have of the parameters `held`, each rank's in its own order.
+std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const std::vector<size_t>& held,
+                                           const ProcessGroup& replicas);
 
 // What breaks the rule that each element is primary on exactly one rank and updated at most once by any, if anything.
-std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const Parameters& parameters);
+std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const std::vector<size_t>& held,
+                                               const Parameters& parameters);
 
 // The L2 norm of the gradients of all ranks' primary slices. It is finite exactly if all their elements are.
 double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world);
+
+// What brings that norm down to the limit. A limit of 0 is none.
+inline double clipping_factor(double norm, double limit) {
+  constexpr double guard = 1e-6;
+  return limit > 0 ? std::min(1.0, limit / (norm + guard)) : 1;
+}
 
 }  // namespace drawbar::engine

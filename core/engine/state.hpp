@@ -10,6 +10,13 @@ namespace drawbar {
 struct Engine::State {
   State(const NamedTensors& model, const Config& config, const EngineOptions& options);
 
+  // What the sum of the gradients must be multiplied by to give their mean.
+  double unscale() const;
+
+  // Of the gradients that Engine::clip_grad_norm works on.
+  double norm_for_the_program() const;
+  bool has_step_gradients() const { return awaits_step && micro_batch + 1 == settings.batch.accumulation; }
+
   config::Settings settings;
   at::Device device = at::kCPU;
   host::Precision precision;
@@ -18,6 +25,9 @@ struct Engine::State {
   std::vector<engine::Group> groups;
   host::Communicator communicator;
   ProcessGroup world;
+  ProcessGroup data_group;
+  ProcessGroup tensor_group;
+  engine::Catalog catalog;
   engine::Sharding sharding;
   engine::Optimizers optimizers;
 
@@ -32,6 +42,7 @@ struct Engine::State {
   int64_t steps = 0;
   int64_t skipped_steps = 0;
   double loss_scale;
+  double program_clipping = 1;  // of this step's gradients, still to be applied
   double gradient_norm = 0;
   bool was_step_skipped = false;
 };

@@ -19,11 +19,6 @@ int64_t terms_of_mean(const config::Batch& batch, bool sums_over_ranks) {
 // range of the mean, which fp16 needs, yet are not rounded any more than without it.
 double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(static_cast<uint64_t>(terms))); }
 
-double clipping_factor(double norm, double limit) {
-  constexpr double guard = 1e-6;
-  return limit > 0 ? std::min(1.0, limit / (norm + guard)) : 1;
-}
-
 void print_progress(const Engine& engine) {
   std::ostringstream line;
   line << "step " << engine.steps() << ": skipped " << engine.skipped_steps() << ", lr " << engine.learning_rate()
@@ -32,6 +27,11 @@ void print_progress(const Engine& engine) {
 }
 
 }  // namespace
+
+double Engine::State::unscale() const {
+  const int64_t terms = terms_of_mean(settings.batch, settings.sums_over_ranks);
+  return early_divisor(terms) / (static_cast<double>(terms) * precision.loss_scale());
+}
 
 void Engine::backward(const at::Tensor& loss) {
   State& s = *state_;
@@ -53,9 +53,10 @@ bool Engine::step() {
   if (s.micro_batch != 0) return false;
 
   s.loss_scale = s.precision.loss_scale();
-  const int64_t terms = terms_of_mean(s.settings.batch, s.settings.sums_over_ranks);
-  const double unscale = early_divisor(terms) / (static_cast<double>(terms) * s.loss_scale);
+  const double unscale = s.unscale();
   s.gradient_norm = unscale * engine::global_gradient_norm(s.sharding.slices(), s.world);
+  const double clipping = std::min(std::exchange(s.program_clipping, 1),
+                                   engine::clipping_factor(s.gradient_norm, s.settings.gradient_clipping));
 
   s.optimizers.schedule();
   s.was_step_skipped = s.precision.should_skip(!std::isfinite(s.gradient_norm));
@@ -63,7 +64,7 @@ bool Engine::step() {
     ++s.skipped_steps;
   } else {
     s.optimizers.adopt_edits();
-    s.optimizers.update(static_cast<float>(unscale * clipping_factor(s.gradient_norm, s.settings.gradient_clipping)));
+    s.optimizers.update(static_cast<float>(unscale * clipping));
     s.sharding.publish();
   }
 

@@ -3,8 +3,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
-#include "tensor/buffer.hpp"
-
 namespace drawbar::engine {
 namespace {
 
@@ -23,30 +21,30 @@ std::map<size_t, int> assign_owners(std::vector<size_t> wanted, const Parameters
 
 }  // namespace
 
-WholeTensors::WholeTensors(std::vector<size_t> wanted, const Parameters& parameters, const Sharding& sharding,
-                           ProcessGroup world)
-    : world_(std::move(world)), is_needed_(!wanted.empty()) {
-  const std::map<size_t, int> owners = assign_owners(std::move(wanted), parameters, world_.size());
-  const std::vector<std::vector<at::Tensor>> none(static_cast<size_t>(world_.size()));
-  weights_ = {parameters[0].home().options(), none, none};
-  gradients_ = {weights_.options.dtype(tensor::scalar_type(sharding.types().accumulation)), none, none};
+WholeTensors::WholeTensors(const std::vector<size_t>& wanted, const Parameters& parameters, ProcessGroup replicas,
+                           at::ScalarType gradient_type, std::vector<Slice>& slices)
+    : replicas_(std::move(replicas)) {
+  const std::map<size_t, int> owners = assign_owners(wanted, parameters, replicas_.size());
+  const std::vector<SliceAddress> addresses = gather_addresses(slices, wanted, replicas_);
+  const std::vector<std::vector<at::Tensor>> none(static_cast<size_t>(replicas_.size()));
+  weights_ = {parameters[wanted[0]].home().options(), none, none};
+  gradients_ = {weights_.options.dtype(gradient_type), none, none};
 
-  std::map<size_t, Slice> wholes;
-  for (const auto& [index, owner] : owners) {
-    if (owner != world_.rank()) continue;
-    const at::Tensor& home = parameters[index].home();
-    wholes[index] = slices_.emplace_back(index, 0, true, home.clone(), at::empty(home.sizes(), gradients_.options));
-  }
-  std::ranges::copy_if(sharding.slices(), std::back_inserter(slices_),
-                       [&](const Slice& slice) { return !owners.contains(slice.parameter); });
-
-  for (const Slice& slice : sharding.slices()) {
+  for (const Slice& slice : slices) {
     if (!owners.contains(slice.parameter)) continue;
     const auto owner = static_cast<size_t>(owners.at(slice.parameter));
     if (slice.is_primary) gradients_.outgoing[owner].push_back(slice.gradient);
     weights_.incoming[owner].push_back(slice.weight);
   }
-  for (const SliceAddress& address : sharding.all_slices()) {
+  std::erase_if(slices, [&](const Slice& slice) { return owners.contains(slice.parameter); });
+
+  std::map<size_t, Slice> wholes;
+  for (const auto& [index, owner] : owners) {
+    if (owner != replicas_.rank()) continue;
+    const at::Tensor& home = parameters[index].home();
+    wholes[index] = slices.emplace_back(index, 0, true, home.clone(), at::empty(home.sizes(), gradients_.options));
+  }
+  for (const SliceAddress& address : addresses) {
     if (!wholes.contains(address.parameter)) continue;
     const Slice& whole = wholes.at(address.parameter);
     const auto holder = static_cast<size_t>(address.rank);
@@ -57,12 +55,11 @@ WholeTensors::WholeTensors(std::vector<size_t> wanted, const Parameters& paramet
 }
 
 void WholeTensors::run(const Exchange& exchange, const std::string& tag) const {
-  if (!is_needed_) return;
   std::vector<at::Tensor> packed(exchange.outgoing.size());
   std::ranges::transform(exchange.outgoing, packed.begin(), [&](const std::vector<at::Tensor>& pieces) {
     return pieces.empty() ? at::empty({0}, exchange.options) : at::cat(pieces).to(exchange.options);
   });
-  const std::vector<at::Tensor> received = world_.all_to_all(packed, tag);
+  const std::vector<at::Tensor> received = replicas_.all_to_all(packed, tag);
   for (size_t rank = 0; rank < received.size(); ++rank) {
     for (int64_t first = 0; const at::Tensor& piece : exchange.incoming[rank]) {
       piece.copy_(received[rank].narrow(0, first, piece.numel()));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/sharding.hpp"
+#include "engine/slice.hpp"
 
 namespace drawbar::engine {
 
@@ -8,10 +8,10 @@ namespace drawbar::engine {
 // and state. Its gradient comes there before the update, and its weight goes back to the sharding's slices after.
 class WholeTensors {
  public:
-  WholeTensors(std::vector<size_t> wanted, const Parameters& parameters, const Sharding& sharding, ProcessGroup world);
-
-  // What this rank updates: the whole tensors that it was given, and its slices of all other parameters.
-  const std::vector<Slice>& slices() const { return slices_; }
+  // `wanted` are ascending, and all held by `replicas`. In `slices`, it replaces theirs by those that this rank is
+  // given.
+  WholeTensors(const std::vector<size_t>& wanted, const Parameters& parameters, ProcessGroup replicas,
+               at::ScalarType gradient_type, std::vector<Slice>& slices);
 
   void gather_gradients() const { run(gradients_, "whole gradients"); }
   void scatter_weights() const { run(weights_, "whole weights"); }
@@ -26,9 +26,7 @@ class WholeTensors {
 
   void run(const Exchange& exchange, const std::string& tag) const;
 
-  ProcessGroup world_;
-  bool is_needed_;
-  std::vector<Slice> slices_;
+  ProcessGroup replicas_;
   Exchange gradients_;
   Exchange weights_;
 };

@@ -58,7 +58,7 @@ std::shared_ptr<void> Communicator::allocate(drawbar_type type, int64_t count, d
 }
 
 drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send, drawbar_buffer receive) {
-  return {sizeof(drawbar_collective), kind, tag, send, receive, DRAWBAR_SUM, 0, nullptr, nullptr, nullptr};
+  return drawbar_describe(kind, tag, send, receive);
 }
 
 }  // namespace drawbar::host

@@ -1,5 +1,6 @@
 #include "host/kinds.hpp"
 
+#include <drawbar/abi/layer.h>
 #include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/scheduler.h>
 #include <drawbar/abi/sharding.h>
@@ -38,7 +39,8 @@ void check_optimizer(const drawbar_optimizer& table) {
 }  // namespace
 
 const std::vector<std::string>& plugin_kinds() {
-  static const std::vector<std::string> kinds{"optimizer", "scheduler", "precision", "sharding", "communication"};
+  static const std::vector<std::string> kinds{"optimizer", "scheduler",     "precision",
+                                              "sharding",  "communication", "layer"};
   return kinds;
 }
 
@@ -56,6 +58,12 @@ void check_function_table(const Plugin& plugin) {
     const auto table = plugin.table<drawbar_sharding>();
     expect_all("plan, backward_begin, gradient_ready, backward_end and publish", table.plan, table.backward_begin,
                table.gradient_ready, table.backward_end, table.publish);
+  } else if (plugin.kind() == "layer") {
+    const std::vector<drawbar_operation> operations = read_list(plugin.table<drawbar_layer>().operations);
+    expect(!operations.empty(), "set struct_size, and list one operation at least");
+    for (const drawbar_operation& operation : operations)
+      expect_all("name, forward, backward and sample", operation.name, operation.forward, operation.backward,
+                 operation.sample);
   } else {
     const auto table = plugin.table<drawbar_communication>();
     expect_all("join, split, start, test and wait", table.join, table.split, table.start, table.test, table.wait);

@@ -54,7 +54,7 @@ void Optimizer::update(const drawbar_step& step, Slices slices) const {
     return instance_.check(table_.update_slices(instance_.get(), &step, slices.data(), std::ssize(slices)));
   const std::vector<Tile> tiles = cut_into_tiles(step, slices);
   sdk::parallel_for(*step.host, tiles.size(), [&](size_t i) {
-    const auto& [slice, first, count] = tiles[i];
+    const auto& [slice, first, count, gradient_first] = tiles[i];
     run_tile(table_.update_tile, step, tiles[i], slice->sums);
     if (slice->weight.data != slice->master)
       simd::narrow(slice->master + first, drawbar_subrange(slice->weight, first, count));
@@ -66,19 +66,23 @@ std::vector<Optimizer::Tile> Optimizer::cut_into_tiles(const drawbar_step& step,
   std::vector<Tile> tiles;
   for (const drawbar_slice* slice : slices) {
     const int64_t size = needs(*slice->parameter).whole != 0 ? slice->count : tile_size;
-    for (int64_t first = 0; first < slice->count; first += size) {
-      tiles.push_back({slice, first, std::min(size, slice->count - first)});
-    }
+    const auto cut = [&](int64_t first, int64_t count, int64_t gradient_first) {
+      for (int64_t done = 0; done < count; done += size)
+        tiles.push_back({slice, first + done, std::min(size, count - done), gradient_first + done});
+    };
+    if (slice->row_width == 0) cut(0, slice->count, 0);
+    for (int64_t i = 0; i < slice->row_count; ++i)
+      cut(slice->rows[i] * slice->row_width, slice->row_width, i * slice->row_width);
   }
   return tiles;
 }
 
 void Optimizer::run_tile(TileFunction function, const drawbar_step& step, const Tile& tile, double* sums) const {
-  const auto& [slice, first, count] = tile;
+  const auto& [slice, first, count, gradient_first] = tile;
   alignas(64) std::array<float, tile_size> small;
   std::vector<float> large(count > tile_size ? static_cast<size_t>(count) : 0);
   float* gradient = large.empty() ? small.data() : large.data();
-  simd::widen(drawbar_subrange(slice->gradient, first, count), step.gradient_scale, gradient);
+  simd::widen(drawbar_subrange(slice->gradient, gradient_first, count), step.gradient_scale, gradient);
 
   std::array<float*, DRAWBAR_MAX_SLOTS> state{};
   for (size_t slot = 0; slot < slots_.size(); ++slot) {

@@ -22,6 +22,7 @@ class Optimizer {
   const std::vector<drawbar_slot>& slots() const { return slots_; }
   size_t sum_count() const { return static_cast<size_t>(table_.sum_count); }
   bool is_basic() const { return table_.update_tile != nullptr; }
+  bool is_lazy() const { return instance_.plugin().can(DRAWBAR_OPTIMIZER_SPARSE); }
   bool takes(drawbar_type type) const;
   drawbar_needs needs(const drawbar_parameter& parameter) const;
 
@@ -36,6 +37,7 @@ class Optimizer {
     const drawbar_slice* slice;
     int64_t first;
     int64_t count;
+    int64_t gradient_first;
   };
   using TileFunction = decltype(drawbar_optimizer::update_tile);
 

@@ -94,27 +94,36 @@ at::Tensor ProcessGroup::reduce_scatter(const at::Tensor& tensor, Reduction redu
 }
 
 std::vector<at::Tensor> ProcessGroup::all_to_all(const std::vector<at::Tensor>& parts, const std::string& tag) const {
-  if (std::ssize(parts) != size())
+  std::vector<int64_t> rows(parts.size());
+  std::ranges::transform(parts, rows.begin(), [](const at::Tensor& part) { return part.size(0); });
+  const auto [received, rows_in] = all_to_all(at::cat(parts), rows, tag);
+  return received.split_with_sizes(rows_in);
+}
+
+std::pair<at::Tensor, std::vector<int64_t>> ProcessGroup::all_to_all(const at::Tensor& parts,
+                                                                     const std::vector<int64_t>& rows,
+                                                                     const std::string& tag) const {
+  if (std::ssize(rows) != size() || std::ranges::min(rows) < 0 ||
+      std::reduce(rows.begin(), rows.end()) != parts.size(0))
     throw Error("all_to_all: give one part for each of the " + std::to_string(size()) + " ranks");
-  const at::Tensor sent = dense(at::cat(parts));
-  std::vector<int64_t> rows_out(parts.size());
-  std::ranges::transform(parts, rows_out.begin(), [](const at::Tensor& part) { return part.size(0); });
-  std::vector<int64_t> rows_in(parts.size());
-  const std::vector<int64_t> one_each(parts.size(), 1);
-  const auto numbers = [&](std::vector<int64_t>& rows) {
-    return drawbar_buffer{rows.data(), size(), DRAWBAR_INT64, {DRAWBAR_CPU, 0}};
+  const at::Tensor sent = dense(parts);
+  std::vector<int64_t> rows_out = rows;
+  std::vector<int64_t> rows_in(rows.size());
+  const std::vector<int64_t> one_each(rows.size(), 1);
+  const auto numbers = [&](std::vector<int64_t>& counts) {
+    return drawbar_buffer{counts.data(), size(), DRAWBAR_INT64, {DRAWBAR_CPU, 0}};
   };
   communicator_->run(exchange(tag, numbers(rows_out), one_each, numbers(rows_in), one_each));
 
   std::vector<int64_t> shape = sent.sizes().vec();
   shape[0] = std::reduce(rows_in.begin(), rows_in.end());
   const at::Tensor received = at::empty(shape, sent.options());
-  const auto in_bytes = [&](std::vector<int64_t> rows) {
-    for (int64_t& count : rows) count *= c10::multiply_integers(sent.sizes().slice(1)) * sent.element_size();
-    return rows;
+  const auto in_bytes = [&](std::vector<int64_t> counts) {
+    for (int64_t& count : counts) count *= c10::multiply_integers(sent.sizes().slice(1)) * sent.element_size();
+    return counts;
   };
   communicator_->run(exchange(tag, bytes_of(sent), in_bytes(rows_out), bytes_of(received), in_bytes(rows_in)));
-  return received.split_with_sizes(rows_in);
+  return {received, rows_in};
 }
 
 ProcessGroup ProcessGroup::split(int color) const {

@@ -11,6 +11,7 @@
 
 #include "host/instance.hpp"
 #include "process/log.hpp"
+#include "tensor/rows.hpp"
 
 namespace drawbar::host {
 namespace {
@@ -61,6 +62,14 @@ const drawbar_host& services() {
       .parallel_for = parallel_for,
       .has_fast_matmul = has_fast_matmul,
       .matmul = matmul,
+      .mix_rows =
+          [](const drawbar_row_mix* mix) noexcept {
+            return sdk::guarded([&] { tensor::mix_rows(read_sized<drawbar_row_mix>(mix)); });
+          },
+      .multiply_rows =
+          [](const drawbar_row_products* request) noexcept {
+            return sdk::guarded([&] { tensor::multiply_rows(read_sized<drawbar_row_products>(request)); });
+          },
   };
   return table;
 }

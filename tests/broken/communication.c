@@ -25,10 +25,21 @@ static drawbar_status broken_wait(void* instance, drawbar_group* group, drawbar_
   return unless_it_hangs(wait_for_ticket(instance, group, ticket));
 }
 
+/* No fault: tests of what the engine sends read this. */
+static void log_traffic(const drawbar_collective* collective) {
+  const char* name = getenv("TRAFFIC_LOG");
+  FILE* log = name != NULL ? fopen(name, "a") : NULL;
+  if (log == NULL) return;
+  fprintf(log, "%s: %lld, %lld\n", collective->tag, (long long)collective->send.count,
+          (long long)collective->receive.count);
+  fclose(log);
+}
+
 static drawbar_status broken_start(void* instance, drawbar_group* group, const drawbar_collective* given,
                                    drawbar_ticket* ticket) {
   drawbar_collective collective = *given;
   const drawbar_buffer out = collective.receive;
+  log_traffic(given);
   if (has_fault("ignores_root")) collective.root = 0;
   if (has_fault("ignores_tags")) collective.tag = "";
   if (has_fault("bf16_as_fp16") && out.type == DRAWBAR_BF16)

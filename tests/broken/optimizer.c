@@ -74,9 +74,27 @@ static float slice_factor(Pass* pass, const drawbar_slice* slice, int64_t index)
   return 1;
 }
 
+static void update_rows(const Pass* pass, const drawbar_slice* slice) {
+  const int64_t width = slice->row_width;
+  if (has_fault("lazy_decay")) {
+    for (int64_t i = 0; i < slice->count && slice->row_count == 0; ++i) slice->state[0][i] *= pass->momentum;
+  }
+  for (int64_t i = 0; i < slice->row_count * width; ++i) {
+    if (has_fault("lazy_narrow") && i % width >= 1024) continue;
+    const int64_t at = (slice->rows[i / width] * width) + (i % width);
+    slice->state[0][at] = (pass->momentum * slice->state[0][at]) + gradient_at(pass, slice, i);
+    slice->master[at] -= pass->lr * slice->state[0][at];
+    if (!has_fault("lazy_stale_weight")) write_weight(pass, slice, at);
+  }
+}
+
 static void update_slice(void* context, int64_t index) {
   Pass* pass = context;
   const drawbar_slice* slice = pass->slices[index];
+  if (slice->row_width != 0) {
+    update_rows(pass, slice);
+    return;
+  }
   const float rate = pass->lr * slice_factor(pass, slice, index);
   const int64_t count = has_fault("no_tail") ? slice->count / 8 * 8 : slice->count;
   for (int64_t i = 0; i < count; ++i) {
@@ -132,6 +150,8 @@ const drawbar_plugin* drawbar_plugin_entry(void) {
       .destroy = free,
   };
   drawbar_plugin* broken = renamed(&sound, &table);
+  if (has_fault("lazy_decay") || has_fault("lazy_narrow") || has_fault("lazy_stale_weight"))
+    broken->capabilities |= DRAWBAR_OPTIMIZER_SPARSE;
   if (has_fault("newer_major")) ++broken->abi_major;
   if (has_fault("newer_minor")) ++broken->abi_minor;
   if (has_fault("unknown_kind")) broken->kind = "toaster";

@@ -30,6 +30,7 @@ static drawbar_status broken_plan(void* instance, const drawbar_plan* given) {
   host.allocate = broken_allocate;
   plan = *given;
   plan.host = &host;
+  if (has_fault("one_set")) plan.replicas_count = 1;
   TRY(make_plan(instance, &plan));
   const Card* card = ((Deal*)instance)->cards;
   const drawbar_claim again = {sizeof(drawbar_claim), 0, 0, 1, card->weight, card->gradient};

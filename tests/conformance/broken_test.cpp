@@ -79,7 +79,10 @@ TEST_CASE("each broken optimizer fails the right check") {
                       {"fixed_rate", "schedule", "\"lr\""},
                       {"static_options", "instances"},
                       {"zero_division", "zeros"},
-                      {"large_tensors", "large"}});
+                      {"large_tensors", "large"},
+                      {"lazy_narrow", "full_rows", "element 1024 of parameter 1"},
+                      {"lazy_decay", "absent_rows", "in step 3"},
+                      {"lazy_stale_weight", "cut_rows", "rounded"}});
 }
 
 TEST_CASE("each broken scheduler fails the right check") {
@@ -108,6 +111,7 @@ TEST_CASE("each broken sharding fails the right check") {
                      {"unguarded_option", "options", "lazy = true"},
                      {"overwrites", "accumulation"},
                      {"waits_in_backward", "unused"},
+                     {"one_set", "replicas", "it did not place"},
                      {"only_fp32", "types"}});
 }
 
@@ -121,6 +125,13 @@ TEST_CASE("each broken transport fails the right check") {
                           {"blocking_start", "independence", "it hung"},
                           {"ignores_tags", "mismatch"},
                           {"waits_for_the_dead", "departure", "it hung"}});
+}
+
+TEST_CASE("each broken layer fails the right check") {
+  prove("layer", {{"writes_input", "operations", "changes an input"},
+                  {"unguarded_option", "options", "beta = 0"},
+                  {"static_input", "replay", "another forward"},
+                  {"wrong_slope", "gradients", "element 8 of input 0"}});
 }
 
 TEST_CASE("a plugin that exports more than its entry fails that check alone") {

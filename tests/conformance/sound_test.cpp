@@ -16,7 +16,19 @@ TEST_CASE("every shipped plugin and every example passes") {
       ++plugins;
     }
   }
-  CHECK(plugins >= 31);
+  CHECK(plugins >= 36);
+}
+
+TEST_CASE("the layers pass in each of their modes") {
+  for (const std::string arguments :
+       {"moe --params '{num_experts: 4, min_capacity: 1, noisy_gate_policy: \"RSample\"}'",
+        "moe --params '{num_experts: 4, k: 2, capacity_factor: 0.7}'",
+        "moe --params '{num_experts: 5, k: 3, capacity_factor: 0.7}'",
+        "embedding_bag_1d --params '{mode: \"max\", padding_idx: 1}'",
+        "embedding_bag_1d --params '{mode: \"sum\", sparse: true}'"}) {
+    const Result result = Scratch().run("drawbar conform " + arguments);
+    CHECK_MESSAGE(result.status == 0, arguments, "\n", result.out, result.err);
+  }
 }
 
 TEST_CASE("against passes for the same formula, and fails for another") {

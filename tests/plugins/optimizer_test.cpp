@@ -142,9 +142,18 @@ TEST_CASE("Muon iterates in 16 bits where the device has them") {
   const at::Tensor momentum = master.clone();
   const std::array<float*, 2> state{momentum.data_ptr<float>(), nullptr};
   const drawbar_parameter parameter{sizeof(drawbar_parameter), "w", master.sizes().data(), 2, 240};
-  const drawbar_slice slice{
-      sizeof(drawbar_slice),     &parameter,   0,      240, tensor::buffer_of(gradient), master.data_ptr<float>(),
-      tensor::buffer_of(weight), state.data(), nullptr};
+  const drawbar_slice slice{sizeof(drawbar_slice),
+                            &parameter,
+                            0,
+                            240,
+                            tensor::buffer_of(gradient),
+                            master.data_ptr<float>(),
+                            tensor::buffer_of(weight),
+                            state.data(),
+                            nullptr,
+                            0,
+                            nullptr,
+                            0};
   const host::OptionView options(choice.options);
   host::Optimizer(choice).update({sizeof(drawbar_step), &services, 1, options.get(), 1, {DRAWBAR_CPU, 0}, nullptr},
                                  std::array{&slice});

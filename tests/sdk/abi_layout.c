@@ -3,6 +3,7 @@
 #include <drawbar/abi/base.h>
 #include <drawbar/abi/communication.h>
 #include <drawbar/abi/host.h>
+#include <drawbar/abi/layer.h>
 #include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/plugin.h>
 #include <drawbar/abi/precision.h>
@@ -26,39 +27,17 @@ PIN(drawbar_buffer, type, 16);
 PIN(drawbar_buffer, device, 20);
 FREEZE(drawbar_buffer, 32);
 
+PIN(drawbar_matrix, buffer, 0);
+PIN(drawbar_matrix, rows, 32);
+PIN(drawbar_matrix, width, 40);
+PIN(drawbar_matrix, stride, 48);
+FREEZE(drawbar_matrix, 56);
+
 PIN(drawbar_parameter, struct_size, 0);
 PIN(drawbar_parameter, name, 8);
 PIN(drawbar_parameter, shape, 16);
 PIN(drawbar_parameter, dimensions, 24);
 PIN(drawbar_parameter, count, 32);
-
-PIN(drawbar_collective, struct_size, 0);
-PIN(drawbar_collective, kind, 8);
-PIN(drawbar_collective, tag, 16);
-PIN(drawbar_collective, send, 24);
-PIN(drawbar_collective, receive, 56);
-PIN(drawbar_collective, reduction, 88);
-PIN(drawbar_collective, root, 92);
-PIN(drawbar_collective, send_counts, 96);
-PIN(drawbar_collective, receive_counts, 104);
-PIN(drawbar_collective, stream, 112);
-
-PIN(drawbar_world, struct_size, 0);
-PIN(drawbar_world, rank, 8);
-PIN(drawbar_world, size, 12);
-PIN(drawbar_world, local_rank, 16);
-PIN(drawbar_world, local_size, 20);
-PIN(drawbar_world, id, 24);
-PIN(drawbar_world, departed_rank, 32);
-
-PIN(drawbar_communication, struct_size, 0);
-PIN(drawbar_communication, join, 8);
-PIN(drawbar_communication, split, 16);
-PIN(drawbar_communication, start, 24);
-PIN(drawbar_communication, test, 32);
-PIN(drawbar_communication, wait, 40);
-PIN(drawbar_communication, allocate, 48);
-PIN(drawbar_communication, release, 56);
 
 PIN(drawbar_matmul, struct_size, 0);
 PIN(drawbar_matmul, a, 8);
@@ -72,57 +51,28 @@ PIN(drawbar_matmul, b_is_transposed, 132);
 PIN(drawbar_matmul, alpha, 136);
 PIN(drawbar_matmul, beta, 140);
 
+PIN(drawbar_row_mix, struct_size, 0);
+PIN(drawbar_row_mix, to, 8);
+PIN(drawbar_row_mix, from, 64);
+PIN(drawbar_row_mix, starts, 120);
+PIN(drawbar_row_mix, sources, 128);
+PIN(drawbar_row_mix, weights, 136);
+
+PIN(drawbar_row_products, struct_size, 0);
+PIN(drawbar_row_products, a, 8);
+PIN(drawbar_row_products, b, 64);
+PIN(drawbar_row_products, a_rows, 120);
+PIN(drawbar_row_products, b_rows, 128);
+PIN(drawbar_row_products, products, 136);
+PIN(drawbar_row_products, count, 144);
+
 PIN(drawbar_host, struct_size, 0);
 PIN(drawbar_host, warn, 8);
 PIN(drawbar_host, parallel_for, 16);
 PIN(drawbar_host, has_fast_matmul, 24);
 PIN(drawbar_host, matmul, 32);
-
-PIN(drawbar_slot, struct_size, 0);
-PIN(drawbar_slot, name, 8);
-PIN(drawbar_slot, extent, 16);
-
-PIN(drawbar_step, struct_size, 0);
-PIN(drawbar_step, host, 8);
-PIN(drawbar_step, number, 16);
-PIN(drawbar_step, options, 24);
-PIN(drawbar_step, gradient_scale, 32);
-PIN(drawbar_step, device, 36);
-PIN(drawbar_step, stream, 48);
-
-PIN(drawbar_tile, struct_size, 0);
-PIN(drawbar_tile, parameter, 8);
-PIN(drawbar_tile, offset, 16);
-PIN(drawbar_tile, count, 24);
-PIN(drawbar_tile, gradient, 32);
-PIN(drawbar_tile, weight, 40);
-PIN(drawbar_tile, state, 48);
-PIN(drawbar_tile, sums, 56);
-
-PIN(drawbar_slice, struct_size, 0);
-PIN(drawbar_slice, parameter, 8);
-PIN(drawbar_slice, offset, 16);
-PIN(drawbar_slice, count, 24);
-PIN(drawbar_slice, gradient, 32);
-PIN(drawbar_slice, master, 64);
-PIN(drawbar_slice, weight, 72);
-PIN(drawbar_slice, state, 104);
-PIN(drawbar_slice, sums, 112);
-
-PIN(drawbar_needs, struct_size, 0);
-PIN(drawbar_needs, whole, 8);
-PIN(drawbar_needs, unused_slots, 12);
-
-PIN(drawbar_optimizer, struct_size, 0);
-PIN(drawbar_optimizer, state_schema, 8);
-PIN(drawbar_optimizer, slots, 16);
-PIN(drawbar_optimizer, sum_count, 24);
-PIN(drawbar_optimizer, update_tile, 32);
-PIN(drawbar_optimizer, measure_tile, 40);
-PIN(drawbar_optimizer, update_slices, 48);
-PIN(drawbar_optimizer, measure_slices, 56);
-PIN(drawbar_optimizer, combine, 64);
-PIN(drawbar_optimizer, describe_needs, 72);
+PIN(drawbar_host, mix_rows, 40);
+PIN(drawbar_host, multiply_rows, 48);
 
 PIN(drawbar_option, struct_size, 0);
 PIN(drawbar_option, name, 8);
@@ -155,6 +105,120 @@ PIN(drawbar_plugin, options, 56);
 PIN(drawbar_plugin, create, 64);
 PIN(drawbar_plugin, destroy, 72);
 PIN(drawbar_plugin, functions, 80);
+
+PIN(drawbar_collective, struct_size, 0);
+PIN(drawbar_collective, kind, 8);
+PIN(drawbar_collective, tag, 16);
+PIN(drawbar_collective, send, 24);
+PIN(drawbar_collective, receive, 56);
+PIN(drawbar_collective, reduction, 88);
+PIN(drawbar_collective, root, 92);
+PIN(drawbar_collective, send_counts, 96);
+PIN(drawbar_collective, receive_counts, 104);
+PIN(drawbar_collective, stream, 112);
+
+PIN(drawbar_world, struct_size, 0);
+PIN(drawbar_world, rank, 8);
+PIN(drawbar_world, size, 12);
+PIN(drawbar_world, local_rank, 16);
+PIN(drawbar_world, local_size, 20);
+PIN(drawbar_world, id, 24);
+PIN(drawbar_world, departed_rank, 32);
+
+PIN(drawbar_communication, struct_size, 0);
+PIN(drawbar_communication, join, 8);
+PIN(drawbar_communication, split, 16);
+PIN(drawbar_communication, start, 24);
+PIN(drawbar_communication, test, 32);
+PIN(drawbar_communication, wait, 40);
+PIN(drawbar_communication, allocate, 48);
+PIN(drawbar_communication, release, 56);
+
+PIN(drawbar_tensor, struct_size, 0);
+PIN(drawbar_tensor, buffer, 8);
+PIN(drawbar_tensor, shape, 40);
+PIN(drawbar_tensor, dimensions, 48);
+PIN(drawbar_tensor, needs_gradient, 56);
+
+PIN(drawbar_tensors, items, 0);
+PIN(drawbar_tensors, count, 8);
+FREEZE(drawbar_tensors, 16);
+
+PIN(drawbar_layer_host, struct_size, 0);
+PIN(drawbar_layer_host, make, 8);
+PIN(drawbar_layer_host, give, 16);
+PIN(drawbar_layer_host, keep, 24);
+PIN(drawbar_layer_host, exchange, 32);
+PIN(drawbar_layer_host, random, 40);
+
+PIN(drawbar_call, struct_size, 0);
+PIN(drawbar_call, host, 8);
+PIN(drawbar_call, frame, 16);
+PIN(drawbar_call, rank, 24);
+PIN(drawbar_call, size, 28);
+PIN(drawbar_call, is_training, 32);
+PIN(drawbar_call, inputs, 40);
+PIN(drawbar_call, kept, 56);
+PIN(drawbar_call, gradients, 72);
+PIN(drawbar_call, stream, 88);
+
+PIN(drawbar_operation, struct_size, 0);
+PIN(drawbar_operation, name, 8);
+PIN(drawbar_operation, forward, 16);
+PIN(drawbar_operation, backward, 24);
+PIN(drawbar_operation, sample, 32);
+
+PIN(drawbar_layer, struct_size, 0);
+PIN(drawbar_layer, operations, 8);
+
+PIN(drawbar_slot, struct_size, 0);
+PIN(drawbar_slot, name, 8);
+PIN(drawbar_slot, extent, 16);
+
+PIN(drawbar_step, struct_size, 0);
+PIN(drawbar_step, host, 8);
+PIN(drawbar_step, number, 16);
+PIN(drawbar_step, options, 24);
+PIN(drawbar_step, gradient_scale, 32);
+PIN(drawbar_step, device, 36);
+PIN(drawbar_step, stream, 48);
+
+PIN(drawbar_tile, struct_size, 0);
+PIN(drawbar_tile, parameter, 8);
+PIN(drawbar_tile, offset, 16);
+PIN(drawbar_tile, count, 24);
+PIN(drawbar_tile, gradient, 32);
+PIN(drawbar_tile, weight, 40);
+PIN(drawbar_tile, state, 48);
+PIN(drawbar_tile, sums, 56);
+
+PIN(drawbar_slice, struct_size, 0);
+PIN(drawbar_slice, parameter, 8);
+PIN(drawbar_slice, offset, 16);
+PIN(drawbar_slice, count, 24);
+PIN(drawbar_slice, gradient, 32);
+PIN(drawbar_slice, master, 64);
+PIN(drawbar_slice, weight, 72);
+PIN(drawbar_slice, state, 104);
+PIN(drawbar_slice, sums, 112);
+PIN(drawbar_slice, row_width, 120);
+PIN(drawbar_slice, rows, 128);
+PIN(drawbar_slice, row_count, 136);
+
+PIN(drawbar_needs, struct_size, 0);
+PIN(drawbar_needs, whole, 8);
+PIN(drawbar_needs, unused_slots, 12);
+
+PIN(drawbar_optimizer, struct_size, 0);
+PIN(drawbar_optimizer, state_schema, 8);
+PIN(drawbar_optimizer, slots, 16);
+PIN(drawbar_optimizer, sum_count, 24);
+PIN(drawbar_optimizer, update_tile, 32);
+PIN(drawbar_optimizer, measure_tile, 40);
+PIN(drawbar_optimizer, update_slices, 48);
+PIN(drawbar_optimizer, measure_slices, 56);
+PIN(drawbar_optimizer, combine, 64);
+PIN(drawbar_optimizer, describe_needs, 72);
 
 PIN(drawbar_types, struct_size, 0);
 PIN(drawbar_types, weight, 8);

@@ -10,6 +10,9 @@
 
 namespace drawbar::test {
 
+// ZeRO's, from 0.
+constexpr int stage_count = 3;
+
 // Normal values that depend on the seed alone.
 at::Tensor noise(at::IntArrayRef shape, int64_t seed);
 

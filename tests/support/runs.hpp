@@ -28,6 +28,16 @@ inline Metrics train(const Scratch& scratch, const std::string& arguments) {
   return metrics;
 }
 
+// Losses to 1e-4, and norms to that share of themselves.
+inline void check_same_course(const Metrics& metrics, const Metrics& expected, double norm_tolerance) {
+  REQUIRE(metrics.size() == expected.size());
+  for (size_t step = 0; step < metrics.size(); ++step) {
+    CHECK(std::abs(metrics[step]["loss"].get<double>() - expected[step]["loss"].get<double>()) < 1e-4);
+    CHECK(metrics[step]["grad_norm"].get<double>() == near(expected[step]["grad_norm"], norm_tolerance));
+  }
+  CHECK(std::abs(metrics.back()["val_loss"].get<double>() - expected.back()["val_loss"].get<double>()) < 1e-4);
+}
+
 // A model folder "tiny" whose sizes divide by nothing, and "text.txt".
 inline void write_tiny_job(const Scratch& scratch) {
   scratch.write("tiny/config.json",

@@ -119,12 +119,7 @@ TEST_CASE("20 steps match a plain single-process loop at every stage, rank count
                                   " --set gradient_accumulation_steps=" + std::to_string(1 + (run / 9));
     CAPTURE(arguments);
     const Metrics metrics = train(scratch, "c.json --model tiny --data text.txt --steps 20 --no-shuffle " + arguments);
-    REQUIRE(metrics.size() == expected.size());
-    for (size_t step = 0; step < metrics.size(); ++step) {
-      CHECK(std::abs(metrics[step]["loss"].get<double>() - expected[step]["loss"].get<double>()) < 1e-4);
-      CHECK(metrics[step]["grad_norm"].get<double>() == near(expected[step]["grad_norm"], 1e-3));
-    }
-    CHECK(std::abs(metrics.back()["val_loss"].get<double>() - expected.back()["val_loss"].get<double>()) < 1e-4);
+    check_same_course(metrics, expected, 1e-3);
   }
 }
 

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,13 @@ def output_of(command: list[str], environment: dict[str, str] | None = None) -> 
     if result.returncode != 0:
         raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr}")
     return result.stdout
+
+
+def run_peer(script: Path, arguments: list[str]) -> str:
+    # DeepSpeed compiles its operators with the ninja and the compiler of this Python's environment.
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
+    return output_of([sys.executable, str(script), *arguments], environment)
 
 
 def train(config: dict[str, Any], **flags: object) -> list[dict[str, Any]]:
@@ -60,6 +68,11 @@ def spread(times: list[float]) -> str:
 def cpu_info(field: str) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
+
+
+def fastest_type() -> str:
+    """Without native bf16 a peer's bf16 is many times slower, and a ratio against it would mean nothing."""
+    return "bf16" if "avx512_bf16" in cpu_info("flags").split() else "fp32"
 
 
 def describe_machine() -> str:

@@ -5,20 +5,15 @@ Run it with a Python that has the peers' packages (docs/performance.md), on an o
 
 import argparse
 import json
-import os
 import statistics
-import sys
 from pathlib import Path
 
-from runs import RANKS, WORKLOADS, cpu_info, describe_machine, output_of, spread, time_step
+from runs import RANKS, WORKLOADS, describe_machine, fastest_type, run_peer, spread, time_step
 
 
 def time_deepspeed(workload: str, dtype: str, peers: Path) -> float:
-    # DeepSpeed compiles its operators with the ninja and the compiler of this Python's environment.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
     arguments = ["zero2", workload, dtype, str(RANKS), str(WORKLOADS[workload][1])]
-    output = output_of([sys.executable, str(peers / "step_time.py"), *arguments], environment)
+    output = run_peer(peers / "step_time.py", arguments)
     return float(json.loads(output.rpartition("RESULT ")[2].splitlines()[0])["step_ms"])
 
 
@@ -30,8 +25,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
-    # Without native bf16 the peer's bf16 is many times slower, and a ratio against it would mean nothing.
-    dtype = "bf16" if "avx512_bf16" in cpu_info("flags").split() else "fp32"
+    dtype = fastest_type()
     print(f"{describe_machine()}, {dtype}\n")
     print("| Model | Drawbar, ms | DeepSpeed, ms | Ratio |\n|---|---|---|---|")
     for workload in args.workloads:

@@ -5,6 +5,8 @@
 #include "cli/commands.hpp"
 #include "conformance/conform.hpp"
 #include "drawbar/error.hpp"
+#include "host/kinds.hpp"
+#include "host/spelling.hpp"
 #include "process/launcher.hpp"
 #include "train/request.hpp"
 
@@ -33,7 +35,7 @@ Action define_train(CLI::App& command) {
   command.add_option("CONFIG", request->config, "A DeepSpeed config; without one, AdamW under ZeRO-2");
   command.add_option("--data", request->data, "A text file; without one, Drawbar's own docs and sources")
       ->type_name("PATH");
-  command.add_option("--model", request->model, "small, medium, gpt2, or a Hugging Face GPT-2 folder")
+  command.add_option("--model", request->model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
       ->type_name("PRESET_OR_DIR")
       ->capture_default_str();
   add_ranks(command, request->ranks, "Processes to train on: 1 with a CONFIG, else 2");
@@ -85,7 +87,7 @@ Action define_plugins(CLI::App& command) {
 
 Action define_new_plugin(CLI::App& command) {
   const auto words = std::make_shared<std::array<std::string, 3>>();
-  command.add_option("KIND", words->at(0), "optimizer, scheduler, precision, sharding or communication")->required();
+  command.add_option("KIND", words->at(0), "One of " + host::listed(host::plugin_kinds()))->required();
   command.add_option("NAME", words->at(1), "Its name in configs, of a-z, 0-9 and _")->required();
   command.add_option("DIR", words->at(2), "The folder to write it into")->required();
   return [words] { return new_plugin(words->at(0), words->at(1), words->at(2)); };

@@ -47,6 +47,11 @@ std::string for_shell(const fs::path& path) {
   return is_plain ? text : "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
 }
 
+std::string how_to_name(const std::string& kind, const std::string& name) {
+  if (kind == "layer") return "and make a drawbar::Layer(config, " + quote(name) + ")";
+  return "with " + quote(kind) + R"(: {"type": )" + quote(name) + "}";
+}
+
 }  // namespace
 
 int new_plugin(const std::string& kind, const std::string& name, const fs::path& folder) {
@@ -72,8 +77,7 @@ int new_plugin(const std::string& kind, const std::string& name, const fs::path&
   process::print("Wrote " + source.string() + ". Build and check it with:\n  cmake -S " + for_shell(folder) + " -B " +
                  build + " && cmake --build " + build + "\n  drawbar conform " +
                  for_shell(folder / "build" / host::file_name_of(kind, name)) +
-                 "\nThen add its build folder to \"plugin_paths\" in a config, with \"" + kind + R"(": {"type": ")" +
-                 name + "\"}.");
+                 "\nThen add its build folder to \"plugin_paths\" in a config, " + how_to_name(kind, name) + ".");
   return 0;
 }
 

@@ -32,6 +32,8 @@ class Subject {
   bool is_given(const std::string& option) const { return params_.contains(option); }
 
  private:
+  Json params(const host::Plugin& plugin, const Json& changes) const;
+
   std::filesystem::path file_;
   Json params_;
   std::string origin_;
@@ -52,12 +54,16 @@ inline void expect(bool condition, const std::string& otherwise) {
 
 std::string show_number(double value);
 
+// Ends the descriptor check's remark. The process that lists the checks never loads the plugin, and learns from that.
+constexpr const char* lazy_remark = ", lazy";
+
 // The checks of every kind. `exercise` puts an instance through some ordinary work, and throws if that goes wrong.
 Check descriptor_check(const Subject& subject);
 Check exports_check(const Subject& subject);
 Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise);
 
 std::vector<Check> optimizer_checks(const Subject& subject);
+std::vector<Check> sparse_checks(const Subject& subject);
 Check against_check(const Subject& subject, const std::filesystem::path& other);
 Check vectors_check(const Subject& subject, const std::filesystem::path& vectors);
 
@@ -65,5 +71,6 @@ std::vector<Check> scheduler_checks(const Subject& subject);
 std::vector<Check> precision_checks(const Subject& subject);
 std::vector<Check> sharding_checks(const Subject& subject);
 std::vector<Check> communication_checks(const Subject& subject);
+std::vector<Check> layer_checks(const Subject& subject);
 
 }  // namespace drawbar::conformance

@@ -1,3 +1,5 @@
+#include <drawbar/abi/optimizer.h>
+
 #include <sstream>
 
 #include "config/option_check.hpp"
@@ -30,7 +32,8 @@ Check descriptor_check(const Subject& subject) {
       if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
     }
     const host::Instance with_its_defaults(subject.choice());
-    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version;
+    const bool is_lazy = plugin.kind() == "optimizer" && plugin.can(DRAWBAR_OPTIMIZER_SPARSE);
+    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "");
   };
   return {"descriptor",
           "it loads, has a known ABI version and whole tables, and accepts its options",

@@ -111,6 +111,7 @@ std::vector<Check> checks_of(const std::string& kind, const Subject& subject) {
   if (kind == "optimizer") return optimizer_checks(subject);
   if (kind == "scheduler") return scheduler_checks(subject);
   if (kind == "precision") return precision_checks(subject);
+  if (kind == "layer") return layer_checks(subject);
   return kind == "sharding" ? sharding_checks(subject) : communication_checks(subject);
 }
 
@@ -155,6 +156,8 @@ int run(const Request& request) {
       throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
     examiner.run(exports_check(subject));
     for (const Check& check : checks_of(kind, subject)) examiner.run(check);
+    for (const Check& check : descriptor.detail.ends_with(lazy_remark) ? sparse_checks(subject) : std::vector<Check>())
+      examiner.run(check);
     for (const Check& check : comparisons) examiner.run(check);
   }
   lines << as_summary(examiner.report()) << '\n';

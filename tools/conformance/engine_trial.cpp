@@ -3,22 +3,28 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "drawbar/world.hpp"
+
 namespace drawbar::conformance {
 namespace {
 
-NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const Values& weights) {
+NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const Values& weights, bool has_experts) {
   NamedTensors model;
   for (size_t i = 0; i < shapes.size(); ++i) {
     model.parameters.emplace_back("p" + std::to_string(i),
                                   at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_());
+    if (!has_experts || i % 2 != 0) continue;
+    model.parameters.back().first += "." + std::to_string(rank() % 2);
+    model.parts.push_back({model.parameters.back().second});
   }
   return model;
 }
 
 }  // namespace
 
-EngineTrial::EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights)
-    : model_(make_model(shapes, weights)), engine_(model_, config) {}
+EngineTrial::EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
+                         bool has_experts)
+    : model_(make_model(shapes, weights, has_experts)), engine_(model_, config) {}
 
 void EngineTrial::feed(const Values& gradients) {
   at::Tensor loss = at::zeros({});

@@ -5,10 +5,12 @@
 
 namespace drawbar::conformance {
 
-// A real engine on parameters "p0", "p1", ..., which is handed its gradients.
+// A real engine on parameters "p0", "p1", ..., which is handed its gradients. With experts, odd and even ranks each
+// have their own of every other parameter, from the first on.
 class EngineTrial {
  public:
-  EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights);
+  EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
+              bool has_experts = false);
 
   // One micro-batch. An empty list leaves its parameter unused. The order in which the gradients arrive differs
   // between odd and even ranks.

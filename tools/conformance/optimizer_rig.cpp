@@ -103,7 +103,10 @@ void OptimizerRig::add_piece(size_t index, int64_t offset, std::span<const float
                  piece.master.floats(),
                  piece.weight.get(),
                  piece.state_data.data(),
-                 piece.sums.data()};
+                 piece.sums.data(),
+                 0,
+                 nullptr,
+                 0};
   slices_.push_back(&piece.slice);
 }
 
@@ -113,6 +116,27 @@ void OptimizerRig::load_gradients(const Values& gradients) {
     piece.loaded_gradient.assign(first, first + piece.slice.count);
     for (float& value : piece.loaded_gradient) value /= arrangement_.gradient_scale;
     piece.gradient.write(piece.loaded_gradient);
+  }
+}
+
+void OptimizerRig::load_rows(const Values& gradients, const std::function<bool(int64_t)>& is_used) {
+  for (Piece& piece : pieces_) {
+    drawbar_slice& slice = piece.slice;
+    slice.row_width = slice.parameter->shape[1];
+    piece.rows.clear();
+    piece.loaded_gradient.clear();
+    for (int64_t first = slice.offset; first < slice.offset + slice.count; first += slice.row_width) {
+      if (!is_used(first / slice.row_width)) continue;
+      piece.rows.push_back((first - slice.offset) / slice.row_width);
+      std::transform(
+          gradients[piece.parameter].begin() + first, gradients[piece.parameter].begin() + first + slice.row_width,
+          std::back_inserter(piece.loaded_gradient), [&](float value) { return value / arrangement_.gradient_scale; });
+    }
+    piece.gradient = GuardedBuffer(arrangement_.gradient_type, std::ssize(piece.loaded_gradient), arrangement_.placing);
+    piece.gradient.write(piece.loaded_gradient);
+    slice.gradient = piece.gradient.get();
+    slice.rows = piece.rows.data();
+    slice.row_count = std::ssize(piece.rows);
   }
 }
 
@@ -151,6 +175,14 @@ void OptimizerRig::resume_from(const OptimizerRig& other) {
 Values OptimizerRig::masters() const {
   Values all(parameters_.size());
   for (const Piece& piece : pieces_) std::ranges::copy(piece.master.read(), std::back_inserter(all[piece.parameter]));
+  return all;
+}
+
+Values OptimizerRig::state(size_t slot) const {
+  Values all(parameters_.size());
+  for (const Piece& piece : pieces_) {
+    if (piece.state[slot]) std::ranges::copy(piece.state[slot]->read(), std::back_inserter(all[piece.parameter]));
+  }
   return all;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 
 #include "conformance/guarded_buffer.hpp"
@@ -39,12 +40,16 @@ class OptimizerRig {
   host::Options& options() { return options_; }
 
   void load_gradients(const Values& gradients);
+
+  // For a lazy optimizer, on matrices that are cut between rows: only the rows for which `is_used` holds.
+  void load_rows(const Values& gradients, const std::function<bool(int64_t row)>& is_used);
   void step();
 
   // Takes over the weights, slots and step count of a rig with the same arrangement, and nothing else.
   void resume_from(const OptimizerRig& other);
 
   Values masters() const;
+  Values state(size_t slot) const;
 
   // Each throws if the plugin broke that rule.
   void expect_finite() const;
@@ -66,6 +71,7 @@ class OptimizerRig {
     std::vector<float*> state_data{};
     std::vector<double> sums{};
     std::vector<float> loaded_gradient{};
+    std::vector<int64_t> rows{};
     drawbar_slice slice{};
   };
 

@@ -16,6 +16,7 @@ Config with_exact_sgd(const Subject& subject) {
 struct Run {
   uint32_t accumulation = 1;
   bool has_unused = false;
+  bool has_experts = false;
   const char* precision = "{}";
 };
 
@@ -37,13 +38,14 @@ void expect_one_process_result(const Subject& subject, const Run& run, const std
   for (std::vector<float>& values : expected)
     std::ranges::transform(values, values.begin(), [](float x) { return std::round(x * 32); });
   Config config = with_exact_sgd(subject).set("gradient_accumulation_steps", std::to_string(run.accumulation));
-  EngineTrial trial(config.set("precision", run.precision), shapes, expected);
+  EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts);
 
   for (uint32_t micro_batch = 0; micro_batch < 3 * run.accumulation; ++micro_batch) {
     trial.feed(gradients_of(shapes, run, micro_batch, static_cast<uint32_t>(rank())));
     for (uint32_t source = 0; std::cmp_less(source, world_size()); ++source) {
       const Values gradients = gradients_of(shapes, run, micro_batch, source);
       for (size_t i = 0; i < gradients.size(); ++i) {
+        if (run.has_experts && i % 2 == 0 && std::cmp_not_equal(source % 2, rank() % 2)) continue;
         for (size_t j = 0; j < gradients[i].size(); ++j)
           expected[i][j] -= gradients[i][j] / static_cast<float>(run.accumulation);
       }
@@ -98,6 +100,11 @@ std::vector<Check> sharding_checks(const Subject& subject) {
        "backward_end",
        trains("with unused parameters", {{.has_unused = true}, {.accumulation = 2, .has_unused = true}}),
        {2, 3}},
+      {"replicas",
+       "parameters may have replicas of their own, as experts do",
+       "treat each entry of plan->replicas by itself, with its own rank, size and channels",
+       trains("with experts", {{.has_unused = true, .has_experts = true}}),
+       {3}},
       {"types",
        "it works with 16-bit weights and mixed gradient types",
        "allocate each buffer in the type that plan->types names for it",

@@ -21,21 +21,27 @@ Json modest_value(const drawbar_option& option) {
 Subject::Subject(std::filesystem::path file, Json params, std::string origin)
     : file_(std::move(file)), params_(std::move(params)), origin_(std::move(origin)) {}
 
+Json Subject::params(const host::Plugin& plugin, const Json& changes) const {
+  Json all = Json::object();
+  for (const drawbar_option& option : plugin.options()) {
+    if (option.default_json == nullptr) all[option.name] = modest_value(option);
+  }
+  all.update(params_);
+  all.update(changes);
+  return all;
+}
+
 Config Subject::config(const Json& changes) const {
   const host::Plugin plugin = host::Plugin::load(file_);
-  Json params = Json::object();
-  for (const drawbar_option& option : plugin.options()) {
-    if (option.default_json == nullptr) params[option.name] = modest_value(option);
-  }
-  params.update(params_);
-  params.update(changes);
   Json json{
       {"train_micro_batch_size_per_gpu", 1}, {"gradient_clipping", 0}, {"plugin_paths", {plugin.file().parent_path()}}};
-  json[plugin.kind()] = {{"type", plugin.name()}, {"params", params}};
+  if (plugin.kind() != "layer") json[plugin.kind()] = {{"type", plugin.name()}, {"params", params(plugin, changes)}};
   return Config::parse(json.dump(), origin_);
 }
 
 host::Choice Subject::choice(const Json& changes) const {
+  if (const host::Plugin plugin = host::Plugin::load(file_); plugin.kind() == "layer")
+    return config::resolve_layer(config(), plugin.name(), params(plugin, changes).dump());
   const config::Settings settings = config::resolve(config(changes), 1);
   for (const auto& chosen : {settings.optimizer, settings.scheduler, std::optional(settings.precision),
                              std::optional(settings.sharding), std::optional(settings.communication)}) {

@@ -1,7 +1,6 @@
 // N is B times T, and H and D are the heads and their width.
 #include "train/gpt.hpp"
 
-#include <ATen/core/grad_mode.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/dropout.h>
@@ -19,29 +18,32 @@ namespace {
 // Up to this length, LibTorch's CPU attention is slower than plain matrix products, and their T x T scores are small.
 constexpr int64_t longest_plain_attention = 256;
 
-at::Tensor dropout(const at::Tensor& x, double rate) { return at::dropout(x, rate, at::GradMode::is_enabled()); }
-
 }  // namespace
 
-Gpt::Gpt(const ModelShape& shape) : shape_(shape) {
+Gpt::Gpt(const ModelShape& shape, const Config& config) : shape_(shape) {
   const int64_t width = shape.width;
   token_table_ = add_parameter("wte.weight", {shape.vocabulary, width});
   position_table_ = add_parameter("wpe.weight", {shape.context, width});
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
     const std::string prefix = "h." + std::to_string(layer) + ".";
-    blocks_.push_back({
+    Block& block = blocks_.emplace_back(Block{
         .attention_norm = add_affine(prefix + "ln_1", {width}),
         .attention_in = add_affine(prefix + "attn.c_attn", {width, 3 * width}),
         .attention_out = add_affine(prefix + "attn.c_proj", {width, width}),
         .mlp_norm = add_affine(prefix + "ln_2", {width}),
-        .mlp_in = add_affine(prefix + "mlp.c_fc", {width, shape.inner}),
-        .mlp_out = add_affine(prefix + "mlp.c_proj", {shape.inner, width}),
     });
+    if (shape.experts > 0 && layer % 2 == 1) {
+      block.experts = add_experts(prefix + "moe", shape, config, tensors_, parameter_count_);
+    } else {
+      block.mlp_in = add_affine(prefix + "mlp.c_fc", {width, shape.inner});
+      block.mlp_out = add_affine(prefix + "mlp.c_proj", {shape.inner, width});
+    }
   }
   final_norm_ = add_affine("ln_f", {width});
 }
 
 at::Tensor Gpt::add_parameter(const std::string& name, at::IntArrayRef sizes) {
+  parameter_count_ += c10::multiply_integers(sizes);
   return tensors_.parameters.emplace_back(name, at::empty(sizes).requires_grad_()).second;
 }
 
@@ -49,17 +51,11 @@ Gpt::Affine Gpt::add_affine(const std::string& name, at::IntArrayRef weight_size
   return {add_parameter(name + ".weight", weight_sizes), add_parameter(name + ".bias", {weight_sizes.back()})};
 }
 
-int64_t Gpt::parameter_count() const {
-  int64_t count = 0;
-  for (const auto& [name, tensor] : tensors_.parameters) count += tensor.numel();
-  return count;
-}
-
 at::Tensor Gpt::normalize(const Affine& norm, const at::Tensor& x_nc) const {
   return at::layer_norm(x_nc, {shape_.width}, norm.weight, norm.bias, shape_.norm_epsilon);
 }
 
-at::Tensor Gpt::attend(const at::Tensor& qkv_bt3c) const {
+at::Tensor Gpt::attend(const at::Tensor& qkv_bt3c, bool is_training) const {
   const int64_t batch = qkv_bt3c.size(0);
   const int64_t time = qkv_bt3c.size(1);
   const int64_t head_width = shape_.width / shape_.heads;
@@ -67,40 +63,47 @@ at::Tensor Gpt::attend(const at::Tensor& qkv_bt3c) const {
   at::Tensor out_bhtd;
   if (time > longest_plain_attention || !qkv_bt3c.is_cpu()) {
     const std::vector<at::Tensor> qkv = qkv_3bhtd.unbind();
-    const double rate = at::GradMode::is_enabled() ? shape_.attention_dropout : 0;
+    const double rate = is_training ? shape_.attention_dropout : 0;
     out_bhtd = at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], {}, rate, true);
   } else {
     const std::vector<at::Tensor> qkv = qkv_3bhtd.reshape({3, batch * shape_.heads, time, head_width}).unbind();
     const at::Tensor future_tt = at::full({time, time}, -HUGE_VAL, qkv_bt3c.options()).triu_(1);
     const at::Tensor scores = future_tt.baddbmm(qkv[0], qkv[1].transpose(1, 2), 1, 1 / std::sqrt(head_width));
-    out_bhtd = dropout(scores.softmax(-1), shape_.attention_dropout).bmm(qkv[2]).unflatten(0, {batch, shape_.heads});
+    out_bhtd = at::dropout(scores.softmax(-1), shape_.attention_dropout, is_training)
+                   .bmm(qkv[2])
+                   .unflatten(0, {batch, shape_.heads});
   }
   return out_bhtd.transpose(1, 2).reshape({batch * time, shape_.width});
 }
 
-at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt) const {
+at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const {
+  const auto dropout = [&](const at::Tensor& x, double rate) { return at::dropout(x, rate, is_training); };
   const auto project = [](const Affine& layer, const at::Tensor& x) { return at::addmm(layer.bias, x, layer.weight); };
   const at::Tensor positions_tc = position_table_.narrow(0, 0, tokens_bt.size(1));
   at::Tensor x_nc =
       dropout(at::embedding(token_table_, tokens_bt).add(positions_tc), shape_.embedding_dropout).flatten(0, 1);
   for (const Block& block : blocks_) {
     const at::Tensor qkv_n3c = project(block.attention_in, normalize(block.attention_norm, x_nc));
-    const at::Tensor attended_nc = attend(qkv_n3c.unflatten(0, tokens_bt.sizes()));
+    const at::Tensor attended_nc = attend(qkv_n3c.unflatten(0, tokens_bt.sizes()), is_training);
     x_nc = x_nc.add(dropout(project(block.attention_out, attended_nc), shape_.residual_dropout));
-    const at::Tensor inner = project(block.mlp_in, normalize(block.mlp_norm, x_nc));
-    const at::Tensor activated = at::gelu(inner, shape_.has_exact_gelu ? "none" : "tanh");
-    x_nc = x_nc.add(dropout(project(block.mlp_out, activated), shape_.residual_dropout));
+    const at::Tensor normal_nc = normalize(block.mlp_norm, x_nc);
+    const at::Tensor mlp_nc = block.experts ? block.experts(normal_nc, is_training, routing)
+                                            : project(block.mlp_out, at::gelu(project(block.mlp_in, normal_nc),
+                                                                              shape_.has_exact_gelu ? "none" : "tanh"));
+    x_nc = x_nc.add(dropout(mlp_nc, shape_.residual_dropout));
   }
   return normalize(final_norm_, x_nc);
 }
 
-at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt) const {
-  const at::Tensor logits_nv = at::linear(hidden_states(tokens_bt), token_table_);
+at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
+                     std::vector<Routing>& routing) const {
+  const at::Tensor logits_nv = at::linear(hidden_states(tokens_bt, is_training, routing), token_table_);
   return at::cross_entropy_loss(logits_nv.to(at::kFloat), targets_bt.flatten());
 }
 
 at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t) const {
-  return at::linear(hidden_states(tokens_t.unsqueeze(0)).select(0, -1), token_table_).to(at::kFloat);
+  std::vector<Routing> unused;
+  return at::linear(hidden_states(tokens_t.unsqueeze(0), false, unused).select(0, -1), token_table_).to(at::kFloat);
 }
 
 }  // namespace drawbar::train

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "drawbar/engine.hpp"
+#include "train/gpt_experts.hpp"
 #include "train/model_shape.hpp"
 
 namespace drawbar::train {
@@ -9,7 +10,7 @@ namespace drawbar::train {
 class Gpt {
  public:
   // The weights are allocated but undefined until `randomize` or `load`.
-  explicit Gpt(const ModelShape& shape);
+  Gpt(const ModelShape& shape, const Config& config);
 
   void randomize(uint64_t seed);
 
@@ -19,10 +20,11 @@ class Gpt {
 
   const ModelShape& shape() const { return shape_; }
   const NamedTensors& tensors() const { return tensors_; }
-  int64_t parameter_count() const;
+  int64_t parameter_count() const { return parameter_count_; }  // of all ranks together
 
-  // Dropout is active only while gradients are.
-  at::Tensor loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt) const;
+  // `routing` gets an entry for each block of experts.
+  at::Tensor loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
+                  std::vector<Routing>& routing) const;
   at::Tensor next_token_logits(const at::Tensor& tokens_t) const;
 
  private:
@@ -35,16 +37,17 @@ class Gpt {
     Affine attention_in;
     Affine attention_out;
     Affine mlp_norm;
-    Affine mlp_in;
-    Affine mlp_out;
+    Affine mlp_in{};
+    Affine mlp_out{};
+    Experts experts{};  // in place of those two
   };
 
   at::Tensor add_parameter(const std::string& name, at::IntArrayRef sizes);
   Affine add_affine(const std::string& name, at::IntArrayRef weight_sizes);
 
   at::Tensor normalize(const Affine& norm, const at::Tensor& x_nc) const;
-  at::Tensor attend(const at::Tensor& qkv_bt3c) const;
-  at::Tensor hidden_states(const at::Tensor& tokens_bt) const;
+  at::Tensor attend(const at::Tensor& qkv_bt3c, bool is_training) const;
+  at::Tensor hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const;
 
   ModelShape shape_;
   NamedTensors tensors_;
@@ -52,6 +55,7 @@ class Gpt {
   at::Tensor position_table_;
   std::vector<Block> blocks_;
   Affine final_norm_;
+  int64_t parameter_count_ = 0;
 };
 
 }  // namespace drawbar::train

@@ -1,6 +1,7 @@
 // Where a Gpt's first weights come from.
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <boost/crc.hpp>
 #include <map>
 #include <sstream>
 
@@ -39,14 +40,21 @@ std::map<std::string, std::string> match_names(const checkpoint::SafetensorsFile
   return names;
 }
 
+// One for each tensor, so that its values do not depend on which others a rank holds. LibTorch uses 32 bits of a seed.
+at::Generator generator_for(const std::string& name, uint64_t seed) {
+  const std::string key = std::to_string(seed) + " " + name;
+  boost::crc_32_type hash;
+  hash.process_bytes(key.data(), key.size());
+  return at::detail::createCPUGenerator(hash.checksum());
+}
+
 }  // namespace
 
 void Gpt::randomize(uint64_t seed) {
   constexpr double deviation = 0.02;
-  const at::Generator generator = at::detail::createCPUGenerator(seed);
   for (const auto& [name, tensor] : tensors_.parameters) {
     if (tensor.dim() > 1) {
-      tensor.detach().normal_(0, deviation, generator);
+      tensor.detach().normal_(0, deviation, generator_for(name, seed));
     } else {
       tensor.detach().fill_(name.ends_with(".bias") ? 0 : 1);
     }

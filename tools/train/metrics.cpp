@@ -51,6 +51,11 @@ void MetricsFile::write(const StepRecord& record) {
       {"step_ms", record.milliseconds},
       {"peak_rss_mb", record.peak_megabytes},
   };
+  if (record.experts) {
+    line["aux_loss"] = record.experts->auxiliary_loss;
+    line["expert_load"] = record.experts->load;
+    line["dropped_tokens"] = record.experts->dropped;
+  }
   if (record.validation_loss) line["val_loss"] = *record.validation_loss;
   std::ostream& stream = standard_ != nullptr ? *standard_ : own_;
   if (!(stream << line.dump() + '\n' << std::flush))

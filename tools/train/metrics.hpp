@@ -4,8 +4,16 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <vector>
 
 namespace drawbar::train {
+
+// Of the global batch.
+struct ExpertRecord {
+  double auxiliary_loss = 0;              // summed over the blocks, without its weight
+  std::vector<std::vector<double>> load;  // by block and expert: its share of the choices, before dropping
+  int64_t dropped = 0;                    // choices, in all blocks
+};
 
 struct StepRecord {
   int64_t step = 0;
@@ -17,6 +25,7 @@ struct StepRecord {
   int64_t sequence_length = 0;
   double milliseconds = 0;
   double peak_megabytes = 0;
+  std::optional<ExpertRecord> experts{};
   std::optional<double> validation_loss{};
 };
 

@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 const std::map<std::string, ModelSource>& presets() {
   static const std::map<std::string, ModelSource> table{
       {"small", {{.layers = 4, .heads = 4, .width = 128, .context = 64, .vocabulary = 256}, 12, true}},
+      {"small-moe",
+       {{.layers = 4, .heads = 4, .width = 128, .context = 64, .vocabulary = 256, .experts = 4}, 12, true}},
       {"medium", {{.layers = 6, .heads = 8, .width = 512, .context = 128, .vocabulary = 256}, 8, true}},
       {"gpt2", {{.layers = 12, .heads = 12, .width = 768, .context = 128, .vocabulary = 50257}, 4, true}},
   };
@@ -72,8 +74,9 @@ ModelSource find_model(const std::string& preset_or_folder) {
   if (const auto preset = presets().find(preset_or_folder); preset != presets().end()) return preset->second;
   const fs::path folder = preset_or_folder;
   if (std::error_code absent; !fs::is_directory(folder, absent)) {
-    throw InputError("--model: " + process::quote(preset_or_folder) +
-                     " is neither a preset nor a folder; give small, medium, gpt2, or a folder with a config.json");
+    throw InputError(
+        "--model: " + process::quote(preset_or_folder) +
+        " is neither a preset nor a folder; give small, small-moe, medium, gpt2, or a folder with a config.json");
   }
   ModelSource source{.shape = read_shape(folder / "config.json")};
   if (fs::exists(fs::symlink_status(folder / "model.safetensors"))) source.weights = folder / "model.safetensors";

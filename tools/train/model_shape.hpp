@@ -19,6 +19,7 @@ struct ModelShape {
   double embedding_dropout = 0;
   double attention_dropout = 0;
   double residual_dropout = 0;
+  int64_t experts = 0;  // in every other block, unless the config says how many
 };
 
 // What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "drawbar/config.hpp"
+#include "train/model_shape.hpp"
 
 namespace drawbar::train {
 
@@ -31,7 +32,7 @@ struct Request {
 void apply_overrides(Config& config, const std::vector<std::string>& overrides);
 
 // The request's config or the built-in one, with what a run needs and the config leaves open filled in.
-Config complete_config(const Request& request, int ranks, int64_t usual_batch);
+Config complete_config(const Request& request, int ranks, const ModelSource& model);
 
 // Checks all input, then trains on the request's ranks. Returns the exit status.
 int run(const Request& request);

@@ -56,7 +56,7 @@ int run(const Request& request) {
   const int64_t context = fit_context(request, source);
   refuse_oversized(source.shape, request.model);
 
-  const Config config = complete_config(request, ranks, source.usual_batch);
+  const Config config = complete_config(request, ranks, source);
   const config::Settings settings = config::resolve(config, ranks);
   const bool has_weight_decay =
       settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
@@ -69,8 +69,7 @@ int run(const Request& request) {
       .global_batch = settings.batch.global,
       .evaluates = !request.skips_evaluation || request.evaluate_every > 0,
   });
-  Gpt model(source.shape);
-  if (source.weights) model.check_file(*source.weights);
+  if (source.weights) Gpt(source.shape, config).check_file(*source.weights);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {
     refuse_to_overwrite_input(request, *request.metrics, source);
@@ -78,9 +77,8 @@ int run(const Request& request) {
   }
 
   const auto train_rank = [&] {
-    // The engine sends rank 0's weights to the others.
-    if (rank() == 0)
-      source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
+    Gpt model(source.shape, config);
+    source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
     train({request, config, corpus, context, has_weight_decay}, model, metrics ? &*metrics : nullptr);
     return 0;
   };

@@ -41,10 +41,14 @@ void apply_overrides(Config& config, const std::vector<std::string>& overrides) 
   }
 }
 
-Config complete_config(const Request& request, int ranks, int64_t usual_batch) {
+Config complete_config(const Request& request, int ranks, const ModelSource& model) {
   Config config = request.config ? Config::load(*request.config) : built_in_config(request);
   apply_overrides(config, request.overrides);
   config.resolve_auto("scheduler.params.total_num_steps", std::to_string(request.steps));
+  if (model.shape.experts > 0 && !config.has("moe.num_experts"))
+    config.set("moe.num_experts", std::to_string(model.shape.experts));
+  if (model.shape.experts == 0 && config.has("moe"))
+    process::warn(config.document().origin_of("moe") + R"(: "moe" has no effect on this model; try --model small-moe)");
   if (!config.has("optimizer")) {
     process::note(config.document().name + " names no optimizer, so `train` uses " + default_optimizer);
     config.set("optimizer", default_optimizer);
@@ -53,7 +57,7 @@ Config complete_config(const Request& request, int ranks, int64_t usual_batch) {
     const config::Json& accumulation = config.document().at("gradient_accumulation_steps");
     const bool is_usable = accumulation.is_number() && accumulation >= 1 && accumulation <= INT32_MAX;
     const int64_t unit = ranks * (is_usable ? accumulation.get<int64_t>() : 1);
-    config.set("train_batch_size", std::to_string((usual_batch + unit - 1) / unit * unit));
+    config.set("train_batch_size", std::to_string((model.usual_batch + unit - 1) / unit * unit));
   }
   return config;
 }

@@ -5,6 +5,8 @@
 #include "drawbar/engine.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/loader.hpp"
+#include "drawbar/nn/embedding_bag_1d.hpp"
+#include "drawbar/nn/moe.hpp"
 #include "drawbar/process_group.hpp"
 #include "drawbar/world.hpp"
 // IWYU pragma: end_exports

@@ -11,23 +11,14 @@
 
 #include "drawbar/config.hpp"
 #include "drawbar/loader.hpp"
+#include "drawbar/model.hpp"
 #include "drawbar/process_group.hpp"
-
-namespace torch::nn {
-class Module;
-}
 
 namespace torch::optim {
 class Optimizer;
 }
 
 namespace drawbar {
-
-// A model without a torch::nn::Module. A tensor that appears under several names is tied.
-struct NamedTensors {
-  std::vector<std::pair<std::string, at::Tensor>> parameters{};
-  std::vector<std::pair<std::string, at::Tensor>> buffers{};
-};
 
 struct ParameterGroup {
   std::vector<at::Tensor> parameters{};
@@ -46,13 +37,15 @@ struct ParameterGroup {
 struct EngineOptions {
   // Trainable parameters that are in no group form a last one, with the config's optimizer.
   std::vector<ParameterGroup> groups{};
+
+  ModelParallel model_parallel{};
 };
 
 // Trains a model on all ranks. Every rank makes one, from the same config and a model of the same shape, and
 // then makes the same calls in the same order.
 //
-// The engine casts the parameters to the config's precision and copies rank 0's parameters and buffers to the
-// others. Parameters that require no gradient at that time stay frozen.
+// The engine casts the parameters to the config's precision, and copies each parameter and buffer from the first rank
+// that holds it to the others. Parameters that require no gradient at that time stay frozen.
 class Engine {
  public:
   Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options = {});
@@ -73,6 +66,12 @@ class Engine {
 
   // After each backward. Updates the weights if that was the last micro-batch of a step, and says whether it was.
   bool step();
+
+  // Between a step's last backward and `step`, these work on that step's gradients. At any other time they work on the
+  // parameters' `.grad`, taken as already summed over the ranks. All ranks call, and get the same answer.
+  // The first returns the global L2 norm from before clipping. If that is not finite, it scales nothing.
+  double clip_grad_norm(double max_norm);
+  bool has_overflow() const;
 
   // A dataset has size(), and get(index), [index] or get_batch(indices). One passed by name must outlive the
   // loader. `collate` turns a std::vector of samples into a batch; the default stacks tensors or Examples and
@@ -113,6 +112,8 @@ class Engine {
   }
 
   const ProcessGroup& world() const;
+  const ProcessGroup& data_group() const;    // the ranks that share out a batch
+  const ProcessGroup& tensor_group() const;  // the ranks that work on the same samples
   int rank() const { return world().rank(); }
   int world_size() const { return world().size(); }
   at::Device device() const;
@@ -138,7 +139,8 @@ class Engine {
   // The plugins in use, on one line. Rank 0 also prints it at start-up.
   std::string summary() const;
 
-  // Put together from all ranks, so all must call. A slot is named by the optimizer, as "exp_avg" is by Adam.
+  // Put together from all ranks, so all must call, also those that hold no part of it. A slot is named by the
+  // optimizer, as "exp_avg" is by Adam.
   at::Tensor master_weight(const std::string& parameter) const;
   at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
 

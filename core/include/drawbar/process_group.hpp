@@ -42,6 +42,10 @@ class ProcessGroup {
   // Sends parts[r] to rank r, and returns what each rank sent here. Parts may differ in their first dimension.
   std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& parts, const std::string& tag = "") const;
 
+  // The same for parts that lie back to back in one tensor, with their numbers of rows. So is the result.
+  std::pair<at::Tensor, std::vector<int64_t>> all_to_all(const at::Tensor& parts, const std::vector<int64_t>& rows,
+                                                         const std::string& tag = "") const;
+
   // The members that give the same color form a new group, in their present order.
   ProcessGroup split(int color) const;
 

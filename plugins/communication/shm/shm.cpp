@@ -45,12 +45,9 @@ class SharedMemory {
     }
     int64_t own = new_mailbox();
     std::vector<int64_t> mailboxes(static_cast<size_t>(parent.size()));
-    auto gather = sdk::sized<drawbar_collective>();
-    gather.kind = DRAWBAR_ALL_GATHER;
-    gather.tag = "new group";
-    gather.send = {&own, 1, DRAWBAR_INT64, {DRAWBAR_CPU, 0}};
-    gather.receive = {mailboxes.data(), parent.size(), DRAWBAR_INT64, {DRAWBAR_CPU, 0}};
-    wait(parent, start(parent, gather));
+    wait(parent,
+         start(parent, drawbar_describe(DRAWBAR_ALL_GATHER, "new group", {&own, 1, DRAWBAR_INT64, {DRAWBAR_CPU, 0}},
+                                        {mailboxes.data(), parent.size(), DRAWBAR_INT64, {DRAWBAR_CPU, 0}})));
 
     std::vector<Group::Member> members;
     for (const int32_t rank : ranks) members.push_back({parent.world_rank(rank), mailboxes[static_cast<size_t>(rank)]});

@@ -4,6 +4,7 @@
 // and no dependence on the CPU, so the same source serves every vector width and any other device.
 #pragma once
 
+#include <cstdlib>
 #include <drawbar/sdk/optimizer.hpp>
 #include <utility>
 #include <vector>
@@ -14,7 +15,7 @@ namespace drawbar::optimizer {
 
 constexpr uint64_t all_types = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16;
 
-// A range of one slice.
+// A range of one slice's gradient. Unless that is sparse, it is the same range of the weights and the state.
 struct Chunk {
   const drawbar_slice* slice;
   int64_t first;
@@ -26,8 +27,8 @@ inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices, i
   if (step.device.type != DRAWBAR_CPU) throw sdk::Error("this optimizer's slices must be in host memory");
   std::vector<Chunk> chunks;
   for (const drawbar_slice* slice : slices) {
-    for (int64_t first = 0; first < slice->count; first += chunk_size) {
-      chunks.push_back({slice, first, std::min(chunk_size, slice->count - first)});
+    for (int64_t first = 0; first < slice->gradient.count; first += chunk_size) {
+      chunks.push_back({slice, first, std::min(chunk_size, slice->gradient.count - first)});
     }
   }
   return chunks;
@@ -69,15 +70,36 @@ void apply_rule(const Rule& rule, int64_t count, Element*... array) {
   });
 }
 
+// Calls visit(range of the weights, its gradient) for each row, or part of one, in a block of a sparse gradient. Rows
+// lie far apart, so those to come are fetched meanwhile.
+template <size_t... slot, class Visit>
+void for_each_row(const Chunk& block, const float* gradient, const Visit& visit) {
+  constexpr int64_t rows_ahead = 4;
+  constexpr int64_t floats_in_line = 16;
+  const drawbar_slice& slice = *block.slice;
+  for (int64_t done = 0, length = 0; done < block.count; done += length) {
+    const auto [row, column] = std::div(block.first + done, slice.row_width);
+    length = std::min(slice.row_width - column, block.count - done);
+    const int64_t coming = (slice.rows[std::min(row + rows_ahead, slice.row_count - 1)] * slice.row_width) + column;
+    for (int64_t i = coming; i < coming + length; i += floats_in_line) {
+      for (const float* values : {slice.master, slice.state[slot]...}) __builtin_prefetch(values + i, 1);
+    }
+    visit(Chunk{&slice, (slice.rows[row] * slice.row_width) + column, length}, gradient + done);
+  }
+}
+
 // The rule gets the listed slots as its state.
 template <size_t... slot, class Rule>
 void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
+  const auto update = [&](const Chunk& range, const float* gradient) {
+    const drawbar_slice& slice = *range.slice;
+    apply_rule(rule, range.count, slice.master + range.first, gradient, (slice.state[slot] + range.first)...);
+    write_weight(range);
+  };
   const std::vector<Chunk> chunks = chunks_of(step, slices);
   sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
     for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
-      const drawbar_slice& slice = *block.slice;
-      apply_rule(rule, block.count, slice.master + block.first, gradient, (slice.state[slot] + block.first)...);
-      write_weight(block);
+      block.slice->row_width == 0 ? update(block, gradient) : for_each_row<slot...>(block, gradient, update);
     });
   });
 }

@@ -77,7 +77,17 @@ static inline drawbar_buffer drawbar_subrange(drawbar_buffer buffer, int64_t off
   return buffer;
 }
 
-/* A trainable tensor, flattened in row-major order. It lasts as long as any instance that is shown it. */
+/* `rows` rows of `width` elements, each `stride` elements after the one before. */
+typedef struct drawbar_matrix {
+  drawbar_buffer buffer;
+  int64_t rows;
+  int64_t width;
+  int64_t stride;
+} drawbar_matrix;
+
+/* A trainable tensor, flattened in row-major order. It lasts as long as any instance that is shown it. Of a tensor
+ * that is cut over a tensor-parallel group, a sharding is shown the rank's part. An optimizer is shown the whole, and
+ * its offsets then count through the parts one after another. */
 typedef struct drawbar_parameter {
   size_t struct_size;
   const char* name;

@@ -30,6 +30,14 @@ typedef struct drawbar_collective {
   void* stream; /* the device stream that the work is ordered with; NULL on the CPU */
 } drawbar_collective;
 
+/* A collective with the usual values in its other fields: a sum, from root 0. */
+static inline drawbar_collective drawbar_describe(int32_t kind, const char* tag, drawbar_buffer send,
+                                                  drawbar_buffer receive) {
+  const drawbar_collective made = {
+      sizeof(drawbar_collective), kind, tag, send, receive, DRAWBAR_SUM, 0, NULL, NULL, NULL};
+  return made;
+}
+
 typedef struct drawbar_world {
   size_t struct_size;
   int32_t rank;

@@ -20,6 +20,30 @@ typedef struct drawbar_matmul {
   float beta;
 } drawbar_matmul;
 
+/* Row i of `to` becomes the sum of weights[j] times row sources[j] of `from`, for j from starts[i] up to
+ * starts[i + 1], added in that order in fp32. The matrices have one width and one device, do not overlap, and are
+ * each fp32, bf16 or fp16. The three lists are in host memory. */
+typedef struct drawbar_row_mix {
+  size_t struct_size;
+  drawbar_matrix to;
+  drawbar_matrix from;
+  const int64_t* starts;  /* NULL: one term for each row */
+  const int64_t* sources; /* NULL: j itself */
+  const float* weights;   /* NULL: all 1 */
+} drawbar_row_mix;
+
+/* products[j] becomes row a_rows[j] of `a` times row b_rows[j] of `b`, for j below `count`. The matrices are as in a
+ * row mix, and the three lists are in host memory. */
+typedef struct drawbar_row_products {
+  size_t struct_size;
+  drawbar_matrix a;
+  drawbar_matrix b;
+  const int64_t* a_rows;
+  const int64_t* b_rows;
+  float* products;
+  int64_t count;
+} drawbar_row_products;
+
 typedef struct drawbar_host {
   size_t struct_size;
 
@@ -33,8 +57,10 @@ typedef struct drawbar_host {
   /* 1 if `device` multiplies matrices of `type` in hardware, else 0. */
   int32_t (*has_fast_matmul)(drawbar_device device, drawbar_type type);
 
-  /* Runs on the rank's threads, or on the device's current stream. */
+  /* These run on the rank's threads, or on the device's current stream. */
   drawbar_status (*matmul)(const drawbar_matmul* product);
+  drawbar_status (*mix_rows)(const drawbar_row_mix* mix);
+  drawbar_status (*multiply_rows)(const drawbar_row_products* products);
 } drawbar_host;
 
 #endif

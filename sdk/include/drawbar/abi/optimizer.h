@@ -17,6 +17,10 @@
 #define DRAWBAR_OPTIMIZER_BF16 UINT64_C(1)
 #define DRAWBAR_OPTIMIZER_FP16 UINT64_C(2)
 
+/* Capability: it is lazy. Of a matrix it updates only the rows that have a gradient in this step, and the others keep
+ * their weights and state. A basic one gets a tile for each such row, and a fused one gets slices with `rows`. */
+#define DRAWBAR_OPTIMIZER_SPARSE UINT64_C(4)
+
 enum { DRAWBAR_MAX_SLOTS = 16, DRAWBAR_MAX_SUMS = 16 };
 
 enum { DRAWBAR_PER_ELEMENT = 0, DRAWBAR_PER_PARAMETER = 1 };
@@ -71,6 +75,12 @@ typedef struct drawbar_slice {
   drawbar_buffer weight; /* gets the new master, rounded to nearest even; in fp32 it is the master itself */
   float* const* state;   /* as in a tile */
   double* sums;          /* as in a tile */
+
+  /* If `row_width` is not 0, the slice is whole rows of that width, and `gradient` holds only those in `rows`:
+   * distinct, ascending, counted from the slice's first, and perhaps none. Only with DRAWBAR_OPTIMIZER_SPARSE. */
+  int64_t row_width;
+  const int64_t* rows;
+  int64_t row_count;
 } drawbar_slice;
 
 /* What an optimizer asks for one parameter. It arrives zeroed. */

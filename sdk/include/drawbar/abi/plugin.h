@@ -46,7 +46,7 @@ typedef struct drawbar_plugin {
   size_t struct_size;
   uint32_t abi_major;
   uint32_t abi_minor;
-  const char* kind;                     /* "optimizer", "scheduler", "precision", "sharding" or "communication" */
+  const char* kind;                     /* such as "optimizer": the name of a header in this folder */
   const char* name;                     /* of a-z, 0-9 and _; the file is named <kind>_<name>.so */
   const char* version;                  /* the plugin's own */
   const char* summary;                  /* one line */

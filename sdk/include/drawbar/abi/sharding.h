@@ -1,7 +1,8 @@
 /* Kind "sharding": where weights and gradients live, who updates what, and which collective runs when.
  *
  * The plugin hears events and answers them through a drawbar_sharding_host. It never reads or writes a
- * buffer itself, so it serves any device. */
+ * buffer itself, so it serves any device. Tables with sparse gradients are not in its plan: the host moves their rows.
+ */
 #ifndef DRAWBAR_ABI_SHARDING_H
 #define DRAWBAR_ABI_SHARDING_H
 
@@ -86,7 +87,7 @@ typedef struct drawbar_plan {
   size_t struct_size;
   const drawbar_sharding_host* host;
   const drawbar_types* types;
-  const drawbar_parameter* const* parameters; /* in the model's order; none is empty */
+  const drawbar_parameter* const* parameters; /* in the model's order; none is empty, and there may be none */
   int64_t parameter_count;
   const drawbar_replicas* const* replicas; /* each parameter is in exactly one */
   int64_t replicas_count;

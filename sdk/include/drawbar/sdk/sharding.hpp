@@ -45,11 +45,7 @@ class ShardingHost {
   // Reductions are sums.
   drawbar_ticket start(drawbar_channel* channel, int32_t kind, const std::string& tag, drawbar_buffer send,
                        drawbar_buffer receive) const {
-    auto collective = sized<drawbar_collective>();
-    collective.kind = kind;
-    collective.tag = tag.c_str();
-    collective.send = send;
-    collective.receive = receive;
+    const drawbar_collective collective = drawbar_describe(kind, tag.c_str(), send, receive);
     drawbar_ticket ticket = 0;
     check(table_->start(engine_, channel, &collective, &ticket));
     return ticket;

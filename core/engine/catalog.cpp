@@ -1,0 +1,219 @@
+#include "engine/catalog.hpp"
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+#include <unordered_map>
+
+#include "process/log.hpp"
+#include "tensor/messages.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+using Json = nlohmann::json;
+using Sizes = std::vector<int64_t>;
+using process::quote;
+
+// Names need not be UTF-8, so lists travel as CBOR.
+std::string pack(const Json& list) {
+  const std::vector<uint8_t> bytes = Json::to_cbor(list);
+  return {bytes.begin(), bytes.end()};
+}
+
+// What all holders of a tensor must agree on.
+Json identity_of(const Holding& holding) {
+  return {holding.names, holding.whole_shape, holding.role, c10::toString(holding.tensor.scalar_type())};
+}
+
+std::string describe(const Json& identity) {
+  constexpr std::array roles{"the parameter ", "the frozen parameter ", "the buffer "};
+  const std::string ties =
+      identity[0].size() > 1 ? " (tied to " + quote(identity[0].back().get<std::string>()) + ")" : "";
+  return roles.at(identity[2]) + quote(identity[0][0].get<std::string>()) + ties + ", " +
+         identity[3].get<std::string>() + " " + identity[1].dump();
+}
+
+[[noreturn]] void refuse_difference(int rank, const std::string& has, int other, const std::string& other_has) {
+  throw InputError("the ranks' models differ: rank " + std::to_string(rank) + " has " + has + " where rank " +
+                   std::to_string(other) + " has " + other_has + "; build the same model on every rank");
+}
+
+void compare_with_first_rank(const std::vector<Holding*>& shared, const ProcessGroup& world) {
+  Json own = Json::array();
+  for (const Holding* holding : shared) own.push_back(identity_of(*holding));
+  const Json first = Json::from_cbor(tensor::broadcast_text(world, pack(own), "model"));
+  const auto [mine, theirs] = std::mismatch(own.cbegin(), own.cend(), first.begin(), first.end());
+  if (mine == own.cend() && theirs == first.end()) return;
+  refuse_difference(world.rank(), mine != own.cend() ? describe(*mine) : "nothing", 0,
+                    theirs != first.end() ? describe(*theirs) : "nothing");
+}
+
+void place_in_whole(Holding& holding, const TensorPart& part) {
+  holding.is_part = true;
+  if (part.whole_shape.empty() && part.offsets.empty()) return;
+  bool fits = part.whole_shape.size() == holding.offsets.size() && part.offsets.size() == holding.offsets.size();
+  for (size_t d = 0; fits && d < part.offsets.size(); ++d)
+    fits = part.offsets[d] >= 0 && part.offsets[d] <= part.whole_shape[d] - holding.tensor.sizes()[d];
+  if (!fits)
+    throw InputError("the part " + quote(holding.name()) + " does not lie within its whole shape; check its offsets");
+  holding.whole_shape = part.whole_shape;
+  holding.offsets = part.offsets;
+}
+
+// Offsets and shape.
+using Box = std::pair<Sizes, Sizes>;
+
+bool overlap(const Box& a, const Box& b) {
+  for (size_t d = 0; d < a.first.size(); ++d) {
+    if (std::max(a.first[d], b.first[d]) >= std::min(a.first[d] + a.second[d], b.first[d] + b.second[d])) return false;
+  }
+  return true;
+}
+
+struct Gathered {
+  Json identity;
+  int first_holder;
+  std::map<Box, std::vector<int>> holders{};
+};
+
+void check_filled(const Gathered& tensor) {
+  int64_t count = 0;
+  bool overlaps = false;
+  for (auto box = tensor.holders.begin(); box != tensor.holders.end(); ++box) {
+    count += c10::multiply_integers(box->first.second);
+    overlaps = overlaps || std::any_of(tensor.holders.begin(), box,
+                                       [&](const auto& other) { return overlap(box->first, other.first); });
+  }
+  if (overlaps || count != c10::multiply_integers(tensor.identity[1].get<Sizes>()))
+    throw InputError("the ranks' parts of " + describe(tensor.identity) +
+                     ", overlap or leave a gap; check their offsets");
+}
+
+std::map<std::string, Gathered> gather_parts(const std::vector<Holding*>& parts, const ProcessGroup& world) {
+  Json own = Json::array();
+  for (const Holding* part : parts) own.push_back({identity_of(*part), Box(part->offsets, part->tensor.sizes().vec())});
+  std::map<std::string, Gathered> tensors;
+  for (int rank = 0; const std::string& list : tensor::gather_texts(world, pack(own), "model parts")) {
+    for (const Json& part : Json::from_cbor(list)) {
+      Gathered& tensor = tensors.try_emplace(part[0][0][0].get<std::string>(), part[0], rank).first->second;
+      if (tensor.identity != part[0])
+        refuse_difference(rank, describe(part[0]), tensor.first_holder, describe(tensor.identity));
+      tensor.holders[part[1].get<Box>()].push_back(rank);
+    }
+    ++rank;
+  }
+  return tensors;
+}
+
+}  // namespace
+
+at::Tensor Holding::box_of(const at::Tensor& whole) const {
+  at::Tensor box = whole;
+  for (int64_t d = 0; const int64_t offset : offsets) {
+    box = box.narrow(d, offset, tensor.size(d));
+    ++d;
+  }
+  return box;
+}
+
+std::deque<Holding> holdings_of(const NamedTensors& model) {
+  std::deque<Holding> holdings;
+  std::unordered_map<const c10::TensorImpl*, Holding*> seen;
+  std::set<std::string> names;
+  const auto add = [&](const std::string& name, const at::Tensor& tensor, Role role) {
+    if (!names.insert(name).second)
+      throw InputError("two tensors of the model are named " + quote(name) + "; rename one");
+    Holding*& holding = seen[tensor.unsafeGetTensorImpl()];
+    if (holding == nullptr)
+      holding =
+          &holdings.emplace_back(Holding{{}, tensor, role, false, tensor.sizes().vec(), Sizes(tensor.sizes().size())});
+    holding->names.push_back(name);
+  };
+  for (const auto& [name, tensor] : model.parameters) {
+    if (tensor.defined())
+      add(name, tensor, tensor.requires_grad() && tensor.numel() > 0 ? Role::trainable : Role::frozen);
+  }
+  for (const auto& [name, tensor] : model.buffers) {
+    if (tensor.defined()) add(name, tensor, Role::buffer);
+  }
+  for (const TensorPart& part : model.parts) {
+    if (!part.tensor.defined()) continue;
+    const auto found = seen.find(part.tensor.unsafeGetTensorImpl());
+    if (found == seen.end()) throw InputError("a part is neither a parameter nor a buffer of the model");
+    place_in_whole(*found->second, part);
+  }
+  return holdings;
+}
+
+Catalog::Catalog(std::deque<Holding>& holdings, const host::Communicator& world, const ModelParallel& layout) {
+  std::vector<Holding*> shared;
+  std::vector<Holding*> parts;
+  for (Holding& holding : holdings) (holding.is_part ? parts : shared).push_back(&holding);
+  compare_with_first_rank(shared, ProcessGroup(world));
+  for (Holding* holding : shared) {
+    holding->id = tensors_.size();
+    tensors_.push_back({holding->names, holding->whole_shape, holding->role});
+    own_.push_back(holding);
+  }
+
+  std::vector<int> everyone(static_cast<size_t>(world.size()));
+  std::iota(everyone.begin(), everyone.end(), 0);
+  Sets sets{{everyone, shared}};
+  list_parts(parts, ProcessGroup(world), sets);
+  // Buckets want the model's order. Replicas that differ in it are refused when their values are first sent.
+  std::unordered_map<const Holding*, size_t> places;
+  for (const Holding& holding : holdings) places.emplace(&holding, places.size());
+  for (auto& [ranks, set] : sets)
+    std::ranges::sort(set, {}, [&](const Holding* holding) { return places.at(holding); });
+  join_replicas(sets, world, layout);
+}
+
+void Catalog::list_parts(const std::vector<Holding*>& parts, const ProcessGroup& world, Sets& sets) {
+  std::map<std::string, Holding*> by_name;
+  for (Holding* part : parts) by_name[part->name()] = part;
+  for (const auto& [name, tensor] : gather_parts(parts, world)) {
+    check_filled(tensor);
+    Holding* own = by_name[name];
+    tensors_.push_back({tensor.identity[0], tensor.identity[1], tensor.identity[2]});
+    own_.push_back(own);
+    for (int64_t start = 0; const auto& [box, holders] : tensor.holders) {
+      std::vector<Holding*>& set = sets[holders];
+      if (std::ranges::binary_search(holders, world.rank())) {
+        own->id = tensors_.size() - 1;
+        own->start = start;
+        set.push_back(own);
+      }
+      start += c10::multiply_integers(box.second);
+    }
+  }
+}
+
+// One split serves all sets that share no rank.
+void Catalog::join_replicas(const Sets& sets, const host::Communicator& world, const ModelParallel& layout) {
+  std::vector<const Sets::value_type*> waiting;
+  for (const auto& set : sets) waiting.push_back(&set);
+  while (!waiting.empty()) {
+    std::set<int> busy;
+    const Sets::value_type* own = nullptr;
+    std::erase_if(waiting, [&](const Sets::value_type* set) {
+      if (std::ranges::any_of(set->first, [&](int rank) { return busy.contains(rank); })) return false;
+      busy.insert(set->first.begin(), set->first.end());
+      if (std::ranges::binary_search(set->first, world.rank())) own = set;
+      return true;
+    });
+    const host::Communicator joined = world.split(own != nullptr ? own->first : std::vector{world.rank()});
+    if (own == nullptr) continue;
+    const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
+    replicas_.push_back({joined, ProcessGroup(joined), own->second,
+                         static_cast<int>(std::ranges::count_if(layout.members(), is_holder))});
+  }
+}
+
+std::optional<size_t> Catalog::find(const std::string& name) const {
+  const auto found =
+      std::ranges::find_if(tensors_, [&](const Whole& whole) { return std::ranges::count(whole.names, name) > 0; });
+  return found != tensors_.end() ? std::optional(static_cast<size_t>(found - tensors_.begin())) : std::nullopt;
+}
+
+}  // namespace drawbar::engine

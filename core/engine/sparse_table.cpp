@@ -1,0 +1,106 @@
+#include "engine/sparse_table.hpp"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "tensor/buffer.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+using tensor::Rows;
+using tensor::scalar_type;
+
+// A dense gradient's rows are those with any element that is not zero.
+Rows rows_of(const at::Tensor& gradient, const at::Tensor& table) {
+  if (!gradient.defined()) return {table.new_empty({0}, at::kLong), table.new_empty({0, table.size(1)})};
+  if (gradient.is_sparse() && gradient.sparse_dim() == 1)
+    return {gradient._indices()[0].contiguous(), gradient._values().contiguous()};
+  const at::Tensor dense = gradient.to_dense().contiguous();
+  const at::Tensor numbers = dense.ne(0).any(1).nonzero().flatten();
+  return {numbers, tensor::read_rows(dense, numbers)};
+}
+
+}  // namespace
+
+SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& replicas, const drawbar_types& types)
+    : parameter_(&parameters[index]),
+      replicas_(&replicas),
+      types_(types),
+      width_(parameter_->tensor().size(1)),
+      table_(parameter_->tensor().new_empty(parameter_->tensor().sizes(), scalar_type(types.weight))) {
+  parameter_->move_to(table_.view(-1));
+  const int rank = replicas.group.rank();
+  const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
+  const bool is_lazy = parameter_->route == Route::lazy_rows;
+  slice_ = {index, first_row_of(rank) * width_, true, own,
+            own.new_zeros({is_lazy ? 0 : own.numel()}, scalar_type(types.accumulation))};
+  if (is_lazy) slice_.rows = own.new_empty({0}, at::kLong);
+}
+
+int64_t SparseTable::first_row_of(int rank) const { return table_.size(0) * rank / replicas_->group.size(); }
+
+void SparseTable::take_gradient() {
+  Rows rows = rows_of(std::exchange(parameter_->tensor().mutable_grad(), {}), table_);
+  if (replicas_->copies > 1) rows.values = rows.values.div(replicas_->copies);
+  // Rounded even if the model computed in fp32, as dense gradients are.
+  micro_batches_.push_back(tensor::merged(rows, scalar_type(types_.weight)));
+}
+
+Rows SparseTable::own_sum() {
+  const std::vector<Rows> parts = std::exchange(micro_batches_, {});
+  if (parts.size() == 1) return parts[0];
+  std::vector<at::Tensor> numbers;
+  std::vector<at::Tensor> values;
+  for (const Rows& part : parts) {
+    numbers.push_back(part.numbers);
+    values.push_back(part.values);
+  }
+  return tensor::merged({at::cat(numbers), at::cat(values)}, scalar_type(types_.accumulation));
+}
+
+void SparseTable::reduce() {
+  const ProcessGroup& group = replicas_->group;
+  const Rows own = own_sum();
+  const std::span numbers(own.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(own.numbers.numel()));
+  const auto rows_before = [&](int rank) { return std::ranges::lower_bound(numbers, first_row_of(rank)); };
+  std::vector<int64_t> counts(static_cast<size_t>(group.size()));
+  for (int rank = 0; int64_t& count : counts) {
+    count = rows_before(rank + 1) - rows_before(rank);
+    ++rank;
+  }
+  const std::string tag = "gradient rows of " + parameter_->name();
+  const Rows received{group.all_to_all(own.numbers, counts, tag).first.sub_(first_row_of(group.rank())),
+                      group.all_to_all(own.values.to(scalar_type(types_.reduction)), counts, tag).first};
+  const Rows sum = tensor::merged(received, slice_.gradient.scalar_type());
+  if (slice_.rows.defined()) {
+    slice_.rows.set_(sum.numbers);
+    slice_.gradient.set_(sum.values.view(-1));
+  } else {
+    tensor::write_rows(slice_.gradient.zero_().view({slice_.count() / width_, width_}), sum);
+  }
+}
+
+void SparseTable::publish() {
+  const ProcessGroup& group = replicas_->group;
+  const std::string tag = "rows of " + parameter_->name();
+  if (!slice_.rows.defined()) {
+    for (int rank = 0; rank < group.size(); ++rank)
+      group.broadcast(table_.slice(0, first_row_of(rank), first_row_of(rank + 1)), rank, tag);
+    return parameter_->show_home();
+  }
+  const at::Tensor counts = group.all_gather(at::scalar_tensor(slice_.rows.numel(), at::kLong), tag);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const auto count = counts[rank].item<int64_t>();
+    const bool is_own = rank == group.rank();
+    const at::Tensor numbers = is_own ? slice_.rows.add(first_row_of(rank)) : slice_.rows.new_empty({count});
+    const Rows changed{numbers, is_own ? tensor::read_rows(table_, numbers) : table_.new_empty({count, width_})};
+    group.broadcast(changed.numbers, rank, tag);
+    group.broadcast(changed.values, rank, tag);
+    if (!is_own) tensor::write_rows(table_, changed);
+    parameter_->show_rows(changed);
+  }
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <drawbar/sdk/plugin.hpp>
+#include <exception>
+#include <utility>
+
+#include "host/instance.hpp"
+
+namespace drawbar::host {
+
+// A base for what stands behind the `Handle` in a host table. It carries an exception across the plugin's C code.
+template <class Self, class Handle>
+class Callbacks {
+ public:
+  // Throws what made a callback fail, in its own type, or else what the plugin reports.
+  void check(const Instance& plugin, drawbar_status status) {
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+    plugin.check(status);
+  }
+
+ private:
+  friend Self;
+  Callbacks() = default;
+
+  Handle* handle() { return reinterpret_cast<Handle*>(static_cast<Self*>(this)); }
+
+  template <auto method, class... Arguments>
+  static drawbar_status call(Handle* handle, Arguments... arguments) {
+    Self& self = *reinterpret_cast<Self*>(handle);
+    return sdk::guarded([&] {
+      try {
+        (self.*method)(arguments...);
+      } catch (...) {
+        self.failure_ = std::current_exception();
+        throw;
+      }
+    });
+  }
+
+  std::exception_ptr failure_;
+};
+
+}  // namespace drawbar::host

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "drawbar/config.hpp"
+#include "drawbar/model_parallel.hpp"
+
+namespace drawbar {
+
+namespace nn {
+class Runner;
+}
+
+// An instance of a layer plugin. Copies share it.
+class Layer {
+ public:
+  // `params` is a JSON object of the plugin's options. The config says where plugins are.
+  Layer(const Config& config, const std::string& plugin, const std::string& params = "");
+
+  // For a layer whose operations exchange data: names its group by ascending ranks, this one among them. The group
+  // exists once an Engine has been made with that layout, from a model that lists the layer.
+  void spread_over(std::vector<int> members, const ModelParallel& layout = {}) const;
+
+  // Runs an operation inside autograd. An undefined input is absent.
+  std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
+                                bool is_training = true) const;
+
+  // For Drawbar's own use.
+  nn::Runner& runner() const { return *runner_; }
+
+ private:
+  std::shared_ptr<nn::Runner> runner_;
+};
+
+}  // namespace drawbar

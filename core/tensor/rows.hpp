@@ -1,0 +1,25 @@
+// Work on scattered rows of a matrix: the host table's two functions, and what sparse gradients need of them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <drawbar/abi/host.h>
+
+namespace drawbar::tensor {
+
+void mix_rows(const drawbar_row_mix& mix);
+void multiply_rows(const drawbar_row_products& request);
+
+// Some rows of a matrix. `numbers` are int64, and `values` has one contiguous row for each.
+struct Rows {
+  at::Tensor numbers;
+  at::Tensor values;
+};
+
+// The same rows in ascending order, with repeated ones added up.
+Rows merged(const Rows& rows, at::ScalarType type);
+
+// Both take a contiguous matrix, and may convert the type.
+at::Tensor read_rows(const at::Tensor& matrix, const at::Tensor& numbers);
+void write_rows(const at::Tensor& matrix, const Rows& rows);
+
+}  // namespace drawbar::tensor

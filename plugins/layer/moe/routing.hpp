@@ -1,0 +1,50 @@
+// Which experts each token goes to, and with what weight. Plain arithmetic on the gate's logits.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <span>
+#include <vector>
+
+namespace drawbar::moe {
+
+struct Policy {
+  size_t experts = 1;
+  size_t k = 1;
+  size_t capacity = SIZE_MAX;  // of each expert, for this rank's tokens
+  bool samples_first_choice = false;
+  bool samples_second_choice = false;
+  bool drops_at_random = false;
+};
+
+// A route is a token's surviving choice. Those of token t are from starts[t] up to starts[t + 1].
+struct Routes {
+  std::vector<int64_t> starts;
+  std::vector<int64_t> experts;
+  std::vector<float> weights;
+};
+
+struct Routing {
+  Routes routes;
+  std::vector<float> probabilities;  // by token and expert; zeros for a token that is masked out
+  std::vector<int64_t> counts;       // of choices by expert, before dropping
+  std::vector<float> balance;        // by expert: what a probability is worth in the auxiliary loss
+  float auxiliary_loss = 0;
+};
+
+// `used` is 0 for a token that takes no part, or is empty.
+Routing route(const Policy& policy, std::span<const float> logits, std::span<const int64_t> used,
+              std::mt19937_64& random);
+
+// What backward needs of a Routing.
+struct Kept {
+  std::span<const float> probabilities;
+  std::span<const float> balance;
+  std::span<const int64_t> starts;
+  std::span<const int64_t> experts;
+};
+
+void logit_gradients(size_t k, const Kept& kept, std::span<const float> weight_gradients, float loss_gradient,
+                     std::span<float> gradients);
+
+}  // namespace drawbar::moe

@@ -1,0 +1,62 @@
+// Drawbar's side of layers.py: the same work as the peer's, and the same lines of output.
+#include <torch/torch.h>
+
+#include <chrono>
+#include <drawbar/drawbar.hpp>
+#include <iostream>
+
+namespace {
+
+namespace nn = torch::nn;
+
+void report(const std::string& name, const std::function<void()>& work) {
+  std::vector<double> times;
+  for (int repeat = 0; repeat < 12; ++repeat) {
+    const auto began = std::chrono::steady_clock::now();
+    work();
+    if (repeat >= 2)
+      times.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began).count());
+  }
+  std::ranges::sort(times);
+  if (drawbar::rank() == 0) std::cout << "RESULT " << name << ": " << (times[4] + times[5]) / 2 << " ms\n";
+}
+
+nn::Sequential expert() { return nn::Sequential(nn::Linear(256, 1024), nn::GELU(), nn::Linear(1024, 256)); }
+
+void time_moe(const std::string& precision) {
+  drawbar::Config config = drawbar::Config::parse(R"({train_batch_size: 2, optimizer: {type: "SGD", params: {lr: 0}},
+                                                      moe: {num_experts: 8, ep_size: 2, k: 2, capacity_factor: 1.25}})");
+  drawbar::nn::MoE moe(256, expert(), config);
+  const drawbar::Engine engine(moe, config.set("precision.type", precision));
+  const at::Tensor tokens = engine.prepare(torch::randn({2048, 256})).requires_grad_();
+  report("MoE forward and backward", [&] {
+    const drawbar::nn::MoEOutput result = moe(tokens);
+    (result.output.to(at::kFloat).square().mean() + result.auxiliary_loss).backward();
+  });
+
+  nn::Sequential dense = expert();
+  dense->to(engine.compute_type());
+  const at::Tensor routed = engine.prepare(torch::randn({4096, 256})).requires_grad_();
+  report("the experts' arithmetic alone", [&] { dense->forward(routed).to(at::kFloat).square().mean().backward(); });
+}
+
+void time_sparse_step(int64_t rows, const std::string& name) {
+  nn::EmbeddingBag table(nn::EmbeddingBagOptions(rows, 64).mode(torch::kSum).sparse(true));
+  drawbar::Engine engine(
+      table, drawbar::Config::parse(R"({train_batch_size: 4096, sparse_gradients: true, gradient_clipping: 0,
+                                                           optimizer: {type: "sparse_adam"}})"));
+  report(name, [&] {
+    engine.backward(table(torch::randint(rows, {2048, 16})).square().mean());
+    engine.step();
+  });
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the launcher reports it
+int main(int argc, char** argv) {
+  torch::manual_seed(static_cast<uint64_t>(drawbar::rank()));
+  time_moe(argc > 1 ? argv[1] : "bf16");
+  time_sparse_step(2'000'000, "sparse step");
+  time_sparse_step(200'000, "sparse step on a tenth of the rows");
+}

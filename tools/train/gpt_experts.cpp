@@ -1,0 +1,43 @@
+#include "train/gpt_experts.hpp"
+
+#include "drawbar/nn/moe.hpp"
+
+namespace drawbar::train {
+namespace {
+
+class Mlp : public torch::nn::Module {
+ public:
+  explicit Mlp(const ModelShape& shape)
+      : in_(register_module("c_fc", torch::nn::Linear(shape.width, shape.inner))),
+        out_(register_module("c_proj", torch::nn::Linear(shape.inner, shape.width))) {}
+
+  at::Tensor forward(const at::Tensor& x) { return out_(at::gelu(in_(x), "tanh")); }
+
+ private:
+  torch::nn::Linear in_;
+  torch::nn::Linear out_;
+};
+
+}  // namespace
+
+Experts add_experts(const std::string& name, const ModelShape& shape, const Config& config, NamedTensors& model,
+                    int64_t& parameter_count) {
+  const auto make_expert = [&] {
+    parameter_count += (2 * shape.width * shape.inner) + shape.width + shape.inner;
+    return nn::Expert(std::make_shared<Mlp>(shape));
+  };
+  const auto moe = std::make_shared<nn::MoEImpl>(shape.width, make_expert, config);
+  model.add(*moe, name + ".");
+  for (const auto& named : moe->named_parameters()) {
+    if (!named.key().starts_with("experts.") && !named.key().starts_with("mlp."))
+      parameter_count += named.value().numel();
+  }
+  return [moe](const at::Tensor& x, bool is_training, std::vector<Routing>& routing) {
+    moe->train(is_training);
+    const nn::MoEOutput result = moe->forward(x);
+    routing.push_back({result.auxiliary_loss, moe->aux_loss_weight(), result.expert_counts, result.dropped});
+    return result.output;
+  };
+}
+
+}  // namespace drawbar::train

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "drawbar/model.hpp"
+#include "train/model_shape.hpp"
+
+namespace drawbar::train {
+
+// What one block of experts did with this rank's tokens.
+struct Routing {
+  at::Tensor auxiliary_loss;
+  double auxiliary_weight;
+  at::Tensor counts;  // by expert, before dropping
+  int64_t dropped;
+};
+
+using Experts = std::function<at::Tensor(const at::Tensor& x, bool is_training, std::vector<Routing>& routing)>;
+
+// Adds a mixture of the model's MLPs to `model`, and the parameters of all its ranks to `parameter_count`.
+Experts add_experts(const std::string& name, const ModelShape& shape, const Config& config, NamedTensors& model,
+                    int64_t& parameter_count);
+
+}  // namespace drawbar::train
