@@ -36,12 +36,14 @@ void OptimizerGroup::hold(const Slice& slice) {
   }
   member.held.push_back(held_.size());
   member.state.resize(optimizer_.slots().size());
-  // In fp32, `to` copies nothing: the master is the weight.
-  Held& held = held_.emplace_back(slice, slice.weight.to(at::kFloat));
+  Held& held = held_.emplace_back(slice, weight.type == DRAWBAR_FP32
+                                             ? slice.weight
+                                             : tensor::empty_for_good({slice.count()}, floats_).copy_(slice.weight));
   for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
     const bool is_shared = optimizer_.slots()[slot].extent == DRAWBAR_PER_PARAMETER;
     at::Tensor state = member.state[slot];
-    if (uses_slot(member.needs, slot) && !state.defined()) state = at::zeros({is_shared ? 1 : slice.count()}, floats_);
+    if (uses_slot(member.needs, slot) && !state.defined())
+      state = tensor::empty_for_good({is_shared ? 1 : slice.count()}, floats_).zero_();
     if (is_shared) member.state[slot] = state;
     held.state.push_back(state);
     held.state_data.push_back(state.defined() ? state.data_ptr<float>() : nullptr);

@@ -46,10 +46,9 @@ std::vector<Slice> ShardingHost::end_planning() {
 void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
   expect(count >= 0, "a count cannot be negative");
   const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
-  const std::shared_ptr<void> fast = memory == DRAWBAR_MEMORY_EXCHANGE && count > 0
-                                         ? transport_.allocate(type, count, tensor::abi_device(device_))
-                                         : nullptr;
-  const at::Tensor allocation = fast ? tensor::adopt(fast.get(), {count}, options, fast) : at::empty({count}, options);
+  const at::Tensor allocation = memory == DRAWBAR_MEMORY_EXCHANGE
+                                    ? tensor::empty_for_exchange(transport_, {count}, options)
+                                    : at::empty({count}, options);
   *buffer = tensor::buffer_of(allocation);
   if (count > 0) allocations_[reinterpret_cast<uintptr_t>(buffer->data)] = allocation;
 }

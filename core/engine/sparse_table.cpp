@@ -1,8 +1,6 @@
 #include "engine/sparse_table.hpp"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include "tensor/buffer.hpp"
 
@@ -19,7 +17,7 @@ Rows rows_of(const at::Tensor& gradient, const at::Tensor& table) {
     return {gradient._indices()[0].contiguous(), gradient._values().contiguous()};
   const at::Tensor dense = gradient.to_dense().contiguous();
   const at::Tensor numbers = dense.ne(0).any(1).nonzero().flatten();
-  return {numbers, tensor::read_rows(dense, numbers)};
+  return {numbers, dense.index_select(0, numbers)};
 }
 
 }  // namespace
@@ -29,7 +27,8 @@ SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& r
       replicas_(&replicas),
       types_(types),
       width_(parameter_->tensor().size(1)),
-      table_(parameter_->tensor().new_empty(parameter_->tensor().sizes(), scalar_type(types.weight))) {
+      table_(tensor::empty_for_good(parameter_->tensor().sizes(),
+                                    parameter_->tensor().options().dtype(scalar_type(types.weight)))) {
   parameter_->move_to(table_.view(-1));
   const int rank = replicas.group.rank();
   const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
@@ -41,11 +40,20 @@ SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& r
 
 int64_t SparseTable::first_row_of(int rank) const { return table_.size(0) * rank / replicas_->group.size(); }
 
+at::Tensor SparseTable::new_rows(int64_t count, drawbar_type type) const {
+  return tensor::empty_for_exchange(replicas_->communicator, {count, width_},
+                                    table_.options().dtype(scalar_type(type)));
+}
+
+Rows SparseTable::merged(const Rows& rows, drawbar_type type) const {
+  return tensor::merged(rows, [&](int64_t count) { return new_rows(count, type); });
+}
+
 void SparseTable::take_gradient() {
   Rows rows = rows_of(std::exchange(parameter_->tensor().mutable_grad(), {}), table_);
   if (replicas_->copies > 1) rows.values = rows.values.div(replicas_->copies);
   // Rounded even if the model computed in fp32, as dense gradients are.
-  micro_batches_.push_back(tensor::merged(rows, scalar_type(types_.weight)));
+  micro_batches_.push_back(merged(rows, types_.weight));
 }
 
 Rows SparseTable::own_sum() {
@@ -57,7 +65,7 @@ Rows SparseTable::own_sum() {
     numbers.push_back(part.numbers);
     values.push_back(part.values);
   }
-  return tensor::merged({at::cat(numbers), at::cat(values)}, scalar_type(types_.accumulation));
+  return merged({at::cat(numbers), at::cat(values)}, types_.accumulation);
 }
 
 void SparseTable::reduce() {
@@ -73,7 +81,7 @@ void SparseTable::reduce() {
   const std::string tag = "gradient rows of " + parameter_->name();
   const Rows received{group.all_to_all(own.numbers, counts, tag).first.sub_(first_row_of(group.rank())),
                       group.all_to_all(own.values.to(scalar_type(types_.reduction)), counts, tag).first};
-  const Rows sum = tensor::merged(received, slice_.gradient.scalar_type());
+  const Rows sum = merged(received, types_.accumulation);
   if (slice_.rows.defined()) {
     slice_.rows.set_(sum.numbers);
     slice_.gradient.set_(sum.values.view(-1));
@@ -90,15 +98,16 @@ void SparseTable::publish() {
       group.broadcast(table_.slice(0, first_row_of(rank), first_row_of(rank + 1)), rank, tag);
     return parameter_->show_home();
   }
-  const at::Tensor counts = group.all_gather(at::scalar_tensor(slice_.rows.numel(), at::kLong), tag);
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const auto count = counts[rank].item<int64_t>();
-    const bool is_own = rank == group.rank();
-    const at::Tensor numbers = is_own ? slice_.rows.add(first_row_of(rank)) : slice_.rows.new_empty({count});
-    const Rows changed{numbers, is_own ? tensor::read_rows(table_, numbers) : table_.new_empty({count, width_})};
-    group.broadcast(changed.numbers, rank, tag);
-    group.broadcast(changed.values, rank, tag);
-    if (!is_own) tensor::write_rows(table_, changed);
+  const Rows own{slice_.rows.add(first_row_of(group.rank())), new_rows(slice_.rows.numel(), types_.weight)};
+  tensor::read_rows(table_, own);
+  parameter_->show_rows(own);
+  // In each turn every rank sends to another, so that all copy at once.
+  for (int turn = 1; turn < group.size(); ++turn) {
+    std::vector<int64_t> counts(static_cast<size_t>(group.size()));
+    counts[static_cast<size_t>((group.rank() + turn) % group.size())] = own.numbers.numel();
+    const Rows changed{group.all_to_all(own.numbers, counts, tag).first,
+                       group.all_to_all(own.values, counts, tag).first};
+    tensor::write_rows(table_, changed);
     parameter_->show_rows(changed);
   }
 }

@@ -23,6 +23,8 @@ class SparseTable {
 
  private:
   int64_t first_row_of(int rank) const;
+  at::Tensor new_rows(int64_t count, drawbar_type type) const;
+  tensor::Rows merged(const tensor::Rows& rows, drawbar_type type) const;
   tensor::Rows own_sum();
 
   Parameter* parameter_;

@@ -16,6 +16,15 @@ int64_t count_option(const Layer& layer, const char* name) {
   return option(layer, name).is_set ? static_cast<int64_t>(option(layer, name).number) : 1;
 }
 
+// LibTorch compiles a bf16 matrix product anew for each size that it meets, which takes longer than a few more rows.
+at::Tensor run_at_round_size(const Expert& expert, const at::Tensor& rows, int64_t multiple) {
+  const int64_t count = rows.size(0);
+  const int64_t missing = (multiple - (count % multiple)) % multiple;
+  if (!rows.is_cpu() || rows.scalar_type() != at::kBFloat16 || missing == 0 || missing > count / 8)
+    return expert.forward(rows);
+  return expert.forward(at::cat({rows, rows.detach().narrow(0, 0, missing)})).narrow(0, 0, count);
+}
+
 }  // namespace
 
 MoEImpl::MoEImpl(int64_t width, const ExpertSource& source, const Config& config, const std::string& params,
@@ -57,7 +66,7 @@ MoEOutput MoEImpl::forward(const at::Tensor& tokens, const at::Tensor& used) {
   // Every expert runs, even on no tokens, so that all ranks join the exchange in backward.
   std::vector<at::Tensor> results{plan, weights};
   for (size_t i = 0; const at::Tensor& share : layer_.apply("dispatch", {plan, rows}))
-    results.push_back(experts_[i++].forward(share));
+    results.push_back(run_at_round_size(experts_[i++], share, count_option(layer_, "row_multiple")));
   at::Tensor output = layer_.apply("combine", results)[0];
 
   if (residual_) {

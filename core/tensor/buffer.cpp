@@ -1,8 +1,11 @@
 #include "tensor/buffer.hpp"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 
 #include "drawbar/error.hpp"
+#include "host/communicator.hpp"
 
 namespace drawbar::tensor {
 namespace {
@@ -47,6 +50,25 @@ at::Tensor view_of(const drawbar_buffer& buffer) {
 
 at::Tensor adopt(void* data, at::IntArrayRef shape, const at::TensorOptions& options, std::shared_ptr<void> owner) {
   return at::from_blob(data, shape, [owner = std::move(owner)](void* /*data*/) {}, options);
+}
+
+at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& options) {
+  constexpr size_t huge_page = size_t{1} << 21U;
+  at::Tensor tensor = at::empty(shape, options);
+  void* start = tensor.data_ptr();
+  size_t bytes = tensor.nbytes();
+  if (tensor.is_cpu() && std::align(huge_page, huge_page, start, bytes) != nullptr)
+    madvise(start, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+  return tensor;
+}
+
+at::Tensor empty_for_exchange(const host::Communicator& transport, at::IntArrayRef shape,
+                              const at::TensorOptions& options) {
+  const int64_t count = c10::multiply_integers(shape);
+  const std::shared_ptr<void> fast =
+      count > 0 ? transport.allocate(abi_type(options.dtype().toScalarType()), count, abi_device(options.device()))
+                : nullptr;
+  return fast ? adopt(fast.get(), shape, options, fast) : at::empty(shape, options);
 }
 
 }  // namespace drawbar::tensor

@@ -4,6 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <drawbar/abi/base.h>
 
+namespace drawbar::host {
+class Communicator;
+}
+
 namespace drawbar::tensor {
 
 // Both throw for a type that the ABI does not have.
@@ -21,5 +25,12 @@ at::Tensor view_of(const drawbar_buffer& buffer);
 
 // A contiguous tensor over the memory at `data`, which `owner` keeps alive.
 at::Tensor adopt(void* data, at::IntArrayRef shape, const at::TensorOptions& options, std::shared_ptr<void> owner);
+
+// Undefined values, for memory that stays and is all used. Huge pages make it quicker to fill and to jump about in.
+at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& options);
+
+// Undefined values, in the transport's own memory if it has any that it moves faster.
+at::Tensor empty_for_exchange(const host::Communicator& transport, at::IntArrayRef shape,
+                              const at::TensorOptions& options);
 
 }  // namespace drawbar::tensor

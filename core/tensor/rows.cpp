@@ -1,7 +1,6 @@
 #include "tensor/rows.hpp"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include "drawbar/error.hpp"
@@ -126,20 +125,18 @@ void multiply_rows(const drawbar_row_products& request) {
   });
 }
 
-Rows merged(const Rows& rows, at::ScalarType type) {
+Rows merged(const Rows& rows, const std::function<at::Tensor(int64_t count)>& make) {
   const simd::Grouping groups =
       simd::group_by_key({rows.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(rows.numbers.numel())});
-  const at::Tensor sums = at::empty({std::ssize(groups.keys), rows.values.size(1)}, rows.values.options().dtype(type));
+  const at::Tensor sums = make(std::ssize(groups.keys));
   mix_rows({sizeof(drawbar_row_mix), matrix_of(sums), matrix_of(rows.values), groups.starts.data(),
             groups.places.data(), nullptr});
   return {at::tensor(groups.keys, at::kLong), sums};
 }
 
-at::Tensor read_rows(const at::Tensor& matrix, const at::Tensor& numbers) {
-  at::Tensor values = at::empty({numbers.numel(), matrix.size(1)}, matrix.options());
-  mix_rows({sizeof(drawbar_row_mix), matrix_of(values), matrix_of(matrix), nullptr, numbers.const_data_ptr<int64_t>(),
-            nullptr});
-  return values;
+void read_rows(const at::Tensor& matrix, const Rows& rows) {
+  mix_rows({sizeof(drawbar_row_mix), matrix_of(rows.values), matrix_of(matrix), nullptr,
+            rows.numbers.const_data_ptr<int64_t>(), nullptr});
 }
 
 void write_rows(const at::Tensor& matrix, const Rows& rows) {

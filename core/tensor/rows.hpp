@@ -15,11 +15,11 @@ struct Rows {
   at::Tensor values;
 };
 
-// The same rows in ascending order, with repeated ones added up.
-Rows merged(const Rows& rows, at::ScalarType type);
+// The same rows in ascending order, with repeated ones added up. `make` gives the matrix for that many.
+Rows merged(const Rows& rows, const std::function<at::Tensor(int64_t count)>& make);
 
 // Both take a contiguous matrix, and may convert the type.
-at::Tensor read_rows(const at::Tensor& matrix, const at::Tensor& numbers);
+void read_rows(const at::Tensor& matrix, const Rows& rows);
 void write_rows(const at::Tensor& matrix, const Rows& rows);
 
 }  // namespace drawbar::tensor

@@ -149,7 +149,8 @@ TEST_CASE("all ranks start from rank 0's tensors, and frozen parameters stay as 
 TEST_CASE("ranks with different models are refused at start-up") {
   const process::Outcome outcome =
       outcome_on_ranks(2, [] { const Engine engine(make_parameters({{3 + drawbar::rank()}}), unclipped(2)); });
-  CHECK(outcome.message == has(R"(rank 1 has the parameter "p0", Float [4] where rank 0 has the parameter "p0", Float [3])"));
+  CHECK(outcome.message ==
+        has(R"(rank 1 has the parameter "p0", Float [4] where rank 0 has the parameter "p0", Float [3])"));
 }
 
 TEST_CASE("each group has its own options and rate under one schedule") {

@@ -199,6 +199,19 @@ TEST_CASE("masked tokens take no part, and a residual layer blends in one more e
   CHECK(largest_difference(residual(tokens[0]).output, (both * blend.unsqueeze(2)).sum(1)) < 1e-5);
 }
 
+TEST_CASE("rounding an expert's rows up changes neither the output nor the gradients") {
+  const auto results = [](const std::string& multiple) {
+    nn::MoE moe = make_moe("num_experts: 2, drop_tokens: false, row_multiple: " + multiple);
+    moe->to(at::kBFloat16);
+    const at::Tensor tokens = noise({601, width}, 1).to(at::kBFloat16).requires_grad_();
+    const nn::MoEOutput result = moe(tokens);
+    loss_of(result).backward();
+    return at::cat({result.output, tokens.grad(), moe->named_parameters()["experts.1.weight"].grad()});
+  };
+  const at::Tensor exact = results("1");
+  CHECK(results("32").allclose(exact, 0.01, 1e-3));
+}
+
 struct SmallModel : torch::nn::Module {
   explicit SmallModel(const Config& config)
       : in(register_module("in", torch::nn::Linear(width, width))),

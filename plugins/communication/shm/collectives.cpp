@@ -3,6 +3,7 @@
 #include "collectives.hpp"
 
 #include <numeric>
+#include <span>
 
 #include "reduce.hpp"
 
@@ -124,14 +125,18 @@ Task large_all_reduce(Group& group, const Request& request) {
   }
 }
 
-// Each member has posted its send counts, then its receive counts. Returns the longest message between two.
+// Each member has posted its send counts, its receive counts, and whether what it sends lies in the segment.
+const int64_t* counts_of(const Group& group, int member) {
+  return reinterpret_cast<const int64_t*>(group.data_of(member));
+}
+
+// Returns the longest message between two.
 int64_t check_counts(const Group& group, const Request& request) {
-  const auto counts_of = [&](int member) { return reinterpret_cast<const int64_t*>(group.data_of(member)); };
   int64_t longest = 0;
   for (int from = 0; from < group.size(); ++from) {
     for (int to = 0; to < group.size(); ++to) {
-      const int64_t sent = counts_of(from)[to];
-      const int64_t expected = counts_of(to)[group.size() + from];
+      const int64_t sent = counts_of(group, from)[to];
+      const int64_t expected = counts_of(group, to)[group.size() + from];
       if (sent != expected) {
         throw sdk::Error(request.signature.describe() + ": rank " + std::to_string(group.world_rank(from)) + " sends " +
                          std::to_string(sent) + " elements to rank " + std::to_string(group.world_rank(to)) +
@@ -145,17 +150,33 @@ int64_t check_counts(const Group& group, const Request& request) {
 
 Task all_to_all(Group& group, const Request& request) {
   auto* counts = reinterpret_cast<int64_t*>(group.stage());
-  std::ranges::copy(request.receive_counts, std::ranges::copy(request.send_counts, counts).out);
+  *std::ranges::copy(request.receive_counts, std::ranges::copy(request.send_counts, counts).out).out =
+      group.is_shared(request.send) ? 1 : 0;
   co_await group.post(group.stage());
   const int64_t longest = check_counts(group, request);
 
   const int rank = group.rank();
+  bool is_all_shared = true;
+  std::vector<int64_t> sources;  // where each member's message for this rank starts
+  for (int member = 0; member < group.size(); ++member) {
+    const std::span posted(counts_of(group, member), (2 * request.send_counts.size()) + 1);
+    is_all_shared = is_all_shared && posted.back() != 0;
+    sources.push_back(std::reduce(posted.begin(), posted.begin() + rank) * request.element_bytes);
+  }
   // The part of a member's message that starts `done` bytes into it.
   const auto part = [&](const std::vector<int64_t>& sizes, int member, int64_t done, int64_t most) {
     const int64_t first = std::reduce(sizes.begin(), sizes.begin() + member) * request.element_bytes;
     const int64_t length = sizes[static_cast<size_t>(member)] * request.element_bytes;
     return Range{first + std::min(done, length), std::clamp(length - done, int64_t{0}, most)};
   };
+  if (is_all_shared) {
+    co_await group.post(request.send);
+    for (int member = 0; const int64_t source : sources) {
+      const Range range = part(request.receive_counts, member, 0, INT64_MAX);
+      copy(group.data_of(member++) + source, range.length, request.receive + range.first);
+    }
+    co_return;
+  }
   const Range kept = part(request.send_counts, rank, 0, INT64_MAX);
   copy(request.send + kept.first, kept.length, request.receive + part(request.receive_counts, rank, 0, 0).first);
 

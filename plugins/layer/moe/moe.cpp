@@ -32,6 +32,9 @@ class MixtureOfExperts {
       sdk::option("noisy_gate_policy", DRAWBAR_OPTION_TEXT, "\"None\"", "None|Jitter|RSample",
                   "noise in training: on the gate's input, or with k = 1 on the choice"),
       sdk::flag("use_residual", false, "blend the result with that of one more expert, which every token passes"),
+      sdk::integer(
+          "row_multiple", "32", "[1, 4096]",
+          "in bf16 on a CPU, an expert's rows are filled up to a multiple of this if that adds at most an eighth"),
       sdk::number("aux_loss_weight", "0.01", "[0, inf)", "the factor for the auxiliary loss in `drawbar train`"),
   };
 
