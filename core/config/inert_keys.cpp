@@ -23,6 +23,8 @@ constexpr std::array tuning_keys{
          "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
     Keys{"optimizer", "legacy_fusion"},
+    Keys{"data_efficiency.data_sampling", "num_workers pin_memory"},
+    Keys{"data_efficiency.data_sampling.curriculum_learning", "data_cluster_path"},
     Keys{"moe", "use_tutel hidden_size"},
     Keys{"zero_optimization.offload_optimizer",
          "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init super_offload ratio "
@@ -53,10 +55,12 @@ constexpr Keys output_keys{
 
 constexpr std::array result_keys{
     Keys{"",
-         "amp torch_autocast curriculum_learning data_efficiency progressive_layer_drop compression_training "
+         "amp torch_autocast  progressive_layer_drop compression_training "
          "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
          "data_parallel_size"},
     Keys{"moe", "enable_expert_tensor_parallelism"},
+    Keys{"data_efficiency.data_routing", "random_ltd"},
+    Keys{"data_efficiency.data_sampling", "dynamic_batching"},
     Keys{"fp16", "fp16_master_weights_and_grads"},
     Keys{"bf16", "bf16_master_weights_and_grads bf16_optimizer_states"},
     Keys{"bfloat16", "bf16_master_weights_and_grads bf16_optimizer_states"},

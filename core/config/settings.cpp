@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "config/curriculum_keys.hpp"
 #include "config/hjson.hpp"
 #include "config/inert_keys.hpp"
 #include "config/translate.hpp"
@@ -139,6 +140,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
 
   settings.moe = read_moe(reader, search, ranks);
   if (settings.moe) json["moe"] = to_json(*settings.moe)["params"];
+  settings.curricula = read_curricula(reader, search, json);
 
   report_inert_keys(reader);
   reader.finish();

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "config/curricula.hpp"
 #include "config/findings.hpp"
 #include "drawbar/config.hpp"
 #include "host/instance.hpp"
@@ -26,6 +27,7 @@ struct Settings {
   std::optional<host::Choice> optimizer;
   std::optional<host::Choice> scheduler;
   std::optional<host::Choice> moe;
+  Curricula curricula;
   host::Choice communication;
   host::Choice sharding;
   host::Choice precision;

@@ -126,6 +126,7 @@ std::optional<std::string> read_type_name(Reader& reader, const std::string& pat
 }  // namespace
 
 bool is_deepspeed_name(const std::string& kind, const std::string& name) {
+  if (kind == "curriculum") return name == "custom";
   return kind == "optimizer" ? is_among(name, {"adam", "adamw"})
                              : kind == "scheduler" && scheduler_plugins().contains(name);
 }
@@ -206,6 +207,18 @@ Wish wished_precision(Reader& reader) {
                                                wish.name + "; remove the key, or enable that precision");
   }
   return wish;
+}
+
+std::optional<Wish> wished_curriculum(const std::string& path, const std::string& type) {
+  const std::string name = boost::to_lower_copy(type);
+  if (is_deepspeed_name("curriculum", name)) return std::nullopt;
+  // Templates give every schedule the keys of all three.
+  const bool is_deepspeeds = is_among(name, {"fixed_linear", "fixed_root", "fixed_discrete"});
+  return Wish{.kind = "curriculum",
+              .name = name,
+              .key = path + ".schedule_type",
+              .params = path + ".schedule_config",
+              .tolerates_unknown_params = is_deepspeeds};
 }
 
 Wish wished_layer(const std::string& name) {

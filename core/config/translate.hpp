@@ -14,6 +14,9 @@ Wish wished_communication(Reader& reader);
 Wish wished_sharding(Reader& reader);
 Wish wished_precision(Reader& reader);
 
+// The "schedule_type" of the block at `path`. Nothing if the program is to give a function.
+std::optional<Wish> wished_curriculum(const std::string& path, const std::string& type);
+
 // A layer's options stand in the block `params`. Only "moe" is a block of the config; the others are the program's.
 Wish wished_layer(const std::string& name);
 std::optional<Wish> wished_moe(Reader& reader);

@@ -2,10 +2,10 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
+#include <c10/util/ScopeExit.h>
 
 #include <numeric>
 
-#include "data/epoch_order.hpp"
 #include "engine/state.hpp"
 
 namespace drawbar {
@@ -13,16 +13,24 @@ namespace drawbar {
 at::Tensor detail::stack(const std::vector<at::Tensor>& tensors) { return at::stack(tensors); }
 
 std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
-  std::shared_ptr<int64_t>& position = state_->data_positions[{options.name, samples}];
-  if (!position) position = std::make_shared<int64_t>(0);
-  return std::make_unique<data::EpochOrder>(samples, state_->settings.batch, state_->settings.drops_last_batch,
-                                            data_group().rank(), options, position);
+  std::shared_ptr<data::Position>& position = state_->data_positions[{options.name, samples}];
+  if (!position) position = std::make_shared<data::Position>();
+  const data::Stream::Source source{samples, data_group().rank(), position, state_->schedules, state_->steps};
+  return std::make_unique<data::Stream>(source, state_->settings, options);
+}
+
+std::optional<int64_t> Engine::sequence_length() const {
+  const Difficulties difficulties = state_->schedules->at_step(steps() + 1);
+  const auto length = difficulties.find("seqlen");
+  return length != difficulties.end() && !state_->is_evaluating ? std::optional(length->second) : std::nullopt;
 }
 
 double Engine::mean_over(size_t samples, const std::function<at::Tensor(const detail::Indices&)>& measure) {
   if (samples == 0) throw InputError("the dataset to evaluate on is empty, or has no known size");
   const at::NoGradGuard no_gradients;
   const std::shared_ptr<void> evaluation_mode = state_->enter_evaluation();
+  const auto end_evaluation =
+      c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
   const auto micro = static_cast<size_t>(micro_batch_size());
   double sum = 0;
   for (size_t round = 0; round < samples; round += micro * static_cast<size_t>(data_group().size())) {

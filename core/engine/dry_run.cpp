@@ -1,5 +1,6 @@
 #include "engine/dry_run.hpp"
 
+#include "host/curriculum.hpp"
 #include "host/precision.hpp"
 #include "host/scheduler.hpp"
 
@@ -9,6 +10,9 @@ void dry_run(const config::Settings& settings, int64_t group_count) {
   const host::Instance communication(settings.communication);
   const host::Instance sharding(settings.sharding);
   host::Precision(settings.precision).types({DRAWBAR_CPU, 0});
+  for (const config::Curriculum& curriculum : settings.curricula.all()) {
+    if (curriculum.schedule) host::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest)(1);
+  }
   // Without a number of experts, only the program knows what fits.
   if (settings.moe && host::find_option(settings.moe->options, "num_experts")->is_set)
     const host::Instance moe(*settings.moe);

@@ -22,6 +22,7 @@ engine::Parameters& prepared_for_sharding(engine::Parameters& parameters, const 
 
 Engine::State::State(const NamedTensors& model, const Config& config, const EngineOptions& options)
     : settings(config::resolve(config, options.model_parallel.data_size())),
+      schedules(std::make_shared<data::Schedules>(settings.curricula, options.schedules)),
       precision(settings.precision),
       types(precision.types(tensor::abi_device(device))),
       parameters(model, types),
@@ -59,7 +60,7 @@ int64_t Engine::global_batch_size() const { return state_->settings.batch.global
 int64_t Engine::micro_batch_size() const { return state_->settings.batch.micro; }
 int64_t Engine::accumulation_steps() const { return state_->settings.batch.accumulation; }
 
-int64_t Engine::steps() const { return state_->steps; }
+int64_t Engine::steps() const { return *state_->steps; }
 int64_t Engine::skipped_steps() const { return state_->skipped_steps; }
 double Engine::learning_rate(size_t group) const { return state_->optimizers.learning_rate(group); }
 double Engine::loss_scale() const { return state_->loss_scale; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/stream.hpp"
 #include "engine/optimizers.hpp"
 #include "host/precision.hpp"
 
@@ -18,6 +19,7 @@ struct Engine::State {
   bool has_step_gradients() const { return awaits_step && micro_batch + 1 == settings.batch.accumulation; }
 
   config::Settings settings;
+  std::shared_ptr<const data::Schedules> schedules;
   at::Device device = at::kCPU;
   host::Precision precision;
   drawbar_types types;
@@ -34,12 +36,13 @@ struct Engine::State {
   // Puts the model into evaluation mode until the result is dropped.
   std::function<std::shared_ptr<void>()> enter_evaluation = [] { return nullptr; };
 
-  // Micro-batches handed out, by the loader's name and the dataset's size.
-  std::map<std::pair<std::string, size_t>, std::shared_ptr<int64_t>> data_positions;
+  // By the loader's name and the dataset's size.
+  std::map<std::pair<std::string, size_t>, std::shared_ptr<data::Position>> data_positions;
 
   int64_t micro_batch = 0;  // within the step
   bool awaits_step = false;
-  int64_t steps = 0;
+  bool is_evaluating = false;
+  std::shared_ptr<int64_t> steps = std::make_shared<int64_t>(0);  // loaders read it, and may outlive the engine
   int64_t skipped_steps = 0;
   double loss_scale;
   double program_clipping = 1;  // of this step's gradients, still to be applied

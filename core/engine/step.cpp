@@ -68,8 +68,8 @@ bool Engine::step() {
     s.sharding.publish();
   }
 
-  ++s.steps;
-  if (s.settings.steps_per_print > 0 && s.steps % s.settings.steps_per_print == 0) print_progress(*this);
+  ++*s.steps;
+  if (s.settings.steps_per_print > 0 && steps() % s.settings.steps_per_print == 0) print_progress(*this);
   return true;
 }
 

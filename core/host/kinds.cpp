@@ -1,5 +1,6 @@
 #include "host/kinds.hpp"
 
+#include <drawbar/abi/curriculum.h>
 #include <drawbar/abi/layer.h>
 #include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/scheduler.h>
@@ -39,8 +40,8 @@ void check_optimizer(const drawbar_optimizer& table) {
 }  // namespace
 
 const std::vector<std::string>& plugin_kinds() {
-  static const std::vector<std::string> kinds{"optimizer", "scheduler",     "precision",
-                                              "sharding",  "communication", "layer"};
+  static const std::vector<std::string> kinds{"optimizer",     "scheduler", "precision", "sharding",
+                                              "communication", "layer",     "curriculum"};
   return kinds;
 }
 
@@ -49,6 +50,8 @@ void check_function_table(const Plugin& plugin) {
     check_optimizer(plugin.table<drawbar_optimizer>());
   } else if (plugin.kind() == "scheduler") {
     expect_all("schedule", plugin.table<drawbar_scheduler>().schedule);
+  } else if (plugin.kind() == "curriculum") {
+    expect_all("difficulty", plugin.table<drawbar_curriculum>().difficulty);
   } else if (plugin.kind() == "precision") {
     const auto table = plugin.table<drawbar_precision>();
     expect_all("choose_types, loss_scale, judge_step, save and load", table.choose_types, table.loss_scale,

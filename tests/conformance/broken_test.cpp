@@ -93,6 +93,13 @@ TEST_CASE("each broken scheduler fails the right check") {
                       {"counts_calls", "resume"}});
 }
 
+TEST_CASE("each broken curriculum fails the right check") {
+  prove("curriculum", {{"no_limit", "range", "step 101 gives 1024"},
+                       {"unguarded_option", "options", "period = 1"},
+                       {"static_state", "repeatable"},
+                       {"counts_calls", "resume"}});
+}
+
 TEST_CASE("each broken precision fails the right check") {
   prove("precision", {{"mixed_halves", "types"},
                       {"unguarded_option", "options", "window = 1"},

@@ -16,7 +16,7 @@ TEST_CASE("every shipped plugin and every example passes") {
       ++plugins;
     }
   }
-  CHECK(plugins >= 36);
+  CHECK(plugins >= 40);
 }
 
 TEST_CASE("the layers pass in each of their modes") {

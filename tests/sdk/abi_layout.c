@@ -2,6 +2,7 @@
  * ever changes. */
 #include <drawbar/abi/base.h>
 #include <drawbar/abi/communication.h>
+#include <drawbar/abi/curriculum.h>
 #include <drawbar/abi/host.h>
 #include <drawbar/abi/layer.h>
 #include <drawbar/abi/optimizer.h>
@@ -133,6 +134,15 @@ PIN(drawbar_communication, test, 32);
 PIN(drawbar_communication, wait, 40);
 PIN(drawbar_communication, allocate, 48);
 PIN(drawbar_communication, release, 56);
+
+PIN(drawbar_lesson, struct_size, 0);
+PIN(drawbar_lesson, step, 8);
+PIN(drawbar_lesson, min_difficulty, 16);
+PIN(drawbar_lesson, max_difficulty, 24);
+PIN(drawbar_lesson, difficulty, 32);
+
+PIN(drawbar_curriculum, struct_size, 0);
+PIN(drawbar_curriculum, difficulty, 8);
 
 PIN(drawbar_tensor, struct_size, 0);
 PIN(drawbar_tensor, buffer, 8);

@@ -11,6 +11,7 @@ from typing import Any
 
 DRAWBAR = Path(__file__).resolve().parents[2] / "build/bin/drawbar"
 RANKS = 2
+PLAIN_RUN = ("--no-shuffle", "--no-eval")
 WARM_UP_STEPS = 3
 # name: (global batch, timed steps)
 WORKLOADS = {"small": (12, 60), "medium": (8, 10), "gpt2": (4, 5)}
@@ -31,13 +32,13 @@ def run_peer(script: Path, arguments: list[str]) -> str:
     return output_of([sys.executable, str(script), *arguments], environment)
 
 
-def train(config: dict[str, Any], **flags: object) -> list[dict[str, Any]]:
-    """The metrics of each step of an unshuffled run without evaluation."""
+def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags: object) -> list[dict[str, Any]]:
+    """The metrics of each step of a run."""
     with tempfile.TemporaryDirectory() as folder:
         config_file, metrics = Path(folder, "config.json"), Path(folder, "metrics.jsonl")
         config_file.write_text(json.dumps(config))
         options = [f"--{name}={value}" for name, value in {**flags, "metrics": metrics}.items()]
-        output_of([str(DRAWBAR), "train", str(config_file), "--no-shuffle", "--no-eval", *options])
+        output_of([str(DRAWBAR), "train", str(config_file), *switches, *options])
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "train/request.hpp"
+
 namespace drawbar::cli {
 
 struct CheckRequest {
@@ -15,6 +17,13 @@ struct CheckRequest {
   bool is_strict = false;
 };
 int check(const CheckRequest& request);
+
+struct AnalyzeRequest : train::DataRequest {
+  std::filesystem::path out;
+  std::vector<std::string> metrics{"length", "vocab_rarity"};
+  int64_t separator = '\n';
+};
+int analyze(const AnalyzeRequest& request);
 
 int launch(int ranks, const std::vector<std::string>& command);
 

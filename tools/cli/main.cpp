@@ -29,27 +29,35 @@ void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
       ->trigger_on_parse();
 }
 
+void add_data_options(CLI::App& command, train::DataRequest& request) {
+  command
+      .add_option("--data", request.data,
+                  "A text file, a folder of them, or a .bin file of tokens; else Drawbar's own text")
+      ->type_name("PATH");
+  command.add_option("--val-data", request.validation_data, "Data to validate on; else the last tenth of --data")
+      ->type_name("PATH");
+  command.add_option("--token-type", request.token_type, "What the data holds, if its name does not tell")
+      ->check(CLI::IsMember({"text", "uint16", "uint32"}));
+  command.add_option("--model", request.model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
+      ->type_name("PRESET_OR_DIR")
+      ->capture_default_str();
+  command.add_option("--context", request.context, "Tokens in a sample; the model's own by default")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
+}
+
 Action define_train(CLI::App& command) {
   const auto request = std::make_shared<train::Request>();
   const CLI::Range counts(int64_t{1}, int64_t{1'000'000'000});
   command.add_option("CONFIG", request->config, "A DeepSpeed config; without one, AdamW under ZeRO-2");
-  command.add_option("--data", request->data, "A text file; without one, Drawbar's own docs and sources")
-      ->type_name("PATH");
-  command.add_option("--model", request->model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
-      ->type_name("PRESET_OR_DIR")
-      ->capture_default_str();
+  add_data_options(command, *request);
   add_ranks(command, request->ranks, "Processes to train on: 1 with a CONFIG, else 2");
   command.add_option("--steps", request->steps, "Optimizer steps")->check(counts)->capture_default_str();
   command.add_option("--seed", request->seed, "For fresh weights, the data order and dropout")
       ->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}))
       ->capture_default_str();
-  command.add_option("--context", request->context, "Tokens in a sample; the model's own by default")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
   command.add_flag("--no-shuffle", request->keeps_order, "Take the samples in file order");
   add_overrides(command, request->overrides);
   command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
-  command.add_option("--val-data", request->validation_data, "Text to validate on; else the last tenth of --data")
-      ->type_name("PATH");
   command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
   command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");
   return [request] { return train::run(*request); };
@@ -64,6 +72,16 @@ Action define_check(CLI::App& command) {
   command.add_flag("--strict", request->is_strict, "Treat warnings as errors");
   add_overrides(command, request->overrides);
   return [request] { return check(*request); };
+}
+
+Action define_analyze(CLI::App& command) {
+  const auto request = std::make_shared<AnalyzeRequest>();
+  add_data_options(command, *request);
+  command.add_option("--out", request->out, "The folder for the index files")->type_name("DIR")->required();
+  command.add_option("--metric", request->metrics, "Only this one; repeatable")->check(CLI::IsMember(request->metrics));
+  command.add_option("--separator", request->separator, "The token that ends a line or document, for length")
+      ->capture_default_str();
+  return [request] { return analyze(*request); };
 }
 
 Action define_launch(CLI::App& command) {
@@ -135,6 +153,7 @@ int run(int argc, char** argv) {
   };
   add("train", "Train a language model", define_train);
   add("check", "Check a config, and print it resolved", define_check);
+  add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
   add("launch", "Run your own program on several ranks", define_launch);
   add("plugins", "List the plugins, or show one's options", define_plugins);
   add("new-plugin", "Write a working plugin to start from", define_new_plugin);

@@ -48,6 +48,7 @@ std::string for_shell(const fs::path& path) {
 }
 
 std::string how_to_name(const std::string& kind, const std::string& name) {
+  if (kind == "curriculum") return R"(with "schedule_type": )" + quote(name);
   if (kind == "layer") return "and make a drawbar::Layer(config, " + quote(name) + ")";
   return "with " + quote(kind) + R"(: {"type": )" + quote(name) + "}";
 }

@@ -68,6 +68,7 @@ Check against_check(const Subject& subject, const std::filesystem::path& other);
 Check vectors_check(const Subject& subject, const std::filesystem::path& vectors);
 
 std::vector<Check> scheduler_checks(const Subject& subject);
+std::vector<Check> curriculum_checks(const Subject& subject);
 std::vector<Check> precision_checks(const Subject& subject);
 std::vector<Check> sharding_checks(const Subject& subject);
 std::vector<Check> communication_checks(const Subject& subject);

@@ -110,6 +110,7 @@ class Examiner {
 std::vector<Check> checks_of(const std::string& kind, const Subject& subject) {
   if (kind == "optimizer") return optimizer_checks(subject);
   if (kind == "scheduler") return scheduler_checks(subject);
+  if (kind == "curriculum") return curriculum_checks(subject);
   if (kind == "precision") return precision_checks(subject);
   if (kind == "layer") return layer_checks(subject);
   return kind == "sharding" ? sharding_checks(subject) : communication_checks(subject);

@@ -7,7 +7,8 @@
 namespace drawbar::conformance {
 namespace {
 
-Json modest_value(const drawbar_option& option) {
+Json modest_value(const drawbar_option& option, bool prefers_whole) {
+  if (prefers_whole && config::conform_value(20, option)) return 20;
   const std::string choices = option.range != nullptr ? option.range : "text";
   for (const Json& candidate : {Json(0.01), Json(20), Json(1), Json(0), Json(0.5), Json(1000), Json(-1), Json{0.5, 0.5},
                                 Json{2, 2}, Json(false), Json(choices.substr(0, choices.find('|')))}) {
@@ -24,7 +25,7 @@ Subject::Subject(std::filesystem::path file, Json params, std::string origin)
 Json Subject::params(const host::Plugin& plugin, const Json& changes) const {
   Json all = Json::object();
   for (const drawbar_option& option : plugin.options()) {
-    if (option.default_json == nullptr) all[option.name] = modest_value(option);
+    if (option.default_json == nullptr) all[option.name] = modest_value(option, plugin.kind() == "curriculum");
   }
   all.update(params_);
   all.update(changes);
@@ -35,7 +36,13 @@ Config Subject::config(const Json& changes) const {
   const host::Plugin plugin = host::Plugin::load(file_);
   Json json{
       {"train_micro_batch_size_per_gpu", 1}, {"gradient_clipping", 0}, {"plugin_paths", {plugin.file().parent_path()}}};
-  if (plugin.kind() != "layer") json[plugin.kind()] = {{"type", plugin.name()}, {"params", params(plugin, changes)}};
+  if (plugin.kind() == "curriculum") {
+    json["curriculum_learning"] = {
+        {"enabled", true},        {"curriculum_type", "seqlen"},    {"min_difficulty", 1},
+        {"max_difficulty", 1000}, {"schedule_type", plugin.name()}, {"schedule_config", params(plugin, changes)}};
+  } else if (plugin.kind() != "layer") {
+    json[plugin.kind()] = {{"type", plugin.name()}, {"params", params(plugin, changes)}};
+  }
   return Config::parse(json.dump(), origin_);
 }
 
@@ -43,7 +50,8 @@ host::Choice Subject::choice(const Json& changes) const {
   if (const host::Plugin plugin = host::Plugin::load(file_); plugin.kind() == "layer")
     return config::resolve_layer(config(), plugin.name(), params(plugin, changes).dump());
   const config::Settings settings = config::resolve(config(changes), 1);
-  for (const auto& chosen : {settings.optimizer, settings.scheduler, std::optional(settings.precision),
+  const auto schedule = settings.curricula.by_step ? settings.curricula.by_step->schedule : std::nullopt;
+  for (const auto& chosen : {schedule, settings.optimizer, settings.scheduler, std::optional(settings.precision),
                              std::optional(settings.sharding), std::optional(settings.communication)}) {
     if (chosen && chosen->plugin.file().filename() == file_.filename()) return *chosen;
   }

@@ -2,36 +2,29 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <filesystem>
-#include <optional>
-#include <span>
-#include <string>
+#include "train/request.hpp"
+#include "train/tokens.hpp"
 
 namespace drawbar::train {
 
-// Text as a dataset. With context T, sample i is tokens i*T to (i+1)*T, both included.
+// Tokens as a dataset. With context T, sample i is tokens i*T to (i+1)*T, both included.
 class Samples {
  public:
   Samples() = default;
-  Samples(std::shared_ptr<const std::string> bytes, size_t first, size_t count, size_t context);
+  Samples(std::shared_ptr<const Tokens> tokens, size_t first, size_t count, size_t context);
 
-  size_t size() const { return tokens_.empty() ? 0 : (tokens_.size() - 1) / context_; }
+  size_t size() const { return count_ == 0 ? 0 : (count_ - 1) / context_; }
+  size_t token_count() const { return count_; }
+  bool is_text() const { return tokens_->is_text(); }
+
   at::Tensor get(size_t index) const;
-  std::span<const unsigned char> tokens() const { return tokens_; }
+  std::vector<int64_t> tokens_of(size_t index) const;
 
  private:
-  std::shared_ptr<const std::string> bytes_;
-  std::span<const unsigned char> tokens_;
+  std::shared_ptr<const Tokens> tokens_;
+  size_t first_ = 0;
+  size_t count_ = 0;
   size_t context_ = 1;
-};
-
-struct CorpusRequest {
-  std::filesystem::path data;
-  std::optional<std::filesystem::path> validation_data;
-  int64_t context = 1;
-  int64_t vocabulary = 1;
-  int64_t global_batch = 1;
-  bool evaluates = true;
 };
 
 struct Corpus {
@@ -39,7 +32,7 @@ struct Corpus {
   Samples validation;
 };
 
-// Tokens are the files' bytes, as they are. Throws InputError if there are too few.
-Corpus load_corpus(const CorpusRequest& request);
+// Throws InputError if there are too few tokens for one global batch, or for an evaluation if there is to be one.
+Corpus load_corpus(const DataRequest& request, const ModelSource& model, int64_t global_batch, bool evaluates);
 
 }  // namespace drawbar::train

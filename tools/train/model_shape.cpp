@@ -68,9 +68,7 @@ void refuse_unread_files(const fs::path& folder, bool has_weights) {
   }
 }
 
-}  // namespace
-
-ModelSource find_model(const std::string& preset_or_folder) {
+ModelSource preset_or_files(const std::string& preset_or_folder) {
   if (const auto preset = presets().find(preset_or_folder); preset != presets().end()) return preset->second;
   const fs::path folder = preset_or_folder;
   if (std::error_code absent; !fs::is_directory(folder, absent)) {
@@ -82,6 +80,17 @@ ModelSource find_model(const std::string& preset_or_folder) {
   if (fs::exists(fs::symlink_status(folder / "model.safetensors"))) source.weights = folder / "model.safetensors";
   refuse_unread_files(folder, source.weights.has_value());
   return source;
+}
+
+}  // namespace
+
+ModelSource find_model(const std::string& preset_or_folder, std::optional<int64_t> context) {
+  ModelSource source = preset_or_files(preset_or_folder);
+  source.context = context.value_or(source.shape.context);
+  if (source.is_preset) source.shape.context = std::max(source.context, source.shape.context);
+  if (source.context <= source.shape.context) return source;
+  throw InputError(preset_or_folder + "/config.json: \"n_positions\" is " + std::to_string(source.shape.context) +
+                   ", so --context can be that at most");
 }
 
 }  // namespace drawbar::train

@@ -28,9 +28,10 @@ struct ModelSource {
   int64_t usual_batch = 8;
   bool is_preset = false;
   std::optional<std::filesystem::path> weights{};
+  int64_t context = 0;  // of the samples
 };
 
-// Throws InputError.
-ModelSource find_model(const std::string& preset_or_folder);
+// A preset grows to a longer context; a folder's model cannot. Throws InputError.
+ModelSource find_model(const std::string& preset_or_folder, std::optional<int64_t> context);
 
 }  // namespace drawbar::train

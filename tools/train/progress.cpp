@@ -1,14 +1,8 @@
 #include "train/progress.hpp"
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <iomanip>
-#include <iostream>
 #include <sstream>
-
-#include "process/log.hpp"
 
 namespace drawbar::train {
 namespace {
@@ -22,20 +16,9 @@ std::string as_clock(double seconds) {
   return text.str();
 }
 
-// The text after a bar, on one line of the terminal, however narrow.
-std::string with_bar(const std::string& text, double done) {
-  winsize window{};
-  const bool is_known = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
-  const size_t columns = is_known ? window.ws_col - 1U : 79;
-  const size_t width = std::clamp<size_t>(columns / 5, 1, 30);
-  const auto filled = static_cast<size_t>(done * static_cast<double>(width));
-  return ("[" + std::string(filled, '#') + std::string(width - filled, '.') + "] " + text).substr(0, columns);
-}
-
 }  // namespace
 
-Progress::Progress(int64_t steps, int64_t global_batch)
-    : steps_(steps), global_batch_(global_batch), is_terminal_(isatty(STDERR_FILENO) != 0) {}
+Progress::Progress(int64_t steps, int64_t global_batch) : steps_(steps), global_batch_(global_batch) {}
 
 void Progress::show(const StepRecord& record) {
   // The first step is slow, so it is forgotten at once.
@@ -43,9 +26,7 @@ void Progress::show(const StepRecord& record) {
   smoothed_seconds_ += weight * ((record.milliseconds / 1000) - smoothed_seconds_);
 
   const bool is_milestone = record.step == steps_ || record.validation_loss;
-  const std::chrono::milliseconds interval(is_terminal_ ? 100 : 2000);
-  if (!is_milestone && record.step > 1 && Clock::now() - shown_at_ < interval) return;
-  shown_at_ = Clock::now();
+  if (!is_milestone && !bar_.is_due()) return;
 
   std::ostringstream text;
   text << std::fixed << "step " << record.step << '/' << steps_ << "  loss " << std::setprecision(4) << record.loss
@@ -54,11 +35,7 @@ void Progress::show(const StepRecord& record) {
        << as_clock(smoothed_seconds_ * static_cast<double>(steps_ - record.step)) << " left";
   if (record.was_skipped) text << "  (skipped)";
   if (record.validation_loss) text << "  validation loss " << std::setprecision(4) << *record.validation_loss;
-  if (is_terminal_ && !is_milestone) {
-    std::cerr << "\r\033[K" + with_bar(text.str(), static_cast<double>(record.step) / static_cast<double>(steps_));
-  } else {
-    process::print(text.str());
-  }
+  bar_.show(text.str(), static_cast<double>(record.step) / static_cast<double>(steps_), is_milestone);
 }
 
 }  // namespace drawbar::train

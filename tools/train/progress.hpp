@@ -1,12 +1,11 @@
 #pragma once
 
-#include <chrono>
-
+#include "process/progress_bar.hpp"
 #include "train/metrics.hpp"
 
 namespace drawbar::train {
 
-// A bar on a terminal, and plain lines anywhere else.
+// Shows how a run is going.
 class Progress {
  public:
   Progress(int64_t steps, int64_t global_batch);
@@ -14,13 +13,10 @@ class Progress {
   void show(const StepRecord& record);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   int64_t steps_;
   int64_t global_batch_;
-  bool is_terminal_;
   double smoothed_seconds_ = 0;
-  Clock::time_point shown_at_;
+  process::ProgressBar bar_;
 };
 
 }  // namespace drawbar::train

@@ -11,16 +11,22 @@
 
 namespace drawbar::train {
 
-// The command line of `drawbar train`.
-struct Request {
-  std::optional<std::filesystem::path> config;
-  std::vector<std::string> overrides;
+// The flags that decide what the samples are.
+struct DataRequest {
   std::string model = "small";
   std::optional<std::filesystem::path> data;
   std::optional<std::filesystem::path> validation_data;
+  std::optional<int64_t> context;
+  std::string token_type;
+};
+
+// The command line of `drawbar train`.
+struct Request : DataRequest {
+  std::optional<std::filesystem::path> config;
+  std::vector<std::string> overrides;
   std::optional<std::filesystem::path> metrics;
   std::optional<int> ranks;
-  std::optional<int64_t> context;
+
   int64_t steps = 400;
   int64_t evaluate_every = 0;
   int64_t seed = 0;

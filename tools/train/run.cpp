@@ -20,13 +20,19 @@ int count_ranks(const Request& request, bool is_launched) {
                    std::to_string(world_size()) + "; leave --ranks out");
 }
 
-// A preset grows to a longer context; a folder's model cannot.
-int64_t fit_context(const Request& request, ModelSource& source) {
-  const int64_t context = request.context.value_or(source.shape.context);
-  if (source.is_preset) source.shape.context = std::max(context, source.shape.context);
-  if (context <= source.shape.context) return context;
-  throw InputError(request.model + "/config.json: \"n_positions\" is " + std::to_string(source.shape.context) +
-                   ", so --context can be that at most");
+// The curricula that `train` cuts its samples by.
+std::vector<std::string> length_curricula(const config::Curricula& curricula) {
+  std::vector<std::string> names;
+  for (const config::Curriculum& curriculum : curricula.all()) {
+    if (curriculum.index_to_sample) continue;
+    if (curriculum.name.starts_with("seqlen")) {
+      names.push_back(curriculum.name);
+    } else {
+      process::warn(curriculum.origin + ": `train` does nothing with the curriculum " +
+                    process::quote(curriculum.name) + "; it cuts samples by those whose names start with \"seqlen\"");
+    }
+  }
+  return names;
 }
 
 void refuse_oversized(const ModelShape& shape, const std::string& name) {
@@ -40,6 +46,16 @@ void refuse_oversized(const ModelShape& shape, const std::string& name) {
 void refuse_to_overwrite_input(const Request& request, const std::filesystem::path& metrics,
                                const ModelSource& source) {
   const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
+  for (const auto& folder : {request.data, request.validation_data}) {
+    const auto resolved = [](const auto& path) {
+      return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+    };
+    if (!folder || !std::filesystem::is_directory(*folder) ||
+        resolved(metrics).lexically_relative(resolved(*folder)).string().starts_with('.'))
+      continue;
+    throw InputError(metrics.string() + ": --metrics would become part of the text in " + folder->string() +
+                     "; name another file");
+  }
   for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, metrics, absent)) {
       throw InputError(metrics.string() + ": --metrics would overwrite an input of this run; name another file");
@@ -52,8 +68,7 @@ void refuse_to_overwrite_input(const Request& request, const std::filesystem::pa
 int run(const Request& request) {
   const bool is_launched = process::variable("RANK").has_value();
   const int ranks = count_ranks(request, is_launched);
-  ModelSource source = find_model(request.model);
-  const int64_t context = fit_context(request, source);
+  const ModelSource source = find_model(request.model, request.context);
   refuse_oversized(source.shape, request.model);
 
   const Config config = complete_config(request, ranks, source);
@@ -61,14 +76,9 @@ int run(const Request& request) {
   const bool has_weight_decay =
       settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
   engine::dry_run(settings, has_weight_decay ? 2 : 1);
-  const Corpus corpus = load_corpus({
-      .data = request.data.value_or(process::shared_folder() / "demo.txt"),
-      .validation_data = request.validation_data,
-      .context = context,
-      .vocabulary = source.shape.vocabulary,
-      .global_batch = settings.batch.global,
-      .evaluates = !request.skips_evaluation || request.evaluate_every > 0,
-  });
+  const Corpus corpus =
+      load_corpus(request, source, settings.batch.global, !request.skips_evaluation || request.evaluate_every > 0);
+  const Job job{request, config, corpus, source.context, has_weight_decay, length_curricula(settings.curricula)};
   if (source.weights) Gpt(source.shape, config).check_file(*source.weights);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {
@@ -79,7 +89,7 @@ int run(const Request& request) {
   const auto train_rank = [&] {
     Gpt model(source.shape, config);
     source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
-    train({request, config, corpus, context, has_weight_decay}, model, metrics ? &*metrics : nullptr);
+    train(job, model, metrics ? &*metrics : nullptr);
     return 0;
   };
   return is_launched ? train_rank() : process::conclude(process::run_ranks(ranks, train_rank));

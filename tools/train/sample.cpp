@@ -22,7 +22,7 @@ std::string printable(const std::vector<int64_t>& bytes) {
 
 }  // namespace
 
-std::string sample_text(const Gpt& model, std::span<const unsigned char> prompt, int64_t length, int64_t context,
+std::string sample_text(const Gpt& model, std::span<const int64_t> prompt, int64_t length, int64_t context,
                         uint64_t seed) {
   const at::NoGradGuard no_gradients;
   const at::Generator generator = at::detail::createCPUGenerator(seed);

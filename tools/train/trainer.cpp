@@ -27,6 +27,19 @@ void seed_dropout(int64_t seed, int rank) {
   generator.set_current_seed(static_cast<uint64_t>(seed) + (odd_stride * static_cast<uint64_t>(rank + 1)));
 }
 
+// Keeps the start of each sample.
+at::Tensor cut_to_length(const std::vector<std::string>& curricula, at::Tensor samples,
+                         const Difficulties& difficulties) {
+  for (const std::string& name : curricula) {
+    const int64_t length = difficulties.at(name);
+    if (length < 1)
+      throw InputError("the curriculum " + process::quote(name) + " gives a length of " + std::to_string(length) +
+                       "; keep it at 1 or more");
+    if (length < samples.size(1)) samples = samples.narrow(1, 0, length + 1);
+  }
+  return samples;
+}
+
 at::Tensor with_auxiliary_losses(at::Tensor loss, const std::vector<Routing>& routing) {
   for (const Routing& block : routing) loss = loss.add(block.auxiliary_loss, block.auxiliary_weight);
   return loss;
@@ -47,7 +60,7 @@ void announce(const Job& job, const Gpt& model, const Engine& engine) {
 // Each new token reruns the model, so a large one gets a shorter sample. The model may need all ranks.
 void print_sample(const Job& job, const Gpt& model) {
   const int64_t length = std::clamp<int64_t>(400'000'000 / model.parameter_count(), 16, 160);
-  const auto prompt = job.corpus.training.tokens().first(1);
+  const std::vector<int64_t> prompt{job.corpus.training.tokens_of(0)[0]};
   const std::string text = sample_text(model, prompt, length, job.context, static_cast<uint64_t>(job.request.seed));
   if (rank() == 0) process::print("sample:\n" + text);
 }
@@ -72,14 +85,15 @@ void train(const Job& job, const Gpt& model, MetricsFile* metrics) {
       .shuffle = !request.keeps_order, .seed = static_cast<uint64_t>(request.seed), .epochs = 0, .prefetch = 0};
   Progress progress(request.steps, engine.global_batch_size());
   Tally tally;
-  for (const at::Tensor& samples : engine.loader(job.corpus.training, endless)) {
+  for (const at::Tensor& samples :
+       engine.loader(job.corpus.training, endless).post_process(std::bind_front(cut_to_length, job.length_curricula))) {
     std::vector<Routing> routing;
     const at::Tensor loss = loss_of(samples, true, routing);
     engine.backward(with_auxiliary_losses(loss, routing));
     tally.add_micro_batch(loss, routing);
     if (!engine.step()) continue;
 
-    StepRecord record = tally.finish(engine, job.context);
+    StepRecord record = tally.finish(engine, samples.size(1) - 1);
     if (is_evaluation_due(request, record.step))
       record.validation_loss = engine.evaluate(job.corpus.validation, validation_loss_of);
     if (is_speaker && metrics != nullptr) metrics->write(record);
@@ -87,7 +101,7 @@ void train(const Job& job, const Gpt& model, MetricsFile* metrics) {
     if (record.step == request.steps) break;
     tally = {};
   }
-  print_sample(job, model);
+  if (job.corpus.training.is_text()) print_sample(job, model);
 }
 
 }  // namespace drawbar::train

@@ -14,6 +14,7 @@ struct Job {
   Corpus corpus;
   int64_t context;
   bool has_weight_decay;  // then vectors form a second group, without it
+  std::vector<std::string> length_curricula;
 };
 
 // One rank's training loop. Only rank 0 uses `metrics`, which may be null.

@@ -1,6 +1,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "drawbar/analyze.hpp"
 #include "drawbar/config.hpp"
 #include "drawbar/engine.hpp"
 #include "drawbar/error.hpp"

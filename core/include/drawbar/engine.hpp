@@ -39,6 +39,9 @@ struct EngineOptions {
   std::vector<ParameterGroup> groups{};
 
   ModelParallel model_parallel{};
+
+  // For the curricula whose "schedule_type" is "custom".
+  CustomSchedules schedules{};
 };
 
 // Trains a model on all ranks. Every rank makes one, from the same config and a model of the same shape, and
@@ -122,6 +125,9 @@ class Engine {
   int64_t global_batch_size() const;
   int64_t micro_batch_size() const;
   int64_t accumulation_steps() const;
+
+  // What "curriculum_learning" of the type "seqlen" says for the step under way. Nothing without one, or in `evaluate`.
+  std::optional<int64_t> sequence_length() const;
 
   // Finished steps, the skipped ones among them.
   int64_t steps() const;

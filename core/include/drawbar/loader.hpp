@@ -12,16 +12,23 @@
 #include <string>
 #include <vector>
 
+#include "drawbar/curriculum.hpp"
+
 namespace drawbar {
 
 struct LoaderOptions {
   bool shuffle = true;  // anew in each epoch
   uint64_t seed = 0;
-  int64_t epochs = 1;  // in one pass over the loader; 0 is endless
-  int prefetch = 2;    // batches made ahead, on one other thread; 0 makes each in the loop's own thread
+
+  // In one pass over the loader; 0 is endless. The default is 1, or under "data_efficiency" its "num_epochs".
+  std::optional<int64_t> epochs{};
+
+  int prefetch = 2;  // batches made ahead, on one other thread; 0 makes each in the loop's own thread
 
   // The engine keeps one position for each name and dataset size, so two datasets of one size need names.
   std::string name{};
+
+  bool follows_curriculum = true;  // that of "data_efficiency"; switch it off for other data than the training set
 };
 
 namespace detail {
@@ -39,7 +46,9 @@ class SampleOrder {
 
   // The micro-batch that lies `ahead` of the next unused one, unless that is beyond the pass.
   virtual std::optional<Indices> peek(size_t ahead) = 0;
-  virtual void advance() = 0;
+
+  // Marks the next micro-batch as used, and returns its difficulties.
+  virtual Difficulties advance() = 0;
 };
 
 // A thread that runs jobs in order. Its end waits for the running job and drops the rest.
@@ -143,6 +152,12 @@ class Loader {
         prefetch_(prefetch > 0 ? static_cast<size_t>(prefetch) : 0),
         worker_(prefetch > 0 ? std::make_unique<detail::Worker>() : nullptr) {}
 
+  // `change` gets each batch as it is handed out, on the loop's own thread, with the difficulties of the curricula.
+  Loader post_process(std::function<Batch(Batch, const Difficulties&)> change) && {
+    post_process_ = std::move(change);
+    return std::move(*this);
+  }
+
   // Goes on from the last batch that was handed out, to the end of the epoch.
   Iterator begin() {
     ready_.clear();
@@ -164,13 +179,15 @@ class Loader {
       worker_ ? worker_->post([task] { (*task)(); }) : (*task)();
     }
     if (ready_.empty()) return;
-    current_.emplace(ready_.front().get());
+    Batch batch = ready_.front().get();
     ready_.pop_front();
-    order_->advance();
+    const Difficulties difficulties = order_->advance();
+    current_.emplace(post_process_ ? post_process_(std::move(batch), difficulties) : std::move(batch));
   }
 
   std::unique_ptr<detail::SampleOrder> order_;
   std::shared_ptr<Make> make_;
+  std::function<Batch(Batch, const Difficulties&)> post_process_;
   size_t prefetch_;
   std::deque<std::future<Batch>> ready_;
   std::optional<Batch> current_;

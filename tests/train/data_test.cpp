@@ -1,0 +1,109 @@
+#include "data/index_file.hpp"
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+std::vector<int> column(const Metrics& metrics, const char* key) {
+  std::vector<int> values;
+  for (const auto& line : metrics) values.push_back(line[key]);
+  return values;
+}
+
+TEST_CASE("a length curriculum of either form keeps the start of each sample") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const std::string schedule =
+      "min_difficulty: 4, max_difficulty: 16, schedule_type: 'fixed_linear', "
+      "schedule_config: {total_curriculum_step: 6, difficulty_step: 4}";
+  scratch.write("legacy.json", "train_batch_size: 2, curriculum_learning: {enabled: true, curriculum_type: 'seqlen', " +
+                                   schedule + "}");
+  scratch.write(
+      "new.json",
+      "train_batch_size: 2, data_efficiency: {data_sampling: {curriculum_learning: {enabled: true, curriculum_metrics: "
+      "{seqlen_truncate: {difficulty_type: 'value', clustering_type: 'single_cluster', " +
+          schedule + "}}}}}");
+  const std::string text = read_text(scratch / "text.txt");
+  // The same two samples, which now differ after their first 5 tokens.
+  scratch.write("other.txt",
+                text.substr(0, 5) + std::string(8, '?') + text.substr(13, 5) + std::string(8, '?') + text.substr(26));
+  const std::string arguments = " --model tiny --ranks 2 --steps 6 --no-shuffle --data ";
+  const Metrics other = train(scratch, "legacy.json" + arguments + "other.txt");
+  for (const std::string config : {"legacy.json", "new.json"}) {
+    scratch.write("resolved.json", scratch.run("drawbar check --strict --ranks 2 " + config).out);
+    const Metrics metrics = train(scratch, "resolved.json" + arguments + "text.txt");
+    CHECK(column(metrics, "seqlen") == std::vector{4, 8, 8, 12, 12, 13});
+    check_same_course(metrics, other, 1e-12);
+  }
+}
+
+TEST_CASE("a folder of texts and token files of both widths train as the one text does") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const std::string text = read_text(scratch / "text.txt");
+  for (const size_t width : {2U, 4U}) {
+    std::string bytes;
+    for (const char token : text) bytes += token + std::string(width - 1, '\0');
+    scratch.write(std::to_string(width) + ".bin", bytes);
+    scratch.write(std::to_string(width) + ".tokens", bytes);
+  }
+  // More files than stay mapped, and samples that span several.
+  for (size_t file = 0; file < text.size() / 2; ++file)
+    scratch.write("texts/" + std::to_string(file / 1000) + "/" + std::to_string(1000 + (file % 1000)),
+                  text.substr(2 * file, 2));
+  scratch.write("texts/.git/config", "not text to learn");
+  scratch.write("texts/empty.txt", "");
+  const std::string arguments = "--model tiny --steps 5 --data ";
+  const Metrics expected = train(scratch, arguments + "text.txt");
+  for (const std::string data : {"texts", "2.bin", "4.bin", "4.tokens --token-type uint32"}) {
+    CAPTURE(data);
+    check_same_course(train(scratch, arguments + data), expected, 1e-12);
+  }
+
+  const auto refusal = [&](const std::string& data) {
+    const Result result = scratch.run("drawbar train " + arguments + data);
+    CHECK(result.status == 2);
+    return result.err;
+  };
+  CHECK(refusal("2.bin --token-type uint32") == has("2.bin: --data holds the token 2097200 at place 0"));
+  CHECK(refusal(".") == has("2.bin: a folder for --data holds only text"));
+  CHECK(refusal("texts --metrics texts/m.jsonl") == has("would become part of the text"));
+  std::filesystem::resize_file(scratch / "2.bin", 999);
+  CHECK(refusal("2.bin") == has("cut short"));
+}
+
+TEST_CASE("analyze measures the samples that train takes, and its output drives a run") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const std::string text = read_text(scratch / "text.txt");
+  const Result result = scratch.run("drawbar analyze --model tiny --data text.txt --out index");
+  REQUIRE_MESSAGE(result.status == 0, result.err);
+  const data::IndexFile lengths(scratch / "index/length/length_sample_to_metric");
+  const data::IndexFile rarities(scratch / "index/vocab_rarity/vocab_rarity_sample_to_metric");
+  REQUIRE(lengths.count() == 8099 / 13);
+  std::string all;
+  for (size_t sample = 0; sample < 8099 / 13; ++sample) all += text.substr(13 * sample, 14);
+  // "0 sheep, then " and " 1.\n1 sheep, t".
+  CHECK(lengths[0] == 14);
+  CHECK(lengths[1] == 10);
+  double rarity = 0;
+  for (const char token : all.substr(14, 14))
+    rarity -= std::log(count_of({token}, all) / static_cast<double>(all.size()));
+  CHECK(rarities[1] == std::lround(rarity));
+
+  nlohmann::json metrics = nlohmann::json::parse(result.out);
+  for (auto& metric : metrics)
+    metric.update({{"schedule_type", "fixed_linear"},
+                   {"schedule_config", {{"total_curriculum_step", 2}, {"difficulty_step", 1}}}});
+  scratch.write("c.json",
+                "train_batch_size: 2, data_efficiency: {data_sampling: {curriculum_learning: {enabled: true, "
+                "curriculum_metrics: " +
+                    metrics.dump() + "}}}");
+  CHECK(train(scratch, "c.json --model tiny --data text.txt --ranks 2 --steps 3").size() == 3);
+  const Result mismatch = scratch.run("drawbar train c.json --model tiny --data text.txt --context 8");
+  CHECK(mismatch.status == 2);
+  CHECK(mismatch.err == has("length_index_to_sample: it is an index of 623 samples"));
+}
+
+}  // namespace
+}  // namespace drawbar::test
