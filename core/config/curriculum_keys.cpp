@@ -28,6 +28,11 @@ class Block {
                                                     std::to_string(read.lowest) + ", above the maximum of " +
                                                     std::to_string(read.highest) + "; lower it");
     }
+    const bool is_length =
+        name.starts_with("seqlen") && reader_->document().at(path_ + ".clustering_type") != "schedule_based";
+    if (reader_->findings().errors.size() == errors_before && is_length && read.lowest < 1)
+      reader_->error(path_ + ".min_difficulty",
+                     quote(path_ + ".min_difficulty") + " is a sequence length; make it 1 or more");
     reader_->value(path_ + ".schedule_config");
     const std::string type = text("schedule_type", nullptr, "\"fixed_linear\"");
     if (const auto wish = wished_curriculum(path_, type); wish && reader_->value(wish->key).is_string())
@@ -66,11 +71,7 @@ std::optional<Curriculum> read_by_step(Reader& reader, const host::Search& searc
   if (!is_enabled(reader, path)) return std::nullopt;
   resolved[path]["enabled"] = true;
   const Block block(reader, path, resolved[path]);
-  const Curriculum read = block.curriculum(block.text("curriculum_type", nullptr, "\"seqlen\""), search);
-  if (read.name == "seqlen" && read.lowest < 1 && reader.value(path + ".min_difficulty").is_number())
-    reader.error(path + ".min_difficulty",
-                 quote(path + ".min_difficulty") + " is a sequence length; make it 1 or more");
-  return read;
+  return block.curriculum(block.text("curriculum_type", nullptr, "\"seqlen\""), search);
 }
 
 Curriculum read_metric(Reader& reader, const host::Search& search, const std::string& metrics, const std::string& name,

@@ -91,6 +91,15 @@ std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search,
   return choice;
 }
 
+// Without the defaults, which would win over the program's own options.
+Json given_options(const Config& config, const host::Choice& choice, const std::string& block) {
+  Json params = to_json(choice)["params"];
+  for (const host::Option& option : choice.options) {
+    if (!config.has(join_path(block, option.name))) params.erase(option.name);
+  }
+  return params;
+}
+
 // Warnings and notes are left to `resolve`, which sees the same keys.
 void report_errors(Reader& reader) {
   Findings{.errors = reader.findings().errors, .warnings = {}, .notes = {}}.report();
@@ -139,7 +148,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;
 
   settings.moe = read_moe(reader, search, ranks);
-  if (settings.moe) json["moe"] = to_json(*settings.moe)["params"];
+  if (settings.moe) json["moe"] = given_options(config, *settings.moe, "moe");
   settings.curricula = read_curricula(reader, search, json);
 
   report_inert_keys(reader);

@@ -138,7 +138,7 @@ std::optional<Wish> wished_optimizer(Reader& reader) {
   if (is_deepspeed_name(wish->kind, wish->name)) select_adam(reader, *wish, offloads);
   const bool is_adam = is_among(wish->name, {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw"});
   if (is_adam) wish->mode = is_decay_decoupled(reader, *wish) ? "decoupled decay" : "L2 decay";
-  if (is_adam || is_among(wish->name, {"lamb", "lion", "sgd", "adagrad", "muon"}))
+  if (is_adam || is_among(wish->name, {"lamb", "lion", "sgd", "adagrad", "muon", "sparse_adam"}))
     read_foreign_optimizer_params(reader, *wish);
   if (wish->name == "muon") imply_muon_rates(reader, *wish);
   return wish;

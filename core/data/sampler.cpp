@@ -75,7 +75,7 @@ void Sampler::refuse_empty(int64_t batch, const Difficulties& difficulties) cons
     message += " " + process::quote(index.name()) + " is " + std::to_string(difficulties.at(index.name())) +
                " (the easiest sample needs " + std::to_string(index.easiest()) + ")";
   }
-  throw InputError(message + "; raise \"min_difficulty\"");
+  throw InputError(message + R"(; raise "min_difficulty", which is rounded down to a multiple of "difficulty_step")");
 }
 
 }  // namespace drawbar::data

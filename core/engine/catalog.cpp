@@ -40,12 +40,13 @@ std::string describe(const Json& identity) {
 }
 
 void compare_with_first_rank(const std::vector<Holding*>& shared, const ProcessGroup& world) {
-  Json own = Json::array();
+  std::vector<Json> own;
+  own.reserve(shared.size());
   for (const Holding* holding : shared) own.push_back(identity_of(*holding));
-  const Json first = Json::from_cbor(tensor::broadcast_text(world, pack(own), "model"));
-  const auto [mine, theirs] = std::mismatch(own.cbegin(), own.cend(), first.begin(), first.end());
-  if (mine == own.cend() && theirs == first.end()) return;
-  refuse_difference(world.rank(), mine != own.cend() ? describe(*mine) : "nothing", 0,
+  const auto first = Json::from_cbor(tensor::broadcast_text(world, pack(own), "model")).get<std::vector<Json>>();
+  const auto [mine, theirs] = std::ranges::mismatch(own, first);
+  if (mine == own.end() && theirs == first.end()) return;
+  refuse_difference(world.rank(), mine != own.end() ? describe(*mine) : "nothing", 0,
                     theirs != first.end() ? describe(*theirs) : "nothing");
 }
 

@@ -71,9 +71,8 @@ drawbar_tensors Frame::show(at::TensorList tensors) {
 }
 
 const Frame::View& Frame::view_of(const drawbar_tensor* tensor) const {
-  const auto found =
-      std::find_if(views_.rbegin(), views_.rend(), [&](const View& view) { return &view.shown == tensor; });
-  expect(found != views_.rend(), "every tensor must be one of this call");
+  const auto found = std::ranges::find(views_, tensor, [](const View& view) { return &view.shown; });
+  expect(found != views_.end(), "every tensor must be one of this call");
   return *found;
 }
 

@@ -1,5 +1,7 @@
 #include "drawbar/nn/moe.hpp"
 
+#include <set>
+
 #include "config/settings.hpp"
 #include "nn/runner.hpp"
 
@@ -41,13 +43,24 @@ MoEImpl::MoEImpl(int64_t width, const ExpertSource& source, const Config& config
 
   gate_ = register_module("gate", torch::nn::Linear(torch::nn::LinearOptions(width, experts).bias(false)));
   const auto own = register_module("experts", std::make_shared<torch::nn::Module>("Experts"));
+  // Weak, so that no address comes twice, and yet the other ranks' experts are freed.
+  std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
+  const auto make_apart = [&] {
+    Expert expert = source.make();
+    decltype(seen) tensors;
+    for (const at::Tensor& tensor : expert.module->parameters()) tensors.emplace(tensor.getIntrusivePtr());
+    seen.merge(tensors);
+    if (!tensors.empty())
+      throw InputError("two experts share a parameter, which ranks could not keep equal; apply it outside the layer");
+    return expert;
+  };
   for (int64_t number = 0; number < experts; ++number) {
-    const Expert expert = source.make();
+    const Expert expert = make_apart();
     if (number / (experts / ranks) != place) continue;
     own->register_module(std::to_string(number), experts_.emplace_back(expert).module);
   }
   if (option(layer_, "use_residual").number == 0) return;
-  register_module("mlp", residual_.emplace(source.make()).module);
+  register_module("mlp", residual_.emplace(make_apart()).module);
   blend_ = register_module("coefficient", torch::nn::Linear(width, 2));
 }
 
@@ -65,7 +78,7 @@ MoEOutput MoEImpl::forward(const at::Tensor& tokens, const at::Tensor& used) {
   const at::Tensor& weights = routed[1];
   // Every expert runs, even on no tokens, so that all ranks join the exchange in backward.
   std::vector<at::Tensor> results{plan, weights};
-  for (size_t i = 0; const at::Tensor& share : layer_.apply("dispatch", {plan, rows}))
+  for (size_t i = 0; const at::Tensor& share : layer_.apply("dispatch", {plan, rows, weights}))
     results.push_back(run_at_round_size(experts_[i++], share, count_option(layer_, "row_multiple")));
   at::Tensor output = layer_.apply("combine", results)[0];
 

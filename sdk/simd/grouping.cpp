@@ -2,6 +2,8 @@
 
 #include <hwy/contrib/sort/vqsort.h>
 
+#include <utility>
+
 namespace drawbar::simd {
 
 Grouping group_by_key(std::span<const int64_t> keys) {
@@ -14,7 +16,7 @@ Grouping group_by_key(std::span<const int64_t> keys) {
   Grouping grouping;
   grouping.places.reserve(keys.size());
   for (const hwy::uint128_t& pair : pairs) {
-    if (grouping.keys.empty() || grouping.keys.back() != static_cast<int64_t>(pair.hi)) {
+    if (grouping.keys.empty() || std::cmp_not_equal(grouping.keys.back(), pair.hi)) {
       grouping.keys.push_back(static_cast<int64_t>(pair.hi));
       grouping.starts.push_back(std::ssize(grouping.places));
     }

@@ -102,6 +102,8 @@ TEST_CASE("a schedule that cannot work is refused at load") {
   CHECK(refusal("max_difficulty: 8, " + ramp + "1}") == has("min_difficulty\" is missing"));
   CHECK(refusal("min_difficulty: 1, max_difficulty: 8, schedule_type: 'fixed_discrete', schedule_config: {difficulty: "
                 "[1, 8], max_step: [2, 4]}") == has("has 2 values and \"max_step\" 2"));
+  CHECK(refusal("min_difficulty: 4, max_difficulty: 8, schedule_type: 'fixed_discrete', schedule_config: {difficulty: "
+                "[4, 0], max_step: [2]}") == has("below 1"));
   CHECK(refusal("min_difficulty: 1, max_difficulty: 8, schedule_type: 'fixed_liner'") == has("fixed_linear"));
 }
 
@@ -211,7 +213,7 @@ TEST_CASE("so it is with a value and a percentile at once, and with a difficulty
       metric_block(scratch, "depth",
                    "difficulty_type: 'percentile', min_difficulty: 1, max_difficulty: 10, schedule_type: 'custom'");
   const auto depth = [](int64_t batch) {
-    return std::array<int64_t, 4>{4, 10, 3, 7}.at(static_cast<size_t>((batch - 1) / 40));
+    return std::array<int64_t, 4>{4, 10, 3, 7}.at(static_cast<size_t>((batch - 1) / 40 % 4));
   };
   check_draws(draws_under(batch_of(8, sampler(metrics)), 160, {.schedules = {{"depth", depth}}}),
               [](size_t sample, const Difficulties& now) {

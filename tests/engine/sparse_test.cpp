@@ -110,7 +110,7 @@ TEST_CASE("rows give the dense result through accumulation, clipping, each preci
       for (int step = 0; step < 3; ++step) {
         at::Tensor sum = at::zeros({13, 2}, at::kDouble);
         at::Tensor present = at::zeros({13}, at::kBool);
-        for (int micro_batch = 2 * step; micro_batch < 2 * step + 2; ++micro_batch) {
+        for (int micro_batch = 2 * step; micro_batch < 2 * (step + 1); ++micro_batch) {
           const auto [rows, gradient] = lookups(rank(), micro_batch);
           engine.backward(rank() == 1 ? at::zeros({}).requires_grad_() : table(rows).mul(gradient).sum());
           engine.step();

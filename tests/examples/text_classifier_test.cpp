@@ -7,7 +7,7 @@ namespace {
 
 // Only the order of two words tells the classes apart, so single words can do no better than a guess.
 std::string ordered_pairs(int lines) {
-  std::minstd_rand random(1);
+  std::minstd_rand random(static_cast<unsigned>(lines));
   std::string text = "\xEF\xBB\xBF";
   for (int line = 0; line < lines; ++line) {
     const bool is_rising = random() % 2 == 0;

@@ -1,5 +1,6 @@
 #include "drawbar/nn/moe.hpp"
 
+#include "config/settings.hpp"
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
@@ -112,7 +113,8 @@ TEST_CASE("a rank with no tokens, and a rank whose experts get none, hold nobody
   on_ranks(2, [] {
     nn::MoE moe = with_plain_gate("ep_size: 2");
     Engine engine(moe, plain_sgd(2));
-    engine.backward(loss_of(moe(at::eye(width)[0].repeat({rank() * 3, 1}).requires_grad_())));
+    engine.backward(
+        loss_of(moe(rank() == 0 ? at::empty({0, width}) : at::eye(width)[0].repeat({3, 1}).requires_grad_())));
     engine.step();
     CHECK(std::isfinite(engine.gradient_norm()));
     CHECK_FALSE(engine.master_weight("experts.0.weight").equal(Bend(0).weight));
@@ -279,6 +281,19 @@ TEST_CASE("so they do with every other optimizer, in bf16") {
                           run++ % stage_count);
     }
   });
+}
+
+TEST_CASE("experts that share a parameter are refused") {
+  const auto one = std::make_shared<Bend>(0);
+  CHECK(message_of<InputError>([&] {
+          nn::MoE(width, [&] { return nn::Expert(one); }, plain_sgd(), "num_experts: 2");
+        }) == has("two experts share a parameter"));
+}
+
+TEST_CASE("a resolved config leaves to the program what the config left to it") {
+  const Config resolved = Config::parse(config::resolve(plain_sgd().set("moe.ep_size", "1"), 1).json);
+  nn::MoE moe(width, torch::nn::Linear(width, width), resolved, "num_experts: 4, k: 2");
+  CHECK(moe(noise({5, width}, 0)).expert_counts.sum().item<int>() == 10);
 }
 
 TEST_CASE("an ep_size that does not divide is refused with those that would") {

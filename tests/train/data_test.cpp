@@ -68,8 +68,10 @@ TEST_CASE("a folder of texts and token files of both widths train as the one tex
   CHECK(refusal("2.bin --token-type uint32") == has("2.bin: --data holds the token 2097200 at place 0"));
   CHECK(refusal(".") == has("2.bin: a folder for --data holds only text"));
   CHECK(refusal("texts --metrics texts/m.jsonl") == has("would become part of the text"));
-  std::filesystem::resize_file(scratch / "2.bin", 999);
-  CHECK(refusal("2.bin") == has("cut short"));
+  for (const auto& [file, bytes] : {std::pair{"2.bin", 999U}, {"4.bin", 998U}}) {
+    std::filesystem::resize_file(scratch / file, bytes);
+    CHECK(refusal(file) == has("cut short"));
+  }
 }
 
 TEST_CASE("analyze measures the samples that train takes, and its output drives a run") {
@@ -92,9 +94,7 @@ TEST_CASE("analyze measures the samples that train takes, and its output drives 
   CHECK(rarities[1] == std::lround(rarity));
 
   nlohmann::json metrics = nlohmann::json::parse(result.out);
-  for (auto& metric : metrics)
-    metric.update({{"schedule_type", "fixed_linear"},
-                   {"schedule_config", {{"total_curriculum_step", 2}, {"difficulty_step", 1}}}});
+  metrics["length"]["min_difficulty"] = 14;
   scratch.write("c.json",
                 "train_batch_size: 2, data_efficiency: {data_sampling: {curriculum_learning: {enabled: true, "
                 "curriculum_metrics: " +

@@ -18,8 +18,8 @@ CONTEXT = 64
 FILES = ("index_to_sample", "index_to_metric", "sample_to_metric", "index_to_sample_percentile_merged")
 
 
-def longest_lines(samples: torch.Tensor) -> torch.Tensor:
-    return torch.tensor([max(map(len, bytes(sample.tolist()).split(b"\n"))) for sample in samples])
+def longest_lines(samples: torch.Tensor) -> np.ndarray:
+    return np.array([max(map(len, bytes(sample.tolist()).split(b"\n"))) for sample in samples], np.int64)
 
 
 def rows_of(folder: Path, name: str) -> list[list[int]]:

@@ -21,7 +21,7 @@ void report(const std::string& name, const std::function<void()>& work) {
   if (drawbar::rank() == 0) std::cout << "RESULT " << name << ": " << (times[4] + times[5]) / 2 << " ms\n";
 }
 
-nn::Sequential expert() { return nn::Sequential(nn::Linear(256, 1024), nn::GELU(), nn::Linear(1024, 256)); }
+auto expert() { return nn::Sequential(nn::Linear(256, 1024), nn::GELU(), nn::Linear(1024, 256)); }
 
 void time_moe(const std::string& precision) {
   drawbar::Config config = drawbar::Config::parse(R"({train_batch_size: 2, optimizer: {type: "SGD", params: {lr: 0}},

@@ -5,6 +5,7 @@
 
 #include "cli/commands.hpp"
 #include "config/document.hpp"
+#include "process/log.hpp"
 #include "process/progress_bar.hpp"
 #include "train/corpus.hpp"
 
@@ -61,7 +62,10 @@ int analyze(const AnalyzeRequest& request) {
                     {"difficulty_type", "value"},
                     {"clustering_type", "schedule_based"},
                     {"min_difficulty", index.lowest},
-                    {"max_difficulty", index.highest}};
+                    {"max_difficulty", index.highest},
+                    {"schedule_type", "fixed_linear"},
+                    {"schedule_config", {{"total_curriculum_step", 1000}, {"difficulty_step", 1}}}};
+    if (index.lowest == index.highest) process::warn("all samples have the same " + name + ", so it cannot order them");
   }
   std::cout << blocks.dump(2, ' ', false, config::Json::error_handler_t::replace) << '\n';
   return 0;

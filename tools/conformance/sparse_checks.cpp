@@ -32,28 +32,29 @@ void check_full_rows(const host::Choice& choice) {
                result_of(choice, tables(), nullptr), 1e-6, "with a sparse gradient that has every row");
 }
 
+// The weights and each slot, with zeros in the rows that the step uses.
+std::vector<Values> absent_rows(const OptimizerRig& rig, const std::vector<drawbar_slot>& slots, uint32_t step) {
+  std::vector<Values> all{rig.masters()};
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    if (slots[slot].extent == DRAWBAR_PER_ELEMENT) all.push_back(rig.state(slot));
+  }
+  for (Values& values : all) {
+    for (size_t table = 0; table < values.size(); ++table) {
+      const int64_t width = tables().shapes[table][1];
+      for (int64_t element = 0; float& value : values[table]) value = is_used(step, element++ / width) ? 0 : value;
+    }
+  }
+  return all;
+}
+
 void check_absent_rows(const host::Choice& choice) {
-  const Arrangement arrangement = tables();
   const std::vector<drawbar_slot> slots = host::Optimizer(choice).slots();
-  OptimizerRig rig(choice, arrangement, sample_values(arrangement.shapes, 0));
+  OptimizerRig rig(choice, tables(), sample_values(tables().shapes, 0));
   for (uint32_t step = 1; step <= steps; ++step) {
-    const auto absent_rows = [&] {
-      std::vector<Values> all{rig.masters()};
-      for (size_t slot = 0; slot < slots.size(); ++slot) {
-        if (slots[slot].extent == DRAWBAR_PER_ELEMENT) all.push_back(rig.state(slot));
-      }
-      for (Values& values : all) {
-        for (size_t table = 0; table < values.size(); ++table) {
-          for (int64_t element = 0; float& value : values[table])
-            value = is_used(step, element++ / arrangement.shapes[table][1]) ? 0 : value;
-        }
-      }
-      return all;
-    };
-    const std::vector<Values> before = absent_rows();
-    rig.load_rows(sample_values(arrangement.shapes, step), [&](int64_t row) { return is_used(step, row); });
+    const std::vector<Values> before = absent_rows(rig, slots, step);
+    rig.load_rows(sample_values(tables().shapes, step), [&](int64_t row) { return is_used(step, row); });
     rig.step();
-    expect(absent_rows() == before,
+    expect(absent_rows(rig, slots, step) == before,
            "in step " + std::to_string(step) + ", a row without a gradient changed its weights or state");
   }
 }

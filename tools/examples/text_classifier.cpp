@@ -164,5 +164,11 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  train(arguments);
+  try {
+    train(arguments);
+  } catch (const drawbar::InputError& error) {
+    if (drawbar::world_size() > 1) throw;
+    std::cerr << "error: " << error.what() << '\n';
+    return 2;
+  }
 }

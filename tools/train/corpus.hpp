@@ -15,7 +15,7 @@ class Samples {
 
   size_t size() const { return count_ == 0 ? 0 : (count_ - 1) / context_; }
   size_t token_count() const { return count_; }
-  bool is_text() const { return tokens_->is_text(); }
+  const Tokens& source() const { return *tokens_; }
 
   at::Tensor get(size_t index) const;
   std::vector<int64_t> tokens_of(size_t index) const;

@@ -1,6 +1,7 @@
 #include "train/tokens.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "drawbar/error.hpp"
 
@@ -25,9 +26,9 @@ uint32_t number_at(std::span<const std::byte> bytes, size_t index, size_t width)
 // Such a file has no header. Read as uint32, two uint16 tokens nearly always make a number beyond any vocabulary.
 size_t guess_width(std::span<const std::byte> bytes, int64_t vocabulary) {
   for (size_t i = 0; i < std::min(bytes.size() / 4, tokens_checked_at_once); ++i) {
-    if (number_at(bytes, i, 4) >= std::max<int64_t>(vocabulary, 65536)) return 2;
+    if (std::cmp_greater_equal(number_at(bytes, i, 4), std::max<int64_t>(vocabulary, 65536))) return 2;
   }
-  return bytes.size() % 4 == 0 ? 4 : 2;
+  return 4;
 }
 
 std::vector<fs::path> files_in(const fs::path& folder) {

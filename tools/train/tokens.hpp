@@ -16,6 +16,7 @@ class Tokens {
 
   size_t size() const { return size_; }
   bool is_text() const { return width_ == 1; }
+  std::string kind() const { return is_text() ? "bytes of text" : "uint" + std::to_string(8 * width_) + " tokens"; }
 
   // Throws InputError for a token that is not in the vocabulary. Several threads may call at once.
   void read(size_t first, std::span<int64_t> out) const;

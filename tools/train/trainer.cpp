@@ -52,9 +52,9 @@ bool is_evaluation_due(const Request& request, int64_t step) {
 
 void announce(const Job& job, const Gpt& model, const Engine& engine) {
   process::print("model " + job.request.model + ", " + std::to_string(model.parameter_count()) + " parameters; " +
-                 std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.context) +
-                 " tokens; batch " + std::to_string(engine.global_batch_size()) + " on " +
-                 std::to_string(engine.world_size()) + (engine.world_size() == 1 ? " rank" : " ranks"));
+                 std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.context) + " " +
+                 job.corpus.training.source().kind() + "; batch " + std::to_string(engine.global_batch_size()) +
+                 " on " + std::to_string(engine.world_size()) + (engine.world_size() == 1 ? " rank" : " ranks"));
 }
 
 // Each new token reruns the model, so a large one gets a shorter sample. The model may need all ranks.
@@ -101,7 +101,7 @@ void train(const Job& job, const Gpt& model, MetricsFile* metrics) {
     if (record.step == request.steps) break;
     tally = {};
   }
-  if (job.corpus.training.is_text()) print_sample(job, model);
+  if (job.corpus.training.source().is_text()) print_sample(job, model);
 }
 
 }  // namespace drawbar::train

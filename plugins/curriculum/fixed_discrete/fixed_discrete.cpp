@@ -35,6 +35,8 @@ class FixedDiscrete {
   // As in DeepSpeed, a difficulty that has reached the maximum stays.
   int64_t difficulty(const drawbar_lesson& lesson) const {
     if (lesson.min_difficulty == lesson.max_difficulty) return lesson.max_difficulty;
+    sdk::require(lesson.step > 1 || lesson.min_difficulty < 1 || std::ranges::min(difficulties_) >= 1,
+                 R"("difficulty" has a value below 1, and so below "min_difficulty"; raise it)");
     size_t i = 0;
     while (i < last_steps_.size() && lesson.step > last_steps_[i] && difficulties_[i] < lesson.max_difficulty) ++i;
     return difficulties_[i];

@@ -1,7 +1,8 @@
 // A mixture of experts, as three operations around the program's own gate and experts:
 //   route     (logits [tokens, experts], used [tokens] or none) -> (plan, route weights, auxiliary loss, counts)
 //   dispatch  (plan, tokens [tokens, width])                    -> the rows of each local expert
-//   combine   (plan, route weights, each local expert's result) -> [tokens, the results' width]
+//             It ignores a third input, which makes it part of backward even where the tokens need no gradient.
+//   combine    (plan, route weights, each local expert's result) -> [tokens, the results' width]
 #include <cmath>
 
 #include "plan.hpp"
