@@ -8,8 +8,10 @@ find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(CLI11 2.4 CONFIG REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(MPI COMPONENTS C)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
+find_path(XXHASH_FOLDER xxhash.h REQUIRED)
 
 # LibTorch, with its headers treated as a system's.
 add_library(drawbar_torch INTERFACE)

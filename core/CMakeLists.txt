@@ -3,6 +3,7 @@ add_library(drawbar SHARED ${sources})
 add_library(Drawbar::drawbar ALIAS drawbar)
 target_compile_features(drawbar PUBLIC cxx_std_20)
 target_include_directories(drawbar PUBLIC include PRIVATE .)
+target_include_directories(drawbar SYSTEM PRIVATE "${XXHASH_FOLDER}")
 target_compile_definitions(drawbar PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(drawbar
   PUBLIC drawbar_torch Threads::Threads

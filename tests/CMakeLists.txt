@@ -54,3 +54,14 @@ foreach(suite IN LISTS suites)
   add_test(NAME ${name} COMMAND drawbar_tests "--source-file=*/${suite}")
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endforeach()
+
+# The parity checks again, with the other transport.
+if(MPI_C_FOUND)
+  foreach(name engine/checkpoint engine/replicas engine/sparse engine/step nn/embedding_bag nn/moe train/moe train/parity)
+    add_test(NAME mpi/${name} COMMAND drawbar_tests "--source-file=*/${name}_test.cpp")
+    set_tests_properties(mpi/${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TEST_TRANSPORT=mpi)
+  endforeach()
+endif()
+
+# The longest start first.
+set_tests_properties(conformance/broken conformance/sound train/optimizers PROPERTIES COST 100)

@@ -18,7 +18,7 @@ struct Keys {
 
 constexpr std::array tuning_keys{
     Keys{"",
-         "prescale_gradients gradient_predivide_factor  activation_checkpointing aio compile "
+         "prescale_gradients gradient_predivide_factor  aio compile "
          "graph_harvesting allgather_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather "
          "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
@@ -29,13 +29,17 @@ constexpr std::array tuning_keys{
     Keys{"zero_optimization.offload_optimizer",
          "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init super_offload ratio "
          "cpuadam_cores_perc"},
+    Keys{"zero_optimization.offload_param", "nvme_path buffer_count buffer_size max_in_cpu pin_memory"},
+    Keys{"activation_checkpointing",
+         "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
+         "synchronize_checkpoint_boundary profile"},
     Keys{"fp16", "auto_cast"},
     Keys{"bf16", "immediate_grad_update"},
     Keys{"bfloat16", "immediate_grad_update"},
     Keys{"zero_optimization",
          "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
          "allgather_bucket_size overlap_comm round_robin_gradients zero_hpz_partition_size mics_shard_size "
-         "mics_hierarchical_params_gather offload_param cpu_offload_param "
+         "mics_hierarchical_params_gather "
          "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply leaf_module "
          "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
          "stage3_gather_fp16_weights_on_model_save pipeline_loading_checkpoint ignore_unused_parameters "
@@ -95,8 +99,9 @@ bool is_switched_on(Reader& reader, const std::string& path) {
 void note_tuning_keys(Reader& reader) {
   std::vector<std::string> present;
   const auto look_for = [&](const std::vector<std::string>& paths) {
-    std::ranges::copy_if(paths, std::back_inserter(present),
-                         [&](const std::string& path) { return !reader.value(path).is_null(); });
+    std::ranges::copy_if(paths, std::back_inserter(present), [&](const std::string& path) {
+      return !reader.is_known(path) && !reader.value(path).is_null();
+    });
   };
   for (const Keys& keys : tuning_keys) look_for(paths_of(keys));
   for (const char* prefix : {"", "stage3_"}) look_for(paths_of({"zero_optimization", stage3_tuning_keys}, prefix));

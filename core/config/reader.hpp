@@ -23,6 +23,8 @@ class Reader {
   // Null if missing. What lies below the key counts as known.
   const Json& value(const std::string& path);
 
+  bool is_known(const std::string& path) const { return known_.contains(path); }
+
   // Whether the block is there. Its keys count as known only once they are asked for.
   bool block(const std::string& path);
 

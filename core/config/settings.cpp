@@ -119,6 +119,8 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.sums_over_ranks = reader.text("gradient_allreduce_op", "mean|sum") == "sum";
   settings.drops_last_batch = reader.flag("dataloader_drop_last").value_or(false);
   settings.has_sparse_gradients = reader.flag("sparse_gradients").value_or(false);
+  settings.recomputes =
+      reader.block("activation_checkpointing") && reader.flag("activation_checkpointing.enabled").value_or(false);
   settings.steps_per_print = reader.integer("steps_per_print", "[0, inf)").value_or(0);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
 
@@ -129,6 +131,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
                {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
                {"dataloader_drop_last", settings.drops_last_batch},
                {"sparse_gradients", settings.has_sparse_gradients},
+               {"activation_checkpointing", {{"enabled", settings.recomputes}}},
                {"plugin_paths", plugin_paths}};
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
 

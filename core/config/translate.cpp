@@ -3,6 +3,7 @@
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/predicate.hpp>
 
+#include "process/environment.hpp"
 #include "process/log.hpp"
 
 namespace drawbar::config {
@@ -10,7 +11,7 @@ namespace {
 
 using process::quote;
 
-constexpr std::array stage_plugins{"ddp", "zero1", "zero2"};
+constexpr std::array stage_plugins{"ddp", "zero1", "zero2", "zero3"};
 
 // What a {"type", "params"} block asks for, if the config has one.
 std::optional<Wish> typed_block(Reader& reader, const std::string& kind, bool needs_type) {
@@ -58,16 +59,15 @@ void read_foreign_optimizer_params(Reader& reader, Wish& wish) {
   }
 }
 
-// Read for every config, so that these keys are known whatever the optimizer.
-bool read_optimizer_offload(Reader& reader) {
-  const std::string block = "zero_optimization.offload_optimizer";
-  const std::string old_key = "zero_optimization.cpu_offload";
+// `what` is "optimizer" or "param". Read for every config, so that these keys are known whatever the plugins.
+bool read_offload(Reader& reader, const std::string& what) {
+  const std::string block = "zero_optimization.offload_" + what;
+  const std::string old_key = what == "param" ? "zero_optimization.cpu_offload_param" : "zero_optimization.cpu_offload";
   const std::optional<bool> old_switch = reader.flag(old_key);
   if (reader.block(block) && old_switch)
     reader.error(old_key, quote(old_key) + " is the old name of " + quote(block) + "; keep one");
   const std::string device = reader.text(block + ".device", "none|cpu|nvme").value_or("none");
-  if (device == "nvme")
-    reader.warn(block + ".device", "offload to nvme is not built, so the optimizer's state stays in memory");
+  if (device == "nvme") reader.warn(block + ".device", "offload to nvme is not built, so it goes to the CPU's memory");
   return old_switch.value_or(device != "none");
 }
 
@@ -132,7 +132,7 @@ bool is_deepspeed_name(const std::string& kind, const std::string& name) {
 }
 
 std::optional<Wish> wished_optimizer(Reader& reader) {
-  const bool offloads = read_optimizer_offload(reader);
+  const bool offloads = read_offload(reader, "optimizer");
   std::optional<Wish> wish = typed_block(reader, "optimizer", true);
   if (!wish) return wish;
   if (is_deepspeed_name(wish->kind, wish->name)) select_adam(reader, *wish, offloads);
@@ -160,7 +160,10 @@ std::optional<Wish> wished_scheduler(Reader& reader) {
   return wish;
 }
 
-Wish wished_communication(Reader& reader) { return named_or_implied(reader, "communication", "shm", "communication"); }
+Wish wished_communication(Reader& reader) {
+  const process::Placement place = process::placement();
+  return named_or_implied(reader, "communication", place.local_size < place.size ? "mpi" : "shm", "communication");
+}
 
 Wish wished_sharding(Reader& reader) {
   const Json& zero = reader.value("zero_optimization");
@@ -168,11 +171,16 @@ Wish wished_sharding(Reader& reader) {
   if (!is_old_switch) reader.block("zero_optimization");
   const std::string key = is_old_switch ? "zero_optimization" : "zero_optimization.stage";
   const int64_t stage = zero == true ? 1 : reader.integer("zero_optimization.stage", "[0, 3]").value_or(0);
-  if (stage == 3)
-    reader.error(key, "Drawbar has no ZeRO stage 3; set " + quote(key) + " to 2, which gives the same results");
-  Wish wish =
-      named_or_implied(reader, "sharding", stage_plugins.at(std::min<size_t>(static_cast<size_t>(stage), 2)), key);
+  Wish wish = named_or_implied(reader, "sharding", stage_plugins.at(static_cast<size_t>(stage)), key);
   wish.aliases["bucket_size"] = "zero_optimization.reduce_bucket_size";
+  const bool is_stage3 = wish.name == stage_plugins.back();
+  for (const std::string option : {"param_persistence_threshold", "prefetch_bucket_size"}) {
+    const std::string usual = "zero_optimization.stage3_" + option;
+    if (is_stage3) wish.aliases[option] = reader.value(usual).is_null() ? "zero_optimization." + option : usual;
+  }
+  const bool offloads_weights = read_offload(reader, "param");
+  if (offloads_weights && !is_stage3) reader.note("zero_optimization", "\"offload_param\" has no effect below stage 3");
+  wish.implied["offload"] = read_offload(reader, "optimizer") || (offloads_weights && is_stage3);
   return wish;
 }
 

@@ -1,16 +1,10 @@
 #pragma once
 
 #include "data/difficulty_index.hpp"
+#include "data/position.hpp"
 #include "drawbar/curriculum.hpp"
 
 namespace drawbar::data {
-
-// The samples that one rise in difficulty admitted.
-struct Cluster {
-  std::vector<int64_t> limits;  // by metric: how many of its easiest samples were admitted from then on
-  int64_t first_batch;
-  int64_t drawn = 0;
-};
 
 // Draws global batches from the samples that all metrics admit. Each draw picks a cluster in proportion to its size and
 // takes that cluster's next sample, so no sample comes twice before its whole cluster has come once. All that lasts

@@ -7,12 +7,6 @@
 
 namespace drawbar::data {
 
-// How far a dataset has been used. It is the same on all ranks.
-struct Position {
-  int64_t micro_batches = 0;        // handed out
-  std::vector<Cluster> clusters{};  // as of the last global batch that was handed out whole
-};
-
 // An endless series of global batches, of which a rank gets its share. So no batch is ever short, and none depends on
 // the number of ranks. They are the epochs laid end to end, unless a curriculum picks the samples.
 class Stream final : public detail::SampleOrder {

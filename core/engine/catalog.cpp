@@ -23,7 +23,7 @@ std::string pack(const Json& list) {
 
 // What all holders of a tensor must agree on.
 Json identity_of(const Holding& holding) {
-  return {holding.names, holding.whole_shape, holding.role, c10::toString(holding.tensor.scalar_type())};
+  return {holding.names, holding.whole_shape, holding.role, holding.tensor.scalar_type()};
 }
 
 std::string describe(const Json& identity) {
@@ -31,7 +31,7 @@ std::string describe(const Json& identity) {
   const std::string ties =
       identity[0].size() > 1 ? " (tied to " + quote(identity[0].back().get<std::string>()) + ")" : "";
   return roles.at(identity[2]) + quote(identity[0][0].get<std::string>()) + ties + ", " +
-         identity[3].get<std::string>() + " " + identity[1].dump();
+         c10::toString(identity[3].get<at::ScalarType>()) + " " + identity[1].dump();
 }
 
 [[noreturn]] void refuse_difference(int rank, const std::string& has, int other, const std::string& other_has) {
@@ -109,6 +109,17 @@ std::map<std::string, Gathered> gather_parts(const std::vector<Holding*>& parts,
 
 }  // namespace
 
+at::Tensor Holding::first_values() const {
+  at::Tensor values = tensor.detach();
+  if (make) values = replicas->rank() == 0 ? make().detach().to(tensor.options()) : tensor.new_empty(tensor.sizes());
+  if (values.sizes() != tensor.sizes())
+    throw Error("the values made for " + quote(name()) + " have another shape than it has");
+  // An expanded tensor cannot be written to.
+  if (!values.is_non_overlapping_and_dense()) values = values.contiguous();
+  replicas->broadcast(values, 0, name());
+  return values;
+}
+
 at::Tensor Holding::box_of(const at::Tensor& whole) const {
   at::Tensor box = whole;
   for (int64_t d = 0; const int64_t offset : offsets) {
@@ -144,6 +155,10 @@ std::deque<Holding> holdings_of(const NamedTensors& model) {
     if (found == seen.end()) throw InputError("a part is neither a parameter nor a buffer of the model");
     place_in_whole(*found->second, part);
   }
+  for (const DeferredTensor& deferred : model.deferred) {
+    const auto found = seen.find(deferred.tensor().unsafeGetTensorImpl());
+    if (found != seen.end()) found->second->make = deferred.make();
+  }
   return holdings;
 }
 
@@ -154,7 +169,7 @@ Catalog::Catalog(std::deque<Holding>& holdings, const host::Communicator& world,
   compare_with_first_rank(shared, ProcessGroup(world));
   for (Holding* holding : shared) {
     holding->id = tensors_.size();
-    tensors_.push_back({holding->names, holding->whole_shape, holding->role});
+    tensors_.push_back({holding->names, holding->whole_shape, holding->role, holding->tensor.scalar_type()});
     own_.push_back(holding);
   }
 
@@ -176,7 +191,7 @@ void Catalog::list_parts(const std::vector<Holding*>& parts, const ProcessGroup&
   for (const auto& [name, tensor] : gather_parts(parts, world)) {
     check_filled(tensor);
     Holding* own = by_name[name];
-    tensors_.push_back({tensor.identity[0], tensor.identity[1], tensor.identity[2]});
+    tensors_.push_back({tensor.identity[0], tensor.identity[1], tensor.identity[2], tensor.identity[3]});
     own_.push_back(own);
     for (int64_t start = 0; const auto& [box, holders] : tensor.holders) {
       std::vector<Holding*>& set = sets[holders];
@@ -208,6 +223,7 @@ void Catalog::join_replicas(const Sets& sets, const host::Communicator& world, c
     const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
     replicas_.push_back({joined, ProcessGroup(joined), own->second,
                          static_cast<int>(std::ranges::count_if(layout.members(), is_holder))});
+    for (Holding* holding : own->second) holding->replicas = &replicas_.back().group;
   }
 }
 

@@ -20,12 +20,18 @@ struct Holding {
   std::vector<int64_t> whole_shape{};
   std::vector<int64_t> offsets{};
 
+  std::function<at::Tensor()> make{};  // if it is deferred
+
   // Known once there is a catalog.
+  const ProcessGroup* replicas = nullptr;
   size_t id = 0;      // of the whole tensor, the same on all ranks
   int64_t start = 0;  // the elements in the whole tensor's earlier boxes
 
   const std::string& name() const { return names[0]; }
   bool is_whole() const { return tensor.sizes() == whole_shape; }
+
+  // Called by all replicas: the first one's values, made if need be. They may be the tensor itself.
+  at::Tensor first_values() const;
 
   // This box of a tensor of the whole shape.
   at::Tensor box_of(const at::Tensor& whole) const;
@@ -49,6 +55,7 @@ class Catalog {
     std::vector<std::string> names;
     std::vector<int64_t> shape;
     Role role;
+    at::ScalarType type;  // before the engine's cast
   };
 
   // Called by all ranks. Throws InputError if their models do not fit together.

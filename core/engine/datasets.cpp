@@ -12,10 +12,13 @@ namespace drawbar {
 
 at::Tensor detail::stack(const std::vector<at::Tensor>& tensors) { return at::stack(tensors); }
 
+const std::shared_ptr<data::Position>& Engine::State::position_in(const std::string& name, size_t samples) {
+  return data_positions.try_emplace({name, samples}, std::make_shared<data::Position>()).first->second;
+}
+
 std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
-  std::shared_ptr<data::Position>& position = state_->data_positions[{options.name, samples}];
-  if (!position) position = std::make_shared<data::Position>();
-  const data::Stream::Source source{samples, data_group().rank(), position, state_->schedules, state_->steps};
+  const data::Stream::Source source{samples, data_group().rank(), state_->position_in(options.name, samples),
+                                    state_->schedules, state_->steps};
   return std::make_unique<data::Stream>(source, state_->settings, options);
 }
 

@@ -1,13 +1,35 @@
 // An engine's start-up, and what can be asked of it. The step itself is in step.cpp.
+#include <ATen/core/grad_mode.h>
+
+#include "config/document.hpp"
 #include "drawbar/world.hpp"
 #include "engine/state.hpp"
 #include "nn/runner.hpp"
 #include "process/log.hpp"
+#include "process/stop_signals.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/messages.hpp"
 #include "tensor/runtime.hpp"
 
 namespace drawbar {
 namespace {
+
+ProcessGroup with_one_config(const host::Communicator& communicator, const config::Settings& settings) {
+  const ProcessGroup world(communicator);
+  config::Json own = config::Json::parse(settings.json);
+  config::Json first = config::Json::parse(tensor::broadcast_text(world, settings.json, "config"));
+  // Hosts may keep their plugins in different places.
+  for (config::Json* json : {&own, &first}) json->erase("plugin_paths");
+  if (own == first) return world;
+  std::string key = config::Json::diff(first, own)[0]["path"];
+  const auto shown = [pointer = config::Json::json_pointer(key)](const config::Json& json) {
+    return json.contains(pointer) ? config::show(json[pointer]) : "missing";
+  };
+  std::ranges::replace(key, '/', '.');
+  throw InputError("the ranks' configs differ: " + process::quote(key.substr(1)) + " is " + shown(own) + " on rank " +
+                   std::to_string(world.rank()) + " and " + shown(first) +
+                   " on rank 0; give all ranks the same config");
+}
 
 // All that must happen to the parameters before they are sharded.
 engine::Parameters& prepared_for_sharding(engine::Parameters& parameters, const std::vector<engine::Group>& groups,
@@ -28,12 +50,12 @@ Engine::State::State(const NamedTensors& model, const Config& config, const Engi
       parameters(model, types),
       groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
       communicator(settings.communication),
-      world(communicator),
+      world(with_one_config(communicator, settings)),
       data_group(communicator.split(options.model_parallel.data_members())),
       tensor_group(communicator.split(options.model_parallel.members())),
       catalog(parameters.holdings(), communicator, options.model_parallel),
       sharding(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog, settings), catalog,
-               communicator, types, device),
+               engine::Units::adopt(model.units, parameters, settings.recomputes), communicator, types, device),
       optimizers(groups, settings.scheduler, parameters, catalog, sharding, world, device),
       loss_scale(precision.loss_scale()) {
   for (const Layer& layer : model.layers) layer.runner().connect(communicator, options.model_parallel);
@@ -67,11 +89,27 @@ double Engine::loss_scale() const { return state_->loss_scale; }
 double Engine::gradient_norm() const { return state_->gradient_norm; }
 bool Engine::was_step_skipped() const { return state_->was_step_skipped; }
 
+int Engine::stop_signal() const {
+  return static_cast<int>(tensor::largest_of(world(), process::stop_signal(), "stop signal"));
+}
+
 void Engine::set_learning_rate(double rate, size_t group) { state_->optimizers.set_learning_rate(rate, group); }
 
 std::string Engine::summary() const {
   const bool is_emulated = state_->types.compute != state_->types.weight;
   return config::summarize(state_->settings, state_->optimizers.summary()) + (is_emulated ? " (computed in fp32)" : "");
+}
+
+void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work) {
+  std::vector<size_t> indices;
+  for (const at::Tensor& parameter : parameters) {
+    if (const auto index = state_->parameters.index_of(parameter, "the list for with_whole")) indices.push_back(*index);
+  }
+  state_->sharding.units().run_with(indices, [&] {
+    const at::NoGradGuard no_gradients;
+    work();
+    state_->optimizers.adopt_edits();
+  });
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {

@@ -1,5 +1,6 @@
 #include "engine/gradient_hooks.hpp"
 
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -30,6 +31,22 @@ GradientHooks::~GradientHooks() {
   for (const Parameter& parameter : parameters_->trainable()) {
     torch::autograd::impl::set_post_acc_grad_hooks(parameter.tensor(), nullptr);
   }
+}
+
+bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& leaves) {
+  using torch::autograd::Node;
+  std::unordered_set<const Node*> seen{nullptr};
+  for (const at::Tensor& leaf : leaves) seen.insert(torch::autograd::impl::try_get_grad_accumulator(leaf).get());
+  std::vector<const Node*> waiting(results.size());
+  std::ranges::transform(results, waiting.begin(), [](const at::Tensor& result) { return result.grad_fn().get(); });
+  while (!waiting.empty()) {
+    const Node* node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    if (node->next_edges().empty()) return true;
+    for (const torch::autograd::Edge& edge : node->next_edges()) waiting.push_back(edge.function.get());
+  }
+  return false;
 }
 
 }  // namespace drawbar::engine

@@ -6,7 +6,7 @@
 
 namespace drawbar::engine {
 
-// While it lives, autograd calls `ready` with a parameter's index once its gradient is complete. This is the one
+// While it lives, autograd calls `ready` with a parameter's index once its gradient is complete. This file is the one
 // place that uses LibTorch's internal API.
 class GradientHooks {
  public:
@@ -18,5 +18,8 @@ class GradientHooks {
   const Parameters* parameters_;
   std::function<void(size_t)> ready_;
 };
+
+// Whether a backward from `results` would reach a leaf that is not among `leaves`.
+bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& leaves);
 
 }  // namespace drawbar::engine

@@ -1,4 +1,6 @@
 // An Engine from a torch::nn::Module.
+#include "engine/module.hpp"
+
 #include <torch/nn/modules/embedding.h>
 
 #include "engine/state.hpp"
@@ -11,15 +13,6 @@ NamedTensors tensors_of(const std::shared_ptr<torch::nn::Module>& model) {
   NamedTensors tensors;
   tensors.add(*model);
   return tensors;
-}
-
-void describe(const torch::nn::Module& module, NamedTensors& model) {
-  if (const auto* own = dynamic_cast<const SelfDescribing*>(&module)) own->describe(model);
-  if (const auto* table = module.as<torch::nn::Embedding>())
-    model.tables.push_back({table->weight, table->options.sparse()});
-  if (const auto* table = module.as<torch::nn::EmbeddingBag>())
-    model.tables.push_back({table->weight, table->options.sparse()});
-  for (const auto& child : module.children()) describe(*child, model);
 }
 
 // Restores each module's own mode, since a program may keep some in evaluation mode while it trains.
@@ -41,10 +34,19 @@ class EvaluationMode {
 
 }  // namespace
 
+void engine::describe_alone(const torch::nn::Module& module, NamedTensors& model) {
+  if (const auto* own = dynamic_cast<const SelfDescribing*>(&module)) own->describe(model);
+  if (const auto* table = module.as<torch::nn::Embedding>())
+    model.tables.push_back({table->weight, table->options.sparse()});
+  if (const auto* table = module.as<torch::nn::EmbeddingBag>())
+    model.tables.push_back({table->weight, table->options.sparse()});
+}
+
 void NamedTensors::add(const torch::nn::Module& module, const std::string& prefix) {
   for (const auto& named : module.named_parameters()) parameters.emplace_back(prefix + named.key(), named.value());
   for (const auto& named : module.named_buffers()) buffers.emplace_back(prefix + named.key(), named.value());
-  describe(module, *this);
+  engine::describe_alone(module, *this);
+  for (const auto& child : module.modules(false)) engine::describe_alone(*child, *this);
 }
 
 Engine::Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options)

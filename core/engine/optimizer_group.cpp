@@ -113,6 +113,30 @@ void OptimizerGroup::adopt_weights(const Parameter& parameter, size_t index) {
   }
 }
 
+void OptimizerGroup::list_pieces(std::vector<StatePiece>& pieces) const {
+  for (const Held& held : held_) {
+    const Holding& holding = members_.at(held.slice.parameter).parameter->holding();
+    checkpoint::Piece piece{holding.name(),    checkpoint::values_slot,
+                            holding.offsets,   holding.tensor.sizes().vec(),
+                            held.slice.offset, held.master};
+    pieces.push_back({piece, held.slice.is_primary});
+    piece.schema = optimizer_.state_schema();
+    for (size_t slot = 0; slot < held.state.size(); ++slot) {
+      piece.slot = std::string("state.") + optimizer_.slots()[slot].name;
+      piece.values = held.state[slot];
+      if (!piece.values.defined()) continue;
+      const bool is_one_value = optimizer_.slots()[slot].extent == DRAWBAR_PER_PARAMETER;
+      pieces.push_back(
+          {is_one_value ? checkpoint::Piece{piece.tensor, piece.slot, {}, {}, 0, piece.values, piece.schema} : piece,
+           held.slice.is_primary && (!is_one_value || held.view.offset == 0)});
+    }
+  }
+}
+
+void OptimizerGroup::write_weights_from_masters() const {
+  for (const Held& held : held_) held.slice.weight.copy_(held.master);
+}
+
 at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<std::string>& slot) const {
   const Member& member = members_.at(parameter);
   std::vector<std::string> names;

@@ -2,11 +2,18 @@
 
 #include <map>
 
+#include "checkpoint/pieces.hpp"
 #include "engine/groups.hpp"
 #include "engine/slice.hpp"
 #include "host/optimizer.hpp"
 
 namespace drawbar::engine {
+
+// Memory that a checkpoint is written from or read into. Over all ranks, the primary ones hold each element once.
+struct StatePiece {
+  checkpoint::Piece piece;
+  bool is_primary;
+};
 
 // The masters and optimizer state of this rank's slices of one group, and the plugin that updates them.
 class OptimizerGroup {
@@ -27,6 +34,9 @@ class OptimizerGroup {
 
   // Follows the program's own change to a parameter.
   void adopt_weights(const Parameter& parameter, size_t index);
+
+  void list_pieces(std::vector<StatePiece>& pieces) const;
+  void write_weights_from_masters() const;
 
   // This rank's primary part of a slot, or of the master if there is no slot, in a whole tensor with zeros elsewhere.
   at::Tensor primary_part(size_t parameter, const std::optional<std::string>& slot) const;

@@ -14,6 +14,7 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
                        const Catalog& catalog, const Sharding& sharding, ProcessGroup world, at::Device device)
     : parameters_(&parameters),
       catalog_(&catalog),
+      sharding_(&sharding),
       world_(std::move(world)),
       device_(device),
       groups_(std::move(groups)),
@@ -33,8 +34,9 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
     std::vector<size_t> wanted = parameters.held_by(replicas);
     std::erase_if(wanted, [&](size_t index) { return !optimizer_of_[index]->needs_whole(index); });
     if (wanted.empty()) continue;
-    whole_tensors_.emplace_back(wanted, parameters, replicas.group, tensor::scalar_type(sharding.types().accumulation),
-                                slices);
+    whole_tensors_.emplace_back(wanted, parameters, replicas.group,
+                                at::dtype(tensor::scalar_type(sharding.types().weight)).device(device),
+                                tensor::scalar_type(sharding.types().accumulation), slices);
   }
   for (const Slice& slice : slices) optimizer_of_[slice.parameter]->hold(slice);
   schedule();
@@ -72,7 +74,11 @@ void Optimizers::update(float gradient_scale) {
 void Optimizers::adopt_edits() {
   for (size_t index = 0; index < parameters_->size(); ++index) {
     Parameter& parameter = (*parameters_)[index];
-    if (parameter.adopt_edit()) optimizer_of_[index]->adopt_weights(parameter, index);
+    if (!parameter.adopt_edit()) continue;
+    optimizer_of_[index]->adopt_weights(parameter, index);
+    for (const Slice& slice : sharding_->slices()) {
+      if (slice.parameter == index) slice.weight.copy_(parameter.home().narrow(0, slice.offset, slice.count()));
+    }
   }
 }
 
@@ -86,7 +92,7 @@ void Optimizers::set_learning_rate(double rate, size_t group) {
   if (option == nullptr || std::isnan(learning_rate(group)))
     throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
   if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
-  option->number = rate;
+  option->number = program_rates_[std::to_string(group)] = rate;
   if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
 
@@ -97,6 +103,32 @@ std::string Optimizers::summary() const {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
   return boost::join(names, " + ");
+}
+
+std::vector<StatePiece> Optimizers::pieces() const {
+  std::vector<StatePiece> all;
+  for (const OptimizerGroup& optimizer : optimizers_) optimizer.list_pieces(all);
+  return all;
+}
+
+void Optimizers::adopt_masters() {
+  for (const OptimizerGroup& optimizer : optimizers_) optimizer.write_weights_from_masters();
+  for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
+}
+
+void Optimizers::resume(int64_t updates, const std::map<std::string, double>& rates) {
+  updates_ = updates;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
+      set_learning_rate(rate->second, group);
+  }
+  schedule();
+}
+
+std::optional<std::string> Optimizers::opaque_group() const {
+  const auto found =
+      std::ranges::find_if(groups_, [](const Group& group) { return group.optimizer.instance != nullptr; });
+  return found != groups_.end() ? std::optional(found->optimizer.origin) : std::nullopt;
 }
 
 at::Tensor Optimizers::assemble(const std::string& parameter, const std::optional<std::string>& slot) const {

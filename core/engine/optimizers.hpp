@@ -26,6 +26,15 @@ class Optimizers {
   void set_learning_rate(double rate, size_t group);
   std::string summary() const;
 
+  // For checkpoints. After the masters have been written to, `adopt_masters` brings the slices' weights in line.
+  std::vector<StatePiece> pieces() const;
+  void adopt_masters();
+  const std::map<std::string, double>& program_rates() const { return program_rates_; }
+  void resume(int64_t updates, const std::map<std::string, double>& rates);
+
+  // The name of a group whose state is a client's secret, if any.
+  std::optional<std::string> opaque_group() const;
+
   // From all ranks: a slot, or the master if there is no slot.
   at::Tensor assemble(const std::string& parameter, const std::optional<std::string>& slot) const;
 
@@ -34,6 +43,7 @@ class Optimizers {
 
   Parameters* parameters_;
   const Catalog* catalog_;
+  const Sharding* sharding_;
   ProcessGroup world_;
   at::Device device_;
   std::vector<Group> groups_;
@@ -44,6 +54,7 @@ class Optimizers {
   std::vector<WholeTensors> whole_tensors_;
   at::Tensor sums_;
   int64_t updates_ = 0;
+  std::map<std::string, double> program_rates_;  // by the group's number
 };
 
 }  // namespace drawbar::engine

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "process/log.hpp"
+#include "tensor/absent_values.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
@@ -45,9 +46,45 @@ Parameter::Parameter(const Holding& holding, at::ScalarType weight_type, at::Sca
       description_(description_of(name(), shape_)),
       whole_description_(description_of(name(), holding.whole_shape)) {}
 
-void Parameter::move_to(const at::Tensor& home) {
+void Parameter::place(const at::Tensor& home) {
   home_ = home;
-  home_.view(shape_).copy_(tensor().detach());
+  move_in(holding_->first_values());
+}
+
+// Autograd has saved views of the tensor, so it is their common storage that changes.
+void Parameter::point_to(void* data, std::shared_ptr<void> owner) {
+  tensor().storage().set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [owner = std::move(owner)](void* /*data*/) {}, tensor().device()));
+  seen_data_ = data;
+}
+
+void Parameter::withdraw() {
+  home_.reset();
+  refuse_lost_edit();
+  const std::shared_ptr<void> absent = tensor::absent_values(tensor().nbytes());
+  point_to(absent.get(), absent);
+}
+
+void Parameter::restore(const at::Tensor& home) {
+  refuse_lost_edit();
+  home_ = home;
+  had_home_in_backward = true;
+  const auto values = std::make_shared<at::Tensor>(home.to(compute_type_));
+  point_to(values->data_ptr(), values);
+}
+
+bool Parameter::is_edited() const {
+  return tensor().const_data_ptr() != seen_data_ || tensor()._version() != seen_version_;
+}
+
+void Parameter::refuse_lost_edit() const {
+  if (!home_.defined() && is_edited())
+    throw Error("the parameter " + quote(name()) +
+                " is sharded, so a change to it is lost; make it within Engine::with_whole");
+}
+
+void Parameter::move_in(const at::Tensor& values) {
+  home_.view(shape_).copy_(values);
   // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
   tensor().set_data(reads_home()
                         ? tensor::adopt(home_.data_ptr(), shape_, home_.options(), std::make_shared<at::Tensor>(home_))
@@ -57,7 +94,7 @@ void Parameter::move_to(const at::Tensor& home) {
 }
 
 void Parameter::show_home() {
-  if (!reads_home()) tensor().detach().copy_(home_.view(shape_));
+  if (!reads_home() && home_.defined()) tensor().detach().copy_(home_.view(shape_));
   note_change();
 }
 
@@ -73,10 +110,11 @@ void Parameter::note_change() {
 }
 
 bool Parameter::adopt_edit() {
-  if (tensor().const_data_ptr() == seen_data_ && tensor()._version() == seen_version_) return false;
+  if (!is_edited()) return false;
+  refuse_lost_edit();
   if (tensor().sizes() != shape_)
     throw Error("the parameter " + quote(name()) + " has changed its shape; make a new Engine");
-  move_to(home_);
+  move_in(tensor().detach());
   return true;
 }
 
@@ -104,10 +142,10 @@ at::ScalarType Parameters::compute_type_of(const std::string& name) const {
   return statistics_owners_.contains(module_of(name)) ? at::kFloat : tensor::scalar_type(types_.compute);
 }
 
-std::optional<size_t> Parameters::index_of(const at::Tensor& tensor) const {
+std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char* holder) const {
   const auto found = indices_.find(tensor.unsafeGetTensorImpl());
   if (found == indices_.end())
-    throw InputError("a parameter group holds a tensor that is not a parameter of the model");
+    throw InputError(std::string(holder) + " holds a tensor that is not a parameter of the model");
   return found->second;
 }
 
@@ -120,19 +158,22 @@ std::vector<size_t> Parameters::held_by(const Replicas& replicas) const {
 }
 
 void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
+  casts_buffers_ = casts_buffers;
   for (const Replicas& replicas : catalog.replicas()) {
     for (const Holding* holding : replicas.holdings) {
-      const at::Tensor& values = holding->tensor;
-      // An expanded tensor cannot be written to.
-      if (!values.is_non_overlapping_and_dense()) values.set_data(values.detach().contiguous());
-      replicas.group.broadcast(values, 0, holding->name());
-      const bool is_statistic = statistics_owners_.contains(module_of(holding->name()));
-      const bool is_cast =
-          holding->role == Role::buffer ? casts_buffers && !is_statistic : holding->role == Role::frozen;
-      if (is_cast && values.is_floating_point())
-        values.set_data(values.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(holding->name())));
+      if (holding->role == Role::trainable) continue;
+      holding->tensor.set_data(holding->first_values());
+      cast_if_due(*holding);
     }
   }
+}
+
+void Parameters::cast_if_due(const Holding& holding) const {
+  const bool is_due =
+      holding.role == Role::frozen || (casts_buffers_ && !statistics_owners_.contains(module_of(holding.name())));
+  if (is_due && holding.tensor.is_floating_point())
+    holding.tensor.set_data(
+        holding.tensor.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(holding.name())));
 }
 
 }  // namespace drawbar::engine

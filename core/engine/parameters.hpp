@@ -30,11 +30,17 @@ class Parameter {
   const drawbar_parameter& description() const { return description_; }
   const drawbar_parameter& whole_description() const { return whole_description_; }
 
-  // Flat, in the weight type. Undefined until `move_to`.
+  // Flat, in the weight type. Undefined until it is placed, and while it is withdrawn.
   const at::Tensor& home() const { return home_; }
+  bool is_placed() const { return seen_data_ != nullptr; }
 
-  // The model reads `home` from now on, directly if the types allow, else through `show_home`.
-  void move_to(const at::Tensor& home);
+  // Called by all replicas. The model reads `home` from now on, directly if the types allow, else through `show_home`.
+  void place(const at::Tensor& home);
+
+  // In between, the tensor and all its views read as NaN.
+  void withdraw();
+  void restore(const at::Tensor& home);
+
   void show_home();
   void show_rows(const tensor::Rows& rows);
 
@@ -42,9 +48,14 @@ class Parameter {
   bool adopt_edit();
 
   Route route = Route::dense;
+  bool had_home_in_backward = false;
 
  private:
   bool reads_home() const { return compute_type_ == weight_type_; }
+  void move_in(const at::Tensor& values);
+  void point_to(void* data, std::shared_ptr<void> owner);
+  bool is_edited() const;
+  void refuse_lost_edit() const;
   void note_change();
 
   const Holding* holding_;
@@ -70,19 +81,23 @@ class Parameters {
   const Parameter& operator[](size_t index) const { return trainable_[index]; }
   size_t size() const { return trainable_.size(); }
 
-  // Nothing for a frozen or empty parameter. Throws if the tensor is not the model's.
-  std::optional<size_t> index_of(const at::Tensor& tensor) const;
+  // Nothing for a frozen or empty parameter. Throws, naming `holder`, if the tensor is not the model's.
+  std::optional<size_t> index_of(const at::Tensor& tensor, const char* holder = "a parameter group") const;
 
   // The trainable ones, ascending. All the replicas have them in that order.
   std::vector<size_t> held_by(const Replicas& replicas) const;
 
-  // Gives all replicas the first one's parameters and buffers, and casts the parameters that will get no home.
+  // Gives all replicas the first one's frozen parameters and buffers.
   void synchronize(const Catalog& catalog, bool casts_buffers);
+
+  // Gives a frozen parameter, or a buffer that follows them, the rounded values that the model is to compute with.
+  void cast_if_due(const Holding& holding) const;
 
  private:
   at::ScalarType compute_type_of(const std::string& name) const;
 
   drawbar_types types_;
+  bool casts_buffers_ = false;
   std::deque<Holding> holdings_;
   std::deque<Parameter> trainable_;
   std::unordered_map<const c10::TensorImpl*, std::optional<size_t>> indices_;

@@ -21,11 +21,13 @@ std::vector<ShardingHost::Planned> dense_parameters(const Parameters& parameters
 }  // namespace
 
 Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog,
-                   const host::Communicator& world, const drawbar_types& types, at::Device device)
+                   std::shared_ptr<Units> units, const host::Communicator& world, const drawbar_types& types,
+                   at::Device device)
     : parameters_(&parameters),
       types_(types),
       host_(parameters, dense_parameters(parameters, catalog), world, types, device),
       places_(parameters.size()),
+      units_(std::move(units)),
       instance_(choice),
       table_(choice.plugin.table<drawbar_sharding>()) {
   for (const ShardingHost::Planned& planned : host_.planned()) {
@@ -33,8 +35,16 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Cat
     descriptions_.push_back(&parameters[planned.index].description());
   }
   for (const Replicas& replicas : catalog.replicas()) add_set(replicas);
-  plan_ = {sizeof(drawbar_plan), &host_.table(),         &types_, descriptions_.data(), std::ssize(descriptions_),
-           shown_sets_.data(),   std::ssize(shown_sets_)};
+  add_units();
+  plan_ = {sizeof(drawbar_plan),
+           &host_.table(),
+           &types_,
+           descriptions_.data(),
+           std::ssize(descriptions_),
+           shown_sets_.data(),
+           std::ssize(shown_sets_),
+           shown_units_.data(),
+           std::ssize(shown_units_)};
   check(table_.plan(instance_.get(), &plan_));
   slices_ = host_.end_planning();
   for (const Set& set : sets_) check_claims(set);
@@ -62,10 +72,31 @@ void Sharding::add_set(const Replicas& replicas) {
   shown_sets_.push_back(&set.shown);
 }
 
+void Sharding::add_units() {
+  for (const Units::Entry& entry : units_->entries()) {
+    auto& [places, shown] = planned_units_.emplace_back();
+    for (const size_t index : entry.parameters) {
+      if (places_[index]) places.push_back(*places_[index]);
+    }
+    shown = {sizeof(drawbar_unit), entry.name.c_str(), places.data(), std::ssize(places)};
+    shown_units_.push_back(&shown);
+  }
+  if (table_.unit_enter == nullptr) return;
+  if (shown_units_.empty())
+    process::note("the model marks no units, so " + instance_.plugin().name() +
+                  " keeps all its weights whole on every rank");
+  units_->report_to({
+      [this](size_t unit, bool in_backward) {
+        check(table_.unit_enter(instance_.get(), static_cast<int64_t>(unit), in_backward ? 1 : 0));
+      },
+      [this](size_t unit) { check(table_.unit_exit(instance_.get(), static_cast<int64_t>(unit))); },
+  });
+}
+
 void Sharding::check_claims(const Set& set) const {
   const Parameters& parameters = *parameters_;
   for (const size_t index : set.parameters) {
-    if (!parameters[index].home().defined())
+    if (!parameters[index].is_placed())
       instance_.fail(DRAWBAR_FAILURE, "it did not place " + process::quote(parameters[index].name()));
   }
   const std::vector<SliceAddress> addresses = gather_addresses(slices_, set.parameters, set.replicas->group);
@@ -85,6 +116,8 @@ void Sharding::check_claims(const Set& set) const {
 void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
   // Another engine's backward may have passed through this model, as in adversarial training.
   drop_gradients();
+  units_->close_all();
+  for (Parameter& parameter : parameters_->trainable()) parameter.had_home_in_backward = parameter.home().defined();
   check(table_.backward_begin(instance_.get(), is_first ? 1 : 0, is_last ? 1 : 0));
   std::vector<bool> has_arrived(parameters_->size());
   const GradientHooks hooks(*parameters_, [&](size_t index) {
@@ -93,11 +126,12 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
                   " was finished twice in one backward; use the parameter in only one nested backward pass");
     }
     has_arrived[index] = true;
-    if (places_[index]) check(table_.gradient_ready(instance_.get(), *places_[index]));
+    take_gradient(index);
   });
   // No error, since one rank's batch may rightly use no parameter.
   loss.requires_grad() ? loss.backward()
                        : process::warn("a loss does not depend on any parameter, so its gradients are zero");
+  units_->close_all();
   check(table_.backward_end(instance_.get()));
   for (SparseTable& table : tables_) {
     table.take_gradient();
@@ -106,10 +140,21 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
   drop_gradients();
 }
 
-void Sharding::publish() {
+void Sharding::take_gradient(size_t index) {
+  const Parameter& parameter = (*parameters_)[index];
+  if (!parameter.had_home_in_backward) {
+    throw Error("the parameter " + process::quote(parameter.name()) +
+                " was used outside its unit, where it has no values; " +
+                "use it within a unit that lists it, or take it out of all units");
+  }
+  if (places_[index]) check(table_.gradient_ready(instance_.get(), *places_[index]));
+}
+
+void Sharding::publish(bool is_after_load) {
+  units_->close_all();
   check(table_.publish(instance_.get()));
   for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].show_home();
-  for (SparseTable& table : tables_) table.publish();
+  for (SparseTable& table : tables_) table.publish(is_after_load);
 }
 
 void Sharding::drop_gradients() {

@@ -2,6 +2,7 @@
 
 #include "engine/sharding_host.hpp"
 #include "engine/sparse_table.hpp"
+#include "engine/units.hpp"
 
 namespace drawbar::engine {
 
@@ -10,8 +11,8 @@ namespace drawbar::engine {
 class Sharding {
  public:
   // Has the plugin make its plan, and checks that plan across the ranks.
-  Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog, const host::Communicator& world,
-           const drawbar_types& types, at::Device device);
+  Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog, std::shared_ptr<Units> units,
+           const host::Communicator& world, const drawbar_types& types, at::Device device);
   Sharding(Sharding&&) = delete;
 
   const drawbar_types& types() const { return types_; }
@@ -20,8 +21,10 @@ class Sharding {
   // Runs autograd on one micro-batch, handing over each gradient as it is finished.
   void backward(const at::Tensor& loss, bool is_first, bool is_last);
 
-  // Brings the slices' new weights to the model, on all ranks.
-  void publish();
+  // Brings the slices' new weights to the model, on all ranks. After a load, more have changed than a step changes.
+  void publish(bool is_after_load = false);
+
+  Units& units() { return *units_; }
 
  private:
   // A set of replicas as the plugin sees it.
@@ -35,6 +38,8 @@ class Sharding {
   };
 
   void add_set(const Replicas& replicas);
+  void add_units();
+  void take_gradient(size_t index);
   void check_claims(const Set& set) const;
   void check(drawbar_status status) { host_.check(instance_, status); }
   void drop_gradients();
@@ -46,6 +51,9 @@ class Sharding {
   std::vector<const drawbar_parameter*> descriptions_;
   std::deque<Set> sets_;
   std::vector<const drawbar_replicas*> shown_sets_;
+  std::shared_ptr<Units> units_;
+  std::deque<std::pair<std::vector<int64_t>, drawbar_unit>> planned_units_;
+  std::vector<const drawbar_unit*> shown_units_;
   drawbar_plan plan_{};
   host::Instance instance_;  // after all that the plugin may point to
   drawbar_sharding table_;

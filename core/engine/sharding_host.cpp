@@ -36,6 +36,8 @@ ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned,
           .start = call<&ShardingHost::start>,
           .test = call<&ShardingHost::test>,
           .wait = call<&ShardingHost::wait>,
+          .withdraw_weight = call<&ShardingHost::withdraw_weight>,
+          .restore_weight = call<&ShardingHost::restore_weight>,
       } {}
 
 std::vector<Slice> ShardingHost::end_planning() {
@@ -45,7 +47,8 @@ std::vector<Slice> ShardingHost::end_planning() {
 
 void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
   expect(count >= 0, "a count cannot be negative");
-  const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
+  const at::TensorOptions options =
+      at::dtype(tensor::scalar_type(type)).device(memory == DRAWBAR_MEMORY_HOST ? at::kCPU : device_);
   const at::Tensor allocation = memory == DRAWBAR_MEMORY_EXCHANGE
                                     ? tensor::empty_for_exchange(transport_, {count}, options)
                                     : at::empty({count}, options);
@@ -65,13 +68,29 @@ void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
   transfer(tensor_of(to), tensor_of(from), add != 0);
 }
 
+at::Tensor ShardingHost::home_for(const Parameter& parameter, const drawbar_buffer& home) const {
+  at::Tensor memory = tensor_of(home);
+  expect(home.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
+         "a weight's home must have its count and the weight type, and lie beside the model");
+  return memory;
+}
+
 void ShardingHost::place_weight(int64_t parameter, drawbar_buffer home) {
-  Parameter& placed = parameter_with(parameter, 0, home.count);
-  const at::Tensor memory = tensor_of(home);
-  expect(is_planning_ && !placed.home().defined(), "each weight is placed once, in plan");
-  expect(home.count == placed.count() && memory.scalar_type() == weight_type_,
-         "a weight's home must have its count and the weight type");
-  placed.move_to(memory);
+  Parameter& placed = parameter_with(parameter, 0, 0);
+  expect(is_planning_ && !placed.is_placed(), "each weight is placed once, in plan");
+  placed.place(home_for(placed, home));
+}
+
+void ShardingHost::withdraw_weight(int64_t parameter) {
+  Parameter& withdrawn = parameter_with(parameter, 0, 0);
+  expect(withdrawn.home().defined(), "only a weight that has a home can be withdrawn");
+  withdrawn.withdraw();
+}
+
+void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer home) {
+  Parameter& restored = parameter_with(parameter, 0, 0);
+  expect(restored.is_placed() && !restored.home().defined(), "only a withdrawn weight can be restored");
+  restored.restore(home_for(restored, home));
 }
 
 void ShardingHost::claim(const drawbar_claim* given) {
@@ -79,7 +98,7 @@ void ShardingHost::claim(const drawbar_claim* given) {
   const Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
   Slice slice{planned_[static_cast<size_t>(claim.parameter)].index, claim.offset, claim.primary != 0,
               tensor_of(claim.weight), tensor_of(claim.gradient)};
-  expect(is_planning_ && claimed.home().defined(), "slices are claimed in plan, after their weight is placed");
+  expect(is_planning_ && claimed.is_placed(), "slices are claimed in plan, after their weight is placed");
   expect(slice.gradient.numel() == slice.count() && slice.weight.scalar_type() == weight_type_,
          "a claim's buffers must have the same count, and its weight the weight type");
   expect(slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble,

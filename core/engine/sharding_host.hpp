@@ -41,6 +41,8 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void zero(drawbar_buffer buffer);
   void copy(drawbar_buffer to, drawbar_buffer from, int32_t add);
   void place_weight(int64_t parameter, drawbar_buffer home);
+  void withdraw_weight(int64_t parameter);
+  void restore_weight(int64_t parameter, drawbar_buffer home);
   void claim(const drawbar_claim* given);
   void read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add);
   void drop_gradient(int64_t parameter);
@@ -49,6 +51,7 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void wait(drawbar_channel* channel, drawbar_ticket ticket);
 
   at::Tensor tensor_of(const drawbar_buffer& buffer) const;
+  at::Tensor home_for(const Parameter& parameter, const drawbar_buffer& home) const;
   Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
 
   Parameters* parameters_;

@@ -29,7 +29,7 @@ SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& r
       width_(parameter_->tensor().size(1)),
       table_(tensor::empty_for_good(parameter_->tensor().sizes(),
                                     parameter_->tensor().options().dtype(scalar_type(types.weight)))) {
-  parameter_->move_to(table_.view(-1));
+  parameter_->place(table_.view(-1));
   const int rank = replicas.group.rank();
   const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
   const bool is_lazy = parameter_->route == Route::lazy_rows;
@@ -90,10 +90,10 @@ void SparseTable::reduce() {
   }
 }
 
-void SparseTable::publish() {
+void SparseTable::publish(bool has_all_changed) {
   const ProcessGroup& group = replicas_->group;
   const std::string tag = "rows of " + parameter_->name();
-  if (!slice_.rows.defined()) {
+  if (has_all_changed || !slice_.rows.defined()) {
     for (int rank = 0; rank < group.size(); ++rank)
       group.broadcast(table_.slice(0, first_row_of(rank), first_row_of(rank + 1)), rank, tag);
     return parameter_->show_home();

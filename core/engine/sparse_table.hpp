@@ -19,7 +19,8 @@ class SparseTable {
   // After a step's last backward: leaves the sum over micro-batches and replicas in the slice.
   void reduce();
 
-  void publish();
+  // After a step, or after a change to any of the rows.
+  void publish(bool has_all_changed);
 
  private:
   int64_t first_row_of(int rank) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/manifest.hpp"
 #include "data/stream.hpp"
 #include "engine/optimizers.hpp"
 #include "host/precision.hpp"
@@ -17,6 +18,12 @@ struct Engine::State {
   // Of the gradients that Engine::clip_grad_norm works on.
   double norm_for_the_program() const;
   bool has_step_gradients() const { return awaits_step && micro_batch + 1 == settings.batch.accumulation; }
+
+  // For saving and loading: throws within a step, and takes in the program's changes to the weights.
+  void settle();
+  void resume(const checkpoint::Manifest& manifest);
+
+  const std::shared_ptr<data::Position>& position_in(const std::string& name, size_t samples);
 
   config::Settings settings;
   std::shared_ptr<const data::Schedules> schedules;
@@ -39,6 +46,7 @@ struct Engine::State {
   // By the loader's name and the dataset's size.
   std::map<std::pair<std::string, size_t>, std::shared_ptr<data::Position>> data_positions;
 
+  std::string run;          // names the run in its checkpoints; empty until there is one
   int64_t micro_batch = 0;  // within the step
   bool awaits_step = false;
   bool is_evaluating = false;

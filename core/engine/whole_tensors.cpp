@@ -22,36 +22,43 @@ std::map<size_t, int> assign_owners(std::vector<size_t> wanted, const Parameters
 }  // namespace
 
 WholeTensors::WholeTensors(const std::vector<size_t>& wanted, const Parameters& parameters, ProcessGroup replicas,
-                           at::ScalarType gradient_type, std::vector<Slice>& slices)
+                           const at::TensorOptions& weight_options, at::ScalarType gradient_type,
+                           std::vector<Slice>& slices)
     : replicas_(std::move(replicas)) {
   const std::map<size_t, int> owners = assign_owners(wanted, parameters, replicas_.size());
   const std::vector<SliceAddress> addresses = gather_addresses(slices, wanted, replicas_);
   const std::vector<std::vector<at::Tensor>> none(static_cast<size_t>(replicas_.size()));
-  weights_ = {parameters[wanted[0]].home().options(), none, none};
+  weights_ = {weight_options, none, none};
+  Exchange first_weights = weights_;
   gradients_ = {weights_.options.dtype(gradient_type), none, none};
 
   for (const Slice& slice : slices) {
     if (!owners.contains(slice.parameter)) continue;
     const auto owner = static_cast<size_t>(owners.at(slice.parameter));
-    if (slice.is_primary) gradients_.outgoing[owner].push_back(slice.gradient);
     weights_.incoming[owner].push_back(slice.weight);
+    if (!slice.is_primary) continue;
+    gradients_.outgoing[owner].push_back(slice.gradient);
+    first_weights.outgoing[owner].push_back(slice.weight);
   }
   std::erase_if(slices, [&](const Slice& slice) { return owners.contains(slice.parameter); });
 
   std::map<size_t, Slice> wholes;
   for (const auto& [index, owner] : owners) {
     if (owner != replicas_.rank()) continue;
-    const at::Tensor& home = parameters[index].home();
-    wholes[index] = slices.emplace_back(index, 0, true, home.clone(), at::empty(home.sizes(), gradients_.options));
+    const int64_t count = parameters[index].count();
+    wholes[index] =
+        slices.emplace_back(index, 0, true, at::empty({count}, weight_options), at::empty({count}, gradients_.options));
   }
   for (const SliceAddress& address : addresses) {
     if (!wholes.contains(address.parameter)) continue;
     const Slice& whole = wholes.at(address.parameter);
     const auto holder = static_cast<size_t>(address.rank);
-    if (address.is_primary)
-      gradients_.incoming[holder].push_back(whole.gradient.narrow(0, address.offset, address.count));
     weights_.outgoing[holder].push_back(whole.weight.narrow(0, address.offset, address.count));
+    if (!address.is_primary) continue;
+    gradients_.incoming[holder].push_back(whole.gradient.narrow(0, address.offset, address.count));
+    first_weights.incoming[holder].push_back(weights_.outgoing[holder].back());
   }
+  run(first_weights, "first whole weights");
 }
 
 void WholeTensors::run(const Exchange& exchange, const std::string& tag) const {

@@ -11,7 +11,7 @@ class WholeTensors {
   // `wanted` are ascending, and all held by `replicas`. In `slices`, it replaces theirs by those that this rank is
   // given.
   WholeTensors(const std::vector<size_t>& wanted, const Parameters& parameters, ProcessGroup replicas,
-               at::ScalarType gradient_type, std::vector<Slice>& slices);
+               const at::TensorOptions& weight_options, at::ScalarType gradient_type, std::vector<Slice>& slices);
 
   void gather_gradients() const { run(gradients_, "whole gradients"); }
   void scatter_weights() const { run(weights_, "whole weights"); }

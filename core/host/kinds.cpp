@@ -61,6 +61,8 @@ void check_function_table(const Plugin& plugin) {
     const auto table = plugin.table<drawbar_sharding>();
     expect_all("plan, backward_begin, gradient_ready, backward_end and publish", table.plan, table.backward_begin,
                table.gradient_ready, table.backward_end, table.publish);
+    expect((table.unit_enter == nullptr) == (table.unit_exit == nullptr),
+           "set both unit_enter and unit_exit, or neither");
   } else if (plugin.kind() == "layer") {
     const std::vector<drawbar_operation> operations = read_list(plugin.table<drawbar_layer>().operations);
     expect(!operations.empty(), "set struct_size, and list one operation at least");

@@ -21,6 +21,7 @@ class Optimizer {
   const Choice& choice() const { return instance_.choice(); }
   const std::vector<drawbar_slot>& slots() const { return slots_; }
   size_t sum_count() const { return static_cast<size_t>(table_.sum_count); }
+  const char* state_schema() const { return table_.state_schema; }
   bool is_basic() const { return table_.update_tile != nullptr; }
   bool is_lazy() const { return instance_.plugin().can(DRAWBAR_OPTIMIZER_SPARSE); }
   bool takes(drawbar_type type) const;

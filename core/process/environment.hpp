@@ -12,7 +12,8 @@ struct Placement {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
-  std::string job;  // the same on all ranks of one run
+  std::string job;  // the same on all ranks of one host in one run
+  bool is_launched = false;
 };
 
 // Throws InputError if the variables contradict each other.

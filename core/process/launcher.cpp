@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
@@ -20,6 +19,8 @@
 #include <vector>
 
 #include "process/log.hpp"
+#include "process/openmp_marker.hpp"
+#include "process/pmi_server.hpp"
 
 namespace drawbar::process {
 namespace {
@@ -30,7 +31,8 @@ using Seconds = std::chrono::duration<double>;
 // When a rank fails only because another is gone, that other rank gets this long to say why.
 constexpr Seconds grace_for_the_cause{1.0};
 
-constexpr int exit_by_signal = 128;
+// `timeout` and some schedulers send one request twice: to the process, and to its group.
+constexpr Seconds echo_of_a_signal{0.05};
 
 // Turns the signals that end a run, and the ends of children, into a readable descriptor.
 class Signals {
@@ -90,18 +92,24 @@ std::set<pid_t> own_children() {
   return children;
 }
 
+std::string new_job_name() {
+  std::random_device random;
+  return std::to_string(getpid()) + "-" + std::to_string(random()) + std::to_string(random());
+}
+
 class Job {
  public:
-  Job(int ranks, const std::function<int()>& body) : size_(ranks) {
-    std::random_device random;
-    id_ = std::to_string(getpid()) + "-" + std::to_string(random()) + std::to_string(random());
+  Job(int ranks, const std::function<int()>& body) : size_(ranks), pmi_(ranks, id_) {
+    remove_openmp_marker(getpid());
     // The orphans of ranks become our children, so that they can be found and ended.
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     std::fflush(nullptr);
     const pid_t launcher = getpid();
     for (int rank = 0; rank < ranks; ++rank) {
+      pmi_.open_line();
       const pid_t pid = fork();
       if (pid == 0) run_rank(rank, launcher, body);
+      pmi_.rank_has_forked();
       if (pid < 0) {
         record({rank, exit_failure, false, std::string("cannot start a process: ") + std::strerror(errno)});
         return;
@@ -113,7 +121,10 @@ class Job {
 
   ~Job() {
     for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
-    for (const auto& [pid, rank] : running_) waitpid(pid, nullptr, 0);
+    for (const auto& [pid, rank] : running_) {
+      waitpid(pid, nullptr, 0);
+      remove_openmp_marker(pid);
+    }
     // Each round's dead leave their own children to us.
     for (std::set<pid_t> orphans = find_orphans(); !orphans.empty(); orphans = find_orphans()) {
       for (const pid_t pid : orphans) kill(pid, SIGKILL);
@@ -126,24 +137,43 @@ class Job {
     const auto began = Clock::now();
     while (true) {
       reap();
-      if (const int signal = signals_.take_request_to_end(); signal != 0) {
-        return {exit_by_signal + signal, std::string("stopped by signal: ") + strsignal(signal), true, false};
-      }
+      pmi_.serve();
+      if (const int signal = signals_.take_request_to_end(); signal != 0 && !leaves_to_the_ranks(signal))
+        return stopped_by(signal);
+      if (failure_ && failure_->exit_status == exit_by_signal + passed_signal_ && passed_signal_ != 0)
+        return stopped_by(passed_signal_);
       if (failure_ &&
           (!failure_->is_consequence || running_.empty() || Clock::now() - failed_at_ > grace_for_the_cause)) {
         return {failure_->exit_status, failure_->message, false, false, failure_->exit_status > exit_by_signal};
       }
       if (running_.empty()) return {};
       if (time_limit && Clock::now() - began > *time_limit) return {exit_failure, "timed out", false, true};
-      std::array<pollfd, 2> events{{{signals_.descriptor(), POLLIN, 0}, {link_.descriptor(), POLLIN, 0}}};
+      std::vector<pollfd> events = pmi_.descriptors();
+      events.insert(events.end(), {{signals_.descriptor(), POLLIN, 0}, {link_.descriptor(), POLLIN, 0}});
       if (!has_ended_child()) poll(events.data(), events.size(), 100);
     }
   }
 
  private:
+  static Outcome stopped_by(int signal) {
+    return {exit_by_signal + signal, std::string("stopped by signal: ") + strsignal(signal), true, false};
+  }
+
+  // Ranks that have offered to stop by themselves get one chance to.
+  bool leaves_to_the_ranks(int signal) {
+    if (!can_ranks_stop_ || signal == SIGHUP) return false;
+    if (passed_signal_ != 0) return Clock::now() - passed_at_ < echo_of_a_signal;
+    link_.ask_to_stop(signal);
+    passed_signal_ = signal;
+    passed_at_ = Clock::now();
+    print("stopping after this step; signal again to stop at once");
+    return true;
+  }
+
   [[noreturn]] void run_rank(int rank, pid_t launcher, const std::function<int()>& body) const {
     signals_.restore();
     link_.become_rank();
+    pmi_.become_rank();
     if (getppid() != launcher) _exit(exit_failure);
     for (const char* name : {"RANK", "LOCAL_RANK"}) setenv(name, std::to_string(rank).c_str(), 1);
     for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE"}) setenv(name, std::to_string(size_).c_str(), 1);
@@ -172,6 +202,10 @@ class Job {
   void read_reports() {
     Failure failure;
     while (link_.receive(failure)) {
+      if (failure.exit_status == 0) {
+        can_ranks_stop_ = true;
+        continue;
+      }
       reported_.push_back(failure.rank);
       if (size_ > 1 && failure.exit_status != exit_bad_input && !failure.is_consequence) {
         failure.message = "rank " + std::to_string(failure.rank) + ": " + failure.message;
@@ -187,6 +221,7 @@ class Job {
       const auto ended = running_.extract(pid);
       if (ended.empty()) continue;
       const int rank = ended.mapped();
+      remove_openmp_marker(pid);
       read_reports();
       link_.announce_departure(rank);
       if (status == 0 || std::ranges::count(reported_, rank) > 0) continue;
@@ -207,10 +242,14 @@ class Job {
   }
 
   int size_;
-  std::string id_;
+  std::string id_ = new_job_name();
   std::set<pid_t> strangers_ = own_children();  // inherited, such as the tee of a shell's `2> >(tee log)`
   Signals signals_;
   LauncherLink link_;
+  PmiServer pmi_;
+  bool can_ranks_stop_ = false;
+  int passed_signal_ = 0;
+  Clock::time_point passed_at_;
   std::map<pid_t, int> running_;
   std::vector<int> reported_;
   std::optional<Failure> failure_;

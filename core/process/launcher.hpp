@@ -19,8 +19,8 @@ struct Outcome {
 };
 
 // Runs `body` in `ranks` forked processes, and returns when they and all their descendants are gone. The first
-// failure, SIGINT, SIGTERM, SIGHUP or the time limit ends them all. The caller must have no other threads at work. Its
-// earlier children are left running, but reaped if they end.
+// failure, SIGINT, SIGTERM, SIGHUP or the time limit ends them all, unless they catch stop signals. The caller must
+// have no other threads at work. Its earlier children are left running, but reaped if they end.
 Outcome run_ranks(int ranks, const std::function<int()>& body,
                   std::optional<std::chrono::duration<double>> time_limit = std::nullopt);
 

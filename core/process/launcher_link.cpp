@@ -21,6 +21,7 @@ namespace drawbar::process {
 namespace {
 
 constexpr const char* link_variable = "DRAWBAR_LAUNCHER_LINK";
+constexpr const char* stop_variable = "DRAWBAR_LAUNCHER_STOP";
 
 struct Datagram {
   int rank;
@@ -39,15 +40,22 @@ int leading_number(const char* name) {
   return static_cast<int>(std::strtol(variable(name).value_or("0").c_str(), nullptr, 10));
 }
 
-int inherited_link() {
-  const int descriptor = leading_number(link_variable);
-  return variable(link_variable) == name_of(descriptor) ? descriptor : -1;
+int inherited_link(const char* name = link_variable) {
+  const int descriptor = leading_number(name);
+  return variable(name) == name_of(descriptor) ? descriptor : -1;
+}
+
+// Peeked, so that it stays there for the other ranks.
+int32_t first_number_from(int link, int32_t otherwise) {
+  int32_t number = 0;
+  return recv(link, &number, sizeof(number), MSG_PEEK | MSG_DONTWAIT) == sizeof(number) ? number : otherwise;
 }
 
 // A launched program needs no set-up of its own: it ends with its parent, and an uncaught exception is reported.
 [[gnu::constructor]] void adopt_launched_program() {
+  // Nothing else ends torchrun's workers if it is killed.
+  if (inherited_link() >= 0 || variable("TORCHELASTIC_RUN_ID")) prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (inherited_link() < 0) return;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::set_terminate([] {
     if (!std::current_exception()) std::abort();
     std::fflush(nullptr);
@@ -59,7 +67,7 @@ int inherited_link() {
 
 Failure describe_failure(const std::exception_ptr& exception) {
   Failure failure;
-  failure.rank = leading_number("RANK");
+  failure.rank = leading_number(variable("RANK") ? "RANK" : "PMI_RANK");
   try {
     std::rethrow_exception(exception);
   } catch (const c10::Error& error) {
@@ -82,43 +90,48 @@ int report_failure(const std::exception_ptr& exception) {
   return failure.exit_status;
 }
 
-int32_t departed_rank() {
-  int32_t rank = -1;
-  // Peeked, so that it stays there for the other ranks.
-  return recv(inherited_link(), &rank, sizeof(rank), MSG_PEEK | MSG_DONTWAIT) == sizeof(rank) ? rank : -1;
+int32_t departed_rank() { return first_number_from(inherited_link(), -1); }
+int launchers_stop_signal() { return first_number_from(inherited_link(stop_variable), 0); }
+
+void offer_to_stop() {
+  const Datagram offer{};
+  send(inherited_link(), &offer, sizeof(offer), MSG_NOSIGNAL);
 }
 
 LauncherLink::LauncherLink() {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot make a socket for the ranks");
+  for (std::array<int, 2>* ends : {&reports_, &stops_}) {
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends->data()) != 0)
+      throw std::system_error(errno, std::generic_category(), "cannot make a socket for the ranks");
   }
-  launcher_end_ = ends[0];
-  rank_end_ = ends[1];
 }
 
 LauncherLink::~LauncherLink() {
-  close(launcher_end_);
-  close(rank_end_);
+  for (const int end : {reports_[0], reports_[1], stops_[0], stops_[1]}) close(end);
 }
 
 void LauncherLink::become_rank() const {
-  close(launcher_end_);
-  fcntl(rank_end_, F_SETFD, 0);
-  setenv(link_variable, name_of(rank_end_).c_str(), 1);
+  for (const auto& [ends, name] : {std::pair(reports_, link_variable), std::pair(stops_, stop_variable)}) {
+    close(ends[0]);
+    fcntl(ends[1], F_SETFD, 0);
+    setenv(name, name_of(ends[1]).c_str(), 1);
+  }
   adopt_launched_program();
+}
+
+void LauncherLink::ask_to_stop(int32_t signal) const {
+  send(stops_[0], &signal, sizeof(signal), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 bool LauncherLink::receive(Failure& failure) const {
   Datagram datagram{};
-  if (recv(launcher_end_, &datagram, sizeof(datagram), MSG_DONTWAIT) != sizeof(datagram)) return false;
+  if (recv(reports_[0], &datagram, sizeof(datagram), MSG_DONTWAIT) != sizeof(datagram)) return false;
   datagram.message.back() = '\0';
   failure = {datagram.rank, datagram.exit_status, datagram.is_consequence, datagram.message.data()};
   return true;
 }
 
 void LauncherLink::announce_departure(int32_t rank) const {
-  send(launcher_end_, &rank, sizeof(rank), MSG_DONTWAIT | MSG_NOSIGNAL);
+  send(reports_[0], &rank, sizeof(rank), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 }  // namespace drawbar::process

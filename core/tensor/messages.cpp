@@ -2,6 +2,9 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "drawbar/error.hpp"
+#include "process/launcher_link.hpp"
+
 namespace drawbar::tensor {
 namespace {
 
@@ -25,6 +28,25 @@ std::vector<std::string> gather_texts(const ProcessGroup& group, std::string tex
   for (const at::Tensor& bytes : group.all_to_all(std::vector(static_cast<size_t>(group.size()), bytes_of(text)), tag))
     texts.emplace_back(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
   return texts;
+}
+
+// Each answer begins with a letter: fine, bad input, or another failure.
+std::vector<std::string> together(const ProcessGroup& group, const std::string& tag,
+                                  const std::function<std::string()>& work) {
+  std::string own;
+  try {
+    own = "f" + work();
+  } catch (...) {
+    const process::Failure failure = process::describe_failure(std::current_exception());
+    own = (failure.exit_status == process::exit_bad_input ? "b" : "e") + failure.message;
+  }
+  std::vector<std::string> answers = gather_texts(group, own, tag);
+  for (std::string& answer : answers) {
+    if (answer[0] == 'b') throw InputError(answer.substr(1));
+    if (answer[0] == 'e') throw Error(answer.substr(1));
+    answer.erase(0, 1);
+  }
+  return answers;
 }
 
 }  // namespace drawbar::tensor

@@ -11,6 +11,10 @@ std::string broadcast_text(const ProcessGroup& group, std::string text, const st
 // Every member's text.
 std::vector<std::string> gather_texts(const ProcessGroup& group, std::string text, const std::string& tag);
 
+// Runs `work` on every member, and returns what each gave. If it throws on any, it throws on all.
+std::vector<std::string> together(const ProcessGroup& group, const std::string& tag,
+                                  const std::function<std::string()>& work);
+
 // The largest of the members' numbers.
 int64_t largest_of(const ProcessGroup& group, int64_t number, const std::string& tag);
 

@@ -6,14 +6,17 @@
 #include <climits>
 
 #include "process/environment.hpp"
+#include "process/openmp_marker.hpp"
 
 namespace drawbar::tensor {
 
 void share_cores() {
   const int local_ranks = process::placement().local_size;
-  if (local_ranks > 1 && !process::variable("OMP_NUM_THREADS")) {
-    at::set_num_threads(std::clamp(process::usable_cores() / local_ranks, 1, at::get_num_threads()));
-  }
+  const int threads = at::get_num_threads();
+  if (local_ranks > 1 && !process::variable("OMP_NUM_THREADS"))
+    at::set_num_threads(std::clamp(process::usable_cores() / local_ranks, 1, threads));
+  // Asking for the threads has started OpenMP.
+  process::remove_openmp_marker(getpid());
 }
 
 void keep_freed_memory() {

@@ -59,9 +59,21 @@ static drawbar_status broken_publish(void* instance) {
   return has_fault("no_publish") ? drawbar_ok() : publish(instance);
 }
 
+static drawbar_status broken_enter(void* instance, int64_t unit, int32_t in_backward) {
+  const int64_t parameter = ((Deal*)instance)->plan->units[unit]->parameters[1];
+  return has_fault("gone_in_backward") && in_backward ? real_host->withdraw_weight(real_host->engine, parameter)
+                                                      : drawbar_ok();
+}
+
+static drawbar_status broken_exit(void* instance, int64_t unit) {
+  (void)instance;
+  (void)unit;
+  return drawbar_ok();
+}
+
 const drawbar_plugin* drawbar_plugin_entry(void) {
-  static const drawbar_sharding table = {
-      sizeof(drawbar_sharding), broken_plan, broken_begin, broken_ready, broken_end, broken_publish};
+  static const drawbar_sharding table = {sizeof(drawbar_sharding), broken_plan,  broken_begin, broken_ready, broken_end,
+                                         broken_publish,           broken_enter, broken_exit};
   drawbar_plugin* broken = renamed(&plugin, &table);
   broken->options = options;
   broken->create = broken_create;

@@ -1,17 +1,13 @@
+#include <unistd.h>
+
 #include <csignal>
 #include <sstream>
-#include <thread>
 
 #include "support/check.hpp"
 #include "support/scratch.hpp"
 
 namespace drawbar::test {
 namespace {
-
-bool eventually(const std::function<bool()>& condition) {
-  for (int tries = 0; tries < 3000 && !condition(); ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  return condition();
-}
 
 // A zombie has ended; only its new parent has yet to collect it.
 bool has_ended(const std::string& pid) {
@@ -23,7 +19,10 @@ bool has_ended(const std::string& pid) {
 void check_all_end(const std::string& output, int expected) {
   CHECK(count_of("pid ", output) == expected);
   std::istringstream words(output);
-  for (std::string label, pid; words >> label >> pid;) CHECK(eventually([&] { return has_ended(pid); }));
+  for (std::string label, pid; words >> label >> pid;) {
+    CHECK(eventually([&] { return has_ended(pid); }));
+    CHECK_FALSE(std::filesystem::exists("/dev/shm/__KMP_REGISTERED_LIB_" + pid + "_" + std::to_string(getuid())));
+  }
 }
 
 TEST_CASE("a program runs once on each rank, with its arguments untouched") {

@@ -119,6 +119,7 @@ TEST_CASE("each broken sharding fails the right check") {
                      {"overwrites", "accumulation"},
                      {"waits_in_backward", "unused"},
                      {"one_set", "replicas", "it did not place"},
+                     {"gone_in_backward", "units"},
                      {"only_fp32", "types"}});
 }
 

@@ -17,7 +17,7 @@ Config unclipped(int stage) { return config_with(stage, transparent).set("gradie
 
 void on_each_stage(int ranks, const std::function<void(int)>& body) {
   on_ranks(ranks, [&] {
-    for (const int stage : {0, 1, 2}) {
+    for (int stage = 0; stage < stage_count; ++stage) {
       CAPTURE(stage);
       body(stage);
     }
@@ -51,13 +51,16 @@ TEST_CASE("one batch gives the same clipped gradient however it is cut into rank
     on_each_stage(ranks, [&](int stage) {
       for (const int accumulation : {1, 2, 4, 8}) {
         if (24 % (accumulation * ranks) != 0) continue;
-        const NamedTensors model = make_parameters({{37, 11}});
+        NamedTensors model = make_parameters({{37, 11}});
+        const Unit unit = model.units.emplace_back(model);
         Engine engine(model, config_with(stage, transparent)
                                  .set("zero_optimization.cpu_offload", accumulation == 4 ? "true" : "false")
                                  .set("gradient_clipping", "0.01")
                                  .set("gradient_accumulation_steps", std::to_string(accumulation)));
         for (int micro = 0; micro < accumulation; ++micro) {
-          engine.backward(loss_of(model, inputs.view({accumulation, ranks, -1, 37})[micro][engine.rank()]));
+          const at::Tensor rows = inputs.view({accumulation, ranks, -1, 37})[micro][engine.rank()];
+          engine.backward(
+              unit.run([&](const Unit::Tensors& x) { return Unit::Tensors{loss_of(model, x[0])}; }, {rows})[0]);
           CHECK(engine.step() == (micro + 1 == accumulation));
         }
         CHECK(engine.steps() == 1);

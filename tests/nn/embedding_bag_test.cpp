@@ -1,5 +1,6 @@
 #include <torch/nn/modules/embedding.h>
 
+#include "drawbar/nn/as_unit.hpp"
 #include "drawbar/nn/embedding_bag_1d.hpp"
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
@@ -65,8 +66,9 @@ TEST_CASE("on 2 groups of 2 ranks, a step moves the table by the mean gradient o
       const ModelParallel layout(2);
       const Options options = Options(10, 5).mode(torch::kSum)._weight(noise({10, 5}, 1));
       nn::EmbeddingBag1D cut(Options(options).sparse(run % 2 == 0), plain_sgd(), layout);
-      Engine engine(cut, plain_sgd(run / 2), {.model_parallel = layout});
-      engine.backward(cut(indices().view({2, 1, 4})[layout.data_rank()]).square().sum());
+      nn::AsUnit unit(cut);
+      Engine engine(unit, plain_sgd(run / 2), {.model_parallel = layout});
+      engine.backward(unit(indices().view({2, 1, 4})[layout.data_rank()]).square().sum());
       engine.step();
 
       torch::nn::EmbeddingBag whole(options);

@@ -1,9 +1,11 @@
 #include "drawbar/nn/moe.hpp"
 
 #include "config/settings.hpp"
+#include "drawbar/nn/as_unit.hpp"
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
+#include "support/scratch.hpp"
 
 namespace drawbar::test {
 namespace {
@@ -73,10 +75,18 @@ void compare_with_loop(int64_t k, int ep_size, int stage, const ModelParallel& l
       make_moe("num_experts: 8, drop_tokens: false, top2_2nd_expert_sampling: false, k: " + std::to_string(k) +
                    ", ep_size: " + std::to_string(ep_size),
                layout);
-  Engine engine(moe, plain_sgd(stage), {.model_parallel = layout});
+  NamedTensors model;
+  model.add(*moe);
+  const Unit unit = model.units.emplace_back(model, k == 2 ? Recompute::always : Recompute::never);
+  Engine engine(model, plain_sgd(stage), {.model_parallel = layout});
   CHECK(moe->parameters().size() == 1 + (8 / ep_size));
   const at::Tensor tokens = tokens_of(layout.data_rank());
-  const nn::MoEOutput result = moe(tokens);
+  const auto work = [&](const Unit::Tensors& inputs) {
+    const nn::MoEOutput own = moe(inputs[0]);
+    return Unit::Tensors{own.output, own.auxiliary_loss, own.expert_counts};
+  };
+  const Unit::Tensors results = unit.run(work, {tokens});
+  const nn::MoEOutput result{results[0], results[1], results[2]};
   engine.backward(loss_of(result));
   engine.step();
 
@@ -217,8 +227,9 @@ TEST_CASE("rounding an expert's rows up changes neither the output nor the gradi
 struct SmallModel : torch::nn::Module {
   explicit SmallModel(const Config& config)
       : in(register_module("in", torch::nn::Linear(width, width))),
-        moe(register_module("moe",
-                            nn::MoE(width, torch::nn::Linear(width, width), config, "num_experts: 4, ep_size: 2"))),
+        moe(register_module("moe", nn::MoE(
+                                       width, [] { return nn::AsUnit(torch::nn::Linear(width, width)); }, config,
+                                       "num_experts: 4, ep_size: 2"))),
         head(register_module("head", torch::nn::Linear(width, 1))) {}
 
   // Only rank 0 uses the head.
@@ -281,6 +292,22 @@ TEST_CASE("so they do with every other optimizer, in bf16") {
                           run++ % stage_count);
     }
   });
+}
+
+TEST_CASE("a unit that only one rank runs before an exchange is a prompt error, not a hang" *
+          doctest::skip(transport() != "shm")) {
+  const process::Outcome outcome = outcome_on_ranks(2, [] {
+    nn::MoE moe = with_plain_gate("ep_size: 2");
+    nn::AsUnit head(torch::nn::Linear(width, width));
+    NamedTensors model;
+    model.add(*moe, "moe.");
+    model.add(*head, "head.");
+    const Engine engine(model, plain_sgd(3));
+    moe(rank() == 0 ? head(noise({2, width}, 0)) : noise({2, width}, 0));
+  });
+  CHECK(outcome.message == has("the ranks wait for each other"));
+  CHECK(outcome.message == has("rank 0 waited for rank 1 in all-gather \"unit head"));
+  CHECK(outcome.message == has("rank 1 waited for rank 0 in all-to-all \"MoE counts"));
 }
 
 TEST_CASE("experts that share a parameter are refused") {

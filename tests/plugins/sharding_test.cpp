@@ -18,12 +18,13 @@ double megabytes_in_use() {
 
 TEST_CASE("each stage holds only what its formula says") {
   // Bytes an element in fp32 on 4 ranks: the weight, the gradient, and Adam's two slots.
-  constexpr std::array expected{4 + 4 + 8.0, 4 + 4 + (8.0 / 4), 4 + (4.0 / 4) + (8.0 / 4)};
-  for (const int stage : {0, 1, 2}) {
+  constexpr std::array expected{4 + 4 + 8.0, 4 + 4 + (8.0 / 4), 4 + (4.0 / 4) + (8.0 / 4), 16.0 / 4};
+  for (int stage = 0; stage < stage_count; ++stage) {
     CAPTURE(stage);
     on_ranks(4, [&] {
       const double before = megabytes_in_use();
-      const NamedTensors model = make_parameters(std::vector<std::vector<int64_t>>(64, {1 << 18}));
+      NamedTensors model = make_parameters(std::vector<std::vector<int64_t>>(64, {1 << 18}));
+      for (const auto& [name, parameter] : model.parameters) model.units.emplace_back(Unit::Tensors{parameter});
       Engine engine(model, config_with(stage, adam).set("sharding.params.bucket_size", "65536"));
       // Reading a peer's gradients counts its pages here too, so that is left to the stage that frees them.
       if (stage == 2) engine.backward(loss_with_gradients(model, [](size_t /*i*/) { return noise({1}, 0); }));

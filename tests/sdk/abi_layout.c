@@ -275,6 +275,8 @@ PIN(drawbar_sharding_host, drop_gradient, 72);
 PIN(drawbar_sharding_host, start, 80);
 PIN(drawbar_sharding_host, test, 88);
 PIN(drawbar_sharding_host, wait, 96);
+PIN(drawbar_sharding_host, withdraw_weight, 104);
+PIN(drawbar_sharding_host, restore_weight, 112);
 
 PIN(drawbar_replicas, struct_size, 0);
 PIN(drawbar_replicas, rank, 8);
@@ -284,6 +286,11 @@ PIN(drawbar_replicas, parameter_count, 24);
 PIN(drawbar_replicas, gradient_channel, 32);
 PIN(drawbar_replicas, weight_channel, 40);
 
+PIN(drawbar_unit, struct_size, 0);
+PIN(drawbar_unit, name, 8);
+PIN(drawbar_unit, parameters, 16);
+PIN(drawbar_unit, parameter_count, 24);
+
 PIN(drawbar_plan, struct_size, 0);
 PIN(drawbar_plan, host, 8);
 PIN(drawbar_plan, types, 16);
@@ -291,6 +298,8 @@ PIN(drawbar_plan, parameters, 24);
 PIN(drawbar_plan, parameter_count, 32);
 PIN(drawbar_plan, replicas, 40);
 PIN(drawbar_plan, replicas_count, 48);
+PIN(drawbar_plan, units, 56);
+PIN(drawbar_plan, unit_count, 64);
 
 PIN(drawbar_sharding, struct_size, 0);
 PIN(drawbar_sharding, plan, 8);
@@ -298,3 +307,5 @@ PIN(drawbar_sharding, backward_begin, 16);
 PIN(drawbar_sharding, gradient_ready, 24);
 PIN(drawbar_sharding, backward_end, 32);
 PIN(drawbar_sharding, publish, 40);
+PIN(drawbar_sharding, unit_enter, 48);
+PIN(drawbar_sharding, unit_exit, 56);

@@ -37,6 +37,9 @@ struct Has {
 };
 inline Has has(std::string part) { return {std::move(part)}; }
 
+// Whether it comes true within half a minute.
+bool eventually(const std::function<bool()>& condition);
+
 int count_of(const std::string& part, const std::string& text);
 
 // Relative, unlike doctest's own default, which also allows that much absolutely.

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <thread>
 
 #include "process/log.hpp"
 #include "support/check.hpp"
@@ -30,6 +31,11 @@ void on_ranks(int ranks, const std::function<void()>& body) {
   CHECK_MESSAGE(outcome.exit_status == 0, "on ", ranks, " ranks: ", outcome.message);
 }
 
+bool eventually(const std::function<bool()>& condition) {
+  for (int tries = 0; tries < 3000 && !condition(); ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  return condition();
+}
+
 int count_of(const std::string& part, const std::string& text) {
   int count = 0;
   for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
@@ -41,6 +47,9 @@ int count_of(const std::string& part, const std::string& text) {
 int main(int argc, char** argv) {
   for (const char* name : {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "DRAWBAR_PLUGIN_PATH"})
     unsetenv(name);
+  // Keeps MPI off the network.
+  for (const auto& [name, value] : {std::pair{"MPIR_CVAR_CH4_NETMOD", "ucx"}, {"UCX_TLS", "self,sm"}})
+    setenv(name, value, 1);
   // Ranks are forked from this process, so it must not start a thread pool.
   at::set_num_threads(1);
   drawbar::process::mute_notes();

@@ -6,6 +6,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "drawbar/world.hpp"
+#include "support/scratch.hpp"
+
 namespace drawbar::test {
 
 at::Tensor noise(at::IntArrayRef shape, int64_t seed) {
@@ -41,6 +44,8 @@ double largest_difference(const at::Tensor& a, const at::Tensor& b) {
 
 Config config_with(int stage, const std::string& more) {
   Config config = Config::parse("{" + more + "}");
+  if (stage == 3) config.set("zero_optimization.stage3_param_persistence_threshold", "0");
+  if (world_size() > 1 && !config.has("communication")) config.set("communication.type", transport());
   return config.set("train_micro_batch_size_per_gpu", "1").set("zero_optimization.stage", std::to_string(stage));
 }
 

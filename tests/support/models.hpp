@@ -11,7 +11,7 @@
 namespace drawbar::test {
 
 // ZeRO's, from 0.
-constexpr int stage_count = 3;
+constexpr int stage_count = 4;
 
 // Normal values that depend on the seed alone.
 at::Tensor noise(at::IntArrayRef shape, int64_t seed);
@@ -27,7 +27,8 @@ at::Tensor loss_with_gradients(const NamedTensors& model, const std::function<at
 
 double largest_difference(const at::Tensor& a, const at::Tensor& b);
 
-// One micro-batch of one sample, at that stage, plus `more`: JSON members, which may override neither.
+// One micro-batch of one sample, at that stage, plus `more`: JSON members, which may override neither. At stage 3, no
+// parameter of a unit is too small to shard.
 Config config_with(int stage, const std::string& more);
 
 std::string safetensors_bytes(const std::map<std::string, at::Tensor>& fp32_tensors);

@@ -18,14 +18,25 @@ inline std::string counting_text(size_t bytes) {
   return text.substr(0, bytes);
 }
 
-// Runs `drawbar train ARGUMENTS`, which must succeed.
-inline Metrics train(const Scratch& scratch, const std::string& arguments) {
-  const Result result = scratch.run("drawbar train --metrics metrics.jsonl " + arguments);
-  REQUIRE_MESSAGE(result.status == 0, arguments, "\n", result.err);
+inline Metrics read_metrics(const std::filesystem::path& file) {
   Metrics metrics;
-  std::istringstream lines(read_text(scratch / "metrics.jsonl"));
+  std::istringstream lines(read_text(file));
   for (std::string line; std::getline(lines, line);) metrics.push_back(nlohmann::json::parse(line));
   return metrics;
+}
+
+// Runs `drawbar train ARGUMENTS`, which must succeed.
+inline Metrics train(const Scratch& scratch, const std::string& arguments) {
+  const Result result =
+      scratch.run("drawbar train --metrics metrics.jsonl --set communication.type=" + transport() + " " + arguments);
+  REQUIRE_MESSAGE(result.status == 0, arguments, "\n", result.err);
+  return read_metrics(scratch / "metrics.jsonl");
+}
+
+// At stage 3, all but the very smallest parameters are sharded.
+inline std::string at_stage(int stage) {
+  return " --set zero_optimization.stage=" + std::to_string(stage) +
+         " --set zero_optimization.stage3_param_persistence_threshold=30 ";
 }
 
 // Losses to 1e-4, and norms to that share of themselves.

@@ -17,6 +17,9 @@ namespace fs = std::filesystem;
 
 fs::path build_folder() { return process::library_folder().parent_path(); }
 
+std::string transport() { return process::variable("TEST_TRANSPORT").value_or("shm"); }
+bool has_mpi() { return fs::exists(build_folder() / "lib/drawbar/communication_mpi.so"); }
+
 std::string read_text(const fs::path& file) {
   std::ostringstream text;
   text << std::ifstream(file, std::ios::binary).rdbuf();

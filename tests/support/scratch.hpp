@@ -9,6 +9,11 @@
 namespace drawbar::test {
 
 std::filesystem::path build_folder();
+
+// What tests of several ranks communicate by: TEST_TRANSPORT, or shm.
+std::string transport();
+bool has_mpi();
+
 std::string read_text(const std::filesystem::path& file);
 
 struct Result {

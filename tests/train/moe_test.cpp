@@ -12,7 +12,7 @@ TEST_CASE("small-moe gives the same losses and norms on any ranks, ep_size and s
   const auto run = [&](int ranks, int ep_size, int stage) {
     return train(scratch, "c.json --model small-moe --data text.txt --context 8 --steps 10 --ranks " +
                               std::to_string(ranks) + " --set moe.ep_size=" + std::to_string(ep_size) +
-                              " --set zero_optimization.stage=" + std::to_string(stage));
+                              at_stage(stage));
   };
   const Metrics expected = run(1, 1, 0);
   CHECK(expected.back()["loss"] < expected[0]["loss"].get<double>() - 0.3);

@@ -113,10 +113,9 @@ TEST_CASE("20 steps match a plain single-process loop at every stage, rank count
   const Metrics expected = plain_loop(read_text(scratch / "text.txt"));
   REQUIRE(expected[0]["grad_norm"] > 1.5);
 
-  for (int run = 0; run < 18; ++run) {
-    const std::string arguments = "--ranks " + std::to_string(1 + (run % 3)) +
-                                  " --set zero_optimization.stage=" + std::to_string(run / 3 % 3) +
-                                  " --set gradient_accumulation_steps=" + std::to_string(1 + (run / 9));
+  for (int run = 0; run < 6 * stage_count; ++run) {
+    const std::string arguments = "--ranks " + std::to_string(1 + (run % 3)) + at_stage(run / 6) +
+                                  " --set gradient_accumulation_steps=" + std::to_string(1 + (run / 3 % 2));
     CAPTURE(arguments);
     const Metrics metrics = train(scratch, "c.json --model tiny --data text.txt --steps 20 --no-shuffle " + arguments);
     check_same_course(metrics, expected, 1e-3);

@@ -11,10 +11,12 @@
 namespace drawbar::cli {
 
 struct CheckRequest {
-  std::filesystem::path config;
+  std::optional<std::filesystem::path> config;
   std::vector<std::string> overrides;
   int ranks = 1;
   bool is_strict = false;
+  std::optional<std::string> model;
+  std::optional<int64_t> context;
 };
 int check(const CheckRequest& request);
 
@@ -24,6 +26,8 @@ struct AnalyzeRequest : train::DataRequest {
   int64_t separator = '\n';
 };
 int analyze(const AnalyzeRequest& request);
+
+int export_model(const std::filesystem::path& run, const std::filesystem::path& folder, std::optional<int64_t> step);
 
 int launch(int ranks, const std::vector<std::string>& command);
 

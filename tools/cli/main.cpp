@@ -29,6 +29,11 @@ void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
       ->trigger_on_parse();
 }
 
+CLI::Option* add_context(CLI::App& command, std::optional<int64_t>& context) {
+  return command.add_option("--context", context, "Tokens in a sample; the model's own by default")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
+}
+
 void add_data_options(CLI::App& command, train::DataRequest& request) {
   command
       .add_option("--data", request.data,
@@ -41,8 +46,7 @@ void add_data_options(CLI::App& command, train::DataRequest& request) {
   command.add_option("--model", request.model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
       ->type_name("PRESET_OR_DIR")
       ->capture_default_str();
-  command.add_option("--context", request.context, "Tokens in a sample; the model's own by default")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
+  add_context(command, request.context);
 }
 
 Action define_train(CLI::App& command) {
@@ -60,12 +64,28 @@ Action define_train(CLI::App& command) {
   command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
   command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
   command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");
+  CLI::Option* out = command.add_option("--out", request->out, "The folder for checkpoints; the last step is saved")
+                         ->type_name("RUN_DIR");
+  command.add_option("--save-every", request->save_every, "Also save every N steps")->check(counts)->needs(out);
+  command.add_option("--keep", request->keep, "Checkpoints to keep; 0 is all")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str()
+      ->needs(out);
+  command.add_flag("--resume", request->resumes, "Go on from the latest checkpoint in --out, if there is one")
+      ->needs(out);
+  command.add_option("--resume-from", request->resume_from, "Go on from the checkpoint of this step")
+      ->type_name("STEP")
+      ->needs(out);
   return [request] { return train::run(*request); };
 }
 
 Action define_check(CLI::App& command) {
   const auto request = std::make_shared<CheckRequest>();
-  command.add_option("CONFIG", request->config, "A DeepSpeed config")->required();
+  command.add_option("CONFIG", request->config, "A DeepSpeed config");
+  CLI::Option* model =
+      command.add_option("--model", request->model, "Estimate the memory that `train` needs for this model")
+          ->type_name("PRESET_OR_DIR");
+  add_context(command, request->context)->needs(model);
   command.add_option("--ranks", request->ranks, "Ranks that the batch is divided among")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
@@ -82,6 +102,15 @@ Action define_analyze(CLI::App& command) {
   command.add_option("--separator", request->separator, "The token that ends a line or document, for length")
       ->capture_default_str();
   return [request] { return analyze(*request); };
+}
+
+Action define_export(CLI::App& command) {
+  const auto folders = std::make_shared<std::array<std::filesystem::path, 2>>();
+  const auto step = std::make_shared<std::optional<int64_t>>();
+  command.add_option("RUN_DIR", folders->at(0), "The --out of a run")->required();
+  command.add_option("MODEL_DIR", folders->at(1), "The folder to write")->required();
+  command.add_option("--step", *step, "The checkpoint of this step, instead of the latest");
+  return [folders, step] { return export_model(folders->at(0), folders->at(1), *step); };
 }
 
 Action define_launch(CLI::App& command) {
@@ -154,6 +183,7 @@ int run(int argc, char** argv) {
   add("train", "Train a language model", define_train);
   add("check", "Check a config, and print it resolved", define_check);
   add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
+  add("export", "Write a checkpoint as a Hugging Face model folder", define_export);
   add("launch", "Run your own program on several ranks", define_launch);
   add("plugins", "List the plugins, or show one's options", define_plugins);
   add("new-plugin", "Write a working plugin to start from", define_new_plugin);

@@ -8,11 +8,14 @@
 namespace drawbar::conformance {
 namespace {
 
-NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const Values& weights, bool has_experts) {
+NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const Values& weights, bool has_experts,
+                        bool has_units) {
   NamedTensors model;
   for (size_t i = 0; i < shapes.size(); ++i) {
     model.parameters.emplace_back("p" + std::to_string(i),
                                   at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_());
+    if (has_units && i > 0)
+      model.units.emplace_back(Unit::Tensors{model.parameters[i - 1].second, model.parameters[i].second});
     if (!has_experts || i % 2 != 0) continue;
     model.parameters.back().first += "." + std::to_string(rank() % 2);
     model.parts.push_back({model.parameters.back().second});
@@ -23,25 +26,32 @@ NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const V
 }  // namespace
 
 EngineTrial::EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
-                         bool has_experts)
-    : model_(make_model(shapes, weights, has_experts)), engine_(model_, config) {}
+                         bool has_experts, bool has_units)
+    : model_(make_model(shapes, weights, has_experts, has_units)), engine_(model_, config) {}
 
 void EngineTrial::feed(const Values& gradients) {
   at::Tensor loss = at::zeros({});
   for (size_t turn = 0; turn < gradients.size(); ++turn) {
-    const size_t i = engine_.rank() % 2 == 0 ? turn : gradients.size() - 1 - turn;
-    if (!gradients[i].empty())
-      loss = loss.add(model_.parameters[i].second.flatten().mul(at::tensor(gradients[i])).sum());
+    const size_t i = engine_.rank() % 2 == 0 || !model_.units.empty() ? turn : gradients.size() - 1 - turn;
+    if (gradients[i].empty()) continue;
+    const auto term = [&](const Unit::Tensors& /*none*/) {
+      const at::Tensor weight = model_.parameters[i].second.flatten();
+      // Worth nothing, unless the weight is missing in backward.
+      return Unit::Tensors{weight.mul(at::tensor(gradients[i])).sum().add(weight.square().sum(), 0)};
+    };
+    loss = loss.add((model_.units.empty() ? term({}) : model_.units[i - (i > 0 ? 1 : 0)].run(term, {}))[0]);
   }
   engine_.backward(loss);
   engine_.step();
 }
 
-Values EngineTrial::weights() const {
+Values EngineTrial::weights() {
   Values all;
   for (const auto& [name, parameter] : model_.parameters) {
-    const at::Tensor floats = parameter.detach().to(at::kFloat);
-    all.emplace_back(floats.const_data_ptr<float>(), floats.const_data_ptr<float>() + floats.numel());
+    engine_.with_whole({parameter}, [&] {
+      const at::Tensor floats = parameter.to(at::kFloat);
+      all.emplace_back(floats.const_data_ptr<float>(), floats.const_data_ptr<float>() + floats.numel());
+    });
   }
   return all;
 }

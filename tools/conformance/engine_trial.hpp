@@ -6,18 +6,18 @@
 namespace drawbar::conformance {
 
 // A real engine on parameters "p0", "p1", ..., which is handed its gradients. With experts, odd and even ranks each
-// have their own of every other parameter, from the first on.
+// have their own of every other parameter, from the first on. With units, each two neighbours form one.
 class EngineTrial {
  public:
   EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
-              bool has_experts = false);
+              bool has_experts = false, bool has_units = false);
 
   // One micro-batch. An empty list leaves its parameter unused. The order in which the gradients arrive differs
-  // between odd and even ranks.
+  // between odd and even ranks, unless there are units.
   void feed(const Values& gradients);
 
   // As this rank's model sees them.
-  Values weights() const;
+  Values weights();
 
   const Engine& engine() const { return engine_; }
 

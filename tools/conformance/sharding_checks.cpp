@@ -17,6 +17,7 @@ struct Run {
   uint32_t accumulation = 1;
   bool has_unused = false;
   bool has_experts = false;
+  bool has_units = false;
   const char* precision = "{}";
 };
 
@@ -33,12 +34,12 @@ Values gradients_of(const std::vector<std::vector<int64_t>>& shapes, const Run& 
 }
 
 void expect_one_process_result(const Subject& subject, const Run& run, const std::string& when) {
-  const std::vector<std::vector<int64_t>> shapes{{37, 41}, {1}, {200'003}, {129}, {2}, {5, 7, 11}};
+  const std::vector<std::vector<int64_t>> shapes{{37, 41}, {1}, {200'003}, {129}, {100'001}, {5, 7, 11}};
   Values expected = sample_values(shapes, 0);
   for (std::vector<float>& values : expected)
     std::ranges::transform(values, values.begin(), [](float x) { return std::round(x * 32); });
   Config config = with_exact_sgd(subject).set("gradient_accumulation_steps", std::to_string(run.accumulation));
-  EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts);
+  EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts, run.has_units);
 
   for (uint32_t micro_batch = 0; micro_batch < 3 * run.accumulation; ++micro_batch) {
     trial.feed(gradients_of(shapes, run, micro_batch, static_cast<uint32_t>(rank())));
@@ -105,6 +106,11 @@ std::vector<Check> sharding_checks(const Subject& subject) {
        "treat each entry of plan->replicas by itself, with its own rank, size and channels",
        trains("with experts", {{.has_unused = true, .has_experts = true}}),
        {3}},
+      {"units",
+       "the weights of a unit are there in its forward and its backward",
+       "give all of a unit's weights a home from unit_enter until the last open unit that lists them is left",
+       trains("with units", {{.has_units = true}, {.accumulation = 2, .has_experts = true, .has_units = true}}),
+       {1, 3}},
       {"types",
        "it works with 16-bit weights and mixed gradient types",
        "allocate each buffer in the type that plan->types names for it",

@@ -3,19 +3,18 @@
 
 #include "drawbar/engine.hpp"
 #include "train/gpt_experts.hpp"
-#include "train/model_shape.hpp"
 
 namespace drawbar::train {
 
 class Gpt {
  public:
-  // The weights are allocated but undefined until `randomize` or `load`.
+  // The weights have no values until an engine is made, after `randomize` or `load`.
   Gpt(const ModelShape& shape, const Config& config);
+  Gpt(Gpt&&) = delete;
 
   void randomize(uint64_t seed);
 
-  // Both throw InputError if the file's tensors are not this model's. The check reads only the header.
-  void check_file(const std::filesystem::path& safetensors) const;
+  // Throws InputError if the file's tensors are not this model's. It reads only the header for now.
   void load(const std::filesystem::path& safetensors);
 
   const ModelShape& shape() const { return shape_; }
@@ -39,18 +38,21 @@ class Gpt {
     Affine mlp_norm;
     Affine mlp_in{};
     Affine mlp_out{};
-    Experts experts{};  // in place of those two
+    std::optional<Experts> experts{};  // in place of those two
   };
 
   at::Tensor add_parameter(const std::string& name, at::IntArrayRef sizes);
   Affine add_affine(const std::string& name, at::IntArrayRef weight_sizes);
+  void add_block(const std::string& prefix, bool has_experts, const Config& config);
 
   at::Tensor normalize(const Affine& norm, const at::Tensor& x_nc) const;
   at::Tensor attend(const at::Tensor& qkv_bt3c, bool is_training) const;
+  Unit::Tensors run_block(const Block& block, int64_t time, bool is_training, const Unit::Tensors& x_nc) const;
   at::Tensor hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const;
+  at::Tensor logits(const at::Tensor& x_nc) const;
 
   ModelShape shape_;
-  NamedTensors tensors_;
+  NamedTensors tensors_;  // its units are the tables, each block, and the head
   at::Tensor token_table_;
   at::Tensor position_table_;
   std::vector<Block> blocks_;

@@ -32,12 +32,13 @@ Experts add_experts(const std::string& name, const ModelShape& shape, const Conf
     if (!named.key().starts_with("experts.") && !named.key().starts_with("mlp."))
       parameter_count += named.value().numel();
   }
-  return [moe](const at::Tensor& x, bool is_training, std::vector<Routing>& routing) {
+  const auto run = [moe](const at::Tensor& x, bool is_training) {
     moe->train(is_training);
     const nn::MoEOutput result = moe->forward(x);
-    routing.push_back({result.auxiliary_loss, moe->aux_loss_weight(), result.expert_counts, result.dropped});
-    return result.output;
+    return Unit::Tensors{result.output, result.auxiliary_loss, result.expert_counts,
+                         at::scalar_tensor(result.dropped, at::kLong)};
   };
+  return {run, moe->aux_loss_weight()};
 }
 
 }  // namespace drawbar::train

@@ -15,7 +15,11 @@ struct Routing {
   int64_t dropped;
 };
 
-using Experts = std::function<at::Tensor(const at::Tensor& x, bool is_training, std::vector<Routing>& routing)>;
+struct Experts {
+  // Returns the output, the auxiliary loss, the counts and the number dropped.
+  std::function<Unit::Tensors(const at::Tensor& x, bool is_training)> run;
+  double auxiliary_weight;
+};
 
 // Adds a mixture of the model's MLPs to `model`, and the parameters of all its ranks to `parameter_count`.
 Experts add_experts(const std::string& name, const ModelShape& shape, const Config& config, NamedTensors& model,

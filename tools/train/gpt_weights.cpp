@@ -1,5 +1,6 @@
 // Where a Gpt's first weights come from.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
 
 #include <boost/crc.hpp>
 #include <map>
@@ -51,24 +52,21 @@ at::Generator generator_for(const std::string& name, uint64_t seed) {
 }  // namespace
 
 void Gpt::randomize(uint64_t seed) {
-  constexpr double deviation = 0.02;
   for (const auto& [name, tensor] : tensors_.parameters) {
-    if (tensor.dim() > 1) {
-      tensor.detach().normal_(0, deviation, generator_for(name, seed));
-    } else {
-      tensor.detach().fill_(name.ends_with(".bias") ? 0 : 1);
-    }
+    tensors_.deferred.emplace_back(tensor, [name, sizes = tensor.sizes().vec(), seed] {
+      constexpr double deviation = 0.02;
+      const at::Tensor values = at::empty(sizes);
+      return sizes.size() > 1 ? values.normal_(0, deviation, generator_for(name, seed))
+                              : values.fill_(name.ends_with(".bias") ? 0 : 1);
+    });
   }
 }
 
-void Gpt::check_file(const std::filesystem::path& safetensors) const {
-  match_names(checkpoint::SafetensorsFile(safetensors), tensors_);
-}
-
 void Gpt::load(const std::filesystem::path& safetensors) {
-  const checkpoint::SafetensorsFile file(safetensors);
-  const std::map<std::string, std::string> names = match_names(file, tensors_);
-  for (const auto& [name, tensor] : tensors_.parameters) tensor.detach().copy_(file.read(names.at(name)));
+  const auto file = std::make_shared<checkpoint::SafetensorsFile>(safetensors);
+  const std::map<std::string, std::string> names = match_names(*file, tensors_);
+  for (const auto& [name, tensor] : tensors_.parameters)
+    tensors_.deferred.emplace_back(tensor, [file, stored = names.at(name)] { return file->read(stored); });
 }
 
 }  // namespace drawbar::train

@@ -25,9 +25,21 @@ std::ostream* standard_stream_at(const std::filesystem::path& file) {
   return is_open_as(STDERR_FILENO) ? &std::cerr : nullptr;
 }
 
+// A last line without its end was cut off by a kill.
+uintmax_t bytes_up_to(int64_t step, const std::filesystem::path& file) {
+  uintmax_t bytes = 0;
+  std::ifstream stream(file, std::ios::binary);
+  for (std::string text; step > 0 && std::getline(stream, text) && !stream.eof(); bytes += text.size() + 1) {
+    const auto line = nlohmann::json::parse(text, nullptr, false);
+    if (line.contains("step") && line["step"] > step) break;
+  }
+  return bytes;
+}
+
 }  // namespace
 
-MetricsFile::MetricsFile(std::filesystem::path file) : file_(std::move(file)), standard_(standard_stream_at(file_)) {
+MetricsFile::MetricsFile(std::filesystem::path file, int64_t resumed_step)
+    : file_(std::move(file)), standard_(standard_stream_at(file_)) {
   if (standard_ != nullptr) return;
   std::error_code reported_below;
   std::filesystem::create_directories(file_.parent_path(), reported_below);
@@ -35,11 +47,11 @@ MetricsFile::MetricsFile(std::filesystem::path file) : file_(std::move(file)), s
   own_.open(file_, std::ios::app);
   if (!own_)
     throw InputError(file_.string() + ": cannot write --metrics: " + std::strerror(errno) + "; name another file");
-  holds_earlier_run_ = std::filesystem::is_regular_file(file_);
+  if (std::filesystem::is_regular_file(file_)) bytes_to_keep_ = bytes_up_to(resumed_step, file_);
 }
 
 void MetricsFile::write(const StepRecord& record) {
-  if (std::exchange(holds_earlier_run_, false)) std::filesystem::resize_file(file_, 0);
+  if (const auto bytes = std::exchange(bytes_to_keep_, std::nullopt)) std::filesystem::resize_file(file_, *bytes);
   nlohmann::ordered_json line{
       {"step", record.step},
       {"loss", record.loss},

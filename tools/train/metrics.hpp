@@ -32,8 +32,8 @@ struct StepRecord {
 // One JSON object a line. A number that is not finite is written as null.
 class MetricsFile {
  public:
-  // Throws InputError if the file cannot be written.
-  explicit MetricsFile(std::filesystem::path file);
+  // Throws InputError if the file cannot be written. Its lines up to `resumed_step` stay.
+  MetricsFile(std::filesystem::path file, int64_t resumed_step);
 
   void write(const StepRecord& record);
 
@@ -41,7 +41,7 @@ class MetricsFile {
   std::filesystem::path file_;
   std::ostream* standard_;
   std::ofstream own_;
-  bool holds_earlier_run_ = false;
+  std::optional<uintmax_t> bytes_to_keep_;
 };
 
 }  // namespace drawbar::train

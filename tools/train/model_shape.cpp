@@ -84,6 +84,24 @@ ModelSource preset_or_files(const std::string& preset_or_folder) {
 
 }  // namespace
 
+nlohmann::json as_hugging_face_config(const ModelShape& shape) {
+  nlohmann::json config{{"model_type", "gpt2"},
+                        {"architectures", {"GPT2LMHeadModel"}},
+                        {"n_layer", shape.layers},
+                        {"n_head", shape.heads},
+                        {"n_embd", shape.width},
+                        {"n_positions", shape.context},
+                        {"vocab_size", shape.vocabulary},
+                        {"n_inner", shape.inner},
+                        {"layer_norm_epsilon", shape.norm_epsilon},
+                        {"activation_function", shape.has_exact_gelu ? "gelu" : "gelu_new"},
+                        {"embd_pdrop", shape.embedding_dropout},
+                        {"attn_pdrop", shape.attention_dropout},
+                        {"resid_pdrop", shape.residual_dropout}};
+  if (shape.experts > 0) config["has_experts"] = true;
+  return config;
+}
+
 ModelSource find_model(const std::string& preset_or_folder, std::optional<int64_t> context) {
   ModelSource source = preset_or_files(preset_or_folder);
   source.context = context.value_or(source.shape.context);

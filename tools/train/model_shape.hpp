@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 
@@ -21,6 +22,9 @@ struct ModelShape {
   double residual_dropout = 0;
   int64_t experts = 0;  // in every other block, unless the config says how many
 };
+
+// As a config.json that find_model and `transformers` read.
+nlohmann::json as_hugging_face_config(const ModelShape& shape);
 
 // What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
 struct ModelSource {

@@ -22,7 +22,7 @@ Progress::Progress(int64_t steps, int64_t global_batch) : steps_(steps), global_
 
 void Progress::show(const StepRecord& record) {
   // The first step is slow, so it is forgotten at once.
-  const double weight = std::max(0.05, 1 / std::max(1.0, static_cast<double>(record.step - 1)));
+  const double weight = std::max(0.05, 1 / std::max(1.0, static_cast<double>(steps_seen_++)));
   smoothed_seconds_ += weight * ((record.milliseconds / 1000) - smoothed_seconds_);
 
   const bool is_milestone = record.step == steps_ || record.validation_loss;

@@ -15,6 +15,7 @@ class Progress {
  private:
   int64_t steps_;
   int64_t global_batch_;
+  int64_t steps_seen_ = 0;
   double smoothed_seconds_ = 0;
   process::ProgressBar bar_;
 };

@@ -25,7 +25,12 @@ struct Request : DataRequest {
   std::optional<std::filesystem::path> config;
   std::vector<std::string> overrides;
   std::optional<std::filesystem::path> metrics;
+  std::optional<std::filesystem::path> out;
+  std::optional<int64_t> resume_from;
   std::optional<int> ranks;
+  bool resumes = false;
+  int64_t save_every = 0;
+  int keep = 3;
 
   int64_t steps = 400;
   int64_t evaluate_every = 0;

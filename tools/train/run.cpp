@@ -7,6 +7,7 @@
 #include "process/environment.hpp"
 #include "process/launcher.hpp"
 #include "process/log.hpp"
+#include "train/run_record.hpp"
 #include "train/trainer.hpp"
 
 namespace drawbar::train {
@@ -16,7 +17,7 @@ namespace {
 int count_ranks(const Request& request, bool is_launched) {
   if (!is_launched) return request.ranks.value_or(request.config ? 1 : 2);
   if (request.ranks.value_or(world_size()) == world_size()) return world_size();
-  throw InputError("--ranks is " + std::to_string(*request.ranks) + ", but the launcher's WORLD_SIZE is " +
+  throw InputError("--ranks is " + std::to_string(*request.ranks) + ", but the launcher has started " +
                    std::to_string(world_size()) + "; leave --ranks out");
 }
 
@@ -35,27 +36,32 @@ std::vector<std::string> length_curricula(const config::Curricula& curricula) {
   return names;
 }
 
-void refuse_oversized(const ModelShape& shape, const std::string& name) {
+void refuse_oversized(const ModelShape& shape, const std::string& name, int hosts) {
   const int64_t block = (4 * shape.width * shape.width) + (2 * shape.width * shape.inner);
   const int64_t bytes = 4 * ((shape.layers * block) + ((shape.vocabulary + shape.context) * shape.width));
-  if (bytes <= sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) return;
+  if (bytes / hosts <= sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) return;
   throw InputError(name + ": the weights alone take " + std::to_string(bytes >> 30) +
                    " GiB, more than this machine has; choose a smaller model");
+}
+
+void refuse_output_among_texts(const Request& request, const std::optional<std::filesystem::path>& output,
+                               const std::string& flag) {
+  const auto resolved = [](const auto& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  };
+  for (const auto& folder : {request.data, request.validation_data}) {
+    if (!output || !folder || !std::filesystem::is_directory(*folder)) continue;
+    // Hidden files are no part of the text, and ".." leads outside.
+    const std::string within = resolved(*output).lexically_relative(resolved(*folder));
+    if (within.starts_with('.') && within != ".") continue;
+    throw InputError(output->string() + ": " + flag + " would become part of the text in " + folder->string() +
+                     "; put it elsewhere");
+  }
 }
 
 void refuse_to_overwrite_input(const Request& request, const std::filesystem::path& metrics,
                                const ModelSource& source) {
   const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
-  for (const auto& folder : {request.data, request.validation_data}) {
-    const auto resolved = [](const auto& path) {
-      return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-    };
-    if (!folder || !std::filesystem::is_directory(*folder) ||
-        resolved(metrics).lexically_relative(resolved(*folder)).string().starts_with('.'))
-      continue;
-    throw InputError(metrics.string() + ": --metrics would become part of the text in " + folder->string() +
-                     "; name another file");
-  }
   for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, metrics, absent)) {
       throw InputError(metrics.string() + ": --metrics would overwrite an input of this run; name another file");
@@ -66,10 +72,15 @@ void refuse_to_overwrite_input(const Request& request, const std::filesystem::pa
 }  // namespace
 
 int run(const Request& request) {
-  const bool is_launched = process::variable("RANK").has_value();
+  const bool is_launched = process::placement().is_launched;
   const int ranks = count_ranks(request, is_launched);
-  const ModelSource source = find_model(request.model, request.context);
-  refuse_oversized(source.shape, request.model);
+  ModelSource source = find_model(request.model, request.context);
+  refuse_oversized(source.shape, request.model, is_launched ? ranks / process::placement().local_size : 1);
+  refuse_output_among_texts(request, request.metrics, "--metrics");
+  refuse_output_among_texts(request, request.out, "--out");
+  const RunOutput output(request);
+  if (output.saved()) source.usual_batch = output.saved()->manifest.global_batch;
+  const int64_t first_step = output.saved() ? output.saved()->manifest.steps : 0;
 
   const Config config = complete_config(request, ranks, source);
   const config::Settings settings = config::resolve(config, ranks);
@@ -78,19 +89,29 @@ int run(const Request& request) {
   engine::dry_run(settings, has_weight_decay ? 2 : 1);
   const Corpus corpus =
       load_corpus(request, source, settings.batch.global, !request.skips_evaluation || request.evaluate_every > 0);
-  const Job job{request, config, corpus, source.context, has_weight_decay, length_curricula(settings.curricula)};
-  if (source.weights) Gpt(source.shape, config).check_file(*source.weights);
+  const config::Json record = describe_run(request, source, corpus);
+  output.refuse_other_run(record);
+  if (first_step >= request.steps) {
+    process::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
+                  " steps already; raise --steps to go on");
+    return 0;
+  }
+  const Job job{request,          config,
+                corpus,           source.context,
+                has_weight_decay, length_curricula(settings.curricula),
+                record.dump(),    output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
+  if (source.weights) Gpt(source.shape, config).load(*source.weights);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {
     refuse_to_overwrite_input(request, *request.metrics, source);
-    metrics.emplace(*request.metrics);
+    metrics.emplace(*request.metrics, first_step);
   }
 
   const auto train_rank = [&] {
+    if (request.out) catch_stop_signals();
     Gpt model(source.shape, config);
     source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
-    train(job, model, metrics ? &*metrics : nullptr);
-    return 0;
+    return train(job, model, metrics ? &*metrics : nullptr);
   };
   return is_launched ? train_rank() : process::conclude(process::run_ranks(ranks, train_rank));
 }

@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "drawbar/world.hpp"
+#include "process/launcher_link.hpp"
 #include "process/log.hpp"
 #include "train/progress.hpp"
 #include "train/sample.hpp"
@@ -50,6 +51,21 @@ bool is_evaluation_due(const Request& request, int64_t step) {
          (request.evaluate_every > 0 && step % request.evaluate_every == 0);
 }
 
+// Returns the signal that the run is to stop for, or 0.
+int save_if_due(const Job& job, Engine& engine) {
+  const Request& request = job.request;
+  if (!request.out) return 0;
+  const bool is_last = engine.steps() == request.steps;
+  const int signal = is_last ? 0 : engine.stop_signal();
+  if (!is_last && signal == 0 && (request.save_every == 0 || engine.steps() % request.save_every != 0)) return 0;
+  const Checkpoint saved = engine.save_checkpoint(*request.out, {.user_json = job.record, .keep = request.keep});
+  if (engine.rank() == 0 && (is_last || signal != 0))
+    process::print("saved " + saved.folder.string() + (is_last ? "" : "; go on with --resume"));
+  // The first rank to exit ends the others.
+  if (signal != 0) engine.world().barrier("stop");
+  return signal;
+}
+
 void announce(const Job& job, const Gpt& model, const Engine& engine) {
   process::print("model " + job.request.model + ", " + std::to_string(model.parameter_count()) + " parameters; " +
                  std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.context) + " " +
@@ -67,12 +83,16 @@ void print_sample(const Job& job, const Gpt& model) {
 
 }  // namespace
 
-void train(const Job& job, const Gpt& model, MetricsFile* metrics) {
+int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   const Request& request = job.request;
   Engine engine(model.tensors(), job.config, decay_only_matrices(job, model));
   const bool is_speaker = engine.rank() == 0;
   if (is_speaker) announce(job, model, engine);
   seed_dropout(request.seed, engine.rank());
+  if (job.resumed) {
+    engine.load_checkpoint(*job.resumed);
+    if (is_speaker) process::print("resumed from " + job.resumed->string());
+  }
 
   const auto loss_of = [&](const at::Tensor& samples, bool is_training, std::vector<Routing>& routing) {
     return model.loss(samples.slice(1, 0, -1), samples.slice(1, 1), is_training, routing);
@@ -98,10 +118,12 @@ void train(const Job& job, const Gpt& model, MetricsFile* metrics) {
       record.validation_loss = engine.evaluate(job.corpus.validation, validation_loss_of);
     if (is_speaker && metrics != nullptr) metrics->write(record);
     if (is_speaker) progress.show(record);
+    if (const int signal = save_if_due(job, engine); signal != 0) return process::exit_by_signal + signal;
     if (record.step == request.steps) break;
     tally = {};
   }
   if (job.corpus.training.source().is_text()) print_sample(job, model);
+  return 0;
 }
 
 }  // namespace drawbar::train

@@ -15,9 +15,11 @@ struct Job {
   int64_t context;
   bool has_weight_decay;  // then vectors form a second group, without it
   std::vector<std::string> length_curricula;
+  std::string record;  // for the checkpoints
+  std::optional<std::filesystem::path> resumed;
 };
 
-// One rank's training loop. Only rank 0 uses `metrics`, which may be null.
-void train(const Job& job, const Gpt& model, MetricsFile* metrics);
+// One rank's training loop. Only rank 0 uses `metrics`, which may be null. Returns the exit status.
+int train(const Job& job, const Gpt& model, MetricsFile* metrics);
 
 }  // namespace drawbar::train

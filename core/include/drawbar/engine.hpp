@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "drawbar/checkpoint.hpp"
 #include "drawbar/config.hpp"
 #include "drawbar/loader.hpp"
 #include "drawbar/model.hpp"
@@ -114,6 +115,18 @@ class Engine {
     return prepared(std::move(batch), device(), compute_type());
   }
 
+  // All ranks call these five, between steps, and a failure throws on all. `folder` holds the checkpoints of one run.
+  // A load gives nothing if there is none yet.
+  Checkpoint save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options = {});
+  std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+  // All parameters and buffers as one plain safetensors file, trainable ones in fp32.
+  void save_weights(const std::filesystem::path& file);
+  void load_weights(const std::filesystem::path& file);
+
+  // The signal that has asked any rank to stop, or 0. See catch_stop_signals.
+  int stop_signal() const;
+
   const ProcessGroup& world() const;
   const ProcessGroup& data_group() const;    // the ranks that share out a batch
   const ProcessGroup& tensor_group() const;  // the ranks that work on the same samples
@@ -144,6 +157,10 @@ class Engine {
 
   // The plugins in use, on one line. Rank 0 also prints it at start-up.
   std::string summary() const;
+
+  // Calls `work`, without gradients, while these parameters have their values at any stage. It may change them, alike
+  // on all ranks. All ranks call.
+  void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
 
   // Put together from all ranks, so all must call, also those that hold no part of it. A slot is named by the
   // optimizer, as "exp_avg" is by Adam.

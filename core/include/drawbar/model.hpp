@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "drawbar/layer.hpp"
+#include "drawbar/unit.hpp"
 
 namespace torch::nn {
 class Module;
@@ -29,6 +30,22 @@ struct LookupTable {
   bool has_sparse_layout = false;
 };
 
+// A parameter that has only a shape until an engine asks for its first values. So a model need not fit on one rank.
+class DeferredTensor {
+ public:
+  // Frees the parameter's values. `make` is called once, on one of the ranks that hold it.
+  DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make);
+
+  const at::Tensor& tensor() const { return tensor_; }
+
+  // Empty once the parameter has values.
+  std::function<at::Tensor()> make() const;
+
+ private:
+  at::Tensor tensor_;
+  std::function<at::Tensor()> make_;
+};
+
 // All that an engine needs to know of a model. A tensor that appears under several names is tied.
 struct NamedTensors {
   std::vector<std::pair<std::string, at::Tensor>> parameters{};
@@ -36,12 +53,14 @@ struct NamedTensors {
   std::vector<TensorPart> parts{};
   std::vector<LookupTable> tables{};
   std::vector<Layer> layers{};  // those that are spread over ranks, in one order on all
+  std::vector<Unit> units{};
+  std::vector<DeferredTensor> deferred{};
 
   // Adds all of that for a module and its children, with `prefix` before each name.
   void add(const torch::nn::Module& module, const std::string& prefix = "");
 };
 
-// A second base class for a module that has parts, tables or layers of its own to list.
+// A second base class for a module that has more than parameters and buffers to list.
 class SelfDescribing {
  public:
   virtual ~SelfDescribing() = default;

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <span>
 
-#include "reduce.hpp"
+#include "communication/common/reduce.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
 // Up to this size, one round in which everybody reduces everything beats two that share the work.
@@ -136,12 +136,8 @@ int64_t check_counts(const Group& group, const Request& request) {
   for (int from = 0; from < group.size(); ++from) {
     for (int to = 0; to < group.size(); ++to) {
       const int64_t sent = counts_of(group, from)[to];
-      const int64_t expected = counts_of(group, to)[group.size() + from];
-      if (sent != expected) {
-        throw sdk::Error(request.signature.describe() + ": rank " + std::to_string(group.world_rank(from)) + " sends " +
-                         std::to_string(sent) + " elements to rank " + std::to_string(group.world_rank(to)) +
-                         ", which expects " + std::to_string(expected));
-      }
+      request.signature.expect_count(group.world_rank(from), sent, group.world_rank(to),
+                                     counts_of(group, to)[group.size() + from]);
       if (from != to) longest = std::max(longest, sent * request.element_bytes);
     }
   }
@@ -206,4 +202,4 @@ Task run_collective(Group& group, const Request& request) {
   return request.bytes <= small_all_reduce_bytes ? small_all_reduce(group, request) : large_all_reduce(group, request);
 }
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -2,7 +2,7 @@
 
 #include "collectives.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 Group::Group(Segment& segment, std::vector<Member> members) : segment_(&segment), members_(std::move(members)) {
   rank_ = static_cast<int>(std::ranges::find(members_, segment.rank(), &Member::world_rank) - members_.begin());
@@ -97,14 +97,8 @@ bool Group::has_everyone_reached(std::atomic<int64_t> Mailbox::* counter, int64_
 }
 
 void Group::check_signatures() const {
-  const auto doing = [&](int member) {
-    return "rank " + std::to_string(world_rank(member)) + " is in " + post_of(member).signature.describe();
-  };
-  for (int member = 1; member < size(); ++member) {
-    if (post_of(member).signature != post_of(0).signature) {
-      throw sdk::Error("the ranks called different collectives: " + doing(0) + ", but " + doing(member));
-    }
-  }
+  for (int member = 1; member < size(); ++member)
+    post_of(0).signature.expect_same(world_rank(0), post_of(member).signature, world_rank(member));
 }
 
 void Group::announce(std::atomic<int64_t> Mailbox::* counter, int64_t value) const {
@@ -112,4 +106,4 @@ void Group::announce(std::atomic<int64_t> Mailbox::* counter, int64_t value) con
   for (const Member& member : members_) segment_->wake(member.world_rank);
 }
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

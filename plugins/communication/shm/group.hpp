@@ -3,11 +3,11 @@
 #include <deque>
 #include <optional>
 
-#include "request.hpp"
+#include "communication/common/request.hpp"
+#include "communication/common/task.hpp"
 #include "segment.hpp"
-#include "task.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 constexpr int64_t stage_bytes = int64_t{256} * 1024;
 
@@ -84,4 +84,4 @@ class Group {
   std::optional<Task> task_;
 };
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -8,10 +8,9 @@
 #include <system_error>
 #include <utility>
 
-namespace drawbar::shm {
+#include "communication/common/waiting.hpp"
 
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
+namespace drawbar::communication {
 
 // How often a waiting rank looks whether the others are still there.
 constexpr std::chrono::milliseconds patrol_interval{50};
@@ -36,4 +35,4 @@ class File {
   int descriptor_;
 };
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

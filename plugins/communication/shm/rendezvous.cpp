@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
 struct Address {
@@ -136,4 +136,4 @@ File share_memory_file(const drawbar_world& world, Seconds timeout) {
   return memory;
 }
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -4,10 +4,10 @@
 
 #include "posix.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 // Rank 0 makes a nameless memory file and hands it to the others over an abstract Unix socket, after checking
 // that they run as the same user. Neither has a path, so nothing is left behind, however the ranks end.
 File share_memory_file(const drawbar_world& world, Seconds timeout);
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
 constexpr int64_t page_bytes = 4096;
@@ -92,4 +92,4 @@ void Segment::wake(int rank) const {
   }
 }
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <map>
 
-#include "posix.hpp"
+#include "notice.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 // The memory that all ranks map: one arena for each rank, which only that rank allocates from and writes to.
 // Arenas are as large as the machine's memory, but only touched pages exist.
@@ -30,6 +30,8 @@ class Segment {
   std::byte* allocate(int64_t bytes);
   void release(const void* data);
 
+  Notice& notice_of(int rank) const { return header_of(rank).notice; }
+
   // False once the rank has closed the segment or died.
   bool is_present(int rank) const;
 
@@ -50,6 +52,7 @@ class Segment {
   struct Header {
     std::atomic<uint32_t> bell;
     std::atomic<bool> has_joined;
+    Notice notice;
   };
 
   Header& header_of(int rank) const { return *reinterpret_cast<Header*>(at(rank * arena_bytes_)); }
@@ -64,4 +67,4 @@ class Segment {
   std::map<int64_t, int64_t> blocks_;  // offset to size
 };
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

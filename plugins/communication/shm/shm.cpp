@@ -1,30 +1,25 @@
-// Collectives between the processes of one host. There is no helper thread: every call moves all groups on.
+// Collectives between the processes of one host.
 #include <sched.h>
 
-#include <drawbar/sdk/communication.hpp>
 #include <memory>
 
+#include "communication/common/groups.hpp"
 #include "group.hpp"
 #include "rendezvous.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
-constexpr int most_ranks = 1024;
-
-class SharedMemory {
+class SharedMemory : public PolledGroups<Group> {
  public:
-  using Group = shm::Group;
-
   static constexpr sdk::About about{"shm", DRAWBAR_VERSION, "collectives through shared memory, on one host"};
-  static constexpr std::array options{
-      sdk::number("timeout_s", "600", "(0, inf)", "how long a rank waits for the others before it gives up"),
-  };
+  static constexpr std::array options{timeout_option};
 
   explicit SharedMemory(const sdk::Setup& setup) : timeout_(setup.options.number("timeout_s")) {}
 
   Group& join(const drawbar_world& world) {
-    sdk::require(world.local_size == world.size, "all ranks must be on one host");
+    sdk::require(world.local_size == world.size,
+                 R"(all ranks must be on one host; for several, set "communication.type" to "mpi")");
     sdk::require(world.size <= most_ranks, "at most " + std::to_string(most_ranks) + " ranks can share a host");
     departed_rank_ = world.departed_rank;
     cpu_set_t cores;
@@ -34,15 +29,13 @@ class SharedMemory {
     std::vector<Group::Member> members(static_cast<size_t>(world.size));
     for (int rank = 0; rank < world.size; ++rank) {
       members[static_cast<size_t>(rank)] = {rank, segment_->first_block_of(rank)};
+      notices_.push_back(&segment_->notice_of(rank));
     }
-    return groups_.emplace_back(*segment_, std::move(members));
+    return groups().emplace_back(*segment_, std::move(members));
   }
 
   Group& split(Group& parent, std::span<const int32_t> ranks) {
-    if (!std::ranges::is_sorted(ranks) || !std::ranges::binary_search(ranks, parent.rank()) || ranks.front() < 0 ||
-        ranks.back() >= parent.size()) {
-      throw sdk::Error("a new group's members must be ascending ranks of its parent, the caller among them");
-    }
+    check_members(ranks, parent.rank(), parent.size());
     int64_t own = new_mailbox();
     std::vector<int64_t> mailboxes(static_cast<size_t>(parent.size()));
     wait(parent,
@@ -51,18 +44,7 @@ class SharedMemory {
 
     std::vector<Group::Member> members;
     for (const int32_t rank : ranks) members.push_back({parent.world_rank(rank), mailboxes[static_cast<size_t>(rank)]});
-    return groups_.emplace_back(*segment_, std::move(members));
-  }
-
-  drawbar_ticket start(Group& group, const drawbar_collective& collective) {
-    const drawbar_ticket ticket = group.enqueue(collective);
-    advance();
-    return ticket;
-  }
-
-  bool test(Group& group, drawbar_ticket ticket) {
-    advance();
-    return group.is_done(ticket);
+    return groups().emplace_back(*segment_, std::move(members));
   }
 
   // Spins while that is likely to be quicker than sleeping, which it never is when ranks share cores.
@@ -70,15 +52,19 @@ class SharedMemory {
     const Seconds spin_time(has_own_core_ ? 20e-6 : 0);
     const Seconds yield_time(has_own_core_ ? 2e-3 : 20e-6);
     auto last_progress = Clock::now();
+    const auto move_on = [&] {
+      if (!advance()) return false;
+      last_progress = Clock::now();
+      segment_->notice_of(segment_->rank()).take_down();
+      return true;
+    };
     while (!group.is_done(ticket)) {
-      if (advance()) {
-        last_progress = Clock::now();
-        continue;
-      }
-      const Seconds idle = Clock::now() - last_progress;
-      if (idle > patrol_interval) check_awaited_ranks(group, idle);
+      const auto checked_at = Clock::now();
+      if (move_on()) continue;
+      const Seconds idle = checked_at - last_progress;
+      if (idle > patrol_interval) patrol(group, last_progress, checked_at);
       if (idle > yield_time) {
-        segment_->sleep_unless([&] { return advance() || group.is_done(ticket); });
+        segment_->sleep_unless(move_on);
       } else if (idle > spin_time) {
         sched_yield();
       }
@@ -98,43 +84,36 @@ class SharedMemory {
     return segment_->offset_of(new (segment_->allocate(sizeof(Mailbox))) Mailbox);
   }
 
-  bool advance() {
-    if (failure_) std::rethrow_exception(failure_);
-    try {
-      bool moved = false;
-      for (Group& group : groups_) moved = group.advance() || moved;
-      return moved;
-    } catch (...) {
-      failure_ = std::current_exception();
-      throw;
-    }
-  }
+  void patrol(const Group& group, Clock::time_point idle_since, Clock::time_point checked_at) {
+    const int own = segment_->rank();
+    segment_->notice_of(own).post(idle_since, checked_at, group.awaited_ranks(), group.oldest_collective());
 
-  void check_awaited_ranks(const Group& group, Seconds idle) {
-    const auto is_awaited = [&](int rank) { return std::ranges::count(group.awaited_ranks(), rank) > 0; };
     for (const int rank : group.awaited_ranks()) {
+      const Wait wait{own, rank, group.oldest_collective()};
       // Asked again, since it may have done its part just before leaving.
-      const bool has_left = (!segment_->is_present(rank) || departed_rank_() == rank) && is_awaited(rank);
-      if (!has_left && idle <= timeout_) continue;
-      const std::string waiting = "rank " + std::to_string(segment_->rank()) + " waited for rank " +
-                                  std::to_string(rank) + " in " + group.oldest_collective();
-      failure_ = std::make_exception_ptr(
-          has_left
-              ? sdk::Error(waiting + ", but that rank has ended", DRAWBAR_PEER_FAILURE)
-              : sdk::Error(waiting + " until the timeout; raise communication.params.timeout_s if it is only slow"));
-      std::rethrow_exception(failure_);
+      if ((!segment_->is_present(rank) || departed_rank_() == rank) &&
+          std::ranges::count(group.awaited_ranks(), rank) > 0)
+        fail(wait.for_one_that_has_ended());
+      if (checked_at - idle_since <= timeout_) continue;
+      const std::optional<Wait> theirs = wait_of(rank, segment_->notice_of(rank));
+      fail(wait.until_the_timeout(theirs ? ", and " + theirs->describe() : ", and that rank was in no collective"));
+    }
+    if (const auto cycle = find_deadlock(own, notices_)) {
+      std::string message = "the ranks wait for each other: ";
+      for (const Wait& wait : *cycle) message += wait.describe() + "; ";
+      fail(sdk::Error(message + "make all ranks run the same units, layers and collectives in the same order"));
     }
   }
 
   Seconds timeout_;
   bool has_own_core_ = false;
+
   int32_t (*departed_rank_)() = nullptr;
   std::unique_ptr<Segment> segment_;
-  std::deque<Group> groups_;
-  std::exception_ptr failure_;  // a failed collective leaves the ranks out of step for good
+  std::vector<const Notice*> notices_;  // by rank
 };
 
 }  // namespace
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication
 
-DRAWBAR_EXPORT(drawbar::sdk::communication<drawbar::shm::SharedMemory>)
+DRAWBAR_EXPORT(drawbar::sdk::communication<drawbar::communication::SharedMemory>)

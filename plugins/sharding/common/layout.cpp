@@ -1,6 +1,7 @@
 #include "layout.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace drawbar::sharding {
 namespace {
@@ -17,20 +18,25 @@ int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit
 
 }  // namespace
 
-Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
+Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit,
+               const std::vector<std::vector<int64_t>>& sections)
     : rank_(replicas.rank), ranks_(replicas.size) {
-  for (int64_t i = replicas.parameter_count - 1; i >= 0; --i) {
-    const int64_t parameter = replicas.parameters[i];
-    const Span span{size_, plan.parameters[parameter]->count};
-    parameters_.push_back({.parameter = parameter, .offset = 0, .span = span, .ends_parameter = true});
-    size_ = round_up(span.end(), alignment);
-  }
   const int64_t unit = alignment * ranks_;
-  size_ = round_up(size_, unit);
+  for (const std::vector<int64_t>& members : sections) {
+    const int64_t first = size_;
+    for (const int64_t parameter : members | std::views::reverse) {
+      const Span span{size_, plan.parameters[parameter]->count};
+      parameters_.push_back({.parameter = parameter, .offset = 0, .span = span, .ends_parameter = true});
+      size_ = round_up(span.end(), alignment);
+    }
+    size_ = round_up(size_, unit);
+    sections_.push_back({{first, size_ - first}, {}});
+  }
   const int64_t wanted = std::min(bucket_limit, std::clamp(size_ / wanted_buckets, smallest_bucket, largest_bucket));
   const int64_t bucket_size = std::max(unit, wanted / unit * unit);
-  for (int64_t first = 0; first < size_; first += bucket_size) {
-    buckets_.push_back({first, std::min(bucket_size, size_ - first)});
+  for (Section& section : sections_) {
+    for (int64_t first = section.span.first; first < section.span.end(); first += bucket_size)
+      section.buckets.push_back(buckets_.emplace_back(first, std::min(bucket_size, section.span.end() - first)));
   }
 }
 

@@ -14,8 +14,9 @@ struct Span {
   int64_t end() const { return first + count; }
 };
 
-inline drawbar_buffer part_of(drawbar_buffer buffer, Span span) {
-  return drawbar_subrange(buffer, span.first, span.count);
+// `buffer` starts at `origin`.
+inline drawbar_buffer part_of(drawbar_buffer buffer, Span span, int64_t origin = 0) {
+  return drawbar_subrange(buffer, span.first - origin, span.count);
 }
 
 // The part of one parameter that lies in some span.
@@ -26,12 +27,26 @@ struct Piece {
   bool ends_parameter;
 };
 
-// The parameters of one set of replicas, end to end and last first, which is about the order in which their
-// gradients arrive. That line is cut into buckets, and each bucket into one equal shard for each rank.
+// Parameters that share buckets with no others.
+struct Section {
+  Span span;
+  std::vector<Span> buckets;
+};
+
+// The parameters of one set of replicas, end to end in sections. Within each they lie last first, which is about the
+// order in which their gradients arrive. A section is cut into buckets, and each bucket into one equal shard for each
+// rank.
 class Layout {
  public:
-  Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit);
+  // Each list of `sections` is ascending.
+  Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit,
+         const std::vector<std::vector<int64_t>>& sections);
 
+  // All in one section.
+  Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
+      : Layout(plan, replicas, bucket_limit, {{replicas.parameters, replicas.parameters + replicas.parameter_count}}) {}
+
+  const std::vector<Section>& sections() const { return sections_; }
   int64_t size() const { return size_; }
   const std::vector<Piece>& parameters() const { return parameters_; }
   const std::vector<Span>& buckets() const { return buckets_; }
@@ -44,6 +59,7 @@ class Layout {
   int64_t size_ = 0;
   std::vector<Piece> parameters_;
   std::vector<Span> buckets_;
+  std::vector<Section> sections_;
 };
 
 }  // namespace drawbar::sharding

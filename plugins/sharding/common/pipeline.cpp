@@ -1,23 +1,30 @@
 #include "pipeline.hpp"
 
+#include <utility>
+
 namespace drawbar::sharding {
 namespace {
 
 // Bounds the memory in reductions. Further gradients stay with the host until there is room.
 constexpr size_t most_under_way = 3;
 
-std::string tag(const char* what, Span bucket) { return what + (" from element " + std::to_string(bucket.first)); }
+std::string tag_for(const char* what, Span bucket) { return what + (" from element " + std::to_string(bucket.first)); }
 
 }  // namespace
 
-Pipeline::Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
+Pipeline::Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads)
     : host_(plan),
       types_(plan.types),
       replicas_(&replicas),
-      layout_(plan, replicas, bucket_limit),
-      weights_(host_.zeros(types_->weight, layout_.size(), DRAWBAR_MEMORY_DEVICE)),
-      arrived_(static_cast<size_t>(plan.parameter_count)) {
-  for (const Piece& whole : layout_.parameters()) host_.place_weight(whole.parameter, part_of(weights_, whole.span));
+      layout_(std::move(layout)),
+      offloads_(offloads),
+      arrived_(static_cast<size_t>(plan.parameter_count)) {}
+
+drawbar_buffer Pipeline::place_weights(const Section& section) const {
+  const drawbar_buffer homes = host_.zeros(types_->weight, section.span.count, DRAWBAR_MEMORY_DEVICE);
+  for (const Piece& whole : layout_.pieces_in(section.span))
+    host_.place_weight(whole.parameter, part_of(homes, whole.span, section.span.first));
+  return homes;
 }
 
 void Pipeline::backward_begin(bool first, bool last) {
@@ -77,10 +84,10 @@ void Pipeline::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool 
   const bool scatters = to.count < from.count;
   const Span shard = layout_.own_shard(bucket);
   drawbar_buffer sum = scatters ? drawbar_subrange(sent, shard.first - bucket.first, shard.count) : sent;
-  if (scatters && !add && to.type == sent.type) sum = to;
+  if (scatters && !add && to.type == sent.type && to.device.type == sent.device.type) sum = to;
   const drawbar_ticket ticket =
       host_.start(replicas_->gradient_channel, scatters ? DRAWBAR_REDUCE_SCATTER : DRAWBAR_ALL_REDUCE,
-                  tag("gradients", bucket), sent, sum);
+                  tag_for("gradients", bucket), sent, sum);
   under_way_.push_back({ticket, [=, this, finish = std::move(finish)] {
                           if (sum.data != to.data) host_.copy(to, sum, add);
                           if (converts) host_.release(sent);
@@ -88,20 +95,29 @@ void Pipeline::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool 
                         }});
 }
 
-void Pipeline::claim_shard(Span bucket, drawbar_buffer gradient) {
+void Pipeline::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient) {
   const Span shard = layout_.own_shard(bucket);
-  for (const Piece& piece : layout_.pieces_in(shard)) {
-    host_.claim(piece.parameter, piece.offset, true, part_of(weights_, piece.span),
-                drawbar_subrange(gradient, piece.span.first - shard.first, piece.span.count));
+  drawbar_buffer weights = part_of(whole, shard, bucket.first);
+  if (offloads_ || bucket.first < layout_.sections().back().span.first) {
+    const drawbar_buffer copy = copied_shards_[bucket.first] =
+        host_.allocate(types_->weight, shard.count, claim_memory());
+    host_.copy(copy, std::exchange(weights, copy));
   }
+  for (const Piece& piece : layout_.pieces_in(shard))
+    host_.claim(piece.parameter, piece.offset, true, part_of(weights, piece.span, shard.first),
+                part_of(gradient, piece.span, shard.first));
 }
 
-void Pipeline::gather_weights() {
+drawbar_ticket Pipeline::start_gathering(Span bucket, drawbar_buffer whole, const std::string& tag) const {
+  const drawbar_buffer own = part_of(whole, layout_.own_shard(bucket), bucket.first);
+  if (const auto copy = copied_shards_.find(bucket.first); copy != copied_shards_.end()) host_.copy(own, copy->second);
+  return host_.start(replicas_->weight_channel, DRAWBAR_ALL_GATHER, tag, own, whole);
+}
+
+void Pipeline::gather_resident_weights() const {
   std::vector<drawbar_ticket> tickets;
-  for (const Span bucket : layout_.buckets()) {
-    tickets.push_back(host_.start(replicas_->weight_channel, DRAWBAR_ALL_GATHER, tag("weights", bucket),
-                                  part_of(weights_, layout_.own_shard(bucket)), part_of(weights_, bucket)));
-  }
+  for (const Span bucket : layout_.sections().back().buckets)
+    tickets.push_back(start_gathering(bucket, resident(bucket), tag_for("weights", bucket)));
   for (const drawbar_ticket ticket : tickets) host_.wait(replicas_->weight_channel, ticket);
 }
 

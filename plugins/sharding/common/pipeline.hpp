@@ -3,22 +3,29 @@
 #include <deque>
 #include <drawbar/sdk/sharding.hpp>
 #include <functional>
+#include <map>
 
 #include "layout.hpp"
 
 namespace drawbar::sharding {
 
+struct Tuning {
+  int64_t bucket_limit;
+  bool offloads = false;
+};
+
 // Takes the buckets of one set of replicas through backward, in layout order whatever order the gradients come
-// in. A strategy derives from it and says what happens to a bucket.
+// in. A strategy derives from it and says what happens to a bucket. The weights of the layout's last section are
+// *resident*: whole on every rank.
 class Pipeline {
  public:
-  Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit);
+  Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads = false);
   Pipeline(Pipeline&&) = delete;
   virtual ~Pipeline() = default;
 
   void backward_begin(bool first, bool last);
   void gradient_ready(int64_t parameter);
-  void backward_end();
+  virtual void backward_end();
 
  protected:
   // Moves the bucket's gradients into `to`, which is as long as the bucket. Padding is left as it was.
@@ -28,16 +35,26 @@ class Pipeline {
   // of the sum, or all of it if `to` is `from`.
   void reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool add, std::function<void()> finish = {});
 
-  // Claims this rank's shard of a bucket, as its primary.
-  void claim_shard(Span bucket, drawbar_buffer gradient);
+  // Makes the homes of a section's weights, in one buffer.
+  drawbar_buffer place_weights(const Section& section) const;
+  void place_resident_weights() { weights_ = place_weights(layout_.sections().back()); }
 
-  // Sends every rank's shards of the weights to all.
-  void gather_weights();
+  // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights; if it is not to last, or
+  // under offload, the claim gets a copy of its part.
+  void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
 
+  // Starts to fill `whole` with a bucket's weights from all ranks.
+  drawbar_ticket start_gathering(Span bucket, drawbar_buffer whole, const std::string& tag) const;
+  void gather_resident_weights() const;
+
+  // Where claims lie.
+  int32_t claim_memory() const { return offloads_ ? DRAWBAR_MEMORY_HOST : DRAWBAR_MEMORY_DEVICE; }
+
+  const drawbar_replicas& replicas() const { return *replicas_; }
   const sdk::ShardingHost& host() const { return host_; }
   const drawbar_types& types() const { return *types_; }
   const Layout& layout() const { return layout_; }
-  drawbar_buffer weights() const { return weights_; }
+  drawbar_buffer resident(Span span) const { return part_of(weights_, span, layout_.sections().back().span.first); }
   bool is_first_micro_batch() const { return first_; }
   bool is_last_micro_batch() const { return last_; }
 
@@ -57,7 +74,9 @@ class Pipeline {
   const drawbar_types* types_;
   const drawbar_replicas* replicas_;
   Layout layout_;
-  drawbar_buffer weights_;
+  bool offloads_;
+  drawbar_buffer weights_{};
+  std::map<int64_t, drawbar_buffer> copied_shards_;  // by the start of their bucket
   bool first_ = true;
   bool last_ = true;
   std::vector<bool> arrived_;    // by the plan's index
@@ -66,19 +85,22 @@ class Pipeline {
   std::deque<Reduction> under_way_;
 };
 
+constexpr drawbar_option bucket_option =
+    sdk::integer("bucket_size", "500000000", "[1, inf)",
+                 "upper limit on the elements of a bucket; unlimited, one is an eighth of the model, at most 2^21");
+constexpr drawbar_option offload_option = sdk::flag(
+    "offload", false, "keep this rank's shards of the weights, gradients and optimizer state in the CPU's memory");
+
 // A sharding plugin that runs one Strategy, a Pipeline, for each set of replicas.
 template <class Strategy>
 class Bucketed {
  public:
-  static constexpr std::array options{
-      sdk::integer("bucket_size", "500000000", "[1, inf)",
-                   "upper limit on the elements of a bucket; unlimited, one is an eighth of the model, at most 2^21"),
-  };
+  static constexpr std::array options = Strategy::options;
 
-  explicit Bucketed(const sdk::Setup& setup) : bucket_limit_(setup.options.integer("bucket_size")) {}
+  explicit Bucketed(const sdk::Setup& setup) : tuning_(Strategy::tuning_from(setup.options)) {}
 
   void plan(const drawbar_plan& plan) {
-    for (int64_t i = 0; i < plan.replicas_count; ++i) sets_.emplace_back(plan, *plan.replicas[i], bucket_limit_);
+    for (int64_t i = 0; i < plan.replicas_count; ++i) sets_.emplace_back(plan, *plan.replicas[i], tuning_);
   }
   void backward_begin(bool first, bool last) {
     for (Strategy& set : sets_) set.backward_begin(first, last);
@@ -93,8 +115,11 @@ class Bucketed {
     for (Strategy& set : sets_) set.publish();
   }
 
+ protected:
+  std::deque<Strategy>& sets() { return sets_; }
+
  private:
-  int64_t bucket_limit_;
+  decltype(Strategy::tuning_from(std::declval<sdk::Options>())) tuning_;
   std::deque<Strategy> sets_;
 };
 

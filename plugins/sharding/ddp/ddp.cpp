@@ -6,15 +6,19 @@ namespace {
 
 class Replicated final : public Pipeline {
  public:
-  Replicated(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
-      : Pipeline(plan, replicas, bucket_limit),
+  static constexpr std::array options{bucket_option};
+  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size")}; }
+
+  Replicated(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
+      : Pipeline(plan, replicas, Layout(plan, replicas, tuning.bucket_limit)),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
+    place_resident_weights();
     // Primaries read the gradients for the norm, so that duty is spread evenly.
     std::vector<int64_t> duty(static_cast<size_t>(replicas.size));
     for (const Piece& whole : layout().parameters()) {
       const auto idlest = std::ranges::min_element(duty);
       *idlest += whole.span.count;
-      host().claim(whole.parameter, 0, idlest - duty.begin() == replicas.rank, part_of(weights(), whole.span),
+      host().claim(whole.parameter, 0, idlest - duty.begin() == replicas.rank, resident(whole.span),
                    part_of(gradients_, whole.span));
     }
   }

@@ -7,24 +7,32 @@ namespace {
 
 class ShardedState final : public Pipeline {
  public:
-  ShardedState(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
-      : Pipeline(plan, replicas, bucket_limit),
+  static constexpr std::array options{bucket_option, offload_option};
+  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size"), given.flag("offload")}; }
+
+  ShardedState(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
+      : Pipeline(plan, replicas, Layout(plan, replicas, tuning.bucket_limit), tuning.offloads),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
-    for (const Span bucket : layout().buckets()) claim_shard(bucket, own_gradient(bucket));
+    place_resident_weights();
+    for (const Span bucket : layout().buckets()) {
+      const Span shard = layout().own_shard(bucket);
+      own_gradients_[bucket.first] = tuning.offloads ? host().zeros(types().accumulation, shard.count, claim_memory())
+                                                     : part_of(gradients_, shard);
+      claim_shard(bucket, resident(bucket), own_gradients_[bucket.first]);
+    }
   }
 
-  void publish() { gather_weights(); }
+  void publish() { gather_resident_weights(); }
 
  private:
-  drawbar_buffer own_gradient(Span bucket) const { return part_of(gradients_, layout().own_shard(bucket)); }
-
   void process(Span bucket) override {
     const drawbar_buffer sums = part_of(gradients_, bucket);
     take_gradients(bucket, sums, !is_first_micro_batch());
-    if (is_last_micro_batch()) reduce(bucket, sums, own_gradient(bucket), false);
+    if (is_last_micro_batch()) reduce(bucket, sums, own_gradients_.at(bucket.first), false);
   }
 
   drawbar_buffer gradients_;
+  std::map<int64_t, drawbar_buffer> own_gradients_;  // by the start of their bucket
 };
 
 struct Zero1 : Bucketed<ShardedState> {

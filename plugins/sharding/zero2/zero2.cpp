@@ -1,38 +1,23 @@
-// A rank keeps only its shards' gradients and optimizer state. A whole bucket exists only while it is being
-// reduced, which therefore happens for every micro-batch.
-#include "sharding/common/pipeline.hpp"
+// Gradients and optimizer state are sharded, and every rank has all weights.
+#include "sharding/common/sharded_gradients.hpp"
 
 namespace drawbar::sharding {
 namespace {
 
-class ShardedGradients final : public Pipeline {
+class WholeWeights final : public ShardedGradients {
  public:
-  ShardedGradients(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
-      : Pipeline(plan, replicas, bucket_limit),
-        ranks_(replicas.size),
-        shards_(host().zeros(types().accumulation, layout().size() / ranks_, DRAWBAR_MEMORY_DEVICE)) {
-    for (const Span bucket : layout().buckets()) claim_shard(bucket, own_gradient(bucket));
+  static constexpr std::array options{bucket_option, offload_option};
+  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size"), given.flag("offload")}; }
+
+  WholeWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
+      : ShardedGradients(plan, replicas, Layout(plan, replicas, tuning.bucket_limit), tuning.offloads) {
+    place_and_claim_resident_weights();
   }
 
-  void publish() { gather_weights(); }
-
- private:
-  drawbar_buffer own_gradient(Span bucket) const {
-    return drawbar_subrange(shards_, bucket.first / ranks_, bucket.count / ranks_);
-  }
-
-  void process(Span bucket) override {
-    // Its padding holds stale values. They are summed along with the rest, but no slice covers them.
-    const drawbar_buffer whole = host().allocate(types().reduction, bucket.count, DRAWBAR_MEMORY_EXCHANGE);
-    take_gradients(bucket, whole, false);
-    reduce(bucket, whole, own_gradient(bucket), !is_first_micro_batch(), [this, whole] { host().release(whole); });
-  }
-
-  int ranks_;
-  drawbar_buffer shards_;
+  void publish() { gather_resident_weights(); }
 };
 
-struct Zero2 : Bucketed<ShardedGradients> {
+struct Zero2 : Bucketed<WholeWeights> {
   static constexpr sdk::About about{"zero2", DRAWBAR_VERSION,
                                     "ZeRO stage 2: optimizer state and gradients are sharded"};
   using Bucketed::Bucketed;

@@ -4,22 +4,12 @@
 #include <torch/nn/modules/linear.h>
 
 #include "drawbar/model.hpp"
+#include "drawbar/nn/transform.hpp"
 
 namespace drawbar::nn {
 
-// Any module that maps [tokens, width] to one row for each token, also for no tokens.
-struct Expert {
-  template <class Holder>
-    requires requires(const Holder& holder) { holder.ptr(); }
-  Expert(const Holder& holder) : Expert(holder.ptr()) {}
-
-  template <class Impl>
-  Expert(const std::shared_ptr<Impl>& impl)
-      : module(impl), forward([impl](const at::Tensor& rows) { return impl->forward(rows); }) {}
-
-  std::shared_ptr<torch::nn::Module> module;
-  std::function<at::Tensor(const at::Tensor&)> forward;
-};
+// It maps [tokens, width] to one row for each token, also for no tokens.
+using Expert = Transform;
 
 // A module, of which all experts start as clones as in DeepSpeed, or a function that returns a new one. It is used for
 // every expert on every rank, so that fresh weights do not depend on ep_size.

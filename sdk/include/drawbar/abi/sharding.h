@@ -17,12 +17,14 @@ typedef struct drawbar_engine drawbar_engine;
 typedef struct drawbar_channel drawbar_channel;
 
 enum {
-  DRAWBAR_MEMORY_DEVICE = 0,  /* beside the model */
-  DRAWBAR_MEMORY_EXCHANGE = 1 /* the same, from the transport if it has faster memory for collectives */
+  DRAWBAR_MEMORY_DEVICE = 0,   /* beside the model */
+  DRAWBAR_MEMORY_EXCHANGE = 1, /* the same, from the transport if it has faster memory for collectives */
+  DRAWBAR_MEMORY_HOST = 2      /* the CPU's, wherever the model is */
 };
 
 /* A range of one parameter that this rank updates. Of the ranks that claim an element, exactly one is its
- * primary, which counts it in norms and sums. The host checks that. */
+ * primary, which counts it in norms and sums. The host checks that. Both buffers are in one memory, and the range's
+ * master and optimizer state will lie there too. */
 typedef struct drawbar_claim {
   size_t struct_size;
   int64_t parameter;
@@ -48,8 +50,8 @@ typedef struct drawbar_sharding_host {
   /* to = from, or to += from if `add`. The counts are equal; the types may differ. */
   drawbar_status (*copy)(drawbar_engine* engine, drawbar_buffer to, drawbar_buffer from, int32_t add);
 
-  /* In `plan`, once for each parameter: moves its values into `home`, where the model reads them from now
-   * on. `home` has the weight type. */
+  /* In `plan`, once for each parameter and in one order on all its replicas: moves its values into `home`, where the
+   * model reads them from now on. `home` has the weight type. */
   drawbar_status (*place_weight)(drawbar_engine* engine, int64_t parameter, drawbar_buffer home);
 
   /* In `plan`, after the parameter's `place_weight`. */
@@ -68,6 +70,11 @@ typedef struct drawbar_sharding_host {
                           drawbar_ticket* ticket);
   drawbar_status (*test)(drawbar_engine* engine, drawbar_channel* channel, drawbar_ticket ticket, int32_t* done);
   drawbar_status (*wait)(drawbar_engine* engine, drawbar_channel* channel, drawbar_ticket ticket);
+
+  /* For a parameter of a unit. Takes its home away, so that the model has no values for it until the second function
+   * names a home that holds them. */
+  drawbar_status (*withdraw_weight)(drawbar_engine* engine, int64_t parameter);
+  drawbar_status (*restore_weight)(drawbar_engine* engine, int64_t parameter, drawbar_buffer home);
 } drawbar_sharding_host;
 
 /* Ranks that hold copies of the same parameters. The two channels join the same ranks and move
@@ -82,6 +89,15 @@ typedef struct drawbar_replicas {
   drawbar_channel* weight_channel;
 } drawbar_replicas;
 
+/* A part of the model that announces when it needs its weights. A parameter may be in several units, and one that is in
+ * none is needed at all times. */
+typedef struct drawbar_unit {
+  size_t struct_size;
+  const char* name;
+  const int64_t* parameters; /* indices into the plan's list, ascending */
+  int64_t parameter_count;
+} drawbar_unit;
+
 /* It lasts, with all that it points to, as long as the instance. */
 typedef struct drawbar_plan {
   size_t struct_size;
@@ -91,14 +107,17 @@ typedef struct drawbar_plan {
   int64_t parameter_count;
   const drawbar_replicas* const* replicas; /* each parameter is in exactly one */
   int64_t replicas_count;
+  const drawbar_unit* const* units;
+  int64_t unit_count;
 } drawbar_plan;
 
 /* Events come in this order: plan, then for each step { for each micro-batch { backward_begin,
- * gradient_ready..., backward_end }, and publish unless the step was skipped }. */
+ * gradient_ready..., backward_end }, and publish unless the step was skipped }. A load is followed by a publish too.
+ * Units are entered and left at any time after plan, and none is open at backward_end or publish. */
 typedef struct drawbar_sharding {
   size_t struct_size;
 
-  /* Places the weights and claims this rank's slices. All replicas already hold equal values. */
+  /* Places the weights and claims this rank's slices. All replicas are given equal values. */
   drawbar_status (*plan)(void* instance, const drawbar_plan* plan);
 
   /* `first` and `last` give the micro-batch's place in its step. */
@@ -113,6 +132,12 @@ typedef struct drawbar_sharding {
 
   /* The claimed weights have changed. Returns with every weight's home up to date. */
   drawbar_status (*publish)(void* instance);
+
+  /* Optional, as a pair. From `unit_enter` to its `unit_exit`, the unit's parameters must have their homes. Units nest,
+   * also within themselves. Replicas should enter the same units in the same order; tag collectives with the unit's
+   * name, so that those who do not get an error. */
+  drawbar_status (*unit_enter)(void* instance, int64_t unit, int32_t in_backward);
+  drawbar_status (*unit_exit)(void* instance, int64_t unit);
 } drawbar_sharding;
 
 #endif

@@ -2,6 +2,7 @@
 //   void plan(const drawbar_plan&)
 //   void backward_begin(bool first, bool last),  void gradient_ready(int64_t),  void backward_end()
 //   void publish()
+//   optionally  void unit_enter(int64_t unit, bool in_backward),  void unit_exit(int64_t unit)
 #pragma once
 
 #include "../abi/sharding.h"
@@ -32,6 +33,10 @@ class ShardingHost {
 
   void place_weight(int64_t parameter, drawbar_buffer home) const {
     check(table_->place_weight(engine_, parameter, home));
+  }
+  void withdraw_weight(int64_t parameter) const { check(table_->withdraw_weight(engine_, parameter)); }
+  void restore_weight(int64_t parameter, drawbar_buffer home) const {
+    check(table_->restore_weight(engine_, parameter, home));
   }
   void claim(int64_t parameter, int64_t offset, bool primary, drawbar_buffer weight, drawbar_buffer gradient) const {
     const drawbar_claim claim{sizeof(drawbar_claim), parameter, offset, primary ? 1 : 0, weight, gradient};
@@ -64,21 +69,29 @@ class ShardingHost {
 
 namespace detail {
 template <class Plugin>
-inline constexpr drawbar_sharding sharding_table{
-    .struct_size = sizeof(drawbar_sharding),
-    .plan = [](void* instance,
-               const drawbar_plan* plan) { return guarded([&] { self<Plugin>(instance).plan(*plan); }); },
-    .backward_begin =
-        [](void* instance, int32_t first, int32_t last) {
-          return guarded([&] { self<Plugin>(instance).backward_begin(first != 0, last != 0); });
-        },
-    .gradient_ready =
-        [](void* instance, int64_t parameter) {
-          return guarded([&] { self<Plugin>(instance).gradient_ready(parameter); });
-        },
-    .backward_end = [](void* instance) { return guarded([&] { self<Plugin>(instance).backward_end(); }); },
-    .publish = [](void* instance) { return guarded([&] { self<Plugin>(instance).publish(); }); },
-};
+inline constexpr drawbar_sharding sharding_table = [] {
+  auto table = sized<drawbar_sharding>();
+  table.plan = [](void* instance, const drawbar_plan* plan) {
+    return guarded([&] { self<Plugin>(instance).plan(*plan); });
+  };
+  table.backward_begin = [](void* instance, int32_t first, int32_t last) {
+    return guarded([&] { self<Plugin>(instance).backward_begin(first != 0, last != 0); });
+  };
+  table.gradient_ready = [](void* instance, int64_t parameter) {
+    return guarded([&] { self<Plugin>(instance).gradient_ready(parameter); });
+  };
+  table.backward_end = [](void* instance) { return guarded([&] { self<Plugin>(instance).backward_end(); }); };
+  table.publish = [](void* instance) { return guarded([&] { self<Plugin>(instance).publish(); }); };
+  if constexpr (requires { &Plugin::unit_enter; }) {
+    table.unit_enter = [](void* instance, int64_t unit, int32_t in_backward) {
+      return guarded([&] { self<Plugin>(instance).unit_enter(unit, in_backward != 0); });
+    };
+    table.unit_exit = [](void* instance, int64_t unit) {
+      return guarded([&] { self<Plugin>(instance).unit_exit(unit); });
+    };
+  }
+  return table;
+}();
 }  // namespace detail
 
 template <class Plugin>

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <span>
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 bool can_reduce(drawbar_type type, int32_t reduction);
 
@@ -13,4 +13,4 @@ bool can_reduce(drawbar_type type, int32_t reduction);
 void reduce(drawbar_type type, int32_t reduction, std::span<const std::byte* const> sources, std::byte* out,
             int64_t count);
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

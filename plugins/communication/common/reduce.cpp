@@ -6,7 +6,7 @@
 
 #include "simd/simd.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
 using Sources = std::span<const std::byte* const>;
@@ -84,4 +84,4 @@ void reduce(drawbar_type type, int32_t reduction, Sources sources, std::byte* ou
   }
 }
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -3,7 +3,7 @@
 #include <coroutine>
 #include <utility>
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 // A coroutine that runs only when resumed. Its exceptions go to whoever resumed it.
 class Task {
@@ -33,4 +33,4 @@ class Task {
   std::coroutine_handle<> handle_;
 };
 
-}  // namespace drawbar::shm
+}  // namespace drawbar::communication

@@ -6,7 +6,7 @@
 
 #include "reduce.hpp"
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 namespace {
 
 constexpr std::array kind_names{"barrier", "broadcast", "all-reduce", "reduce-scatter", "all-gather", "all-to-all"};
@@ -29,6 +29,18 @@ std::string Signature::describe() const {
   if (reduces(kind)) text += std::string(", ") + reduction_names.at(static_cast<size_t>(reduction));
   if (kind == DRAWBAR_BROADCAST) text += ", root " + std::to_string(root);
   return text + ")";
+}
+
+void Signature::expect_same(int rank, const Signature& other, int other_rank) const {
+  if (*this == other) return;
+  throw sdk::Error("the ranks called different collectives: rank " + std::to_string(rank) + " is in " + describe() +
+                   ", but rank " + std::to_string(other_rank) + " is in " + other.describe());
+}
+
+void Signature::expect_count(int sender, int64_t sent, int receiver, int64_t expected) const {
+  if (sent == expected) return;
+  throw sdk::Error(describe() + ": rank " + std::to_string(sender) + " sends " + std::to_string(sent) +
+                   " elements to rank " + std::to_string(receiver) + ", which expects " + std::to_string(expected));
 }
 
 Request::Request(const drawbar_collective& collective, int group_size)
@@ -76,4 +88,10 @@ Request::Request(const drawbar_collective& collective, int group_size)
   bytes = signature.count * element_bytes;
 }
 
-}  // namespace drawbar::shm
+void check_members(std::span<const int32_t> members, int rank, int size) {
+  if (!std::ranges::is_sorted(members) || !std::ranges::binary_search(members, rank) || members.front() < 0 ||
+      members.back() >= size)
+    throw sdk::Error("a new group's members must be ascending ranks of its parent, the caller among them");
+}
+
+}  // namespace drawbar::communication

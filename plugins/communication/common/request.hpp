@@ -4,10 +4,11 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <string>
 #include <vector>
 
-namespace drawbar::shm {
+namespace drawbar::communication {
 
 // What all members of a group must agree on for one collective.
 struct Signature {
@@ -20,6 +21,10 @@ struct Signature {
 
   bool operator==(const Signature&) const = default;
   std::string describe() const;
+
+  // Both throw an error that names the two ranks, unless they agree.
+  void expect_same(int rank, const Signature& other, int other_rank) const;
+  void expect_count(int sender, int64_t sent, int receiver, int64_t expected) const;
 };
 
 // A checked copy of a drawbar_collective.
@@ -35,4 +40,7 @@ struct Request {
   std::vector<int64_t> receive_counts;
 };
 
-}  // namespace drawbar::shm
+// Throws unless these are ascending ranks of a group of that size, `rank` among them.
+void check_members(std::span<const int32_t> members, int rank, int size);
+
+}  // namespace drawbar::communication

@@ -1,0 +1,109 @@
+#include "checkpoint/manifest.hpp"
+
+#include <fstream>
+
+#include "checkpoint/checksum.hpp"
+#include "checkpoint/json.hpp"
+#include "process/files.hpp"
+#include "process/new_file.hpp"
+
+namespace drawbar::data {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, limits, first_batch, drawn)
+}
+
+namespace drawbar::checkpoint {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Tensor, names, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::File, bytes, checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Dataset, name, samples, samples_used, clusters)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, run, tag, user_json, steps, skipped_steps, global_batch, precision,
+                                   precision_state, rates, datasets, tensors, files)
+
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* format = "drawbar checkpoint";
+constexpr int version = 1;
+constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
+
+[[noreturn]] void refuse(const fs::path& file, const std::string& fault) {
+  throw InputError(file.string() + ": " + fault +
+                   "; restore it from a copy, or load an earlier checkpoint (--resume-from STEP)");
+}
+
+bool is_sound(const Manifest::Dataset& dataset) {
+  const auto is_sound_cluster = [&](const data::Cluster& cluster) {
+    return cluster.drawn >= 0 && std::ranges::all_of(cluster.limits, [](int64_t limit) { return limit >= 0; });
+  };
+  const auto falls = [](const data::Cluster& a, const data::Cluster& b) {
+    return !std::ranges::equal(a.limits, b.limits, std::less_equal());
+  };
+  return dataset.samples_used >= 0 && std::ranges::all_of(dataset.clusters, is_sound_cluster) &&
+         std::ranges::adjacent_find(dataset.clusters, falls) == dataset.clusters.end();
+}
+
+bool is_sound(const Manifest& manifest) {
+  return manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps && manifest.global_batch > 0 &&
+         !manifest.files.empty() &&
+         std::ranges::all_of(manifest.datasets, [](const auto& dataset) { return is_sound(dataset); }) &&
+         std::ranges::none_of(manifest.tensors, [](const auto& tensor) { return tensor.names.empty(); });
+}
+
+}  // namespace
+
+std::string file_name_of(size_t rank) { return "rank-" + std::to_string(rank) + ".safetensors"; }
+
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
+  Json json = manifest;
+  json["format"] = format;
+  json["version"] = version;
+  json["checksum"] = Checksum().add(json.dump()).text();
+  process::NewFile file(folder / manifest_name);
+  file.write(json.dump(1) + "\n");
+  file.publish();
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  const fs::path file = folder / manifest_name;
+  const std::string text = process::decode_text(process::read_file(file, "checkpoint's manifest", most_manifest_bytes));
+  Json json;
+  try {
+    json = parse_object(text, "it");
+  } catch (const InputError& fault) {
+    refuse(file, fault.what());
+  }
+  if (json["format"] != format || !json["version"].is_number())
+    refuse(file, "it is no manifest of a Drawbar checkpoint");
+  if (json["version"] > version)
+    throw InputError(file.string() + ": its format has version " + json["version"].dump() +
+                     "; load it with a newer Drawbar");
+  const Json checksum = json["checksum"];
+  json.erase("checksum");
+  if (checksum != Checksum().add(json.dump()).text()) refuse(file, "it does not match its own checksum");
+  try {
+    if (Manifest manifest = json; is_sound(manifest)) return manifest;
+  } catch (const Json::exception& fault) {
+    refuse(file, fault.what());
+  }
+  refuse(file, "it holds an impossible value");
+}
+
+void verify_file(const fs::path& folder, const Manifest& manifest, size_t rank) {
+  const fs::path file = folder / file_name_of(rank);
+  const Manifest::File& expected = manifest.files.at(rank);
+  std::error_code error;
+  const uint64_t bytes = fs::file_size(file, error);
+  if (error) refuse(file, "cannot read it: " + error.message());
+  if (bytes != expected.bytes)
+    refuse(file, "it has " + std::to_string(bytes) + " bytes instead of " + std::to_string(expected.bytes));
+  std::ifstream stream(file, std::ios::binary);
+  std::string block(size_t{1} << 20U, '\0');
+  Checksum checksum;
+  while (stream.read(block.data(), std::ssize(block)).gcount() > 0)
+    checksum.add(std::string_view{block.data(), static_cast<size_t>(stream.gcount())});
+  if (checksum.text() != expected.checksum)
+    refuse(file, "its checksum is " + checksum.text() + " instead of " + expected.checksum);
+}
+
+}  // namespace drawbar::checkpoint

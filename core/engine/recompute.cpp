@@ -1,0 +1,102 @@
+#include "engine/recompute.hpp"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "engine/gradient_hooks.hpp"
+#include "tensor/random_state.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+using Tensors = Unit::Tensors;
+using torch::autograd::AutogradContext;
+
+struct Recipe : torch::CustomClassHolder {
+  std::shared_ptr<const UnitState> unit;
+  Unit::Work work;
+  std::vector<bool> is_present;  // of the inputs
+  at::Tensor random_state = tensor::random_state();
+
+  Tensors run(at::TensorList present) const {
+    Tensors inputs;
+    for (size_t next = 0; const bool is_there : is_present) inputs.push_back(is_there ? present[next++] : at::Tensor());
+    return work(inputs);
+  }
+};
+
+// One for each of `sources`.
+Tensors gradients_of(const Tensors& results, const Tensors& result_gradients, const Tensors& sources) {
+  Tensors roots;
+  Tensors root_gradients;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].requires_grad() || !result_gradients.at(i).defined()) continue;
+    roots.push_back(results[i]);
+    root_gradients.push_back(result_gradients[i]);
+  }
+  Tensors gradients(sources.size());
+  if (roots.empty()) return gradients;
+  Tensors wanted;
+  std::ranges::copy_if(sources, std::back_inserter(wanted), &at::Tensor::requires_grad);
+  if (depends_on_more_than(roots, wanted))
+    throw Error(
+        "a recomputed unit uses a tensor that needs a gradient, but is neither an input nor one of its parameters; "
+        "make it one");
+  const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, false, false, true);
+  for (size_t i = 0, next = 0; i < sources.size(); ++i) {
+    if (sources[i].requires_grad()) gradients[i] = found[next++];
+  }
+  return gradients;
+}
+
+// The parameters are inputs too, so that their gradients arrive in the outer backward, once each, as any others do.
+struct Recomputation : torch::autograd::Function<Recomputation> {
+  static Tensors forward(AutogradContext* context, at::TensorList sources, const c10::intrusive_ptr<Recipe>& recipe) {
+    const at::TensorList inputs = sources.slice(0, sources.size() - recipe->unit->parameters.size());
+    context->save_for_backward(sources.vec());
+    context->saved_data["recipe"] = c10::IValue::make_capsule(recipe);
+    context->set_materialize_grads(false);
+    return recipe->run(inputs);
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& result_gradients) {
+    if (at::GradMode::is_enabled()) throw Error("a recomputed unit has no second derivative; leave create_graph off");
+    const auto recipe = c10::static_intrusive_pointer_cast<Recipe>(context->saved_data["recipe"].toCapsule());
+    const UnitState& unit = *recipe->unit;
+    Tensors sources = context->get_saved_variables();
+    sources.resize(sources.size() - unit.parameters.size());
+    for (at::Tensor& input : sources) input = input.detach().requires_grad_(input.requires_grad());
+    Tensors buffers_before(unit.buffers.size());
+    std::ranges::transform(unit.buffers, buffers_before.begin(),
+                           [](const at::Tensor& buffer) { return buffer.clone(); });
+
+    const Tensors results = [&] {
+      const tensor::RandomReplay replay(recipe->random_state);
+      const at::AutoGradMode with_gradients(true);
+      return recipe->run(sources);
+    }();
+    sources.insert(sources.end(), unit.parameters.begin(), unit.parameters.end());
+    Tensors gradients = gradients_of(results, result_gradients, sources);
+    // Behind autograd's back, since an earlier call may have saved the same buffer.
+    for (size_t i = 0; i < unit.buffers.size(); ++i) unit.buffers[i].variable_data().copy_(buffers_before[i]);
+    gradients.emplace_back();
+    return gradients;
+  }
+};
+
+}  // namespace
+
+Tensors run_to_recompute(std::shared_ptr<const UnitState> unit, Unit::Work work, const Tensors& inputs) {
+  const auto recipe = c10::make_intrusive<Recipe>();
+  recipe->unit = std::move(unit);
+  recipe->work = std::move(work);
+  Tensors sources;
+  for (const at::Tensor& input : inputs) {
+    recipe->is_present.push_back(input.defined());
+    if (input.defined()) sources.push_back(input);
+  }
+  sources.insert(sources.end(), recipe->unit->parameters.begin(), recipe->unit->parameters.end());
+  return Recomputation::apply(at::TensorList(sources), recipe);
+}
+
+}  // namespace drawbar::engine

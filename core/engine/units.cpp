@@ -1,0 +1,141 @@
+#include "engine/units.hpp"
+
+#include <ATen/core/grad_mode.h>
+
+#include "engine/recompute.hpp"
+
+namespace drawbar {
+namespace engine {
+namespace {
+
+// The module that holds all of the parameters, or else the first of them.
+std::string name_for(const std::vector<size_t>& members, const Parameters& parameters) {
+  if (members.empty()) return "";
+  const std::string& first = parameters[members[0]].name();
+  std::string_view shared = first;
+  for (const size_t index : members)
+    shared = {shared.begin(), std::ranges::mismatch(shared, parameters[index].name()).in1};
+  const size_t dot = shared.rfind('.');
+  return dot == std::string_view::npos ? first : first.substr(0, dot);
+}
+
+std::vector<at::Tensor> values_of(const std::vector<std::pair<std::string, at::Tensor>>& named) {
+  std::vector<at::Tensor> tensors(named.size());
+  std::ranges::transform(named, tensors.begin(), [](const auto& entry) { return entry.second; });
+  return tensors;
+}
+
+}  // namespace
+
+std::shared_ptr<Units> Units::adopt(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
+  auto adopted = std::make_shared<Units>();
+  adopted->recomputes_ = recomputes;
+  for (const Unit& unit : units) {
+    UnitState& state = unit.state();
+    if (state.engine.lock() == adopted) continue;
+    state.engine = adopted;
+    state.index = adopted->entries_.size();
+    std::vector<size_t> members;
+    for (const at::Tensor& tensor : state.parameters) {
+      const std::optional<size_t> index = parameters.index_of(tensor, "a unit");
+      if (index && !state.of_inner_units.contains(tensor.unsafeGetTensorImpl())) members.push_back(*index);
+    }
+    std::ranges::sort(members);
+    adopted->entries_.push_back({name_for(members, parameters), members});
+  }
+  return adopted;
+}
+
+void Units::run_within(size_t unit, const std::function<void()>& work) {
+  listener_.enter(unit, false);
+  ++running_;
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  --running_;
+  // The first cause is the one to report.
+  try {
+    listener_.exit(unit);
+  } catch (...) {
+    if (!failure) throw;
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+Unit::Tensors Units::run(size_t unit, const std::function<Unit::Tensors()>& work) {
+  if (!listener_.enter) return work();
+  Call call{unit, ++clock_, 0};
+  Unit::Tensors results;
+  run_within(unit, [&] { results = work(); });
+  call.ended = ++clock_;
+  for (const at::Tensor& result : results) {
+    if (!result.defined() || !result.grad_fn()) continue;
+    result.register_hook([units = weak_from_this(), call](const at::Tensor& /*gradient*/) {
+      if (const std::shared_ptr<Units> alive = units.lock()) alive->reach(call);
+    });
+  }
+  return results;
+}
+
+void Units::run_with(const std::vector<size_t>& parameters, const std::function<void()>& work) {
+  std::function<void()> wrapped = work;
+  std::unordered_set<size_t> wanted(parameters.begin(), parameters.end());
+  for (size_t unit = 0; unit < entries_.size() && listener_.enter; ++unit) {
+    const size_t before = wanted.size();
+    for (const size_t index : entries_[unit].parameters) wanted.erase(index);
+    if (wanted.size() < before) wrapped = [this, unit, inner = std::move(wrapped)] { run_within(unit, inner); };
+  }
+  wrapped();
+}
+
+// Autograd works from the latest operation to the earliest, so it is done with all calls that began after this one.
+void Units::reach(const Call& call) {
+  close_calls_after(call.ended);
+  if (std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
+  listener_.enter(call.unit, true);
+  in_backward_.push_back(call);
+}
+
+void Units::close_calls_after(int64_t time) {
+  for (const Call& call : std::exchange(in_backward_, {}))
+    call.began > time ? listener_.exit(call.unit) : in_backward_.push_back(call);
+}
+
+void Units::close_all() {
+  if (running_ > 0) throw Error("backward, step and loading cannot run within a unit or with_whole; call them outside");
+  close_calls_after(0);
+}
+
+}  // namespace engine
+
+Unit::Unit(Tensors parameters, Recompute recompute) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(parameters, [&](const at::Tensor& tensor) {
+    return !tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second;
+  });
+  state_ = std::make_shared<engine::UnitState>(
+      engine::UnitState{.parameters = std::move(parameters), .recompute = recompute});
+}
+
+Unit::Unit(const NamedTensors& part, Recompute recompute) : Unit(engine::values_of(part.parameters), recompute) {
+  state_->buffers = engine::values_of(part.buffers);
+  for (const Unit& inner : part.units) {
+    for (const at::Tensor& tensor : inner.state().parameters)
+      state_->of_inner_units.insert(tensor.unsafeGetTensorImpl());
+  }
+}
+
+Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
+  const std::shared_ptr<engine::Units> units = state_->engine.lock();
+  const bool recomputes =
+      state_->recompute == Recompute::by_config ? units && units->recomputes() : state_->recompute == Recompute::always;
+  const auto call = [&] {
+    return recomputes && at::GradMode::is_enabled() ? engine::run_to_recompute(state_, work, inputs) : work(inputs);
+  };
+  return units ? units->run(state_->index, call) : call();
+}
+
+}  // namespace drawbar

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "drawbar/model.hpp"
+#include "drawbar/nn/transform.hpp"
+
+namespace drawbar::nn {
+
+// Runs a module as a Unit. Its tensors keep their names.
+class AsUnitImpl : public torch::nn::Module, public SelfDescribing {
+ public:
+  explicit AsUnitImpl(Transform inner, Recompute recompute = Recompute::by_config);
+
+  at::Tensor forward(const at::Tensor& input);
+
+  void train(bool on = true) override;
+  void describe(NamedTensors& model) const override;
+
+  // See deferred_unit.
+  void defer(std::vector<DeferredTensor> tensors) { deferred_ = std::move(tensors); }
+
+ private:
+  Transform inner_;
+  Unit unit_;
+  std::vector<DeferredTensor> deferred_;
+};
+
+TORCH_MODULE(AsUnit);
+
+// A unit whose parameters take no memory until an engine shards them. `make` is called now, for their shapes, and later
+// again with the same random numbers, for their values.
+AsUnit deferred_unit(const std::function<Transform()>& make, Recompute recompute = Recompute::by_config);
+
+}  // namespace drawbar::nn

@@ -1,0 +1,44 @@
+#include "tensor/absent_values.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <string>
+
+#include "drawbar/error.hpp"
+
+namespace drawbar::tensor {
+namespace {
+
+constexpr size_t tile = size_t{4} << 20U;
+
+// One small file, mapped again and again. Writes stay private.
+std::shared_ptr<void> map_tiles(size_t bytes) {
+  const int file = memfd_create("absent values", MFD_CLOEXEC);
+  const std::string ones(tile, '\xFF');
+  auto* start = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  bool is_whole = start != MAP_FAILED && write(file, ones.data(), tile) == std::ssize(ones);
+  for (size_t at = 0; is_whole && at < bytes; at += tile)
+    is_whole =
+        mmap(start + at, tile, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0) != MAP_FAILED;
+  close(file);
+  if (!is_whole) throw Error("cannot map memory to stand in for sharded weights");
+  return {start, [bytes](void* mapped) { munmap(mapped, bytes); }};
+}
+
+}  // namespace
+
+std::shared_ptr<void> absent_values(size_t bytes) {
+  static std::mutex mutex;
+  static std::weak_ptr<void> largest;
+  static size_t largest_bytes = 0;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<void> values = largest.lock();
+  if (values && bytes <= largest_bytes) return values;
+  largest_bytes = (bytes + tile - 1) / tile * tile;
+  largest = values = map_tiles(largest_bytes);
+  return values;
+}
+
+}  // namespace drawbar::tensor

@@ -1,0 +1,2 @@
+target_link_libraries(communication_mpi PRIVATE MPI::MPI_C Threads::Threads)
+target_compile_definitions(communication_mpi PRIVATE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)

@@ -1,0 +1,81 @@
+#include "train/run_record.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <thread>
+
+#include "checkpoint/json.hpp"
+#include "checkpoint/run_folder.hpp"
+#include "drawbar/world.hpp"
+
+namespace drawbar::train {
+namespace {
+
+namespace fs = std::filesystem;
+using config::Json;
+
+// The ranks of a killed run take a moment to go. A file system without locks gives no protection.
+std::shared_ptr<void> lock_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  std::shared_ptr<void> lock(nullptr, [descriptor](void* /*nothing*/) { close(descriptor); });
+  if (descriptor < 0 || access(folder.c_str(), W_OK) != 0)
+    throw InputError(folder.string() + ": cannot write to --out: " + (error ? error.message() : std::strerror(errno)) +
+                     "; name another folder");
+  for (int tries = 0; flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
+    if (tries == 200)
+      throw InputError(folder.string() + ": another run is writing here; stop it, or name another --out");
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return lock;
+}
+
+}  // namespace
+
+Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus) {
+  return {{"model", as_hugging_face_config(model.shape)},
+          {"--context", model.context},
+          {"--seed", request.seed},
+          {"--no-shuffle", request.keeps_order},
+          {"the number of samples in --data", corpus.training.size()}};
+}
+
+Json run_of(const checkpoint::Manifest& manifest, const fs::path& folder) {
+  const std::string what = folder.string() + ": it was not saved by `drawbar train`: its record";
+  Json run = checkpoint::parse_object(manifest.user_json, what);
+  if (!run["model"].is_object()) throw InputError(what + " names no model");
+  return run;
+}
+
+RunOutput::RunOutput(const Request& request) {
+  if (!request.out) return;
+  if (rank() == 0) lock_ = lock_folder(*request.out);
+  const std::optional<fs::path> found = checkpoint::RunFolder(*request.out).find(request.resume_from, "");
+  if (!found) return;
+  if (found == request.out)
+    throw InputError(found->string() +
+                     ": this is one checkpoint; give --out the folder around it, and --resume-from its step");
+  if (!request.resumes && !request.resume_from)
+    throw InputError(request.out->string() +
+                     ": it holds the checkpoints of an earlier run; add --resume, or name another --out");
+  saved_ = {*found, checkpoint::read_manifest(*found)};
+}
+
+void RunOutput::refuse_other_run(const Json& run) const {
+  if (!saved_) return;
+  const Json earlier = run_of(saved_->manifest, saved_->folder).flatten();
+  const Json now = run.flatten();
+  for (const auto& [key, value] : now.items()) {
+    if (earlier.value(key, Json()) == value) continue;
+    throw InputError(saved_->folder.string() +
+                     ": it is of another run: " + (key.starts_with("/model/") ? "the model's " : "") +
+                     key.substr(key.rfind('/') + 1) + " was " + config::show(earlier.value(key, Json())) +
+                     " and is now " + config::show(value) + "; give the same again, or name another --out");
+  }
+}
+
+}  // namespace drawbar::train

@@ -1,0 +1,37 @@
+// What `train` keeps in a checkpoint as the program's own JSON.
+#pragma once
+
+#include "checkpoint/manifest.hpp"
+#include "config/document.hpp"
+#include "train/corpus.hpp"
+
+namespace drawbar::train {
+
+// All that a resumed run must have in common with the one that saved, and that is not the engine's to check.
+config::Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus);
+
+// Throws InputError unless the checkpoint is one of `train`'s.
+config::Json run_of(const checkpoint::Manifest& manifest, const std::filesystem::path& folder);
+
+// The run's folder, held against other runs for as long as this or a copy lives.
+class RunOutput {
+ public:
+  struct Saved {
+    std::filesystem::path folder;
+    checkpoint::Manifest manifest;
+  };
+
+  // Throws InputError if the folder cannot be used as the request says.
+  explicit RunOutput(const Request& request);
+
+  // What the run resumes from.
+  const std::optional<Saved>& saved() const { return saved_; }
+
+  void refuse_other_run(const config::Json& run) const;
+
+ private:
+  std::shared_ptr<void> lock_;
+  std::optional<Saved> saved_;
+};
+
+}  // namespace drawbar::train
