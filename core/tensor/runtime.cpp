@@ -7,6 +7,7 @@
 
 #include "process/environment.hpp"
 #include "process/openmp_marker.hpp"
+#include "tensor/large_blocks.hpp"
 
 namespace drawbar::tensor {
 
@@ -20,6 +21,7 @@ void share_cores() {
 }
 
 void keep_freed_memory() {
+  set_large_blocks_apart();
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, INT_MAX);
 }

@@ -1,4 +1,4 @@
-#include <malloc.h>
+
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
@@ -18,11 +18,6 @@ using torch::nn::Linear;
 using torch::nn::Sequential;
 
 constexpr const char* plain_sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 0.1}}";
-
-double heap_megabytes() {
-  const struct mallinfo2 heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd) / 1048576;
-}
 
 bool is_absent(const at::Tensor& weight) { return weight.isnan().all().item<bool>(); }
 
@@ -81,6 +76,7 @@ TEST_CASE("stage 3, offload and recomputation each give stage 0's result") {
 
 TEST_CASE("a unit has its weights only while it runs, in forward and in backward, and small ones stay") {
   on_ranks(2, [] {
+    at::manual_seed(0);
     const std::vector<Linear> layers{Linear(8, 8), Linear(8, 8), Linear(8, 8)};
     Sequential model;
     for (const Linear& layer : layers) model->push_back(AsUnit(layer));

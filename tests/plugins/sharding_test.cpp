@@ -1,4 +1,4 @@
-#include <malloc.h>
+
 
 #include "support/check.hpp"
 #include "support/models.hpp"
@@ -12,8 +12,7 @@ constexpr const char* adam = "optimizer: {type: 'Adam'}";
 double megabytes_in_use() {
   const std::string status = read_text("/proc/self/status");
   const double shared = std::stod(status.substr(status.find("RssShmem:") + 9)) / 1024;
-  const struct mallinfo2 heap = mallinfo2();
-  return shared + (static_cast<double>(heap.uordblks + heap.hblkhd) / 1048576);
+  return shared + heap_megabytes();
 }
 
 TEST_CASE("each stage holds only what its formula says") {

@@ -3,11 +3,13 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <malloc.h>
 
 #include <nlohmann/json.hpp>
 
 #include "drawbar/world.hpp"
 #include "support/scratch.hpp"
+#include "tensor/large_blocks.hpp"
 
 namespace drawbar::test {
 
@@ -35,6 +37,11 @@ at::Tensor loss_with_gradients(const NamedTensors& model, const std::function<at
     if (gradient.defined()) loss = loss.add(model.parameters[i].second.mul(gradient).sum());
   }
   return loss;
+}
+
+double heap_megabytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<double>(heap.uordblks + heap.hblkhd + tensor::large_block_bytes()) / 1048576;
 }
 
 double largest_difference(const at::Tensor& a, const at::Tensor& b) {

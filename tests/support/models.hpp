@@ -25,6 +25,9 @@ NamedTensors make_parameters(const std::vector<std::vector<int64_t>>& shapes);
 // A loss whose gradient for parameter i is exactly gradient_of(i).
 at::Tensor loss_with_gradients(const NamedTensors& model, const std::function<at::Tensor(size_t)>& gradient_of);
 
+// Allocated and not yet freed.
+double heap_megabytes();
+
 double largest_difference(const at::Tensor& a, const at::Tensor& b);
 
 // One micro-batch of one sample, at that stage, plus `more`: JSON members, which may override neither. At stage 3, no

@@ -103,7 +103,9 @@ Unit::Tensors Gpt::run_block(const Block& block, int64_t time, bool is_training,
 at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const {
   const int64_t time = tokens_bt.size(1);
   const auto embed = [&](const Unit::Tensors& /*none*/) {
-    const at::Tensor sum_btc = at::embedding(token_table_, tokens_bt).add(position_table_.narrow(0, 0, time));
+    // Its gradient is sparse, and so is added to the head's without a second copy of the table.
+    const at::Tensor sum_btc =
+        at::embedding(token_table_, tokens_bt, -1, false, true).add(position_table_.narrow(0, 0, time));
     return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training).flatten(0, 1)};
   };
   at::Tensor x_nc = tensors_.units.front().run(embed, {})[0];
