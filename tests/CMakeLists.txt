@@ -12,7 +12,8 @@ target_link_libraries(drawbar_tests PRIVATE drawbar_train drawbar_simd hwy::hwy 
 # The work is done in the libraries, so optimizing the tests would only slow the build.
 target_compile_options(drawbar_tests PRIVATE -O0)
 target_compile_definitions(drawbar_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
-set_source_files_properties(cli/kit_test.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(cli/kit_test.cpp engine/checkpoint_test.cpp
+  PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 
 add_executable(user_program EXCLUDE_FROM_ALL programs/user_program.cpp)

@@ -8,16 +8,16 @@
 #include "process/new_file.hpp"
 
 namespace drawbar::data {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, limits, first_batch, drawn)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Cluster, limits, first_batch, drawn)
 }
 
 namespace drawbar::checkpoint {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Tensor, names, shape)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::File, bytes, checksum)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Dataset, name, samples, samples_used, clusters)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, run, tag, user_json, steps, skipped_steps, global_batch, precision,
-                                   precision_state, rates, datasets, tensors, files)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Tensor, names, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::File, bytes, checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Dataset, name, samples, samples_used, clusters)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest, run, tag, user_json, steps, skipped_steps, global_batch,
+                                                precision, precision_state, rates, datasets, tensors, files)
 
 namespace {
 

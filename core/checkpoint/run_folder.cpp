@@ -17,7 +17,12 @@ namespace fs = std::filesystem;
 std::vector<fs::path> own_files_in(const fs::path& folder) {
   static const std::regex own(R"((manifest\.json|rank-\d+\.safetensors)(\.part)?)");
   std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  // A running job may have just removed it.
+  if (error && error != std::errc::no_such_file_or_directory)
+    throw InputError(folder.string() + ": cannot read it: " + error.message());
+  for (const fs::directory_entry& entry : entries) {
     if (entry.is_regular_file() && std::regex_match(entry.path().filename().string(), own)) files.push_back(entry);
   }
   return files;
@@ -105,7 +110,7 @@ fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
   return folder;
 }
 
-void RunFolder::prune(int keep) const {
+void RunFolder::prune(int keep, int64_t step) const {
   std::set<std::string> tags;
   int untagged = 0;
   for (const Entry& entry : entries()) {
@@ -113,7 +118,8 @@ void RunFolder::prune(int keep) const {
     if (!entry.is_draft) {
       // One that cannot be read is left for its owner to look at.
       const std::optional<Manifest> manifest = manifest_if_whole(entry.folder);
-      if (!manifest || (manifest->tag.empty() ? keep == 0 || ++untagged <= keep : tags.insert(manifest->tag).second))
+      if (!manifest || (manifest->tag.empty() ? keep == 0 || entry.step > step || ++untagged <= keep
+                                              : tags.insert(manifest->tag).second))
         continue;
     }
     remove_checkpoint(entry.folder);

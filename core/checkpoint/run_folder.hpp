@@ -21,8 +21,8 @@ class RunFolder {
   static std::filesystem::path publish(const std::filesystem::path& draft, const Manifest& manifest);
 
   // Removes drafts, checkpoints whose tag has been used again, and all but the last `keep` without a tag, unless that
-  // is 0.
-  void prune(int keep) const;
+  // is 0. Those beyond `step` are from before the run went back, and stay until it has passed them.
+  void prune(int keep, int64_t step) const;
 
  private:
   struct Entry {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "engine/state.hpp"
+#include "process/log.hpp"
 
 namespace drawbar {
 
@@ -17,6 +18,11 @@ const std::shared_ptr<data::Position>& Engine::State::position_in(const std::str
 }
 
 std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
+  const auto resumed = state_->resumed_sizes.extract(options.name);
+  if (resumed && !state_->data_positions.contains({options.name, samples})) {
+    process::warn("the checkpoint's dataset had " + std::to_string(resumed.mapped()) + " samples and this one has " +
+                  std::to_string(samples) + ", so it is read from its start");
+  }
   const data::Stream::Source source{samples, data_group().rank(), state_->position_in(options.name, samples),
                                     state_->schedules, state_->steps};
   return std::make_unique<data::Stream>(source, state_->settings, options);

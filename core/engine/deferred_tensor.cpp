@@ -2,7 +2,7 @@
 
 namespace drawbar {
 
-// One NaN stands for all elements, and its stride of 0 is the mark.
+// One NaN stands for all elements. It outlasts a cast, and gives way to a value that the program fills in.
 DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make)
     : tensor_(std::move(parameter)), make_(std::move(make)) {
   if (tensor_.numel() > 1) {
@@ -13,7 +13,7 @@ DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()>
 }
 
 std::function<at::Tensor()> DeferredTensor::make() const {
-  return tensor_.is_non_overlapping_and_dense() ? nullptr : make_;
+  return tensor_.numel() > 1 && tensor_.detach().as_strided({}, {}).isnan().item<bool>() ? make_ : nullptr;
 }
 
 }  // namespace drawbar

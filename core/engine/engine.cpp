@@ -15,20 +15,12 @@ namespace drawbar {
 namespace {
 
 ProcessGroup with_one_config(const host::Communicator& communicator, const config::Settings& settings) {
-  const ProcessGroup world(communicator);
+  ProcessGroup world(communicator);
   config::Json own = config::Json::parse(settings.json);
-  config::Json first = config::Json::parse(tensor::broadcast_text(world, settings.json, "config"));
   // Hosts may keep their plugins in different places.
-  for (config::Json* json : {&own, &first}) json->erase("plugin_paths");
-  if (own == first) return world;
-  std::string key = config::Json::diff(first, own)[0]["path"];
-  const auto shown = [pointer = config::Json::json_pointer(key)](const config::Json& json) {
-    return json.contains(pointer) ? config::show(json[pointer]) : "missing";
-  };
-  std::ranges::replace(key, '/', '.');
-  throw InputError("the ranks' configs differ: " + process::quote(key.substr(1)) + " is " + shown(own) + " on rank " +
-                   std::to_string(world.rank()) + " and " + shown(first) +
-                   " on rank 0; give all ranks the same config");
+  own.erase("plugin_paths");
+  tensor::refuse_differences(world, own, "configs");
+  return world;
 }
 
 // All that must happen to the parameters before they are sharded.

@@ -33,10 +33,14 @@ GradientHooks::~GradientHooks() {
   }
 }
 
-bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& leaves) {
+bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& sources) {
   using torch::autograd::Node;
   std::unordered_set<const Node*> seen{nullptr};
-  for (const at::Tensor& leaf : leaves) seen.insert(torch::autograd::impl::try_get_grad_accumulator(leaf).get());
+  for (const at::Tensor& source : sources) {
+    if (source.requires_grad())
+      seen.insert(source.is_leaf() ? torch::autograd::impl::try_get_grad_accumulator(source).get()
+                                   : source.grad_fn().get());
+  }
   std::vector<const Node*> waiting(results.size());
   std::ranges::transform(results, waiting.begin(), [](const at::Tensor& result) { return result.grad_fn().get(); });
   while (!waiting.empty()) {

@@ -19,7 +19,7 @@ class GradientHooks {
   std::function<void(size_t)> ready_;
 };
 
-// Whether a backward from `results` would reach a leaf that is not among `leaves`.
-bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& leaves);
+// Whether a backward from `results` would reach a leaf other than by way of `sources`.
+bool depends_on_more_than(const std::vector<at::Tensor>& results, const std::vector<at::Tensor>& sources);
 
 }  // namespace drawbar::engine

@@ -85,12 +85,20 @@ void read_untrained(const PieceReader& reader, engine::Parameters& parameters, c
   }
 }
 
+void read_random_state(const PieceReader& reader, int rank) {
+  const Piece random = engine::random_piece(rank);
+  if (reader.schema_of(random.tensor, random.slot) != random.schema)
+    return process::warn("the checkpoint's random state is of another LibTorch, so random numbers start anew");
+  reader.read(random);
+  tensor::set_random_state(random.values);
+}
+
 void refuse_other_batch(const Manifest& manifest, int64_t batch, const fs::path& source) {
   if (manifest.global_batch == batch) return;
   throw InputError(source.string() + ": it was trained with a global batch of " +
                    std::to_string(manifest.global_batch) + ", and this run has " + std::to_string(batch) +
                    "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
-                   ", or load only the weights");
+                   ", with ranks that divide it, or start a new run from the weights");
 }
 
 }  // namespace
@@ -128,10 +136,7 @@ std::optional<Checkpoint> Engine::load_checkpoint(const fs::path& folder, const 
     for (const Piece& piece : pieces) reader.read(piece);
     read_untrained(reader, s.parameters, names,
                    std::ssize(manifest.files) == world_size() ? std::optional(rank()) : std::nullopt);
-    if (options.weights_only || rank() >= std::ssize(manifest.files)) return "";
-    const Piece random = engine::random_piece(rank());
-    reader.read(random);
-    tensor::set_random_state(random.values);
+    if (!options.weights_only && rank() < std::ssize(manifest.files)) read_random_state(reader, rank());
     return "";
   });
   s.optimizers.adopt_masters();
@@ -149,9 +154,12 @@ void Engine::State::resume(const Manifest& manifest) {
   if (manifest.precision == config::to_json(settings.precision).dump()) precision.load(manifest.precision_state);
   loss_scale = precision.loss_scale();
   for (const auto& [key, position] : data_positions) *position = {};
-  for (const Manifest::Dataset& dataset : manifest.datasets)
+  for (const Manifest::Dataset& dataset : manifest.datasets) {
+    resumed_sizes[dataset.name] = dataset.samples;
+
     *position_in(dataset.name, dataset.samples) = {
         dataset.samples_used / (settings.batch.global / settings.batch.accumulation), dataset.clusters};
+  }
 }
 
 void Engine::load_weights(const fs::path& file) {

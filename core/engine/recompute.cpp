@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <numeric>
+
 #include "engine/gradient_hooks.hpp"
 #include "tensor/random_state.hpp"
 
@@ -17,6 +19,7 @@ struct Recipe : torch::CustomClassHolder {
   Unit::Work work;
   std::vector<bool> is_present;  // of the inputs
   at::Tensor random_state = tensor::random_state();
+  Tensors first_results;  // until they are handed on
 
   Tensors run(at::TensorList present) const {
     Tensors inputs;
@@ -38,10 +41,6 @@ Tensors gradients_of(const Tensors& results, const Tensors& result_gradients, co
   if (roots.empty()) return gradients;
   Tensors wanted;
   std::ranges::copy_if(sources, std::back_inserter(wanted), &at::Tensor::requires_grad);
-  if (depends_on_more_than(roots, wanted))
-    throw Error(
-        "a recomputed unit uses a tensor that needs a gradient, but is neither an input nor one of its parameters; "
-        "make it one");
   const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, false, false, true);
   for (size_t i = 0, next = 0; i < sources.size(); ++i) {
     if (sources[i].requires_grad()) gradients[i] = found[next++];
@@ -52,11 +51,17 @@ Tensors gradients_of(const Tensors& results, const Tensors& result_gradients, co
 // The parameters are inputs too, so that their gradients arrive in the outer backward, once each, as any others do.
 struct Recomputation : torch::autograd::Function<Recomputation> {
   static Tensors forward(AutogradContext* context, at::TensorList sources, const c10::intrusive_ptr<Recipe>& recipe) {
-    const at::TensorList inputs = sources.slice(0, sources.size() - recipe->unit->parameters.size());
     context->save_for_backward(sources.vec());
     context->saved_data["recipe"] = c10::IValue::make_capsule(recipe);
     context->set_materialize_grads(false);
-    return recipe->run(inputs);
+    Tensors results;
+    Tensors constants;
+    for (const at::Tensor& result : std::exchange(recipe->first_results, {})) {
+      results.push_back(result.detach());
+      if (!result.requires_grad()) constants.push_back(results.back());
+    }
+    context->mark_non_differentiable(constants);
+    return results;
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& result_gradients) {
@@ -95,7 +100,20 @@ Tensors run_to_recompute(std::shared_ptr<const UnitState> unit, Unit::Work work,
     recipe->is_present.push_back(input.defined());
     if (input.defined()) sources.push_back(input);
   }
+  const auto versions = [&] {
+    return std::accumulate(sources.begin(), sources.end(), int64_t{0},
+                           [](int64_t sum, const at::Tensor& input) { return sum + input._version(); });
+  };
+  const int64_t versions_before = versions();
+  // With gradients, so that a tensor which leaves by another way, such as a loss kept in a member, still has its own.
+  recipe->first_results = recipe->run(sources);
+  if (versions() != versions_before)
+    throw Error("a recomputed unit changes its input in place, so it cannot run again; let it work on a copy");
   sources.insert(sources.end(), recipe->unit->parameters.begin(), recipe->unit->parameters.end());
+  if (depends_on_more_than(recipe->first_results, sources))
+    throw Error(
+        "a recomputed unit uses a tensor that needs a gradient, but is neither an input nor one of its parameters; "
+        "make it one");
   return Recomputation::apply(at::TensorList(sources), recipe);
 }
 

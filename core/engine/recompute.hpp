@@ -4,7 +4,7 @@
 
 namespace drawbar::engine {
 
-// Runs `work` without keeping its activations. Backward runs it again, with the same random numbers.
+// Runs `work` and drops its activations. Backward runs it again, with the same random numbers.
 Unit::Tensors run_to_recompute(std::shared_ptr<const UnitState> unit, Unit::Work work, const Unit::Tensors& inputs);
 
 }  // namespace drawbar::engine

@@ -102,7 +102,7 @@ Checkpoint Engine::save_checkpoint(const fs::path& folder, const SaveOptions& op
   // A failure to tidy up loses nothing.
   const auto prune = [&](int keep) {
     try {
-      if (rank() == 0) run.prune(keep);
+      if (rank() == 0) run.prune(keep, steps());
     } catch (const fs::filesystem_error& error) {
       process::warn(folder.string() + ": cannot remove an old checkpoint: " + error.what());
     }

@@ -46,6 +46,9 @@ struct Engine::State {
   // By the loader's name and the dataset's size.
   std::map<std::pair<std::string, size_t>, std::shared_ptr<data::Position>> data_positions;
 
+  std::map<std::string, size_t>
+      resumed_sizes;  // of the datasets in a loaded checkpoint that no loader has gone on with
+
   std::string run;          // names the run in its checkpoints; empty until there is one
   int64_t micro_batch = 0;  // within the step
   bool awaits_step = false;

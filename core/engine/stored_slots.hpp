@@ -9,8 +9,11 @@ namespace drawbar::engine {
 
 inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
 
+// The bytes are LibTorch's own, so their number stands for their layout.
 inline checkpoint::Piece random_piece(int rank) {
-  return {"", "random." + std::to_string(rank), {0}, {tensor::random_state().numel()}, 0, tensor::random_state()};
+  const at::Tensor state = tensor::random_state();
+  return {"",    "random.cpu." + std::to_string(rank),       {0}, {state.numel()}, 0,
+          state, "libtorch/" + std::to_string(state.numel())};
 }
 
 // Its values are a copy if the tensor is not contiguous.

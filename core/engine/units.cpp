@@ -71,11 +71,14 @@ Unit::Tensors Units::run(size_t unit, const std::function<Unit::Tensors()>& work
   Unit::Tensors results;
   run_within(unit, [&] { results = work(); });
   call.ended = ++clock_;
+  const auto hook = [units = weak_from_this(), call](const at::Tensor& /*gradient*/) {
+    if (const std::shared_ptr<Units> alive = units.lock()) alive->reach(call);
+  };
   for (const at::Tensor& result : results) {
     if (!result.defined() || !result.grad_fn()) continue;
-    result.register_hook([units = weak_from_this(), call](const at::Tensor& /*gradient*/) {
-      if (const std::shared_ptr<Units> alive = units.lock()) alive->reach(call);
-    });
+    result.register_hook(hook);
+    // After an in-place change to a view, backward goes straight to its base.
+    if (result.is_view() && result._base().grad_fn()) at::Tensor(result._base()).register_hook(hook);
   }
   return results;
 }

@@ -203,8 +203,9 @@ TEST_CASE("the last N and each tag's latest are kept, and nobody else's file is 
 
   engine.load_checkpoint(scratch / "run", {.tag = "best"});
   step_once(engine, model);
-  engine.save_checkpoint(scratch / "run");
+  engine.save_checkpoint(scratch / "run", {.keep = 1});
   CHECK(engine.load_checkpoint(scratch / "run")->step == 4);
+  CHECK(engine.load_checkpoint(scratch / "run", {.step = 6})->step == 6);
 }
 
 TEST_CASE("a full disk on one rank fails the save on all, and leaves the previous checkpoint whole") {
@@ -268,6 +269,31 @@ TEST_CASE("a damaged file, another model, another optimizer and another batch ar
   CHECK(refusal([] {}, {{100}}) == has("this model has no \"p1\""));
   CHECK(refusal([] {}, {{100}, {3}}, "optimizer: {type: 'Lion'}") == has("that is of the kind \"adam/1\""));
   CHECK(refusal([] {}, {{100}, {3}}, adam, "1") == has("set \"train_batch_size\" to 2"));
+}
+
+// Two ranks at stage 2 took one step of this Adam in fp16, from weights 0 to 69 with gradients of 0.5, on samples 0
+// and 1.
+TEST_CASE("a stored checkpoint of format 1 opens whole") {
+  const at::Tensor weight = at::zeros({7, 10}).requires_grad_();
+  const at::Tensor count = at::zeros({1}, at::kLong);
+  Config config = config_with(0,
+                              "gradient_accumulation_steps: 2, gradient_clipping: 0, fp16: {enabled: true, "
+                              "initial_scale_power: 4, loss_scale_window: 1}");
+  Engine engine({{{"weight", weight}}, {{"count", count}}}, config.set("optimizer.type", "Adam"));
+  const std::optional<Checkpoint> loaded =
+      engine.load_checkpoint(fs::path(SOURCE_FOLDER) / "tests/fixtures/checkpoint-1", {.tag = "kept"});
+  CHECK(loaded->user_json == R"({"note": "é"})");
+  CHECK(engine.steps() == 1);
+  CHECK(engine.loss_scale() == 32);
+  CHECK(engine.learning_rate() == 0.25);
+  CHECK(count.item<int>() == 5);
+  CHECK(largest_difference(engine.master_weight("weight"), at::arange(70).view({7, 10}) - 0.25) < 1e-5);
+  CHECK(largest_difference(engine.optimizer_state("weight", "exp_avg"), at::full({7, 10}, 0.05)) < 1e-7);
+  CHECK(largest_difference(engine.optimizer_state("weight", "exp_avg_sq"), at::full({7, 10}, 0.00025)) < 1e-9);
+  CHECK((*engine.loader(at::arange(9).unbind(), {.shuffle = false}).begin()).item<int>() == 2);
+  const at::Tensor drawn = at::rand({3});
+  at::manual_seed(11);
+  CHECK(drawn.equal(at::rand({3})));
 }
 
 TEST_CASE("a save within a step, and one of a client's secret state, are refused") {

@@ -164,6 +164,49 @@ TEST_CASE("a recomputed unit keeps no activations, and refuses a tensor that it 
         has("neither an input nor one of its parameters"));
 }
 
+// It keeps a loss in a member, and returns a view.
+struct Leaky : torch::nn::Module {
+  at::Tensor forward(const at::Tensor& x) {
+    const at::Tensor y = linear(x.tanh());
+    side_loss = y.square().mean();
+    return linear(y).view({-1, 2, 2});
+  }
+  Linear linear = register_module("linear", Linear(4, 4));
+  at::Tensor side_loss;
+};
+
+TEST_CASE("a loss kept in a member, and a view that is then changed in place, get their gradients") {
+  on_ranks(2, [] {
+    const auto loss_through = [](const auto& unit, const Leaky& leaky, const at::Tensor& x) {
+      const at::Tensor result = unit(x.exp()).relu_().sum();
+      return result + leaky.side_loss;
+    };
+    for (int run = 0; run < 4; ++run) {
+      at::manual_seed(0);
+      const auto leaky = std::make_shared<Leaky>();
+      const std::array inputs{noise({3, 4}, 0).requires_grad_(), noise({3, 4}, 0).requires_grad_()};
+      loss_through([&](const at::Tensor& x) { return leaky->forward(x); }, *leaky, inputs[0]).backward();
+      const at::Tensor expected = leaky->linear->weight - (0.1 * leaky->linear->weight.grad());
+
+      AsUnit unit(leaky, run % 2 == 0 ? Recompute::never : Recompute::always);
+      Engine engine(unit, config_with(run < 2 ? 0 : 3, plain_sgd));
+      engine.backward(loss_through([&](const at::Tensor& x) { return unit(x); }, *leaky, inputs[1]));
+      engine.step();
+      CHECK(largest_difference(engine.master_weight("linear.weight"), expected) < 1e-6);
+      CHECK(largest_difference(inputs[1].grad() * 2, inputs[0].grad()) < 1e-6);
+    }
+  });
+}
+
+TEST_CASE("a deferred weight outlasts a cast, and gives way to a value that the program fills in") {
+  AsUnit unit = nn::deferred_unit([] { return Linear(4, 4); });
+  unit->to(at::kBFloat16);
+  unit->named_parameters()["bias"].detach().fill_(2);
+  const Engine engine(unit, config_with(3, plain_sgd));
+  CHECK(engine.master_weight("weight").abs().max().item<double>() <= 0.5);
+  CHECK(engine.master_weight("bias").equal(at::full({4}, 2.0)));
+}
+
 TEST_CASE("a deferred model is never whole on a rank, and gets the values that it would have had") {
   on_ranks(4, [] {
     const double before = heap_megabytes();

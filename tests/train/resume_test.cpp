@@ -123,6 +123,12 @@ TEST_CASE("another run's folder and another run's flags are refused, and an expo
         has("set \"train_batch_size\" to 8"));
   CHECK(refusal("train " + job + "6 --resume-from 3") == has("no checkpoint of step 3; it has step 5"));
   CHECK(refusal("export run tiny") == has("tiny/config.json: it exists and is no earlier export"));
+  CHECK(refusal("train --steps 1 --out ''") == has("--out: the value is empty"));
+  CHECK(refusal("train " + job + "6 --resume --metrics run/000001-step-5/manifest.json") == has("within a checkpoint"));
+  scratch.write("other.txt", "?" + read_text(scratch / "text.txt").substr(1));
+  CHECK(refusal("train --model tiny --data other.txt --out run --resume") == has("the text's fingerprint was"));
+  CHECK(refusal("launch --ranks 2 -- sh -c 'drawbar train --model tiny --data text.txt --seed $RANK'") ==
+        has("\"--seed\" is 1 on rank 1"));
   CHECK(refusal("export nowhere model") == has("it holds no checkpoint"));
   CHECK(train(scratch, job + "5 --resume") == metrics);
 
@@ -130,6 +136,11 @@ TEST_CASE("another run's folder and another run's flags are refused, and an expo
   const Metrics reloaded =
       train(scratch, "c.json --model model --data text.txt --steps 1 --set scheduler.params.warmup_max_lr=0");
   CHECK(reloaded[0]["val_loss"].get<double>() == near(metrics.back()["val_loss"], 1e-6));
+
+  for (const std::string more : {"--steps 4 --keep 0", "--steps 5 --resume"})
+    train(scratch, "--model tiny --data text.txt --out all --save-every 1 " + more);
+  CHECK(scratch.run("ls all | wc -l").out == "5\n");
+  CHECK(refusal("export all model") == has("no earlier export of this run"));
 }
 
 }  // namespace

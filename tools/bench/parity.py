@@ -59,7 +59,7 @@ def main() -> None:
     for name, sizes in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             expected = reference_run(peer, dict(zip(SIZE_KEYS, sizes, strict=True)), args.text, Path(folder))
-            for stage, ranks, accumulation in itertools.product((0, 1, 2), (1, 2, 3), (1, 2)):
+            for stage, ranks, accumulation in itertools.product((0, 1, 2, 3), (1, 2, 3), (1, 2)):
                 config = adamw_config(BATCH, stage, accumulation=accumulation)
                 metrics = train(config, model=folder, data=args.text, ranks=ranks, steps=STEPS)
                 pairs = list(zip(metrics, expected, strict=True))

@@ -3,7 +3,7 @@
 #include "checkpoint/pieces.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "cli/commands.hpp"
-#include "process/files.hpp"
+#include "config/hjson.hpp"
 #include "process/log.hpp"
 #include "train/run_record.hpp"
 
@@ -12,58 +12,76 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* mark = "exported_by_drawbar";
+// The config names the run. The weights do not, so that equal weights make equal files.
+constexpr const char* run_key = "drawbar_run";
+constexpr const char* weights_key = "exported_by";
 
-// An earlier export may be replaced, and nothing else.
-void prepare(const fs::path& folder) {
-  const fs::path config = folder / "config.json";
-  const bool is_export =
-      fs::is_regular_file(config) &&
-      config::Json::parse(process::read_file(config, "model's config", config::most_config_bytes), nullptr, false)
-          .contains(mark);
-  for (const fs::path& file : {config, folder / "model.safetensors"}) {
-    if (!is_export && fs::exists(fs::symlink_status(file)))
-      throw InputError(file.string() + ": it exists and is no earlier export; name another folder");
-  }
+// Only an earlier export of the same run may be replaced.
+void prepare(const fs::path& folder, const std::string& run) {
+  const auto refuse_unless = [](const fs::path& file, const auto& is_own) {
+    if (fs::exists(fs::symlink_status(file)) && !is_own(file))
+      throw InputError(file.string() + ": it exists and is no earlier export of this run; name another folder");
+  };
+  refuse_unless(folder / "config.json",
+                [&](const fs::path& file) { return config::load_hjson(file, "model's config").at(run_key) == run; });
+  refuse_unless(folder / "model.safetensors", [&](const fs::path& file) {
+    return fs::exists(folder / "config.json") && checkpoint::SafetensorsFile(file).metadata().contains(weights_key);
+  });
   if (std::error_code error; !fs::create_directories(folder, error) && error)
     throw InputError(folder.string() + ": cannot make this folder: " + error.message());
 }
 
-}  // namespace
-
-int export_model(const fs::path& run, const fs::path& folder, std::optional<int64_t> step) {
-  const std::optional<fs::path> source = checkpoint::RunFolder(run).find(step, "");
-  if (!source) throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run");
-  const checkpoint::Manifest manifest = checkpoint::read_manifest(*source);
-  config::Json model = train::run_of(manifest, *source)["model"];
+void export_checkpoint(const fs::path& source, const fs::path& folder) {
+  const checkpoint::Manifest manifest = checkpoint::read_manifest(source);
+  config::Json model = train::run_of(manifest, source)["model"];
   if (model.contains("has_experts"))
-    throw InputError(source->string() +
+    throw InputError(source.string() +
                      ": Hugging Face's GPT-2 has no experts, so this model cannot be exported; go on with --resume");
   checkpoint::PieceReader reader;
   for (size_t file = 0; file < manifest.files.size(); ++file) {
-    checkpoint::verify_file(*source, manifest, file);
-    reader.add_pieces(*source / checkpoint::file_name_of(file));
+    checkpoint::verify_file(source, manifest, file);
+    reader.add_pieces(source / checkpoint::file_name_of(file));
   }
-  prepare(folder);
+  prepare(folder, manifest.run);
 
   std::vector<checkpoint::SafetensorsWriter::Heading> headings(manifest.tensors.size());
   std::ranges::transform(manifest.tensors, headings.begin(), [](const auto& tensor) {
     return checkpoint::SafetensorsWriter::Heading{"transformer." + tensor.names[0], at::kFloat, tensor.shape};
   });
-  checkpoint::SafetensorsWriter weights(folder / "model.safetensors", headings, {{"format", "pt"}});
+  checkpoint::SafetensorsWriter weights(folder / "model.safetensors", headings,
+                                        {{"format", "pt"}, {weights_key, "drawbar"}});
   for (const auto& [names, shape] : manifest.tensors) {
     const at::Tensor values = at::empty({c10::multiply_integers(shape)});
     reader.read({names[0], checkpoint::values_slot, std::vector<int64_t>(shape.size()), shape, 0, values});
     weights.append(values);
   }
-  // GPT-2's own special tokens may lie outside this vocabulary.
-  model.update({{mark, DRAWBAR_VERSION}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
-  process::NewFile config(folder / "config.json");
-  config.write(model.dump(2) + "\n");
-  config.publish();
+  if (!fs::exists(folder / "config.json")) {
+    // GPT-2's own special tokens may lie outside this vocabulary.
+    model.update({{run_key, manifest.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
+    process::NewFile config(folder / "config.json");
+    config.write(model.dump(2) + "\n");
+    config.publish();
+  }
   weights.publish();
   process::print("exported step " + std::to_string(manifest.steps) + " to " + folder.string());
-  return 0;
+}
+
+}  // namespace
+
+int export_model(const fs::path& run, const fs::path& folder, std::optional<int64_t> step) {
+  // A run that is still going may remove the checkpoint meanwhile.
+  for (int tries_left = 20;; --tries_left) {
+    const std::optional<fs::path> source = checkpoint::RunFolder(run).find(step, "");
+    if (!source) throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run");
+    try {
+      export_checkpoint(*source, folder);
+      return 0;
+    } catch (const InputError&) {
+      if (fs::exists(*source)) throw;
+      if (tries_left == 0)
+        throw Error(run.string() + ": the run removes its checkpoints too soon to read one; raise its --keep");
+    }
+  }
 }
 
 }  // namespace drawbar::cli

@@ -67,9 +67,8 @@ Action define_train(CLI::App& command) {
   CLI::Option* out = command.add_option("--out", request->out, "The folder for checkpoints; the last step is saved")
                          ->type_name("RUN_DIR");
   command.add_option("--save-every", request->save_every, "Also save every N steps")->check(counts)->needs(out);
-  command.add_option("--keep", request->keep, "Checkpoints to keep; 0 is all")
+  command.add_option("--keep", request->keep, "Checkpoints to keep: 3, or as many as before the resume; 0 is all")
       ->check(CLI::NonNegativeNumber)
-      ->capture_default_str()
       ->needs(out);
   command.add_flag("--resume", request->resumes, "Go on from the latest checkpoint in --out, if there is one")
       ->needs(out);
@@ -179,6 +178,9 @@ int run(int argc, char** argv) {
   const auto add = [&](const char* name, const char* help, Action (*define)(CLI::App&)) {
     CLI::App* command = app.add_subcommand(name, help);
     actions[command] = define(*command);
+    // An unset shell variable must not pass for an option that was left out.
+    for (CLI::Option* option : command->get_options([](const CLI::Option* one) { return one->get_expected_min() > 0; }))
+      option->check([](const std::string& value) { return value.empty() ? "the value is empty" : ""; });
   };
   add("train", "Train a language model", define_train);
   add("check", "Check a config, and print it resolved", define_check);

@@ -61,8 +61,8 @@ double estimate_megabytes(const ModelSource& model, const config::Settings& sett
   const double activations = (settings.recomputes ? block_activations + (tokens * real(shape.layers * shape.width))
                                                   : block_activations * real(shape.layers)) *
                              price.computed;
-  // The logits in fp32, three times over, and the token table's gradients from the head and from the look-up.
-  const double head = (12 * tokens * real(shape.vocabulary)) + (3 * table * price.computed);
+  // The logits in fp32, three times over, and the token table's gradient, with the head's scratch space.
+  const double head = (12 * tokens * real(shape.vocabulary)) + (1.5 * table * price.computed);
   return runtime_megabytes + ((weights + gradients + state + activations + head) / (1U << 20U));
 }
 

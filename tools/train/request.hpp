@@ -30,7 +30,7 @@ struct Request : DataRequest {
   std::optional<int> ranks;
   bool resumes = false;
   int64_t save_every = 0;
-  int keep = 3;
+  std::optional<int> keep;
 
   int64_t steps = 400;
   int64_t evaluate_every = 0;

@@ -62,6 +62,8 @@ void refuse_output_among_texts(const Request& request, const std::optional<std::
 void refuse_to_overwrite_input(const Request& request, const std::filesystem::path& metrics,
                                const ModelSource& source) {
   const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
+  if (std::filesystem::exists(metrics.parent_path() / checkpoint::file_name_of(0)))
+    throw InputError(metrics.string() + ": --metrics lies within a checkpoint; name another file");
   for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, metrics, absent)) {
       throw InputError(metrics.string() + ": --metrics would overwrite an input of this run; name another file");
@@ -89,8 +91,7 @@ int run(const Request& request) {
   engine::dry_run(settings, has_weight_decay ? 2 : 1);
   const Corpus corpus =
       load_corpus(request, source, settings.batch.global, !request.skips_evaluation || request.evaluate_every > 0);
-  const config::Json record = describe_run(request, source, corpus);
-  output.refuse_other_run(record);
+  const config::Json record = output.record_for(request, source, corpus);
   if (first_step >= request.steps) {
     process::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
                   " steps already; raise --steps to go on");
@@ -99,7 +100,7 @@ int run(const Request& request) {
   const Job job{request,          config,
                 corpus,           source.context,
                 has_weight_decay, length_curricula(settings.curricula),
-                record.dump(),    output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
+                record,           output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
   if (source.weights) Gpt(source.shape, config).load(*source.weights);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <thread>
 
+#include "checkpoint/checksum.hpp"
 #include "checkpoint/json.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "drawbar/world.hpp"
@@ -34,15 +35,27 @@ std::shared_ptr<void> lock_folder(const fs::path& folder) {
   return lock;
 }
 
-}  // namespace
+// Of a few samples, since all would take too long.
+std::string fingerprint_of(const Samples& samples) {
+  constexpr size_t probes = 64;
+  checkpoint::Checksum checksum;
+  for (size_t probe = 0; probe < probes; ++probe) {
+    const std::vector<int64_t> tokens = samples.tokens_of(probe * samples.size() / probes);
+    checksum.add(std::as_bytes(std::span(tokens)));
+  }
+  return checksum.text();
+}
 
 Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus) {
   return {{"model", as_hugging_face_config(model.shape)},
           {"--context", model.context},
           {"--seed", request.seed},
           {"--no-shuffle", request.keeps_order},
-          {"the number of samples in --data", corpus.training.size()}};
+          {"the number of samples in --data", corpus.training.size()},
+          {"the text's fingerprint", fingerprint_of(corpus.training)}};
 }
+
+}  // namespace
 
 Json run_of(const checkpoint::Manifest& manifest, const fs::path& folder) {
   const std::string what = folder.string() + ": it was not saved by `drawbar train`: its record";
@@ -65,8 +78,16 @@ RunOutput::RunOutput(const Request& request) {
   saved_ = {*found, checkpoint::read_manifest(*found)};
 }
 
+Json RunOutput::record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const {
+  constexpr int usual_keep = 3;
+  Json run = describe_run(request, model, corpus);
+  if (saved_) refuse_other_run(run);
+  run["--keep"] =
+      request.keep.value_or(saved_ ? run_of(saved_->manifest, saved_->folder).value("--keep", usual_keep) : usual_keep);
+  return run;
+}
+
 void RunOutput::refuse_other_run(const Json& run) const {
-  if (!saved_) return;
   const Json earlier = run_of(saved_->manifest, saved_->folder).flatten();
   const Json now = run.flatten();
   for (const auto& [key, value] : now.items()) {

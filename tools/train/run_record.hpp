@@ -7,9 +7,6 @@
 
 namespace drawbar::train {
 
-// All that a resumed run must have in common with the one that saved, and that is not the engine's to check.
-config::Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus);
-
 // Throws InputError unless the checkpoint is one of `train`'s.
 config::Json run_of(const checkpoint::Manifest& manifest, const std::filesystem::path& folder);
 
@@ -27,9 +24,13 @@ class RunOutput {
   // What the run resumes from.
   const std::optional<Saved>& saved() const { return saved_; }
 
-  void refuse_other_run(const config::Json& run) const;
+  // What this run's checkpoints say of it. Throws InputError if it resumes one that it differs from in a way that is
+  // not the engine's to check.
+  config::Json record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const;
 
  private:
+  void refuse_other_run(const config::Json& run) const;
+
   std::shared_ptr<void> lock_;
   std::optional<Saved> saved_;
 };

@@ -5,6 +5,7 @@
 #include "drawbar/world.hpp"
 #include "process/launcher_link.hpp"
 #include "process/log.hpp"
+#include "tensor/messages.hpp"
 #include "train/progress.hpp"
 #include "train/sample.hpp"
 #include "train/tally.hpp"
@@ -58,12 +59,25 @@ int save_if_due(const Job& job, Engine& engine) {
   const bool is_last = engine.steps() == request.steps;
   const int signal = is_last ? 0 : engine.stop_signal();
   if (!is_last && signal == 0 && (request.save_every == 0 || engine.steps() % request.save_every != 0)) return 0;
-  const Checkpoint saved = engine.save_checkpoint(*request.out, {.user_json = job.record, .keep = request.keep});
+  const Checkpoint saved =
+      engine.save_checkpoint(*request.out, {.user_json = job.record.dump(), .keep = job.record["--keep"]});
   if (engine.rank() == 0 && (is_last || signal != 0))
     process::print("saved " + saved.folder.string() + (is_last ? "" : "; go on with --resume"));
   // The first rank to exit ends the others.
   if (signal != 0) engine.world().barrier("stop");
   return signal;
+}
+
+// Each rank of another launcher has read its own command line and files.
+void refuse_other_jobs(const Job& job, const ProcessGroup& world) {
+  config::Json own = job.record;
+  own.update({{"--steps", job.request.steps},
+              {"--out", job.request.out.has_value()},
+              {"--save-every", job.request.save_every},
+              {"--eval-every", job.request.evaluate_every},
+              {"--no-eval", job.request.skips_evaluation},
+              {"resumes", job.resumed.has_value()}});
+  tensor::refuse_differences(world, own, "runs");
 }
 
 void announce(const Job& job, const Gpt& model, const Engine& engine) {
@@ -86,6 +100,7 @@ void print_sample(const Job& job, const Gpt& model) {
 int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   const Request& request = job.request;
   Engine engine(model.tensors(), job.config, decay_only_matrices(job, model));
+  refuse_other_jobs(job, engine.world());
   const bool is_speaker = engine.rank() == 0;
   if (is_speaker) announce(job, model, engine);
   seed_dropout(request.seed, engine.rank());

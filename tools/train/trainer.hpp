@@ -1,5 +1,6 @@
 #pragma once
 
+#include "config/document.hpp"
 #include "train/corpus.hpp"
 #include "train/gpt.hpp"
 #include "train/metrics.hpp"
@@ -15,7 +16,7 @@ struct Job {
   int64_t context;
   bool has_weight_decay;  // then vectors form a second group, without it
   std::vector<std::string> length_curricula;
-  std::string record;  // for the checkpoints
+  config::Json record;  // for the checkpoints
   std::optional<std::filesystem::path> resumed;
 };
 
