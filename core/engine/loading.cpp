@@ -1,4 +1,5 @@
 // Checkpoints and plain weights, on their way in. All is checked before anything is changed.
+#include "checkpoint/json.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "config/choice.hpp"
 #include "engine/state.hpp"
@@ -93,6 +94,14 @@ void read_random_state(const PieceReader& reader, int rank) {
   tensor::set_random_state(random.values);
 }
 
+// Options that the plugin has gained since do not count.
+bool is_same_precision(const Manifest& manifest, const host::Choice& precision) {
+  const config::Json now = config::to_json(precision);
+  config::Json saved = now;
+  saved.merge_patch(checkpoint::parse_object(manifest.precision, "the checkpoint's precision"));
+  return saved == now;
+}
+
 void refuse_other_batch(const Manifest& manifest, int64_t batch, const fs::path& source) {
   if (manifest.global_batch == batch) return;
   throw InputError(source.string() + ": it was trained with a global batch of " +
@@ -151,7 +160,7 @@ void Engine::State::resume(const Manifest& manifest) {
   skipped_steps = manifest.skipped_steps;
   optimizers.resume(manifest.steps - manifest.skipped_steps, manifest.rates);
   // Under other options, the loss scale starts as they say.
-  if (manifest.precision == config::to_json(settings.precision).dump()) precision.load(manifest.precision_state);
+  if (is_same_precision(manifest, settings.precision)) precision.load(manifest.precision_state);
   loss_scale = precision.loss_scale();
   for (const auto& [key, position] : data_positions) *position = {};
   for (const Manifest::Dataset& dataset : manifest.datasets) {

@@ -22,7 +22,8 @@ class Remake {
       const tensor::RandomReplay replay(random_state_);
       const NamedTensors made = tensors_of(*make_().module);
       values_.clear();
-      for (const auto& [name, tensor] : made.parameters) {
+      for (const auto& named : made.parameters) {
+        const at::Tensor& tensor = named.second;
         const auto inner = std::ranges::find_if(
             made.deferred, [&](const DeferredTensor& one) { return one.tensor().is_same(tensor) && one.make(); });
         values_.push_back(inner != made.deferred.end() ? inner->make()() : tensor.detach());

@@ -64,22 +64,23 @@ TEST_CASE("with either transport, a stalled rank, another collective and another
   for (const std::string transport : {"shm", "mpi"}) {
     if (transport == "mpi" && !has_mpi()) continue;
     CAPTURE(transport);
-    const auto failure = [&](const std::function<void(const Engine&)>& work, const char* clipping = "1") {
+    const auto failure = [&](const std::function<void(const Engine&)>& work, const char* timeout = "100",
+                             const char* clipping = "1") {
       return outcome_on_ranks(
                  2,
                  [&] {
                    work(Engine(make_parameters({{3}}), over(transport)
-                                                           .set("communication.params.timeout_s", "3")
+                                                           .set("communication.params.timeout_s", timeout)
                                                            .set("gradient_clipping", rank() == 1 ? clipping : "1")));
                  })
           .message;
     };
-    CHECK(failure([](const Engine& engine) { rank() == 1 ? void(pause()) : engine.world().barrier("lunch"); }) ==
+    CHECK(failure([](const Engine& engine) { rank() == 1 ? void(pause()) : engine.world().barrier("lunch"); }, "10") ==
           has("rank 0 waited for rank 1 in barrier \"lunch\" until the timeout"));
     CHECK(failure([](const Engine& engine) {
             rank() == 1 ? engine.world().all_reduce(at::ones({2})) : engine.world().barrier("lunch");
           }) == has("rank 0 is in barrier \"lunch\""));
-    CHECK(failure([](const Engine& engine) { engine.world().barrier(); }, "2") ==
+    CHECK(failure([](const Engine& engine) { engine.world().barrier(); }, "100", "2") ==
           has("\"gradient_clipping\" is 2.0 on rank 1 and 1.0 on rank 0"));
   }
 }

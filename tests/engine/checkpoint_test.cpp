@@ -41,8 +41,8 @@ struct Medley : torch::nn::Module {
                             nn::EmbeddingBag1D(torch::nn::EmbeddingBagOptions(23, 5).sparse(true), config, layout))),
         rate(is_noisy ? 0.2 : 0) {
     const torch::nn::Linear tied(5, 5);
-    for (const char* name : {"first", "second"}) layers.push_back(register_module(name, nn::AsUnit(tied)));
-    if (is_noisy) layers.push_back(register_module("norm", nn::AsUnit(torch::nn::BatchNorm1d(5))));
+    for (const char* name : {"first", "second"}) layers.emplace_back(register_module(name, nn::AsUnit(tied)));
+    if (is_noisy) layers.emplace_back(register_module("norm", nn::AsUnit(torch::nn::BatchNorm1d(5))));
     frozen = register_parameter("frozen", at::randn({5, 500}), false);
   }
 
@@ -284,7 +284,7 @@ TEST_CASE("a stored checkpoint of format 1 opens whole") {
       engine.load_checkpoint(fs::path(SOURCE_FOLDER) / "tests/fixtures/checkpoint-1", {.tag = "kept"});
   CHECK(loaded->user_json == R"({"note": "é"})");
   CHECK(engine.steps() == 1);
-  CHECK(engine.loss_scale() == 32);
+
   CHECK(engine.learning_rate() == 0.25);
   CHECK(count.item<int>() == 5);
   CHECK(largest_difference(engine.master_weight("weight"), at::arange(70).view({7, 10}) - 0.25) < 1e-5);
@@ -294,6 +294,9 @@ TEST_CASE("a stored checkpoint of format 1 opens whole") {
   const at::Tensor drawn = at::rand({3});
   at::manual_seed(11);
   CHECK(drawn.equal(at::rand({3})));
+  // The scale first doubles after the second clean step.
+  for (int micro_batch = 0; micro_batch < 4; ++micro_batch) step_once(engine, {{{"weight", weight}}});
+  CHECK(engine.loss_scale() == 32);
 }
 
 TEST_CASE("a save within a step, and one of a client's secret state, are refused") {

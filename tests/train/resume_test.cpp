@@ -45,6 +45,7 @@ TEST_CASE("a run that saves at every step and is killed again and again ends wit
   write_job(scratch);
   const std::string job = "c.json --model noisy --data text.txt --ranks 2 --set bf16.enabled=true" + at_stage(3);
   const std::string saving = job + "--out run --save-every 1 --keep 2 --resume --steps ";
+  train(scratch, saving + "1");
   std::minstd_rand random(static_cast<unsigned>(kills));
   for (int kill = 0; kill < kills; ++kill) {
     const std::string before = read_text(scratch / "metrics.jsonl");

@@ -61,6 +61,7 @@ def main() -> None:
             expected = reference_run(peer, dict(zip(SIZE_KEYS, sizes, strict=True)), args.text, Path(folder))
             for stage, ranks, accumulation in itertools.product((0, 1, 2, 3), (1, 2, 3), (1, 2)):
                 config = adamw_config(BATCH, stage, accumulation=accumulation)
+                config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
                 metrics = train(config, model=folder, data=args.text, ranks=ranks, steps=STEPS)
                 pairs = list(zip(metrics, expected, strict=True))
                 loss_error = max(abs(line["loss"] - loss) for line, (loss, _) in pairs)

@@ -47,7 +47,8 @@ void EngineTrial::feed(const Values& gradients) {
 
 Values EngineTrial::weights() {
   Values all;
-  for (const auto& [name, parameter] : model_.parameters) {
+  for (const auto& named : model_.parameters) {
+    const at::Tensor& parameter = named.second;
     engine_.with_whole({parameter}, [&] {
       const at::Tensor floats = parameter.to(at::kFloat);
       all.emplace_back(floats.const_data_ptr<float>(), floats.const_data_ptr<float>() + floats.numel());

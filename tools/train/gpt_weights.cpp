@@ -53,7 +53,7 @@ at::Generator generator_for(const std::string& name, uint64_t seed) {
 
 void Gpt::randomize(uint64_t seed) {
   for (const auto& [name, tensor] : tensors_.parameters) {
-    tensors_.deferred.emplace_back(tensor, [name, sizes = tensor.sizes().vec(), seed] {
+    tensors_.deferred.emplace_back(tensor, [name = name, sizes = tensor.sizes().vec(), seed] {
       constexpr double deviation = 0.02;
       const at::Tensor values = at::empty(sizes);
       return sizes.size() > 1 ? values.normal_(0, deviation, generator_for(name, seed))

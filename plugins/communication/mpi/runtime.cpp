@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <map>
+#include <ranges>
 #include <thread>
 #include <utility>
 
@@ -32,8 +33,8 @@ void for_each_peer(MPI_Comm world, const Visit& visit) {
 // MPI_Finalize waits for all ranks. One that fails leaves without it, and the launcher then ends the others.
 void finalize(int status, void* /*nothing*/) {
   if (status != 0 || !is_mpi_running()) return;
-  for (const auto& [world, has_said_so] : worlds()) leave_mpi(world);
-  for (const auto& [world, has_said_so] : worlds())
+  for (MPI_Comm world : std::views::keys(worlds())) leave_mpi(world);
+  for (MPI_Comm world : std::views::keys(worlds()))
     for_each_peer(world,
                   [&](int peer) { MPI_Recv(nullptr, 0, MPI_BYTE, peer, farewell_tag, world, MPI_STATUS_IGNORE); });
   MPI_Finalize();
@@ -87,6 +88,8 @@ MPI_Comm join_mpi(const drawbar_world& world, Seconds timeout) {
       check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
       on_exit(finalize, nullptr);
     }
+    check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &joined));
+    unlink_shared_memory();
     int rank = 0;
     int size = 0;
     check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
@@ -96,8 +99,6 @@ MPI_Comm join_mpi(const drawbar_world& world, Seconds timeout) {
         "MPI says rank " + std::to_string(rank) + " of " + std::to_string(size) + ", but the launcher says " +
             std::to_string(world.rank) + " of " + std::to_string(world.size) +
             "; start the ranks with the mpiexec of the MPI that Drawbar was built with, or with srun --mpi=pmi2");
-    check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &joined));
-    unlink_shared_memory();
   });
   check_mpi(MPI_Comm_set_errhandler(joined, MPI_ERRORS_RETURN));
   worlds()[joined] = false;
