@@ -58,7 +58,8 @@ endforeach()
 
 # The parity checks again, with the other transport.
 if(MPI_C_FOUND)
-  foreach(name engine/checkpoint engine/replicas engine/sparse engine/step nn/embedding_bag nn/moe train/moe train/parity)
+  foreach(name engine/checkpoint engine/replicas engine/sparse engine/step engine/unit
+               nn/embedding_bag nn/moe train/moe train/parity)
     add_test(NAME mpi/${name} COMMAND drawbar_tests "--source-file=*/${name}_test.cpp")
     set_tests_properties(mpi/${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TEST_TRANSPORT=mpi)
   endforeach()

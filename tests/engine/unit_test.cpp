@@ -9,6 +9,7 @@
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
+#include "support/scratch.hpp"
 
 namespace drawbar::test {
 namespace {
@@ -139,6 +140,8 @@ TEST_CASE("a unit that ranks run unequally often, or a weight used outside its u
   CHECK(failure([&](AsUnit& loop, AsUnit& head) { return head(rank() == 0 ? loop(x) : loop(loop(loop(x)))); }) ==
         has("unit loop"));
   CHECK(failure([&](AsUnit& loop, AsUnit& head) { return rank() == 0 ? head(loop(x)) : loop(x); }) == has("unit head"));
+  CHECK(failure([&](AsUnit& /*loop*/, AsUnit& head) { return rank() == 0 ? head(x) : x; }) ==
+        has("the end of backward"));
   CHECK(failure([&](AsUnit& loop, AsUnit& head) { return loop(x).matmul(head->parameters()[0]); }) ==
         has("\"head.weight\" was used outside its unit"));
 }
@@ -207,7 +210,8 @@ TEST_CASE("a deferred weight outlasts a cast, and gives way to a value that the 
   CHECK(engine.master_weight("bias").equal(at::full({4}, 2.0)));
 }
 
-TEST_CASE("a deferred model is never whole on a rank, and gets the values that it would have had") {
+TEST_CASE("a deferred model is never whole on a rank, and gets the values that it would have had" *
+          doctest::skip(transport() != "shm")) {
   on_ranks(4, [] {
     const double before = heap_megabytes();
     double most = 0;

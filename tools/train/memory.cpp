@@ -8,7 +8,7 @@ namespace drawbar::train {
 namespace {
 
 // LibTorch's own pages, and its kernels' scratch space.
-constexpr double runtime_megabytes = 200;
+constexpr double runtime_megabytes = 160;
 
 // Bytes for one element of each.
 struct Prices {
