@@ -33,8 +33,8 @@ void for_each_peer(MPI_Comm world, const Visit& visit) {
 // MPI_Finalize waits for all ranks. One that fails leaves without it, and the launcher then ends the others.
 void finalize(int status, void* /*nothing*/) {
   if (status != 0 || !is_mpi_running()) return;
-  for (MPI_Comm world : std::views::keys(worlds())) leave_mpi(world);
-  for (MPI_Comm world : std::views::keys(worlds()))
+  for (const MPI_Comm world : std::views::keys(worlds())) leave_mpi(world);
+  for (const MPI_Comm world : std::views::keys(worlds()))
     for_each_peer(world,
                   [&](int peer) { MPI_Recv(nullptr, 0, MPI_BYTE, peer, farewell_tag, world, MPI_STATUS_IGNORE); });
   MPI_Finalize();
