@@ -16,11 +16,12 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wconversion>")
 add_compile_definitions(DRAWBAR_VERSION="${PROJECT_VERSION}")
 # An RPATH, unlike a RUNPATH, wins over LD_LIBRARY_PATH, where another LibTorch may lie.
 add_link_options(LINKER:--disable-new-dtags)
 
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(sdk)

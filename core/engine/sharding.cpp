@@ -2,6 +2,7 @@
 
 #include "engine/gradient_hooks.hpp"
 #include "process/log.hpp"
+#include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
 
@@ -44,7 +45,8 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Cat
            shown_sets_.data(),
            std::ssize(shown_sets_),
            shown_units_.data(),
-           std::ssize(shown_units_)};
+           std::ssize(shown_units_),
+           tensor::abi_device(device)};
   check(table_.plan(instance_.get(), &plan_));
   slices_ = host_.end_planning();
   for (const Set& set : sets_) check_claims(set);

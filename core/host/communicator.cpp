@@ -13,9 +13,9 @@ Communicator::Communicator(Choice choice)
   static std::map<std::string, int> worlds_made;
   const process::Placement place = process::placement();
   const std::string id = place.job + "-" + std::to_string(worlds_made[place.job]++);
-  const drawbar_world world{sizeof(drawbar_world),  place.rank,       place.size,
-                            place.local_rank,       place.local_size, id.c_str(),
-                            &process::departed_rank};
+  const drawbar_world world{sizeof(drawbar_world),   place.rank,       place.size,
+                            place.local_rank,        place.local_size, id.c_str(),
+                            &process::departed_rank, {DRAWBAR_CPU, 0}, nullptr};
   instance_.check(table_.join(instance_.get(), &world, &group_));
   rank_ = place.rank;
   size_ = place.size;

@@ -106,6 +106,7 @@ PIN(drawbar_plugin, options, 56);
 PIN(drawbar_plugin, create, 64);
 PIN(drawbar_plugin, destroy, 72);
 PIN(drawbar_plugin, functions, 80);
+PIN(drawbar_plugin, probe, 88);
 
 PIN(drawbar_collective, struct_size, 0);
 PIN(drawbar_collective, kind, 8);
@@ -125,6 +126,8 @@ PIN(drawbar_world, local_rank, 16);
 PIN(drawbar_world, local_size, 20);
 PIN(drawbar_world, id, 24);
 PIN(drawbar_world, departed_rank, 32);
+PIN(drawbar_world, device, 40);
+PIN(drawbar_world, share, 48);
 
 PIN(drawbar_communication, struct_size, 0);
 PIN(drawbar_communication, join, 8);
@@ -300,6 +303,7 @@ PIN(drawbar_plan, replicas, 40);
 PIN(drawbar_plan, replicas_count, 48);
 PIN(drawbar_plan, units, 56);
 PIN(drawbar_plan, unit_count, 64);
+PIN(drawbar_plan, device, 72);
 
 PIN(drawbar_sharding, struct_size, 0);
 PIN(drawbar_sharding, plan, 8);

@@ -4,7 +4,7 @@
 
 #include "plugin.h"
 
-/* With n ranks in the group. `send` and `receive` have one type, and overlap only as stated. */
+/* With n ranks in the group. `send` and `receive` have one type and one device, and overlap only as stated. */
 enum {
   DRAWBAR_BARRIER = 0,        /* no buffers */
   DRAWBAR_BROADCAST = 1,      /* in place, in `receive` */
@@ -27,7 +27,7 @@ typedef struct drawbar_collective {
   int32_t root; /* of a broadcast, as a rank of the group */
   const int64_t* send_counts;
   const int64_t* receive_counts;
-  void* stream; /* the device stream that the work is ordered with; NULL on the CPU */
+  void* stream; /* for buffers on a device: the collective comes after what this stream has been given so far */
 } drawbar_collective;
 
 /* A collective with the usual values in its other fields: a sum, from root 0. */
@@ -48,6 +48,11 @@ typedef struct drawbar_world {
 
   /* The number of a rank that is known to have exited, or -1. Poll it while waiting for the others. */
   int32_t (*departed_rank)(void);
+
+  drawbar_device device; /* where this rank's model lies */
+
+  /* For a transport that cannot find its peers by itself. All ranks call it within `join`, and get rank 0's bytes. */
+  drawbar_status (*share)(const struct drawbar_world* world, void* bytes, int64_t count);
 } drawbar_world;
 
 /* The plugin's own handle. It lasts as long as the instance. */
@@ -78,7 +83,8 @@ typedef struct drawbar_communication {
   /* Makes what progress it can without waiting, and sets `done`. A ticket that is done stays done. */
   drawbar_status (*test)(void* instance, drawbar_group* group, drawbar_ticket ticket, int32_t* done);
 
-  /* Returns when the ticket is done. */
+  /* Returns when the ticket is done. For buffers on a device it may return earlier, having made the collective's stream
+   * wait; the ticket then counts as done, and a later call reports any failure. */
   drawbar_status (*wait)(void* instance, drawbar_group* group, drawbar_ticket ticket);
 
   /* Optional, as a pair. Sets `buffer->data` to memory, aligned to 64 bytes, that this transport moves

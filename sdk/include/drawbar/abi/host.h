@@ -21,8 +21,8 @@ typedef struct drawbar_matmul {
 } drawbar_matmul;
 
 /* Row i of `to` becomes the sum of weights[j] times row sources[j] of `from`, for j from starts[i] up to
- * starts[i + 1], added in that order in fp32. The matrices have one width and one device, do not overlap, and are
- * each fp32, bf16 or fp16. The three lists are in host memory. */
+ * starts[i + 1], added in that order in fp32. The matrices have one width, do not overlap, and are each fp32, bf16
+ * or fp16, in either memory. The three lists are in host memory. */
 typedef struct drawbar_row_mix {
   size_t struct_size;
   drawbar_matrix to;
@@ -57,7 +57,7 @@ typedef struct drawbar_host {
   /* 1 if `device` multiplies matrices of `type` in hardware, else 0. */
   int32_t (*has_fast_matmul)(drawbar_device device, drawbar_type type);
 
-  /* These run on the rank's threads, or on the device's current stream. */
+  /* These run on the rank's threads, or on the stream of the call that they are made from. */
   drawbar_status (*matmul)(const drawbar_matmul* product);
   drawbar_status (*mix_rows)(const drawbar_row_mix* mix);
   drawbar_status (*multiply_rows)(const drawbar_row_products* products);

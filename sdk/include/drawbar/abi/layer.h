@@ -37,7 +37,7 @@ typedef struct drawbar_layer_host {
   /* In forward: appends a tensor of this call to those that backward gets as `kept`. */
   drawbar_status (*keep)(drawbar_frame* frame, const drawbar_tensor* tensor);
 
-  /* Runs collectives on the layer's group, and returns when all are done. */
+  /* Runs collectives on the layer's group and the call's stream, and returns when all are done. */
   drawbar_status (*exchange)(drawbar_frame* frame, const drawbar_collective* const* collectives, int64_t count);
 
   /* Random bits from the rank's generator. A layer has no other randomness, so that a forward can be replayed. */
@@ -54,7 +54,7 @@ typedef struct drawbar_call {
   drawbar_tensors inputs;    /* in backward, only their shapes and types: `data` is NULL */
   drawbar_tensors kept;      /* in backward */
   drawbar_tensors gradients; /* in backward: one for each floating output, and zeros if the output was not used */
-  void* stream;              /* NULL on the CPU */
+  void* stream;              /* for the tensors on a device */
 } drawbar_call;
 
 /* An instance may serve many forwards before their backwards, so all that backward needs goes through `keep`. */

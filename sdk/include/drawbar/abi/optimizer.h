@@ -48,8 +48,9 @@ typedef struct drawbar_step {
   /* Undoes the loss scale, averages and clips. A fused optimizer multiplies each gradient by it. */
   float gradient_scale;
 
+  /* Where the slices lie, with their sums. On a CUDA device, put the work on `stream` and return without waiting. */
   drawbar_device device;
-  void* stream; /* NULL on the CPU */
+  void* stream;
 } drawbar_step;
 
 /* What a basic optimizer works on: a non-empty range of one parameter, in host memory. */
@@ -101,14 +102,16 @@ typedef struct drawbar_optimizer {
   void (*update_tile)(void* instance, const drawbar_step* step, const drawbar_tile* tile);
   void (*measure_tile)(void* instance, const drawbar_step* step, const drawbar_tile* tile);
 
-  /* Fused level. Called once a step with all the slices that this rank holds of one parameter group. */
+  /* Fused level. Called with slices that this rank holds of one parameter group: all at once, or in a few calls if
+   * the host copies weights to a device in between. It may then cut a slice, unless that must be whole. */
   drawbar_status (*update_slices)(void* instance, const drawbar_step* step, const drawbar_slice* const* slices,
                                   int64_t count);
   drawbar_status (*measure_slices)(void* instance, const drawbar_step* step, const drawbar_slice* const* slices,
                                    int64_t count);
 
   /* Optional. Writes the per-parameter slots of `state`; the other pointers are NULL. Every rank that
-   * updates a part of the parameter makes the same call. */
+   * updates a part of the parameter makes the same call. It is not called on a CUDA device, where `update_slices`
+   * must write those slots. */
   void (*combine)(void* instance, const drawbar_step* step, const drawbar_parameter* parameter, const double* totals,
                   float* const* state);
 

@@ -41,6 +41,11 @@ typedef struct drawbar_setup {
   const drawbar_value* const* options;
 } drawbar_setup;
 
+/* Capability of an optimizer, a layer or a transport: it also takes buffers on a CUDA device, and orders its work on
+ * them with the stream of the call. Without it, the plugin only ever sees host memory, and the host copies. The flags
+ * of the kinds use the lower 32 bits. */
+#define DRAWBAR_TAKES_CUDA (UINT64_C(1) << 32U)
+
 /* The descriptor, and all that it points to, is static and constant. */
 typedef struct drawbar_plugin {
   size_t struct_size;
@@ -62,6 +67,10 @@ typedef struct drawbar_plugin {
   void (*destroy)(void* instance);
 
   const void* functions; /* the kind's table, such as a drawbar_optimizer */
+
+  /* Optional. Fails, with the reason, if the plugin cannot work on this machine, as for want of a driver. `create` must
+   * succeed even then, so that a config can be checked anywhere. */
+  drawbar_status (*probe)(void);
 } drawbar_plugin;
 
 /* The first three fields of a descriptor. */

@@ -23,8 +23,8 @@ enum {
 };
 
 /* A range of one parameter that this rank updates. Of the ranks that claim an element, exactly one is its
- * primary, which counts it in norms and sums. The host checks that. Both buffers are in one memory, and the range's
- * master and optimizer state will lie there too. */
+ * primary, which counts it in norms and sums. The host checks that. The range's master and optimizer state will lie
+ * where its gradient does. If the weight lies elsewhere, the host sends it there while the optimizer is at work. */
 typedef struct drawbar_claim {
   size_t struct_size;
   int64_t parameter;
@@ -47,7 +47,7 @@ typedef struct drawbar_sharding_host {
 
   drawbar_status (*zero)(drawbar_engine* engine, drawbar_buffer buffer);
 
-  /* to = from, or to += from if `add`. The counts are equal; the types may differ. */
+  /* to = from, or to += from if `add`. The counts are equal; the types and the memories may differ. */
   drawbar_status (*copy)(drawbar_engine* engine, drawbar_buffer to, drawbar_buffer from, int32_t add);
 
   /* In `plan`, once for each parameter and in one order on all its replicas: moves its values into `home`, where the
@@ -65,7 +65,7 @@ typedef struct drawbar_sharding_host {
   /* Frees a gradient early. The host frees the rest after `backward_end`. */
   drawbar_status (*drop_gradient)(drawbar_engine* engine, int64_t parameter);
 
-  /* As in drawbar_communication. */
+  /* As in drawbar_communication. The host fills in the stream. */
   drawbar_status (*start)(drawbar_engine* engine, drawbar_channel* channel, const drawbar_collective* collective,
                           drawbar_ticket* ticket);
   drawbar_status (*test)(drawbar_engine* engine, drawbar_channel* channel, drawbar_ticket ticket, int32_t* done);
@@ -109,6 +109,7 @@ typedef struct drawbar_plan {
   int64_t replicas_count;
   const drawbar_unit* const* units;
   int64_t unit_count;
+  drawbar_device device; /* the model's */
 } drawbar_plan;
 
 /* Events come in this order: plan, then for each step { for each micro-batch { backward_begin,

@@ -53,6 +53,7 @@ class Call {
   int rank() const { return call_->rank; }
   int size() const { return call_->size; }
   bool is_training() const { return call_->is_training != 0; }
+  void* stream() const { return call_->stream; }
   Tensor input(int64_t index) const { return item(call_->inputs, index); }
   Tensor kept(int64_t index) const { return item(call_->kept, index); }
   Tensor gradient(int64_t output) const { return item(call_->gradients, output); }

@@ -2,6 +2,7 @@
 //   static constexpr sdk::About about;                 its name, version and summary
 //   static constexpr std::array options;               made with sdk::option
 //   a constructor from const sdk::Setup&, or none
+//   optionally  static void probe(),  which throws if the plugin cannot work on this machine
 // and the members that its kind's header asks for. Exceptions become a status at the boundary.
 #pragma once
 
@@ -177,6 +178,12 @@ constexpr drawbar_plugin descriptor(const char* kind, const void* functions) {
           },
       .destroy = [](void* instance) { delete static_cast<Plugin*>(instance); },
       .functions = functions,
+      .probe =
+          [] {
+            return guarded([] {
+              if constexpr (requires { Plugin::probe(); }) Plugin::probe();
+            });
+          },
   };
 }
 
