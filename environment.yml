@@ -11,6 +11,8 @@ dependencies:
   - libboost-devel=1.91
   - nlohmann_json=3.12
   - libhwy=1.4
+  - onednn=3.13
+  - pcre2=10
   - xxhash=0.8
   - mpich=5
   - cli11=2.7
