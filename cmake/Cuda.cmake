@@ -6,17 +6,19 @@ if(NOT DRAWBAR_CUDA)
 endif()
 
 find_package(CUDAToolkit 12.8 QUIET)
-if(CUDAToolkit_FOUND)
-  set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
-  include(CheckLanguage)
-  check_language(CUDA)
+if(CUDAToolkit_FOUND AND NOT DEFINED CACHE{DRAWBAR_NVCC_REFUSES})
+  execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -ccbin "${CMAKE_CXX_COMPILER}" -x cu -E /dev/null
+    RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+  set(DRAWBAR_NVCC_REFUSES "${status}" CACHE INTERNAL "")
 endif()
-if(NOT CUDAToolkit_FOUND OR NOT CMAKE_CUDA_COMPILER)
+if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES)
   message(STATUS "No nvcc 12.8 or later works with this C++ compiler, so the CUDA code is not built")
   return()
 endif()
 
 set(DRAWBAR_CUDA_ARCHITECTURES 80-real 90-real 100 CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, which LibTorch overwrites")
+set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 enable_language(CUDA)
 set(DRAWBAR_HAS_CUDA ON)
 
@@ -27,3 +29,13 @@ if(NCCL_INCLUDE_FOLDER AND NCCL_LIBRARY)
   target_include_directories(drawbar_nccl SYSTEM INTERFACE "${NCCL_INCLUDE_FOLDER}")
   target_link_libraries(drawbar_nccl INTERFACE "${NCCL_LIBRARY}" CUDA::cudart)
 endif()
+
+# Adds kernels to a target. The CUDA runtime is linked in, so the target still loads on a machine without CUDA.
+function(drawbar_add_kernels target source)
+  target_sources(${target} PRIVATE "${source}")
+  set_target_properties(${target} PROPERTIES
+    CUDA_STANDARD 20 CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+  # Without contraction a formula gives the CPU's bits. A spill or a stack frame is an error.
+  set_property(SOURCE "${source}" PROPERTY COMPILE_OPTIONS
+    --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+endfunction()

@@ -9,6 +9,17 @@ target_link_libraries(drawbar
   PUBLIC drawbar_torch Threads::Threads
   PRIVATE drawbar_simd Boost::headers nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+if(DRAWBAR_HAS_CUDA)
+  target_link_libraries(drawbar PRIVATE drawbar_squares)
+  # Its copy of the CUDA runtime must not take the place of LibTorch's.
+  target_link_options(drawbar PRIVATE LINKER:--exclude-libs,libcudart_static.a)
+  set_property(SOURCE engine/norm.cpp tensor/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS DRAWBAR_HAS_CUDA)
+endif()
+if(TARGET c10_cuda)
+  target_link_libraries(drawbar PRIVATE c10_cuda)
+  set_property(SOURCE tensor/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS DRAWBAR_USES_C10_CUDA)
+endif()
+
 # For the tools and tests, which may also use the core's inner headers.
 add_library(drawbar_internal INTERFACE)
 target_include_directories(drawbar_internal INTERFACE .)

@@ -8,8 +8,14 @@ add_library(drawbar_simd STATIC simd/simd.cpp simd/grouping.cpp)
 target_include_directories(drawbar_simd PUBLIC .)
 target_link_libraries(drawbar_simd PUBLIC drawbar_sdk PRIVATE hwy::hwy hwy::hwy_contrib)
 # Without contraction, a formula gives the same bits at every vector width, and in a loop's scalar tail.
-target_compile_options(drawbar_simd INTERFACE -fopenmp-simd -ffp-contract=off)
+target_compile_options(drawbar_simd INTERFACE "$<$<COMPILE_LANGUAGE:C,CXX>:-fopenmp-simd;-ffp-contract=off>")
 set_target_properties(drawbar_simd PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+if(DRAWBAR_HAS_CUDA)
+  add_library(drawbar_squares STATIC)
+  drawbar_add_kernels(drawbar_squares cuda/squares.cu)
+  target_include_directories(drawbar_squares PRIVATE . include)
+endif()
 
 # What `drawbar new-plugin` copies from.
 file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/*)

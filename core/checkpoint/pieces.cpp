@@ -95,6 +95,13 @@ bool PieceReader::holds(const Piece& wanted) const {
 
 void PieceReader::read(const Piece& wanted) const {
   if (wanted.values.numel() == 0) return;
+  if (!wanted.values.is_cpu()) {
+    Piece on_host = wanted;
+    on_host.values = wanted.values.new_empty(wanted.values.sizes(), wanted.values.options().device(at::kCPU));
+    read(on_host);
+    wanted.values.copy_(on_host.values);
+    return;
+  }
   int64_t copied = 0;
   for (auto [entry, end] = stored_.equal_range({wanted.tensor, wanted.slot}); entry != end; ++entry) {
     const Stored& stored = entry->second;

@@ -6,6 +6,8 @@
 #include "config/hjson.hpp"
 #include "config/inert_keys.hpp"
 #include "config/translate.hpp"
+#include "host/device.hpp"
+#include "host/optimizer.hpp"
 #include "host/spelling.hpp"
 #include "process/log.hpp"
 
@@ -81,6 +83,12 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
   return folders;
 }
 
+std::optional<std::string> read_gpu_wish(Reader& reader) {
+  const std::string device = reader.text("device", "auto|cpu|cuda").value_or("auto");
+  if (device == "cpu" || (device == "auto" && host::gpu_count() == 0)) return std::nullopt;
+  return reader.document().origin_of("device") + ": the device is \"cuda\"";
+}
+
 std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
   const std::optional<Wish> wish = wished_moe(reader);
   std::optional<host::Choice> choice = wish ? choose(reader, search, *wish) : std::nullopt;
@@ -115,6 +123,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   Reader reader(config.document());
   Settings settings;
   settings.batch = read_batch(reader, ranks);
+  settings.gpu_wish = read_gpu_wish(reader);
   settings.gradient_clipping = std::max(0.0, reader.number("gradient_clipping", nullptr).value_or(1));
   settings.sums_over_ranks = reader.text("gradient_allreduce_op", "mean|sum") == "sum";
   settings.drops_last_batch = reader.flag("dataloader_drop_last").value_or(false);
@@ -127,6 +136,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   Json json = {{global_key, settings.batch.global},
                {micro_key, settings.batch.micro},
                {accumulation_key, settings.batch.accumulation},
+               {"device", settings.gpu_wish ? "cuda" : "cpu"},
                {"gradient_clipping", settings.gradient_clipping},
                {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
                {"dataloader_drop_last", settings.drops_last_batch},
@@ -143,8 +153,12 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   };
   settings.optimizer = chosen(wished_optimizer(reader));
   settings.scheduler = chosen(wished_scheduler(reader));
-  settings.communication = chosen(wished_communication(reader)).value_or(host::Choice());
-  settings.sharding = chosen(wished_sharding(reader)).value_or(host::Choice());
+  // A config for GPUs may be checked where there are none.
+  const int gpus = settings.gpu_wish ? host::gpu_count() : 0;
+  settings.communication =
+      chosen(wished_communication(reader, settings.gpu_wish && gpus == 0 ? INT32_MAX : gpus)).value_or(host::Choice());
+  const bool is_on_host = settings.gpu_wish && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
+  settings.sharding = chosen(wished_sharding(reader, is_on_host)).value_or(host::Choice());
   const Wish precision = wished_precision(reader);
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = wishes_cast_buffers(reader, precision);
@@ -162,10 +176,19 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   return settings;
 }
 
+host::Choice resolve_host_transport() {
+  const Config config = Config::parse("{}", "the ranks' first contact");
+  Reader reader(config.document());
+  const std::optional<host::Choice> choice = choose(reader, host::Search(), wished_communication(reader, 0));
+  report_errors(reader);
+  return choice.value();
+}
+
 std::string summarize(const Settings& settings, const std::string& optimizers) {
-  return "optimizer " + optimizers + (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") +
-         ", sharding " + settings.sharding.label() + ", communication " + settings.communication.label() +
-         ", precision " + settings.precision.label();
+  return (settings.gpu_wish ? "device cuda, optimizer " : "optimizer ") + optimizers +
+         (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") + ", sharding " +
+         settings.sharding.label() + ", communication " + settings.communication.label() + ", precision " +
+         settings.precision.label();
 }
 
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,

@@ -18,9 +18,10 @@ struct Batch {
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings {
   Batch batch;
-  double gradient_clipping = 1;  // 0 is off
-  bool sums_over_ranks = false;  // instead of averaging
-  bool casts_buffers = false;    // floating ones, like frozen parameters
+  std::optional<std::string> gpu_wish;  // if the run is on GPUs: who asks for that, as a message begins
+  double gradient_clipping = 1;         // 0 is off
+  bool sums_over_ranks = false;         // instead of averaging
+  bool casts_buffers = false;           // floating ones, like frozen parameters
   bool drops_last_batch = false;
   bool has_sparse_gradients = false;
   bool recomputes = false;      // units, unless they say otherwise
@@ -38,6 +39,9 @@ struct Settings {
 // `ranks` are those that share out a batch. Prints notes and warnings, and throws one InputError that lists all
 // problems.
 Settings resolve(const Config& config, int ranks, bool strict = false);
+
+// The transport that these ranks use for host memory if a config names none.
+host::Choice resolve_host_transport();
 
 // The chosen plugins on one line, the precision last.
 std::string summarize(const Settings& settings, const std::string& optimizers);

@@ -160,12 +160,15 @@ std::optional<Wish> wished_scheduler(Reader& reader) {
   return wish;
 }
 
-Wish wished_communication(Reader& reader) {
+// NCCL refuses two ranks on one GPU.
+Wish wished_communication(Reader& reader, int gpus) {
   const process::Placement place = process::placement();
-  return named_or_implied(reader, "communication", place.local_size < place.size ? "mpi" : "shm", "communication");
+  const char* for_host_memory = place.local_size < place.size ? "mpi" : "shm";
+  return named_or_implied(reader, "communication", gpus >= place.local_size ? "nccl" : for_host_memory,
+                          "communication");
 }
 
-Wish wished_sharding(Reader& reader) {
+Wish wished_sharding(Reader& reader, bool has_optimizer_on_host) {
   const Json& zero = reader.value("zero_optimization");
   const bool is_old_switch = zero.is_boolean();
   if (!is_old_switch) reader.block("zero_optimization");
@@ -180,7 +183,8 @@ Wish wished_sharding(Reader& reader) {
   }
   const bool offloads_weights = read_offload(reader, "param");
   if (offloads_weights && !is_stage3) reader.note("zero_optimization", "\"offload_param\" has no effect below stage 3");
-  wish.implied["offload"] = read_offload(reader, "optimizer") || (offloads_weights && is_stage3);
+  wish.implied["offload"] =
+      read_offload(reader, "optimizer") || (offloads_weights && is_stage3) || has_optimizer_on_host;
   return wish;
 }
 

@@ -10,8 +10,10 @@ bool is_deepspeed_name(const std::string& kind, const std::string& name);
 
 std::optional<Wish> wished_optimizer(Reader& reader);
 std::optional<Wish> wished_scheduler(Reader& reader);
-Wish wished_communication(Reader& reader);
-Wish wished_sharding(Reader& reader);
+
+// `gpus` are those that the host's ranks train on.
+Wish wished_communication(Reader& reader, int gpus);
+Wish wished_sharding(Reader& reader, bool has_optimizer_on_host);
 Wish wished_precision(Reader& reader);
 
 // The "schedule_type" of the block at `path`. Nothing if the program is to give a function.

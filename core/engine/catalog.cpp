@@ -109,9 +109,11 @@ std::map<std::string, Gathered> gather_parts(const std::vector<Holding*>& parts,
 
 }  // namespace
 
-at::Tensor Holding::first_values() const {
-  at::Tensor values = tensor.detach();
-  if (make) values = replicas->rank() == 0 ? make().detach().to(tensor.options()) : tensor.new_empty(tensor.sizes());
+at::Tensor Holding::first_values(at::Device device) const {
+  const at::TensorOptions options = tensor.options().device(device);
+  const at::Tensor source = make && replicas->rank() == 0 ? make() : tensor;
+  at::Tensor values =
+      make && replicas->rank() != 0 ? tensor.new_empty(tensor.sizes(), options) : source.detach().to(options);
   if (values.sizes() != tensor.sizes())
     throw Error("the values made for " + quote(name()) + " have another shape than it has");
   // An expanded tensor cannot be written to.

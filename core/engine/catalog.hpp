@@ -31,7 +31,7 @@ struct Holding {
   bool is_whole() const { return tensor.sizes() == whole_shape; }
 
   // Called by all replicas: the first one's values, made if need be. They may be the tensor itself.
-  at::Tensor first_values() const;
+  at::Tensor first_values(at::Device device) const;
 
   // This box of a tensor of the whole shape.
   at::Tensor box_of(const at::Tensor& whole) const;

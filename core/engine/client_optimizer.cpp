@@ -91,7 +91,7 @@ Group translated_group(const Client& client, size_t index, const Config& config,
 class Adapter {
  public:
   static constexpr sdk::About about{"client", DRAWBAR_VERSION, "the program's own optimizer",
-                                    DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16};
+                                    DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | DRAWBAR_TAKES_CUDA};
   static constexpr const char* state_schema = "opaque";
   static constexpr std::array<drawbar_slot, 0> slots{};
   static constexpr std::array options{sdk::number("lr", sdk::unset, sdk::any_value, "the rate of its first group")};

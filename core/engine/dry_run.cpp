@@ -9,7 +9,7 @@ namespace drawbar::engine {
 void dry_run(const config::Settings& settings, int64_t group_count) {
   const host::Instance communication(settings.communication);
   const host::Instance sharding(settings.sharding);
-  host::Precision(settings.precision).types({DRAWBAR_CPU, 0});
+  host::Precision(settings.precision).types({settings.gpu_wish ? DRAWBAR_CUDA : DRAWBAR_CPU, 0});
   for (const config::Curriculum& curriculum : settings.curricula.all()) {
     if (curriculum.schedule) host::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest)(1);
   }

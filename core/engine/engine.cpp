@@ -4,15 +4,23 @@
 #include "config/document.hpp"
 #include "drawbar/world.hpp"
 #include "engine/state.hpp"
+#include "host/device.hpp"
 #include "nn/runner.hpp"
 #include "process/log.hpp"
 #include "process/stop_signals.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 #include "tensor/runtime.hpp"
 
 namespace drawbar {
 namespace {
+
+at::Device device_for(const config::Settings& settings) {
+  if (!settings.gpu_wish) return at::kCPU;
+  host::require_gpu(*settings.gpu_wish);
+  return tensor::take_gpu();
+}
 
 ProcessGroup with_one_config(const host::Communicator& communicator, const config::Settings& settings) {
   ProcessGroup world(communicator);
@@ -37,18 +45,19 @@ engine::Parameters& prepared_for_sharding(engine::Parameters& parameters, const 
 Engine::State::State(const NamedTensors& model, const Config& config, const EngineOptions& options)
     : settings(config::resolve(config, options.model_parallel.data_size())),
       schedules(std::make_shared<data::Schedules>(settings.curricula, options.schedules)),
+      device(device_for(settings)),
       precision(settings.precision),
       types(precision.types(tensor::abi_device(device))),
-      parameters(model, types),
+      parameters(model, types, device),
       groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
-      communicator(settings.communication),
+      communicator(settings.communication, tensor::abi_device(device)),
       world(with_one_config(communicator, settings)),
       data_group(communicator.split(options.model_parallel.data_members())),
       tensor_group(communicator.split(options.model_parallel.members())),
       catalog(parameters.holdings(), communicator, options.model_parallel),
       sharding(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog, settings), catalog,
-               engine::Units::adopt(model.units, parameters, settings.recomputes), communicator, types, device),
-      optimizers(groups, settings.scheduler, parameters, catalog, sharding, world, device),
+               engine::Units::adopt(model.units, parameters, settings.recomputes), communicator, types),
+      optimizers(groups, settings.scheduler, parameters, catalog, sharding, world),
       loss_scale(precision.loss_scale()) {
   for (const Layer& layer : model.layers) layer.runner().connect(communicator, options.model_parallel);
 }

@@ -87,11 +87,14 @@ void read_untrained(const PieceReader& reader, engine::Parameters& parameters, c
 }
 
 void read_random_state(const PieceReader& reader, int rank) {
-  const Piece random = engine::random_piece(rank);
-  if (reader.schema_of(random.tensor, random.slot) != random.schema)
-    return process::warn("the checkpoint's random state is of another LibTorch, so random numbers start anew");
-  reader.read(random);
-  tensor::set_random_state(random.values);
+  for (const tensor::RandomState& state : tensor::random_states()) {
+    const Piece random = engine::random_piece(state, rank);
+    if (reader.schema_of(random.tensor, random.slot) != random.schema)
+      return process::warn(
+          "the checkpoint's random state is of another LibTorch or device, so random numbers start anew");
+    reader.read(random);
+    state.restore();
+  }
 }
 
 // Options that the plugin has gained since do not count.

@@ -7,13 +7,24 @@
 #include "host/spelling.hpp"
 #include "process/log.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::engine {
 
 using host::uses_slot;
 
-OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device)
-    : optimizer_(group.optimizer), floats_(at::dtype(at::kFloat).device(device)) {
+// Weights on their way to a GPU are sent in portions of about this many elements, while the next is updated.
+constexpr int64_t portion = int64_t{1} << 22;
+
+OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters)
+    : optimizer_(group.optimizer),
+      model_device_(parameters.device()),
+      device_(host::updates_on_gpu(group.optimizer.plugin) ? model_device_ : at::kCPU) {
+  if (device_ != model_device_) {
+    process::note(
+        "the optimizer " + group.optimizer.plugin.name() +
+        " runs on the CPU only, so its state stays in host memory, and gradients and weights are copied in each step");
+  }
   for (const size_t index : group.parameters) {
     const Parameter& parameter = parameters[index];
     members_.emplace(index, Member{&parameter, optimizer_.needs(parameter.whole_description())});
@@ -25,90 +36,116 @@ OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters,
   }
 }
 
-void OptimizerGroup::hold(const Slice& slice) {
+void OptimizerGroup::hold(const std::vector<Slice>& slices) {
+  std::vector<Slice> own;
+  std::ranges::copy_if(slices, std::back_inserter(own),
+                       [&](const Slice& slice) { return members_.contains(slice.parameter); });
+  std::vector<SliceSums::Source> sources;
+  for (const Slice& slice : own) {
+    if (slice.gradient.is_cpu() || slice.weight.is_cpu()) device_ = at::kCPU;
+    sources.push_back({static_cast<int64_t>(members_.at(slice.parameter).parameter->holding().id), slice.is_primary});
+  }
+  sums_ = SliceSums(sources, sum_count(), device_);
+  for (const Slice& slice : own) hold_one(slice);
+}
+
+void OptimizerGroup::hold_one(const Slice& slice) {
   Member& member = members_.at(slice.parameter);
-  const drawbar_buffer gradient = tensor::buffer_of(slice.gradient);
-  const drawbar_buffer weight = tensor::buffer_of(slice.weight);
-  for (const drawbar_type type : {gradient.type, weight.type}) {
+  for (const drawbar_type type :
+       {tensor::abi_type(slice.gradient.scalar_type()), tensor::abi_type(slice.weight.scalar_type())}) {
     if (optimizer_.takes(type)) continue;
     throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
                      " does not take " + host::type_name(type) + "; choose another optimizer or precision");
   }
+  const auto within_reach = [&](const at::Tensor& values) {
+    return values.device() == device_
+               ? values
+               : tensor::empty_on_host(values.numel(), values.scalar_type(), model_device_).copy_(values);
+  };
+  const auto floats = [&](int64_t count) {
+    return tensor::empty_for_good({count}, at::dtype(at::kFloat).device(device_));
+  };
   member.held.push_back(held_.size());
   member.state.resize(optimizer_.slots().size());
-  Held& held = held_.emplace_back(slice, weight.type == DRAWBAR_FP32
-                                             ? slice.weight
-                                             : tensor::empty_for_good({slice.count()}, floats_).copy_(slice.weight));
+  Held& held = held_.emplace_back(Held{slice, within_reach(slice.gradient), within_reach(slice.weight), {}});
+  held.master = held.weight.scalar_type() == at::kFloat ? held.weight : floats(slice.count()).copy_(held.weight);
   for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
     const bool is_shared = optimizer_.slots()[slot].extent == DRAWBAR_PER_PARAMETER;
     at::Tensor state = member.state[slot];
-    if (uses_slot(member.needs, slot) && !state.defined())
-      state = tensor::empty_for_good({is_shared ? 1 : slice.count()}, floats_).zero_();
+    if (uses_slot(member.needs, slot) && !state.defined()) state = floats(is_shared ? 1 : slice.count()).zero_();
     if (is_shared) member.state[slot] = state;
     held.state.push_back(state);
     held.state_data.push_back(state.defined() ? state.data_ptr<float>() : nullptr);
   }
-  held.sums.resize(optimizer_.sum_count());
   held.view = {sizeof(drawbar_slice),
                &member.parameter->whole_description(),
                member.parameter->holding().start + slice.offset,
                slice.count(),
-               gradient,
+               tensor::buffer_of(held.gradient),
                held.master.data_ptr<float>(),
-               weight,
+               tensor::buffer_of(held.weight),
                held.state_data.data(),
-               held.sums.data(),
+               sums_.of(views_.size()),
                slice.rows.defined() ? member.parameter->tensor().size(1) : 0,
                nullptr,
                0};
   views_.push_back(&held.view);
 }
 
-std::span<double> OptimizerGroup::sums_of(const Member& member, const at::Tensor& sums) const {
-  return {sums.data_ptr<double>() + (static_cast<int64_t>(member.parameter->holding().id) * sums.size(1)),
-          optimizer_.sum_count()};
-}
-
-// A sparse gradient is another in each step.
-void OptimizerGroup::show_rows() {
+void OptimizerGroup::fetch_gradients() {
+  bool has_copied = false;
   for (Held& held : held_) {
-    if (!held.slice.rows.defined()) continue;
-    held.view.gradient = tensor::buffer_of(held.slice.gradient);
-    held.view.rows = held.slice.rows.const_data_ptr<int64_t>();
-    held.view.row_count = held.slice.rows.numel();
+    if (held.slice.rows.defined()) {
+      // A sparse gradient is another in each step.
+      held.gradient = held.slice.gradient.to(device_);
+      held.view.gradient = tensor::buffer_of(held.gradient);
+      held.view.rows = held.slice.rows.const_data_ptr<int64_t>();
+      held.view.row_count = held.slice.rows.numel();
+    } else if (!held.gradient.is_same(held.slice.gradient)) {
+      tensor::transfer(held.gradient, held.slice.gradient);
+      has_copied = true;
+    }
   }
+  if (has_copied) tensor::wait_for(model_device_);
 }
 
 void OptimizerGroup::measure(const drawbar_step& step, const at::Tensor& sums) {
   if (sum_count() == 0) return;
-  show_rows();
-  for (Held& held : held_) std::ranges::fill(held.sums, 0);
+  sums_.clear();
   optimizer_.measure(step, views_);
-  for (const Held& held : held_) {
-    if (!held.slice.is_primary) continue;
-    const std::span<double> totals = sums_of(members_.at(held.slice.parameter), sums);
-    std::ranges::transform(totals, held.sums, totals.begin(), std::plus());
-  }
+  sums_.write_to(sums);
 }
 
 void OptimizerGroup::update(const drawbar_step& step, const at::Tensor& sums) {
-  show_rows();
+  sums_.read_from(sums);
   for (const auto& [index, member] : members_) {
     if (member.held.empty()) continue;
-    const std::span<double> totals = sums_of(member, sums);
-    for (const size_t held : member.held) std::ranges::copy(totals, held_[held].sums.begin());
-    optimizer_.combine(step, member.parameter->whole_description(), totals.data(),
-                       held_[member.held[0]].state_data.data());
+    const drawbar_slice& first = *views_[member.held[0]];
+    optimizer_.combine(step, *first.parameter, first.sums, first.state);
   }
-  optimizer_.update(step, views_);
+  if (device_ == model_device_) return optimizer_.update(step, views_);
+  for (size_t first = 0, end = 0; first < held_.size(); first = end) {
+    for (int64_t count = 0; end < held_.size() && count < portion; ++end) count += views_[end]->count;
+    optimizer_.update(step, std::span(views_).subspan(first, end - first));
+    for (size_t i = first; i < end; ++i) send_weights(held_[i]);
+  }
+}
+
+void OptimizerGroup::send_weights(const Held& held) {
+  if (held.weight.is_same(held.slice.weight)) return;
+  if (!held.slice.rows.defined()) return tensor::transfer(held.slice.weight, held.weight);
+  const std::array shape{held.slice.count() / held.view.row_width, held.view.row_width};
+  tensor::write_rows(held.slice.weight.view(shape),
+                     {held.slice.rows, held.weight.view(shape).index_select(0, held.slice.rows)});
 }
 
 void OptimizerGroup::adopt_weights(const Parameter& parameter, size_t index) {
   for (const size_t position : members_.at(index).held) {
     const Held& held = held_[position];
-    const at::Tensor edited = parameter.home().narrow(0, held.slice.offset, held.slice.count());
+    const at::Tensor edited = parameter.home().narrow(0, held.slice.offset, held.slice.count()).to(device_);
     // Elements that were left alone keep the master's extra digits.
     held.master.copy_(at::where(held.master.to(edited.scalar_type()).eq(edited), held.master, edited));
+    held.weight.copy_(edited);
     held.slice.weight.copy_(edited);
   }
 }
@@ -134,7 +171,7 @@ void OptimizerGroup::list_pieces(std::vector<StatePiece>& pieces) const {
 }
 
 void OptimizerGroup::write_weights_from_masters() const {
-  for (const Held& held : held_) held.slice.weight.copy_(held.master);
+  for (const Held& held : held_) held.slice.weight.copy_(held.weight.copy_(held.master));
 }
 
 at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<std::string>& slot) const {
@@ -152,7 +189,8 @@ at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<st
   }
   const bool is_one_value = chosen && optimizer_.slots()[*chosen].extent == DRAWBAR_PER_PARAMETER;
   const Holding& holding = member.parameter->holding();
-  at::Tensor box = at::zeros(is_one_value ? at::IntArrayRef() : holding.tensor.sizes(), floats_);
+  at::Tensor box =
+      at::zeros(is_one_value ? at::IntArrayRef() : holding.tensor.sizes(), at::dtype(at::kFloat).device(device_));
   for (const size_t position : member.held) {
     const Held& held = held_[position];
     if (!held.slice.is_primary || (is_one_value && held.view.offset > 0)) continue;
@@ -160,7 +198,7 @@ at::Tensor OptimizerGroup::primary_part(size_t parameter, const std::optional<st
     box.view(-1).narrow(0, held.slice.offset, part.numel()).copy_(part);
   }
   if (is_one_value || holding.is_whole()) return box;
-  at::Tensor whole = at::zeros(holding.whole_shape, floats_);
+  at::Tensor whole = at::zeros(holding.whole_shape, box.options());
   holding.box_of(whole).copy_(box);
   return whole;
 }

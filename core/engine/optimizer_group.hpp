@@ -5,6 +5,7 @@
 #include "checkpoint/pieces.hpp"
 #include "engine/groups.hpp"
 #include "engine/slice.hpp"
+#include "engine/slice_sums.hpp"
 #include "host/optimizer.hpp"
 
 namespace drawbar::engine {
@@ -18,17 +19,20 @@ struct StatePiece {
 // The masters and optimizer state of this rank's slices of one group, and the plugin that updates them.
 class OptimizerGroup {
  public:
-  OptimizerGroup(const Group& group, const Parameters& parameters, at::Device device);
+  OptimizerGroup(const Group& group, const Parameters& parameters);
   OptimizerGroup(OptimizerGroup&&) = delete;
 
   bool needs_whole(size_t parameter) const { return members_.at(parameter).needs.whole != 0; }
 
-  // Makes the master and state of a slice of one of its parameters.
-  void hold(const Slice& slice);
+  // Once: makes the masters and state of those slices that are of its parameters. They lie beside the model, unless a
+  // gradient is in host memory or the plugin needs them there.
+  void hold(const std::vector<Slice>& slices);
+  at::Device device() const { return device_; }
 
-  // One step is measure, a sum of `sums` over the ranks, then update. `sums` has a row of at least this many doubles
-  // for each whole tensor, by its id.
+  // One step is fetch_gradients, measure, a sum of `sums` over the ranks, then update. `sums` has a row of at least
+  // this many doubles for each whole tensor, by its id.
   int64_t sum_count() const { return static_cast<int64_t>(optimizer_.sum_count()); }
+  void fetch_gradients();
   void measure(const drawbar_step& step, const at::Tensor& sums);
   void update(const drawbar_step& step, const at::Tensor& sums);
 
@@ -51,21 +55,25 @@ class OptimizerGroup {
 
   struct Held {
     Slice slice;
+    at::Tensor gradient;  // these two are the slice's, or copies in host memory
+    at::Tensor weight;
     at::Tensor master;
     std::vector<at::Tensor> state{};  // by slot; undefined where unused
     std::vector<float*> state_data{};
-    std::vector<double> sums{};
+
     drawbar_slice view{};
   };
 
-  std::span<double> sums_of(const Member& member, const at::Tensor& sums) const;
-  void show_rows();
+  void hold_one(const Slice& slice);
+  static void send_weights(const Held& held);
 
   host::Optimizer optimizer_;
-  at::TensorOptions floats_;
+  at::Device model_device_;
+  at::Device device_;
   std::map<size_t, Member> members_;
   std::deque<Held> held_;
   std::vector<const drawbar_slice*> views_;
+  SliceSums sums_;
 };
 
 }  // namespace drawbar::engine

@@ -4,6 +4,7 @@
 
 #include <boost/algorithm/string/join.hpp>
 
+#include "host/device.hpp"
 #include "process/log.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
@@ -11,23 +12,23 @@
 namespace drawbar::engine {
 
 Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-                       const Catalog& catalog, const Sharding& sharding, ProcessGroup world, at::Device device)
+                       const Catalog& catalog, const Sharding& sharding, ProcessGroup world)
     : parameters_(&parameters),
       catalog_(&catalog),
       sharding_(&sharding),
       world_(std::move(world)),
-      device_(device),
+
       groups_(std::move(groups)),
       scheduler_(scheduler),
       optimizer_of_(parameters.size()) {
   int64_t sum_count = 0;
   for (const Group& group : groups_) {
-    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters, device);
+    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters);
     for (const size_t index : group.parameters) optimizer_of_[index] = &optimizer;
     sum_count = std::max(sum_count, optimizer.sum_count());
   }
-  sums_ =
-      at::zeros({std::ssize(catalog.tensors()), tensor::largest_of(world_, sum_count, "optimizer sums")}, at::kDouble);
+  sums_ = at::zeros({std::ssize(catalog.tensors()), tensor::largest_of(world_, sum_count, "optimizer sums")},
+                    at::dtype(at::kDouble).device(parameters.device()));
 
   std::vector<Slice> slices = sharding.slices();
   for (const Replicas& replicas : catalog.replicas()) {
@@ -35,10 +36,10 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
     std::erase_if(wanted, [&](size_t index) { return !optimizer_of_[index]->needs_whole(index); });
     if (wanted.empty()) continue;
     whole_tensors_.emplace_back(wanted, parameters, replicas.group,
-                                at::dtype(tensor::scalar_type(sharding.types().weight)).device(device),
+                                at::dtype(tensor::scalar_type(sharding.types().weight)).device(parameters.device()),
                                 tensor::scalar_type(sharding.types().accumulation), slices);
   }
-  for (const Slice& slice : slices) optimizer_of_[slice.parameter]->hold(slice);
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.hold(slices);
   schedule();
 }
 
@@ -56,12 +57,15 @@ void Optimizers::update(float gradient_scale) {
   const auto run_phase = [&](auto phase) {
     for (size_t i = 0; i < optimizers_.size(); ++i) {
       const host::OptionView options(scheduled_[i]);
-      const drawbar_step step{sizeof(drawbar_step), &host::services(),           updates_, options.get(),
-                              gradient_scale,       tensor::abi_device(device_), nullptr};
+      const drawbar_device device = tensor::abi_device(optimizers_[i].device());
+      const drawbar_step step{
+          sizeof(drawbar_step),        &host::services(), updates_, options.get(), gradient_scale, device,
+          host::current_stream(device)};
       (optimizers_[i].*phase)(step, sums_);
     }
   };
   for (const WholeTensors& tensors : whole_tensors_) tensors.gather_gradients();
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
   if (sums_.numel() > 0) {
     sums_.zero_();
     run_phase(&OptimizerGroup::measure);
@@ -139,13 +143,13 @@ at::Tensor Optimizers::assemble(const std::string& parameter, const std::optiona
   at::Tensor whole;
   if (const Holding* own = catalog_->holding_of(*id)) {
     const size_t index = parameters_->index_of(own->tensor).value();
-    whole = optimizer_of_[index]->primary_part(index, slot);
+    whole = optimizer_of_[index]->primary_part(index, slot).to(parameters_->device());
   }
   // Only a holder knows whether the slot is a single value.
   const bool is_one_value = tensor::largest_of(world_, whole.defined() ? whole.dim() : 0, tag) == 0;
   if (!whole.defined())
     whole = at::zeros(is_one_value ? at::IntArrayRef() : catalog_->tensors()[*id].shape,
-                      at::dtype(at::kFloat).device(device_));
+                      at::dtype(at::kFloat).device(parameters_->device()));
   world_.all_reduce(whole, Reduction::sum, tag);
   return whole;
 }

@@ -11,7 +11,7 @@ namespace drawbar::engine {
 class Optimizers {
  public:
   Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-             const Catalog& catalog, const Sharding& sharding, ProcessGroup world, at::Device device);
+             const Catalog& catalog, const Sharding& sharding, ProcessGroup world);
 
   // Works out every group's options for the next update.
   void schedule();
@@ -45,7 +45,7 @@ class Optimizers {
   const Catalog* catalog_;
   const Sharding* sharding_;
   ProcessGroup world_;
-  at::Device device_;
+
   std::vector<Group> groups_;
   std::optional<host::Scheduler> scheduler_;
   std::vector<host::Options> scheduled_;

@@ -22,7 +22,7 @@ void check_trainable(const std::string& name, const at::Tensor& tensor) {
   if (!tensor.is_leaf()) throw refuse("is computed from another tensor; register that one instead");
   if (!tensor.is_floating_point() || tensor.layout() != at::kStrided)
     throw refuse("must be a dense tensor of real floats");
-  if (!tensor.is_cpu()) throw refuse("is not on the CPU, which is the only device that this Drawbar trains on");
+  if (!tensor.is_cpu() && !tensor.is_cuda()) throw refuse("is neither on the CPU nor on a CUDA device");
 }
 
 // Each parameter moves to memory of its own, which would silently cut such a tie.
@@ -48,7 +48,7 @@ Parameter::Parameter(const Holding& holding, at::ScalarType weight_type, at::Sca
 
 void Parameter::place(const at::Tensor& home) {
   home_ = home;
-  move_in(holding_->first_values());
+  move_in(holding_->first_values(home.device()));
 }
 
 // Autograd has saved views of the tensor, so it is their common storage that changes.
@@ -61,7 +61,7 @@ void Parameter::point_to(void* data, std::shared_ptr<void> owner) {
 void Parameter::withdraw() {
   home_.reset();
   refuse_lost_edit();
-  const std::shared_ptr<void> absent = tensor::absent_values(tensor().nbytes());
+  const std::shared_ptr<void> absent = tensor::absent_values(tensor().nbytes(), tensor().device());
   point_to(absent.get(), absent);
 }
 
@@ -118,8 +118,8 @@ bool Parameter::adopt_edit() {
   return true;
 }
 
-Parameters::Parameters(const NamedTensors& model, const drawbar_types& types)
-    : types_(types), holdings_(holdings_of(model)) {
+Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device)
+    : types_(types), device_(device), holdings_(holdings_of(model)) {
   for (const Holding& holding : holdings_) {
     const std::string owner = module_of(holding.name());
     if (holding.role == Role::buffer && holding.name() == owner + "running_mean" &&
@@ -162,7 +162,7 @@ void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
   for (const Replicas& replicas : catalog.replicas()) {
     for (const Holding* holding : replicas.holdings) {
       if (holding->role == Role::trainable) continue;
-      holding->tensor.set_data(holding->first_values());
+      holding->tensor.set_data(holding->first_values(device_));
       cast_if_due(*holding);
     }
   }

@@ -72,7 +72,10 @@ class Parameter {
 // A model's tensors, sorted by what training does with them. Making it changes none of them.
 class Parameters {
  public:
-  Parameters(const NamedTensors& model, const drawbar_types& types);
+  Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device);
+
+  // Where the model is to be.
+  at::Device device() const { return device_; }
 
   std::deque<Holding>& holdings() { return holdings_; }
   std::deque<Parameter>& trainable() { return trainable_; }
@@ -97,6 +100,7 @@ class Parameters {
   at::ScalarType compute_type_of(const std::string& name) const;
 
   drawbar_types types_;
+  at::Device device_;
   bool casts_buffers_ = false;
   std::deque<Holding> holdings_;
   std::deque<Parameter> trainable_;

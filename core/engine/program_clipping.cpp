@@ -1,11 +1,12 @@
 // The norm, the overflow check and clipping, for a program that wants them before the step.
+#include "engine/norm.hpp"
 #include "engine/state.hpp"
 
 namespace drawbar {
 
 double Engine::State::norm_for_the_program() const {
   if (has_step_gradients())
-    return unscale() * program_clipping * engine::global_gradient_norm(sharding.slices(), world);
+    return unscale() * program_clipping * engine::global_gradient_norm(sharding.slices(), world, device);
   if (awaits_step || micro_batch > 0)
     throw Error("a step's gradients are complete only after its last backward; ask then");
   std::vector<engine::Slice> given;
@@ -15,7 +16,7 @@ double Engine::State::norm_for_the_program() const {
     slice.gradient = gradient.to_dense().contiguous().view(-1).narrow(0, slice.offset, slice.count());
     given.push_back(slice);
   }
-  return engine::global_gradient_norm(given, world);
+  return engine::global_gradient_norm(given, world, device);
 }
 
 bool Engine::has_overflow() const { return !std::isfinite(state_->norm_for_the_program()); }

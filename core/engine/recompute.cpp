@@ -18,7 +18,7 @@ struct Recipe : torch::CustomClassHolder {
   std::shared_ptr<const UnitState> unit;
   Unit::Work work;
   std::vector<bool> is_present;  // of the inputs
-  at::Tensor random_state = tensor::random_state();
+  std::vector<tensor::RandomState> random_states = tensor::random_states();
   Tensors first_results;  // until they are handed on
 
   Tensors run(at::TensorList present) const {
@@ -76,7 +76,7 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
                            [](const at::Tensor& buffer) { return buffer.clone(); });
 
     const Tensors results = [&] {
-      const tensor::RandomReplay replay(recipe->random_state);
+      const tensor::RandomReplay replay(recipe->random_states);
       const at::AutoGradMode with_gradients(true);
       return recipe->run(sources);
     }();

@@ -8,6 +8,7 @@
 #include "engine/state.hpp"
 #include "engine/stored_slots.hpp"
 #include "process/log.hpp"
+#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar {
@@ -36,7 +37,8 @@ std::string new_run_name() {
 
 // Each rank's buffers are its own. The first replica's also stand for all, should the ranks change.
 std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, const std::deque<Holding>& holdings, int rank) {
-  std::vector<Piece> pieces{engine::random_piece(rank)};
+  std::vector<Piece> pieces;
+  for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(engine::random_piece(state, rank));
   for (const auto& [piece, is_primary] : optimizers.pieces()) {
     if (is_primary) pieces.push_back(piece);
   }
@@ -64,6 +66,7 @@ void Engine::State::settle() {
   if (awaits_step || micro_batch != 0)
     throw Error("saving and loading work only between steps; wait until step returns true");
   sharding.units().close_all();
+  tensor::wait_for(device);  // which may still be reading offloaded weights
   optimizers.adopt_edits();
 }
 

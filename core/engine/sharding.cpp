@@ -1,5 +1,8 @@
 #include "engine/sharding.hpp"
 
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
 #include "engine/gradient_hooks.hpp"
 #include "process/log.hpp"
 #include "tensor/buffer.hpp"
@@ -22,11 +25,10 @@ std::vector<ShardingHost::Planned> dense_parameters(const Parameters& parameters
 }  // namespace
 
 Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog,
-                   std::shared_ptr<Units> units, const host::Communicator& world, const drawbar_types& types,
-                   at::Device device)
+                   std::shared_ptr<Units> units, const host::Communicator& world, const drawbar_types& types)
     : parameters_(&parameters),
       types_(types),
-      host_(parameters, dense_parameters(parameters, catalog), world, types, device),
+      host_(parameters, dense_parameters(parameters, catalog), world, types),
       places_(parameters.size()),
       units_(std::move(units)),
       instance_(choice),
@@ -46,7 +48,7 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Cat
            std::ssize(shown_sets_),
            shown_units_.data(),
            std::ssize(shown_units_),
-           tensor::abi_device(device)};
+           tensor::abi_device(parameters.device())};
   check(table_.plan(instance_.get(), &plan_));
   slices_ = host_.end_planning();
   for (const Set& set : sets_) check_claims(set);
@@ -130,6 +132,10 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
     has_arrived[index] = true;
     take_gradient(index);
   });
+  // On this thread, so that a GPU's operations and the CPU's come in one order on all ranks.
+  const c10::AutogradState before = c10::AutogradState::get_tls_state();
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
   // No error, since one rank's batch may rightly use no parameter.
   loss.requires_grad() ? loss.backward()
                        : process::warn("a loss does not depend on any parameter, so its gradients are zero");

@@ -12,7 +12,7 @@ class Sharding {
  public:
   // Has the plugin make its plan, and checks that plan across the ranks.
   Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog, std::shared_ptr<Units> units,
-           const host::Communicator& world, const drawbar_types& types, at::Device device);
+           const host::Communicator& world, const drawbar_types& types);
   Sharding(Sharding&&) = delete;
 
   const drawbar_types& types() const { return types_; }

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -11,17 +12,15 @@ void expect(bool condition, const char* rule) {
   if (!condition) throw Error(std::string("the sharding plugin broke a rule: ") + rule);
 }
 
-void transfer(const at::Tensor& to, const at::Tensor& from, bool add) { add ? to.add_(from) : to.copy_(from); }
-
 }  // namespace
 
 ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
-                           const drawbar_types& types, at::Device device)
+                           const drawbar_types& types)
     : parameters_(&parameters),
       planned_(std::move(planned)),
       transport_(std::move(transport)),
       weight_type_(tensor::scalar_type(types.weight)),
-      device_(device),
+      device_(parameters.device()),
       table_{
           .struct_size = sizeof(drawbar_sharding_host),
           .engine = handle(),
@@ -42,16 +41,19 @@ ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned,
 
 std::vector<Slice> ShardingHost::end_planning() {
   is_planning_ = false;
+  tensor::wait_for(device_);
   return std::move(slices_);
 }
 
 void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
   expect(count >= 0, "a count cannot be negative");
-  const at::TensorOptions options =
-      at::dtype(tensor::scalar_type(type)).device(memory == DRAWBAR_MEMORY_HOST ? at::kCPU : device_);
-  const at::Tensor allocation = memory == DRAWBAR_MEMORY_EXCHANGE
-                                    ? tensor::empty_for_exchange(transport_, {count}, options)
-                                    : at::empty({count}, options);
+  const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
+  const auto on_device = [&] {
+    return memory == DRAWBAR_MEMORY_EXCHANGE ? tensor::empty_for_exchange(transport_, {count}, options)
+                                             : at::empty({count}, options);
+  };
+  const at::Tensor allocation =
+      memory == DRAWBAR_MEMORY_HOST ? tensor::empty_on_host(count, tensor::scalar_type(type), device_) : on_device();
   *buffer = tensor::buffer_of(allocation);
   if (count > 0) allocations_[reinterpret_cast<uintptr_t>(buffer->data)] = allocation;
 }
@@ -61,11 +63,11 @@ void ShardingHost::release(drawbar_buffer buffer) {
          "only a buffer from allocate can be released, and only once");
 }
 
-void ShardingHost::zero(drawbar_buffer buffer) { tensor_of(buffer).zero_(); }
+void ShardingHost::zero(drawbar_buffer buffer) { settled(buffer).zero_(); }
 
 void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
   expect(to.count == from.count, "the two sides of a copy must have the same count");
-  transfer(tensor_of(to), tensor_of(from), add != 0);
+  tensor::transfer(from.device.type == DRAWBAR_CPU ? settled(to) : tensor_of(to), tensor_of(from), add != 0);
 }
 
 at::Tensor ShardingHost::home_for(const Parameter& parameter, const drawbar_buffer& home) const {
@@ -110,7 +112,7 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
   at::Tensor& gradient = parameter_with(parameter, offset, to.count).tensor().mutable_grad();
   const at::Tensor target = tensor_of(to);
   if (!gradient.defined()) {
-    if (add == 0) target.zero_();
+    if (add == 0) zero(to);
     return;
   }
   if (gradient.is_sparse()) gradient = gradient.to_dense();
@@ -119,7 +121,7 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
   if (const int copies = planned_[static_cast<size_t>(parameter)].copies; copies > 1) range = range.div(copies);
   // Rounded even if the model computed in fp32, so that an overflow is as real as in 16 bits.
   const bool copy_rounds = add == 0 && target.scalar_type() == weight_type_;
-  transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
+  tensor::transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
 }
 
 void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).tensor().mutable_grad().reset(); }
@@ -127,7 +129,7 @@ void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
   auto collective = host::read_sized<drawbar_collective>(given);
   collective.struct_size = sizeof(collective);
-  const auto keep = [&](const drawbar_buffer& buffer) { return buffer.count > 0 ? tensor_of(buffer) : at::Tensor(); };
+  const auto keep = [&](const drawbar_buffer& buffer) { return buffer.count > 0 ? settled(buffer) : at::Tensor(); };
   std::array buffers{keep(collective.send), keep(collective.receive)};
   *ticket = channel->communicator.start(collective);
   channel->borrowed[*ticket] = std::move(buffers);
@@ -157,6 +159,12 @@ at::Tensor ShardingHost::tensor_of(const drawbar_buffer& buffer) const {
              buffer.type == tensor::abi_type(allocation.scalar_type()),
          rule);
   return allocation.narrow(0, first, buffer.count);
+}
+
+// For the CPU to work on: a GPU may still be copying to or from host memory.
+at::Tensor ShardingHost::settled(const drawbar_buffer& buffer) const {
+  if (buffer.device.type == DRAWBAR_CPU) tensor::wait_for(device_);
+  return tensor_of(buffer);
 }
 
 Parameter& ShardingHost::parameter_with(int64_t index, int64_t offset, int64_t count) const {

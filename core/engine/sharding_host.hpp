@@ -26,7 +26,7 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   };
 
   ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
-               const drawbar_types& types, at::Device device);
+               const drawbar_types& types);
   ShardingHost(ShardingHost&&) = delete;
 
   const drawbar_sharding_host& table() const { return table_; }
@@ -51,6 +51,7 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void wait(drawbar_channel* channel, drawbar_ticket ticket);
 
   at::Tensor tensor_of(const drawbar_buffer& buffer) const;
+  at::Tensor settled(const drawbar_buffer& buffer) const;
   at::Tensor home_for(const Parameter& parameter, const drawbar_buffer& home) const;
   Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
 

@@ -1,15 +1,8 @@
 #include "engine/slice.hpp"
 
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 
-#include <drawbar/sdk/plugin.hpp>
-#include <numeric>
-
-#include "host/instance.hpp"
 #include "process/log.hpp"
-#include "simd/simd.hpp"
-#include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
 
@@ -57,24 +50,6 @@ std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> address
     if (covered[index] < parameters[index].count()) return fault(index, covered[index], " is primary on no rank");
   }
   return std::nullopt;
-}
-
-double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world) {
-  // A fixed size, so that the sum does not depend on the number of threads.
-  constexpr int64_t chunk_size = 65536;
-  std::vector<drawbar_buffer> chunks;
-  for (const Slice& slice : own) {
-    if (!slice.is_primary) continue;
-    const drawbar_buffer gradient = tensor::buffer_of(slice.gradient);
-    for (int64_t first = 0; first < gradient.count; first += chunk_size) {
-      chunks.push_back(drawbar_subrange(gradient, first, std::min(chunk_size, gradient.count - first)));
-    }
-  }
-  std::vector<double> sums(chunks.size());
-  sdk::parallel_for(host::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
-  const at::Tensor total = at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
-  world.all_reduce(total, Reduction::sum, "gradient norm");
-  return std::sqrt(total.item<double>());
 }
 
 }  // namespace drawbar::engine

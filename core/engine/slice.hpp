@@ -35,13 +35,4 @@ std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const 
 std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const std::vector<size_t>& held,
                                                const Parameters& parameters);
 
-// The L2 norm of the gradients of all ranks' primary slices. It is finite exactly if all their elements are.
-double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world);
-
-// What brings that norm down to the limit. A limit of 0 is none.
-inline double clipping_factor(double norm, double limit) {
-  constexpr double guard = 1e-6;
-  return limit > 0 ? std::min(1.0, limit / (norm + guard)) : 1;
-}
-
 }  // namespace drawbar::engine

@@ -1,6 +1,7 @@
 #include "engine/sparse_table.hpp"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 
 #include "tensor/buffer.hpp"
 
@@ -12,12 +13,12 @@ using tensor::scalar_type;
 
 // A dense gradient's rows are those with any element that is not zero.
 Rows rows_of(const at::Tensor& gradient, const at::Tensor& table) {
-  if (!gradient.defined()) return {table.new_empty({0}, at::kLong), table.new_empty({0, table.size(1)})};
+  if (!gradient.defined()) return {at::empty({0}, at::kLong), table.new_empty({0, table.size(1)})};
   if (gradient.is_sparse() && gradient.sparse_dim() == 1)
-    return {gradient._indices()[0].contiguous(), gradient._values().contiguous()};
+    return {gradient._indices()[0].cpu().contiguous(), gradient._values().contiguous()};
   const at::Tensor dense = gradient.to_dense().contiguous();
   const at::Tensor numbers = dense.ne(0).any(1).nonzero().flatten();
-  return {numbers, dense.index_select(0, numbers)};
+  return {numbers.cpu(), dense.index_select(0, numbers)};
 }
 
 }  // namespace
@@ -28,14 +29,14 @@ SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& r
       types_(types),
       width_(parameter_->tensor().size(1)),
       table_(tensor::empty_for_good(parameter_->tensor().sizes(),
-                                    parameter_->tensor().options().dtype(scalar_type(types.weight)))) {
+                                    at::dtype(scalar_type(types.weight)).device(parameters.device()))) {
   parameter_->place(table_.view(-1));
   const int rank = replicas.group.rank();
   const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
   const bool is_lazy = parameter_->route == Route::lazy_rows;
   slice_ = {index, first_row_of(rank) * width_, true, own,
             own.new_zeros({is_lazy ? 0 : own.numel()}, scalar_type(types.accumulation))};
-  if (is_lazy) slice_.rows = own.new_empty({0}, at::kLong);
+  if (is_lazy) slice_.rows = at::empty({0}, at::kLong);
 }
 
 int64_t SparseTable::first_row_of(int rank) const { return table_.size(0) * rank / replicas_->group.size(); }

@@ -27,7 +27,7 @@ struct Engine::State {
 
   config::Settings settings;
   std::shared_ptr<const data::Schedules> schedules;
-  at::Device device = at::kCPU;
+  at::Device device;
   host::Precision precision;
   drawbar_types types;
   engine::Parameters parameters;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <sstream>
 
+#include "engine/norm.hpp"
 #include "engine/state.hpp"
 #include "process/log.hpp"
 
@@ -54,7 +55,7 @@ bool Engine::step() {
 
   s.loss_scale = s.precision.loss_scale();
   const double unscale = s.unscale();
-  s.gradient_norm = unscale * engine::global_gradient_norm(s.sharding.slices(), s.world);
+  s.gradient_norm = unscale * engine::global_gradient_norm(s.sharding.slices(), s.world, s.device);
   const double clipping = std::min(std::exchange(s.program_clipping, 1),
                                    engine::clipping_factor(s.gradient_norm, s.settings.gradient_clipping));
 

@@ -10,10 +10,15 @@ namespace drawbar::engine {
 inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
 
 // The bytes are LibTorch's own, so their number stands for their layout.
-inline checkpoint::Piece random_piece(int rank) {
-  const at::Tensor state = tensor::random_state();
-  return {"",    "random.cpu." + std::to_string(rank),       {0}, {state.numel()}, 0,
-          state, "libtorch/" + std::to_string(state.numel())};
+inline checkpoint::Piece random_piece(const tensor::RandomState& state, int rank) {
+  const int64_t count = state.bytes.numel();
+  return {"",
+          (state.device.is_cpu() ? "random.cpu." : "random.cuda.") + std::to_string(rank),
+          {0},
+          {count},
+          0,
+          state.bytes,
+          "libtorch/" + std::to_string(count)};
 }
 
 // Its values are a copy if the tensor is not contiguous.

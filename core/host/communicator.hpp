@@ -2,6 +2,8 @@
 
 #include <drawbar/abi/communication.h>
 
+#include <functional>
+#include <map>
 #include <span>
 
 #include "host/instance.hpp"
@@ -12,7 +14,7 @@ namespace drawbar::host {
 class Communicator {
  public:
   // Joins all ranks of this run. They must make their communicators in the same order.
-  explicit Communicator(Choice choice);
+  explicit Communicator(Choice choice, drawbar_device device = {DRAWBAR_CPU, 0});
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -23,7 +25,8 @@ class Communicator {
   // The same ranks, in a group whose collectives move independently of this one's.
   Communicator duplicate() const;
 
-  drawbar_ticket start(const drawbar_collective& collective) const;
+  // Buffers on a GPU are ordered with its current stream, and copied for a transport that does not take them.
+  drawbar_ticket start(drawbar_collective collective) const;
   bool test(drawbar_ticket ticket) const;
   void wait(drawbar_ticket ticket) const;
   void run(const drawbar_collective& collective) const { wait(start(collective)); }
@@ -32,12 +35,20 @@ class Communicator {
   std::shared_ptr<void> allocate(drawbar_type type, int64_t count, drawbar_device device) const;
 
  private:
+  using Staged = std::map<drawbar_ticket, std::function<void()>>;
+
+  void finish(drawbar_ticket ticket) const;
+
   Instance instance_;
+  std::shared_ptr<Staged> staged_ = std::make_shared<Staged>();
   drawbar_communication table_;
   drawbar_group* group_ = nullptr;
   int rank_ = 0;
   int size_ = 1;
 };
+
+// See drawbar_world::share. Defined beside the tensor code, since it may use LibTorch's store.
+void share_first_message(std::span<uint8_t> bytes);
 
 drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send = {}, drawbar_buffer receive = {});
 

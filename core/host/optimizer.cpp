@@ -32,7 +32,7 @@ void Optimizer::measure(const drawbar_step& step, Slices slices) const {
   if (sum_count() == 0) return;
   if (!is_basic())
     return instance_.check(table_.measure_slices(instance_.get(), &step, slices.data(), std::ssize(slices)));
-  const std::vector<Tile> tiles = cut_into_tiles(step, slices);
+  const std::vector<Tile> tiles = cut_into_tiles(slices);
   std::vector<double> sums(tiles.size() * sum_count());
   sdk::parallel_for(*step.host, tiles.size(),
                     [&](size_t i) { run_tile(table_.measure_tile, step, tiles[i], &sums[i * sum_count()]); });
@@ -41,7 +41,7 @@ void Optimizer::measure(const drawbar_step& step, Slices slices) const {
 
 void Optimizer::combine(const drawbar_step& step, const drawbar_parameter& parameter, const double* totals,
                         float* const* state) const {
-  if (table_.combine == nullptr) return;
+  if (table_.combine == nullptr || step.device.type != DRAWBAR_CPU) return;
   std::array<float*, DRAWBAR_MAX_SLOTS> own{};
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     if (slots_[slot].extent == DRAWBAR_PER_PARAMETER) own.at(slot) = state[slot];
@@ -52,7 +52,7 @@ void Optimizer::combine(const drawbar_step& step, const drawbar_parameter& param
 void Optimizer::update(const drawbar_step& step, Slices slices) const {
   if (!is_basic())
     return instance_.check(table_.update_slices(instance_.get(), &step, slices.data(), std::ssize(slices)));
-  const std::vector<Tile> tiles = cut_into_tiles(step, slices);
+  const std::vector<Tile> tiles = cut_into_tiles(slices);
   sdk::parallel_for(*step.host, tiles.size(), [&](size_t i) {
     const auto& [slice, first, count, gradient_first] = tiles[i];
     run_tile(table_.update_tile, step, tiles[i], slice->sums);
@@ -61,8 +61,7 @@ void Optimizer::update(const drawbar_step& step, Slices slices) const {
   });
 }
 
-std::vector<Optimizer::Tile> Optimizer::cut_into_tiles(const drawbar_step& step, Slices slices) const {
-  if (step.device.type != DRAWBAR_CPU) instance_.fail(DRAWBAR_FAILURE, "a basic optimizer needs host memory");
+std::vector<Optimizer::Tile> Optimizer::cut_into_tiles(Slices slices) const {
   std::vector<Tile> tiles;
   for (const drawbar_slice* slice : slices) {
     const int64_t size = needs(*slice->parameter).whole != 0 ? slice->count : tile_size;

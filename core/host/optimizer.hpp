@@ -10,6 +10,12 @@ namespace drawbar::host {
 
 inline bool uses_slot(const drawbar_needs& needs, size_t slot) { return ((needs.unused_slots >> slot) & 1U) == 0; }
 
+// The rows of a sparse gradient are listed in host memory, so a lazy optimizer works there.
+inline bool updates_on_gpu(const Plugin& optimizer) {
+  return optimizer.can(DRAWBAR_TAKES_CUDA) && !optimizer.can(DRAWBAR_OPTIMIZER_SPARSE) &&
+         optimizer.table<drawbar_optimizer>().update_slices != nullptr;
+}
+
 // An optimizer plugin of either level, driven with slices. For a basic one it cuts the slices into tiles,
 // converts the types and shares the tiles among the threads.
 class Optimizer {
@@ -42,7 +48,7 @@ class Optimizer {
   };
   using TileFunction = decltype(drawbar_optimizer::update_tile);
 
-  std::vector<Tile> cut_into_tiles(const drawbar_step& step, Slices slices) const;
+  std::vector<Tile> cut_into_tiles(Slices slices) const;
   void run_tile(TileFunction function, const drawbar_step& step, const Tile& tile, double* sums) const;
 
   Instance instance_;

@@ -85,6 +85,13 @@ Plugin Plugin::built_in(const drawbar_plugin& descriptor) {
   return plugin;
 }
 
+std::optional<std::string> Plugin::why_unavailable() const {
+  const drawbar_status status = descriptor_.probe != nullptr ? descriptor_.probe() : drawbar_ok();
+  if (status.code == DRAWBAR_SUCCESS) return std::nullopt;
+  return std::string("it cannot work on this machine: ") +
+         (status.message != nullptr ? status.message : "it does not say why");
+}
+
 bool is_valid_name(std::string_view name) {
   constexpr size_t longest = 64;
   return !name.empty() && name.size() <= longest &&

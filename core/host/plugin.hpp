@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,9 @@ class Plugin {
   std::string name() const { return descriptor_.name; }
   bool can(uint64_t capability) const { return (descriptor_.capabilities & capability) != 0; }
   const std::vector<drawbar_option>& options() const { return options_; }
+
+  // Why it cannot work on this machine, if so. Asking may start a GPU's driver.
+  std::optional<std::string> why_unavailable() const;
 
   template <class Table>
   Table table() const {

@@ -19,7 +19,7 @@ class Remake {
 
   at::Tensor take(size_t parameter) {
     if (parameter >= values_.size() || !values_[parameter].defined()) {
-      const tensor::RandomReplay replay(random_state_);
+      const tensor::RandomReplay replay(random_states_);
       const NamedTensors made = tensors_of(*make_().module);
       values_.clear();
       for (const auto& named : made.parameters) {
@@ -34,7 +34,7 @@ class Remake {
 
  private:
   std::function<Transform()> make_;
-  at::Tensor random_state_ = tensor::random_state();
+  std::vector<tensor::RandomState> random_states_ = tensor::random_states();
   std::vector<at::Tensor> values_;
 };
 

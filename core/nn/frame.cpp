@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 
 #include "drawbar/error.hpp"
+#include "host/device.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::nn {
@@ -60,6 +61,7 @@ void Frame::show_backward(InputForms inputs, at::TensorList kept, at::TensorList
 
 const drawbar_tensor* Frame::add(const at::Tensor& tensor, bool is_made) {
   const drawbar_tensor shown{sizeof(drawbar_tensor), tensor::buffer_of(tensor), tensor.sizes().data(), tensor.dim(), 0};
+  if (!tensor.is_cpu()) call_.stream = host::current_stream(shown.buffer.device);
   return &views_.emplace_back(tensor, is_made, shown).shown;
 }
 
@@ -107,8 +109,8 @@ void Frame::exchange(const drawbar_collective* const* collectives, int64_t count
     collective.struct_size = sizeof(collective);
     if (group_ != nullptr) {
       tickets.push_back(group_->start(collective));
-    } else if (collective.kind >= DRAWBAR_REDUCE_SCATTER) {
-      tensor::view_of(collective.receive).copy_(tensor::view_of(collective.send));
+    } else {
+      host::run_alone(collective);
     }
   }
   for (const drawbar_ticket ticket : tickets) group_->wait(ticket);

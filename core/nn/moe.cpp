@@ -70,10 +70,11 @@ MoEOutput MoEImpl::forward(const at::Tensor& tokens, const at::Tensor& used) {
   constexpr double jitter = 0.01;
   if (is_training() && option(layer_, "noisy_gate_policy").text == "Jitter")
     seen = seen.mul(at::empty_like(seen).uniform_(1 - jitter, 1 + jitter));
-  const at::Tensor logits = at::linear(seen, gate_->weight.to(at::kFloat));
+  // Routes are worked out on the CPU, which needs their counts to size the exchange.
+  const at::Tensor logits = at::linear(seen, gate_->weight.to(at::kFloat)).cpu();
 
   const std::vector<at::Tensor> routed =
-      layer_.apply("route", {logits, used.defined() ? used.ne(0).to(at::kLong) : used}, is_training());
+      layer_.apply("route", {logits, used.defined() ? used.ne(0).to(at::kCPU, at::kLong) : used}, is_training());
   const at::Tensor& plan = routed[0];
   const at::Tensor& weights = routed[1];
   // Every expert runs, even on no tokens, so that all ranks join the exchange in backward.
@@ -88,7 +89,8 @@ MoEOutput MoEImpl::forward(const at::Tensor& tokens, const at::Tensor& used) {
   }
   std::vector<int64_t> shape = tokens.sizes().vec();
   shape.back() = output.size(1);
-  return {output.view(shape), routed[2], routed[3], routed[3].sum().item<int64_t>() - weights.numel()};
+  return {output.view(shape), routed[2].to(output.device()), routed[3],
+          routed[3].sum().item<int64_t>() - weights.numel()};
 }
 
 double MoEImpl::aux_loss_weight() const { return option(layer_, "aux_loss_weight").number; }

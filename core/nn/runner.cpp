@@ -10,6 +10,17 @@
 namespace drawbar {
 namespace nn {
 
+namespace {
+
+std::vector<at::Tensor> moved_to(at::Device device, std::vector<at::Tensor> tensors) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.defined()) tensor = tensor.to(device);
+  }
+  return tensors;
+}
+
+}  // namespace
+
 // Autograd takes no undefined tensors, so it is given only the inputs that are present.
 struct Runner::Function : torch::autograd::Function<Function> {
   using Context = torch::autograd::AutogradContext;
@@ -84,6 +95,13 @@ void Runner::connect(const host::Communicator& world, const ModelParallel& layou
 
 std::vector<at::Tensor> Runner::apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
                                       bool is_training) const {
+  const auto on_gpu =
+      std::ranges::find_if(inputs, [](const at::Tensor& input) { return input.defined() && input.is_cuda(); });
+  if (on_gpu != inputs.end() && !instance_.plugin().can(DRAWBAR_TAKES_CUDA)) {
+    process::note("the layer " + instance_.plugin().name() +
+                  " runs on the CPU only, so its tensors are copied in each call");
+    return moved_to(on_gpu->device(), apply(operation, moved_to(at::kCPU, inputs), is_training));
+  }
   const auto request = c10::make_intrusive<Function::Request>();
   request->runner = shared_from_this();
   request->operation = &find(operation);

@@ -1,5 +1,6 @@
 #include "tensor/absent_values.hpp"
 
+#include <ATen/ops/full.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -27,17 +28,24 @@ std::shared_ptr<void> map_tiles(size_t bytes) {
   return {start, [bytes](void* mapped) { munmap(mapped, bytes); }};
 }
 
+// A GPU has no such mappings, so there it costs as much as the largest weight.
+std::shared_ptr<void> fill_on(c10::Device device, size_t bytes) {
+  const auto owner =
+      std::make_shared<at::Tensor>(at::full({static_cast<int64_t>(bytes)}, 0xFF, at::dtype(at::kByte).device(device)));
+  return {owner, owner->data_ptr()};
+}
+
 }  // namespace
 
-std::shared_ptr<void> absent_values(size_t bytes) {
+std::shared_ptr<void> absent_values(size_t bytes, c10::Device device) {
   static std::mutex mutex;
-  static std::weak_ptr<void> largest;
-  static size_t largest_bytes = 0;
+  static std::unordered_map<c10::Device, std::pair<std::weak_ptr<void>, size_t>> largest_on;
   const std::scoped_lock lock(mutex);
+  auto& [largest, largest_bytes] = largest_on[device];
   std::shared_ptr<void> values = largest.lock();
   if (values && bytes <= largest_bytes) return values;
   largest_bytes = (bytes + tile - 1) / tile * tile;
-  largest = values = map_tiles(largest_bytes);
+  largest = values = device.is_cpu() ? map_tiles(largest_bytes) : fill_on(device, largest_bytes);
   return values;
 }
 

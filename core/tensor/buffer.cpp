@@ -44,12 +44,15 @@ drawbar_buffer buffer_of(const at::Tensor& tensor) {
 }
 
 at::Tensor view_of(const drawbar_buffer& buffer) {
-  return at::from_blob(buffer.data, {buffer.count},
-                       at::dtype(scalar_type(buffer.type)).device(torch_device(buffer.device)));
+  const at::Device device = torch_device(buffer.device);
+  return at::for_blob(buffer.data, {buffer.count})
+      .options(at::dtype(scalar_type(buffer.type)).device(device))
+      .target_device(device)
+      .make_tensor();
 }
 
 at::Tensor adopt(void* data, at::IntArrayRef shape, const at::TensorOptions& options, std::shared_ptr<void> owner) {
-  return at::from_blob(data, shape, [owner = std::move(owner)](void* /*data*/) {}, options);
+  return at::from_blob(data, shape, [owner = std::move(owner)](void* /*data*/) {}, options, options.device());
 }
 
 at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& options) {

@@ -1,16 +1,36 @@
 #include "tensor/device.hpp"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #ifdef DRAWBAR_USES_C10_CUDA
 #include <c10/cuda/CUDAStream.h>
 #endif
 
 #include "drawbar/error.hpp"
+#include "host/device.hpp"
+#include "process/environment.hpp"
+#include "tensor/buffer.hpp"
 
-namespace drawbar::tensor {
+namespace drawbar {
 namespace {
+
+std::optional<int> counted_gpus;
+std::atomic<c10::DeviceIndex> taken_gpu = -1;
+
+// Nothing if there could be GPUs.
+std::optional<std::string> why_no_cuda() {
+  if (!at::detail::getCUDAHooks().isBuilt())
+    return "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";
+#ifdef DRAWBAR_HAS_CUDA
+  return std::nullopt;
+#else
+  return "Drawbar was built without its CUDA kernels; build it where nvcc is";
+#endif
+}
 
 c10::Stream stream_of(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
@@ -27,7 +47,43 @@ void* handle_of(const Stream& stream) {
 
 }  // namespace
 
-void* current_stream(at::Device device) { return device.is_cpu() ? nullptr : handle_of(stream_of(device)); }
+int host::gpu_count() {
+  if (why_no_cuda()) return 0;
+  return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
+}
+
+void host::count_gpus_in_child() {
+  if (why_no_cuda() || counted_gpus) return;
+  const pid_t child = fork();
+  if (child == 0) _exit(gpu_count());
+  int status = 0;
+  if (child < 0 || waitpid(child, &status, 0) < 0 || !WIFEXITED(status))
+    throw Error("cannot count the GPUs; set \"device\" to \"cpu\", or mend the driver");
+  counted_gpus = WEXITSTATUS(status);
+}
+
+void host::require_gpu(const std::string& wish) {
+  if (gpu_count() > 0) return;
+  throw InputError(wish + ", but " +
+                   why_no_cuda().value_or("CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") +
+                   ", or use the device \"cpu\"");
+}
+
+void* host::current_stream(drawbar_device device) {
+  return device.type == DRAWBAR_CUDA ? handle_of(stream_of(tensor::torch_device(device))) : nullptr;
+}
+
+namespace tensor {
+
+at::Device take_gpu() {
+  const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(process::placement().local_rank % host::gpu_count()));
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(gpu);
+  taken_gpu = gpu.index();
+  return gpu;
+}
+
+at::Device rank_device() { return taken_gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, taken_gpu); }
 
 void wait_for(at::Device device) {
   if (!device.is_cpu()) stream_of(device).synchronize();
@@ -37,4 +93,24 @@ at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner)
   return at::empty({count}, at::dtype(type).pinned_memory(!partner.is_cpu()));
 }
 
-}  // namespace drawbar::tensor
+// LibTorch keeps pinned memory until the copy has been made.
+at::Tensor upload(const at::Tensor& numbers, at::Device device) {
+  if (numbers.device() == device) return numbers;
+  const at::Tensor pinned = empty_on_host(numbers.numel(), numbers.scalar_type(), device).view(numbers.sizes());
+  return pinned.copy_(numbers).to(device, numbers.scalar_type(), true);
+}
+
+// LibTorch might convert or add on the CPU, at once, so only plain copies cross over.
+void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
+  if (to.device() == from.device()) {
+    add ? to.add_(from) : to.copy_(from);
+  } else if (from.is_cpu()) {
+    !add&& to.dtype() == from.dtype() ? void(to.copy_(from, true))
+                                      : transfer(to, from.to(to.device(), from.scalar_type(), true), add);
+  } else {
+    to.copy_(add ? to.to(from.device(), to.scalar_type(), true).add_(from) : from.to(to.scalar_type()), true);
+  }
+}
+
+}  // namespace tensor
+}  // namespace drawbar

@@ -1,19 +1,29 @@
 #include "tensor/random_state.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+
+#include "tensor/device.hpp"
 
 namespace drawbar::tensor {
+namespace {
 
-at::Tensor random_state() {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+RandomState state_of(at::Device device) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
-  return generator.get_state();
+  return {device, generator.get_state()};
 }
 
-void set_random_state(const at::Tensor& state) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+}  // namespace
+
+void RandomState::restore() const {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
-  generator.set_state(state);
+  generator.set_state(bytes);
+}
+
+std::vector<RandomState> random_states() {
+  if (rank_device().is_cpu()) return {state_of(at::kCPU)};
+  return {state_of(at::kCPU), state_of(rank_device())};
 }
 
 }  // namespace drawbar::tensor

@@ -2,21 +2,32 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <vector>
+
 namespace drawbar::tensor {
 
-// Of LibTorch's default generator, as bytes.
-at::Tensor random_state();
-void set_random_state(const at::Tensor& state);
+// Of LibTorch's default generator for one device.
+struct RandomState {
+  at::Device device;
+  at::Tensor bytes;
 
-// Goes back to an earlier state, for as long as it lives.
+  void restore() const;
+};
+
+// The CPU's, and that of the rank's GPU if it has one.
+std::vector<RandomState> random_states();
+
+// Goes back to earlier states, for as long as it lives.
 class RandomReplay {
  public:
-  explicit RandomReplay(const at::Tensor& earlier) { set_random_state(earlier); }
+  explicit RandomReplay(const std::vector<RandomState>& earlier) {
+    std::ranges::for_each(earlier, &RandomState::restore);
+  }
   RandomReplay(RandomReplay&&) = delete;
-  ~RandomReplay() { set_random_state(present_); }
+  ~RandomReplay() { std::ranges::for_each(present_, &RandomState::restore); }
 
  private:
-  at::Tensor present_ = random_state();
+  std::vector<RandomState> present_ = random_states();
 };
 
 }  // namespace drawbar::tensor

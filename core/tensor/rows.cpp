@@ -8,6 +8,8 @@
 #include "simd/grouping.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
+#include "tensor/device_rows.hpp"
 
 namespace drawbar::tensor {
 namespace {
@@ -17,19 +19,18 @@ constexpr int64_t elements_for_a_thread = 32768;
 // Scattered rows are asked for this many rows before they are needed.
 constexpr int64_t rows_ahead = 8;
 
-// A checked matrix in host memory.
+// A checked matrix. Its rows can be read only if it is in host memory.
 class Matrix {
  public:
   Matrix(const drawbar_matrix& matrix, int64_t width)
       : matrix_(matrix), bytes_(drawbar_type_bytes(matrix.buffer.type)) {
     const bool fits =
         matrix.rows == 0 || width == 0 || ((matrix.rows - 1) * matrix.stride) + width <= matrix.buffer.count;
-    if (matrix.width != width || matrix.stride < width || !fits || host::type_name(matrix.buffer.type).empty() ||
-        matrix.buffer.device.type != DRAWBAR_CPU) {
-      throw Error(
-          "matrices of rows must have one width, lie within their buffers, and be fp32, bf16 or fp16 on the CPU");
-    }
+    if (matrix.width != width || matrix.stride < width || !fits || host::type_name(matrix.buffer.type).empty())
+      throw Error("matrices of rows must have one width, lie within their buffers, and be fp32, bf16 or fp16");
   }
+
+  bool is_on_host() const { return matrix_.buffer.device.type == DRAWBAR_CPU; }
 
   drawbar_buffer row(int64_t number) const {
     if (number < 0 || number >= matrix_.rows)
@@ -78,6 +79,7 @@ void mix_rows(const drawbar_row_mix& mix) {
   const int64_t width = mix.to.width;
   const Matrix to(mix.to, width);
   const Matrix from(mix.from, width);
+  if (!to.is_on_host() || !from.is_on_host()) return mix_rows_on_device(mix);
   const auto start_of = [&](int64_t row) { return mix.starts != nullptr ? mix.starts[row] : row; };
   const auto source_of = [&](int64_t term) { return mix.sources != nullptr ? mix.sources[term] : term; };
   share_rows(mix.to.rows, width, [&](int64_t first, int64_t end) {
@@ -109,6 +111,7 @@ void multiply_rows(const drawbar_row_products& request) {
   const int64_t width = request.a.width;
   const Matrix a(request.a, width);
   const Matrix b(request.b, width);
+  if (!a.is_on_host() || !b.is_on_host()) return multiply_rows_on_device(request);
   std::fill_n(request.products, request.count, 0);
   share_rows(request.count, width, [&](int64_t first, int64_t end) {
     std::vector<float> a_room(static_cast<size_t>(width));
@@ -140,6 +143,8 @@ void read_rows(const at::Tensor& matrix, const Rows& rows) {
 }
 
 void write_rows(const at::Tensor& matrix, const Rows& rows) {
+  if (!matrix.is_cpu())
+    return void(matrix.index_copy_(0, upload(rows.numbers, matrix.device()), rows.values.to(matrix.options())));
   const Matrix to(matrix_of(matrix), matrix.size(1));
   const Matrix from(matrix_of(rows.values), matrix.size(1));
   const auto* numbers = rows.numbers.const_data_ptr<int64_t>();

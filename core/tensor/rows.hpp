@@ -9,7 +9,7 @@ namespace drawbar::tensor {
 void mix_rows(const drawbar_row_mix& mix);
 void multiply_rows(const drawbar_row_products& request);
 
-// Some rows of a matrix. `numbers` are int64, and `values` has one contiguous row for each.
+// Some rows of a matrix. `numbers` are int64 in host memory, and `values` has one contiguous row for each.
 struct Rows {
   at::Tensor numbers;
   at::Tensor values;

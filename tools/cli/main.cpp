@@ -61,6 +61,11 @@ Action define_train(CLI::App& command) {
       ->capture_default_str();
   command.add_flag("--no-shuffle", request->keeps_order, "Take the samples in file order");
   add_overrides(command, request->overrides);
+  command
+      .add_option_function<std::string>(
+          "--device", [request](const std::string& name) { request->overrides.push_back("device=" + name); },
+          "What to train on; by default GPUs, if there are any")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
   command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
   command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");

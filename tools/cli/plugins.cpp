@@ -17,12 +17,16 @@ namespace fs = std::filesystem;
 void print_row(const host::Plugin& plugin) {
   std::cout << std::left << std::setw(13) << plugin.kind() << ' ' << std::setw(16) << plugin.name() << ' '
             << std::setw(7) << plugin.descriptor().version << ' ' << plugin.file().string() << '\n';
+  if (const auto why = plugin.why_unavailable()) std::cout << "  (" << *why << ")\n";
 }
 
 void print_details(const host::Plugin& plugin) {
   const drawbar_plugin& descriptor = plugin.descriptor();
   std::cout << plugin.kind() << ' ' << plugin.name() << ' ' << descriptor.version << ": " << descriptor.summary << '\n'
-            << plugin.file().string() << " (ABI " << descriptor.abi_major << '.' << descriptor.abi_minor << ")\n\n";
+            << plugin.file().string() << " (ABI " << descriptor.abi_major << '.' << descriptor.abi_minor << ")\n";
+  if (plugin.can(DRAWBAR_TAKES_CUDA)) std::cout << "It takes buffers on CUDA devices.\n";
+  if (const auto why = plugin.why_unavailable()) std::cout << "(" << *why << ")\n";
+  std::cout << '\n';
   for (const drawbar_option& option : plugin.options()) {
     const std::string usual =
         option.default_json == nullptr ? "required" : std::string("default ") + option.default_json;

@@ -103,9 +103,9 @@ Unit::Tensors Gpt::run_block(const Block& block, int64_t time, bool is_training,
 at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const {
   const int64_t time = tokens_bt.size(1);
   const auto embed = [&](const Unit::Tensors& /*none*/) {
-    // Its gradient is sparse, and so is added to the head's without a second copy of the table.
-    const at::Tensor sum_btc =
-        at::embedding(token_table_, tokens_bt, -1, false, true).add(position_table_.narrow(0, 0, time));
+    // A sparse gradient is added to the head's without a second copy of the table, but would make a GPU wait.
+    const at::Tensor sum_btc = at::embedding(token_table_, tokens_bt, -1, false, token_table_.is_cpu())
+                                   .add(position_table_.narrow(0, 0, time));
     return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training).flatten(0, 1)};
   };
   at::Tensor x_nc = tensors_.units.front().run(embed, {})[0];
@@ -133,7 +133,7 @@ at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, 
 
 at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t) const {
   std::vector<Routing> unused;
-  return logits(hidden_states(tokens_t.unsqueeze(0), false, unused).select(0, -1));
+  return logits(hidden_states(tokens_t.to(token_table_.device()).unsqueeze(0), false, unused).select(0, -1)).cpu();
 }
 
 }  // namespace drawbar::train

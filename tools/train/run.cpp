@@ -4,6 +4,7 @@
 #include "config/settings.hpp"
 #include "drawbar/world.hpp"
 #include "engine/dry_run.hpp"
+#include "host/device.hpp"
 #include "process/environment.hpp"
 #include "process/launcher.hpp"
 #include "process/log.hpp"
@@ -84,8 +85,10 @@ int run(const Request& request) {
   if (output.saved()) source.usual_batch = output.saved()->manifest.global_batch;
   const int64_t first_step = output.saved() ? output.saved()->manifest.steps : 0;
 
+  if (!is_launched) host::count_gpus_in_child();
   const Config config = complete_config(request, ranks, source);
   const config::Settings settings = config::resolve(config, ranks);
+  if (settings.gpu_wish) host::require_gpu(*settings.gpu_wish);
   const bool has_weight_decay =
       settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
   engine::dry_run(settings, has_weight_decay ? 2 : 1);

@@ -1,4 +1,5 @@
 #include "config/document.hpp"
+#include "host/device.hpp"
 #include "host/instance.hpp"
 #include "process/log.hpp"
 #include "train/request.hpp"
@@ -21,7 +22,9 @@ Config built_in_config(const Request& request) {
     config.set("scheduler.params.warmup_num_steps", std::to_string(request.steps / 20));
     config.set("scheduler.params.total_num_steps", "auto");
   }
-  const bool has_fast_bf16 = host::services().has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
+  const bool is_on_gpu = overrides.document().at("device") != "cpu" && host::gpu_count() > 0;
+  const bool has_fast_bf16 =
+      host::services().has_fast_matmul({is_on_gpu ? DRAWBAR_CUDA : DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
   if (has_fast_bf16 && !overrides.has("fp16.enabled") && !overrides.has("precision.type")) {
     config.set("bf16.enabled", "true");
   }

@@ -17,7 +17,7 @@ double peak_megabytes() {
 }  // namespace
 
 void Tally::add_micro_batch(const at::Tensor& loss, const std::vector<Routing>& routing) {
-  loss_sum_ += loss.item<double>();
+  losses_.push_back(loss.detach());
   if (routing.empty()) return;
   std::vector<at::Tensor> rows(routing.size());
   std::ranges::transform(routing, rows.begin(), [](const Routing& block) {
@@ -42,7 +42,7 @@ ExpertRecord Tally::total_routing(const Engine& engine) const {
 }
 
 StepRecord Tally::finish(const Engine& engine, int64_t sequence_length) const {
-  const double own_loss = loss_sum_ / static_cast<double>(engine.accumulation_steps());
+  const auto own_loss = at::stack(losses_).mean(at::kDouble).item<double>();
   const at::Tensor ranks = engine.world().all_gather(at::tensor({own_loss, peak_megabytes()}, at::kDouble), "metrics");
   return {
       .step = engine.steps(),

@@ -19,8 +19,8 @@ class Tally {
   ExpertRecord total_routing(const Engine& engine) const;
 
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
-  double loss_sum_ = 0;
-  at::Tensor routing_sums_;  // by block: the auxiliary loss, the dropped choices, and each expert's choices
+  std::vector<at::Tensor> losses_;  // read only after the step, so that a GPU is not waited for before
+  at::Tensor routing_sums_;         // by block: the auxiliary loss, the dropped choices, and each expert's choices
 };
 
 }  // namespace drawbar::train

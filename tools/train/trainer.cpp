@@ -1,6 +1,6 @@
 #include "train/trainer.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 
 #include "drawbar/world.hpp"
 #include "process/launcher_link.hpp"
@@ -23,10 +23,12 @@ EngineOptions decay_only_matrices(const Job& job, const Gpt& model) {
 }
 
 // Dropout must differ between ranks. LibTorch's generator uses only the low 32 bits of a seed.
-void seed_dropout(int64_t seed, int rank) {
+void seed_dropout(int64_t seed, const Engine& engine) {
   constexpr uint64_t odd_stride = 0x9E3779B9;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  generator.set_current_seed(static_cast<uint64_t>(seed) + (odd_stride * static_cast<uint64_t>(rank + 1)));
+  for (const at::Device device : {at::Device(at::kCPU), engine.device()}) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    generator.set_current_seed(static_cast<uint64_t>(seed) + (odd_stride * static_cast<uint64_t>(engine.rank() + 1)));
+  }
 }
 
 // Keeps the start of each sample.
@@ -103,7 +105,7 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   refuse_other_jobs(job, engine.world());
   const bool is_speaker = engine.rank() == 0;
   if (is_speaker) announce(job, model, engine);
-  seed_dropout(request.seed, engine.rank());
+  seed_dropout(request.seed, engine);
   if (job.resumed) {
     engine.load_checkpoint(*job.resumed);
     if (is_speaker) process::print("resumed from " + job.resumed->string());

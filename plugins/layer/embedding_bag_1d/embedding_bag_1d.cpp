@@ -4,7 +4,6 @@
 
 #include "bags.hpp"
 #include "simd/grouping.hpp"
-#include "simd/simd.hpp"
 
 namespace drawbar::bag {
 namespace {
@@ -24,14 +23,10 @@ drawbar_matrix columns_of(drawbar_matrix whole, int64_t first, int64_t width) {
   return {whole.buffer, whole.rows, width, whole.stride};
 }
 
-void read_row(const drawbar_matrix& matrix, int64_t row, float* to) {
-  sdk::require(matrix.buffer.device.type == DRAWBAR_CPU, "the mode max needs the table in host memory");
-  simd::widen(drawbar_subrange(matrix.buffer, row * matrix.stride, matrix.width), 1, to);
-}
-
 class ColumnBag {
  public:
-  static constexpr sdk::About about{"embedding_bag_1d", DRAWBAR_VERSION, "an EmbeddingBag that is cut by columns"};
+  static constexpr sdk::About about{"embedding_bag_1d", DRAWBAR_VERSION, "an EmbeddingBag that is cut by columns",
+                                    DRAWBAR_TAKES_CUDA};
   static constexpr std::array options{
       sdk::integer("embedding_dim", sdk::required, "[1, inf)", "columns on all ranks together"),
       sdk::option("mode", DRAWBAR_OPTION_TEXT, "\"mean\"", "sum|mean|max", "what a bag makes of its rows"),
@@ -67,25 +62,34 @@ class ColumnBag {
     return factors;
   }
 
+  // The listed rows, or all, in fp32 and in host memory.
+  std::span<const float> read_rows(const Call& call, const drawbar_matrix& matrix, int64_t count,
+                                   const int64_t* rows) const {
+    const Tensor copy = call.make(DRAWBAR_FP32, sdk::host_memory, {count, matrix.width});
+    sdk::mix_rows(*host_, copy.matrix(), matrix, nullptr, rows);
+    return copy.values<float>();
+  }
+
   // Returns, for each element of the result, which of the bags' rows it came from, or -1.
-  static Tensor take_maxima(const Call& call, const Bags& bags, const drawbar_matrix& table,
-                            const drawbar_matrix& result) {
+  Tensor take_maxima(const Call& call, const Bags& bags, const drawbar_matrix& table,
+                     const drawbar_matrix& result) const {
+    const std::span<const float> terms = read_rows(call, table, std::ssize(bags.rows), bags.rows.data());
     const Tensor winners = call.make(DRAWBAR_INT64, sdk::host_memory, {bags.count(), table.width});
-    std::vector<float> row(static_cast<size_t>(table.width));
-    for (int64_t bag = 0; bag < bags.count(); ++bag) {
-      std::vector<float> best(row.size());
+    const Tensor maxima = call.make(DRAWBAR_FP32, sdk::host_memory, {bags.count(), table.width});
+    std::ranges::fill(winners.values<int64_t>(), -1);
+    std::ranges::fill(maxima.values<float>(), 0);
+    for (int64_t term = 0; const int64_t bag : bags.owners) {
       int64_t* winner = winners.values<int64_t>().data() + (bag * table.width);
-      std::fill_n(winner, row.size(), -1);
-      for (int64_t i = at(std::span(bags.starts), bag); i < at(std::span(bags.starts), bag + 1); ++i) {
-        read_row(table, at(std::span(bags.rows), i), row.data());
-        for (size_t column = 0; column < row.size(); ++column) {
-          if (winner[column] >= 0 && !(row[column] > best[column])) continue;
-          best[column] = row[column];
-          winner[column] = i;
-        }
+      float* best = maxima.values<float>().data() + (bag * table.width);
+      for (int64_t column = 0; column < table.width; ++column) {
+        const float value = at(terms, (term * table.width) + column);
+        if (winner[column] >= 0 && !(value > best[column])) continue;
+        best[column] = value;
+        winner[column] = term;
       }
-      simd::narrow(best.data(), drawbar_subrange(result.buffer, bag * result.stride, result.width));
+      ++term;
     }
+    sdk::mix_rows(*host_, result, maxima.matrix());
     return winners;
   }
 
@@ -131,17 +135,14 @@ class ColumnBag {
   }
 
   // One row for each of the bags' rows, which holds the gradient of the columns that it won.
-  static Tensor spread_to_winners(const Call& call, const drawbar_matrix& gradient, Tensor winners, int64_t terms) {
+  Tensor spread_to_winners(const Call& call, const drawbar_matrix& gradient, Tensor winners, int64_t terms) const {
     const Tensor spread = call.make(DRAWBAR_FP32, sdk::host_memory, {terms, gradient.width});
     const std::span<float> values = spread.values<float>();
     std::ranges::fill(values, 0);
-    std::vector<float> row(static_cast<size_t>(gradient.width));
-    for (int64_t bag = 0; bag < gradient.rows; ++bag) {
-      read_row(gradient, bag, row.data());
-      const int64_t* winner = winners.values<int64_t>().data() + (bag * gradient.width);
-      for (int64_t column = 0; column < gradient.width; ++column) {
-        if (winner[column] >= 0) at(values, (winner[column] * gradient.width) + column) = at(std::span(row), column);
-      }
+    const std::span<const float> slopes = read_rows(call, gradient, gradient.rows, nullptr);
+    for (int64_t i = 0; const int64_t winner : winners.values<int64_t>()) {
+      if (winner >= 0) at(values, (winner * gradient.width) + (i % gradient.width)) = at(slopes, i);
+      ++i;
     }
     return spread;
   }

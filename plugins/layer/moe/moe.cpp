@@ -18,7 +18,8 @@ constexpr int64_t sample_width = 3;
 
 class MixtureOfExperts {
  public:
-  static constexpr sdk::About about{"moe", DRAWBAR_VERSION, "a mixture of experts, spread over ranks"};
+  static constexpr sdk::About about{"moe", DRAWBAR_VERSION, "a mixture of experts, spread over ranks",
+                                    DRAWBAR_TAKES_CUDA};
   static constexpr std::array options{
       sdk::integer("num_experts", sdk::unset, "[1, 65536]", "experts on all ranks together; else the program's, or 1"),
       sdk::integer("ep_size", sdk::unset, "[1, 65536]", "ranks that share out the experts; else the program's, or 1"),

@@ -1,23 +1,9 @@
-#include <cmath>
-
 #include "optimizer/common/fused_pass.hpp"
 #include "optimizer/common/options.hpp"
+#include "rule.hpp"
 
 namespace drawbar::optimizer {
 namespace {
-
-struct Rule {
-  void operator()(float& weight, float gradient, float& sum) const {
-    const float decayed = gradient + (decay * weight);
-    sum += head_start + (decayed * decayed);
-    weight -= lr * decayed / (std::sqrt(sum) + eps);
-  }
-
-  float lr;
-  float decay;
-  float eps;
-  float head_start;
-};
 
 struct Adagrad {
   static constexpr sdk::About about{"adagrad", DRAWBAR_VERSION, "torch's Adagrad", all_types};
@@ -35,8 +21,8 @@ struct Adagrad {
     const double lr =
         step.options.number("lr") / (1 + (static_cast<double>(step.number - 1) * step.options.number("lr_decay")));
     fused_pass<0>(step, slices,
-                  Rule{static_cast<float>(lr), float_option(step, "weight_decay"), float_option(step, "eps"),
-                       step.number == 1 ? float_option(step, "initial_accumulator_value") : 0});
+                  AdagradRule{static_cast<float>(lr), float_option(step, "weight_decay"), float_option(step, "eps"),
+                              step.number == 1 ? float_option(step, "initial_accumulator_value") : 0});
   }
 };
 

@@ -1,4 +1,4 @@
-// Adam's options, state and formula, stated once for every optimizer that uses them.
+// Adam's options and state, stated once for every optimizer that uses them.
 #pragma once
 
 #include <cmath>
@@ -8,17 +8,7 @@
 
 namespace drawbar::optimizer {
 
-// The two moving averages.
-struct Moments {
-  static constexpr std::array slots{sdk::per_element("exp_avg"), sdk::per_element("exp_avg_sq")};
-
-  void operator()(float gradient, float& mean, float& square) const {
-    mean = (betas.beta1 * mean) + (betas.rest1 * gradient);
-    square = (betas.beta2 * square) + (betas.rest2 * gradient * gradient);
-  }
-
-  Betas betas;
-};
+constexpr std::array moment_slots{sdk::per_element("exp_avg"), sdk::per_element("exp_avg_sq")};
 
 // What the averages fall short by, having started at zero.
 struct BiasCorrection {
@@ -33,34 +23,19 @@ struct BiasCorrection {
   double root;
 };
 
-class AdamRule {
- public:
-  AdamRule(const sdk::Step& step, double lr, bool decoupled, const BiasCorrection& correction)
-      : moments_{Betas(step)},
-        l2_(decoupled ? 0 : float_option(step, "weight_decay")),
-        shrink_(decoupled ? static_cast<float>(lr * step.options.number("weight_decay")) : 0),
-        step_size_(static_cast<float>(lr / correction.mean)),
-        root_scale_(static_cast<float>(1 / correction.root)),
-        eps_(float_option(step, "eps")) {}
+inline AdamRule adam_rule(const sdk::Step& step, double lr, bool decoupled, const BiasCorrection& correction) {
+  return {.moments = {betas_of(step)},
+          .l2 = decoupled ? 0 : float_option(step, "weight_decay"),
+          .shrink = decoupled ? static_cast<float>(lr * step.options.number("weight_decay")) : 0,
+          .step_size = static_cast<float>(lr / correction.mean),
+          .root_scale = static_cast<float>(1 / correction.root),
+          .eps = float_option(step, "eps")};
+}
 
-  void operator()(float& weight, float gradient, float& mean, float& square) const {
-    moments_(gradient + (l2_ * weight), mean, square);
-    weight -= (shrink_ * weight) + (step_size_ * mean / ((std::sqrt(square) * root_scale_) + eps_));
-  }
-
- private:
-  Moments moments_;
-  float l2_;
-  float shrink_;
-  float step_size_;
-  float root_scale_;
-  float eps_;
-};
-
-// Adam and AdamW on the CPU.
+// Adam and AdamW.
 struct Adam {
   static constexpr const char* state_schema = "adam/1";
-  static constexpr std::array slots = Moments::slots;
+  static constexpr std::array slots = moment_slots;
   static constexpr std::array options{
       lr_option("0.001"),
       betas_option("[0.9, 0.999]"),
@@ -73,7 +48,7 @@ struct Adam {
   static void update(const sdk::Step& step, sdk::Slices slices) {
     const BiasCorrection correction(step, step.options.flag("bias_correction"));
     fused_pass<0, 1>(step, slices,
-                     AdamRule(step, step.options.number("lr"), step.options.flag("adam_w_mode"), correction));
+                     adam_rule(step, step.options.number("lr"), step.options.flag("adam_w_mode"), correction));
   }
 };
 

@@ -1,7 +1,7 @@
-// Runs a per-element rule over slices on the CPU, in one pass over memory: unscale, update, write the weight.
+// Runs a per-element rule over slices, in one pass over memory: unscale, update, write the weight.
 // A rule is a small struct of this step's constants, with
 //   void operator()(float& weight, float gradient, float&... state) const
-// and no dependence on the CPU, so the same source serves every vector width and any other device.
+// and no dependence on the CPU, so the same source serves every vector width and the GPU.
 #pragma once
 
 #include <cstdlib>
@@ -9,11 +9,16 @@
 #include <utility>
 #include <vector>
 
+#include "gpu_pass.hpp"
 #include "simd/simd.hpp"
 
 namespace drawbar::optimizer {
 
-constexpr uint64_t all_types = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16;
+constexpr uint64_t all_types = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | cuda_if_built;
+
+inline GpuStep for_gpu(const sdk::Step& step, sdk::Slices slices) {
+  return {slices.data(), slices.size(), step.gradient_scale, step.device, step.stream};
+}
 
 // A range of one slice's gradient. Unless that is sparse, it is the same range of the weights and the state.
 struct Chunk {
@@ -23,8 +28,7 @@ struct Chunk {
 };
 
 // Units of work for the threads. They do not depend on the thread count, so neither do sums over them.
-inline std::vector<Chunk> chunks_of(const sdk::Step& step, sdk::Slices slices, int64_t chunk_size = 32768) {
-  if (step.device.type != DRAWBAR_CPU) throw sdk::Error("this optimizer's slices must be in host memory");
+inline std::vector<Chunk> chunks_of(sdk::Slices slices, int64_t chunk_size = 32768) {
   std::vector<Chunk> chunks;
   for (const drawbar_slice* slice : slices) {
     for (int64_t first = 0; first < slice->gradient.count; first += chunk_size) {
@@ -91,12 +95,15 @@ void for_each_row(const Chunk& block, const float* gradient, const Visit& visit)
 // The rule gets the listed slots as its state.
 template <size_t... slot, class Rule>
 void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
+  if constexpr (cuda_if_built != 0) {
+    if (step.device.type == DRAWBAR_CUDA) return gpu_pass<sizeof...(slot)>(for_gpu(step, slices), rule);
+  }
   const auto update = [&](const Chunk& range, const float* gradient) {
     const drawbar_slice& slice = *range.slice;
     apply_rule(rule, range.count, slice.master + range.first, gradient, (slice.state[slot] + range.first)...);
     write_weight(range);
   };
-  const std::vector<Chunk> chunks = chunks_of(step, slices);
+  const std::vector<Chunk> chunks = chunks_of(slices);
   sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
     for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
       block.slice->row_width == 0 ? update(block, gradient) : for_each_row<slot...>(block, gradient, update);

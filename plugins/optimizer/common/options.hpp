@@ -3,6 +3,8 @@
 
 #include <drawbar/sdk/optimizer.hpp>
 
+#include "adam_rule.hpp"
+
 namespace drawbar::optimizer {
 
 constexpr drawbar_option lr_option(const char* default_json) {
@@ -28,19 +30,10 @@ inline float float_option(const sdk::Step& step, std::string_view name) {
 constexpr drawbar_option bias_correction_option =
     sdk::flag("bias_correction", true, "correct the averages for starting at zero");
 
-// This step's "betas".
-struct Betas {
-  explicit Betas(const sdk::Step& step) : Betas(step.options.numbers("betas")) {}
-  explicit Betas(std::span<const double> betas)
-      : beta1(static_cast<float>(betas[0])),
-        beta2(static_cast<float>(betas[1])),
-        rest1(static_cast<float>(1 - betas[0])),
-        rest2(static_cast<float>(1 - betas[1])) {}
-
-  float beta1;
-  float beta2;
-  float rest1;  // 1 - beta, taken before rounding
-  float rest2;
-};
+inline Betas betas_of(const sdk::Step& step) {
+  const std::span<const double> betas = step.options.numbers("betas");
+  return {static_cast<float>(betas[0]), static_cast<float>(betas[1]), static_cast<float>(1 - betas[0]),
+          static_cast<float>(1 - betas[1])};
+}
 
 }  // namespace drawbar::optimizer

@@ -1,22 +1,9 @@
 #include "optimizer/common/fused_pass.hpp"
 #include "optimizer/common/options.hpp"
+#include "rule.hpp"
 
 namespace drawbar::optimizer {
 namespace {
-
-struct Rule {
-  void operator()(float& weight, float gradient, float& mean) const {
-    const float direction = (betas.beta1 * mean) + (betas.rest1 * gradient);
-    // No move at exactly 0, or unused weights would drift.
-    const float move = (direction > 0 ? lr : 0) - (direction < 0 ? lr : 0);
-    weight -= (shrink * weight) + move;
-    mean = (betas.beta2 * mean) + (betas.rest2 * gradient);
-  }
-
-  Betas betas;
-  float lr;
-  float shrink;
-};
 
 struct Lion {
   static constexpr sdk::About about{"lion", DRAWBAR_VERSION, "steps by the sign of a moving average", all_types};
@@ -27,7 +14,7 @@ struct Lion {
 
   static void update(const sdk::Step& step, sdk::Slices slices) {
     const float lr = float_option(step, "lr");
-    fused_pass<0>(step, slices, Rule{Betas(step), lr, lr * float_option(step, "weight_decay")});
+    fused_pass<0>(step, slices, LionRule{betas_of(step), lr, lr * float_option(step, "weight_decay")});
   }
 };
 

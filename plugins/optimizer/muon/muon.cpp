@@ -12,7 +12,7 @@ class Muon {
   static constexpr sdk::About about{"muon", DRAWBAR_VERSION,
                                     "orthogonalized momentum for matrices, and AdamW for the other tensors", all_types};
   static constexpr const char* state_schema = "muon/1";
-  static constexpr std::array slots = Moments::slots;  // a matrix keeps its momentum in the first
+  static constexpr std::array slots = moment_slots;  // a matrix keeps its momentum in the first
   static constexpr std::array options{
       lr_option("0.02"),
       sdk::number("muon_lr", sdk::unset, "[0, inf)", "rate of the matrices; a schedule moves it in proportion to lr"),
@@ -46,7 +46,7 @@ class Muon {
     std::vector<const drawbar_slice*> matrices;
     std::vector<const drawbar_slice*> others;
     for (const drawbar_slice* slice : slices) (slice->state[1] == nullptr ? matrices : others).push_back(slice);
-    fused_pass<0, 1>(step, others, AdamRule(step, rate(step, "adam_lr"), true, BiasCorrection(step, true)));
+    fused_pass<0, 1>(step, others, adam_rule(step, rate(step, "adam_lr"), true, BiasCorrection(step, true)));
     for (const drawbar_slice* matrix : matrices) update_matrix(step, *matrix);
   }
 

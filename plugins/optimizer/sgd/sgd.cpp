@@ -1,24 +1,9 @@
 #include "optimizer/common/fused_pass.hpp"
 #include "optimizer/common/options.hpp"
+#include "rule.hpp"
 
 namespace drawbar::optimizer {
 namespace {
-
-struct Rule {
-  void operator()(float& weight, float gradient) const { weight -= lr * (gradient + (decay * weight)); }
-
-  void operator()(float& weight, float gradient, float& velocity) const {
-    const float decayed = gradient + (decay * weight);
-    velocity = (momentum * velocity) + (intake * decayed);
-    weight -= lr * (is_nesterov ? decayed + (momentum * velocity) : velocity);
-  }
-
-  float lr;
-  float decay;
-  float momentum;
-  float intake;
-  bool is_nesterov;
-};
 
 class Sgd {
  public:
@@ -46,8 +31,8 @@ class Sgd {
   void update(const sdk::Step& step, sdk::Slices slices) const {
     // The first velocity is the gradient itself, undampened.
     const float intake = step.number == 1 ? 1 : static_cast<float>(1 - step.options.number("dampening"));
-    const Rule rule{float_option(step, "lr"), float_option(step, "weight_decay"), float_option(step, "momentum"),
-                    intake, step.options.flag("nesterov")};
+    const SgdRule rule{float_option(step, "lr"), float_option(step, "weight_decay"), float_option(step, "momentum"),
+                       intake, step.options.flag("nesterov")};
     if (rule.momentum == 0) return fused_pass<>(step, slices, rule);
     sdk::require(has_velocity_, "the momentum cannot rise from 0 during a run; start with one above 0");
     fused_pass<0>(step, slices, rule);

@@ -21,13 +21,13 @@ struct SparseAdam {
                                     "lazy Adam, which updates only the rows that were used",
                                     all_types | DRAWBAR_OPTIMIZER_SPARSE};
   static constexpr const char* state_schema = Adam::state_schema;
-  static constexpr std::array slots = Moments::slots;
+  static constexpr std::array slots = moment_slots;
   static constexpr std::array options{lr_option("0.001"), betas_option("[0.9, 0.999]"), eps_option("1e-8")};
 
   static void update(const sdk::Step& step, sdk::Slices slices) {
     const BiasCorrection correction(step, true);
     const auto step_size = static_cast<float>(step.options.number("lr") * correction.root / correction.mean);
-    fused_pass<0, 1>(step, slices, Rule{{Betas(step)}, step_size, float_option(step, "eps")});
+    fused_pass<0, 1>(step, slices, Rule{{betas_of(step)}, step_size, float_option(step, "eps")});
   }
 };
 

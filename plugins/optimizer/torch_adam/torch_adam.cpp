@@ -6,7 +6,8 @@ namespace drawbar::optimizer {
 namespace {
 
 struct TorchAdam : LibTorchAdam<torch::optim::Adam, torch::optim::AdamOptions, torch::optim::AdamParamState> {
-  static constexpr sdk::About about{"torch_adam", DRAWBAR_VERSION, "LibTorch's own Adam, with L2 decay", all_types};
+  static constexpr sdk::About about{"torch_adam", DRAWBAR_VERSION, "LibTorch's own Adam, with L2 decay",
+                                    all_types | DRAWBAR_TAKES_CUDA};
   static constexpr std::array options = libtorch_adam_options("0");
 };
 

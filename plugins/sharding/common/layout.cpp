@@ -12,7 +12,8 @@ constexpr int64_t alignment = 32;
 // A model is cut into about this many buckets, so that only a small share of its gradients is ever under way.
 constexpr int64_t wanted_buckets = 8;
 constexpr int64_t smallest_bucket = int64_t{1} << 16;
-constexpr int64_t largest_bucket = int64_t{1} << 21;
+constexpr int64_t largest_bucket_on_cpu = int64_t{1} << 21;
+constexpr int64_t largest_bucket_on_gpu = int64_t{1} << 25;
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -32,6 +33,7 @@ Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64
     size_ = round_up(size_, unit);
     sections_.push_back({{first, size_ - first}, {}});
   }
+  const int64_t largest_bucket = plan.device.type == DRAWBAR_CPU ? largest_bucket_on_cpu : largest_bucket_on_gpu;
   const int64_t wanted = std::min(bucket_limit, std::clamp(size_ / wanted_buckets, smallest_bucket, largest_bucket));
   const int64_t bucket_size = std::max(unit, wanted / unit * unit);
   for (Section& section : sections_) {

@@ -5,8 +5,9 @@
 namespace drawbar::sharding {
 namespace {
 
-// Bounds the memory in reductions. Further gradients stay with the host until there is room.
-constexpr size_t most_under_way = 3;
+// Bounds the memory in reductions. Further gradients stay with the host until there is room. A GPU runs so far behind
+// the events that there never would be, and its own queue is the bound.
+size_t most_under_way_on(drawbar_device device) { return device.type == DRAWBAR_CPU ? 3 : SIZE_MAX; }
 
 std::string tag_for(const char* what, Span bucket) { return what + (" from element " + std::to_string(bucket.first)); }
 
@@ -18,6 +19,7 @@ Pipeline::Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, L
       replicas_(&replicas),
       layout_(std::move(layout)),
       offloads_(offloads),
+      most_under_way_(most_under_way_on(plan.device)),
       arrived_(static_cast<size_t>(plan.parameter_count)) {}
 
 drawbar_buffer Pipeline::place_weights(const Section& section) const {
@@ -43,14 +45,14 @@ void Pipeline::gradient_ready(int64_t parameter) {
   }
   while (true) {
     while (!under_way_.empty() && host_.test(replicas_->gradient_channel, under_way_.front().ticket)) finish_oldest();
-    if (under_way_.size() == most_under_way || !is_next_bucket_ready()) return;
+    if (under_way_.size() == most_under_way_ || !is_next_bucket_ready()) return;
     process(layout_.buckets()[next_bucket_++]);
   }
 }
 
 void Pipeline::backward_end() {
   while (next_bucket_ < layout_.buckets().size()) {
-    if (under_way_.size() == most_under_way) finish_oldest();
+    if (under_way_.size() == most_under_way_) finish_oldest();
     process(layout_.buckets()[next_bucket_++]);
   }
   while (!under_way_.empty()) finish_oldest();
@@ -98,7 +100,7 @@ void Pipeline::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool 
 void Pipeline::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient) {
   const Span shard = layout_.own_shard(bucket);
   drawbar_buffer weights = part_of(whole, shard, bucket.first);
-  if (offloads_ || bucket.first < layout_.sections().back().span.first) {
+  if (bucket.first < layout_.sections().back().span.first) {
     const drawbar_buffer copy = copied_shards_[bucket.first] =
         host_.allocate(types_->weight, shard.count, claim_memory());
     host_.copy(copy, std::exchange(weights, copy));

@@ -39,8 +39,8 @@ class Pipeline {
   drawbar_buffer place_weights(const Section& section) const;
   void place_resident_weights() { weights_ = place_weights(layout_.sections().back()); }
 
-  // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights; if it is not to last, or
-  // under offload, the claim gets a copy of its part.
+  // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights; if it is not to last,
+  // the claim gets a copy of its part.
   void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
 
   // Starts to fill `whole` with a bucket's weights from all ranks.
@@ -75,6 +75,7 @@ class Pipeline {
   const drawbar_replicas* replicas_;
   Layout layout_;
   bool offloads_;
+  size_t most_under_way_;
   drawbar_buffer weights_{};
   std::map<int64_t, drawbar_buffer> copied_shards_;  // by the start of their bucket
   bool first_ = true;
@@ -85,9 +86,9 @@ class Pipeline {
   std::deque<Reduction> under_way_;
 };
 
-constexpr drawbar_option bucket_option =
-    sdk::integer("bucket_size", "500000000", "[1, inf)",
-                 "upper limit on the elements of a bucket; unlimited, one is an eighth of the model, at most 2^21");
+constexpr drawbar_option bucket_option = sdk::integer("bucket_size", "500000000", "[1, inf)",
+                                                      "upper limit on the elements of a bucket; unlimited, one is an "
+                                                      "eighth of the model, at most 2^21, or 2^25 on a GPU");
 constexpr drawbar_option offload_option = sdk::flag(
     "offload", false, "keep this rank's shards of the weights, gradients and optimizer state in the CPU's memory");
 

@@ -1,0 +1,57 @@
+#include "engine/norm.hpp"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <drawbar/sdk/plugin.hpp>
+#include <numeric>
+
+#include "cuda/squares.hpp"
+#include "host/device.hpp"
+#include "host/instance.hpp"
+#include "simd/simd.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+double squares_on_host(const std::vector<drawbar_buffer>& gradients) {
+  // A fixed size, so that the sum does not depend on the number of threads.
+  constexpr int64_t chunk_size = 65536;
+  std::vector<drawbar_buffer> chunks;
+  for (const drawbar_buffer& gradient : gradients) {
+    for (int64_t first = 0; first < gradient.count; first += chunk_size)
+      chunks.push_back(drawbar_subrange(gradient, first, std::min(chunk_size, gradient.count - first)));
+  }
+  std::vector<double> sums(chunks.size());
+  sdk::parallel_for(host::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Device gpu) {
+  const at::Tensor sums = at::zeros({std::ssize(gradients)}, at::dtype(at::kDouble).device(gpu));
+#ifdef DRAWBAR_HAS_CUDA
+  cuda::add_squares(gradients, sums.data_ptr<double>(), host::current_stream(tensor::abi_device(gpu)));
+#endif
+  return sums.sum();
+}
+
+}  // namespace
+
+double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device) {
+  std::vector<drawbar_buffer> on_host;
+  std::vector<drawbar_buffer> on_gpu;
+  for (const Slice& slice : own) {
+    if (slice.is_primary) (slice.gradient.is_cpu() ? on_host : on_gpu).push_back(tensor::buffer_of(slice.gradient));
+  }
+  // Offloaded gradients may still be on their way.
+  if (!on_host.empty()) tensor::wait_for(device);
+  // Where the ranks' sums meet is the same on all, even on one that has no slices.
+  const at::Tensor total = at::full({}, squares_on_host(on_host), at::dtype(at::kDouble).device(device));
+  if (!on_gpu.empty()) total.add_(squares_on_gpu(on_gpu, device));
+  world.all_reduce(total, Reduction::sum, "gradient norm");
+  return std::sqrt(total.item<double>());
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "engine/slice.hpp"
+
+namespace drawbar::engine {
+
+// The L2 norm of the gradients of all ranks' primary slices. It is finite exactly if all their elements are.
+// It is the one place where a step waits for the model's device.
+double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device);
+
+// What brings that norm down to the limit. A limit of 0 is none.
+inline double clipping_factor(double norm, double limit) {
+  constexpr double guard = 1e-6;
+  return limit > 0 ? std::min(1.0, limit / (norm + guard)) : 1;
+}
+
+}  // namespace drawbar::engine

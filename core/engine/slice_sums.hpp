@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace drawbar::engine {
+
+// An optimizer's sums for each of its slices, and their way to the totals of whole tensors and back. Nothing here waits
+// for a GPU that holds both, and the order of additions is fixed.
+class SliceSums {
+ public:
+  struct Source {
+    int64_t tensor;  // its row among the totals
+    bool is_primary;
+  };
+
+  SliceSums() = default;
+  SliceSums(const std::vector<Source>& slices, int64_t sum_count, at::Device device);
+
+  double* of(size_t slice) const { return sums_.data_ptr<double>() + (static_cast<int64_t>(slice) * sums_.size(1)); }
+
+  void clear() const { sums_.zero_(); }
+
+  // Writes this rank's part of its tensors' totals.
+  void write_to(const at::Tensor& totals) const;
+
+  // Gives each slice the totals of its tensor.
+  void read_from(const at::Tensor& totals) const;
+
+ private:
+  at::Tensor sums_;       // a row for each slice, and one of zeros
+  at::Tensor tensor_of_;  // by slice
+  at::Tensor tensors_;    // those with a primary slice here
+  at::Tensor terms_;      // for each of them: its primary slices, filled up with the row of zeros
+};
+
+}  // namespace drawbar::engine

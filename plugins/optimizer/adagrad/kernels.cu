@@ -1,0 +1,8 @@
+#include "optimizer/common/gpu_pass.cuh"
+#include "rule.hpp"
+
+namespace drawbar::optimizer {
+
+template void gpu_pass<1>(const GpuStep&, const AdagradRule&);
+
+}  // namespace drawbar::optimizer

@@ -1,0 +1,28 @@
+// What a plugin's C++ sees of its kernels.cu.
+#pragma once
+
+#include <drawbar/abi/optimizer.h>
+
+#include <cstddef>
+
+namespace drawbar::optimizer {
+
+#ifdef DRAWBAR_HAS_KERNELS
+constexpr uint64_t cuda_if_built = DRAWBAR_TAKES_CUDA;
+#else
+constexpr uint64_t cuda_if_built = 0;
+#endif
+
+struct GpuStep {
+  const drawbar_slice* const* slices;
+  size_t count;
+  float gradient_scale;
+  drawbar_device device;
+  void* stream;
+};
+
+// The fused pass of a rule that has that many slots.
+template <size_t slot_count, class Rule>
+void gpu_pass(const GpuStep& step, const Rule& rule);
+
+}  // namespace drawbar::optimizer

@@ -1,0 +1,31 @@
+#include "cuda/pass.cuh"
+#include "cuda/squares.hpp"
+
+namespace drawbar::cuda {
+namespace {
+
+struct Squares {
+  static constexpr int sum_count = 1;
+
+  DRAWBAR_ANYWHERE Sums<1> operator()(const Range& range, const Share& share) const {
+    double sum = 0;
+    share.for_each<8>([&](auto place) {
+      for (const double value : place.load_gradient(range)) sum += value * value;
+    });
+    return {sum};
+  }
+};
+
+}  // namespace
+
+void add_squares(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream) {
+  std::vector<Range> ranges;
+  for (const drawbar_buffer& buffer : buffers) {
+    if (buffer.count > 0)
+      ranges.push_back({.gradient = buffer.data, .sums = sums, .count = buffer.count, .gradient_type = buffer.type});
+    ++sums;
+  }
+  if (!ranges.empty()) run_pass(Stream(buffers[0].device, stream), ranges, Squares());
+}
+
+}  // namespace drawbar::cuda

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <drawbar/abi/base.h>
+
+#include <vector>
+
+namespace drawbar::cuda {
+
+// Adds the sum of each buffer's squares to its own double in `sums`. All are on one GPU. It is summed in double
+// precision, so it is finite exactly if every element is.
+void add_squares(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream);
+
+}  // namespace drawbar::cuda
