@@ -67,3 +67,7 @@ endif()
 
 # The longest start first.
 set_tests_properties(conformance/broken conformance/sound train/optimizers PROPERTIES COST 100)
+
+if(TARGET drawbar_nccl)
+  add_subdirectory(stand_in/runtime)
+endif()
