@@ -6,12 +6,15 @@ endif()
 
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*_test.cpp)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} ${support} sdk/abi_layout.c)
-target_include_directories(drawbar_tests PRIVATE .)
-target_link_libraries(drawbar_tests PRIVATE drawbar_train drawbar_simd hwy::hwy doctest::doctest)
+add_library(test_support OBJECT EXCLUDE_FROM_ALL ${support})
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC drawbar_train drawbar_simd hwy::hwy doctest::doctest)
 # The work is done in the libraries, so optimizing the tests would only slow the build.
-target_compile_options(drawbar_tests PRIVATE -O0)
-target_compile_definitions(drawbar_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
+target_compile_options(test_support PUBLIC -O0)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
+
+add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c)
+target_link_libraries(drawbar_tests PRIVATE test_support)
 set_source_files_properties(cli/kit_test.cpp engine/checkpoint_test.cpp
   PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
@@ -31,7 +34,8 @@ target_compile_options(readme_example PRIVATE -O0)
 add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch text_classifier bench_layers)
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch text_classifier
+  bench_layers bench_optimizer)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)
@@ -53,7 +57,7 @@ set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PR
 foreach(suite IN LISTS suites)
   string(REPLACE "_test.cpp" "" name "${suite}")
   add_test(NAME ${name} COMMAND drawbar_tests "--source-file=*/${suite}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 " ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 endforeach()
 
 # The parity checks again, with the other transport.
@@ -61,7 +65,7 @@ if(MPI_C_FOUND)
   foreach(name engine/checkpoint engine/replicas engine/sparse engine/step engine/unit
                nn/embedding_bag nn/moe train/moe train/parity)
     add_test(NAME mpi/${name} COMMAND drawbar_tests "--source-file=*/${name}_test.cpp")
-    set_tests_properties(mpi/${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TEST_TRANSPORT=mpi)
+    set_tests_properties(mpi/${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "TEST_TRANSPORT=mpi;CUDA_VISIBLE_DEVICES=")
   endforeach()
 endif()
 
@@ -70,4 +74,12 @@ set_tests_properties(conformance/broken conformance/sound train/optimizers PROPE
 
 if(TARGET drawbar_nccl)
   add_subdirectory(stand_in/runtime)
+endif()
+
+if(TARGET drawbar_nccl)
+  if(NOT TARGET c10_cuda)
+    add_subdirectory(stand_in/kernels)
+    add_subdirectory(stand_in/libtorch)
+  endif()
+  add_subdirectory(gpu)
 endif()

@@ -19,7 +19,10 @@ function(add_user_program name source)
   add_dependencies(${name} drawbar_cli)
 endfunction()
 add_user_program(text_classifier examples/text_classifier.cpp)
-add_user_program(bench_layers bench/layers.cpp)
+foreach(name layers optimizer)
+  add_user_program(bench_${name} bench/${name}.cpp)
+  target_include_directories(bench_${name} PRIVATE .)
+endforeach()
 
 # What `drawbar train` learns from when it is given no data.
 file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)

@@ -10,9 +10,11 @@ TEST_CASE("every shipped plugin and every example passes") {
   int plugins = 0;
   for (const char* folder : {"lib/drawbar", "examples"}) {
     for (const fs::directory_entry& file : fs::directory_iterator(build_folder() / folder)) {
+      // tests/gpu and tests/nccl have the checks that need a GPU.
+      if (file.path().stem() == "communication_nccl") continue;
       const Result result = scratch.run("drawbar conform '" + file.path().string() + "'");
       CHECK_MESSAGE(result.status == 0, file.path(), "\n", result.out, result.err);
-      CHECK(result.out == has(" passed, 0 failed, 0 skipped"));
+      CHECK(result.out == has(" passed, 0 failed, " + std::to_string(count_of("skip  gpu", result.out)) + " skipped"));
       ++plugins;
     }
   }

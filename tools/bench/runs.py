@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-DRAWBAR = Path(__file__).resolve().parents[2] / "build/bin/drawbar"
+BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[2] / "build"))
+DRAWBAR = BUILD / "bin/drawbar"
 RANKS = 2
 PLAIN_RUN = ("--no-shuffle", "--no-eval")
 WARM_UP_STEPS = 3
@@ -23,6 +25,11 @@ def output_of(command: list[str], environment: dict[str, str] | None = None) -> 
     if result.returncode != 0:
         raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr}")
     return result.stdout
+
+
+def results_in(output: str) -> dict[str, float]:
+    """The lines "RESULT name: number" of a benchmark's output."""
+    return {name: float(value) for name, value in re.findall(r"RESULT (.*): ([\d.e+-]+)", output)}
 
 
 def run_peer(script: Path, arguments: list[str]) -> str:

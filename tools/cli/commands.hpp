@@ -33,6 +33,6 @@ int launch(int ranks, const std::vector<std::string>& command);
 
 int plugins(const std::optional<std::string>& name);
 
-int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder);
+int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder, bool has_kernel);
 
 }  // namespace drawbar::cli

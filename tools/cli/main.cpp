@@ -141,7 +141,8 @@ Action define_new_plugin(CLI::App& command) {
   command.add_option("KIND", words->at(0), "One of " + host::listed(host::plugin_kinds()))->required();
   command.add_option("NAME", words->at(1), "Its name in configs, of a-z, 0-9 and _")->required();
   command.add_option("DIR", words->at(2), "The folder to write it into")->required();
-  return [words] { return new_plugin(words->at(0), words->at(1), words->at(2)); };
+  const CLI::Option* cuda = command.add_flag("--cuda", "Write an optimizer with a kernel for GPUs");
+  return [words, cuda] { return new_plugin(words->at(0), words->at(1), words->at(2), cuda->count() > 0); };
 }
 
 Action define_conform(CLI::App& command) {

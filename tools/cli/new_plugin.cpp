@@ -28,10 +28,16 @@ void check_request(const std::string& kind, const std::string& name) {
   }
 }
 
-std::string cmake_project(const std::string& kind, const std::string& name) {
-  return "cmake_minimum_required(VERSION 3.18)\nproject(" + kind + "_" + name + " LANGUAGES C)\n\n" +
+std::string cmake_project(const std::string& kind, const std::string& name, const fs::path& source) {
+  const bool is_cuda = source.extension() == ".cu";
+  return std::string("cmake_minimum_required(VERSION ") + (is_cuda ? "3.25)\n" : "3.18)\n") +
+         (is_cuda ? "set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING \"The GPUs to build "
+                    "for\")\nset(CMAKE_CUDA_STANDARD 20)\n"
+                  : "") +
+         "project(" + kind + "_" + name + " LANGUAGES " + (is_cuda ? "CUDA" : "C") + ")\n\n" +
          "if(NOT CMAKE_BUILD_TYPE)\n  set(CMAKE_BUILD_TYPE Release)\nendif()\n\n" + "include(" + sdk_copy +
-         "/cmake/DrawbarPlugin.cmake)\ndrawbar_add_plugin(" + kind + " " + name + " " + name + ".c)\n";
+         "/cmake/DrawbarPlugin.cmake)\ndrawbar_add_plugin(" + kind + " " + name + " " + source.filename().string() +
+         ")\n";
 }
 
 void write_file(const fs::path& file, const std::string& text) {
@@ -55,11 +61,14 @@ std::string how_to_name(const std::string& kind, const std::string& name) {
 
 }  // namespace
 
-int new_plugin(const std::string& kind, const std::string& name, const fs::path& folder) {
+int new_plugin(const std::string& kind, const std::string& name, const fs::path& folder, bool has_kernel) {
   check_request(kind, name);
+  if (has_kernel && kind != "optimizer") throw InputError("--cuda is for an optimizer; leave it out");
+  const std::string extension = has_kernel ? ".cu" : ".c";
   const fs::path sdk = process::shared_folder() / "sdk";
-  const std::string example = process::read_file(sdk / "examples" / (kind + ".c"), "SDK's example", size_t{1} << 20U);
-  const fs::path source = folder / (name + ".c");
+  const std::string example =
+      process::read_file(sdk / "examples" / (kind + extension), "SDK's example", size_t{1} << 20U);
+  const fs::path source = folder / (name + extension);
   for (const fs::path& target : {source, folder / "CMakeLists.txt", folder / sdk_copy}) {
     if (std::error_code absent; fs::exists(fs::symlink_status(target, absent))) {
       throw InputError(target.string() + " exists already; choose another folder, or remove it");
@@ -72,7 +81,7 @@ int new_plugin(const std::string& kind, const std::string& name, const fs::path&
   for (const char* part : {"include", "cmake"})
     fs::copy(sdk / part, folder / sdk_copy / part, fs::copy_options::recursive);
   write_file(source, boost::replace_all_copy(example, "\"example", "\"" + name));
-  write_file(folder / "CMakeLists.txt", cmake_project(kind, name));
+  write_file(folder / "CMakeLists.txt", cmake_project(kind, name, source));
 
   const std::string build = for_shell(folder / "build");
   process::print("Wrote " + source.string() + ". Build and check it with:\n  cmake -S " + for_shell(folder) + " -B " +

@@ -48,14 +48,24 @@ struct Check {
   bool is_gate = false;              // if it fails, the later checks would say nothing
 };
 
+// Thrown by a check that this machine cannot run.
+struct Skipped : Error {
+  using Error::Error;
+};
+
+// This rank's GPU. Throws Skipped if there is none.
+drawbar_device gpu_or_skip();
+
 inline void expect(bool condition, const std::string& otherwise) {
   if (!condition) throw Error(otherwise);
 }
 
 std::string show_number(double value);
 
-// Ends the descriptor check's remark. The process that lists the checks never loads the plugin, and learns from that.
+// Parts of the descriptor check's remark. The process that lists the checks never loads the plugin, and learns from
+// them.
 constexpr const char* lazy_remark = ", lazy";
+constexpr const char* cuda_remark = ", for CUDA too";
 
 // The checks of every kind. `exercise` puts an instance through some ordinary work, and throws if that goes wrong.
 Check descriptor_check(const Subject& subject);
@@ -64,6 +74,7 @@ Check options_check(const Subject& subject, std::function<void(const host::Choic
 
 std::vector<Check> optimizer_checks(const Subject& subject);
 std::vector<Check> sparse_checks(const Subject& subject);
+Check optimizer_gpu_check(const Subject& subject);
 Check against_check(const Subject& subject, const std::filesystem::path& other);
 Check vectors_check(const Subject& subject, const std::filesystem::path& vectors);
 
@@ -72,6 +83,7 @@ std::vector<Check> curriculum_checks(const Subject& subject);
 std::vector<Check> precision_checks(const Subject& subject);
 std::vector<Check> sharding_checks(const Subject& subject);
 std::vector<Check> communication_checks(const Subject& subject);
+Check communication_gpu_check(const Subject& subject);
 std::vector<Check> layer_checks(const Subject& subject);
 
 }  // namespace drawbar::conformance

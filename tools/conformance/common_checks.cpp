@@ -4,9 +4,12 @@
 
 #include "config/option_check.hpp"
 #include "conformance/check.hpp"
+#include "host/device.hpp"
 #include "host/elf.hpp"
 #include "host/search.hpp"
 #include "host/spelling.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -24,6 +27,11 @@ std::vector<Json> awkward_values(const drawbar_option& option) {
 
 }  // namespace
 
+drawbar_device gpu_or_skip() {
+  if (host::gpu_count() == 0) throw Skipped("not run, since there is no GPU, or this build cannot use one");
+  return tensor::abi_device(tensor::take_gpu());
+}
+
 Check descriptor_check(const Subject& subject) {
   const auto run = [=] {
     const host::Plugin plugin = host::Plugin::load(subject.file());
@@ -32,8 +40,10 @@ Check descriptor_check(const Subject& subject) {
       if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
     }
     const host::Instance with_its_defaults(subject.choice());
+    if (const auto why = plugin.why_unavailable()) throw Skipped(*why);
     const bool is_lazy = plugin.kind() == "optimizer" && plugin.can(DRAWBAR_OPTIMIZER_SPARSE);
-    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "");
+    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "") +
+           (plugin.can(DRAWBAR_TAKES_CUDA) ? cuda_remark : "");
   };
   return {"descriptor",
           "it loads, has a known ABI version and whole tables, and accepts its options",

@@ -5,7 +5,9 @@
 
 #include "conformance/check.hpp"
 #include "drawbar/process_group.hpp"
+#include "drawbar/world.hpp"
 #include "host/communicator.hpp"
+#include "host/device.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::conformance {
@@ -28,8 +30,9 @@ at::Tensor numbers(int64_t count, at::ScalarType type, int seed) {
 // Each collective on one group, with one type and one length for a rank's part.
 class Round {
  public:
-  Round(Communicator group, at::ScalarType type, int64_t length, bool uses_its_memory = false)
-      : group_(std::move(group)), type_(type), length_(length), uses_its_memory_(uses_its_memory) {
+  Round(Communicator group, at::ScalarType type, int64_t length, bool uses_its_memory = false,
+        at::Device device = at::kCPU)
+      : group_(std::move(group)), type_(type), length_(length), uses_its_memory_(uses_its_memory), device_(device) {
     std::vector<at::Tensor> inputs(static_cast<size_t>(group_.size()));
     std::ranges::generate(inputs, [&, member = 0]() mutable {
       return numbers(group_.size() * length, type, member++).view({group_.size(), length});
@@ -49,12 +52,12 @@ class Round {
     const auto memory =
         uses_its_memory_ ? group_.allocate(tensor::abi_type(type_), values.numel(), {DRAWBAR_CPU, 0}) : nullptr;
     return memory ? tensor::adopt(memory.get(), values.sizes(), values.options(), memory).copy_(values)
-                  : values.clone(at::MemoryFormat::Contiguous);
+                  : values.clone(at::MemoryFormat::Contiguous).to(device_);
   }
   at::Tensor own_input() const { return buffer_with(inputs_[group_.rank()]); }
 
   void expect_result(const at::Tensor& actual, const at::Tensor& expected, const std::string& what) const {
-    expect(actual.equal(expected.to(type_)),
+    expect(actual.cpu().equal(expected.to(type_)),
            what + " of " + std::to_string(length_) + " " + c10::toString(type_) + " elements a rank is wrong");
   }
 
@@ -121,6 +124,7 @@ class Round {
   at::ScalarType type_;
   int64_t length_;
   bool uses_its_memory_;
+  at::Device device_;
   at::Tensor inputs_;  // by rank, part and element
 };
 
@@ -221,11 +225,35 @@ std::string check_departure(const Communicator& world) {
   return "";
 }
 
+// A transport for GPUs may need one for each rank.
+Communicator join(const host::Choice& choice, drawbar_device device = {DRAWBAR_CPU, 0}) {
+  if (choice.plugin.can(DRAWBAR_TAKES_CUDA) && host::gpu_count() > 0 && host::gpu_count() < world_size())
+    throw Skipped("not run on " + std::to_string(world_size()) + " ranks, for want of as many GPUs");
+  return Communicator(choice, device);
+}
+
 }  // namespace
+
+Check communication_gpu_check(const Subject& subject) {
+  const auto run = [=] {
+    const drawbar_device gpu = gpu_or_skip();
+    const Communicator world = join(subject.choice(), gpu);
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kLong}) {
+      for (const int64_t length : {int64_t{0}, int64_t{129}, long_length})
+        Round(world, type, length, false, tensor::torch_device(gpu)).run_all();
+    }
+    return "";
+  };
+  return {"gpu",
+          "each collective matches the reference on a GPU's buffers",
+          "start after collective->stream, and make that stream wait in `wait`",
+          run,
+          {2}};
+}
 
 std::vector<Check> communication_checks(const Subject& subject) {
   const auto on = [&](std::string (*check)(const Communicator&)) {
-    return [=] { return check(Communicator(subject.choice())); };
+    return [=] { return check(join(subject.choice())); };
   };
   return {
       {"collectives",

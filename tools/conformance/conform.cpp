@@ -36,6 +36,7 @@ fs::path find_file(const std::string& name_or_file) {
 // What the ranks of a check tell the process that forked them.
 struct Board {
   std::atomic<int> finished_ranks;
+  std::atomic<bool> was_skipped;
   std::array<char, 512> remark;
 };
 
@@ -65,6 +66,12 @@ class Examiner {
   void judge(const Check& check, Result& result) {
     for (const int ranks : check.ranks) {
       const process::Outcome outcome = run_on(ranks, check);
+      if (outcome.exit_status == 0 && board_->was_skipped) {
+        result.detail = board_->remark.data();
+        // With not even the first check run, the command has shown nothing.
+        if (report_.results.size() == 1) exit_status_ = process::exit_bad_input;
+        return;
+      }
       if (outcome.exit_status == 0) continue;
       result.verdict = Verdict::fail;
       result.detail = (ranks > 1 ? "on " + std::to_string(ranks) + " ranks: " : "") + outcome.message;
@@ -81,11 +88,18 @@ class Examiner {
 
   process::Outcome run_on(int ranks, const Check& check) const {
     board_->finished_ranks = 0;
+    board_->was_skipped = false;
     board_->remark = {};
     const auto body = [&] {
       dup2(STDERR_FILENO, STDOUT_FILENO);  // a plugin's own prints must not end up in the report
       process::mute_notes();
-      const std::string remark = check.run();
+      std::string remark;
+      try {
+        remark = check.run();
+      } catch (const Skipped& reason) {
+        remark = reason.what();
+        board_->was_skipped = true;
+      }
       if (rank() == 0) remark.copy(board_->remark.data(), board_->remark.size() - 1);
       ++board_->finished_ranks;
       return 0;
@@ -107,13 +121,21 @@ class Examiner {
   int exit_status_ = 0;
 };
 
-std::vector<Check> checks_of(const std::string& kind, const Subject& subject) {
-  if (kind == "optimizer") return optimizer_checks(subject);
+// `remark` is the descriptor check's.
+std::vector<Check> checks_of(const std::string& kind, const std::string& remark, const Subject& subject) {
   if (kind == "scheduler") return scheduler_checks(subject);
   if (kind == "curriculum") return curriculum_checks(subject);
   if (kind == "precision") return precision_checks(subject);
   if (kind == "layer") return layer_checks(subject);
-  return kind == "sharding" ? sharding_checks(subject) : communication_checks(subject);
+  if (kind == "sharding") return sharding_checks(subject);
+  const bool is_optimizer = kind == "optimizer";
+  std::vector<Check> checks = is_optimizer ? optimizer_checks(subject) : communication_checks(subject);
+  if (remark.find(lazy_remark) != std::string::npos) {
+    std::ranges::copy(sparse_checks(subject), std::back_inserter(checks));
+  } else if (remark.ends_with(cuda_remark)) {
+    checks.push_back(is_optimizer ? optimizer_gpu_check(subject) : communication_gpu_check(subject));
+  }
+  return checks;
 }
 
 // A report replaces only an empty file or one that starts as such a report does.
@@ -156,9 +178,7 @@ int run(const Request& request) {
     if (kind != "optimizer" && !comparisons.empty())
       throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
     examiner.run(exports_check(subject));
-    for (const Check& check : checks_of(kind, subject)) examiner.run(check);
-    for (const Check& check : descriptor.detail.ends_with(lazy_remark) ? sparse_checks(subject) : std::vector<Check>())
-      examiner.run(check);
+    for (const Check& check : checks_of(kind, descriptor.detail, subject)) examiner.run(check);
     for (const Check& check : comparisons) examiner.run(check);
   }
   lines << as_summary(examiner.report()) << '\n';

@@ -22,6 +22,7 @@ class GuardedBuffer {
 
   const drawbar_buffer& get() const { return buffer_; }
   float* floats() const { return static_cast<float*>(buffer_.data); }
+  std::span<std::byte> with_guards() const { return {before_.data(), after_.data() + after_.size()}; }
   bool are_guards_whole() const;
 
   void write(std::span<const float> values) const;

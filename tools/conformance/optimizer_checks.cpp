@@ -280,7 +280,48 @@ std::string check_size(const Subject& subject) {
   return show_number(std::ceil(millions)) + " million elements a second on one thread, in " + host::type_name(type);
 }
 
+// Long slices span several blocks of threads, and there are more short ones than one launch takes.
+std::string check_gpu(const Subject& subject) {
+  constexpr uint32_t few_steps = 3;
+  const drawbar_device gpu = gpu_or_skip();
+  const host::Choice choice = subject.choice(bold_rate(subject));
+  const host::Optimizer optimizer(choice);
+  const auto run = [&](const Arrangement& arrangement) {
+    OptimizerRig rig(choice, arrangement, first_weights(arrangement));
+    advance(rig, arrangement, 1, few_steps);
+    rig.expect_guards_whole();
+    rig.expect_weights_rounded();
+    Values all = rig.masters();
+    for (size_t slot = 0; slot < optimizer.slots().size(); ++slot)
+      std::ranges::copy(rig.state(slot), std::back_inserter(all));
+    return all;
+  };
+  for (const drawbar_type type : {DRAWBAR_FP32, DRAWBAR_BF16, DRAWBAR_FP16}) {
+    for (const Placing placing : {Placing::aligned, Placing::unaligned}) {
+      if (!optimizer.takes(type)) continue;
+      Arrangement arrangement{.shapes = {{301, 101}, {2048}, {1}},
+                              .placing = placing,
+                              .gradient_type = type,
+                              .weight_type = type,
+                              .gradient_scale = 0.25F};
+      if (type == DRAWBAR_BF16) arrangement.cuts = {1, 7, 64, 1027, 2, 3, 4, 5, 30};
+      const Values expected = run(arrangement);
+      arrangement.device = gpu;
+      const Values actual = run(arrangement);
+      expect_close(actual, expected, 1e-5, "on the GPU, in " + host::type_name(type));
+      expect(run(arrangement) == actual, "a second run on the GPU gave other bits");
+    }
+  }
+  return "";
+}
+
 }  // namespace
+
+Check optimizer_gpu_check(const Subject& subject) {
+  return {"gpu", "a GPU gives the CPU's weights and state, and the same bits twice",
+          "use one formula for both, launch on step->stream, mind tails and alignment, and sum without atomics",
+          [=] { return check_gpu(subject); }};
+}
 
 std::vector<Check> optimizer_checks(const Subject& subject) {
   const auto on = [&](std::string (*check)(const Subject&)) { return [=] { return check(subject); }; };

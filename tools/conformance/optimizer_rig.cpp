@@ -7,6 +7,8 @@
 #include <thread>
 
 #include "conformance/check.hpp"
+#include "conformance/gpu_copies.hpp"
+#include "host/device.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -142,11 +144,16 @@ void OptimizerRig::load_rows(const Values& gradients, const std::function<bool(i
 
 void OptimizerRig::step() {
   const host::OptionView options(options_);
-  const drawbar_step step{sizeof(drawbar_step),        &services_,       ++steps_, options.get(),
-                          arrangement_.gradient_scale, {DRAWBAR_CPU, 0}, nullptr};
+  const drawbar_step step{sizeof(drawbar_step),
+                          &services_,
+                          ++steps_,
+                          options.get(),
+                          arrangement_.gradient_scale,
+                          arrangement_.device,
+                          host::current_stream(arrangement_.device)};
   for (Parameter& parameter : parameters_) parameter.totals.assign(optimizer_.sum_count(), 0);
   for (Piece& piece : pieces_) std::ranges::fill(piece.sums, 0);
-  optimizer_.measure(step, slices_);
+  if (optimizer_.sum_count() > 0) run_phase(&host::Optimizer::measure, step);
   for (const Piece& piece : pieces_) {
     std::vector<double>& totals = parameters_[piece.parameter].totals;
     std::ranges::transform(totals, piece.sums, totals.begin(), std::plus());
@@ -157,7 +164,34 @@ void OptimizerRig::step() {
     if (piece.slice.offset == 0)
       optimizer_.combine(step, parameter.description, parameter.totals.data(), piece.state_data.data());
   }
-  optimizer_.update(step, slices_);
+  run_phase(&host::Optimizer::update, step);
+}
+
+// On a GPU it works on copies of the buffers, guards included.
+void OptimizerRig::run_phase(void (host::Optimizer::*phase)(const drawbar_step&, host::Optimizer::Slices) const,
+                             const drawbar_step& step) {
+  if (step.device.type == DRAWBAR_CPU) return (optimizer_.*phase)(step, slices_);
+  GpuCopies copies(step.device);
+  const auto copy_of = [&](const GuardedBuffer& buffer) {
+    return drawbar_buffer{copies.of(buffer.with_guards(), buffer.get().data), buffer.get().count, buffer.get().type,
+                          step.device};
+  };
+  std::deque<std::pair<drawbar_slice, std::vector<float*>>> copied;
+  std::vector<const drawbar_slice*> slices;
+  for (Piece& piece : pieces_) {
+    auto& [slice, state] = copied.emplace_back(piece.slice, std::vector<float*>());
+    for (const auto& values : piece.state)
+      state.push_back(values ? static_cast<float*>(copy_of(*values).data) : nullptr);
+    slice.gradient = copy_of(piece.gradient);
+    slice.master = static_cast<float*>(copy_of(piece.master).data);
+    slice.weight = copy_of(piece.weight);
+    slice.state = state.data();
+    if (!piece.sums.empty())
+      slice.sums = static_cast<double*>(copies.of(std::as_writable_bytes(std::span(piece.sums)), slice.sums));
+    slices.push_back(&slice);
+  }
+  (optimizer_.*phase)(step, slices);
+  copies.fetch();
 }
 
 void OptimizerRig::resume_from(const OptimizerRig& other) {

@@ -24,6 +24,7 @@ struct Arrangement {
   drawbar_type weight_type = DRAWBAR_FP32;
   float gradient_scale = 1;  // the stored gradients are divided by it
   Tasks tasks = Tasks::in_order;
+  drawbar_device device{DRAWBAR_CPU, 0};
 };
 
 // Multiples of 1/64 below 1 in size, which every type holds exactly and sums without rounding. Their size drifts
@@ -76,6 +77,9 @@ class OptimizerRig {
   };
 
   void add_piece(size_t index, int64_t offset, std::span<const float> weights);
+
+  void run_phase(void (host::Optimizer::*phase)(const drawbar_step&, host::Optimizer::Slices) const,
+                 const drawbar_step& step);
 
   host::Optimizer optimizer_;
   host::Options options_;

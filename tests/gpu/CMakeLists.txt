@@ -1,0 +1,19 @@
+# These run twice: on the machine's GPUs, where they are skipped if there are none, and on the stand-in.
+add_executable(gpu_tests EXCLUDE_FROM_ALL commands.cpp engine.cpp grid.cpp)
+target_link_libraries(gpu_tests PRIVATE test_support)
+target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+add_dependencies(gpu_tests drawbar_cli optimizer_example layer_example)
+add_dependencies(tests gpu_tests)
+
+add_test(NAME gpu/anywhere COMMAND gpu_tests --test-suite=anywhere)
+foreach(suite commands engine)
+  add_test(NAME gpu/${suite} COMMAND gpu_tests --test-suite=${suite})
+  set_tests_properties(gpu/${suite} PROPERTIES TIMEOUT 400 SKIP_REGULAR_EXPRESSION "test cases: +0 ")
+  if(TARGET libtorch_stand_in)
+    add_test(NAME stand_in/${suite} COMMAND gpu_tests --test-suite=${suite})
+    set_tests_properties(stand_in/${suite} PROPERTIES TIMEOUT 400 FAIL_REGULAR_EXPRESSION "test cases: +0 "
+      ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:cuda_stand_in> $<TARGET_FILE:squares_stand_in> $<TARGET_FILE:libtorch_stand_in>")
+  endif()
+endforeach()
+
+add_custom_target(gpu_check_programs DEPENDS gpu_tests bench_optimizer)

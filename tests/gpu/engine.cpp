@@ -1,0 +1,259 @@
+// The library on a GPU, against itself on the CPU.
+#include <torch/nn/modules/embedding.h>
+#include <torch/optim/rmsprop.h>
+
+#include "drawbar/nn/embedding_bag_1d.hpp"
+#include "drawbar/world.hpp"
+#include "gpu/gpu.hpp"
+#include "support/models.hpp"
+
+namespace drawbar::test {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+struct Setup {
+  std::string optimizer = "fused_adam";
+  std::string precision = "bf16";
+  int stage = 2;
+  bool offloads = false;
+  std::string transport = "shm";
+
+  Config on(const std::string& device) const {
+    Config config = config_with(stage, "gradient_accumulation_steps: 2, gradient_clipping: 5");
+    config.set("plugin_paths", "[\"" + kernel_folder() + "\", \"" + (build_folder() / "examples").string() + "\"]");
+    config.set("device", device)
+        .set("optimizer.type", optimizer)
+        .set("optimizer.params.lr", "0.01")
+        .set("precision.type", precision);
+    config.set("communication.type", device == "cpu" ? "shm" : transport)
+        .set("zero_optimization.reduce_bucket_size", "9000");
+    if (precision == "fp16") config.set("precision.params.initial_scale_power", "4");
+    if (optimizer == "sgd") config.set("optimizer.params.momentum", "0.9");
+    return offloads ? config.set("zero_optimization.offload_optimizer.device", "cpu") : config;
+  }
+
+  std::string name() const {
+    return optimizer + ", " + precision + ", stage " + std::to_string(stage) + (offloads ? ", offload, " : ", ") +
+           transport;
+  }
+};
+
+NamedTensors make_model() {
+  NamedTensors model = make_parameters({{101, 97}, {5}, {33, 3}});
+  for (const auto& named : model.parameters) model.units.emplace_back(Tensors{named.second});
+  return model;
+}
+
+// Gradients that are exact in every type, so that the devices can differ only in the engine's own work.
+Tensors gradients_for(const Engine& engine, const NamedTensors& model, int64_t seed) {
+  Tensors gradients;
+  for (const auto& named : model.parameters)
+    gradients.push_back(engine.prepare(summable(named.second.sizes(), seed + rank() + (100 * std::ssize(gradients)))));
+  return gradients;
+}
+
+void feed(Engine& engine, const NamedTensors& model, const Tensors& gradients) {
+  Tensors terms;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const auto term = [&](const Tensors& /*none*/) {
+      return Tensors{model.parameters[i].second.mul(gradients[i]).sum(at::kFloat)};
+    };
+    terms.push_back(model.units[i].run(term, {})[0]);
+  }
+  engine.backward(at::stack(terms).sum());
+  engine.step();
+}
+
+void take_steps(Engine& engine, const NamedTensors& model, int64_t last) {
+  for (int64_t micro_batch = 2 * engine.steps(); engine.steps() < last; ++micro_batch)
+    feed(engine, model, gradients_for(engine, model, 10 * micro_batch));
+}
+
+// The norm and the masters. The model's own weights must be the masters, rounded.
+Tensors outcome_of(Engine& engine, const NamedTensors& model, at::ScalarType weight_type) {
+  Tensors all{at::scalar_tensor(engine.gradient_norm() / 100)};
+  for (const auto& named : model.parameters) {
+    all.push_back(engine.master_weight(named.first).cpu());
+    engine.with_whole({named.second}, [&] {
+      CHECK(named.second.device() == engine.device());
+      CHECK(largest_difference(named.second.cpu(), all.back().to(weight_type)) == 0);
+    });
+  }
+  return all;
+}
+
+void check_close(const Tensors& actual, const Tensors& expected, double tolerance = 2e-6) {
+  REQUIRE(actual.size() == expected.size());
+  for (size_t i = 0; i < actual.size(); ++i) CHECK(largest_difference(actual[i].cpu(), expected[i].cpu()) < tolerance);
+}
+
+void compare_devices(const Setup& setup) {
+  INFO(setup.name());
+  const auto run = [&](const std::string& device) {
+    const NamedTensors model = make_model();
+    Engine engine(model, setup.on(device));
+    CHECK(engine.device().is_cuda() == (device == "cuda"));
+    take_steps(engine, model, 3);
+    const at::ScalarType half = setup.precision == "bf16" ? at::kBFloat16 : at::kHalf;
+    return outcome_of(engine, model, setup.precision == "fp32" ? at::kFloat : half);
+  };
+  const Tensors expected = run("cpu");
+  CHECK(largest_difference(expected[1], make_model().parameters[0].second) > 1e-5);
+  check_close(run("cuda"), expected);
+}
+
+Tensors train_table(const Setup& setup, const std::string& device, torch::nn::EmbeddingBagMode mode, bool is_cut) {
+  const auto options = torch::nn::EmbeddingBagOptions(40, 5).mode(mode).sparse(true)._weight(noise({40, 5}, 1));
+  const ModelParallel layout(is_cut ? world_size() : 1);
+  const Config config = setup.on(device);
+  nn::EmbeddingBag1D table(options, config, layout);
+  Engine engine(table, config, {.model_parallel = layout});
+  Tensors outputs;
+  for (int64_t micro_batch = 0; engine.steps() < 3; ++micro_batch) {
+    const int64_t seed = (10 * micro_batch) + layout.data_rank();
+    const at::Tensor indices = engine.prepare(noise({3, 4}, seed).mul(100).abs().to(at::kLong).remainder(40));
+    const at::Tensor weights =
+        mode.index() == 0 ? engine.prepare(summable({3, 4}, seed)).requires_grad_() : at::Tensor();
+    const at::Tensor output = table(indices, at::Tensor(), weights);
+    engine.backward(output.mul(engine.prepare(summable({3, 5}, seed))).sum());
+    engine.step();
+    outputs.insert(outputs.end(), {output.detach(), weights.defined() ? weights.grad() : output.detach()});
+  }
+  outputs.push_back(engine.master_weight("weight"));
+  return outputs;
+}
+
+TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
+  TEST_CASE("each optimizer gives the CPU's weights, in each precision and at each stage") {
+    on_ranks(1, [] {
+      for (const char* optimizer :
+           {"fused_adam", "lamb", "sgd", "lion", "adagrad", "torch_adamw", "cpu_adam", "muon", "example"}) {
+        for (const char* precision : {"fp32", "bf16", "fp16"}) {
+          for (int stage = 0; stage < stage_count; ++stage)
+            compare_devices({optimizer, precision, stage, false, "nccl"});
+        }
+      }
+    });
+  }
+
+  TEST_CASE("so it does on two ranks, with and without offload") {
+    for (const std::string& transport : transports()) {
+      on_ranks(2, [&] {
+        for (const char* optimizer : {"fused_adam", "lamb", "muon"}) {
+          for (int run = 0; run < 2 * stage_count; ++run)
+            compare_devices({optimizer, run % 3 == 0 ? "fp32" : "bf16", run / 2, run % 2 == 1, transport});
+        }
+      });
+    }
+  }
+
+  TEST_CASE("an overflow on one rank skips the step on both") {
+    on_ranks(2, [] {
+      const NamedTensors model = make_model();
+      Engine engine(model, Setup{.precision = "fp16"}.on("cuda"));
+      const Tensors before = outcome_of(engine, model, at::kHalf);
+      const Tensors gradients = gradients_for(engine, model, 0);
+      if (rank() == 1) gradients[2][32][2].fill_(HUGE_VAL);
+      for (int micro_batch = 0; micro_batch < 2; ++micro_batch) feed(engine, model, gradients);
+      CHECK(engine.was_step_skipped());
+      CHECK(engine.master_weight("p0").cpu().equal(before[1]));
+    });
+  }
+
+  TEST_CASE("backward and step wait for the GPU once" * doctest::skip(host_waits == nullptr)) {
+    on_ranks(2, [] {
+      for (const char* optimizer : {"fused_adam", "lamb", "sgd", "lion", "adagrad"}) {
+        for (int stage = 0; stage < stage_count; ++stage) {
+          const NamedTensors model = make_model();
+          Engine engine(model, Setup{optimizer, "bf16", stage, false, "nccl"}.on("cuda"));
+          const Tensors gradients = gradients_for(engine, model, 0);
+          const long before = host_waits();
+          while (engine.steps() < 2) feed(engine, model, gradients);
+          CHECK_MESSAGE(host_waits() - before == 2, optimizer, " at stage ", stage);
+        }
+      }
+    });
+  }
+
+  TEST_CASE("a checkpoint goes from a GPU to offload to the CPU and back") {
+    const Scratch scratch;
+    on_ranks(2, [&] {
+      const auto run = [&](const Setup& setup, const std::string& device, int64_t last, const char* folder) {
+        const NamedTensors model = make_model();
+        Engine engine(model, setup.on(device));
+        engine.load_checkpoint(scratch / folder);
+        take_steps(engine, model, last);
+        engine.save_checkpoint(scratch / folder);
+        return outcome_of(engine, model, at::kBFloat16);
+      };
+      run({.stage = 3}, "cuda", 1, "run");
+      run({.optimizer = "cpu_adam", .offloads = true}, "cuda", 2, "run");
+      run({.stage = 0}, "cpu", 3, "run");
+      check_close(run({.stage = 1}, "cuda", 4, "run"), run({}, "cpu", 4, "unbroken"));
+    });
+  }
+
+  TEST_CASE("sparse gradients and the sharded table give the CPU's results") {
+    for (const std::string& transport : transports()) {
+      on_ranks(2, [&] {
+        for (const char* optimizer : {"sparse_adam", "sgd"}) {
+          for (size_t run = 0; run < 6; ++run) {
+            const Setup setup{optimizer, "fp32", 2, false, transport};
+            const auto mode =
+                std::array<torch::nn::EmbeddingBagMode, 3>{torch::kSum, torch::kMean, torch::kMax}.at(run / 2);
+            INFO(setup.name(), ", run ", run);
+            check_close(train_table(setup, "cuda", mode, run % 2 == 1), train_table(setup, "cpu", mode, run % 2 == 1),
+                        1e-5);
+          }
+        }
+      });
+    }
+  }
+
+  TEST_CASE("a client's own optimizer runs on the GPU") {
+    on_ranks(1, [] {
+      const auto run = [](const std::string& device) {
+        const NamedTensors model = make_model();
+        Tensors parameters;
+        for (const auto& named : model.parameters) parameters.push_back(named.second);
+        Engine engine(model, Setup{.stage = 0}.on(device),
+                      {.groups = {{.client = std::make_shared<torch::optim::RMSprop>(parameters)}}});
+        take_steps(engine, model, 2);
+        return outcome_of(engine, model, at::kBFloat16);
+      };
+      check_close(run("cuda"), run("cpu"));
+    });
+  }
+
+  TEST_CASE("a recomputed unit replays the GPU's dropout") {
+    on_ranks(1, [] {
+      NamedTensors model = make_parameters({{1000}});
+      const at::Tensor weight = model.parameters[0].second;
+      model.units.emplace_back(Tensors{weight}, Recompute::always);
+      const Engine engine(model, Setup{.precision = "fp32"}.on("cuda"));
+      const at::Tensor output =
+          model.units[0].run([&](const Tensors& /*none*/) { return Tensors{at::dropout(weight, 0.5, true)}; }, {})[0];
+      output.sum().backward();
+      CHECK(output.eq(0).any().item<bool>());
+      CHECK(weight.grad().eq(0).equal(output.eq(0)));
+    });
+  }
+
+  TEST_CASE("a layer for the CPU only is given copies") {
+    on_ranks(1, [] {
+      const Layer layer(Setup().on("cuda"), "example");
+      const auto run = [&](at::Device device) {
+        const Tensors inputs{noise({4, 3}, 1).to(device).requires_grad_()};
+        const at::Tensor output = layer.apply("swish", inputs)[0];
+        output.sum().backward();
+        CHECK(output.device() == device);
+        return Tensors{output, inputs[0].grad()};
+      };
+      check_close(run({at::kCUDA, 0}), run(at::kCPU));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include "host/device.hpp"
+#include "support/check.hpp"
+#include "support/scratch.hpp"
+
+namespace drawbar::test {
+
+inline int gpus() {
+  host::count_gpus_in_child();
+  return host::gpu_count();
+}
+
+// Null on a real GPU.
+inline auto* const host_waits = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "stand_in_host_waits"));
+
+// A folder for plugin_paths. On the stand-in, it has the plugins whose kernels run on the CPU.
+inline std::string kernel_folder() {
+  return build_folder() / (host_waits != nullptr ? "stand_in/plugins" : "lib/drawbar");
+}
+
+// What two ranks can use. With shm, their buffers are staged.
+inline std::vector<std::string> transports() {
+  return gpus() >= 2 ? std::vector<std::string>{"shm", "nccl"} : std::vector<std::string>{"shm"};
+}
+
+}  // namespace drawbar::test

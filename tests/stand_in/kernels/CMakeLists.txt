@@ -1,0 +1,29 @@
+# The kernels' own sources, compiled for the CPU with cuda/launch.cuh of this folder.
+function(add_kernels_for_cpu target source)
+  set(wrapper "${CMAKE_CURRENT_BINARY_DIR}/${target}.cpp")
+  file(GENERATE OUTPUT "${wrapper}" CONTENT "#include \"${source}\"\n")
+  target_sources(${target} PRIVATE "${wrapper}")
+  target_include_directories(${target} BEFORE PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/plugins")
+  target_link_libraries(${target} PRIVATE cuda_stand_in drawbar_simd)
+  # A GPU faults on a misaligned load, so this must too.
+  set_source_files_properties("${wrapper}" PROPERTIES
+    COMPILE_OPTIONS "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+  add_dependencies(tests ${target})
+endfunction()
+
+# Twins of the plugins, which DRAWBAR_PLUGIN_PATH puts in front of the real ones.
+file(GLOB kernels CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/plugins" "${PROJECT_SOURCE_DIR}/plugins/optimizer/*/kernels.cu")
+foreach(source IN LISTS kernels)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME name)
+  drawbar_add_plugin(twin ${name} "$<FILTER:$<TARGET_OBJECTS:optimizer_${name}>,EXCLUDE,kernels>")
+  add_kernels_for_cpu(twin_${name} "${source}")
+  add_dependencies(twin_${name} optimizer_${name})
+  set_target_properties(twin_${name} PROPERTIES
+    EXCLUDE_FROM_ALL ON OUTPUT_NAME optimizer_${name} LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/stand_in/plugins")
+endforeach()
+
+# LD_PRELOAD puts this in front of the core's own.
+add_library(squares_stand_in SHARED EXCLUDE_FROM_ALL)
+add_kernels_for_cpu(squares_stand_in cuda/squares.cu)
+set_target_properties(squares_stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/stand_in")

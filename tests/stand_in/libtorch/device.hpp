@@ -1,0 +1,22 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <c10/core/Allocator.h>
+
+// How often this process has waited for its GPU, where it would have with a real one.
+extern "C" long stand_in_host_waits();
+
+namespace stand_in {
+
+c10::Allocator* device_allocator();
+bool is_pinned(const void* data);
+
+// Does what the stream holds, as a GPU would before the next operation.
+void catch_up();
+
+// The same, as a wait of the host.
+void wait_for_gpu();
+
+const at::Generator& gpu_generator();
+
+}  // namespace stand_in

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "drawbar/world.hpp"
+
+namespace drawbar::bench {
+
+// Of 11 calls, after 2 to warm up. `prepare` comes before each, and is not timed.
+inline double median_seconds(const std::function<void()>& work, const std::function<void()>& prepare = [] {}) {
+  std::vector<double> times;
+  for (int repeat = -2; repeat < 11; ++repeat) {
+    prepare();
+    const auto began = std::chrono::steady_clock::now();
+    work();
+    if (repeat >= 0) times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+// A line for the scripts of this folder.
+inline void report(const std::string& name, double value) {
+  if (rank() == 0) std::cout << "RESULT " << name << ": " << value << '\n' << std::flush;
+}
+
+}  // namespace drawbar::bench

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <drawbar/abi/base.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <span>
+
+namespace drawbar::conformance {
+
+// Stretches of host memory, copied to a GPU with the alignment that they have.
+class GpuCopies {
+ public:
+  explicit GpuCopies(drawbar_device gpu) : gpu_(gpu) {}
+
+  // Where the byte at `address`, which lies in `stretch`, is on the GPU. A stretch is copied once.
+  void* of(std::span<std::byte> stretch, const void* address);
+
+  // Copies all back.
+  void fetch() const;
+
+ private:
+  struct Copy {
+    std::byte* start;
+    std::function<void()> fetch;
+  };
+
+  drawbar_device gpu_;
+  std::map<const std::byte*, Copy> copies_;
+};
+
+}  // namespace drawbar::conformance
