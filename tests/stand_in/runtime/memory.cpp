@@ -22,6 +22,8 @@ constexpr size_t alignment = 256;
 // One file is mapped twice in a row: here without any access, and `capacity` bytes further on for the host.
 std::atomic<std::byte*> device_base = nullptr;
 
+std::atomic<long> allocations = 0;
+
 std::byte* map_twice() {
   const int file = memfd_create("stand-in device memory", MFD_CLOEXEC);
   if (file < 0) return nullptr;
@@ -82,15 +84,18 @@ bool has_direction(cudaMemcpyKind kind, const void* to, const void* from) {
 }  // namespace
 
 void* stand_in_host_view(const void* device_pointer) {
-  std::byte* base = device_base;
+  const std::byte* base = device_base;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(device_pointer) - reinterpret_cast<uintptr_t>(base);
-  return base != nullptr && offset < capacity ? base + capacity + offset : const_cast<void*>(device_pointer);
+  return const_cast<void*>(base != nullptr && offset < capacity ? base + capacity + offset : device_pointer);
 }
+
+long stand_in_allocations() { return allocations; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): CUDA's names are in another style
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   *pointer = nullptr;
   if (const cudaError_t error = stand_in::start_driver(); error != cudaSuccess || bytes == 0) return error;
+  ++allocations;
   *pointer = heap().allocate(bytes);
   if (*pointer == nullptr) return cudaErrorMemoryAllocation;
   std::memset(stand_in_host_view(*pointer), 0xFF, bytes);  // a NaN in every floating type
@@ -114,6 +119,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
   *pointer = nullptr;
   if (const cudaError_t error = stand_in::start_driver(); error != cudaSuccess || bytes == 0) return error;
+  ++allocations;
   if (posix_memalign(pointer, alignment, bytes) != 0) return cudaErrorMemoryAllocation;
   std::memset(*pointer, 0xFF, bytes);
   return cudaSuccess;

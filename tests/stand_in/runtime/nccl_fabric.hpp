@@ -1,0 +1,60 @@
+// The memory that the ranks share. It is a file without a name, which starts as zeros and ends with its last user.
+#pragma once
+
+#include <nccl.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+
+namespace stand_in {
+
+constexpr size_t most_ranks = 8;
+
+template <class T>
+using ByRank = std::array<T, most_ranks>;
+
+// Bytes from one rank to another. It knows no message borders, so ranks that disagree hang or get wrong data.
+struct Pipe {
+  // Both move what they can without waiting, and say how much that was.
+  size_t write(const std::byte* data, size_t bytes);
+  size_t read(std::byte* data, size_t bytes);
+
+  std::atomic<bool> has_writer;
+  std::atomic<bool> has_reader;
+  std::atomic<size_t> written;
+  std::atomic<size_t> consumed;
+  std::array<std::byte, size_t{128} << 10U> ring;
+};
+
+struct Split {
+  struct Wish {
+    int color;
+    int key;
+    size_t spare_clique;
+  };
+  ByRank<Wish> wishes;
+  std::atomic<size_t> arrived;
+};
+
+enum class Collective : unsigned char { broadcast, all_reduce, reduce_scatter, all_gather };
+
+// What the ranks of one communicator share.
+struct Clique {
+  ByRank<int> devices;
+  std::atomic<size_t> arrived;
+  std::atomic<size_t> left;
+  std::array<std::atomic<size_t>, 4> connected;  // by Collective
+  std::array<Split, 256> splits;
+  ByRank<ByRank<Pipe>> pipes;  // by writer, then reader
+};
+
+struct Fabric {
+  static bool make(ncclUniqueId& id);
+  static Fabric* open(const ncclUniqueId& id);
+
+  std::atomic<size_t> latest_clique;
+  std::array<Clique, 1024> cliques;
+};
+
+}  // namespace stand_in

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "nccl_communicator.hpp"
+
+namespace stand_in {
+
+// One piece of work for a stream. Its addresses are those that the host can reach.
+class Kernel {
+ public:
+  Kernel(Communicator& communicator, cudaStream_t stream) : communicator_(&communicator), stream_(stream) {}
+
+  bool is_for(const Communicator& communicator, cudaStream_t stream) const {
+    return &communicator == communicator_ && stream == stream_;
+  }
+
+  void send(size_t peer, std::byte* data, size_t bytes);
+  void receive(size_t peer, std::byte* data, size_t bytes);
+  void end_with(std::function<void()> work) { last_work_ = std::move(work); }
+
+  // The first use of a collective, or of a direction between two ranks, is not enqueued until the peers make it too.
+  void connect(Collective collective);
+  void connect_transfers();
+
+  // Leaves the communicator in progress until the kernel is on its stream.
+  ncclResult_t launch() const;
+
+ private:
+  struct Transfer {
+    Pipe* pipe;
+    bool is_outgoing;
+    std::byte* data;
+    size_t bytes_left;
+  };
+
+  bool run();
+
+  Communicator* communicator_;
+  cudaStream_t stream_;
+  std::vector<Transfer> transfers_;
+  std::function<bool()> is_connected_;
+  std::function<void()> last_work_ = [] {};
+};
+
+}  // namespace stand_in
