@@ -43,7 +43,7 @@ void Signature::expect_count(int sender, int64_t sent, int receiver, int64_t exp
                    " elements to rank " + std::to_string(receiver) + ", which expects " + std::to_string(expected));
 }
 
-Request::Request(const drawbar_collective& collective, int group_size)
+Request::Request(const drawbar_collective& collective, int group_size, int32_t device_type)
     : send(static_cast<const std::byte*>(collective.send.data)),
       receive(static_cast<std::byte*>(collective.receive.data)) {
   const std::string_view tag = collective.tag != nullptr ? collective.tag : "";
@@ -61,10 +61,10 @@ Request::Request(const drawbar_collective& collective, int group_size)
   signature.type = out.type;
   signature.count = out.count;
   element_bytes = drawbar_type_bytes(out.type);
-  expect(out.device.type == DRAWBAR_CPU, "the buffers must be in host memory");
+  expect(out.device.type == device_type, "the buffers must be in host memory");
   expect(element_bytes > 0 && out.count >= 0, "the receive buffer has no valid type or count");
   if (kind != DRAWBAR_BROADCAST && kind != DRAWBAR_ALL_REDUCE) {
-    expect(in.type == out.type && in.device.type == DRAWBAR_CPU, "the buffers differ in type or device");
+    expect(in.type == out.type && in.device.type == device_type, "the buffers differ in type or device");
   }
   if (reduces(kind)) {
     signature.reduction = collective.reduction;

@@ -29,7 +29,7 @@ struct Signature {
 
 // A checked copy of a drawbar_collective.
 struct Request {
-  Request(const drawbar_collective& collective, int group_size);
+  Request(const drawbar_collective& collective, int group_size, int32_t device_type = DRAWBAR_CPU);
 
   Signature signature;
   int64_t element_bytes = 1;

@@ -1,0 +1,1 @@
+target_link_libraries(communication_nccl PRIVATE drawbar_nccl Threads::Threads)

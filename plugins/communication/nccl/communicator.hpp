@@ -1,0 +1,47 @@
+// The life of NCCL's communicators. They are non-blocking: after each call, whatever it returns, neither the
+// communicator nor its stream may be given more until `is_ready`.
+#pragma once
+
+#include <drawbar/abi/communication.h>
+#include <nccl.h>
+
+#include <utility>
+#include <vector>
+
+#include "communication/common/waiting.hpp"
+
+namespace drawbar::communication {
+
+// Lets ncclInProgress pass.
+void check_nccl(ncclResult_t result);
+
+// Called by all ranks. Rank 0 makes the id.
+ncclUniqueId agree_on_id(const drawbar_world& world);
+
+// Has no handle in a group of one rank.
+class Communicator {
+ public:
+  explicit Communicator(ncclComm_t handle) : handle_(handle) {}
+  Communicator(Communicator&&) = delete;
+
+  ncclComm_t get() const { return handle_; }
+
+  void begin_join(const ncclUniqueId& id, int rank, int size);
+  void begin_split(int color, int key);
+  ncclComm_t take_child() { return std::exchange(child_, nullptr); }
+
+  // Throws if NCCL has failed in the background.
+  bool is_ready() const;
+
+  // Stops their kernels and frees them. Parents must come before their children.
+  static void abort_all(const std::vector<Communicator*>& all);
+
+  // Frees idle communicators in step with the other ranks. After `patience`, that goes on in the background.
+  static void close_all(const std::vector<Communicator*>& all, int gpu, Seconds patience, Seconds timeout);
+
+ private:
+  ncclComm_t handle_;
+  ncclComm_t child_ = nullptr;  // NCCL's own thread writes it, until the split is ready
+};
+
+}  // namespace drawbar::communication

@@ -1,0 +1,53 @@
+// The CUDA runtime: devices, streams and events.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <drawbar/abi/communication.h>
+
+#include <cstddef>
+
+namespace drawbar::communication {
+
+void check_cuda(cudaError_t error);
+
+// Throws, with the reason, rather than return 0.
+int count_gpus();
+
+int gpu_of(const drawbar_world& world);
+
+// For the calling thread. The earlier choice is not restored, since choosing GPU 0 would make a context on it.
+inline void use_gpu(int gpu) { check_cuda(cudaSetDevice(gpu)); }
+
+// Not ordered with the null stream.
+class Stream {
+ public:
+  Stream() { check_cuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking)); }
+  Stream(Stream&&) = delete;
+  ~Stream() { cudaStreamDestroy(handle_); }
+
+  cudaStream_t get() const { return handle_; }
+  void copy(std::byte* to, const std::byte* from, size_t bytes) const;
+
+ private:
+  cudaStream_t handle_ = nullptr;
+};
+
+class Event {
+ public:
+  Event() { check_cuda(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
+  Event(Event&&) = delete;
+  ~Event() { cudaEventDestroy(handle_); }
+
+  void record(cudaStream_t stream);
+  bool is_recorded() const { return is_recorded_; }
+  bool has_happened() const;
+
+  // What the stream is given from now on comes after the event.
+  void hold_back(cudaStream_t stream) const { check_cuda(cudaStreamWaitEvent(stream, handle_, 0)); }
+
+ private:
+  cudaEvent_t handle_ = nullptr;
+  bool is_recorded_ = false;
+};
+
+}  // namespace drawbar::communication

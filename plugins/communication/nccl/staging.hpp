@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "gpu.hpp"
+
+namespace drawbar::communication {
+
+// Pinned host memory, and as much on the device. It is borrowed from a pool, since CUDA's own allocation and release
+// may wait for the device.
+class Staging {
+  struct Block {
+    std::unique_ptr<void, decltype(&cudaFreeHost)> host{nullptr, cudaFreeHost};
+    std::unique_ptr<void, decltype(&cudaFree)> device{nullptr, cudaFree};
+  };
+
+ public:
+  using Pool = std::multimap<size_t, Block>;  // by size, a power of two
+
+  Staging(Pool& pool, size_t bytes);
+  Staging(Staging&&) = delete;
+  ~Staging() { pool_->insert(std::move(entry_)); }
+
+  size_t size() const { return bytes_; }
+  std::byte* host() const { return static_cast<std::byte*>(entry_.mapped().host.get()); }
+  std::byte* device() const { return static_cast<std::byte*>(entry_.mapped().device.get()); }
+
+  void upload(const Stream& stream) const { stream.copy(device(), host(), bytes_); }
+  void download(const Stream& stream) const { stream.copy(host(), device(), bytes_); }
+
+ private:
+  Pool* pool_;
+  size_t bytes_;
+  Pool::node_type entry_;
+};
+
+}  // namespace drawbar::communication
