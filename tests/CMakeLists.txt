@@ -74,6 +74,7 @@ set_tests_properties(conformance/broken conformance/sound train/optimizers PROPE
 
 if(TARGET drawbar_nccl)
   add_subdirectory(stand_in/runtime)
+  add_subdirectory(nccl)
 endif()
 
 if(TARGET drawbar_nccl)

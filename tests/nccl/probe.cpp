@@ -1,0 +1,24 @@
+// With the real CUDA runtime, on whatever machine this is.
+#include <cuda_runtime_api.h>
+
+#include "ranks.hpp"
+#include "transport.hpp"
+
+namespace drawbar::test {
+namespace {
+
+TEST_CASE("probe gives the reason if there is no driver or no GPU, and an instance can be made all the same") {
+  CHECK_NOTHROW(Transport());
+  int driver_version = 0;
+  int gpus = 0;
+  CHECK(cudaDriverGetVersion(&driver_version) == cudaSuccess);
+  const bool has_gpu = cudaGetDeviceCount(&gpus) == cudaSuccess && gpus > 0;
+
+  const drawbar_status status = nccl_plugin().probe();
+  const std::string reason = status.message;
+  CHECK_MESSAGE((status.code == DRAWBAR_SUCCESS) == has_gpu, reason);
+  if (driver_version == 0) CHECK(reason.starts_with("this machine has no NVIDIA driver"));
+}
+
+}  // namespace
+}  // namespace drawbar::test

@@ -1,0 +1,18 @@
+// A small launcher. Unlike Drawbar's own, it lets the others go on when a rank ends.
+#pragma once
+
+#include <doctest/doctest.h>
+#include <drawbar/abi/communication.h>
+
+#include <functional>
+
+namespace drawbar::test {
+
+// Runs `body` in that many processes, rank r on GPU r. Its failed checks, exceptions and hangs fail the test.
+void on_ranks(int ranks, const std::function<void(drawbar_world)>& body);
+
+// A signal between the ranks that does not go through the plugin. They count up from 1.
+void give_signal(int number);
+void await_signal(int number);
+
+}  // namespace drawbar::test
