@@ -48,14 +48,16 @@ class Nccl {
   }
 
   drawbar_ticket start(Group& group, const drawbar_collective& collective) {
-    use_gpu(gpu_);
+    // First, so that what has finished gives its staging back.
+    watchdog_->advance_and_ask([&] {
+      group.collect();
+      return true;
+    });
     // Made outside the watchdog's lock: should an allocation wait for a kernel that hangs, only an abort ends that.
+    use_gpu(gpu_);
     auto operation = std::make_unique<Operation>(group.lane(), pool_, collective, gpu_);
     drawbar_ticket ticket = 0;
-    watchdog_->change([&](Watchdog::Groups&) {
-      group.collect();
-      ticket = group.add(std::move(operation));
-    });
+    watchdog_->change([&](Watchdog::Groups&) { ticket = group.add(std::move(operation)); });
     return ticket;
   }
 
