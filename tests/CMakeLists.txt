@@ -75,9 +75,6 @@ set_tests_properties(conformance/broken conformance/sound train/optimizers PROPE
 if(TARGET drawbar_nccl)
   add_subdirectory(stand_in/runtime)
   add_subdirectory(nccl)
-endif()
-
-if(TARGET drawbar_nccl)
   if(NOT TARGET c10_cuda)
     add_subdirectory(stand_in/kernels)
     add_subdirectory(stand_in/libtorch)

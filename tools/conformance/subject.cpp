@@ -34,8 +34,10 @@ Json Subject::params(const host::Plugin& plugin, const Json& changes) const {
 
 Config Subject::config(const Json& changes) const {
   const host::Plugin plugin = host::Plugin::load(file_);
-  Json json{
-      {"train_micro_batch_size_per_gpu", 1}, {"gradient_clipping", 0}, {"plugin_paths", {plugin.file().parent_path()}}};
+  Json json{{"train_micro_batch_size_per_gpu", 1},
+            {"gradient_clipping", 0},
+            {"device", "cpu"},
+            {"plugin_paths", {plugin.file().parent_path()}}};
   if (plugin.kind() == "curriculum") {
     json["curriculum_learning"] = {
         {"enabled", true},        {"curriculum_type", "seqlen"},    {"min_difficulty", 1},
