@@ -37,9 +37,10 @@ endif()
 # Adds kernels to a target. The CUDA runtime is linked in, so the target still loads on a machine without CUDA.
 function(drawbar_add_kernels target source)
   target_sources(${target} PRIVATE "${source}")
+  set_property(TARGET ${target} PROPERTY CUDA_STANDARD)  # before 3.25.2, CMake takes 20 for 17
   set_target_properties(${target} PROPERTIES
-    CUDA_STANDARD 20 CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+      CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
   # Without contraction a formula gives the CPU's bits. A spill or a stack frame is an error.
   set_property(SOURCE "${source}" PROPERTY COMPILE_OPTIONS
-    --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+    -std=c++20 --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
 endfunction()

@@ -88,8 +88,7 @@ Plugin Plugin::built_in(const drawbar_plugin& descriptor) {
 std::optional<std::string> Plugin::why_unavailable() const {
   const drawbar_status status = descriptor_.probe != nullptr ? descriptor_.probe() : drawbar_ok();
   if (status.code == DRAWBAR_SUCCESS) return std::nullopt;
-  return std::string("it cannot work on this machine: ") +
-         (status.message != nullptr ? status.message : "it does not say why");
+  return std::string("it is unavailable:  ") + (status.message != nullptr ? status.message : "it does not say why");
 }
 
 bool is_valid_name(std::string_view name) {

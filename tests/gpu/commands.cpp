@@ -86,7 +86,7 @@ TEST_SUITE("anywhere") {
     CHECK(train.status == 2);
     CHECK(train.err == has("the device is \"cuda\", but "));
     CHECK(scratch.run(hidden + "check --model small --set device=cuda").out == has("\"type\": \"nccl\""));
-    CHECK(scratch.run(hidden + "plugins").out == has("communication_nccl.so\n  (it cannot work on this machine: "));
+    CHECK(scratch.run(hidden + "plugins").out == has("communication_nccl.so\n  (it is unavailable:  "));
     const Result conform = scratch.run(hidden + "conform nccl");
     CHECK(conform.status == 2);
     CHECK(conform.out == has("0 passed, 0 failed, 1 skipped"));

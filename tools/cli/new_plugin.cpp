@@ -30,9 +30,9 @@ void check_request(const std::string& kind, const std::string& name) {
 
 std::string cmake_project(const std::string& kind, const std::string& name, const fs::path& source) {
   const bool is_cuda = source.extension() == ".cu";
-  return std::string("cmake_minimum_required(VERSION ") + (is_cuda ? "3.25)\n" : "3.18)\n") +
+  return std::string("cmake_minimum_required(VERSION 3.18)\n") +
          (is_cuda ? "set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING \"The GPUs to build "
-                    "for\")\nset(CMAKE_CUDA_STANDARD 20)\n"
+                    "for\")\nstring(APPEND CMAKE_CUDA_FLAGS_INIT \" -std=c++20\")\n"
                   : "") +
          "project(" + kind + "_" + name + " LANGUAGES " + (is_cuda ? "CUDA" : "C") + ")\n\n" +
          "if(NOT CMAKE_BUILD_TYPE)\n  set(CMAKE_BUILD_TYPE Release)\nendif()\n\n" + "include(" + sdk_copy +
