@@ -11,12 +11,13 @@ if(CUDAToolkit_FOUND AND NOT DEFINED CACHE{DRAWBAR_NVCC_REFUSES})
     RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
   set(DRAWBAR_NVCC_REFUSES "${status}" CACHE INTERNAL "")
 endif()
-if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES)
+if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES OR CMAKE_VERSION VERSION_LESS 3.25.2)
   set(severity STATUS)
   if(DRAWBAR_CUDA STREQUAL REQUIRED)
     set(severity FATAL_ERROR)
   endif()
-  message(${severity} "No nvcc 12.8 or later works with this C++ compiler, so the CUDA code is not built")
+  message(${severity} "The CUDA code is not built: it needs CMake 3.25.2, and an nvcc 12.8 that takes this C++ compiler")
+  
   return()
 endif()
 
@@ -37,10 +38,9 @@ endif()
 # Adds kernels to a target. The CUDA runtime is linked in, so the target still loads on a machine without CUDA.
 function(drawbar_add_kernels target source)
   target_sources(${target} PRIVATE "${source}")
-  set_property(TARGET ${target} PROPERTY CUDA_STANDARD)  # before 3.25.2, CMake takes 20 for 17
   set_target_properties(${target} PROPERTIES
-      CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+      CUDA_STANDARD 20 CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
   # Without contraction a formula gives the CPU's bits. A spill or a stack frame is an error.
   set_property(SOURCE "${source}" PROPERTY COMPILE_OPTIONS
-    -std=c++20 --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+    --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
 endfunction()

@@ -1,4 +1,8 @@
+# A CUDA LibTorch would look for this machine's GPUs, and add its own flags for nvcc.
+set(TORCH_CUDA_ARCH_LIST 8.0)
+set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
 find_package(Torch REQUIRED)
+set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
 if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.15)
   message(FATAL_ERROR "Drawbar needs LibTorch 2.10 to 2.14, but found ${Torch_VERSION} in ${Torch_DIR}. "
                       "Point CMAKE_PREFIX_PATH at another, or use tools/dev.")

@@ -1,13 +1,30 @@
 // A fused optimizer for GPUs and the CPU: RMSProp with bias correction and decoupled weight decay.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <drawbar/abi/optimizer.h>
 
+#include <array>
 #include <cmath>
-#include <drawbar/sdk/optimizer.hpp>
 
 namespace {
 
-namespace sdk = drawbar::sdk;
+// The keys of "params" in the config. The enum follows the table's order.
+enum Option : uint8_t { lr_option, beta_option, eps_option, decay_option };
+constexpr drawbar_option number(const char* name, const char* default_json, const char* range, const char* help) {
+  return {sizeof(drawbar_option), name, DRAWBAR_OPTION_NUMBER, default_json, range, help};
+}
+const std::array table{
+    number("lr", "0.001", "[0, inf)", "learning rate"),
+    number("beta", "0.99", "[0, 1)", "decay rate of the mean square"),
+    number("eps", "1e-8", "(0, inf)", "added to the denominator"),
+    number("weight_decay", "0", "[0, inf)", "strength of the weight decay"),
+};
+const std::array<const drawbar_option*, 5> options{&table[lr_option], &table[beta_option], &table[eps_option],
+                                                   &table[decay_option], nullptr};
+
+// State, which starts at zero.
+const drawbar_slot square_slot{sizeof(drawbar_slot), "square", DRAWBAR_PER_ELEMENT};
+const std::array<const drawbar_slot*, 2> slots{&square_slot, nullptr};
 
 __host__ __device__ float read(const drawbar_buffer& buffer, int64_t i) {
   if (buffer.type == DRAWBAR_BF16) return static_cast<const __nv_bfloat16*>(buffer.data)[i];
@@ -45,37 +62,43 @@ __global__ void update_on_gpu(Rule rule, drawbar_slice slice, float* square) {
   if (i < slice.count) rule(slice, square, i);
 }
 
-struct Optimizer {
-  static constexpr sdk::About about{"example", "0.1.0", "RMSProp with decoupled weight decay",
-                                    DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | DRAWBAR_TAKES_CUDA};
-  static constexpr const char* state_schema = "example/1";
-  static constexpr std::array slots{sdk::per_element("square")};
-  static constexpr std::array options{
-      sdk::number("lr", "0.001", "[0, inf)", "learning rate"),
-      sdk::number("beta", "0.99", "[0, 1)", "decay rate of the mean square"),
-      sdk::number("eps", "1e-8", "(0, inf)", "added to the denominator"),
-      sdk::number("weight_decay", "0", "[0, inf)", "strength of the weight decay"),
-  };
-
-  static void update(const sdk::Step& step, sdk::Slices slices) {
-    const auto option = [&](const char* name) { return static_cast<float>(step.options.number(name)); };
-    const Rule rule{step.gradient_scale,    option("lr"),
-                    option("beta"),         option("eps"),
-                    option("weight_decay"), 1 / (1 - std::pow(option("beta"), static_cast<float>(step.number)))};
-    for (const drawbar_slice* slice : slices) {
-      if (step.device.type == DRAWBAR_CPU) {
-        for (int64_t i = 0; i < slice->count; ++i) rule(*slice, slice->state[0], i);
-        continue;
-      }
-      const auto blocks = static_cast<unsigned>((slice->count + block_threads - 1) / block_threads);
-      update_on_gpu<<<blocks, block_threads, 0, static_cast<cudaStream_t>(step.stream)>>>(rule, *slice,
-                                                                                          slice->state[0]);
-      if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess)
-        throw sdk::Error(cudaGetErrorString(error));
+drawbar_status update(void* /*instance*/, const drawbar_step* step, const drawbar_slice* const* slices, int64_t count) {
+  const auto value = [&](Option option) { return static_cast<float>(step->options[option]->number); };
+  const Rule rule{step->gradient_scale, value(lr_option),
+                  value(beta_option),   value(eps_option),
+                  value(decay_option),  1 / (1 - powf(value(beta_option), static_cast<float>(step->number)))};
+  for (int64_t index = 0; index < count; ++index) {
+    const drawbar_slice& slice = *slices[index];
+    if (step->device.type == DRAWBAR_CPU) {
+      for (int64_t i = 0; i < slice.count; ++i) rule(slice, slice.state[0], i);
+      continue;
     }
+    const auto blocks = static_cast<unsigned>((slice.count + block_threads - 1) / block_threads);
+    update_on_gpu<<<blocks, block_threads, 0, static_cast<cudaStream_t>(step->stream)>>>(rule, slice, slice.state[0]);
+    if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess)
+      return drawbar_fail(DRAWBAR_FAILURE, cudaGetErrorString(error));
   }
+  return drawbar_ok();
+}
+
+const drawbar_optimizer functions{
+    .struct_size = sizeof(drawbar_optimizer),
+    .state_schema = "example/1",
+    .slots = slots.data(),
+    .update_slices = update,
+};
+
+const drawbar_plugin plugin{
+    DRAWBAR_PLUGIN_HEADER,
+    .kind = "optimizer",
+    .name = "example",
+    .version = "0.1.0",
+    .summary = "RMSProp with decoupled weight decay",
+    .capabilities = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | DRAWBAR_TAKES_CUDA,
+    .options = options.data(),
+    .functions = &functions,
 };
 
 }  // namespace
 
-DRAWBAR_EXPORT(sdk::optimizer<Optimizer>)
+const drawbar_plugin* drawbar_plugin_entry() { return &plugin; }
