@@ -5,6 +5,11 @@ if(NOT DRAWBAR_CUDA)
   return()
 endif()
 
+set(severity STATUS)
+if(DRAWBAR_CUDA STREQUAL REQUIRED)
+  set(severity FATAL_ERROR)
+endif()
+
 find_package(CUDAToolkit 12.8 QUIET)
 if(CUDAToolkit_FOUND AND NOT DEFINED CACHE{DRAWBAR_NVCC_REFUSES})
   execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -ccbin "${CMAKE_CXX_COMPILER}" -x cu -E /dev/null
@@ -12,12 +17,7 @@ if(CUDAToolkit_FOUND AND NOT DEFINED CACHE{DRAWBAR_NVCC_REFUSES})
   set(DRAWBAR_NVCC_REFUSES "${status}" CACHE INTERNAL "")
 endif()
 if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES OR CMAKE_VERSION VERSION_LESS 3.25.2)
-  set(severity STATUS)
-  if(DRAWBAR_CUDA STREQUAL REQUIRED)
-    set(severity FATAL_ERROR)
-  endif()
   message(${severity} "The CUDA code is not built: it needs CMake 3.25.2, and an nvcc 12.8 that takes this C++ compiler")
-  
   return()
 endif()
 
@@ -28,11 +28,13 @@ enable_language(CUDA)
 set(DRAWBAR_HAS_CUDA ON)
 
 find_path(NCCL_INCLUDE_FOLDER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS "${CUDAToolkit_LIBRARY_DIR}")
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS "${CUDAToolkit_LIBRARY_DIR}" "${CUDAToolkit_BIN_DIR}/../lib64")
 if(NCCL_INCLUDE_FOLDER AND NCCL_LIBRARY)
   add_library(drawbar_nccl INTERFACE)
   target_include_directories(drawbar_nccl SYSTEM INTERFACE "${NCCL_INCLUDE_FOLDER}")
   target_link_libraries(drawbar_nccl INTERFACE "${NCCL_LIBRARY}" CUDA::cudart)
+else()
+  message(${severity} "The plugin nccl is not built: add NCCL's folder to CMAKE_PREFIX_PATH")
 endif()
 
 # Adds kernels to a target. The CUDA runtime is linked in, so the target still loads on a machine without CUDA.
