@@ -6,6 +6,7 @@
 #include <drawbar/abi/base.h>
 
 #include <array>
+#include <cstring>
 
 #include "cuda/anywhere.hpp"
 
@@ -91,7 +92,19 @@ struct Place {
   DRAWBAR_ANYWHERE void store(T* values, const Floats& floats) const {
     Pack<T> pack{};
     for (size_t i = 0; i < size; ++i) pack.items[i] = static_cast<T>(floats[i]);
-    *reinterpret_cast<Pack<T>*>(values + first) = pack;
+    if constexpr (size == 1) {
+      values[first] = pack.items[0];
+    } else {
+      using Vector = std::conditional_t<sizeof(pack) == sizeof(uint4), uint4, uint2>;
+      static_assert(sizeof(pack) == sizeof(Vector));
+      Vector bits{};
+      memcpy(&bits, &pack, sizeof(bits));
+#ifdef __CUDA_ARCH__
+      __stwb(reinterpret_cast<Vector*>(values + first), bits);  // nvcc would split a plain store
+#else
+      *reinterpret_cast<Vector*>(values + first) = bits;
+#endif
+    }
   }
 
   // A block's threads all take the same branch, so one kernel serves every type at no cost.
@@ -160,13 +173,13 @@ struct Totals {
     const auto index = static_cast<size_t>(block);
     Sums<count> sums{};
     for (int64_t i = table.first_block[index] + thread; i < table.first_block[index + 1]; i += block_threads) {
-      for (size_t k = 0; k < count; ++k) sums[k] += block_sums[i][k];
+      for (size_t k = 0; k < size_t{count}; ++k) sums[k] += block_sums[i][k];
     }
     return sums;
   }
 
   DRAWBAR_ANYWHERE void finish(int64_t block, const Sums<count>& total) const {
-    for (size_t k = 0; k < count; ++k) table.ranges[static_cast<size_t>(block)].sums[k] += total[k];
+    for (size_t k = 0; k < size_t{count}; ++k) table.ranges[static_cast<size_t>(block)].sums[k] += total[k];
   }
 
   Table table;

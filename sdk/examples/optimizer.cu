@@ -13,7 +13,7 @@ enum Option : uint8_t { lr_option, beta_option, eps_option, decay_option };
 constexpr drawbar_option number(const char* name, const char* default_json, const char* range, const char* help) {
   return {sizeof(drawbar_option), name, DRAWBAR_OPTION_NUMBER, default_json, range, help};
 }
-const std::array table{
+constexpr std::array table{
     number("lr", "0.001", "[0, inf)", "learning rate"),
     number("beta", "0.99", "[0, 1)", "decay rate of the mean square"),
     number("eps", "1e-8", "(0, inf)", "added to the denominator"),

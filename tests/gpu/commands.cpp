@@ -58,6 +58,17 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
           has("\"offload\": true"));
   }
 
+  TEST_CASE("the example classifier runs as it is") {
+    const Scratch scratch;
+    std::string lines;
+    for (int line = 0; line < 100; ++line)
+      lines += "__label__up low high\n__label__down high low\n__label__up low high\n";
+    scratch.write("lines.txt", lines);
+    const Result result = scratch.run(drawbar() + "launch --ranks 2 -- text_classifier lines.txt --rows 999");
+    CHECK(result.err == has("device cuda"));
+    CHECK(result.out == has("epoch 5: held-out accuracy 1\n"));
+  }
+
   TEST_CASE("the plugins for GPUs pass their conformance checks") {
     for (const std::string plugin : {"fused_adam", "lamb", "sgd", "sgd --params '{momentum: 0.9, nesterov: true}'",
                                      "lion", "adagrad", "torch_adamw", "nccl"}) {

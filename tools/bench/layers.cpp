@@ -1,24 +1,16 @@
 // Drawbar's side of layers.py: the same work as the peer's, and the same lines of output.
 #include <torch/torch.h>
 
-#include <chrono>
 #include <drawbar/drawbar.hpp>
-#include <iostream>
+
+#include "bench/timing.hpp"
 
 namespace {
 
 namespace nn = torch::nn;
 
 void report(const std::string& name, const std::function<void()>& work) {
-  std::vector<double> times;
-  for (int repeat = 0; repeat < 12; ++repeat) {
-    const auto began = std::chrono::steady_clock::now();
-    work();
-    if (repeat >= 2)
-      times.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began).count());
-  }
-  std::ranges::sort(times);
-  if (drawbar::rank() == 0) std::cout << "RESULT " << name << ": " << (times[4] + times[5]) / 2 << " ms\n";
+  drawbar::bench::report(name, drawbar::bench::median_seconds(work) * 1e3);
 }
 
 auto expert() { return nn::Sequential(nn::Linear(256, 1024), nn::GELU(), nn::Linear(1024, 256)); }
@@ -46,7 +38,7 @@ void time_sparse_step(int64_t rows, const std::string& name) {
       table, drawbar::Config::parse(R"({train_batch_size: 4096, sparse_gradients: true, gradient_clipping: 0,
                                                            optimizer: {type: "sparse_adam"}})"));
   report(name, [&] {
-    engine.backward(table(torch::randint(rows, {2048, 16})).square().mean());
+    engine.backward(table(engine.prepare(torch::randint(rows, {2048, 16}))).square().mean());
     engine.step();
   });
 }

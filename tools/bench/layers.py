@@ -13,7 +13,7 @@ from runs import DRAWBAR, RANKS, describe_machine, fastest_type, output_of, run_
 
 
 def collect(output: str, times: dict[str, list[float]]) -> None:
-    for name, milliseconds in re.findall(r"RESULT (.*): ([\d.]+) ms", output):
+    for name, milliseconds in re.findall(r"RESULT (.*): ([\d.]+)", output):
         times[name].append(float(milliseconds))
 
 

@@ -87,7 +87,7 @@ std::vector<Line> hold_out_every_tenth(std::vector<Line>& lines) {
   return parts[1];
 }
 
-Batch collate(const std::vector<Line>& lines) {
+Batch batch_of(const std::vector<Line>& lines, at::Device device) {
   std::vector<int64_t> rows;
   std::vector<int64_t> offsets;
   std::vector<int64_t> labels;
@@ -96,7 +96,8 @@ Batch collate(const std::vector<Line>& lines) {
     rows.insert(rows.end(), line.rows.begin(), line.rows.end());
     labels.push_back(line.label);
   }
-  return {at::tensor(rows, at::kLong), at::tensor(offsets, at::kLong), at::tensor(labels, at::kLong)};
+  return {at::tensor(rows, at::kLong).to(device), at::tensor(offsets, at::kLong).to(device),
+          at::tensor(labels, at::kLong).to(device)};
 }
 
 struct Classifier : torch::nn::Module {
@@ -131,6 +132,7 @@ void train(const Arguments& arguments) {
   const auto model = std::make_shared<Classifier>(arguments, labels.size(), config, layout);
   drawbar::Engine engine(model, config, {.model_parallel = layout});
 
+  const auto collate = [&](const std::vector<Line>& some) { return batch_of(some, engine.device()); };
   const auto share_right = [&](const Batch& batch) {
     return model->forward(batch).argmax(1).eq(batch.labels).to(at::kDouble).mean();
   };

@@ -7,7 +7,7 @@ function(add_kernels_for_cpu target source)
   target_link_libraries(${target} PRIVATE cuda_stand_in drawbar_simd)
   # A GPU faults on a misaligned load, so this must too.
   set_source_files_properties("${wrapper}" PROPERTIES
-    COMPILE_OPTIONS "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+    COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
   add_dependencies(tests ${target})
 endfunction()
 

@@ -146,7 +146,7 @@ const Tensor& resize(const Tensor& tensor, at::IntArrayRef sizes, Maybe<at::Memo
   const bool fits = c10::multiply_integers(sizes) <= tensor.numel();
   if (!fits) point_to(resized, at::empty(sizes, tensor.options()));
   if (fits && tensor.sizes() != sizes) tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature
 }
 
 torch::CppFunction on_cpu() { return torch::CppFunction::makeFromBoxedFunction<run_on_cpu>(); }
