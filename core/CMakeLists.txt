@@ -9,6 +9,9 @@ target_link_libraries(drawbar
   PUBLIC drawbar_torch Threads::Threads
   PRIVATE drawbar_simd Boost::headers nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+if(dnnl_FOUND)
+  set_property(SOURCE nn/fused_operations.cpp APPEND PROPERTY COMPILE_DEFINITIONS DRAWBAR_HAS_FUSED)
+endif()
 if(DRAWBAR_HAS_CUDA)
   target_link_libraries(drawbar PRIVATE drawbar_squares)
   # Its copy of the CUDA runtime must not take the place of LibTorch's.

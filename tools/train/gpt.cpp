@@ -1,26 +1,14 @@
-// N is B times T, and H and D are the heads and their width.
 #include "train/gpt.hpp"
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/layer_norm.h>
-#include <ATen/ops/linear.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 namespace drawbar::train {
-namespace {
 
-// Up to this length, LibTorch's CPU attention is slower than plain matrix products, and their T x T scores are small.
-constexpr int64_t longest_plain_attention = 256;
-
-}  // namespace
-
-Gpt::Gpt(const ModelShape& shape, const Config& config) : shape_(shape) {
+Gpt::Gpt(const ModelShape& shape, const Config& config)
+    : shape_(shape),
+      fused_(config, {.eps = shape.norm_epsilon, .approximate = shape.has_exact_gelu ? "none" : "tanh"}) {
   token_table_ = add_parameter("wte.weight", {shape.vocabulary, shape.width});
   position_table_ = add_parameter("wpe.weight", {shape.context, shape.width});
   tensors_.units.emplace_back(Unit::Tensors{token_table_, position_table_}, Recompute::never);
@@ -57,83 +45,64 @@ Gpt::Affine Gpt::add_affine(const std::string& name, at::IntArrayRef weight_size
   return {add_parameter(name + ".weight", weight_sizes), add_parameter(name + ".bias", {weight_sizes.back()})};
 }
 
-at::Tensor Gpt::normalize(const Affine& norm, const at::Tensor& x_nc) const {
-  return at::layer_norm(x_nc, {shape_.width}, norm.weight, norm.bias, shape_.norm_epsilon);
-}
-
-at::Tensor Gpt::attend(const at::Tensor& qkv_bt3c, bool is_training) const {
-  const int64_t batch = qkv_bt3c.size(0);
-  const int64_t time = qkv_bt3c.size(1);
-  const int64_t head_width = shape_.width / shape_.heads;
-  const at::Tensor qkv_3bhtd = qkv_bt3c.view({batch, time, 3, shape_.heads, head_width}).permute({2, 0, 3, 1, 4});
-  at::Tensor out_bhtd;
-  if (time > longest_plain_attention || !qkv_bt3c.is_cpu()) {
-    const std::vector<at::Tensor> qkv = qkv_3bhtd.unbind();
-    const double rate = is_training ? shape_.attention_dropout : 0;
-    out_bhtd = at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], {}, rate, true);
-  } else {
-    const std::vector<at::Tensor> qkv = qkv_3bhtd.reshape({3, batch * shape_.heads, time, head_width}).unbind();
-    const at::Tensor future_tt = at::full({time, time}, -HUGE_VAL, qkv_bt3c.options()).triu_(1);
-    const at::Tensor scores = future_tt.baddbmm(qkv[0], qkv[1].transpose(1, 2), 1, 1 / std::sqrt(head_width));
-    out_bhtd = at::dropout(scores.softmax(-1), shape_.attention_dropout, is_training)
-                   .bmm(qkv[2])
-                   .unflatten(0, {batch, shape_.heads});
-  }
-  return out_bhtd.transpose(1, 2).reshape({batch * time, shape_.width});
-}
-
 // The block's output, and then what its experts say of their routing.
-Unit::Tensors Gpt::run_block(const Block& block, int64_t time, bool is_training, const Unit::Tensors& x_nc) const {
-  const auto project = [](const Affine& layer, const at::Tensor& x) { return at::addmm(layer.bias, x, layer.weight); };
-  const auto add = [&](const at::Tensor& x, const at::Tensor& change) {
-    return x.add(at::dropout(change, shape_.residual_dropout, is_training));
+Unit::Tensors Gpt::run_block(const Block& block, bool is_training, const Unit::Tensors& inputs) const {
+  const auto project = [&](const Affine& layer, const at::Tensor& x) {
+    return fused_.project(x, layer.weight, layer.bias);
   };
-  const at::Tensor qkv_n3c = project(block.attention_in, normalize(block.attention_norm, x_nc[0]));
-  const at::Tensor y_nc =
-      add(x_nc[0], project(block.attention_out, attend(qkv_n3c.unflatten(0, {-1, time}), is_training)));
-  const at::Tensor normal_nc = normalize(block.mlp_norm, y_nc);
-  if (!block.experts)
-    return {add(y_nc, project(block.mlp_out,
-                              at::gelu(project(block.mlp_in, normal_nc), shape_.has_exact_gelu ? "none" : "tanh")))};
-  Unit::Tensors results = block.experts->run(normal_nc, is_training);
-  results[0] = add(y_nc, results[0]);
+  const auto drop = [&](const at::Tensor& change) { return at::dropout(change, shape_.residual_dropout, is_training); };
+  const at::Tensor& x_btc = inputs[0];
+  const at::Tensor qkv_bt3c =
+      project(block.attention_in, fused_.layer_norm(x_btc, block.attention_norm.weight, block.attention_norm.bias));
+  const at::Tensor mixed_btc =
+      fused_.causal_attention(qkv_bt3c, shape_.heads, is_training ? shape_.attention_dropout : 0);
+  const auto [normal_btc, y_btc] = fused_.add_and_normalize(drop(project(block.attention_out, mixed_btc)), x_btc,
+                                                            block.mlp_norm.weight, block.mlp_norm.bias);
+  if (!block.experts) {
+    const at::Tensor inner = fused_.gelu(fused_.project(normal_btc, block.mlp_in.weight), block.mlp_in.bias);
+    return {y_btc.add(drop(project(block.mlp_out, inner)))};
+  }
+  Unit::Tensors results = block.experts->run(normal_btc, is_training);
+  results[0] = y_btc.add(drop(results[0]));
   return results;
 }
 
 at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const {
-  const int64_t time = tokens_bt.size(1);
   const auto embed = [&](const Unit::Tensors& /*none*/) {
     // A sparse gradient is added to the head's without a second copy of the table, but would make a GPU wait.
     const at::Tensor sum_btc = at::embedding(token_table_, tokens_bt, -1, false, token_table_.is_cpu())
-                                   .add(position_table_.narrow(0, 0, time));
-    return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training).flatten(0, 1)};
+                                   .add(position_table_.narrow(0, 0, tokens_bt.size(1)));
+    return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training)};
   };
-  at::Tensor x_nc = tensors_.units.front().run(embed, {})[0];
+  at::Tensor x_btc = tensors_.units.front().run(embed, {})[0];
   for (size_t unit = 1; const Block& block : blocks_) {
     const Unit::Tensors results =
-        tensors_.units[unit++].run(std::bind_front(&Gpt::run_block, this, std::cref(block), time, is_training), {x_nc});
-    x_nc = results[0];
+        tensors_.units[unit++].run(std::bind_front(&Gpt::run_block, this, std::cref(block), is_training), {x_btc});
+    x_btc = results[0];
     if (block.experts)
       routing.push_back({results[1], block.experts->auxiliary_weight, results[2], results[3].item<int64_t>()});
   }
-  return x_nc;
+  return x_btc;
 }
 
-at::Tensor Gpt::logits(const at::Tensor& x_nc) const {
-  const auto head = [&](const Unit::Tensors& x) {
-    return Unit::Tensors{at::linear(normalize(final_norm_, x[0]), token_table_)};
+at::Tensor Gpt::run_head(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor& normal)>& head) const {
+  const auto work = [&](const Unit::Tensors& inputs) {
+    return Unit::Tensors{head(fused_.layer_norm(inputs[0], final_norm_.weight, final_norm_.bias))};
   };
-  return tensors_.units.back().run(head, {x_nc})[0].to(at::kFloat);
+  return tensors_.units.back().run(work, {x})[0];
 }
 
 at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
                      std::vector<Routing>& routing) const {
-  return at::cross_entropy_loss(logits(hidden_states(tokens_bt, is_training, routing)), targets_bt.flatten());
+  return run_head(hidden_states(tokens_bt, is_training, routing),
+                  [&](const at::Tensor& normal) { return fused_.cross_entropy(normal, token_table_, targets_bt); });
 }
 
 at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t) const {
   std::vector<Routing> unused;
-  return logits(hidden_states(tokens_t.to(token_table_.device()).unsqueeze(0), false, unused).select(0, -1)).cpu();
+  const at::Tensor last_c = hidden_states(tokens_t.to(token_table_.device()).unsqueeze(0), false, unused)[0][-1];
+  return run_head(last_c, [&](const at::Tensor& normal) { return fused_.linear(normal, token_table_); })
+      .to(at::kCPU, at::kFloat);
 }
 
 }  // namespace drawbar::train

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "drawbar/engine.hpp"
+#include "drawbar/nn/fused_operations.hpp"
 #include "train/gpt_experts.hpp"
 
 namespace drawbar::train {
@@ -45,13 +46,12 @@ class Gpt {
   Affine add_affine(const std::string& name, at::IntArrayRef weight_sizes);
   void add_block(const std::string& prefix, bool has_experts, const Config& config);
 
-  at::Tensor normalize(const Affine& norm, const at::Tensor& x_nc) const;
-  at::Tensor attend(const at::Tensor& qkv_bt3c, bool is_training) const;
-  Unit::Tensors run_block(const Block& block, int64_t time, bool is_training, const Unit::Tensors& x_nc) const;
+  Unit::Tensors run_block(const Block& block, bool is_training, const Unit::Tensors& inputs) const;
   at::Tensor hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const;
-  at::Tensor logits(const at::Tensor& x_nc) const;
+  at::Tensor run_head(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor& normal)>& head) const;
 
   ModelShape shape_;
+  nn::FusedOperations fused_;
   NamedTensors tensors_;  // its units are the tables, each block, and the head
   at::Tensor token_table_;
   at::Tensor position_table_;

@@ -1,7 +1,8 @@
 // A layer class has  static constexpr std::array operations,  made with sdk::operation from three const members that
-// each take a const Call&: the forward, the backward and the sample.
+// each take a const Call&: the forward, the backward and the sample. A function of the instance and the call does too.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "../abi/layer.h"
@@ -120,7 +121,7 @@ inline void multiply_rows(const drawbar_host& host, drawbar_matrix a, const int6
 namespace detail {
 template <class Plugin, auto member>
 drawbar_status run_member(void* instance, const drawbar_call* call) {
-  return guarded([&] { (self<const Plugin>(instance).*member)(Call(call)); });
+  return guarded([&] { std::invoke(member, self<const Plugin>(instance), Call(call)); });
 }
 
 template <class Plugin>

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+
+#include "drawbar/layer.hpp"
+
+namespace drawbar::nn {
+
+struct FusedOptions {
+  double eps = 1e-5;                 // of LayerNorm
+  std::string approximate = "tanh";  // of GELU, or "none"
+
+  // How many logits `cross_entropy` keeps for backward. It works out the others again, a chunk at a time.
+  int64_t kept_logits = int64_t{1} << 24;
+};
+
+// The layers of a transformer as functions, for tensors of any shape. On a CPU, in fp32 or native bf16, they run in
+// the layer plugin `fused`. Elsewhere they are LibTorch's own operations. A bias may be undefined.
+class FusedOperations {
+ public:
+  // The config says where plugins are.
+  explicit FusedOperations(const Config& config, FusedOptions options = {});
+
+  // The weight is outputs x inputs in the first, as torch has it, and inputs x outputs in the second, as GPT-2 has.
+  at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) const;
+  at::Tensor project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) const;
+
+  // Of x + bias.
+  at::Tensor gelu(const at::Tensor& x, const at::Tensor& bias = {}) const;
+
+  // Over the last dimension. The second normalizes x + residual, and gives that sum too.
+  struct Normalized {
+    at::Tensor normal;
+    at::Tensor sum;
+  };
+  at::Tensor layer_norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) const;
+  Normalized add_and_normalize(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
+                               const at::Tensor& bias) const;
+
+  // From batch x time x 3 width, which holds the queries, keys and values, to batch x time x width.
+  at::Tensor causal_attention(const at::Tensor& qkv, int64_t heads, double dropout = 0) const;
+
+  // The mean loss in fp32 of the logits linear(x, table). Rows whose target is -100 do not count.
+  at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const;
+
+ private:
+  bool takes(const at::Tensor& x) const;
+
+  FusedOptions options_;
+  std::optional<Layer> layer_;  // none in a build without oneDNN
+};
+
+}  // namespace drawbar::nn

@@ -1,0 +1,45 @@
+#include "fused.hpp"
+
+namespace drawbar::fused {
+namespace {
+
+void give_random(const Call& call, std::initializer_list<std::vector<int64_t>> shapes) {
+  for (int64_t index = 0; const std::vector<int64_t>& shape : shapes) call.give(index++, call.make_random(shape));
+}
+
+// Its weight is square, so it suits both layouts.
+void sample_product(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
+void sample_gelu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}}); }
+void sample_norm(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}, {19}, {3, 19}}); }
+void sample_attention(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 5, 3, 2, 3}}); }
+void sample_head(const Settings& /*settings*/, const Call& call) {
+  give_random(call, {{3, 5}, {19, 5}});
+  call.give(2, call.make_from(std::vector<int64_t>{18, -100, 0}));
+}
+
+struct Fused : Settings {
+  static constexpr sdk::About about{"fused", DRAWBAR_VERSION, "the layers of a transformer, fast on a CPU"};
+  static constexpr std::array options{
+      sdk::number("eps", "1e-5", "[0, inf)", "added to LayerNorm's variance"),
+      sdk::option("approximate", DRAWBAR_OPTION_TEXT, "\"tanh\"", "tanh|none", "how GELU is computed"),
+      sdk::integer("kept_logits", "16777216", "[0, inf)",
+                   "how many logits are kept for backward; the rest are recomputed"),
+  };
+  static constexpr std::array operations{
+      sdk::operation<Fused, linear, undo_linear, sample_product>("linear"),
+      sdk::operation<Fused, project, undo_project, sample_product>("project"),
+      sdk::operation<Fused, gelu, undo_gelu, sample_gelu>("gelu"),
+      sdk::operation<Fused, layer_norm, undo_layer_norm, sample_norm>("layer_norm"),
+      sdk::operation<Fused, attention, undo_attention, sample_attention>("attention"),
+      sdk::operation<Fused, cross_entropy, undo_cross_entropy, sample_head>("cross_entropy"),
+  };
+
+  explicit Fused(const sdk::Setup& setup)
+      : Settings{setup.host, static_cast<float>(setup.options.number("eps")),
+                 setup.options.text("approximate") == "none", setup.options.integer("kept_logits")} {}
+};
+
+}  // namespace
+}  // namespace drawbar::fused
+
+DRAWBAR_EXPORT(drawbar::sdk::layer<drawbar::fused::Fused>)
