@@ -35,7 +35,7 @@ add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
 add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch text_classifier
-  bench_layers bench_optimizer)
+  benchmarks)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)
@@ -48,6 +48,7 @@ foreach(kind optimizer scheduler precision sharding communication layer curricul
   add_test_plugin(examples ${kind} example ../sdk/examples/${kind}.c)
   add_test_plugin(broken ${kind} broken broken/${kind}.c)
 endforeach()
+add_dependencies(benchmarks optimizer_example)
 add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
 add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
 # The one fault that lies in how a plugin is linked.

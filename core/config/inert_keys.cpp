@@ -54,7 +54,7 @@ constexpr std::string_view stage3_tuning_keys =
 
 constexpr Keys output_keys{
     "",
-    "wall_clock_breakdown memory_breakdown dump_state comms_logger flops_profiler tensorboard "
+    "memory_breakdown dump_state comms_logger flops_profiler tensorboard "
     "csv_monitor wandb comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
 
 constexpr std::array result_keys{

@@ -130,6 +130,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.has_sparse_gradients = reader.flag("sparse_gradients").value_or(false);
   settings.recomputes =
       reader.block("activation_checkpointing") && reader.flag("activation_checkpointing.enabled").value_or(false);
+  settings.prints_breakdown = reader.flag("wall_clock_breakdown").value_or(false);
   settings.steps_per_print = reader.integer("steps_per_print", "[0, inf)").value_or(0);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
 
@@ -143,6 +144,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
                {"sparse_gradients", settings.has_sparse_gradients},
                {"activation_checkpointing", {{"enabled", settings.recomputes}}},
                {"plugin_paths", plugin_paths}};
+  if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
 
   const host::Search search(plugin_paths);

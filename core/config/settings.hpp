@@ -24,7 +24,8 @@ struct Settings {
   bool casts_buffers = false;           // floating ones, like frozen parameters
   bool drops_last_batch = false;
   bool has_sparse_gradients = false;
-  bool recomputes = false;      // units, unless they say otherwise
+  bool recomputes = false;  // units, unless they say otherwise
+  bool prints_breakdown = false;
   int64_t steps_per_print = 0;  // 0 is never
   std::optional<host::Choice> optimizer;
   std::optional<host::Choice> scheduler;

@@ -67,6 +67,7 @@ Engine::Engine(const NamedTensors& model, const Config& config, const EngineOpti
   state_ = std::make_unique<State>(model, config, options);
   tensor::keep_freed_memory();
   process::note(summary());
+  if (state_->settings.prints_breakdown) state_->start_timing();
 }
 
 Engine::Engine(Engine&&) noexcept = default;

@@ -46,10 +46,36 @@ void OptimizerGroup::hold(const std::vector<Slice>& slices) {
     sources.push_back({static_cast<int64_t>(members_.at(slice.parameter).parameter->holding().id), slice.is_primary});
   }
   sums_ = SliceSums(sources, sum_count(), device_);
-  for (const Slice& slice : own) hold_one(slice);
+  const std::vector<at::Tensor> masters =
+      lay_out(own, [](const Slice& slice) { return slice.weight.scalar_type() != at::kFloat; });
+  std::vector<std::vector<at::Tensor>> states(own.size());
+  for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
+    const auto has_slot = [&](const Slice& slice) {
+      return optimizer_.slots()[slot].extent == DRAWBAR_PER_ELEMENT &&
+             uses_slot(members_.at(slice.parameter).needs, slot);
+    };
+    for (size_t i = 0; const at::Tensor& state : lay_out(own, has_slot)) states[i++].push_back(state);
+  }
+  for (size_t i = 0; i < own.size(); ++i) hold_one(own[i], masters[i], states[i]);
 }
 
-void OptimizerGroup::hold_one(const Slice& slice) {
+// Zeros for each wanted slice. They lie in a row, so that many small tensors are read as quickly as one large one.
+std::vector<at::Tensor> OptimizerGroup::lay_out(const std::vector<Slice>& slices,
+                                                const std::function<bool(const Slice&)>& is_wanted) const {
+  constexpr int64_t floats_in_line = 16;
+  std::vector<int64_t> starts{0};
+  for (const Slice& slice : slices)
+    starts.push_back(starts.back() +
+                     (is_wanted(slice) ? (slice.count() + floats_in_line - 1) / floats_in_line * floats_in_line : 0));
+  const at::Tensor all = tensor::empty_for_good({starts.back()}, at::dtype(at::kFloat).device(device_)).zero_();
+  std::vector<at::Tensor> parts(slices.size());
+  for (size_t i = 0; i < slices.size(); ++i) {
+    if (is_wanted(slices[i])) parts[i] = all.narrow(0, starts[i], slices[i].count());
+  }
+  return parts;
+}
+
+void OptimizerGroup::hold_one(const Slice& slice, const at::Tensor& master, const std::vector<at::Tensor>& states) {
   Member& member = members_.at(slice.parameter);
   for (const drawbar_type type :
        {tensor::abi_type(slice.gradient.scalar_type()), tensor::abi_type(slice.weight.scalar_type())}) {
@@ -62,18 +88,15 @@ void OptimizerGroup::hold_one(const Slice& slice) {
                ? values
                : tensor::empty_on_host(values.numel(), values.scalar_type(), model_device_).copy_(values);
   };
-  const auto floats = [&](int64_t count) {
-    return tensor::empty_for_good({count}, at::dtype(at::kFloat).device(device_));
-  };
   member.held.push_back(held_.size());
   member.state.resize(optimizer_.slots().size());
   Held& held = held_.emplace_back(Held{slice, within_reach(slice.gradient), within_reach(slice.weight), {}});
-  held.master = held.weight.scalar_type() == at::kFloat ? held.weight : floats(slice.count()).copy_(held.weight);
+  held.master = master.defined() ? master.copy_(held.weight) : held.weight;
   for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
     const bool is_shared = optimizer_.slots()[slot].extent == DRAWBAR_PER_PARAMETER;
-    at::Tensor state = member.state[slot];
-    if (uses_slot(member.needs, slot) && !state.defined()) state = floats(is_shared ? 1 : slice.count()).zero_();
-    if (is_shared) member.state[slot] = state;
+    if (is_shared && uses_slot(member.needs, slot) && !member.state[slot].defined())
+      member.state[slot] = at::zeros({1}, held.master.options());
+    const at::Tensor& state = is_shared ? member.state[slot] : states[slot];
     held.state.push_back(state);
     held.state_data.push_back(state.defined() ? state.data_ptr<float>() : nullptr);
   }
@@ -90,19 +113,21 @@ void OptimizerGroup::hold_one(const Slice& slice) {
                nullptr,
                0};
   views_.push_back(&held.view);
+  if (member.held.size() == 1) combined_.push_back(&held.view);
+  if (slice.rows.defined() || !held.gradient.is_same(slice.gradient)) fetched_.push_back(&held);
 }
 
 void OptimizerGroup::fetch_gradients() {
   bool has_copied = false;
-  for (Held& held : held_) {
-    if (held.slice.rows.defined()) {
+  for (Held* held : fetched_) {
+    if (held->slice.rows.defined()) {
       // A sparse gradient is another in each step.
-      held.gradient = held.slice.gradient.to(device_);
-      held.view.gradient = tensor::buffer_of(held.gradient);
-      held.view.rows = held.slice.rows.const_data_ptr<int64_t>();
-      held.view.row_count = held.slice.rows.numel();
-    } else if (!held.gradient.is_same(held.slice.gradient)) {
-      tensor::transfer(held.gradient, held.slice.gradient);
+      held->gradient = held->slice.gradient.to(device_);
+      held->view.gradient = tensor::buffer_of(held->gradient);
+      held->view.rows = held->slice.rows.const_data_ptr<int64_t>();
+      held->view.row_count = held->slice.rows.numel();
+    } else {
+      tensor::transfer(held->gradient, held->slice.gradient);
       has_copied = true;
     }
   }
@@ -118,11 +143,7 @@ void OptimizerGroup::measure(const drawbar_step& step, const at::Tensor& sums) {
 
 void OptimizerGroup::update(const drawbar_step& step, const at::Tensor& sums) {
   sums_.read_from(sums);
-  for (const auto& [index, member] : members_) {
-    if (member.held.empty()) continue;
-    const drawbar_slice& first = *views_[member.held[0]];
-    optimizer_.combine(step, *first.parameter, first.sums, first.state);
-  }
+  for (const drawbar_slice* first : combined_) optimizer_.combine(step, *first->parameter, first->sums, first->state);
   if (device_ == model_device_) return optimizer_.update(step, views_);
   for (size_t first = 0, end = 0; first < held_.size(); first = end) {
     for (int64_t count = 0; end < held_.size() && count < portion; ++end) count += views_[end]->count;

@@ -64,7 +64,9 @@ class OptimizerGroup {
     drawbar_slice view{};
   };
 
-  void hold_one(const Slice& slice);
+  std::vector<at::Tensor> lay_out(const std::vector<Slice>& slices,
+                                  const std::function<bool(const Slice&)>& is_wanted) const;
+  void hold_one(const Slice& slice, const at::Tensor& master, const std::vector<at::Tensor>& states);
   static void send_weights(const Held& held);
 
   host::Optimizer optimizer_;
@@ -73,6 +75,8 @@ class OptimizerGroup {
   std::map<size_t, Member> members_;
   std::deque<Held> held_;
   std::vector<const drawbar_slice*> views_;
+  std::vector<const drawbar_slice*> combined_;  // the first of each parameter
+  std::vector<Held*> fetched_;                  // those whose gradient is sparse, or a copy
   SliceSums sums_;
 };
 

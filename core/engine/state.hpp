@@ -4,6 +4,7 @@
 #include "data/stream.hpp"
 #include "engine/optimizers.hpp"
 #include "host/precision.hpp"
+#include "process/timeline.hpp"
 
 namespace drawbar {
 
@@ -22,6 +23,10 @@ struct Engine::State {
   // For saving and loading: throws within a step, and takes in the program's changes to the weights.
   void settle();
   void resume(const checkpoint::Manifest& manifest);
+
+  process::Timeline& start_timing();
+  void end_phase(const char* name) const;
+  void report_step();
 
   const std::shared_ptr<data::Position>& position_in(const std::string& name, size_t samples);
 
@@ -59,6 +64,8 @@ struct Engine::State {
   double program_clipping = 1;  // of this step's gradients, still to be applied
   double gradient_norm = 0;
   bool was_step_skipped = false;
+  std::shared_ptr<process::Timeline> timeline;  // null unless the steps are timed
+  int64_t unreported_steps = 0;
 };
 
 }  // namespace drawbar

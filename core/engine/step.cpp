@@ -2,11 +2,9 @@
 #include <ATen/core/grad_mode.h>
 
 #include <bit>
-#include <sstream>
 
 #include "engine/norm.hpp"
 #include "engine/state.hpp"
-#include "process/log.hpp"
 
 namespace drawbar {
 namespace {
@@ -19,13 +17,6 @@ int64_t terms_of_mean(const config::Batch& batch, bool sums_over_ranks) {
 // The loss is divided by the next power of two, and the optimizer's pass does the rest. So sums stay in the
 // range of the mean, which fp16 needs, yet are not rounded any more than without it.
 double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(static_cast<uint64_t>(terms))); }
-
-void print_progress(const Engine& engine) {
-  std::ostringstream line;
-  line << "step " << engine.steps() << ": skipped " << engine.skipped_steps() << ", lr " << engine.learning_rate()
-       << ", gradient norm " << engine.gradient_norm() << ", loss scale " << engine.loss_scale();
-  if (engine.rank() == 0) process::print(line.str());
-}
 
 }  // namespace
 
@@ -40,10 +31,13 @@ void Engine::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
+  s.end_phase("data and forward");
+
   const int64_t terms = terms_of_mean(s.settings.batch, s.settings.sums_over_ranks);
   const double factor = s.precision.loss_scale() / early_divisor(terms);
   s.sharding.backward(loss.to(at::kFloat).mul(factor), s.micro_batch == 0, s.micro_batch + 1 == accumulation_steps());
   s.awaits_step = true;
+  s.end_phase("backward");
 }
 
 bool Engine::step() {
@@ -59,6 +53,8 @@ bool Engine::step() {
   const double clipping = std::min(std::exchange(s.program_clipping, 1),
                                    engine::clipping_factor(s.gradient_norm, s.settings.gradient_clipping));
 
+  s.end_phase("norm");
+
   s.optimizers.schedule();
   s.was_step_skipped = s.precision.should_skip(!std::isfinite(s.gradient_norm));
   if (s.was_step_skipped) {
@@ -66,11 +62,13 @@ bool Engine::step() {
   } else {
     s.optimizers.adopt_edits();
     s.optimizers.update(static_cast<float>(unscale * clipping));
+    s.end_phase("optimizer");
     s.sharding.publish();
+    s.end_phase("weights");
   }
 
   ++*s.steps;
-  if (s.settings.steps_per_print > 0 && steps() % s.settings.steps_per_print == 0) print_progress(*this);
+  s.report_step();
   return true;
 }
 

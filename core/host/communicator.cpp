@@ -7,10 +7,13 @@
 #include "host/device.hpp"
 #include "process/environment.hpp"
 #include "process/launcher_link.hpp"
+#include "process/timeline.hpp"
 
 namespace drawbar::host {
 
 namespace {
+
+constexpr std::string_view span_name = "communication";
 
 // Of a collective that needed no transport.
 constexpr drawbar_ticket done_at_once = INT64_MIN;
@@ -57,6 +60,7 @@ Communicator Communicator::duplicate() const {
 }
 
 drawbar_ticket Communicator::start(drawbar_collective collective) const {
+  const process::Span span(span_name);
   std::function<void()> send_back;
   if (collective.receive.device.type == DRAWBAR_CUDA && size_ == 1) {
     run_alone(collective);
@@ -72,6 +76,7 @@ drawbar_ticket Communicator::start(drawbar_collective collective) const {
 }
 
 bool Communicator::test(drawbar_ticket ticket) const {
+  const process::Span span(span_name);
   int32_t done = 1;
   if (ticket != done_at_once) instance_.check(table_.test(instance_.get(), group_, ticket, &done));
   if (done != 0) finish(ticket);
@@ -79,6 +84,7 @@ bool Communicator::test(drawbar_ticket ticket) const {
 }
 
 void Communicator::wait(drawbar_ticket ticket) const {
+  const process::Span span(span_name);
   if (ticket != done_at_once) instance_.check(table_.wait(instance_.get(), group_, ticket));
   finish(ticket);
 }

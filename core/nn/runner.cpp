@@ -6,6 +6,7 @@
 #include "drawbar/world.hpp"
 #include "host/spelling.hpp"
 #include "process/log.hpp"
+#include "process/timeline.hpp"
 
 namespace drawbar {
 namespace nn {
@@ -35,6 +36,7 @@ struct Runner::Function : torch::autograd::Function<Function> {
   // `request` comes last, so that the gradients are numbered as the inputs are.
   static std::vector<at::Tensor> forward(Context* context, at::TensorList present,
                                          const c10::intrusive_ptr<Request>& request) {
+    const process::Span span(request->operation->name);
     std::vector<at::Tensor> inputs;
     for (size_t next = 0; const auto& form : request->inputs) inputs.push_back(form ? present[next++] : at::Tensor());
     Frame frame(request->runner->group(), request->is_training);
@@ -50,6 +52,7 @@ struct Runner::Function : torch::autograd::Function<Function> {
   static std::vector<at::Tensor> backward(Context* context, std::vector<at::Tensor> gradients) {
     if (at::GradMode::is_enabled()) throw Error("a layer plugin has no second derivative; leave create_graph off");
     const auto request = c10::static_intrusive_pointer_cast<Request>(context->saved_data["request"].toCapsule());
+    const process::Span span(request->operation->name, " backward");
     for (at::Tensor& gradient : gradients) {
       if (gradient.defined() && !gradient.is_floating_point()) gradient.reset();
     }

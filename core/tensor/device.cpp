@@ -10,6 +10,8 @@
 #include <c10/cuda/CUDAStream.h>
 #endif
 
+#include <ATen/Parallel.h>
+
 #include "drawbar/error.hpp"
 #include "host/device.hpp"
 #include "process/environment.hpp"
@@ -43,6 +45,20 @@ void* handle_of(const Stream& stream) {
   if constexpr (requires { stream.native_handle(); }) return stream.native_handle();
   throw Error("Drawbar was built against a LibTorch without CUDA; build it again");
 #endif
+}
+
+bool is_plain_copy(const at::Tensor& to, const at::Tensor& from) {
+  return to.is_cpu() && from.is_cpu() && to.dtype() == from.dtype() && to.sizes() == from.sizes() &&
+         to.is_contiguous() && from.is_contiguous();
+}
+
+// Unlike LibTorch's loop, this need not read what it overwrites.
+void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
+  constexpr int64_t bytes_for_a_thread = 65536;
+  at::parallel_for(0, static_cast<int64_t>(to.nbytes()), bytes_for_a_thread, [&](int64_t first, int64_t end) {
+    const auto* source = static_cast<const std::byte*>(from.const_data_ptr());
+    std::copy(source + first, source + end, static_cast<std::byte*>(to.data_ptr()) + first);
+  });
 }
 
 }  // namespace
@@ -102,7 +118,9 @@ at::Tensor upload(const at::Tensor& numbers, at::Device device) {
 
 // LibTorch might convert or add on the CPU, at once, so only plain copies cross over.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
-  if (to.device() == from.device()) {
+  if (!add && is_plain_copy(to, from)) {
+    copy_bytes(to, from);
+  } else if (to.device() == from.device()) {
     add ? to.add_(from) : to.copy_(from);
   } else if (from.is_cpu()) {
     !add&& to.dtype() == from.dtype() ? void(to.copy_(from, true))

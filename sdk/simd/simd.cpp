@@ -77,6 +77,20 @@ HWY_FLATTEN void narrow(const float* from, const drawbar_buffer& to) {
                   [&](auto* target, size_t i, size_t lanes) HWY_ATTR { store(load(from + i, lanes), target, lanes); });
 }
 
+HWY_FLATTEN void sum(const std::byte* const* sources, size_t count, const drawbar_buffer& to) {
+  // The hardware does not fetch ahead across pages, and another core's data is slow to come.
+  constexpr size_t bytes_ahead = 2048;
+  for_each_vector(to, [&]<class T>(T* target, size_t i, size_t lanes) HWY_ATTR {
+    const auto term = [&](size_t source) HWY_ATTR {
+      __builtin_prefetch(sources[source] + (i * sizeof(T)) + bytes_ahead);
+      return load(reinterpret_cast<const T*>(sources[source]) + i, lanes);
+    };
+    auto total = term(0);
+    for (size_t source = 1; source < count; ++source) total = hn::Add(total, term(source));
+    store(total, target, lanes);
+  });
+}
+
 HWY_FLATTEN double sum_of_squares(const drawbar_buffer& values) {
   const hn::Repartition<double, Floats> doubles;
   auto low_sum = hn::Zero(doubles);
@@ -110,11 +124,15 @@ namespace drawbar::simd {
 
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
+HWY_EXPORT(sum);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(vector_width);
 
 void widen(const drawbar_buffer& from, float scale, float* to) { HWY_DYNAMIC_DISPATCH(widen)(from, scale, to); }
 void narrow(const float* from, const drawbar_buffer& to) { HWY_DYNAMIC_DISPATCH(narrow)(from, to); }
+void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to) {
+  HWY_DYNAMIC_DISPATCH(sum)(sources.data(), sources.size(), to);
+}
 double sum_of_squares(const drawbar_buffer& values) { return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values); }
 Width vector_width() { return HWY_DYNAMIC_DISPATCH(vector_width)(); }
 

@@ -3,7 +3,9 @@
 
 #include <drawbar/abi/base.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace drawbar::simd {
 
@@ -14,6 +16,9 @@ void widen(const drawbar_buffer& from, float scale, float* to);
 
 // to[i] = from[i], rounded to nearest even
 void narrow(const float* from, const drawbar_buffer& to);
+
+// to[i] = the sum in fp32, in their order, of the sources' values of that type. `to` may be one of them.
+void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to);
 
 // Summed in double precision, so the result is finite exactly if every element is.
 double sum_of_squares(const drawbar_buffer& values);

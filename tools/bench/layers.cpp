@@ -43,12 +43,26 @@ void time_sparse_step(int64_t rows, const std::string& name) {
   });
 }
 
+// The machine's limit: the best rate of all ranks together, on a product that stays in cache.
+void time_product(at::ScalarType type, const std::string& name) {
+  const drawbar::nn::FusedOperations fused(drawbar::Config::parse("{}"));
+  const at::Tensor x = torch::randn({512, 256}, type);
+  const at::Tensor weight = torch::randn({256, 256}, type);
+  double least = HUGE_VAL;
+  for (int round = 0; round < 40; ++round)
+    least = std::min(least, drawbar::bench::median_seconds([&] { fused.project(x, weight); }));
+  drawbar::bench::report(name + " products, GFLOP/s", 2e-9 * 512 * 256 * 256 * drawbar::world_size() / least);
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the launcher reports it
 int main(int argc, char** argv) {
   torch::manual_seed(static_cast<uint64_t>(drawbar::rank()));
-  time_moe(argc > 1 ? argv[1] : "bf16");
+  const std::string precision = argc > 1 ? argv[1] : "bf16";
+  time_moe(precision);
+  time_product(at::kFloat, "fp32");
+  if (precision == "bf16") time_product(at::kBFloat16, "bf16");
   time_sparse_step(2'000'000, "sparse step");
   time_sparse_step(200'000, "sparse step on a tenth of the rows");
 }

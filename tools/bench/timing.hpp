@@ -11,10 +11,11 @@
 
 namespace drawbar::bench {
 
-// Of 11 calls, after 2 to warm up. `prepare` comes before each, and is not timed.
-inline double median_seconds(const std::function<void()>& work, const std::function<void()>& prepare = [] {}) {
+// After 2 calls to warm up. `prepare` comes before each, and is not timed.
+inline double median_seconds(
+    const std::function<void()>& work, const std::function<void()>& prepare = [] {}, int calls = 11) {
   std::vector<double> times;
-  for (int repeat = -2; repeat < 11; ++repeat) {
+  for (int repeat = -2; repeat < calls; ++repeat) {
     prepare();
     const auto began = std::chrono::steady_clock::now();
     work();

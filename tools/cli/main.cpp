@@ -67,6 +67,7 @@ Action define_train(CLI::App& command) {
           "What to train on; by default GPUs, if there are any")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
+  command.add_option("--trace", request->trace, "Write a Chrome trace of all ranks")->type_name("FILE");
   command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
   command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");
   CLI::Option* out = command.add_option("--out", request->out, "The folder for checkpoints; the last step is saved")

@@ -1,5 +1,6 @@
 #include "train/gpt_experts.hpp"
 
+#include "drawbar/nn/fused.hpp"
 #include "drawbar/nn/moe.hpp"
 
 namespace drawbar::train {
@@ -7,15 +8,16 @@ namespace {
 
 class Mlp : public torch::nn::Module {
  public:
-  explicit Mlp(const ModelShape& shape)
-      : in_(register_module("c_fc", torch::nn::Linear(shape.width, shape.inner))),
-        out_(register_module("c_proj", torch::nn::Linear(shape.inner, shape.width))) {}
+  Mlp(const ModelShape& shape, const Config& config)
+      : in_(register_module("c_fc",
+                            nn::FusedLinearGelu(torch::nn::LinearOptions(shape.width, shape.inner), config, "tanh"))),
+        out_(register_module("c_proj", nn::FusedLinear(torch::nn::LinearOptions(shape.inner, shape.width), config))) {}
 
-  at::Tensor forward(const at::Tensor& x) { return out_(at::gelu(in_(x), "tanh")); }
+  at::Tensor forward(const at::Tensor& x) { return out_(in_(x)); }
 
  private:
-  torch::nn::Linear in_;
-  torch::nn::Linear out_;
+  nn::FusedLinearGelu in_;
+  nn::FusedLinear out_;
 };
 
 }  // namespace
@@ -24,7 +26,7 @@ Experts add_experts(const std::string& name, const ModelShape& shape, const Conf
                     int64_t& parameter_count) {
   const auto make_expert = [&] {
     parameter_count += (2 * shape.width * shape.inner) + shape.width + shape.inner;
-    return nn::Expert(std::make_shared<Mlp>(shape));
+    return nn::Expert(std::make_shared<Mlp>(shape, config));
   };
   const auto moe = std::make_shared<nn::MoEImpl>(shape.width, make_expert, config);
   model.add(*moe, name + ".");

@@ -25,6 +25,7 @@ struct Request : DataRequest {
   std::optional<std::filesystem::path> config;
   std::vector<std::string> overrides;
   std::optional<std::filesystem::path> metrics;
+  std::optional<std::filesystem::path> trace;
   std::optional<std::filesystem::path> out;
   std::optional<int64_t> resume_from;
   std::optional<int> ranks;

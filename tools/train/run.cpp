@@ -60,16 +60,27 @@ void refuse_output_among_texts(const Request& request, const std::optional<std::
   }
 }
 
-void refuse_to_overwrite_input(const Request& request, const std::filesystem::path& metrics,
-                               const ModelSource& source) {
+void refuse_to_overwrite_input(const Request& request, const ModelSource& source, const std::filesystem::path& output,
+                               const std::string& flag) {
   const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
-  if (std::filesystem::exists(metrics.parent_path() / checkpoint::file_name_of(0)))
-    throw InputError(metrics.string() + ": --metrics lies within a checkpoint; name another file");
+  if (std::filesystem::exists(output.parent_path() / checkpoint::file_name_of(0)))
+    throw InputError(output.string() + ": " + flag + " lies within a checkpoint; name another file");
   for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
-    if (std::error_code absent; input && std::filesystem::equivalent(*input, metrics, absent)) {
-      throw InputError(metrics.string() + ": --metrics would overwrite an input of this run; name another file");
-    }
+    if (std::error_code absent; input && std::filesystem::equivalent(*input, output, absent))
+      throw InputError(output.string() + ": " + flag + " would overwrite an input of this run; name another file");
   }
+}
+
+// It is written when the run ends, which is too late to learn that it cannot be.
+void check_trace_file(const Request& request, const ModelSource& source, const std::filesystem::path& file) {
+  refuse_to_overwrite_input(request, source, file, "--trace");
+  const std::filesystem::path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(file));
+  const bool is_taken =
+      request.metrics && whole == std::filesystem::weakly_canonical(std::filesystem::absolute(*request.metrics));
+  if (is_taken || (std::filesystem::exists(whole) && !std::filesystem::is_regular_file(whole)) ||
+      access(whole.parent_path().c_str(), W_OK) != 0)
+    throw InputError(file.string() +
+                     ": --trace cannot be written there; name a file of its own, in a folder that exists");
 }
 
 }  // namespace
@@ -80,6 +91,7 @@ int run(const Request& request) {
   ModelSource source = find_model(request.model, request.context);
   refuse_oversized(source.shape, request.model, is_launched ? ranks / process::placement().local_size : 1);
   refuse_output_among_texts(request, request.metrics, "--metrics");
+  refuse_output_among_texts(request, request.trace, "--trace");
   refuse_output_among_texts(request, request.out, "--out");
   const RunOutput output(request);
   if (output.saved()) source.usual_batch = output.saved()->manifest.global_batch;
@@ -105,9 +117,10 @@ int run(const Request& request) {
                 has_weight_decay, length_curricula(settings.curricula),
                 record,           output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
   if (source.weights) Gpt(source.shape, config).load(*source.weights);
+  if (request.trace && rank() == 0) check_trace_file(request, source, *request.trace);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {
-    refuse_to_overwrite_input(request, *request.metrics, source);
+    refuse_to_overwrite_input(request, source, *request.metrics, "--metrics");
     metrics.emplace(*request.metrics, first_step);
   }
 

@@ -75,6 +75,7 @@ void refuse_other_jobs(const Job& job, const ProcessGroup& world) {
   config::Json own = job.record;
   own.update({{"--steps", job.request.steps},
               {"--out", job.request.out.has_value()},
+              {"--trace", job.request.trace.has_value()},
               {"--save-every", job.request.save_every},
               {"--eval-every", job.request.evaluate_every},
               {"--no-eval", job.request.skips_evaluation},
@@ -121,6 +122,7 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   const LoaderOptions endless{
       .shuffle = !request.keeps_order, .seed = static_cast<uint64_t>(request.seed), .epochs = 0, .prefetch = 0};
   Progress progress(request.steps, engine.global_batch_size());
+  if (request.trace) engine.start_trace();
   Tally tally;
   for (const at::Tensor& samples :
        engine.loader(job.corpus.training, endless).post_process(std::bind_front(cut_to_length, job.length_curricula))) {
@@ -135,7 +137,9 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
       record.validation_loss = engine.evaluate(job.corpus.validation, validation_loss_of);
     if (is_speaker && metrics != nullptr) metrics->write(record);
     if (is_speaker) progress.show(record);
-    if (const int signal = save_if_due(job, engine); signal != 0) return process::exit_by_signal + signal;
+    const int signal = save_if_due(job, engine);
+    if (request.trace && (signal != 0 || record.step == request.steps)) engine.save_trace(*request.trace);
+    if (signal != 0) return process::exit_by_signal + signal;
     if (record.step == request.steps) break;
     tally = {};
   }

@@ -8,6 +8,7 @@
 #include "drawbar/loader.hpp"
 #include "drawbar/nn/as_unit.hpp"
 #include "drawbar/nn/embedding_bag_1d.hpp"
+#include "drawbar/nn/fused.hpp"
 #include "drawbar/nn/moe.hpp"
 #include "drawbar/process_group.hpp"
 #include "drawbar/world.hpp"

@@ -124,6 +124,10 @@ class Engine {
   void save_weights(const std::filesystem::path& file);
   void load_weights(const std::filesystem::path& file);
 
+  // A Chrome trace of all ranks, from the first call to the second. All ranks call.
+  void start_trace();
+  void save_trace(const std::filesystem::path& file) const;
+
   // The signal that has asked any rank to stop, or 0. See catch_stop_signals.
   int stop_signal() const;
 

@@ -74,6 +74,8 @@ void reduce(drawbar_type type, int32_t reduction, Sources sources, std::byte* ou
     if (sources[0] != out) std::copy_n(sources[0], count * drawbar_type_bytes(type), out);
     return;
   }
+  if (reduction == DRAWBAR_SUM && (type == DRAWBAR_FP32 || type == DRAWBAR_BF16 || type == DRAWBAR_FP16))
+    return simd::sum(sources, {out, count, type, {}});
   switch (type) {
     case DRAWBAR_FP32: return reduce_natively<float>(reduction, sources, out, count);
     case DRAWBAR_FP64: return reduce_natively<double>(reduction, sources, out, count);

@@ -74,6 +74,13 @@ class Logits {
   Row scratch;
 };
 
+template <class Visit>
+void for_each_row(const drawbar_host& host, int64_t rows, const Visit& visit) {
+  for_each_band(host, rows, [&](Band band) {
+    for (int64_t row = band.first; row < band.end; ++row) visit(row);
+  });
+}
+
 double log_of_sum(double log_a, double log_b) {
   return std::max(log_a, log_b) + std::log1p(std::exp(-std::abs(log_a - log_b)));
 }

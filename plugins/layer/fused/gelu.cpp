@@ -39,21 +39,26 @@ HWY_INLINE Share exact_share(Vector x) {
           hn::Mul(bell, all(std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>))};
 }
 
-HWY_FLATTEN void gelu_row(bool is_exact, int64_t width, Row input, Row bias, Row output) {
-  for_each_place(width, [&](Place place) HWY_ATTR {
-    const Vector x = hn::Add(place.load(input), place.load_or(bias, 0));
-    place.store(hn::Mul(x, (is_exact ? exact_share(x) : approximate_share(x)).value), output);
-  });
+HWY_FLATTEN void gelu_band(Band band, bool is_exact, Matrix input, Row bias, Matrix output) {
+  for (int64_t row = band.first; row < band.end; ++row) {
+    for_each_place(input.columns, [&](Place place) HWY_ATTR {
+      const Vector x = hn::Add(place.load(input.row(row)), place.load_or(bias, 0));
+      place.store(hn::Mul(x, (is_exact ? exact_share(x) : approximate_share(x)).value), output.row(row));
+    });
+  }
 }
 
-HWY_FLATTEN void undo_gelu_row(bool is_exact, int64_t width, Row input, Row bias, Row slopes, Row gradient, Row sums) {
-  for_each_place(width, [&](Place place) HWY_ATTR {
-    const Vector x = hn::Add(place.load(input), place.load_or(bias, 0));
-    const Share share = is_exact ? exact_share(x) : approximate_share(x);
-    const Vector slope = hn::Mul(place.load(slopes), hn::MulAdd(x, share.slope, share.value));
-    place.store(slope, gradient);
-    if (sums) place.add(slope, sums);
-  });
+HWY_FLATTEN void undo_gelu_band(Band band, bool is_exact, Matrix input, Row bias, Matrix slopes, Matrix gradient,
+                                Row sums) {
+  for (int64_t row = band.first; row < band.end; ++row) {
+    for_each_place(input.columns, [&](Place place) HWY_ATTR {
+      const Vector x = hn::Add(place.load(input.row(row)), place.load_or(bias, 0));
+      const Share share = is_exact ? exact_share(x) : approximate_share(x);
+      const Vector slope = hn::Mul(place.load(slopes.row(row)), hn::MulAdd(x, share.slope, share.value));
+      place.store(slope, gradient.row(row));
+      if (sums) place.add(slope, sums);
+    });
+  }
 }
 
 }  // namespace
@@ -63,17 +68,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace drawbar::fused {
 
-HWY_EXPORT(gelu_row);
-HWY_EXPORT(undo_gelu_row);
+HWY_EXPORT(gelu_band);
+HWY_EXPORT(undo_gelu_band);
 
 void gelu(const Settings& settings, const Call& call) {
   const Matrix x = rows_of(call.input(0));
   const Row bias = optional_row(call.input(1), x.columns);
   const Tensor output = make_same(call, call.input(0));
   const Matrix y = rows_of(output);
-  for_each_row(*settings.host, x.rows, [&](int64_t row) {
-    HWY_DYNAMIC_DISPATCH(gelu_row)(settings.has_exact_gelu, x.columns, x.row(row), bias, y.row(row));
-  });
+  for_each_band(*settings.host, x.rows,
+                [&](Band band) { HWY_DYNAMIC_DISPATCH(gelu_band)(band, settings.has_exact_gelu, x, bias, y); });
   call.give(0, output);
   call.keep({call.input(0)});
   if (bias) call.keep({call.input(1)});
@@ -86,9 +90,8 @@ void undo_gelu(const Settings& settings, const Call& call) {
   const Tensor gradient = make_same(call, call.input(0));
   const Matrix to = rows_of(gradient);
   const ColumnSums sums(call, 1, x.rows);
-  for_each_row(*settings.host, x.rows, [&](int64_t row) {
-    HWY_DYNAMIC_DISPATCH(undo_gelu_row)(settings.has_exact_gelu, x.columns, x.row(row), bias, slopes.row(row),
-                                        to.row(row), sums.for_row(row));
+  for_each_band(*settings.host, x.rows, [&](Band band) {
+    HWY_DYNAMIC_DISPATCH(undo_gelu_band)(band, settings.has_exact_gelu, x, bias, slopes, to, sums.of(band));
   });
   call.give(0, gradient);
   sums.give();

@@ -30,8 +30,7 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Matrix slopes = rows_of(call.gradient(0));
   if (call.input(bias_input).needs_gradient()) {
     const ColumnSums sums(call, bias_input, slopes.rows);
-    for_each_row(host, slopes.rows,
-                 [&](int64_t row) { add_values(sums.for_row(row), slopes.row(row), slopes.columns); });
+    for_each_band(host, slopes.rows, [&](Band band) { add_rows(sums.of(band), slopes, band); });
     sums.give();
   }
   if (call.input(x_input).needs_gradient()) {

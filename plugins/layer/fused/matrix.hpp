@@ -18,6 +18,7 @@ struct Row {
 inline Row row_of(float* values) { return {reinterpret_cast<std::byte*>(values), false}; }
 
 // Its rows lie `stride` values apart, or if it is transposed, its columns. It may be the first of a stack.
+// One that is absent has a stride of 0, so its rows are absent too.
 struct Matrix {
   Row row(int64_t index) const { return values.from(index * stride); }
   Matrix transposed() const { return {values, columns, rows, stride, !is_transposed, stack_stride}; }

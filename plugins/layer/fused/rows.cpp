@@ -14,8 +14,9 @@ HWY_FLATTEN void copy_row(Row to, Row from, int64_t count) {
   for_each_place(count, [&](Place place) HWY_ATTR { place.store(place.load(from), to); });
 }
 
-HWY_FLATTEN void add_row(Row to, Row from, int64_t count) {
-  for_each_place(count, [&](Place place) HWY_ATTR { place.add(place.load(from), to); });
+HWY_FLATTEN void add_band(Row to, Matrix from, Band band) {
+  for (int64_t row = band.first; row < band.end; ++row)
+    for_each_place(from.columns, [&](Place place) HWY_ATTR { place.add(place.load(from.row(row)), to); });
 }
 
 }  // namespace
@@ -26,10 +27,10 @@ HWY_AFTER_NAMESPACE();
 namespace drawbar::fused {
 
 HWY_EXPORT(copy_row);
-HWY_EXPORT(add_row);
+HWY_EXPORT(add_band);
 
 void copy_values(Row to, Row from, int64_t count) { HWY_DYNAMIC_DISPATCH(copy_row)(to, from, count); }
-void add_values(Row to, Row from, int64_t count) { HWY_DYNAMIC_DISPATCH(add_row)(to, from, count); }
+void add_rows(Row to, const Matrix& from, Band band) { HWY_DYNAMIC_DISPATCH(add_band)(to, from, band); }
 
 Matrix rows_of(sdk::Tensor tensor) {
   const drawbar_buffer& buffer = tensor.buffer();
@@ -65,7 +66,7 @@ ColumnSums::ColumnSums(const sdk::Call& call, int64_t input, int64_t rows) : cal
 
 void ColumnSums::give() const {
   if (!bands_.values) return;
-  for (int64_t band = 1; band < bands_.rows; ++band) add_values(bands_.values, bands_.row(band), bands_.columns);
+  add_rows(bands_.values, bands_, {1, bands_.rows});
   const sdk::Tensor gradient = make_same(call_, call_.input(input_));
   copy_values(rows_of(gradient).values, bands_.values, bands_.columns);
   call_.give(input_, gradient);

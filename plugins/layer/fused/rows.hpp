@@ -20,25 +20,30 @@ sdk::Tensor make_floats(const sdk::Call& call, const std::vector<int64_t>& shape
 constexpr int64_t band_height = 32;
 constexpr int64_t bands_in(int64_t rows) { return (rows + band_height - 1) / band_height; }
 
+struct Band {
+  int64_t first;
+  int64_t end;
+};
+
 template <class Visit>
-void for_each_row(const drawbar_host& host, int64_t rows, const Visit& visit) {
+void for_each_band(const drawbar_host& host, int64_t rows, const Visit& visit) {
   sdk::parallel_for(host, static_cast<size_t>(bands_in(rows)), [&](size_t band) {
     const int64_t first = static_cast<int64_t>(band) * band_height;
-    for (int64_t row = first; row < std::min(rows, first + band_height); ++row) visit(row);
+    visit(Band{first, std::min(rows, first + band_height)});
   });
 }
 
 // Rounds if the types differ.
 void copy_values(Row to, Row from, int64_t count);
-void add_values(Row to, Row from, int64_t count);
+void add_rows(Row to, const Matrix& from, Band band);
 
 // The gradient of an input that has one value for each column: the sum of what each row adds.
 class ColumnSums {
  public:
   ColumnSums(const sdk::Call& call, int64_t input, int64_t rows);
 
-  // What `row` adds to. None if that gradient is not needed.
-  Row for_row(int64_t row) const { return bands_.values ? bands_.row(row / band_height) : Row(); }
+  // What the rows of `band` add to. None if that gradient is not needed.
+  Row of(Band band) const { return bands_.row(band.first / band_height); }
   void give() const;
 
  private:

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "optimizer/common/adam.hpp"
 #include "rule.hpp"
 
@@ -19,18 +21,17 @@ LambRule rule_for(const sdk::Step& step) {
           .highest_ratio = step.options.number("max_coeff")};
 }
 
-// The rule comes by value, since the loop is not vectorized if a store might change it.
-void measure_block(const Chunk& block, const float* gradient, LambRule rule, std::array<double, 2>& sums) {
-  const float* weight = block.slice->master + block.first;
-  float* mean = block.slice->state[mean_slot] + block.first;
-  float* square = block.slice->state[square_slot] + block.first;
-  const int64_t count = block.count;
-  float weights = 0;
-  float directions = 0;
-#pragma omp simd reduction(+ : weights, directions)
-  for (int64_t i = 0; i < count; ++i) rule.measure(weight[i], gradient[i], mean[i], square[i], weights, directions);
-  sums[weight_sum] += weights;
-  sums[direction_sum] += directions;
+// Each place in a block has running sums of its own, so the result does not depend on the vector width.
+std::array<double, 2> measure_chunk(const Chunk& chunk, float gradient_scale, const LambRule& rule) {
+  alignas(64) std::array<float, block_size> weights{};
+  alignas(64) std::array<float, block_size> directions{};
+  const drawbar_slice& slice = *chunk.slice;
+  const auto measure = [rule](auto&... values) { rule.measure(values...); };
+  for_each_gradient_block(chunk, gradient_scale, [&](const Chunk& block, const float* gradient) {
+    apply_rule(measure, block.count, slice.master + block.first, gradient, slice.state[mean_slot] + block.first,
+               slice.state[square_slot] + block.first, weights.data(), directions.data());
+  });
+  return {std::reduce(weights.begin(), weights.end(), 0.0), std::reduce(directions.begin(), directions.end(), 0.0)};
 }
 
 struct Lamb {
@@ -62,11 +63,8 @@ struct Lamb {
     }
     const std::vector<Chunk> chunks = chunks_of(slices);
     std::vector<std::array<double, 2>> sums(chunks.size());
-    sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
-      for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
-        simd::vectorized([&] { measure_block(block, gradient, rule, sums[index]); });
-      });
-    });
+    sdk::parallel_for(*step.host, chunks.size(),
+                      [&](size_t index) { sums[index] = measure_chunk(chunks[index], step.gradient_scale, rule); });
     for (size_t index = 0; index < chunks.size(); ++index) {
       for (const auto sum : {weight_sum, direction_sum}) chunks[index].slice->sums[sum] += sums[index][sum];
     }

@@ -1,0 +1,92 @@
+// Modules on FusedOperations. Their parameters are named, shaped and drawn as those of torch's own.
+#pragma once
+
+#include <torch/nn/cloneable.h>
+#include <torch/nn/options/linear.h>
+
+#include "drawbar/nn/fused_operations.hpp"
+
+namespace drawbar::nn {
+
+class FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
+ public:
+  FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config);
+  void reset() override;
+  at::Tensor forward(const at::Tensor& x) const { return fused_.linear(x, weight, bias); }
+
+  at::Tensor weight;
+  at::Tensor bias;
+
+ private:
+  torch::nn::LinearOptions options_;
+  FusedOperations fused_;
+};
+TORCH_MODULE(FusedLinear);
+
+// Linear, and then GELU, which takes the bias in.
+class FusedLinearGeluImpl : public torch::nn::Cloneable<FusedLinearGeluImpl> {
+ public:
+  FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config,
+                      const std::string& approximate = "none");
+  void reset() override;
+  at::Tensor forward(const at::Tensor& x) const { return fused_.gelu(fused_.linear(x, weight), bias); }
+
+  at::Tensor weight;
+  at::Tensor bias;
+
+ private:
+  torch::nn::LinearOptions options_;
+  FusedOperations fused_;
+};
+TORCH_MODULE(FusedLinearGelu);
+
+// Over the last dimension.
+class FusedLayerNormImpl : public torch::nn::Cloneable<FusedLayerNormImpl> {
+ public:
+  FusedLayerNormImpl(int64_t width, const Config& config, double eps = 1e-5);
+  void reset() override;
+  at::Tensor forward(const at::Tensor& x) const { return fused_.layer_norm(x, weight, bias); }
+  FusedOperations::Normalized add_and_normalize(const at::Tensor& x, const at::Tensor& residual) const {
+    return fused_.add_and_normalize(x, residual, weight, bias);
+  }
+
+  at::Tensor weight;
+  at::Tensor bias;
+
+ private:
+  int64_t width_;
+  FusedOperations fused_;
+};
+TORCH_MODULE(FusedLayerNorm);
+
+// From batch x time x 3 width to batch x time x width. It has no parameters.
+class FusedCausalAttentionImpl : public torch::nn::Cloneable<FusedCausalAttentionImpl> {
+ public:
+  FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout = 0);
+  void reset() override {}
+  at::Tensor forward(const at::Tensor& qkv) const {
+    return fused_.causal_attention(qkv, heads_, is_training() ? dropout_ : 0);
+  }
+
+ private:
+  int64_t heads_;
+  double dropout_;
+  FusedOperations fused_;
+};
+TORCH_MODULE(FusedCausalAttention);
+
+// An output head with its loss. The table, of classes x width, is the caller's, so that it can be an embedding's too.
+class FusedCrossEntropyImpl : public torch::nn::Cloneable<FusedCrossEntropyImpl> {
+ public:
+  explicit FusedCrossEntropyImpl(const Config& config, int64_t kept_logits = FusedOptions().kept_logits);
+  void reset() override {}
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const {
+    return fused_.cross_entropy(x, table, targets);
+  }
+
+ private:
+  FusedOperations fused_;
+};
+TORCH_MODULE(FusedCrossEntropy);
+
+}  // namespace drawbar::nn

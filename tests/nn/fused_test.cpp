@@ -1,0 +1,195 @@
+#include "drawbar/nn/fused.hpp"
+
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+
+#include "drawbar/error.hpp"
+#include "support/instruction_sets.hpp"
+#include "support/scratch.hpp"
+
+namespace drawbar::test {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Function = std::function<at::Tensor(const Tensors&)>;
+
+Config no_config() { return Config::parse("{}"); }
+
+// The result, and then the gradient of each input.
+Tensors run(const Function& function, Tensors inputs, at::ScalarType type) {
+  for (at::Tensor& input : inputs) input = input.to(type, false, true).requires_grad_();
+  Tensors results{function(inputs)};
+  torch::manual_seed(7);
+  results[0].backward(at::randn(results[0].sizes()).to(at::kBFloat16).to(results[0].dtype()));
+  for (const at::Tensor& input : inputs) results.push_back(input.grad());
+  return results;
+}
+
+// Against the same values in double precision. bf16 rounds to 4e-3, and does so a few times on the way.
+void compare(const Function& fused, const Function& reference, const std::vector<std::vector<int64_t>>& shapes,
+             double spread = 1) {
+  INFO("the first input is ", c10::str(at::IntArrayRef(shapes[0])));
+  Tensors inputs;
+  for (const std::vector<int64_t>& shape : shapes) inputs.push_back(at::randn(shape).mul(spread).to(at::kBFloat16));
+  const Tensors expected = run(reference, inputs, at::kDouble);
+  for (const auto& [type, tolerance] : {std::pair(at::kFloat, 1e-5), std::pair(at::kBFloat16, 2e-2)}) {
+    const Tensors found = run(fused, inputs, type);
+    for (size_t i = 0; i < found.size(); ++i) {
+      INFO("result ", i, " in ", std::string(c10::toString(type)));
+      REQUIRE(found[i].sizes() == expected[i].sizes());
+      CHECK(found[i].sub(expected[i]).abs().max().item<double>() <=
+            tolerance * (expected[i].abs().max().item<double>() + 1e-3));
+    }
+  }
+}
+
+TEST_CASE("linear and project match LibTorch") {
+  for_each_instruction_set([] {
+    const nn::FusedOperations fused(no_config());
+    const auto linear = [](const Tensors& t) { return at::linear(t[0], t[1], t[2]); };
+    for (const auto& [rows, in, out] : {std::array<int64_t, 3>{1, 1, 1}, {1, 70, 1}, {3, 1, 17}, {37, 65, 33}}) {
+      compare([&](const Tensors& t) { return fused.linear(t[0], t[1], t[2]); }, linear,
+              {{2, rows, in}, {out, in}, {out}});
+      compare([&](const Tensors& t) { return fused.project(t[0], t[1]); },
+              [](const Tensors& t) { return t[0].matmul(t[1]); }, {{rows, in}, {in, out}});
+    }
+    compare([&](const Tensors& t) { return fused.linear(t[0], t[1], t[2]); }, linear, {{5}, {3, 5}, {3}});
+  });
+}
+
+TEST_CASE("both forms of GELU match LibTorch, far out too") {
+  for_each_instruction_set([] {
+    for (const std::string form : {"tanh", "none"}) {
+      const nn::FusedOperations fused(no_config(), {.approximate = form});
+      for (const double spread : {1., 30.}) {
+        compare([&](const Tensors& t) { return fused.gelu(t[0], t[1]); },
+                [&](const Tensors& t) { return at::gelu(t[0] + t[1], form); }, {{2, 35, 37}, {37}}, spread);
+      }
+      compare([&](const Tensors& t) { return fused.gelu(t[0]); },
+              [&](const Tensors& t) { return at::gelu(t[0], form); }, {{3}});
+    }
+  });
+}
+
+TEST_CASE("LayerNorm matches LibTorch, with a residual and without") {
+  for_each_instruction_set([] {
+    const nn::FusedOperations fused(no_config(), {.eps = 0.25});
+    for (const int64_t width : {1, 16, 45}) {
+      compare([&](const Tensors& t) { return fused.layer_norm(t[0], {}, {}); },
+              [&](const Tensors& t) { return at::layer_norm(t[0], {width}, {}, {}, 0.25); }, {{3, width}});
+      compare(
+          [&](const Tensors& t) {
+            const auto [normal, sum] = fused.add_and_normalize(t[0], t[1], t[2], t[3]);
+            return at::cat({normal, sum});
+          },
+          [&](const Tensors& t) {
+            return at::cat({at::layer_norm(t[0] + t[1], {width}, t[2], t[3], 0.25), t[0] + t[1]});
+          },
+          {{2, 35, width}, {2, 35, width}, {width}, {width}});
+    }
+    const at::Tensor offset = at::randn({4, 45}) + 1000;
+    CHECK(fused.layer_norm(offset, {}, {})
+              .to(at::kDouble)
+              .allclose(at::layer_norm(offset.to(at::kDouble), {45}, {}, {}, 0.25), 0, 1e-3));
+  });
+}
+
+TEST_CASE("causal attention matches its formula, within a block and across blocks") {
+  for_each_instruction_set([] {
+    const nn::FusedOperations fused(no_config());
+    for (const auto& [time, heads, width] :
+         {std::array<int64_t, 3>{1, 1, 1}, {1, 2, 8}, {7, 3, 5}, {128, 2, 16}, {129, 2, 9}, {278, 1, 4}}) {
+      const auto formula = [&](const Tensors& t) {
+        const Tensors qkv = t[0].unflatten(2, {3, heads, width}).permute({2, 0, 3, 1, 4}).unbind();
+        const at::Tensor scores =
+            qkv[0].matmul(qkv[1].mT()) / std::sqrt(width) + at::full({time, time}, -HUGE_VAL).triu(1);
+        return scores.softmax(-1).matmul(qkv[2]).transpose(1, 2).flatten(2);
+      };
+      compare([&](const Tensors& t) { return fused.causal_attention(t[0], heads); }, formula,
+              {{2, time, 3 * heads * width}});
+    }
+  });
+}
+
+TEST_CASE("the head matches LibTorch whether it keeps all, some or none of its logits") {
+  for_each_instruction_set([] {
+    // 600 rows make chunks of 512 classes.
+    for (const auto& [rows, classes, kept] :
+         {std::array<int64_t, 3>{2, 1, 100}, {9, 21, 0}, {600, 1100, 0}, {600, 1100, 400'000}, {600, 1100, 660'000}}) {
+      const nn::FusedOperations fused(no_config(), {.kept_logits = kept});
+      const at::Tensor targets = at::randint(classes, {rows}, at::kLong);
+      targets[0] = -100;
+      targets[1] = classes - 1;
+      compare([&](const Tensors& t) { return fused.cross_entropy(t[0], t[1], targets); },
+              [&](const Tensors& t) { return at::cross_entropy_loss(at::linear(t[0], t[1]), targets); },
+              {{rows, 6}, {classes, 6}}, 0.7);
+    }
+  });
+}
+
+TEST_CASE("NaN is never swallowed, and large scores do not overflow") {
+  for_each_instruction_set([] {
+    const nn::FusedOperations fused(no_config());
+    const auto spoiled = [](const at::Tensor& values, int64_t place) {
+      values.view(-1)[place] = NAN;
+      return values;
+    };
+    const at::Tensor targets = at::zeros({2}, at::kLong);
+    for (const at::Tensor& result :
+         {fused.gelu(spoiled(at::ones({3}), 1)), fused.layer_norm(spoiled(at::ones({3}), 1), {}, {}),
+          fused.causal_attention(spoiled(at::ones({1, 3, 3}), 7), 1),
+          fused.cross_entropy(at::ones({2, 1}), spoiled(at::ones({40, 1}), 20), targets)})
+      CHECK(result.isnan().any().item<bool>());
+    CHECK(fused.causal_attention(at::full({1, 3, 3}, -100.F), 1).allclose(at::full({1, 3, 1}, -100.F)));
+    CHECK(fused.cross_entropy(at::ones({2, 1}), at::full({40, 1}, -1000.F), targets).item<double>() ==
+          near(std::log(40), 1e-5));
+  });
+}
+
+TEST_CASE("the modules start as torch's own, can be cloned, and take what the plugin does not") {
+  on_ranks(1, [] {
+    torch::manual_seed(1);
+    torch::nn::Linear first(4, 6);
+    torch::nn::Linear second(torch::nn::LinearOptions(6, 12).bias(false));
+    torch::manual_seed(1);
+    torch::nn::Sequential model;
+    model->push_back(nn::FusedLinearGelu(torch::nn::LinearOptions(4, 6), no_config()));
+    model->push_back(nn::FusedLayerNorm(6, no_config()));
+    model->push_back(nn::FusedLinear(torch::nn::LinearOptions(6, 12).bias(false), no_config()));
+    const at::Tensor x = at::randn({2, 5, 4});
+    const at::Tensor expected = second(at::layer_norm(at::gelu(first(x)), {6}));
+    CHECK(model->forward(x).allclose(expected, 1e-4, 1e-5));
+    CHECK(model->forward(x.narrow(0, 0, 0)).sizes() == at::IntArrayRef{0, 5, 12});
+
+    const auto copy = std::dynamic_pointer_cast<torch::nn::SequentialImpl>(model->clone());
+    copy->to(at::kDouble);
+    CHECK(model->parameters()[0].dtype() == at::kFloat);
+    CHECK(copy->forward(x.to(at::kDouble)).to(at::kFloat).allclose(expected, 1e-4, 1e-5));
+
+    nn::FusedCausalAttention attention(2, no_config(), 0.5);
+    const at::Tensor dropped = attention(expected);
+    attention->eval();
+    CHECK(!attention(expected).allclose(dropped));
+    CHECK(attention(expected).allclose(attention(expected.to(at::kDouble)).to(at::kFloat), 1e-4, 1e-5));
+
+    nn::FusedCrossEntropy head(no_config());
+    const at::Tensor targets = at::randint(6, {2, 5}, at::kLong);
+    CHECK(head(x, first->weight, targets).item<double>() ==
+          near(head(x.to(at::kDouble), first->weight.to(at::kDouble), targets).item<double>(), 1e-5));
+    CHECK(message_of<InputError>([&] { head(x, first->weight, at::full_like(targets, 6)); }) ==
+          has("the target 6 is none of the 6 classes"));
+    CHECK(message_of<InputError>([&] { model->forward(expected); }) == has("the weight's width"));
+    CHECK(message_of<InputError>([&] { attention(x); }) == has("with 2 heads cannot take the shape [2, 5, 4]"));
+  });
+}
+
+// LibTorch has a oneDNN of its own, some of whose symbols take the place of the plugin's.
+TEST_CASE("the products are right on each of oneDNN's instruction sets") {
+  for (const std::string set : {"SSE41", "AVX", "AVX2", "AVX512_CORE"}) {
+    const Result result = Scratch().run("ONEDNN_MAX_CPU_ISA=" + set + " drawbar conform fused");
+    CHECK_MESSAGE(result.status == 0, set, result.out, result.err);
+  }
+}
+
+}  // namespace
+}  // namespace drawbar::test
