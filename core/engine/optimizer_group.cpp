@@ -47,23 +47,24 @@ void OptimizerGroup::hold(const std::vector<Slice>& slices) {
   }
   sums_ = SliceSums(sources, sum_count(), device_);
   const std::vector<at::Tensor> masters =
-      lay_out(own, [](const Slice& slice) { return slice.weight.scalar_type() != at::kFloat; });
+      lay_out(own, 0, [](const Slice& slice) { return slice.weight.scalar_type() != at::kFloat; });
   std::vector<std::vector<at::Tensor>> states(own.size());
   for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
     const auto has_slot = [&](const Slice& slice) {
       return optimizer_.slots()[slot].extent == DRAWBAR_PER_ELEMENT &&
              uses_slot(members_.at(slice.parameter).needs, slot);
     };
-    for (size_t i = 0; const at::Tensor& state : lay_out(own, has_slot)) states[i++].push_back(state);
+    for (size_t i = 0; const at::Tensor& state : lay_out(own, slot + 1, has_slot)) states[i++].push_back(state);
   }
   for (size_t i = 0; i < own.size(); ++i) hold_one(own[i], masters[i], states[i]);
 }
 
 // Zeros for each wanted slice. They lie in a row, so that many small tensors are read as quickly as one large one.
-std::vector<at::Tensor> OptimizerGroup::lay_out(const std::vector<Slice>& slices,
+std::vector<at::Tensor> OptimizerGroup::lay_out(const std::vector<Slice>& slices, size_t number,
                                                 const std::function<bool(const Slice&)>& is_wanted) const {
   constexpr int64_t floats_in_line = 16;
-  std::vector<int64_t> starts{0};
+  // Arrays that are read side by side would, at equal offsets, compete for the same sets of the caches.
+  std::vector<int64_t> starts{static_cast<int64_t>(number) * 1297 * floats_in_line};
   for (const Slice& slice : slices)
     starts.push_back(starts.back() +
                      (is_wanted(slice) ? (slice.count() + floats_in_line - 1) / floats_in_line * floats_in_line : 0));

@@ -64,7 +64,7 @@ class OptimizerGroup {
     drawbar_slice view{};
   };
 
-  std::vector<at::Tensor> lay_out(const std::vector<Slice>& slices,
+  std::vector<at::Tensor> lay_out(const std::vector<Slice>& slices, size_t number,
                                   const std::function<bool(const Slice&)>& is_wanted) const;
   void hold_one(const Slice& slice, const at::Tensor& master, const std::vector<at::Tensor>& states);
   static void send_weights(const Held& held);

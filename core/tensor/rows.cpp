@@ -117,13 +117,8 @@ void multiply_rows(const drawbar_row_products& request) {
     std::vector<float> a_room(static_cast<size_t>(width));
     std::vector<float> b_room(a_room.size());
     for (int64_t j = first; j < end; ++j) {
-      simd::vectorized([=, x = a.floats(request.a_rows[j], a_room), y = b.floats(request.b_rows[j], b_room),
-                        product = request.products + j] {
-        float sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t i = 0; i < width; ++i) sum += x[i] * y[i];
-        *product = sum;
-      });
+      request.products[j] =
+          simd::dot(a.floats(request.a_rows[j], a_room), b.floats(request.b_rows[j], b_room), a_room.size());
     }
   });
 }

@@ -21,6 +21,8 @@ void share_cores() {
 }
 
 void keep_freed_memory() {
+  // What start-up has freed would not be used again.
+  malloc_trim(0);
   set_large_blocks_apart();
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, INT_MAX);

@@ -91,6 +91,15 @@ HWY_FLATTEN void sum(const std::byte* const* sources, size_t count, const drawba
   });
 }
 
+HWY_FLATTEN float dot(const float* a, const float* b, size_t count) {
+  auto sums = hn::Zero(Floats());
+  for (size_t i = 0; i < count; i += hn::Lanes(Floats())) {
+    const size_t lanes = HWY_MIN(hn::Lanes(Floats()), count - i);
+    sums = hn::MulAdd(load(a + i, lanes), load(b + i, lanes), sums);
+  }
+  return hn::ReduceSum(Floats(), sums);
+}
+
 HWY_FLATTEN double sum_of_squares(const drawbar_buffer& values) {
   const hn::Repartition<double, Floats> doubles;
   auto low_sum = hn::Zero(doubles);
@@ -125,6 +134,7 @@ namespace drawbar::simd {
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
 HWY_EXPORT(sum);
+HWY_EXPORT(dot);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(vector_width);
 
@@ -133,6 +143,7 @@ void narrow(const float* from, const drawbar_buffer& to) { HWY_DYNAMIC_DISPATCH(
 void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to) {
   HWY_DYNAMIC_DISPATCH(sum)(sources.data(), sources.size(), to);
 }
+float dot(const float* a, const float* b, size_t count) { return HWY_DYNAMIC_DISPATCH(dot)(a, b, count); }
 double sum_of_squares(const drawbar_buffer& values) { return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values); }
 Width vector_width() { return HWY_DYNAMIC_DISPATCH(vector_width)(); }
 

@@ -20,6 +20,8 @@ void narrow(const float* from, const drawbar_buffer& to);
 // to[i] = the sum in fp32, in their order, of the sources' values of that type. `to` may be one of them.
 void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to);
 
+float dot(const float* a, const float* b, size_t count);
+
 // Summed in double precision, so the result is finite exactly if every element is.
 double sum_of_squares(const drawbar_buffer& values);
 

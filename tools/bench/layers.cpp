@@ -1,4 +1,4 @@
-// Drawbar's side of layers.py: the same work as the peer's, and the same lines of output.
+// The same work as the peers' layers.py, and the machine's rate of matrix products.
 #include <torch/torch.h>
 
 #include <drawbar/drawbar.hpp>

@@ -4,7 +4,7 @@ import argparse
 import statistics
 from pathlib import Path
 
-from runs import WORKLOADS, describe_machine, spread, time_step
+from runs import WORKLOADS, describe_machine, median_step_ms, run_workload, spread
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         times: dict[str, list[float]] = {"fp32": [], "bf16": [], "fp16": []}
         for _ in range(args.repeats):
             for precision, measured in times.items():
-                measured.append(time_step(workload, precision, args.text))
+                measured.append(median_step_ms(run_workload(workload, precision, data=args.text)))
         for precision, measured in times.items():
             ratio = statistics.median(measured) / statistics.median(times["fp32"])
             print(f"| `{workload}` | {precision} | {spread(measured)} | {ratio:.2f} |", flush=True)

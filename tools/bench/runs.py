@@ -8,15 +8,38 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[2] / "build"))
 DRAWBAR = BUILD / "bin/drawbar"
 RANKS = 2
 PLAIN_RUN = ("--no-shuffle", "--no-eval")
 WARM_UP_STEPS = 3
-# name: (global batch, timed steps)
-WORKLOADS = {"small": (12, 60), "medium": (8, 10), "gpt2": (4, 5)}
+
+
+class Workload(NamedTuple):
+    layers: int
+    heads: int
+    width: int
+    context: int
+    vocabulary: int
+    batch: int
+    timed_steps: int
+
+    def matrix_elements(self) -> int:
+        return (12 * self.layers * self.width + self.vocabulary) * self.width
+
+    def gigaflops(self) -> float:
+        """Of a step's matrix products, with the causal half of attention."""
+        attention = self.layers * self.width * self.context
+        return 6e-9 * self.batch * self.context * (self.matrix_elements() + attention)
+
+
+WORKLOADS = {
+    "small": Workload(4, 4, 128, 64, 256, 12, 60),
+    "medium": Workload(6, 8, 512, 128, 256, 8, 6),
+    "gpt2": Workload(12, 12, 768, 128, 50257, 4, 3),
+}
 
 
 def output_of(command: list[str], environment: dict[str, str] | None = None) -> str:
@@ -61,16 +84,35 @@ def adamw_config(batch: int, stage: int, *, precision: str = "fp32", accumulatio
     }
 
 
-def time_step(workload: str, precision: str, text: Path) -> float:
-    """The median milliseconds of a ZeRO-2 step. Skipped steps do less work, so they do not count."""
-    batch, steps = WORKLOADS[workload]
-    config = adamw_config(batch, stage=2, precision=precision)
-    metrics = train(config, model=workload, data=text, ranks=RANKS, steps=steps + WARM_UP_STEPS)
-    return statistics.median(float(line["step_ms"]) for line in metrics[WARM_UP_STEPS:] if not line["skipped"])
+def run_workload(name: str, precision: str, stage: int = 2, **flags: object) -> list[dict[str, Any]]:
+    """The metrics of the timed steps. Skipped steps do less work, so they do not count."""
+    workload = WORKLOADS[name]
+    flags = {"model": name, "ranks": RANKS, "steps": workload.timed_steps + WARM_UP_STEPS, **flags}
+    metrics = train(adamw_config(workload.batch, stage, precision=precision), PLAIN_RUN, **flags)
+    return [line for line in metrics[WARM_UP_STEPS:] if not line["skipped"]]
 
 
-def spread(times: list[float]) -> str:
-    return f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+def median_step_ms(metrics: list[dict[str, Any]]) -> float:
+    return statistics.median(float(line["step_ms"]) for line in metrics)
+
+
+def run_program(name: str, *arguments: object, ranks: int = RANKS) -> dict[str, float]:
+    """The results of one of this folder's C++ programs."""
+    program = str(DRAWBAR.with_name(f"bench_{name}"))
+    return results_in(output_of([str(DRAWBAR), "launch", f"--ranks={ranks}", "--", program, *map(str, arguments)]))
+
+
+def spread(values: list[float]) -> str:
+    """The median and the range."""
+    middle = statistics.median(values)
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def print_table(heads: list[str], rows: list[list[str]]) -> None:
+    for cells in [heads, ["---"] * len(heads), *rows]:
+        print("| " + " | ".join(cells) + " |")
+    print(flush=True)
 
 
 def cpu_info(field: str) -> str:

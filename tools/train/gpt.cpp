@@ -4,6 +4,8 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
 
+#include "train/tied_table.hpp"
+
 namespace drawbar::train {
 
 Gpt::Gpt(const ModelShape& shape, const Config& config)
@@ -67,11 +69,12 @@ Unit::Tensors Gpt::run_block(const Block& block, bool is_training, const Unit::T
   return results;
 }
 
-at::Tensor Gpt::hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const {
+at::Tensor Gpt::hidden_states(const at::Tensor& table, const at::Tensor& tokens_bt, bool is_training,
+                              std::vector<Routing>& routing) const {
   const auto embed = [&](const Unit::Tensors& /*none*/) {
-    // A sparse gradient is added to the head's without a second copy of the table, but would make a GPU wait.
-    const at::Tensor sum_btc = at::embedding(token_table_, tokens_bt, -1, false, token_table_.is_cpu())
-                                   .add(position_table_.narrow(0, 0, tokens_bt.size(1)));
+    // A sparse gradient spares a second copy of the table, but would make a GPU wait.
+    const at::Tensor sum_btc =
+        at::embedding(table, tokens_bt, -1, false, table.is_cpu()).add(position_table_.narrow(0, 0, tokens_bt.size(1)));
     return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training)};
   };
   at::Tensor x_btc = tensors_.units.front().run(embed, {})[0];
@@ -94,13 +97,15 @@ at::Tensor Gpt::run_head(const at::Tensor& x, const std::function<at::Tensor(con
 
 at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
                      std::vector<Routing>& routing) const {
-  return run_head(hidden_states(tokens_bt, is_training, routing),
-                  [&](const at::Tensor& normal) { return fused_.cross_entropy(normal, token_table_, targets_bt); });
+  const TiedTable table(token_table_);
+  return run_head(hidden_states(table.for_lookup, tokens_bt, is_training, routing),
+                  [&](const at::Tensor& normal) { return fused_.cross_entropy(normal, table.for_head, targets_bt); });
 }
 
 at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t) const {
   std::vector<Routing> unused;
-  const at::Tensor last_c = hidden_states(tokens_t.to(token_table_.device()).unsqueeze(0), false, unused)[0][-1];
+  const at::Tensor last_c =
+      hidden_states(token_table_, tokens_t.to(token_table_.device()).unsqueeze(0), false, unused)[0][-1];
   return run_head(last_c, [&](const at::Tensor& normal) { return fused_.linear(normal, token_table_); })
       .to(at::kCPU, at::kFloat);
 }

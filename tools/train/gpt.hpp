@@ -47,7 +47,8 @@ class Gpt {
   void add_block(const std::string& prefix, bool has_experts, const Config& config);
 
   Unit::Tensors run_block(const Block& block, bool is_training, const Unit::Tensors& inputs) const;
-  at::Tensor hidden_states(const at::Tensor& tokens_bt, bool is_training, std::vector<Routing>& routing) const;
+  at::Tensor hidden_states(const at::Tensor& table, const at::Tensor& tokens_bt, bool is_training,
+                           std::vector<Routing>& routing) const;
   at::Tensor run_head(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor& normal)>& head) const;
 
   ModelShape shape_;

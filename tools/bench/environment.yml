@@ -1,0 +1,15 @@
+# What the peers need. `tools/dev bench PEERS` installs it.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.1=cpu*
+  - gxx=15
+  - ninja=1.13
+  - numpy=2
+  - safetensors
+  - matplotlib-base=3
+  - pip
+  - pip:
+      - deepspeed==0.19.6

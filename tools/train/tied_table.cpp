@@ -1,0 +1,24 @@
+#include "train/tied_table.hpp"
+
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace drawbar::train {
+namespace {
+
+struct Fork : torch::autograd::Function<Fork> {
+  using Context = torch::autograd::AutogradContext;
+  using Tensors = std::vector<at::Tensor>;
+
+  static Tensors forward(Context* /*context*/, const at::Tensor& table) { return {table.alias(), table.alias()}; }
+  static Tensors backward(Context* /*context*/, const Tensors& gradients) { return {gradients[1].add_(gradients[0])}; }
+};
+
+}  // namespace
+
+TiedTable::TiedTable(const at::Tensor& table) {
+  const std::vector<at::Tensor> views = Fork::apply(table);
+  for_lookup = views[0];
+  for_head = views[1];
+}
+
+}  // namespace drawbar::train
