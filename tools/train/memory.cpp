@@ -1,6 +1,7 @@
 #include "train/memory.hpp"
 
 #include "config/choice.hpp"
+#include "drawbar/nn/fused_operations.hpp"
 #include "host/optimizer.hpp"
 #include "host/precision.hpp"
 
@@ -56,13 +57,16 @@ double estimate_megabytes(const ModelSource& model, const config::Settings& sett
   const double state = (stage < 1 ? held : share) * price.state;
 
   const double tokens = real(settings.batch.micro * model.context);
+  // Attention keeps its weights if they are one block, and with dropout, LibTorch keeps three tensors of that size.
+  const int64_t weight_copies = shape.attention_dropout > 0 ? 3 : static_cast<int64_t>(model.context <= 128);
   const double block_activations =
-      tokens * real((10 * shape.width) + (2 * shape.inner) + (2 * shape.heads * std::min<int64_t>(model.context, 256)));
+      tokens * real((8 * shape.width) + (2 * shape.inner) + (weight_copies * shape.heads * model.context));
   const double activations = (settings.recomputes ? block_activations + (tokens * real(shape.layers * shape.width))
                                                   : block_activations * real(shape.layers)) *
                              price.computed;
-  // The logits in fp32, three times over, and the token table's gradient, with the head's scratch space.
-  const double head = (12 * tokens * real(shape.vocabulary)) + (1.5 * table * price.computed);
+  // The logits that are kept, and the token table's gradient.
+  const double head =
+      (std::min(tokens * real(shape.vocabulary), real(nn::FusedOptions().kept_logits)) + table) * price.computed;
   return runtime_megabytes + ((weights + gradients + state + activations + head) / (1U << 20U));
 }
 

@@ -8,11 +8,12 @@
 
 namespace drawbar::nn {
 
+// NOLINTBEGIN(readability-make-member-function-const): Sequential takes no const `forward`
 class FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
  public:
   FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config);
   void reset() override;
-  at::Tensor forward(const at::Tensor& x) const { return fused_.linear(x, weight, bias); }
+  at::Tensor forward(const at::Tensor& x) { return fused_.linear(x, weight, bias); }
 
   at::Tensor weight;
   at::Tensor bias;
@@ -29,7 +30,7 @@ class FusedLinearGeluImpl : public torch::nn::Cloneable<FusedLinearGeluImpl> {
   FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config,
                       const std::string& approximate = "none");
   void reset() override;
-  at::Tensor forward(const at::Tensor& x) const { return fused_.gelu(fused_.linear(x, weight), bias); }
+  at::Tensor forward(const at::Tensor& x) { return fused_.gelu(fused_.linear(x, weight), bias); }
 
   at::Tensor weight;
   at::Tensor bias;
@@ -45,7 +46,7 @@ class FusedLayerNormImpl : public torch::nn::Cloneable<FusedLayerNormImpl> {
  public:
   FusedLayerNormImpl(int64_t width, const Config& config, double eps = 1e-5);
   void reset() override;
-  at::Tensor forward(const at::Tensor& x) const { return fused_.layer_norm(x, weight, bias); }
+  at::Tensor forward(const at::Tensor& x) { return fused_.layer_norm(x, weight, bias); }
   FusedOperations::Normalized add_and_normalize(const at::Tensor& x, const at::Tensor& residual) const {
     return fused_.add_and_normalize(x, residual, weight, bias);
   }
@@ -64,7 +65,7 @@ class FusedCausalAttentionImpl : public torch::nn::Cloneable<FusedCausalAttentio
  public:
   FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout = 0);
   void reset() override {}
-  at::Tensor forward(const at::Tensor& qkv) const {
+  at::Tensor forward(const at::Tensor& qkv) {
     return fused_.causal_attention(qkv, heads_, is_training() ? dropout_ : 0);
   }
 
@@ -80,7 +81,7 @@ class FusedCrossEntropyImpl : public torch::nn::Cloneable<FusedCrossEntropyImpl>
  public:
   explicit FusedCrossEntropyImpl(const Config& config, int64_t kept_logits = FusedOptions().kept_logits);
   void reset() override {}
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const {
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) {
     return fused_.cross_entropy(x, table, targets);
   }
 
@@ -88,5 +89,6 @@ class FusedCrossEntropyImpl : public torch::nn::Cloneable<FusedCrossEntropyImpl>
   FusedOperations fused_;
 };
 TORCH_MODULE(FusedCrossEntropy);
+// NOLINTEND(readability-make-member-function-const)
 
 }  // namespace drawbar::nn
