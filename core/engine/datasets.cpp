@@ -40,6 +40,7 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
   const std::shared_ptr<void> evaluation_mode = state_->enter_evaluation();
   const auto end_evaluation =
       c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
+  state_->end_phase(State::program_phase);
   const auto micro = static_cast<size_t>(micro_batch_size());
   double sum = 0;
   for (size_t round = 0; round < samples; round += micro * static_cast<size_t>(data_group().size())) {
@@ -53,6 +54,7 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
   }
   const at::Tensor total = at::scalar_tensor(sum, at::kDouble);
   data_group().all_reduce(total, Reduction::sum, "evaluation");
+  state_->end_phase("evaluation");
   return total.item<double>() / static_cast<double>(samples);
 }
 

@@ -1,5 +1,6 @@
 // What an engine tells of its steps: progress lines, the breakdown of their time, and traces.
-#include <boost/algorithm/string/join.hpp>
+#include <ATen/ops/from_blob.h>
+
 #include <sstream>
 
 #include "engine/state.hpp"
@@ -37,20 +38,37 @@ void Engine::State::report_step() {
          << ", gradient norm " << gradient_norm << ", loss scale " << loss_scale;
     process::print(line.str());
   }
-  if (settings.prints_breakdown)
-    process::print("step " + std::to_string(*steps) + ", " +
-                   timeline->take_breakdown(std::exchange(unreported_steps, 0)));
+  report_breakdown();
+}
+
+void Engine::State::report_breakdown() {
+  if (!settings.prints_breakdown || unreported_steps == 0 || world.rank() != 0) return;
+  process::print("step " + std::to_string(*steps) + ", " +
+                 timeline->take_breakdown(std::exchange(unreported_steps, 0)));
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
+Engine::State::~State() {
+  if (std::uncaught_exceptions() == 0) report_breakdown();
 }
 
 void Engine::start_trace() { state_->start_timing().keep_events(); }
 
-void Engine::save_trace(const std::filesystem::path& file) const {
-  if (!state_->timeline) throw Error("save_trace was called without start_trace before it");
-  const std::vector<std::string> ranks = tensor::gather_texts(world(), state_->timeline->events(rank()), "trace");
+void Engine::save_trace(const std::filesystem::path& file) {
+  State& s = *state_;
+  if (!s.timeline || !s.timeline->keeps_events()) throw Error("save_trace was called without start_trace before it");
+  std::string own = (rank() == 0 ? "" : ",\n") + s.timeline->take_events(rank());
+  if (!s.settings.prints_breakdown) s.timeline.reset();
+  std::vector<int64_t> lengths(static_cast<size_t>(world_size()));
+  lengths[0] = std::ssize(own);
+  const at::Tensor all = world().all_to_all(at::from_blob(own.data(), {lengths[0]}, at::kByte), lengths, "trace").first;
   tensor::together(world(), "trace", [&] {
     if (rank() != 0) return "";
-    process::NewFile trace(file);
-    trace.write("{\"traceEvents\": [\n" + boost::join(ranks, ",\n") + "\n]}\n");
+    // A link is followed, not replaced.
+    process::NewFile trace(std::filesystem::weakly_canonical(file));
+    trace.write("{\"traceEvents\": [\n");
+    trace.write(std::span(static_cast<const std::byte*>(all.const_data_ptr()), all.nbytes()));
+    trace.write("\n]}\n");
     trace.publish();
     return "";
   });

@@ -73,6 +73,7 @@ void Engine::State::settle() {
 Checkpoint Engine::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   State& s = *state_;
   s.settle();
+  s.end_phase(State::program_phase);
   if (s.run.empty()) s.run = tensor::broadcast_text(s.world, new_run_name(), "run name");
   Manifest manifest{.run = s.run,
                     .tag = options.tag,
@@ -125,6 +126,7 @@ Checkpoint Engine::save_checkpoint(const fs::path& folder, const SaveOptions& op
       prune(options.keep);
       return published;
     })[0];
+    s.end_phase("checkpoint");
     return {saved, steps(), options.tag, options.user_json};
   } catch (const Error&) {
     prune(0);

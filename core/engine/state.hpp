@@ -12,6 +12,7 @@ namespace drawbar {
 // changed.
 struct Engine::State {
   State(const NamedTensors& model, const Config& config, const EngineOptions& options);
+  ~State();
 
   // What the sum of the gradients must be multiplied by to give their mean.
   double unscale() const;
@@ -24,9 +25,12 @@ struct Engine::State {
   void settle();
   void resume(const checkpoint::Manifest& manifest);
 
+  // All time outside the engine's own calls.
+  static constexpr const char* program_phase = "data and forward";
   process::Timeline& start_timing();
   void end_phase(const char* name) const;
   void report_step();
+  void report_breakdown();
 
   const std::shared_ptr<data::Position>& position_in(const std::string& name, size_t samples);
 

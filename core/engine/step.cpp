@@ -31,7 +31,7 @@ void Engine::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
-  s.end_phase("data and forward");
+  s.end_phase(State::program_phase);
 
   const int64_t terms = terms_of_mean(s.settings.batch, s.settings.sums_over_ranks);
   const double factor = s.precision.loss_scale() / early_divisor(terms);

@@ -14,23 +14,24 @@ void add_linear(torch::nn::Module& module, const torch::nn::LinearOptions& optio
 
 }  // namespace
 
-FusedLinearImpl::FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config)
-    : options_(options), fused_(config) {
+FusedLinearImpl::FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config,
+                                 const FusedOptions& fused)
+    : options_(options), fused_(config, fused) {
   FusedLinearImpl::reset();
 }
 
 void FusedLinearImpl::reset() { add_linear(*this, options_, weight, bias); }
 
 FusedLinearGeluImpl::FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config,
-                                         const std::string& approximate)
-    : options_(options), fused_(config, {.approximate = approximate}) {
+                                         const FusedOptions& fused)
+    : options_(options), fused_(config, fused) {
   FusedLinearGeluImpl::reset();
 }
 
 void FusedLinearGeluImpl::reset() { add_linear(*this, options_, weight, bias); }
 
-FusedLayerNormImpl::FusedLayerNormImpl(int64_t width, const Config& config, double eps)
-    : width_(width), fused_(config, {.eps = eps}) {
+FusedLayerNormImpl::FusedLayerNormImpl(int64_t width, const Config& config, const FusedOptions& fused)
+    : width_(width), fused_(config, fused) {
   FusedLayerNormImpl::reset();
 }
 
@@ -39,10 +40,10 @@ void FusedLayerNormImpl::reset() {
   bias = register_parameter("bias", torch::zeros({width_}));
 }
 
-FusedCausalAttentionImpl::FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout)
-    : heads_(heads), dropout_(dropout), fused_(config) {}
+FusedCausalAttentionImpl::FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout,
+                                                   const FusedOptions& fused)
+    : heads_(heads), dropout_(dropout), fused_(config, fused) {}
 
-FusedCrossEntropyImpl::FusedCrossEntropyImpl(const Config& config, int64_t kept_logits)
-    : fused_(config, {.kept_logits = kept_logits}) {}
+FusedCrossEntropyImpl::FusedCrossEntropyImpl(const Config& config, const FusedOptions& fused) : fused_(config, fused) {}
 
 }  // namespace drawbar::nn

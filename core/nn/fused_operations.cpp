@@ -1,5 +1,6 @@
 #include "drawbar/nn/fused_operations.hpp"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
@@ -22,41 +23,57 @@ constexpr bool has_plugin = false;
 
 constexpr int64_t ignored_target = -100;
 
+bool are_vectors(int64_t length, at::TensorList tensors) {
+  return std::ranges::all_of(tensors,
+                             [&](const at::Tensor& one) { return !one.defined() || one.sizes().equals({length}); });
+}
+
 }  // namespace
 
 FusedOperations::FusedOperations(const Config& config, FusedOptions options) : options_(std::move(options)) {
   const nlohmann::json params{
       {"eps", options_.eps}, {"approximate", options_.approximate}, {"kept_logits", options_.kept_logits}};
-  if (has_plugin) layer_.emplace(config, "fused", params.dump());
+  if (has_plugin && options_.uses_plugin) layer_.emplace(config, "fused", params.dump());
 }
 
-bool FusedOperations::takes(const at::Tensor& x) const {
+// Whatever LibTorch would broadcast, promote or refuse is left to it, so a call means the same on every machine.
+bool FusedOperations::takes(const at::Tensor& x, at::TensorList alike) const {
   static const bool has_bf16 = host::services().has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
-  return layer_ && x.is_cpu() && x.dim() > 0 && x.numel() > 0 &&
-         (x.scalar_type() == at::kFloat || (x.scalar_type() == at::kBFloat16 && has_bf16));
+  const auto fits = [&](const at::Tensor& one) {
+    return one.is_cpu() && one.dim() > 0 && one.numel() > 0 && one.dtype() == x.dtype();
+  };
+  const bool is_autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+  return layer_ && !is_autocast && (x.scalar_type() == at::kFloat || (x.scalar_type() == at::kBFloat16 && has_bf16)) &&
+         fits(x) &&
+         std::ranges::all_of(alike, [&](const at::Tensor& other) { return !other.defined() || fits(other); });
 }
 
 at::Tensor FusedOperations::linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) const {
-  return takes(x) && takes(weight) ? layer_->apply("linear", {x, weight, bias})[0] : at::linear(x, weight, bias);
+  if (takes(x, {weight, bias}) && weight.dim() == 2 && are_vectors(weight.size(0), {bias}))
+    return layer_->apply("linear", {x, weight, bias})[0];
+  return at::linear(x, weight, bias);
 }
 
 at::Tensor FusedOperations::project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) const {
-  return takes(x) && takes(weight) ? layer_->apply("project", {x, weight, bias})[0] : at::linear(x, weight.t(), bias);
+  if (takes(x, {weight, bias}) && weight.dim() == 2 && are_vectors(weight.size(1), {bias}))
+    return layer_->apply("project", {x, weight, bias})[0];
+  return at::linear(x, weight.t(), bias);
 }
 
 at::Tensor FusedOperations::gelu(const at::Tensor& x, const at::Tensor& bias) const {
-  if (takes(x)) return layer_->apply("gelu", {x, bias})[0];
+  if (takes(x, {bias}) && are_vectors(x.size(-1), {bias})) return layer_->apply("gelu", {x, bias})[0];
   return at::gelu(bias.defined() ? x.add(bias) : x, options_.approximate);
 }
 
 at::Tensor FusedOperations::layer_norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) const {
-  if (takes(x)) return layer_->apply("layer_norm", {x, weight, bias})[0];
+  if (takes(x, {weight, bias}) && are_vectors(x.size(-1), {weight, bias}))
+    return layer_->apply("layer_norm", {x, weight, bias})[0];
   return at::layer_norm(x, {x.size(-1)}, weight, bias, options_.eps);
 }
 
 FusedOperations::Normalized FusedOperations::add_and_normalize(const at::Tensor& x, const at::Tensor& residual,
                                                                const at::Tensor& weight, const at::Tensor& bias) const {
-  if (takes(x) && x.sizes() == residual.sizes() && x.dtype() == residual.dtype()) {
+  if (takes(x, {residual, weight, bias}) && x.sizes() == residual.sizes() && are_vectors(x.size(-1), {weight, bias})) {
     const std::vector<at::Tensor> results = layer_->apply("layer_norm", {x, weight, bias, residual});
     return {results[0], results[1]};
   }
@@ -77,8 +94,10 @@ at::Tensor FusedOperations::causal_attention(const at::Tensor& qkv, int64_t head
 
 at::Tensor FusedOperations::cross_entropy(const at::Tensor& x, const at::Tensor& table,
                                           const at::Tensor& targets) const {
-  if (takes(x) && takes(table))
-    return layer_->apply("cross_entropy", {x, table, targets})[0].sum().div(targets.ne(ignored_target).sum());
+  if (takes(x, {table})) {
+    const at::Tensor losses = layer_->apply("cross_entropy", {x, table, targets}, at::GradMode::is_enabled())[0];
+    return losses.sum().div(targets.ne(ignored_target).sum());
+  }
   const at::Tensor logits = at::linear(x, table).reshape({-1, table.size(0)});
   return at::cross_entropy_loss(logits.to(c10::promoteTypes(x.scalar_type(), at::kFloat)), targets.flatten());
 }

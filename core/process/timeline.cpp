@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <sstream>
+#include <utility>
 
 #include "process/log.hpp"
 
@@ -47,7 +48,8 @@ std::string Timeline::take_breakdown(int64_t steps) {
   return text.str();
 }
 
-std::string Timeline::events(int rank) const {
+std::string Timeline::take_events(int rank) {
+  keeps_events_ = false;
   using nlohmann::json;
   if (events_.size() == most_events)
     warn("the trace ends after " + std::to_string(most_events) + " events of a rank; trace fewer steps");
@@ -56,7 +58,7 @@ std::string Timeline::events(int rank) const {
           .dump();
   // Whole microseconds, rounded alike, so that a span never sticks out of its phase.
   const auto stamp = [](Clock::time_point time) { return time.time_since_epoch() / std::chrono::microseconds(1); };
-  for (const Event& event : events_) {
+  for (const Event& event : std::exchange(events_, {})) {
     const json entry{{"ph", "X"},
                      {"name", event.totals->at(event.index).first},
                      {"cat", event.totals == &phases_ ? "phase" : "span"},

@@ -18,6 +18,7 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
   // From now on it gets the spans of the calling thread.
   void watch();
   void keep_events() { keeps_events_ = true; }
+  bool keeps_events() const { return keeps_events_; }
 
   void end_phase(const char* name);
   void add_span(const std::string& name, Clock::time_point began);
@@ -25,8 +26,8 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
   // The mean milliseconds of each since the last call, over that many steps.
   std::string take_breakdown(int64_t steps);
 
-  // In Chrome's trace format, separated by commas.
-  std::string events(int rank) const;
+  // In Chrome's trace format, separated by commas. It keeps no more after this.
+  std::string take_events(int rank);
 
  private:
   using Totals = std::vector<std::pair<std::string, Clock::duration>>;

@@ -49,7 +49,7 @@ void* handle_of(const Stream& stream) {
 
 bool is_plain_copy(const at::Tensor& to, const at::Tensor& from) {
   return to.is_cpu() && from.is_cpu() && to.dtype() == from.dtype() && to.sizes() == from.sizes() &&
-         to.is_contiguous() && from.is_contiguous();
+         to.is_contiguous() && from.is_contiguous() && !from._is_zerotensor() && !from.is_neg();
 }
 
 // Unlike LibTorch's loop, this need not read what it overwrites.

@@ -5,7 +5,6 @@
 
 #include "drawbar/error.hpp"
 #include "support/instruction_sets.hpp"
-#include "support/scratch.hpp"
 
 namespace drawbar::test {
 namespace {
@@ -27,12 +26,13 @@ Tensors run(const Function& function, Tensors inputs, at::ScalarType type) {
 
 // Against the same values in double precision. bf16 rounds to 4e-3, and does so a few times on the way.
 void compare(const Function& fused, const Function& reference, const std::vector<std::vector<int64_t>>& shapes,
-             double spread = 1) {
+             double spread = 1, bool with_bf16 = true) {
   INFO("the first input is ", c10::str(at::IntArrayRef(shapes[0])));
   Tensors inputs;
   for (const std::vector<int64_t>& shape : shapes) inputs.push_back(at::randn(shape).mul(spread).to(at::kBFloat16));
   const Tensors expected = run(reference, inputs, at::kDouble);
   for (const auto& [type, tolerance] : {std::pair(at::kFloat, 1e-5), std::pair(at::kBFloat16, 2e-2)}) {
+    if (type == at::kBFloat16 && !with_bf16) continue;
     const Tensors found = run(fused, inputs, type);
     for (size_t i = 0; i < found.size(); ++i) {
       INFO("result ", i, " in ", std::string(c10::toString(type)));
@@ -183,11 +183,46 @@ TEST_CASE("the modules start as torch's own, can be cloned, and take what the pl
   });
 }
 
+TEST_CASE("what LibTorch would broadcast or promote means the same here, and second derivatives can be had") {
+  on_ranks(1, [] {
+    const nn::FusedOperations fused(no_config());
+    const at::Tensor x = at::randn({3, 3}).requires_grad_();
+    for (const at::Tensor& bias : {at::randn({3, 1}), at::randn({1}), at::randn({3}, at::kDouble)})
+      CHECK(fused.gelu(x, bias).allclose(at::gelu(x + bias), 1e-5, 1e-6));
+    const auto slope = [&](const nn::FusedOperations& operations) {
+      operations.gelu(x).sum().backward({}, true, true);
+    };
+    CHECK(message_of<std::exception>([&] { slope(fused); }) == has("no second derivative"));
+    slope(nn::FusedOperations(no_config(), {.uses_plugin = false}));
+    CHECK(x.grad().requires_grad());
+  });
+}
+
+// The modules leave bf16 to LibTorch where its products are slow, so this goes to the plugin itself.
+TEST_CASE("the kernels read and write bf16 on any CPU") {
+  for_each_instruction_set([] {
+    const Layer layer(no_config(), "fused");
+    compare([&](const Tensors& t) { return layer.apply("layer_norm", {layer.apply("gelu", t)[0]})[0]; },
+            [](const Tensors& t) { return at::layer_norm(at::gelu(t[0] + t[1]), {37}); }, {{35, 37}, {37}});
+  });
+}
+
 // LibTorch has a oneDNN of its own, some of whose symbols take the place of the plugin's.
-TEST_CASE("the products are right on each of oneDNN's instruction sets") {
-  for (const std::string set : {"SSE41", "AVX", "AVX2", "AVX512_CORE"}) {
-    const Result result = Scratch().run("ONEDNN_MAX_CPU_ISA=" + set + " drawbar conform fused");
-    CHECK_MESSAGE(result.status == 0, set, result.out, result.err);
+TEST_CASE("the products are right on each of oneDNN's older instruction sets") {
+  for (const char* set : {"SSE41", "AVX", "AVX2"}) {
+    on_ranks(1, [&] {
+      INFO(std::string(set));
+      setenv("ONEDNN_MAX_CPU_ISA", set, 1);
+      const nn::FusedOperations fused(no_config());
+      const nn::FusedOperations stock(no_config(), {.uses_plugin = false});
+      const at::Tensor targets = at::randint(70, {2, 150}, at::kLong);
+      const auto model = [&](const nn::FusedOperations& with) {
+        return [&](const Tensors& t) {
+          return with.cross_entropy(with.causal_attention(with.project(t[0], t[1], t[2]), 2), t[3], targets);
+        };
+      };
+      compare(model(fused), model(stock), {{2, 150, 65}, {65, 102}, {102}, {70, 34}}, 0.3, false);
+    });
   }
 }
 

@@ -12,10 +12,11 @@ TEST_CASE("the trace has each rank's phases without gaps, and the breakdown is t
   const Scratch scratch;
   write_tiny_job(scratch);
   const Result result = scratch.run(
-      "drawbar train --model tiny --data text.txt --steps 4 --no-eval --trace t.json --set wall_clock_breakdown=true "
+      "touch t.json && ln -s t.json link && drawbar train --model tiny --data text.txt --steps 5 --trace link --set "
+      "wall_clock_breakdown=true "
       "--set steps_per_print=2");
   REQUIRE_MESSAGE(result.status == 0, result.err);
-  CHECK(count_of("ms a step: ", result.err) == 2);
+  CHECK(count_of("ms a step: ", result.err) == 3);
 
   std::map<int, std::vector<nlohmann::json>> phases_by_rank;
   std::set<std::string> spans;
@@ -28,8 +29,9 @@ TEST_CASE("the trace has each rank's phases without gaps, and the breakdown is t
   CHECK(spans.contains("attention backward"));
   for (const int rank : {0, 1}) {
     const std::vector<nlohmann::json>& own = phases_by_rank[rank];
-    REQUIRE(own.size() == 4 * phases.size());
-    for (size_t i = 1; i < own.size(); ++i) {
+    REQUIRE(own.size() == (5 * phases.size()) + 2);
+    CHECK(own.back()["name"] == "evaluation");
+    for (size_t i = 1; i + 1 < own.size(); ++i) {
       CHECK(own[i]["name"] == phases.at(i % phases.size()));
       CHECK(own[i]["ts"] == own[i - 1]["ts"].get<int64_t>() + own[i - 1]["dur"].get<int64_t>());
     }

@@ -10,7 +10,7 @@ from statistics import median
 
 import parts
 import steps
-from runs import WORKLOADS, describe_machine, fastest_type
+from runs import RANKS, WORKLOADS, describe_machine, fastest_type
 
 
 def read_arguments() -> argparse.Namespace:
@@ -35,6 +35,8 @@ def read_arguments() -> argparse.Namespace:
 def main() -> None:
     args = read_arguments()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:RANKS])
+    os.environ.pop("OMP_NUM_THREADS", None)
     fastest = fastest_type()
     print(describe_machine() + ("" if fastest == "bf16" else ", without native bf16"), "\n", flush=True)
     results = parts.measure(fastest, args.peers, args.repeats)

@@ -43,14 +43,16 @@ void time_sparse_step(int64_t rows, const std::string& name) {
   });
 }
 
-// The machine's limit: the best rate of all ranks together, on a product that stays in cache.
+// The machine's limit: a core's best rate, by LibTorch or by the plugin, on a product that stays in cache.
 void time_product(at::ScalarType type, const std::string& name) {
   const drawbar::nn::FusedOperations fused(drawbar::Config::parse("{}"));
   const at::Tensor x = torch::randn({512, 256}, type);
   const at::Tensor weight = torch::randn({256, 256}, type);
   double least = HUGE_VAL;
-  for (int round = 0; round < 40; ++round)
-    least = std::min(least, drawbar::bench::median_seconds([&] { fused.project(x, weight); }));
+  for (int round = 0; round < 40; ++round) {
+    least = std::min({least, drawbar::bench::median_seconds([&] { fused.project(x, weight); }),
+                      drawbar::bench::median_seconds([&] { x.mm(weight); })});
+  }
   drawbar::bench::report(name + " products, GFLOP/s", 2e-9 * 512 * 256 * 256 * drawbar::world_size() / least);
 }
 

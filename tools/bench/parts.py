@@ -24,7 +24,13 @@ from runs import (
 ADAM_GIGABYTES = 30e-9 * (64 << 20)
 # Each is shown with its ratio to the first.
 COMPARISONS = [
-    ["Adam, ms", "Adam's bytes at the bandwidth, ms", "DeepSpeed's CPUAdam, ms", "Lamb, ms", "basic optimizer, ms"],
+    [
+        "Adam, ms",
+        "Adam's bytes at the bandwidth, ms",
+        "DeepSpeed's CPUAdam, ms",
+        "Lamb, ms",
+        "basic optimizer at Adam's bytes, ms",
+    ],
     ["one tensor as large, ms", "10,000 tensors of 768, ms"],
     *([f"shm at {size}, us", f"MPI at {size}, us"] for size in ("64 B", "1 MiB", "64 MiB")),
     ["the experts' arithmetic alone", "MoE forward and backward", "DeepSpeed: MoE forward and backward"],
@@ -53,13 +59,15 @@ def start_ms() -> float:
 def run_round(precision: str, peers: Path | None) -> dict[str, float]:
     results = run_program("optimizer", BUILD / "examples", ranks=1) | run_program("layers", precision)
     results["Adam's bytes at the bandwidth, ms"] = 1e3 * ADAM_GIGABYTES / results["bandwidth, GB/s"]
+    # The SDK's example has one slot, so it moves 22 bytes an element.
+    results["basic optimizer at Adam's bytes, ms"] = results["basic optimizer, ms"] * 30 / 22
     results["start to first step, ms"] = start_ms()
     if DRAWBAR.with_name("bench_all_reduce").exists():
         results |= run_program("all_reduce")
     if peers:
         layers = results_in(run_peer(peers / "layers.py", [precision]))
         results |= {f"DeepSpeed: {name}": value for name, value in layers.items()}
-        adam = re.findall(r"DeepSpeedCPUAdam: .*write-back (\d+) ms", run_peer(peers / "kernels.py", []))
+        adam = re.findall(r"DeepSpeedCPUAdam: .*write-back (\d+) ms", run_peer(peers / "kernels.py", [], ranks=1))
         results["DeepSpeed's CPUAdam, ms"] = float(adam[0])
     return results
 

@@ -55,10 +55,11 @@ def results_in(output: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"RESULT (.*): ([\d.e+-]+)", output)}
 
 
-def run_peer(script: Path, arguments: list[str]) -> str:
+def run_peer(script: Path, arguments: list[str], ranks: int = RANKS) -> str:
     # DeepSpeed compiles its operators with the ninja and the compiler of this Python's environment.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
+    environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
     return output_of([sys.executable, str(script), *arguments], environment)
 
 
@@ -126,4 +127,4 @@ def fastest_type() -> str:
 
 
 def describe_machine() -> str:
-    return f"{cpu_info('model name')} (family {cpu_info('cpu family')}), {os.cpu_count()} cores"
+    return f"{cpu_info('model name')} (family {cpu_info('cpu family')}), {len(os.sched_getaffinity(0))} cores"

@@ -55,7 +55,7 @@ def run_round(contest: Contest, peers: Path | None, weighs_zero3: bool) -> Itera
     entrants = {DEEPSPEED: ("zero2", RANKS), **PYTORCH, **({DEEPSPEED_ZERO3: ("zero3", RANKS)} if weighs_zero3 else {})}
     for name, (peer, ranks) in entrants.items():
         arguments = [peer, contest.model, contest.precision, str(ranks), str(workload.timed_steps)]
-        result = json.loads(run_peer(peers / "step_time.py", arguments).rpartition("RESULT ")[2].splitlines()[0])
+        result = json.loads(run_peer(peers / "step_time.py", arguments, ranks).rpartition("RESULT ")[2].splitlines()[0])
         yield name, result["step_ms"], result["peak_mb"]
 
 

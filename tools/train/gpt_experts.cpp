@@ -9,8 +9,8 @@ namespace {
 class Mlp : public torch::nn::Module {
  public:
   Mlp(const ModelShape& shape, const Config& config)
-      : in_(register_module("c_fc",
-                            nn::FusedLinearGelu(torch::nn::LinearOptions(shape.width, shape.inner), config, "tanh"))),
+      : in_(register_module("c_fc", nn::FusedLinearGelu(torch::nn::LinearOptions(shape.width, shape.inner), config,
+                                                        nn::FusedOptions{.approximate = "tanh"}))),
         out_(register_module("c_proj", nn::FusedLinear(torch::nn::LinearOptions(shape.inner, shape.width), config))) {}
 
   at::Tensor forward(const at::Tensor& x) { return out_(in_(x)); }

@@ -126,7 +126,7 @@ class Engine {
 
   // A Chrome trace of all ranks, from the first call to the second. All ranks call.
   void start_trace();
-  void save_trace(const std::filesystem::path& file) const;
+  void save_trace(const std::filesystem::path& file);
 
   // The signal that has asked any rank to stop, or 0. See catch_stop_signals.
   int stop_signal() const;

@@ -98,7 +98,7 @@ void cross_entropy(const Settings& settings, const Call& call) {
       sdk::require(false,
                    "the target " + std::to_string(target) + " is none of the " + std::to_string(classes) + " classes");
   }
-  const int64_t room = settings.kept_logits / rows;
+  const int64_t room = call.is_training() ? settings.kept_logits / rows : 0;
   const Tensor kept =
       call.make_like(call.input(x_input), {rows * (room >= classes ? classes : room / logits.width * logits.width)});
   const Tensor losses = make_floats(call, {rows});

@@ -21,7 +21,7 @@ struct Fused : Settings {
   static constexpr sdk::About about{"fused", DRAWBAR_VERSION, "the layers of a transformer, fast on a CPU"};
   static constexpr std::array options{
       sdk::number("eps", "1e-5", "[0, inf)", "added to LayerNorm's variance"),
-      sdk::option("approximate", DRAWBAR_OPTION_TEXT, "\"tanh\"", "tanh|none", "how GELU is computed"),
+      sdk::option("approximate", DRAWBAR_OPTION_TEXT, "\"none\"", "none|tanh", "how GELU is computed"),
       sdk::integer("kept_logits", "16777216", "[0, inf)",
                    "how many logits are kept for backward; the rest are recomputed"),
   };

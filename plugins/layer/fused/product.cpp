@@ -1,5 +1,7 @@
 #include "product.hpp"
 
+#include <omp.h>
+
 #include <drawbar/sdk/plugin.hpp>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
@@ -61,7 +63,7 @@ auto form_of(const Matrix& matrix) {
 
 auto form_of(const Product& product) {
   return std::tuple(form_of(product.to), form_of(product.left), form_of(product.right), static_cast<bool>(product.bias),
-                    product.bias.is_bf16, product.adds, product.stack);
+                    product.bias.is_bf16, product.adds, product.stack, omp_get_max_threads());
 }
 
 }  // namespace

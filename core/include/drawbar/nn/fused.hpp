@@ -11,7 +11,7 @@ namespace drawbar::nn {
 // NOLINTBEGIN(readability-make-member-function-const): Sequential takes no const `forward`
 class FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
  public:
-  FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config);
+  FusedLinearImpl(const torch::nn::LinearOptions& options, const Config& config, const FusedOptions& fused = {});
   void reset() override;
   at::Tensor forward(const at::Tensor& x) { return fused_.linear(x, weight, bias); }
 
@@ -27,8 +27,7 @@ TORCH_MODULE(FusedLinear);
 // Linear, and then GELU, which takes the bias in.
 class FusedLinearGeluImpl : public torch::nn::Cloneable<FusedLinearGeluImpl> {
  public:
-  FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config,
-                      const std::string& approximate = "none");
+  FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config, const FusedOptions& fused = {});
   void reset() override;
   at::Tensor forward(const at::Tensor& x) { return fused_.gelu(fused_.linear(x, weight), bias); }
 
@@ -44,7 +43,7 @@ TORCH_MODULE(FusedLinearGelu);
 // Over the last dimension.
 class FusedLayerNormImpl : public torch::nn::Cloneable<FusedLayerNormImpl> {
  public:
-  FusedLayerNormImpl(int64_t width, const Config& config, double eps = 1e-5);
+  FusedLayerNormImpl(int64_t width, const Config& config, const FusedOptions& fused = {});
   void reset() override;
   at::Tensor forward(const at::Tensor& x) { return fused_.layer_norm(x, weight, bias); }
   FusedOperations::Normalized add_and_normalize(const at::Tensor& x, const at::Tensor& residual) const {
@@ -63,7 +62,7 @@ TORCH_MODULE(FusedLayerNorm);
 // From batch x time x 3 width to batch x time x width. It has no parameters.
 class FusedCausalAttentionImpl : public torch::nn::Cloneable<FusedCausalAttentionImpl> {
  public:
-  FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout = 0);
+  FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout = 0, const FusedOptions& fused = {});
   void reset() override {}
   at::Tensor forward(const at::Tensor& qkv) {
     return fused_.causal_attention(qkv, heads_, is_training() ? dropout_ : 0);
@@ -79,7 +78,7 @@ TORCH_MODULE(FusedCausalAttention);
 // An output head with its loss. The table, of classes x width, is the caller's, so that it can be an embedding's too.
 class FusedCrossEntropyImpl : public torch::nn::Cloneable<FusedCrossEntropyImpl> {
  public:
-  explicit FusedCrossEntropyImpl(const Config& config, int64_t kept_logits = FusedOptions().kept_logits);
+  explicit FusedCrossEntropyImpl(const Config& config, const FusedOptions& fused = {});
   void reset() override {}
   at::Tensor forward(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) {
     return fused_.cross_entropy(x, table, targets);

@@ -8,10 +8,13 @@ namespace drawbar::nn {
 
 struct FusedOptions {
   double eps = 1e-5;                 // of LayerNorm
-  std::string approximate = "tanh";  // of GELU, or "none"
+  std::string approximate = "none";  // of GELU, or "tanh"
 
   // How many logits `cross_entropy` keeps for backward. It works out the others again, a chunk at a time.
   int64_t kept_logits = int64_t{1} << 24;
+
+  // The plugin has no second derivatives. Switch it off for a loss that is made of gradients.
+  bool uses_plugin = true;
 };
 
 // The layers of a transformer as functions, for tensors of any shape. On a CPU, in fp32 or native bf16, they run in
@@ -44,7 +47,7 @@ class FusedOperations {
   at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const;
 
  private:
-  bool takes(const at::Tensor& x) const;
+  bool takes(const at::Tensor& x, at::TensorList alike = {}) const;
 
   FusedOptions options_;
   std::optional<Layer> layer_;  // none in a build without oneDNN
