@@ -1,4 +1,4 @@
-// The layers of a transformer, for the CPU. docs/layers.md lists each operation's inputs and outputs.
+// The layers of a transformer, for the CPU.
 #pragma once
 
 #include <drawbar/sdk/layer.hpp>
