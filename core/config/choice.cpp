@@ -36,7 +36,10 @@ Json value_of(Reader& reader, const Wish& wish, const drawbar_option& option) {
   if (!value && wish.implied.contains(option.name)) value = conform_value(wish.implied.at(option.name), option);
   if (value) return *value;
   if (option.default_json == nullptr && reader.value(path).is_null()) {
-    reader.error(path, quote(path) + " has no default; give it " + describe_values(option) + " (" + option.help + ")");
+    reader.error(
+        path, quote(path) +
+                  (reader.document().at(path) == "auto" ? " is \"auto\", but the program gives no value and it" : "") +
+                  " has no default; give it " + describe_values(option) + " (" + option.help + ")");
   }
   return default_of(option);
 }
@@ -69,6 +72,10 @@ std::optional<host::Choice> choose(Reader& reader, const host::Search& search, c
     if (host::find_option(choice.options, option) == nullptr && !reader.value(path).is_null()) {
       reader.note(path, quote(path) + " has no effect on " + plugin->name());
     }
+  }
+  for (const auto& [option, value] : wish.implied.items()) {
+    if (host::find_option(choice.options, option) == nullptr && value != false)
+      reader.warn(wish.key, "the config implies the option " + quote(option) + ", which " + plugin->name() + " lacks");
   }
   if (reader.findings().errors.size() > errors_before) return std::nullopt;
   choice.mode = wish.mode;

@@ -14,15 +14,15 @@ class Block {
   Block(Reader& reader, std::string path, Json& resolved)
       : reader_(&reader), path_(std::move(path)), resolved_(&resolved) {}
 
-  std::string text(const char* key, const char* choices, const char* example) const {
-    return required(key, reader_->text(join_path(path_, key), choices), example);
+  std::string text(const char* key, const char* example) const {
+    return required(key, reader_->given<std::string>(join_path(path_, key)), example);
   }
 
   Curriculum curriculum(const std::string& name, const host::Search& search) const {
     Curriculum read{name, reader_->document().origin_of(path_)};
     const size_t errors_before = reader_->findings().errors.size();
-    read.lowest = required("min_difficulty", reader_->integer(path_ + ".min_difficulty", nullptr), "8");
-    read.highest = required("max_difficulty", reader_->integer(path_ + ".max_difficulty", nullptr), "1024");
+    read.lowest = required("min_difficulty", reader_->given<int64_t>(path_ + ".min_difficulty"), "8");
+    read.highest = required("max_difficulty", reader_->given<int64_t>(path_ + ".max_difficulty"), "1024");
     if (reader_->findings().errors.size() == errors_before && read.lowest > read.highest) {
       reader_->error(path_ + ".min_difficulty", quote(path_ + ".min_difficulty") + " is " +
                                                     std::to_string(read.lowest) + ", above the maximum of " +
@@ -34,7 +34,7 @@ class Block {
       reader_->error(path_ + ".min_difficulty",
                      quote(path_ + ".min_difficulty") + " is a sequence length; make it 1 or more");
     reader_->value(path_ + ".schedule_config");
-    const std::string type = text("schedule_type", nullptr, "\"fixed_linear\"");
+    const std::string type = text("schedule_type", "\"fixed_linear\"");
     if (const auto wish = wished_curriculum(path_, type); wish && reader_->value(wish->key).is_string())
       read.schedule = choose(*reader_, search, *wish);
     if (read.schedule) (*resolved_)["schedule_config"] = to_json(*read.schedule)["params"];
@@ -63,7 +63,7 @@ class Block {
 // A block that is switched off may hold anything.
 bool is_enabled(Reader& reader, const std::string& path) {
   if (!reader.value(path).is_object()) return reader.block(path);
-  return reader.flag(path + ".enabled").value_or(false) && reader.block(path);
+  return reader.setting<bool>(path + ".enabled") && reader.block(path);
 }
 
 std::optional<Curriculum> read_by_step(Reader& reader, const host::Search& search, Json& resolved) {
@@ -71,7 +71,7 @@ std::optional<Curriculum> read_by_step(Reader& reader, const host::Search& searc
   if (!is_enabled(reader, path)) return std::nullopt;
   resolved[path]["enabled"] = true;
   const Block block(reader, path, resolved[path]);
-  return block.curriculum(block.text("curriculum_type", nullptr, "\"seqlen\""), search);
+  return block.curriculum(block.text("curriculum_type", "\"seqlen\""), search);
 }
 
 Curriculum read_metric(Reader& reader, const host::Search& search, const std::string& metrics, const std::string& name,
@@ -80,13 +80,12 @@ Curriculum read_metric(Reader& reader, const host::Search& search, const std::st
   reader.block(path);
   const Block block(reader, path, resolved[name]);
   Curriculum read = block.curriculum(name, search);
-  const bool is_percentile = block.text("difficulty_type", "value|percentile", "\"value\"") == "percentile";
+  const bool is_percentile = block.text("difficulty_type", "\"value\"") == "percentile";
   block.allow({"index_to_sample_path", "index_to_metric_path"});
-  if (block.text("clustering_type", "schedule_based|single_cluster", "\"schedule_based\"") != "schedule_based")
-    return read;
+  if (block.text("clustering_type", "\"schedule_based\"") != "schedule_based") return read;
   constexpr const char* example = "a path that `drawbar analyze` prints";
-  read.index_to_sample = block.text("index_to_sample_path", nullptr, example);
-  if (!is_percentile) read.index_to_metric = block.text("index_to_metric_path", nullptr, example);
+  read.index_to_sample = block.text("index_to_sample_path", example);
+  if (!is_percentile) read.index_to_metric = block.text("index_to_metric_path", example);
   if (is_percentile && read.highest < 1)
     reader.error(path + ".max_difficulty",
                  quote(path + ".max_difficulty") + " stands for all samples; make it 1 or more, such as 100");
@@ -98,12 +97,12 @@ void read_by_batch(Reader& reader, const host::Search& search, Json& resolved, C
   const std::string sampling = top + ".data_sampling";
   const std::string path = sampling + ".curriculum_learning";
   for (const std::string& block : {top, sampling, top + ".data_routing"}) reader.block(block);
-  reader.flag(top + ".data_routing.enabled");
-  curricula.seed = static_cast<uint64_t>(reader.integer(top + ".seed", "[0, inf)").value_or(1234));
-  curricula.epochs = reader.integer(sampling + ".num_epochs", "[1, inf)").value_or(1000);
+  reader.given<bool>(top + ".data_routing.enabled");
+  curricula.seed = static_cast<uint64_t>(reader.setting<int64_t>(top + ".seed"));
+  curricula.epochs = reader.setting<int64_t>(sampling + ".num_epochs");
   const bool is_on = is_enabled(reader, path);
   for (const std::string& outer : {top + ".enabled", sampling + ".enabled"}) {
-    if (reader.flag(outer) == false && is_on)
+    if (reader.given<bool>(outer) == false && is_on)
       reader.warn(outer, quote(outer) + " is false, but as in DeepSpeed only " + quote(path + ".enabled") +
                              " counts; switch that off");
   }

@@ -128,6 +128,8 @@ class Parser {
 
   Json value(const std::string& path, int depth) {
     skip_space();
+    // A template's placeholder, which the reader names.
+    if (rest().starts_with("{{")) return std::string(take_through("}}", "this placeholder")) + "}}";
     if (take("{")) return object(path, depth + 1, true);
     if (take("[")) {
       Json list = Json::array();

@@ -18,7 +18,7 @@ struct Keys {
 
 constexpr std::array tuning_keys{
     Keys{"",
-         "prescale_gradients gradient_predivide_factor  aio compile "
+         "prescale_gradients gradient_predivide_factor aio compile "
          "graph_harvesting allgather_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather "
          "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
@@ -52,14 +52,13 @@ constexpr std::string_view stage3_tuning_keys =
     "max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential "
     "gather_16bit_weights_on_model_save";
 
-constexpr Keys output_keys{
-    "",
-    "memory_breakdown dump_state comms_logger flops_profiler tensorboard "
-    "csv_monitor wandb comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
+constexpr Keys output_keys{"",
+                           "memory_breakdown dump_state comms_logger flops_profiler "
+                           "wandb comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
 
 constexpr std::array result_keys{
     Keys{"",
-         "amp torch_autocast  progressive_layer_drop compression_training "
+         "amp torch_autocast progressive_layer_drop compression_training "
          "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
          "data_parallel_size"},
     Keys{"moe", "enable_expert_tensor_parallelism"},
@@ -83,7 +82,7 @@ std::vector<std::string> paths_of(const Keys& keys, const std::string& prefix = 
 // Appends the value of every "enabled" in a block, at any depth.
 void collect_switches(const Json& block, std::vector<bool>& switches) {
   for (const auto& [key, value] : block.items()) {
-    if (key == "enabled") switches.push_back(value != false && value != "auto");
+    if (key == "enabled") switches.push_back(value != false && value != 0 && value != "false" && value != "auto");
     if (value.is_object()) collect_switches(value, switches);
   }
 }
@@ -96,19 +95,28 @@ bool is_switched_on(Reader& reader, const std::string& path) {
   return switches.empty() ? !value.empty() : std::ranges::count(switches, true) > 0;
 }
 
+template <class Blocks>
+std::vector<std::string> paths_in(const Blocks& blocks) {
+  std::vector<std::string> paths;
+  for (const Keys& keys : blocks) std::ranges::copy(paths_of(keys), std::back_inserter(paths));
+  return paths;
+}
+
 void note_tuning_keys(Reader& reader) {
-  std::vector<std::string> present;
-  const auto look_for = [&](const std::vector<std::string>& paths) {
-    std::ranges::copy_if(paths, std::back_inserter(present), [&](const std::string& path) {
-      return !reader.is_known(path) && !reader.value(path).is_null();
-    });
-  };
-  for (const Keys& keys : tuning_keys) look_for(paths_of(keys));
-  for (const char* prefix : {"", "stage3_"}) look_for(paths_of({"zero_optimization", stage3_tuning_keys}, prefix));
+  std::vector<std::string> present = inert_keys().tuning;
+  std::erase_if(present,
+                [&](const std::string& path) { return reader.is_known(path) || reader.value(path).is_null(); });
   if (!present.empty()) reader.note("", "these tune DeepSpeed and have no effect here: " + boost::join(present, ", "));
 }
 
 }  // namespace
+
+InertKeys inert_keys() {
+  InertKeys keys{paths_in(tuning_keys), paths_of(output_keys), paths_in(result_keys)};
+  for (const char* prefix : {"", "stage3_"})
+    std::ranges::copy(paths_of({"zero_optimization", stage3_tuning_keys}, prefix), std::back_inserter(keys.tuning));
+  return keys;
+}
 
 void report_inert_keys(Reader& reader) {
   note_tuning_keys(reader);
@@ -118,12 +126,11 @@ void report_inert_keys(Reader& reader) {
   const auto refuse = [&](const std::string& path, const char* fix) {
     reader.error(path, quote(path) + " would change the result, and Drawbar does not have it; " + fix);
   };
-  for (const Keys& keys : result_keys) {
-    for (const std::string& path : paths_of(keys)) {
-      if (is_switched_on(reader, path)) refuse(path, "remove it or switch it off");
-    }
+  for (const std::string& path : paths_in(result_keys)) {
+    if (is_switched_on(reader, path)) refuse(path, "remove it or switch it off");
   }
-  if (reader.flag("managed_gradient_accumulation") == false) refuse("managed_gradient_accumulation", "remove it");
+  if (reader.given<bool>("managed_gradient_accumulation") == false)
+    refuse("managed_gradient_accumulation", "remove it");
 }
 
 }  // namespace drawbar::config

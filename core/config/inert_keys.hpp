@@ -4,8 +4,14 @@
 
 namespace drawbar::config {
 
-// Gives each DeepSpeed key that Drawbar does not act on its due: a note if it only tunes DeepSpeed, a warning if
-// it asks for output that will not come, and an error if it would have changed the result.
+// The DeepSpeed keys that Drawbar does not act on.
+struct InertKeys {
+  std::vector<std::string> tuning;  // get a note
+  std::vector<std::string> output;  // get a warning, if they ask for any
+  std::vector<std::string> result;  // get an error, if they would have changed it
+};
+InertKeys inert_keys();
+
 void report_inert_keys(Reader& reader);
 
 }  // namespace drawbar::config

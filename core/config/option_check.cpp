@@ -51,13 +51,24 @@ std::optional<Json> conform_number(const Json& given, const char* range, bool wh
   return Json(static_cast<int64_t>(number));
 }
 
+std::optional<Json> conform_switch(const Json& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+  if (text == "1" || boost::iequals(text, "true")) return Json(true);
+  if (text == "0" || boost::iequals(text, "false")) return Json(false);
+  return std::nullopt;
+}
+
+std::vector<std::string> choices_in(const char* range) {
+  std::vector<std::string> choices;
+  boost::split(choices, range, [](char c) { return c == '|'; });
+  return choices;
+}
+
 std::optional<Json> conform_text(const Json& value, const char* choices) {
   if (!value.is_string()) return std::nullopt;
   const auto& text = value.get_ref<const std::string&>();
   if (choices == nullptr) return text.find('\0') == std::string::npos ? std::optional(value) : std::nullopt;
-  std::vector<std::string> allowed;
-  boost::split(allowed, choices, [](char c) { return c == '|'; });
-  for (const std::string& choice : allowed) {
+  for (const std::string& choice : choices_in(choices)) {
     if (boost::iequals(choice, text)) return Json(choice);
   }
   return std::nullopt;
@@ -82,7 +93,7 @@ std::optional<Json> conform_value(const Json& value, const drawbar_option& decla
   switch (declared.type) {
     case DRAWBAR_OPTION_NUMBER: return conform_number(value, declared.range, false);
     case DRAWBAR_OPTION_INTEGER: return conform_number(value, declared.range, true);
-    case DRAWBAR_OPTION_BOOL: return value.is_boolean() ? std::optional(value) : std::nullopt;
+    case DRAWBAR_OPTION_BOOL: return conform_switch(value);
     case DRAWBAR_OPTION_TEXT: return conform_text(value, declared.range);
     default: return conform_list(value, declared);
   }
@@ -99,6 +110,20 @@ std::string describe_values(const drawbar_option& declared) {
     case DRAWBAR_OPTION_PAIR: return "a list of two numbers" + within;
     default: return "a number" + within + ", or a list of them";
   }
+}
+
+Json schema_of(const drawbar_option& declared) {
+  if (declared.type == DRAWBAR_OPTION_BOOL) return {{"type", "boolean"}};
+  if (declared.type == DRAWBAR_OPTION_TEXT)
+    return declared.range != nullptr ? Json{{"enum", choices_in(declared.range)}} : Json{{"type", "string"}};
+  Json number{{"type", declared.type == DRAWBAR_OPTION_INTEGER ? "integer" : "number"}};
+  const Interval interval = parse_interval(declared.range).value();
+  if (std::isfinite(interval.low)) number[interval.has_low ? "minimum" : "exclusiveMinimum"] = interval.low;
+  if (std::isfinite(interval.high)) number[interval.has_high ? "maximum" : "exclusiveMaximum"] = interval.high;
+  if (declared.type == DRAWBAR_OPTION_PAIR)
+    return {{"type", "array"}, {"items", number}, {"minItems", 2}, {"maxItems", 2}};
+  if (declared.type != DRAWBAR_OPTION_NUMBERS) return number;
+  return {{"anyOf", {number, {{"type", "array"}, {"items", number}, {"minItems", 1}}}}};
 }
 
 std::optional<std::string> declaration_fault(const drawbar_option& declared) {

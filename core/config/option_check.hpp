@@ -14,6 +14,9 @@ std::optional<Json> conform_value(const Json& value, const drawbar_option& decla
 // Such as "a number in [0, 1)".
 std::string describe_values(const drawbar_option& declared);
 
+// The same as a JSON Schema, for a declaration without a fault.
+Json schema_of(const drawbar_option& declared);
+
 // What is wrong with a plugin's declaration itself, if anything.
 std::optional<std::string> declaration_fault(const drawbar_option& declared);
 

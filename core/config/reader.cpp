@@ -2,7 +2,6 @@
 
 #include <boost/algorithm/string/join.hpp>
 
-#include "config/option_check.hpp"
 #include "drawbar/error.hpp"
 #include "host/spelling.hpp"
 #include "process/log.hpp"
@@ -15,8 +14,25 @@ using process::quote;
 // A file of junk should not bury its first problem.
 constexpr size_t most_findings = 50;
 
-drawbar_option declaration(int32_t type, const char* range) {
-  return {sizeof(drawbar_option), "", type, nullptr, range, ""};
+// As in ${SIZE}, $SIZE, {{size}} or <size>. Hjson takes the comma after an unquoted one as part of it.
+bool is_marked_placeholder(const Json& value) {
+  if (!value.is_string()) return false;
+  const auto& text = value.get_ref<const std::string&>();
+  return text.starts_with('$') || text.starts_with('<') || text.find("${") != std::string::npos ||
+         text.find("{{") != std::string::npos;
+}
+
+// As in BATCH_SIZE, which could also be meant as it stands.
+bool is_in_capitals(const Json& value) {
+  if (!value.is_string()) return false;
+  const auto& text = value.get_ref<const std::string&>();
+  return text.find('_') != std::string::npos &&
+         text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_,") == std::string::npos;
+}
+
+std::string name_placeholder(const std::string& path, std::string text) {
+  if (text.ends_with(',')) text.pop_back();
+  return quote(path) + " holds the unfilled placeholder " + quote(text) + "; put ";
 }
 
 void add(std::vector<std::string>& list, const std::string& message) {
@@ -59,28 +75,14 @@ std::optional<Json> Reader::checked(const std::string& path, const drawbar_optio
   const Json& found = value(path);
   if (found.is_null()) return std::nullopt;
   std::optional<Json> result = conform_value(found, declared);
-  if (!result) error(path, quote(path) + " is " + show(found) + "; write " + describe_values(declared));
+  if (result) return result;
+  if (is_marked_placeholder(found) || is_in_capitals(found)) {
+    unfilled_.insert(path);
+    error(path, name_placeholder(path, found) + describe_values(declared) + " in its place");
+  } else {
+    error(path, quote(path) + " is " + show(found) + "; write " + describe_values(declared));
+  }
   return result;
-}
-
-std::optional<bool> Reader::flag(const std::string& path) {
-  const auto found = checked(path, declaration(DRAWBAR_OPTION_BOOL, nullptr));
-  return found ? std::optional(found->get<bool>()) : std::nullopt;
-}
-
-std::optional<int64_t> Reader::integer(const std::string& path, const char* range) {
-  const auto found = checked(path, declaration(DRAWBAR_OPTION_INTEGER, range));
-  return found ? std::optional(found->get<int64_t>()) : std::nullopt;
-}
-
-std::optional<double> Reader::number(const std::string& path, const char* range) {
-  const auto found = checked(path, declaration(DRAWBAR_OPTION_NUMBER, range));
-  return found ? std::optional(found->get<double>()) : std::nullopt;
-}
-
-std::optional<std::string> Reader::text(const std::string& path, const char* choices) {
-  const auto found = checked(path, declaration(DRAWBAR_OPTION_TEXT, choices));
-  return found ? std::optional(found->get<std::string>()) : std::nullopt;
 }
 
 void Reader::error(const std::string& path, const std::string& message) {
@@ -96,9 +98,21 @@ void Reader::note(const std::string& path, const std::string& message) {
 }
 
 void Reader::finish() {
+  known_.insert("$schema");
+  report_placeholders(document_->root, "");
   report_unknown_keys(document_->root, "");
   if (left_at_auto_.empty()) return;
   note("", "these are \"auto\" and get their defaults, as `drawbar check` shows: " + boost::join(left_at_auto_, ", "));
+}
+
+void Reader::report_placeholders(const Json& block, const std::string& path) {
+  for (const auto& [key, child] : block.items()) {
+    const std::string child_path = join_path(path, key);
+    if (child.is_object()) report_placeholders(child, child_path);
+    if (unfilled_.contains(child_path)) continue;
+    if (is_marked_placeholder(child) || (!unfilled_.empty() && is_in_capitals(child)))
+      warn(child_path, name_placeholder(child_path, child) + "a value in its place");
+  }
 }
 
 void Reader::report_unknown_keys(const Json& block, const std::string& path) {

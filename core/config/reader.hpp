@@ -8,6 +8,8 @@
 
 #include "config/document.hpp"
 #include "config/findings.hpp"
+#include "config/keys.hpp"
+#include "config/option_check.hpp"
 
 namespace drawbar::config {
 
@@ -31,20 +33,36 @@ class Reader {
   // The value, if it fits the declaration.
   std::optional<Json> checked(const std::string& path, const drawbar_option& declared);
 
-  std::optional<bool> flag(const std::string& path);
-  std::optional<int64_t> integer(const std::string& path, const char* range);
-  std::optional<double> number(const std::string& path, const char* range);
-  std::optional<std::string> text(const std::string& path, const char* choices = nullptr);
+  // Value is bool, int64_t, double or std::string, and `range` is as in an option table.
+  template <class Value>
+  std::optional<Value> given(const std::string& path, const char* range) {
+    int32_t type = std::is_same_v<Value, bool> ? DRAWBAR_OPTION_BOOL : DRAWBAR_OPTION_TEXT;
+    if (std::is_same_v<Value, int64_t>) type = DRAWBAR_OPTION_INTEGER;
+    if (std::is_same_v<Value, double>) type = DRAWBAR_OPTION_NUMBER;
+    const std::optional<Json> found = checked(path, {sizeof(drawbar_option), "", type, nullptr, range, ""});
+    return found ? std::optional(found->get<Value>()) : std::nullopt;
+  }
+
+  // For the keys in the table of keys.cpp. The second gives the default where the first gives nothing.
+  template <class Value>
+  std::optional<Value> given(const std::string& path) {
+    return given<Value>(path, declared_key(path).range);
+  }
+  template <class Value>
+  Value setting(const std::string& path) {
+    return given<Value>(path).value_or(default_of(declared_key(path)).get<Value>());
+  }
 
   // Each message is prefixed with the key's file and line.
   void error(const std::string& path, const std::string& message);
   void warn(const std::string& path, const std::string& message);
   void note(const std::string& path, const std::string& message);
 
-  // Warns of unknown keys, and notes those that were left at "auto".
+  // Warns of unknown keys and placeholders, and notes those that were left at "auto".
   void finish();
 
  private:
+  void report_placeholders(const Json& block, const std::string& path);
   void report_unknown_keys(const Json& block, const std::string& path);
   std::string advice_for(const std::string& block, const std::string& key) const;
 
@@ -53,6 +71,7 @@ class Reader {
   std::set<std::string> known_;
   std::set<std::string> blocks_;
   std::set<std::string> left_at_auto_;
+  std::set<std::string> unfilled_;  // placeholders that have been named
 };
 
 }  // namespace drawbar::config

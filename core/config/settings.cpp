@@ -6,6 +6,7 @@
 #include "config/hjson.hpp"
 #include "config/inert_keys.hpp"
 #include "config/translate.hpp"
+#include "host/access.hpp"
 #include "host/device.hpp"
 #include "host/optimizer.hpp"
 #include "host/spelling.hpp"
@@ -21,15 +22,13 @@ constexpr const char* accumulation_key = "gradient_accumulation_steps";
 // Where the config leaves the batch to "auto" and the program gives none.
 constexpr int64_t automatic_micro_batch = 8;
 
-// Batch sizes are multiplied with each other and with step numbers.
-constexpr const char* batch_range = "[1, 16777216]";
 constexpr int64_t largest_batch = 16777216;
 
 Batch read_batch(Reader& reader, int ranks) {
   const size_t errors_before = reader.findings().errors.size();
-  const auto global = reader.integer(global_key, batch_range);
-  auto micro = reader.integer(micro_key, batch_range);
-  const auto accumulation = reader.integer(accumulation_key, batch_range);
+  const auto global = reader.given<int64_t>(global_key);
+  auto micro = reader.given<int64_t>(micro_key);
+  const auto accumulation = reader.given<int64_t>(accumulation_key);
   if (reader.findings().errors.size() > errors_before) return {};
   if (!global && !micro) {
     if (reader.document().at(global_key) != "auto" && reader.document().at(micro_key) != "auto") {
@@ -84,9 +83,22 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
 }
 
 std::optional<std::string> read_gpu_wish(Reader& reader) {
-  const std::string device = reader.text("device", "auto|cpu|cuda").value_or("auto");
+  const std::string device = reader.setting<std::string>("device");
   if (device == "cpu" || (device == "auto" && host::gpu_count() == 0)) return std::nullopt;
   return reader.document().origin_of("device") + ": the device is \"cuda\"";
+}
+
+std::vector<Monitor> read_monitors(Reader& reader, Json& resolved) {
+  std::vector<Monitor> monitors;
+  for (const std::string block : {"tensorboard", "csv_monitor"}) {
+    reader.block(block);
+    const auto folder = reader.setting<std::string>(block + ".output_path");
+    const auto job = reader.setting<std::string>(block + ".job_name");
+    if (!reader.setting<bool>(block + ".enabled")) continue;
+    monitors.push_back({block, std::filesystem::path(folder) / job, reader.document().origin_of(block)});
+    resolved[block] = {{"enabled", true}, {"output_path", folder}, {"job_name", job}};
+  }
+  return monitors;
 }
 
 std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
@@ -120,18 +132,18 @@ Json parse_params(const std::string& params, const std::string& owner) {
 }  // namespace
 
 Settings resolve(const Config& config, int ranks, bool strict) {
-  Reader reader(config.document());
+  Reader reader(Access::document_of(config));
   Settings settings;
   settings.batch = read_batch(reader, ranks);
   settings.gpu_wish = read_gpu_wish(reader);
-  settings.gradient_clipping = std::max(0.0, reader.number("gradient_clipping", nullptr).value_or(1));
-  settings.sums_over_ranks = reader.text("gradient_allreduce_op", "mean|sum") == "sum";
-  settings.drops_last_batch = reader.flag("dataloader_drop_last").value_or(false);
-  settings.has_sparse_gradients = reader.flag("sparse_gradients").value_or(false);
+  settings.gradient_clipping = std::max(0.0, reader.setting<double>("gradient_clipping"));
+  settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
+  settings.drops_last_batch = reader.setting<bool>("dataloader_drop_last");
+  settings.has_sparse_gradients = reader.setting<bool>("sparse_gradients");
   settings.recomputes =
-      reader.block("activation_checkpointing") && reader.flag("activation_checkpointing.enabled").value_or(false);
-  settings.prints_breakdown = reader.flag("wall_clock_breakdown").value_or(false);
-  settings.steps_per_print = reader.integer("steps_per_print", "[0, inf)").value_or(0);
+      reader.block("activation_checkpointing") && reader.setting<bool>("activation_checkpointing.enabled");
+  settings.prints_breakdown = reader.setting<bool>("wall_clock_breakdown");
+  settings.steps_per_print = reader.setting<int64_t>("steps_per_print");
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
 
   Json json = {{global_key, settings.batch.global},
@@ -146,6 +158,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
                {"plugin_paths", plugin_paths}};
   if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+  settings.monitors = read_monitors(reader, json);
 
   const host::Search search(plugin_paths);
   const auto chosen = [&](const std::optional<Wish>& wish) {
@@ -180,7 +193,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
 
 host::Choice resolve_host_transport() {
   const Config config = Config::parse("{}", "the ranks' first contact");
-  Reader reader(config.document());
+  Reader reader(Access::document_of(config));
   const std::optional<host::Choice> choice = choose(reader, host::Search(), wished_communication(reader, 0));
   report_errors(reader);
   return choice.value();
@@ -195,7 +208,7 @@ std::string summarize(const Settings& settings, const std::string& optimizers) {
 
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
                                      const std::string& group) {
-  Document document = config.document();
+  Document document = Access::document_of(config);
   if (!type.empty()) document.set("optimizer", {{"type", type}}, group);
   const Json changes = parse_params(params, group);
   for (const auto& [key, value] : changes.items()) document.set("optimizer.params." + key, value, group);
@@ -214,11 +227,12 @@ host::Choice resolve_group_optimizer(const Config& config, const std::string& ty
 host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params) {
   const Wish wish = wished_layer(name);
   const std::string origin = "the options of the layer " + process::quote(name);
-  Document document = config.document();
-  if (!config.has(wish.params)) document.set(wish.params, Json::object(), origin);
+  Document document = Access::document_of(config);
+  if (wish.params != name || !config.has(name)) document.set(wish.params, Json::object(), origin);
   const Json defaults = parse_params(params, origin);
   for (const auto& [key, value] : defaults.items()) {
-    if (!config.has(join_path(wish.params, key))) document.set(join_path(wish.params, key), value, origin);
+    const std::string path = join_path(wish.params, key);
+    if (document.at(path).is_null() || document.at(path) == "auto") document.set(path, value, origin);
   }
   Reader reader(document);
   const std::optional<host::Choice> choice = choose(reader, host::Search(read_plugin_paths(reader)), wish);

@@ -15,6 +15,12 @@ struct Batch {
   int64_t accumulation = 1;
 };
 
+struct Monitor {
+  std::string block;  // its key
+  std::filesystem::path folder;
+  std::string origin;
+};
+
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings {
   Batch batch;
@@ -27,6 +33,7 @@ struct Settings {
   bool recomputes = false;  // units, unless they say otherwise
   bool prints_breakdown = false;
   int64_t steps_per_print = 0;  // 0 is never
+  std::vector<Monitor> monitors;
   std::optional<host::Choice> optimizer;
   std::optional<host::Choice> scheduler;
   std::optional<host::Choice> moe;

@@ -3,6 +3,7 @@
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/predicate.hpp>
 
+#include "config/hjson.hpp"
 #include "process/environment.hpp"
 #include "process/log.hpp"
 
@@ -18,7 +19,7 @@ std::optional<Wish> typed_block(Reader& reader, const std::string& kind, bool ne
   const bool is_present = reader.block(kind);
   Wish wish{.kind = kind, .name = "", .key = kind + ".type", .params = kind + ".params"};
   reader.value(wish.params);
-  if (const auto type = reader.text(wish.key)) {
+  if (const auto type = reader.given<std::string>(wish.key)) {
     wish.name = boost::to_lower_copy(*type);
     return wish;
   }
@@ -51,7 +52,7 @@ void read_foreign_optimizer_params(Reader& reader, Wish& wish) {
   }
   for (const char* key : {"amsgrad", "maximize"}) {
     const std::string path = own_param(wish, key);
-    if (reader.flag(path) == true) reader.error(path, quote(path) + " is not supported; remove it");
+    if (reader.given<bool>(path) == true) reader.error(path, quote(path) + " is not supported; remove it");
   }
   for (const char* key : {"set_grad_none", "fp32_optimizer_states", "foreach", "fused", "capturable"}) {
     const std::string path = own_param(wish, key);
@@ -63,17 +64,17 @@ void read_foreign_optimizer_params(Reader& reader, Wish& wish) {
 bool read_offload(Reader& reader, const std::string& what) {
   const std::string block = "zero_optimization.offload_" + what;
   const std::string old_key = what == "param" ? "zero_optimization.cpu_offload_param" : "zero_optimization.cpu_offload";
-  const std::optional<bool> old_switch = reader.flag(old_key);
+  const std::optional<bool> old_switch = reader.given<bool>(old_key);
   if (reader.block(block) && old_switch)
     reader.error(old_key, quote(old_key) + " is the old name of " + quote(block) + "; keep one");
-  const std::string device = reader.text(block + ".device", "none|cpu|nvme").value_or("none");
+  const std::string device = reader.setting<std::string>(block + ".device");
   if (device == "nvme") reader.warn(block + ".device", "offload to nvme is not built, so it goes to the CPU's memory");
   return old_switch.value_or(device != "none");
 }
 
 void select_adam(Reader& reader, Wish& wish, bool offloads) {
-  const bool is_decoupled = reader.flag(own_param(wish, "adam_w_mode")).value_or(true) || wish.name == "adamw";
-  if (reader.flag(own_param(wish, "torch_adam")).value_or(false)) {
+  const bool is_decoupled = reader.setting<bool>(own_param(wish, "adam_w_mode")) || wish.name == "adamw";
+  if (reader.setting<bool>(own_param(wish, "torch_adam"))) {
     wish.name = is_decoupled ? "torch_adamw" : "torch_adam";
   } else {
     wish.name = offloads ? "cpu_adam" : "fused_adam";
@@ -93,17 +94,22 @@ void imply_muon_rates(Reader& reader, Wish& wish) {
   wish.implied = {{"adam_lr", 3e-4}, {"lr", reader.value(wish.params + ".muon_lr")}};
 }
 
-const std::map<std::string, std::string>& scheduler_plugins() {
-  static const std::map<std::string, std::string> plugins{{"warmuplr", "warmup_lr"},
-                                                          {"warmupdecaylr", "warmup_decay_lr"},
-                                                          {"warmupcosinelr", "warmup_cosine_lr"},
-                                                          {"lrrangetest", "lr_range_test"},
-                                                          {"onecycle", "one_cycle"},
-                                                          {"constantlr", "constant"},
-                                                          {"steplr", "step"},
-                                                          {"cosineannealinglr", "cosine"},
-                                                          {"linearlr", "linear"}};
-  return plugins;
+using Translation = std::pair<const char*, const char*>;
+constexpr std::array scheduler_plugins{Translation{"WarmupLR", "warmup_lr"},
+                                       Translation{"WarmupDecayLR", "warmup_decay_lr"},
+                                       Translation{"WarmupCosineLR", "warmup_cosine_lr"},
+                                       Translation{"LRRangeTest", "lr_range_test"},
+                                       Translation{"OneCycle", "one_cycle"},
+                                       Translation{"ConstantLR", "constant"},
+                                       Translation{"StepLR", "step"},
+                                       Translation{"CosineAnnealingLR", "cosine"},
+                                       Translation{"LinearLR", "linear"}};
+
+std::optional<std::string> scheduler_plugin_for(const std::string& type) {
+  for (const auto& [name, plugin] : scheduler_plugins) {
+    if (boost::iequals(name, type)) return plugin;
+  }
+  return std::nullopt;
 }
 
 bool is_among(const std::string& name, std::initializer_list<std::string_view> names) {
@@ -115,7 +121,7 @@ std::optional<std::string> read_type_name(Reader& reader, const std::string& pat
   static const std::map<std::string, std::string> names{{"fp32", "fp32"}, {"float32", "fp32"},  {"float", "fp32"},
                                                         {"bf16", "bf16"}, {"bfloat16", "bf16"}, {"bfp16", "bf16"},
                                                         {"fp16", "fp16"}, {"float16", "fp16"},  {"half", "fp16"}};
-  const auto given = reader.text(path);
+  const auto given = reader.given<std::string>(path);
   if (!given) return std::nullopt;
   const auto found = names.find(boost::to_lower_copy(given->substr(given->starts_with("torch.") ? 6 : 0)));
   if (found != names.end()) return found->second;
@@ -127,8 +133,32 @@ std::optional<std::string> read_type_name(Reader& reader, const std::string& pat
 
 bool is_deepspeed_name(const std::string& kind, const std::string& name) {
   if (kind == "curriculum") return name == "custom";
-  return kind == "optimizer" ? is_among(name, {"adam", "adamw"})
-                             : kind == "scheduler" && scheduler_plugins().contains(name);
+  return kind == "optimizer" ? is_among(name, {"adam", "adamw"}) : kind == "scheduler" && scheduler_plugin_for(name);
+}
+
+std::vector<std::string> type_names_of(const std::string& kind, const std::string& plugin) {
+  std::vector<std::string> names{plugin};
+  for (const auto& [name, meant] : scheduler_plugins) {
+    if (kind == "scheduler" && plugin == meant) names.emplace_back(name);
+  }
+  if (kind != "optimizer") return names;
+  if (plugin == "fused_adam") names.insert(names.end(), {"Adam", "AdamW"});
+  for (const char* name : {"Lamb", "Lion", "SGD", "Adagrad", "Muon"}) {
+    if (boost::iequals(name, plugin)) names.emplace_back(name);
+  }
+  return names;
+}
+
+std::vector<Wish> wishes_with_aliases() {
+  std::vector<Wish> wishes;
+  for (const char* text : {"fp16: {enabled: true}, zero_optimization: {stage: 3}", "bf16: {enabled: true}",
+                           "bfloat16: {enabled: true}, zero_optimization: {stage: 3, "
+                           "stage3_param_persistence_threshold: 0, stage3_prefetch_bucket_size: 0}"}) {
+    const Document document = parse_hjson(text, "");
+    Reader reader(document);
+    wishes.insert(wishes.end(), {wished_precision(reader), wished_sharding(reader, false)});
+  }
+  return wishes;
 }
 
 std::optional<Wish> wished_optimizer(Reader& reader) {
@@ -148,7 +178,7 @@ std::optional<Wish> wished_scheduler(Reader& reader) {
   std::optional<Wish> wish = typed_block(reader, "scheduler", true);
   if (!wish) return wish;
   if (wish->name == "constantlr") wish->implied = {{"factor", 1.0 / 3}, {"total_iters", 5}};
-  if (is_deepspeed_name(wish->kind, wish->name)) wish->name = scheduler_plugins().at(wish->name);
+  wish->name = scheduler_plugin_for(wish->name).value_or(wish->name);
   if (reader.document().at("scheduler.params.warmup_max_lr") == "auto") {
     wish->implied["warmup_max_lr"] = reader.document().at("optimizer.params.lr");
   }
@@ -173,7 +203,7 @@ Wish wished_sharding(Reader& reader, bool has_optimizer_on_host) {
   const bool is_old_switch = zero.is_boolean();
   if (!is_old_switch) reader.block("zero_optimization");
   const std::string key = is_old_switch ? "zero_optimization" : "zero_optimization.stage";
-  const int64_t stage = zero == true ? 1 : reader.integer("zero_optimization.stage", "[0, 3]").value_or(0);
+  const int64_t stage = zero == true ? 1 : reader.setting<int64_t>("zero_optimization.stage");
   Wish wish = named_or_implied(reader, "sharding", stage_plugins.at(static_cast<size_t>(stage)), key);
   wish.aliases["bucket_size"] = "zero_optimization.reduce_bucket_size";
   const bool is_stage3 = wish.name == stage_plugins.back();
@@ -193,8 +223,8 @@ Wish wished_precision(Reader& reader) {
   if (bf16 == "bf16" && !reader.value("bfloat16").is_null()) reader.note("bfloat16", R"("bf16" overrides "bfloat16")");
   reader.block(bf16);
   reader.block("fp16");
-  const bool wants_bf16 = reader.flag(bf16 + ".enabled").value_or(false);
-  const bool wants_fp16 = reader.flag("fp16.enabled").value_or(false);
+  const bool wants_bf16 = reader.setting<bool>(bf16 + ".enabled");
+  const bool wants_fp16 = reader.setting<bool>("fp16.enabled");
   if (wants_bf16 && wants_fp16)
     reader.error("fp16.enabled", "both \"fp16\" and " + quote(bf16) + " are enabled; keep one");
 

@@ -8,6 +8,12 @@ namespace drawbar::config {
 // Whether a "type" of this name is translated, so that no plugin can be reached by it.
 bool is_deepspeed_name(const std::string& kind, const std::string& name);
 
+// The values of "type" that lead to a plugin when nothing else is said, its own name first.
+std::vector<std::string> type_names_of(const std::string& kind, const std::string& plugin);
+
+// Wishes whose aliases, together, are all the keys that stand for an option of a plugin.
+std::vector<Wish> wishes_with_aliases();
+
 std::optional<Wish> wished_optimizer(Reader& reader);
 std::optional<Wish> wished_scheduler(Reader& reader);
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "config/choice.hpp"
 #include "support/check.hpp"
 
 namespace drawbar::test {
@@ -93,7 +94,8 @@ TEST_CASE("auto is resolved at load, or named") {
   Config config = with_batch(R"(gradient_clipping: "auto", bf16: {enabled: "auto"}
       optimizer: {type: "AdamW", params: {lr: 0.25, betas: "auto"}}
       scheduler: {type: "WarmupDecayLR", params: {total_num_steps: "auto", warmup_max_lr: "auto"}})");
-  CHECK(refusal(config) == has("c.json:4: \"scheduler.params.total_num_steps\" has no default"));
+  CHECK(refusal(config) ==
+        has("c.json:4: \"scheduler.params.total_num_steps\" is \"auto\", but the program gives no value"));
   config.resolve_auto("scheduler.params.total_num_steps", "70").resolve_auto("optimizer.params.lr", "9");
   const Json json = Json::parse(config::resolve(config, 1, true).json);
   CHECK(json["scheduler"]["params"]["total_num_steps"] == 70);
@@ -102,12 +104,39 @@ TEST_CASE("auto is resolved at load, or named") {
   CHECK(json["precision"]["type"] == "fp32");
 }
 
+TEST_CASE("a template's placeholders are named together") {
+  const std::string message = refusal(Config::parse(R"({"train_batch_size": BATCH_SIZE,
+      "steps_per_print": {{ interval }}, "prescale_gradients": PRESCALE_GRAD,
+      "zero_optimization": {"stage": "${STAGE}"}})",
+                                                    "c.json"));
+  CHECK(message == has(R"(c.json:1: "train_batch_size" holds the unfilled placeholder "BATCH_SIZE"; put a whole)"));
+  CHECK(message == has(R"(c.json:2: "steps_per_print" holds the unfilled placeholder "{{ interval }}")"));
+  CHECK(message == has(R"(c.json:2: "prescale_gradients" holds the unfilled placeholder "PRESCALE_GRAD")"));
+  CHECK(message == has(R"(c.json:3: "zero_optimization.stage" holds the unfilled placeholder "${STAGE}")"));
+  CHECK(refusal(with_batch("'$schema': 'x.json', tensorboard: {job_name: 'MY_RUN'}")) == "nothing was thrown");
+}
+
+TEST_CASE("only moe takes options from the config") {
+  const Config config = with_batch("layer: {mode: 'max'}, moe: {k: 2}");
+  const auto params_of = [&](const char* layer, const char* params) {
+    return config::to_json(config::resolve_layer(config, layer, params))["params"];
+  };
+  CHECK(params_of("embedding_bag_1d", "{mode: 'sum'}")["mode"] == "sum");
+  CHECK(params_of("moe", "{k: 1, num_experts: 4}")["k"] == 2);
+}
+
+TEST_CASE("a switch may be in quotes, or a 0 or 1") {
+  const auto resolved = [](const std::string& text) { return config::resolve(with_batch(text), 1).json; };
+  CHECK(resolved(R"(bf16: {enabled: "True"}, fp16: {enabled: 0})") == resolved("bf16: {enabled: true}"));
+  CHECK(resolved(R"(bf16: {enabled: "false"}, fp16: {enabled: 1})") == resolved("fp16: {enabled: true}"));
+}
+
 TEST_CASE("all wrong values are reported together, each with its line") {
-  const std::string message = refusal(with_batch(R"(bf16: {enabled: "false"}
+  const std::string message = refusal(with_batch(R"(bf16: {enabled: "off"}
       zero_optimization: {stage: 1.5}
       optimizer: {type: "Adam", params: {betas: [0.9, 1], amsgrad: true}}
       scheduler: 7)"));
-  CHECK(message == has(R"(c.json:2: "bf16.enabled" is "false"; write true or false)"));
+  CHECK(message == has(R"(c.json:2: "bf16.enabled" is "off"; write true or false)"));
   CHECK(message == has(R"(c.json:3: "zero_optimization.stage" is 1.5; write a whole number in [0, 3])"));
   CHECK(message == has("c.json:4: \"optimizer.params.betas\" is [0.9,1]; write a list of two numbers in [0, 1)"));
   CHECK(message == has("\"optimizer.params.amsgrad\" is not supported"));
