@@ -1,6 +1,7 @@
 # Every folder <kind>/<name> is one plugin, built from its sources. What a kind's plugins share is in
 # <kind>/common. A folder with a CMakeLists.txt of its own gets to add to its target.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/drawbar")
+set(CMAKE_INSTALL_RPATH "$ORIGIN/.." ${dependency_folders})
 add_custom_target(drawbar_plugins)
 
 file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*)
@@ -27,5 +28,6 @@ foreach(folder IN LISTS folders)
     target_compile_definitions(${kind}_${name} PRIVATE DRAWBAR_HAS_KERNELS)
   endif()
   add_dependencies(drawbar_plugins ${kind}_${name})
+  install(TARGETS ${kind}_${name} DESTINATION lib/drawbar)
   include("${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt" OPTIONAL)
 endforeach()

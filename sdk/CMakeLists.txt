@@ -2,7 +2,8 @@ include(cmake/DrawbarPlugin.cmake)
 
 add_library(drawbar_sdk INTERFACE)
 add_library(Drawbar::sdk ALIAS drawbar_sdk)
-target_include_directories(drawbar_sdk INTERFACE include)
+target_include_directories(drawbar_sdk INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+set_target_properties(drawbar_sdk PROPERTIES EXPORT_NAME sdk)
 
 add_library(drawbar_simd STATIC simd/simd.cpp simd/grouping.cpp)
 target_include_directories(drawbar_simd PUBLIC .)

@@ -43,7 +43,8 @@ void Stream::begin_pass() {
 std::optional<detail::Indices> Stream::peek(size_t ahead) {
   if (source_.position->micro_batches != own_position_) {
     throw Error("two loaders over datasets of " + std::to_string(source_.samples) +
-                " samples are in use at once; give each its own LoaderOptions::name");
+                " samples are in use at once, or a checkpoint was loaded during a loop; give each loader its own "
+                "LoaderOptions::name, and load before the loop");
   }
   const int64_t micro_batch = own_position_ + static_cast<int64_t>(ahead);
   if (micro_batch >= end_) return std::nullopt;

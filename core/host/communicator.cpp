@@ -101,6 +101,15 @@ std::shared_ptr<void> Communicator::allocate(drawbar_type type, int64_t count, d
           [instance = instance_.share(), release = table_.release](void* data) { release(instance.get(), data); }};
 }
 
+drawbar_collective read_collective(const drawbar_collective* given) {
+  // Read as zeros, the missing fields would make it a barrier.
+  if (given->struct_size <= offsetof(drawbar_collective, stream))
+    throw Error("a plugin's collective has too small a struct_size; set it to sizeof(drawbar_collective)");
+  auto whole = read_sized<drawbar_collective>(given);
+  whole.struct_size = sizeof(whole);
+  return whole;
+}
+
 drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send, drawbar_buffer receive) {
   return drawbar_describe(kind, tag, send, receive);
 }

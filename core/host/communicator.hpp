@@ -50,6 +50,9 @@ class Communicator {
 // See drawbar_world::share. Defined beside the tensor code, since it may use LibTorch's store.
 void share_first_message(std::span<uint8_t> bytes);
 
+// A plugin's, as this version of the ABI has it.
+drawbar_collective read_collective(const drawbar_collective* given);
+
 drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send = {}, drawbar_buffer receive = {});
 
 }  // namespace drawbar::host

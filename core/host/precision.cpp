@@ -32,12 +32,17 @@ bool Precision::should_skip(bool overflow) {
 std::vector<double> Precision::save() const {
   std::vector<double> state(static_cast<size_t>(table_.state_count));
   table_.save(instance_.get(), state.data());
+  if (!std::ranges::all_of(state, [](double number) { return std::isfinite(number); }))
+    instance_.fail(DRAWBAR_FAILURE, "its state must be finite");
   return state;
 }
 
 void Precision::load(std::span<const double> state) {
-  if (std::ssize(state) != table_.state_count) instance_.fail(DRAWBAR_FAILURE, "the saved state has another size");
-  instance_.check(table_.load(instance_.get(), state.data()));
+  std::vector<double> whole = save();
+  if (state.size() > whole.size())
+    instance_.fail(DRAWBAR_BAD_INPUT, "the saved state is of a later version of this plugin; use that one");
+  std::ranges::copy(state, whole.begin());
+  instance_.check(table_.load(instance_.get(), whole.data()));
 }
 
 std::string type_name(drawbar_type type) {

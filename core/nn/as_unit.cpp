@@ -1,6 +1,7 @@
 #include "drawbar/nn/as_unit.hpp"
 
 #include "engine/module.hpp"
+#include "host/access.hpp"
 #include "tensor/random_state.hpp"
 
 namespace drawbar::nn {
@@ -74,7 +75,7 @@ AsUnit deferred_unit(const std::function<Transform()>& make, Recompute recompute
       deferred.emplace_back(parameter, [remake, index] { return remake->take(index); });
     ++index;
   }
-  unit->defer(std::move(deferred));
+  Access::deferred_of(*unit) = std::move(deferred);
   return unit;
 }
 

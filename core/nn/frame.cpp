@@ -105,8 +105,7 @@ void Frame::keep(const drawbar_tensor* tensor) {
 void Frame::exchange(const drawbar_collective* const* collectives, int64_t count) {
   std::vector<drawbar_ticket> tickets;
   for (const drawbar_collective* given : std::span(collectives, static_cast<size_t>(count))) {
-    auto collective = host::read_sized<drawbar_collective>(given);
-    collective.struct_size = sizeof(collective);
+    const drawbar_collective collective = host::read_collective(given);
     if (group_ != nullptr) {
       tickets.push_back(group_->start(collective));
     } else {

@@ -3,13 +3,14 @@
 #include <set>
 
 #include "config/settings.hpp"
+#include "host/access.hpp"
 #include "nn/runner.hpp"
 
 namespace drawbar::nn {
 namespace {
 
 const host::Option& option(const Layer& layer, const char* name) {
-  const host::Option* found = host::find_option(layer.runner().choice().options, name);
+  const host::Option* found = host::find_option(Access::runner_of(layer).choice().options, name);
   if (found == nullptr) throw Error(std::string("the layer plugin moe has no option ") + name);
   return *found;
 }
@@ -35,7 +36,7 @@ MoEImpl::MoEImpl(int64_t width, const ExpertSource& source, const Config& config
   const int64_t experts = count_option(layer_, "num_experts");
   const int64_t ranks = count_option(layer_, "ep_size");
   if (const auto fault = config::expert_split_fault(ranks, experts, layout.data_size()))
-    throw InputError(layer_.runner().choice().origin + ": " + *fault);
+    throw InputError(Access::runner_of(layer_).choice().origin + ": " + *fault);
   const int64_t place = layout.data_rank() % ranks;
   const std::vector<int> candidates = layout.data_members();
   const auto first = candidates.begin() + (layout.data_rank() - place);
@@ -46,7 +47,7 @@ MoEImpl::MoEImpl(int64_t width, const ExpertSource& source, const Config& config
   // Weak, so that no address comes twice, and yet the other ranks' experts are freed.
   std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
   const auto make_apart = [&] {
-    Expert expert = source.make();
+    Expert expert = source();
     decltype(seen) tensors;
     for (const at::Tensor& tensor : expert.module->parameters()) tensors.emplace(tensor.getIntrusivePtr());
     seen.merge(tensors);

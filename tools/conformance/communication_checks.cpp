@@ -6,6 +6,7 @@
 #include "conformance/check.hpp"
 #include "drawbar/process_group.hpp"
 #include "drawbar/world.hpp"
+#include "host/access.hpp"
 #include "host/communicator.hpp"
 #include "host/device.hpp"
 #include "tensor/buffer.hpp"
@@ -140,7 +141,7 @@ std::string check_types(const Communicator& world) {
   }
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
     const at::Tensor values = numbers(1, type, 0).fill_(world.rank() == 1 ? HUGE_VAL : 1);
-    ProcessGroup(world).all_reduce(values);
+    Access::group_on(world).all_reduce(values);
     expect(values.isinf().item<bool>(), std::string("an inf is lost in a sum of ") + c10::toString(type));
   }
   return "";
@@ -166,11 +167,11 @@ std::string check_agreement(const Communicator& world) {
   const auto sum = [&] {
     at::Tensor values =
         at::empty({5003}).normal_(0, 1, at::detail::createCPUGenerator(static_cast<uint64_t>(world.rank())));
-    ProcessGroup(world).all_reduce(values);
+    Access::group_on(world).all_reduce(values);
     return values;
   };
   const at::Tensor first = sum();
-  const at::Tensor all = ProcessGroup(world).all_gather(first);
+  const at::Tensor all = Access::group_on(world).all_gather(first);
   expect(all.equal(first.expand_as(all)), "the ranks got different bits from one all-reduce");
   expect(sum().equal(first), "a repeated all-reduce gave other bits");
   return "";

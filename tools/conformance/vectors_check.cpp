@@ -54,7 +54,7 @@ Vectors read_vectors(const std::filesystem::path& file) {
   vectors.shape = read_shape(reader, vectors.weights.size());
   vectors.gradients = read_lists(reader, "gradients", vectors.weights.size());
   vectors.expected = read_lists(reader, "expected", vectors.weights.size());
-  vectors.tolerance = reader.number("tolerance", "[0, inf)").value_or(1e-6);
+  vectors.tolerance = reader.given<double>("tolerance", "[0, inf)").value_or(1e-6);
   vectors.params = reader.value("params").is_null() ? Json::object() : reader.value("params");
   if (!vectors.params.is_object()) reader.error("params", "\"params\" must be a block of the optimizer's options");
   if (vectors.expected.size() > 1 && vectors.expected.size() != vectors.gradients.size()) {

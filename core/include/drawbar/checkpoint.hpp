@@ -17,7 +17,7 @@ struct SaveOptions {
 struct LoadOptions {
   std::optional<int64_t> step{};
   std::string tag{};
-  bool weights_only = false;  // and buffers. The engine then goes on as a new run.
+  bool weights_only = false;  // and buffers; the steps, the optimizer's state and all else stay as they are
 };
 
 struct Checkpoint {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "drawbar/detail.hpp"
 #include "drawbar/error.hpp"
 
 namespace drawbar {
@@ -31,10 +32,8 @@ class Config {
   // Whether the config gives the key a value other than null or "auto".
   bool has(std::string_view key_path) const;
 
-  // For Drawbar's own use.
-  const config::Document& document() const { return *document_; }
-
  private:
+  friend detail::Access;
   explicit Config(config::Document document);
 
   std::shared_ptr<const config::Document> document_;

@@ -96,7 +96,7 @@ class Engine {
   }
 
   // The mean over the whole dataset of `measure`, which returns a batch's mean as a tensor. Each sample counts
-  // once, on one rank. It runs in evaluation mode, without gradients.
+  // once, on one rank. It runs without gradients, and a model that was given as a module is in evaluation mode.
   template <class Dataset, class Measure, class Collate>
   double evaluate(Dataset&& dataset, Measure measure, Collate collate) {
     return mean_over(detail::size_of(dataset), [&](const detail::Indices& indices) -> at::Tensor {
@@ -115,7 +115,7 @@ class Engine {
     return prepared(std::move(batch), device(), compute_type());
   }
 
-  // All ranks call these five, between steps, and a failure throws on all. `folder` holds the checkpoints of one run.
+  // All ranks call these four, between steps, and a failure throws on all. `folder` holds the checkpoints of one run.
   // A load gives nothing if there is none yet.
   Checkpoint save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options = {});
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options = {});
@@ -128,7 +128,7 @@ class Engine {
   void start_trace();
   void save_trace(const std::filesystem::path& file);
 
-  // The signal that has asked any rank to stop, or 0. See catch_stop_signals.
+  // The signal that has asked any rank to stop, or 0. All ranks call. See catch_stop_signals.
   int stop_signal() const;
 
   const ProcessGroup& world() const;

@@ -29,10 +29,8 @@ class Layer {
   std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
                                 bool is_training = true) const;
 
-  // For Drawbar's own use.
-  nn::Runner& runner() const { return *runner_; }
-
  private:
+  friend detail::Access;
   std::shared_ptr<nn::Runner> runner_;
 };
 

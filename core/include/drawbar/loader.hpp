@@ -131,7 +131,6 @@ class Loader {
     using value_type = Batch;
     using difference_type = std::ptrdiff_t;
 
-    explicit Iterator(Loader* loader) : loader_(loader) {}
     Batch& operator*() const { return *loader_->current_; }
     Iterator& operator++() {
       loader_->fetch();
@@ -141,16 +140,11 @@ class Loader {
     bool operator==(std::default_sentinel_t /*end*/) const { return !loader_->current_; }
 
    private:
+    friend Loader;
+    explicit Iterator(Loader* loader) : loader_(loader) {}
+
     Loader* loader_;
   };
-
-  using Make = std::function<Batch(const detail::Indices&)>;
-
-  Loader(std::unique_ptr<detail::SampleOrder> order, Make make, int prefetch)
-      : order_(std::move(order)),
-        make_(std::make_shared<Make>(std::move(make))),
-        prefetch_(prefetch > 0 ? static_cast<size_t>(prefetch) : 0),
-        worker_(prefetch > 0 ? std::make_unique<detail::Worker>() : nullptr) {}
 
   // `change` gets each batch as it is handed out, on the loop's own thread, with the difficulties of the curricula.
   Loader post_process(std::function<Batch(Batch, const Difficulties&)> change) && {
@@ -168,6 +162,15 @@ class Loader {
   std::default_sentinel_t end() const { return {}; }
 
  private:
+  friend class Engine;
+  using Make = std::function<Batch(const detail::Indices&)>;
+
+  Loader(std::unique_ptr<detail::SampleOrder> order, Make make, int prefetch)
+      : order_(std::move(order)),
+        make_(std::make_shared<Make>(std::move(make))),
+        prefetch_(prefetch > 0 ? static_cast<size_t>(prefetch) : 0),
+        worker_(prefetch > 0 ? std::make_unique<detail::Worker>() : nullptr) {}
+
   void fetch() {
     current_.reset();
     while (ready_.size() <= prefetch_) {

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "drawbar/detail.hpp"
+
 namespace drawbar {
 
 namespace host {
@@ -17,12 +19,9 @@ enum class Reduction : uint8_t { sum, max, min };
 
 // Collectives on tensors. All members make the same calls in the same order, and each call returns when it is
 // done. Members that differ in the call, its size or its `tag` get an error that names both sides. Autograd does
-// not see these calls.
+// not see these calls. A program gets its first group from Engine::world.
 class ProcessGroup {
  public:
-  // For Drawbar's own use. Programs get their first group from Engine::world.
-  explicit ProcessGroup(host::Communicator communicator);
-
   int rank() const;
   int size() const;
 
@@ -50,6 +49,9 @@ class ProcessGroup {
   ProcessGroup split(int color) const;
 
  private:
+  friend detail::Access;
+  explicit ProcessGroup(host::Communicator communicator);
+
   std::shared_ptr<const host::Communicator> communicator_;
 };
 

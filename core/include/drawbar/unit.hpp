@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "drawbar/detail.hpp"
+
 namespace drawbar {
 
 struct NamedTensors;
@@ -33,10 +35,8 @@ class Unit {
   // called again during backward, so it must not refer to anything that is gone by then.
   Tensors run(const Work& work, const Tensors& inputs) const;
 
-  // For Drawbar's own use.
-  engine::UnitState& state() const { return *state_; }
-
  private:
+  friend detail::Access;
   std::shared_ptr<engine::UnitState> state_;
 };
 

@@ -18,6 +18,15 @@ bool adds_up(const std::vector<int64_t>& counts, const drawbar_buffer& buffer) {
   return std::ranges::min(counts) >= 0 && std::reduce(counts.begin(), counts.end()) == buffer.count;
 }
 
+// One that does not fit ends in a hash of the whole, so that two long ones still differ.
+void store_tag(std::string_view tag, std::span<char> stored) {
+  const size_t room = stored.size() - 1;
+  tag.copy(stored.data(), room);
+  if (tag.size() <= room) return;
+  const std::string ending = "..." + std::to_string(static_cast<uint32_t>(std::hash<std::string_view>()(tag)));
+  ending.copy(&stored[room - ending.size()], ending.size());
+}
+
 }  // namespace
 
 std::string Signature::describe() const {
@@ -55,7 +64,7 @@ Request::Request(const drawbar_collective& collective, int group_size, int32_t d
   const drawbar_buffer& out = collective.receive;
   expect(kind >= 0 && std::cmp_less(kind, kind_names.size()), "unknown kind");
   signature.kind = kind;
-  tag.copy(signature.tag.data(), signature.tag.size() - 1);
+  store_tag(tag, signature.tag);
   if (kind == DRAWBAR_BARRIER) return;
 
   signature.type = out.type;

@@ -15,10 +15,8 @@ class AsUnitImpl : public torch::nn::Module, public SelfDescribing {
   void train(bool on = true) override;
   void describe(NamedTensors& model) const override;
 
-  // See deferred_unit.
-  void defer(std::vector<DeferredTensor> tensors) { deferred_ = std::move(tensors); }
-
  private:
+  friend detail::Access;
   Transform inner_;
   Unit unit_;
   std::vector<DeferredTensor> deferred_;

@@ -13,18 +13,23 @@ using Expert = Transform;
 
 // A module, of which all experts start as clones as in DeepSpeed, or a function that returns a new one. It is used for
 // every expert on every rank, so that fresh weights do not depend on ep_size.
-struct ExpertSource {
+class ExpertSource {
+ public:
   template <class Source>
+    requires std::invocable<Source> || requires(Source source) { source->clone(); }
   ExpertSource(Source source) {
     if constexpr (requires { source->clone(); }) {
       using Impl = std::remove_reference_t<decltype(*source)>;
-      make = [source] { return Expert(std::dynamic_pointer_cast<Impl>(source->clone())); };
+      make_ = [source] { return Expert(std::dynamic_pointer_cast<Impl>(source->clone())); };
     } else {
-      make = std::move(source);
+      make_ = std::move(source);
     }
   }
 
-  std::function<Expert()> make;
+  Expert operator()() const { return make_(); }
+
+ private:
+  std::function<Expert()> make_;
 };
 
 struct MoEOutput {

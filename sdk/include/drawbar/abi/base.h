@@ -2,7 +2,10 @@
  *
  * Rules for every header in this folder:
  * - A struct that begins with `struct_size` only ever grows at its end. Its writer sets the size it was
- *   compiled with. The structs in this header that have no size never change.
+ *   compiled with. A new field starts at or beyond the old size, never in its padding, and zero in it means what
+ *   its absence did. The structs that have no size never change.
+ * - A minor version may add constants. A plugin fails a call with one that it does not know.
+ * - A plugin returns the failure of a host function that it called. That ends the run.
  * - Lists of sized structs are arrays of pointers.
  * - A pointer passed to a function is borrowed until that function returns, unless its comment says more.
  * - Calls on one instance never overlap, though they may come from different threads, unless a comment says

@@ -46,7 +46,8 @@ typedef struct drawbar_world {
   int32_t local_size;
   const char* id; /* the same on all ranks; differs between worlds that are alive at once */
 
-  /* The number of a rank that is known to have exited, or -1. Poll it while waiting for the others. */
+  /* The number of a rank that is known to have exited, or -1. Poll it while waiting for the others. It lasts
+   * as long as the process, and any thread may call it. */
   int32_t (*departed_rank)(void);
 
   drawbar_device device; /* where this rank's model lies */

@@ -57,7 +57,8 @@ typedef struct drawbar_call {
   void* stream;              /* for the tensors on a device */
 } drawbar_call;
 
-/* An instance may serve many forwards before their backwards, so all that backward needs goes through `keep`. */
+/* An instance may serve many forwards before their backwards, so all that backward needs goes through `keep`.
+ * Calls come concurrently if the program runs the layer on several threads. */
 typedef struct drawbar_operation {
   size_t struct_size;
   const char* name;

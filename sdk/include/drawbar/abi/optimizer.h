@@ -115,7 +115,7 @@ typedef struct drawbar_optimizer {
   void (*combine)(void* instance, const drawbar_step* step, const drawbar_parameter* parameter, const double* totals,
                   float* const* state);
 
-  /* Optional. Called for each parameter before the first step, and must answer alike on all ranks. */
+  /* Optional. Called for each parameter, any number of times, and must answer alike each time and on all ranks. */
   void (*describe_needs)(void* instance, const drawbar_parameter* parameter, drawbar_needs* needs);
 } drawbar_optimizer;
 

@@ -26,7 +26,8 @@ typedef struct drawbar_precision {
    * `skip`, and moves the loss scale on. A failure ends the run. */
   drawbar_status (*judge_step)(void* instance, int32_t overflow, int32_t* skip);
 
-  /* The instance's whole state, as `state_count` numbers in the host's array. */
+  /* The instance's whole state, as `state_count` finite numbers in the host's array. Checkpoints hold them, so a later
+   * version of the plugin only appends. What an older one did not save comes from `save`, before the load. */
   int64_t state_count;
   void (*save)(void* instance, double* state);
   drawbar_status (*load)(void* instance, const double* state);

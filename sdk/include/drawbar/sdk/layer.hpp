@@ -28,10 +28,10 @@ class Tensor {
     return {buffer(), shape()[0], shape()[1], shape()[1]};
   }
 
-  // T is float or int64_t.
   template <class T>
   std::span<T> values() const {
-    constexpr bool is_float = std::is_same_v<T, float>;
+    constexpr bool is_float = std::is_same_v<const T, const float>;
+    static_assert(is_float || std::is_same_v<const T, const int64_t>, "T must be float or int64_t");
     require(buffer().type == (is_float ? DRAWBAR_FP32 : DRAWBAR_INT64) && buffer().device.type == DRAWBAR_CPU,
             is_float ? "a tensor must be fp32 in host memory" : "a tensor must be int64 in host memory");
     return {static_cast<T*>(buffer().data), static_cast<size_t>(count())};

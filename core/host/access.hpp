@@ -1,0 +1,26 @@
+#pragma once
+
+#include <utility>
+
+#include "drawbar/detail.hpp"
+
+namespace drawbar {
+
+class ProcessGroup;
+
+// The inner parts of the public classes. These are templates, so that this file needs none of their headers.
+struct detail::Access {
+  static const auto& document_of(const auto& config) { return *config.document_; }
+  static auto& runner_of(const auto& layer) { return *layer.runner_; }
+  static auto& deferred_of(auto& module) { return module.deferred_; }
+  static auto& state_of(const auto& unit) { return *unit.state_; }
+
+  template <class Group = ProcessGroup>
+  static Group group_on(auto communicator) {
+    return Group(std::move(communicator));
+  }
+};
+
+using detail::Access;
+
+}  // namespace drawbar
