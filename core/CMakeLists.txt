@@ -1,12 +1,14 @@
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 add_library(drawbar SHARED ${sources})
 add_library(Drawbar::drawbar ALIAS drawbar)
+# Programs keep compiling against later releases, but must be compiled again.
+set_target_properties(drawbar PROPERTIES SOVERSION ${PROJECT_VERSION})
 target_compile_features(drawbar PUBLIC cxx_std_20)
-target_include_directories(drawbar PUBLIC include PRIVATE .)
+target_include_directories(drawbar PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" PRIVATE .)
 target_include_directories(drawbar SYSTEM PRIVATE "${XXHASH_FOLDER}")
 target_compile_definitions(drawbar PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(drawbar
-  PUBLIC drawbar_torch Threads::Threads
+  PUBLIC $<BUILD_INTERFACE:drawbar_torch> Threads::Threads
   PRIVATE drawbar_simd Boost::headers nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 if(dnnl_FOUND)

@@ -32,20 +32,30 @@ constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
                    "; restore it from a copy, or load an earlier checkpoint (--resume-from STEP)");
 }
 
+// Counts are multiplied and added to.
+bool is_count(int64_t number) { return number >= 0 && number <= int64_t{1} << 56; }
+
+// Of the text after the checksum's own line. Line ends may have been converted.
+std::string checksum_of(std::string text) {
+  text.erase(0, text.find('\n', text.find("\"checksum\"")) + 1);
+  std::erase(text, '\r');
+  return Checksum().add(text).text();
+}
+
 bool is_sound(const Manifest::Dataset& dataset) {
   const auto is_sound_cluster = [&](const data::Cluster& cluster) {
-    return cluster.drawn >= 0 && std::ranges::all_of(cluster.limits, [](int64_t limit) { return limit >= 0; });
+    return is_count(cluster.drawn) && is_count(cluster.first_batch) && std::ranges::all_of(cluster.limits, is_count);
   };
   const auto falls = [](const data::Cluster& a, const data::Cluster& b) {
     return !std::ranges::equal(a.limits, b.limits, std::less_equal());
   };
-  return dataset.samples_used >= 0 && std::ranges::all_of(dataset.clusters, is_sound_cluster) &&
+  return is_count(dataset.samples_used) && std::ranges::all_of(dataset.clusters, is_sound_cluster) &&
          std::ranges::adjacent_find(dataset.clusters, falls) == dataset.clusters.end();
 }
 
 bool is_sound(const Manifest& manifest) {
-  return manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps && manifest.global_batch > 0 &&
-         !manifest.files.empty() &&
+  return is_count(manifest.steps) && manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps &&
+         manifest.global_batch > 0 && !manifest.files.empty() &&
          std::ranges::all_of(manifest.datasets, [](const auto& dataset) { return is_sound(dataset); }) &&
          std::ranges::none_of(manifest.tensors, [](const auto& tensor) { return tensor.names.empty(); });
 }
@@ -58,9 +68,9 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
   Json json = manifest;
   json["format"] = format;
   json["version"] = version;
-  json["checksum"] = Checksum().add(json.dump()).text();
+  const std::string members = json.dump(1).substr(2) + "\n";
   process::NewFile file(folder / manifest_name);
-  file.write(json.dump(1) + "\n");
+  file.write("{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members);
   file.publish();
 }
 
@@ -78,9 +88,7 @@ Manifest read_manifest(const fs::path& folder) {
   if (json["version"] > version)
     throw InputError(file.string() + ": its format has version " + json["version"].dump() +
                      "; load it with a newer Drawbar");
-  const Json checksum = json["checksum"];
-  json.erase("checksum");
-  if (checksum != Checksum().add(json.dump()).text()) refuse(file, "it does not match its own checksum");
+  if (json["checksum"] != checksum_of(text)) refuse(file, "it does not match its own checksum");
   try {
     if (Manifest manifest = json; is_sound(manifest)) return manifest;
   } catch (const Json::exception& fault) {

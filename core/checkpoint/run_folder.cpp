@@ -63,9 +63,13 @@ std::vector<RunFolder::Entry> RunFolder::entries() const {
   return found;
 }
 
+// A program may keep a manifest.json of its own beside its checkpoints.
+bool RunFolder::is_one_checkpoint() const {
+  return fs::exists(path_ / file_name_of(0)) || (fs::exists(path_ / manifest_name) && manifest_if_whole(path_));
+}
+
 std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
-  // The folder of one checkpoint stands for itself.
-  if (!step && tag.empty() && fs::exists(path_ / manifest_name) && fs::exists(path_ / file_name_of(0))) return path_;
+  if (!step && tag.empty() && is_one_checkpoint()) return path_;
   std::vector<std::string> others;
   for (const Entry& entry : entries()) {
     if (entry.is_draft) continue;
@@ -79,6 +83,7 @@ std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::
 }
 
 fs::path RunFolder::begin(const std::string& run, int64_t step) const {
+  if (is_one_checkpoint()) throw InputError(path_.string() + ": this is one checkpoint; save to the folder around it");
   const std::vector<Entry> earlier = entries();
   for (const Entry& entry : earlier) {
     const std::optional<Manifest> manifest = entry.is_draft ? std::nullopt : manifest_if_whole(entry.folder);

@@ -11,7 +11,8 @@ class RunFolder {
  public:
   explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
 
-  // The latest checkpoint of that step and tag, where given. Nothing if neither is given and there is none.
+  // The latest checkpoint of that step and tag, where given. Nothing if neither is given and there is none. The
+  // folder of one checkpoint stands for itself, also if that is damaged.
   std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
 
   // Makes the folder that a checkpoint is written into. Throws InputError if the others are of another run.
@@ -31,6 +32,8 @@ class RunFolder {
     int64_t step;
     bool is_draft;
   };
+
+  bool is_one_checkpoint() const;
 
   // The latest first.
   std::vector<Entry> entries() const;

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "host/access.hpp"
 #include "process/log.hpp"
 #include "tensor/messages.hpp"
 
@@ -168,7 +169,7 @@ Catalog::Catalog(std::deque<Holding>& holdings, const host::Communicator& world,
   std::vector<Holding*> shared;
   std::vector<Holding*> parts;
   for (Holding& holding : holdings) (holding.is_part ? parts : shared).push_back(&holding);
-  compare_with_first_rank(shared, ProcessGroup(world));
+  compare_with_first_rank(shared, Access::group_on(world));
   for (Holding* holding : shared) {
     holding->id = tensors_.size();
     tensors_.push_back({holding->names, holding->whole_shape, holding->role, holding->tensor.scalar_type()});
@@ -178,7 +179,7 @@ Catalog::Catalog(std::deque<Holding>& holdings, const host::Communicator& world,
   std::vector<int> everyone(static_cast<size_t>(world.size()));
   std::iota(everyone.begin(), everyone.end(), 0);
   Sets sets{{everyone, shared}};
-  list_parts(parts, ProcessGroup(world), sets);
+  list_parts(parts, Access::group_on(world), sets);
   // Buckets want the model's order. Replicas that differ in it are refused when their values are first sent.
   std::unordered_map<const Holding*, size_t> places;
   for (const Holding& holding : holdings) places.emplace(&holding, places.size());
@@ -223,7 +224,7 @@ void Catalog::join_replicas(const Sets& sets, const host::Communicator& world, c
     const host::Communicator joined = world.split(own != nullptr ? own->first : std::vector{world.rank()});
     if (own == nullptr) continue;
     const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
-    replicas_.push_back({joined, ProcessGroup(joined), own->second,
+    replicas_.push_back({joined, Access::group_on(joined), own->second,
                          static_cast<int>(std::ranges::count_if(layout.members(), is_holder))});
     for (Holding* holding : own->second) holding->replicas = &replicas_.back().group;
   }

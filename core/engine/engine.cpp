@@ -4,6 +4,7 @@
 #include "config/document.hpp"
 #include "drawbar/world.hpp"
 #include "engine/state.hpp"
+#include "host/access.hpp"
 #include "host/device.hpp"
 #include "nn/runner.hpp"
 #include "process/log.hpp"
@@ -23,7 +24,7 @@ at::Device device_for(const config::Settings& settings) {
 }
 
 ProcessGroup with_one_config(const host::Communicator& communicator, const config::Settings& settings) {
-  ProcessGroup world(communicator);
+  ProcessGroup world = Access::group_on(communicator);
   config::Json own = config::Json::parse(settings.json);
   // Hosts may keep their plugins in different places.
   own.erase("plugin_paths");
@@ -52,14 +53,14 @@ Engine::State::State(const NamedTensors& model, const Config& config, const Engi
       groups(engine::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
       communicator(settings.communication, tensor::abi_device(device)),
       world(with_one_config(communicator, settings)),
-      data_group(communicator.split(options.model_parallel.data_members())),
-      tensor_group(communicator.split(options.model_parallel.members())),
+      data_group(Access::group_on(communicator.split(options.model_parallel.data_members()))),
+      tensor_group(Access::group_on(communicator.split(options.model_parallel.members()))),
       catalog(parameters.holdings(), communicator, options.model_parallel),
       sharding(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog, settings), catalog,
                engine::Units::adopt(model.units, parameters, settings.recomputes), communicator, types),
       optimizers(groups, settings.scheduler, parameters, catalog, sharding, world),
       loss_scale(precision.loss_scale()) {
-  for (const Layer& layer : model.layers) layer.runner().connect(communicator, options.model_parallel);
+  for (const Layer& layer : model.layers) Access::runner_of(layer).connect(communicator, options.model_parallel);
 }
 
 Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
@@ -67,7 +68,7 @@ Engine::Engine(const NamedTensors& model, const Config& config, const EngineOpti
   state_ = std::make_unique<State>(model, config, options);
   tensor::keep_freed_memory();
   process::note(summary());
-  if (state_->settings.prints_breakdown) state_->start_timing();
+  state_->start_reporting();
 }
 
 Engine::Engine(Engine&&) noexcept = default;

@@ -96,6 +96,7 @@ void Optimizers::set_learning_rate(double rate, size_t group) {
   if (option == nullptr || std::isnan(learning_rate(group)))
     throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
   if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
+  first_rates_.try_emplace(group, option->number);
   option->number = program_rates_[std::to_string(group)] = rate;
   if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
@@ -122,6 +123,8 @@ void Optimizers::adopt_masters() {
 
 void Optimizers::resume(int64_t updates, const std::map<std::string, double>& rates) {
   updates_ = updates;
+  for (const auto& [group, rate] : first_rates_) set_learning_rate(rate, group);
+  program_rates_.clear();
   for (size_t group = 0; group < groups_.size(); ++group) {
     if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
       set_learning_rate(rate->second, group);

@@ -55,6 +55,7 @@ class Optimizers {
   at::Tensor sums_;
   int64_t updates_ = 0;
   std::map<std::string, double> program_rates_;  // by the group's number
+  std::map<size_t, double> first_rates_;         // that those have replaced
 };
 
 }  // namespace drawbar::engine

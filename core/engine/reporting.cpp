@@ -1,4 +1,4 @@
-// What an engine tells of its steps: progress lines, the breakdown of their time, and traces.
+// What an engine tells of its steps: progress lines, monitors, the breakdown of their time, and traces.
 #include <ATen/ops/from_blob.h>
 
 #include <sstream>
@@ -22,13 +22,46 @@ process::Timeline& Engine::State::start_timing() {
   return *timeline;
 }
 
-void Engine::State::end_phase(const char* name) const {
+void Engine::State::end_phase(const char* name) {
   if (!timeline) return;
   tensor::wait_for(device);
-  timeline->end_phase(name);
+  phase_milliseconds[name] += timeline->end_phase(name);
+}
+
+void Engine::State::start_reporting() {
+  for (const config::Monitor& wanted : settings.monitors) {
+    tensor::together(world, wanted.block, [&] {
+      if (world.rank() == 0) monitors.push_back(monitor::open(wanted));
+      return "";
+    });
+  }
+  if (settings.prints_breakdown) start_timing();
+}
+
+void Engine::State::report_loss(const at::Tensor& loss) {
+  if (settings.monitors.empty()) return;
+  const at::Tensor own = loss.detach().to(device, at::kDouble).reshape({1});
+  loss_sum = micro_batch == 0 ? own.clone() : loss_sum.add(own);
+}
+
+void Engine::State::write_monitors() {
+  data_group.all_reduce(loss_sum, Reduction::sum, "monitors");
+  const auto terms = static_cast<double>(settings.batch.accumulation * data_group.size());
+  monitor::Figures figures{{"train_loss", loss_sum.item<double>() / terms},
+                           {"lr", optimizers.learning_rate(0)},
+                           {"grad_norm", gradient_norm}};
+  if (types.weight == DRAWBAR_FP16 || loss_scale != 1) figures.emplace_back("loss_scale", loss_scale);
+  if (settings.prints_breakdown) {
+    auto spent = std::exchange(phase_milliseconds, {});
+    figures.insert(figures.end(), {{"elapsed_time_ms_forward", spent[program_phase]},
+                                   {"elapsed_time_ms_backward", spent["backward"]},
+                                   {"elapsed_time_ms_step", spent["norm"] + spent["optimizer"] + spent["weights"]}});
+  }
+  for (const monitor::Writer& write : monitors) write(*steps * settings.batch.global, figures);
 }
 
 void Engine::State::report_step() {
+  if (!settings.monitors.empty()) write_monitors();
   ++unreported_steps;
   const int64_t interval = settings.steps_per_print > 0 ? settings.steps_per_print : usual_steps_per_breakdown;
   if (*steps % interval != 0 || world.rank() != 0) return;

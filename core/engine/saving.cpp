@@ -7,6 +7,7 @@
 #include "config/choice.hpp"
 #include "engine/state.hpp"
 #include "engine/stored_slots.hpp"
+#include "process/files.hpp"
 #include "process/log.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
@@ -21,13 +22,14 @@ using engine::Holding;
 using engine::Role;
 using tensor::together;
 
-constexpr size_t most_user_bytes = size_t{16} << 20U;
+constexpr size_t most_user_bytes = size_t{64} << 20U;
 
 void check(const SaveOptions& options) {
   if (options.keep < 0) throw InputError("SaveOptions::keep cannot be negative");
+  process::require_utf8(options.tag, "SaveOptions::tag");
   if (options.user_json.size() > most_user_bytes ||
       (!options.user_json.empty() && !config::Json::accept(options.user_json)))
-    throw InputError("SaveOptions::user_json must be JSON of at most 16 MiB");
+    throw InputError("SaveOptions::user_json must be JSON of at most 64 MiB");
 }
 
 std::string new_run_name() {

@@ -127,8 +127,7 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
 void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).tensor().mutable_grad().reset(); }
 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
-  auto collective = host::read_sized<drawbar_collective>(given);
-  collective.struct_size = sizeof(collective);
+  const drawbar_collective collective = host::read_collective(given);
   const auto keep = [&](const drawbar_buffer& buffer) { return buffer.count > 0 ? settled(buffer) : at::Tensor(); };
   std::array buffers{keep(collective.send), keep(collective.receive)};
   *ticket = channel->communicator.start(collective);

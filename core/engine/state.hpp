@@ -4,6 +4,7 @@
 #include "data/stream.hpp"
 #include "engine/optimizers.hpp"
 #include "host/precision.hpp"
+#include "monitor/monitor.hpp"
 #include "process/timeline.hpp"
 
 namespace drawbar {
@@ -28,8 +29,11 @@ struct Engine::State {
   // All time outside the engine's own calls.
   static constexpr const char* program_phase = "data and forward";
   process::Timeline& start_timing();
-  void end_phase(const char* name) const;
+  void end_phase(const char* name);
+  void start_reporting();
+  void report_loss(const at::Tensor& loss);
   void report_step();
+  void write_monitors();
   void report_breakdown();
 
   const std::shared_ptr<data::Position>& position_in(const std::string& name, size_t samples);
@@ -55,8 +59,8 @@ struct Engine::State {
   // By the loader's name and the dataset's size.
   std::map<std::pair<std::string, size_t>, std::shared_ptr<data::Position>> data_positions;
 
-  std::map<std::string, size_t>
-      resumed_sizes;  // of the datasets in a loaded checkpoint that no loader has gone on with
+  // Of the datasets in a loaded checkpoint that no loader has gone on with.
+  std::map<std::string, size_t> resumed_sizes;
 
   std::string run;          // names the run in its checkpoints; empty until there is one
   int64_t micro_batch = 0;  // within the step
@@ -70,6 +74,9 @@ struct Engine::State {
   bool was_step_skipped = false;
   std::shared_ptr<process::Timeline> timeline;  // null unless the steps are timed
   int64_t unreported_steps = 0;
+  std::vector<monitor::Writer> monitors;                  // on the first rank
+  at::Tensor loss_sum;                                    // of this step, if there are monitors
+  std::map<std::string_view, double> phase_milliseconds;  // of this step
 };
 
 }  // namespace drawbar

@@ -37,6 +37,7 @@ void Engine::backward(const at::Tensor& loss) {
   const double factor = s.precision.loss_scale() / early_divisor(terms);
   s.sharding.backward(loss.to(at::kFloat).mul(factor), s.micro_batch == 0, s.micro_batch + 1 == accumulation_steps());
   s.awaits_step = true;
+  s.report_loss(loss);
   s.end_phase("backward");
 }
 

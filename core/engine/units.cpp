@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "engine/recompute.hpp"
+#include "host/access.hpp"
 
 namespace drawbar {
 namespace engine {
@@ -31,7 +32,7 @@ std::shared_ptr<Units> Units::adopt(const std::vector<Unit>& units, const Parame
   auto adopted = std::make_shared<Units>();
   adopted->recomputes_ = recomputes;
   for (const Unit& unit : units) {
-    UnitState& state = unit.state();
+    UnitState& state = Access::state_of(unit);
     if (state.engine.lock() == adopted) continue;
     state.engine = adopted;
     state.index = adopted->entries_.size();
@@ -126,7 +127,7 @@ Unit::Unit(Tensors parameters, Recompute recompute) {
 Unit::Unit(const NamedTensors& part, Recompute recompute) : Unit(engine::values_of(part.parameters), recompute) {
   state_->buffers = engine::values_of(part.buffers);
   for (const Unit& inner : part.units) {
-    for (const at::Tensor& tensor : inner.state().parameters)
+    for (const at::Tensor& tensor : Access::state_of(inner).parameters)
       state_->of_inner_units.insert(tensor.unsafeGetTensorImpl());
   }
 }

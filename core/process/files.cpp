@@ -1,5 +1,6 @@
 #include "process/files.hpp"
 
+#include <algorithm>
 #include <array>
 #include <boost/locale/encoding_utf.hpp>
 #include <cerrno>
@@ -44,6 +45,16 @@ std::string decode_text(std::string bytes) {
     units += static_cast<char16_t>((high * 256) + low);
   }
   return boost::locale::conv::utf_to_utf<char>(units);
+}
+
+void require_utf8(std::string_view text, const std::string& name) {
+  namespace utf = boost::locale::utf;
+  for (const auto* next = text.begin(); next != text.end();) {
+    const auto* start = next;
+    if (utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text.end()))) continue;
+    throw InputError(name + ":" + std::to_string(std::count(text.begin(), start, '\n') + 1) +
+                     ": this is not UTF-8; save the text in that encoding");
+  }
 }
 
 }  // namespace drawbar::process

@@ -12,4 +12,7 @@ std::string read_file(const std::filesystem::path& file, const std::string& role
 // UTF-8 from text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 std::string decode_text(std::string bytes);
 
+// Throws InputError, which names the line, unless the text is UTF-8.
+void require_utf8(std::string_view text, const std::string& name);
+
 }  // namespace drawbar::process

@@ -21,7 +21,10 @@ double count_in(Timeline::Clock::duration time) {
 
 void Timeline::watch() { watcher = weak_from_this(); }
 
-void Timeline::end_phase(const char* name) { phase_began_ = add(phases_, name, phase_began_); }
+double Timeline::end_phase(const char* name) {
+  const Clock::time_point began = std::exchange(phase_began_, add(phases_, name, phase_began_));
+  return count_in<std::milli>(phase_began_ - began);
+}
 
 void Timeline::add_span(const std::string& name, Clock::time_point began) { add(spans_, name, began); }
 

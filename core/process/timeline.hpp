@@ -20,7 +20,8 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
   void keep_events() { keeps_events_ = true; }
   bool keeps_events() const { return keeps_events_; }
 
-  void end_phase(const char* name);
+  // Returns its milliseconds.
+  double end_phase(const char* name);
   void add_span(const std::string& name, Clock::time_point began);
 
   // The mean milliseconds of each since the last call, over that many steps.

@@ -281,7 +281,7 @@ TEST_CASE("a stored checkpoint of format 1 opens whole") {
                               "initial_scale_power: 4, loss_scale_window: 1}");
   Engine engine({{{"weight", weight}}, {{"count", count}}}, config.set("optimizer.type", "Adam"));
   const std::optional<Checkpoint> loaded =
-      engine.load_checkpoint(fs::path(SOURCE_FOLDER) / "tests/fixtures/checkpoint-1", {.tag = "kept"});
+      engine.load_checkpoint(source_folder() / "tests/fixtures/checkpoint-1", {.tag = "kept"});
   CHECK(loaded->user_json == R"({"note": "é"})");
   CHECK(engine.steps() == 1);
 
@@ -297,6 +297,21 @@ TEST_CASE("a stored checkpoint of format 1 opens whole") {
   // The scale first doubles after the second clean step.
   for (int micro_batch = 0; micro_batch < 4; ++micro_batch) step_once(engine, {{{"weight", weight}}});
   CHECK(engine.loss_scale() == 32);
+}
+
+TEST_CASE("one checkpoint's folder is loaded even if damaged, and is never saved into") {
+  const Scratch scratch;
+  Engine engine(make_parameters({{3}}), config_with(0, adam));
+  const fs::path saved = engine.save_checkpoint(scratch / "run").folder;
+  engine.set_learning_rate(0.5);
+  engine.load_checkpoint(saved);
+  CHECK(engine.learning_rate() == 0.05);
+  CHECK(message_of<InputError>([&] { engine.save_checkpoint(saved); }) == has("this is one checkpoint"));
+  CHECK(message_of<InputError>([&] { engine.save_checkpoint(scratch / "run", {.tag = "\xFF"}); }) == has("not UTF-8"));
+  REQUIRE(scratch.run("sed -i 's/$/\\r/' run/*/manifest.json").status == 0);
+  CHECK(engine.load_checkpoint(saved)->folder == saved);
+  fs::remove(saved / "rank-0.safetensors");
+  CHECK(message_of<InputError>([&] { engine.load_checkpoint(saved); }) == has("rank-0.safetensors: cannot read it"));
 }
 
 TEST_CASE("a save within a step, and one of a client's secret state, are refused") {
