@@ -1,7 +1,8 @@
-file(GLOB train_sources CONFIGURE_DEPENDS train/*.cpp)
+file(GLOB train_sources CONFIGURE_DEPENDS text/*.cpp train/*.cpp)
 add_library(drawbar_train STATIC ${train_sources})
 target_include_directories(drawbar_train PUBLIC .)
-target_link_libraries(drawbar_train PUBLIC drawbar_internal)
+target_link_libraries(drawbar_train PUBLIC drawbar_internal PRIVATE "${PCRE2_LIBRARY}")
+target_include_directories(drawbar_train SYSTEM PRIVATE "${PCRE2_FOLDER}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp conformance/*.cpp)
 add_executable(drawbar_cli ${cli_sources})
@@ -10,6 +11,20 @@ target_link_libraries(drawbar_cli PRIVATE drawbar_train drawbar_simd CLI11::CLI1
 # These do no heavy work, and compile in half the time like this.
 target_compile_options(drawbar_cli PRIVATE -O1)
 add_dependencies(drawbar_cli drawbar_plugins drawbar_demo_text)
+
+# What `drawbar train` learns from when it is given no data.
+file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)
+file(GLOB_RECURSE demo_sources CONFIGURE_DEPENDS ../core/*.[ch]pp ../plugins/*.[ch]pp)
+set(demo_text "${PROJECT_BINARY_DIR}/share/drawbar/demo.txt")
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/drawbar")
+add_custom_command(OUTPUT "${demo_text}"
+  COMMAND "${CMAKE_COMMAND}" -E cat ${demo_docs} ${demo_sources} > "${demo_text}"
+  DEPENDS ${demo_docs} ${demo_sources} VERBATIM)
+add_custom_target(drawbar_demo_text DEPENDS "${demo_text}")
+
+if(NOT DRAWBAR_TESTS)
+  return()
+endif()
 
 # Programs against the public library alone. The target `tests` builds them.
 function(add_user_program name source)
@@ -33,13 +48,3 @@ if(MPI_C_FOUND)
   target_link_libraries(bench_all_reduce PRIVATE drawbar_internal MPI::MPI_C)
   target_compile_definitions(bench_all_reduce PRIVATE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)
 endif()
-
-# What `drawbar train` learns from when it is given no data.
-file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)
-file(GLOB_RECURSE demo_sources CONFIGURE_DEPENDS ../core/*.[ch]pp ../plugins/*.[ch]pp)
-set(demo_text "${PROJECT_BINARY_DIR}/share/drawbar/demo.txt")
-file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/drawbar")
-add_custom_command(OUTPUT "${demo_text}"
-  COMMAND "${CMAKE_COMMAND}" -E cat ${demo_docs} ${demo_sources} > "${demo_text}"
-  DEPENDS ${demo_docs} ${demo_sources} VERBATIM)
-add_custom_target(drawbar_demo_text DEPENDS "${demo_text}")

@@ -18,6 +18,18 @@ inline std::string counting_text(size_t bytes) {
   return text.substr(0, bytes);
 }
 
+// The text of every block of that language in a page of the manual.
+inline std::string blocks_of(const std::string& page, const std::string& language) {
+  const std::string text = read_text(source_folder() / page);
+  const std::string opening = "```" + language + "\n";
+  std::string blocks;
+  for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at)) {
+    at += opening.size();
+    blocks += text.substr(at, text.find("```", at) - at);
+  }
+  return blocks;
+}
+
 inline Metrics read_metrics(const std::filesystem::path& file) {
   Metrics metrics;
   std::istringstream lines(read_text(file));

@@ -17,6 +17,8 @@ namespace fs = std::filesystem;
 
 fs::path build_folder() { return process::library_folder().parent_path(); }
 
+std::filesystem::path source_folder() { return SOURCE_FOLDER; }
+
 std::string transport() { return process::variable("TEST_TRANSPORT").value_or("shm"); }
 bool has_mpi() { return fs::exists(build_folder() / "lib/drawbar/communication_mpi.so"); }
 

@@ -9,6 +9,7 @@
 namespace drawbar::test {
 
 std::filesystem::path build_folder();
+std::filesystem::path source_folder();
 
 // What tests of several ranks communicate by: TEST_TRANSPORT, or shm.
 std::string transport();

@@ -129,7 +129,7 @@ TEST_CASE("another run's folder and another run's flags are refused, and an expo
   scratch.write("other.txt", "?" + read_text(scratch / "text.txt").substr(1));
   CHECK(refusal("train --model tiny --data other.txt --out run --resume") == has("the text's fingerprint was"));
   CHECK(refusal("launch --ranks 2 -- sh -c 'drawbar train --model tiny --data text.txt --seed $RANK'") ==
-        has("\"--seed\" is 1 on rank 1"));
+        has("\"seed\" is 1 on rank 1"));
   CHECK(refusal("export nowhere model") == has("it holds no checkpoint"));
   CHECK(train(scratch, job + "5 --resume") == metrics);
 

@@ -107,10 +107,10 @@ TEST_CASE("bad input exits 2 with the file, the key and the fix, and loses nothi
            {"--val-data short.txt", "short.txt: --val-data is too short"},
            {"--model huge", "neither a preset nor a folder"},
            {"--model tiny --context 14", "\"n_positions\" is 13"},
-           {"--model llama", R"(llama/config.json:1: "model_type" is "llama")"},
+           {"--model llama", R"(llama/config.json:1: the model is a "llama")"},
            {"--model narrow --data text.txt", "vocab_size is 64"},
            {"--model other", "other/model.safetensors: \"wte.weight\" is Float [257, 20]"},
-           {"--data old.jsonl --context 1 --ranks 1 --no-eval --set train_batch_size=1",
+           {"--data old.jsonl --token-type text --context 1 --ranks 1 --no-eval --set train_batch_size=1",
             "--metrics would overwrite an input"}}) {
     const Result result = scratch.run("drawbar train --metrics old.jsonl " + arguments);
     CHECK_MESSAGE(result.status == 2, arguments);

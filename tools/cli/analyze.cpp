@@ -52,10 +52,11 @@ Metric rarity_metric(const train::Samples& samples, int64_t vocabulary) {
 int analyze(const AnalyzeRequest& request) {
   const train::ModelSource model = train::find_model(request.model, request.context);
   const train::Samples samples = train::load_corpus(request, model, 1, false).training;
+  const int64_t separator = request.separator.value_or(model.tokenizer->encode("\n").back());
   config::Json blocks;
   for (const std::string& name : request.metrics) {
     const Metric metric =
-        name == "length" ? length_metric(samples, request.separator) : rarity_metric(samples, model.shape.vocabulary);
+        name == "length" ? length_metric(samples, separator) : rarity_metric(samples, model.shape.vocabulary);
     const MetricIndex index = drawbar::analyze(samples.size(), metric, name, request.out);
     blocks[name] = {{"index_to_sample_path", index.index_to_sample},
                     {"index_to_metric_path", index.index_to_metric},

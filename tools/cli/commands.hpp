@@ -10,11 +10,8 @@
 
 namespace drawbar::cli {
 
-struct CheckRequest {
-  std::optional<std::filesystem::path> config;
-  std::vector<std::string> overrides;
+struct CheckRequest : train::ConfigRequest {
   int ranks = 1;
-  bool is_strict = false;
   std::optional<std::string> model;
   std::optional<int64_t> context;
 };
@@ -23,9 +20,22 @@ int check(const CheckRequest& request);
 struct AnalyzeRequest : train::DataRequest {
   std::filesystem::path out;
   std::vector<std::string> metrics{"length", "vocab_rarity"};
-  int64_t separator = '\n';
+  std::optional<int64_t> separator;
 };
 int analyze(const AnalyzeRequest& request);
+
+struct TokenizeRequest : train::DataRequest {
+  std::filesystem::path out;
+};
+int tokenize(const TokenizeRequest& request);
+
+struct SampleRequest : train::Sampling {
+  std::filesystem::path model;
+  std::string prompt;
+};
+int sample(const SampleRequest& request);
+
+int schema(bool is_markdown);
 
 int export_model(const std::filesystem::path& run, const std::filesystem::path& folder, std::optional<int64_t> step);
 

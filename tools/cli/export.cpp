@@ -17,7 +17,7 @@ constexpr const char* run_key = "drawbar_run";
 constexpr const char* weights_key = "exported_by";
 
 // Only an earlier export of the same run may be replaced.
-void prepare(const fs::path& folder, const std::string& run) {
+void prepare(const fs::path& folder, const std::string& run, const config::Json& tokenizer) {
   const auto refuse_unless = [](const fs::path& file, const auto& is_own) {
     if (fs::exists(fs::symlink_status(file)) && !is_own(file))
       throw InputError(file.string() + ": it exists and is no earlier export of this run; name another folder");
@@ -27,13 +27,25 @@ void prepare(const fs::path& folder, const std::string& run) {
   refuse_unless(folder / "model.safetensors", [&](const fs::path& file) {
     return fs::exists(folder / "config.json") && checkpoint::SafetensorsFile(file).metadata().contains(weights_key);
   });
+  for (const char* name : text::tokenizer_file_names) {
+    refuse_unless(folder / name, [&](const fs::path& /*file*/) {
+      return !tokenizer.contains(name) || fs::exists(folder / "config.json");
+    });
+  }
   if (std::error_code error; !fs::create_directories(folder, error) && error)
     throw InputError(folder.string() + ": cannot make this folder: " + error.message());
 }
 
+void write_text(const fs::path& path, const std::string& text) {
+  process::NewFile file(path);
+  file.write(text);
+  file.publish();
+}
+
 void export_checkpoint(const fs::path& source, const fs::path& folder) {
   const checkpoint::Manifest manifest = checkpoint::read_manifest(source);
-  config::Json model = train::run_of(manifest, source)["model"];
+  config::Json run = train::run_of(manifest, source);
+  config::Json model = run["model"];
   if (model.contains("has_experts"))
     throw InputError(source.string() +
                      ": Hugging Face's GPT-2 has no experts, so this model cannot be exported; go on with --resume");
@@ -42,7 +54,7 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
     checkpoint::verify_file(source, manifest, file);
     reader.add_pieces(source / checkpoint::file_name_of(file));
   }
-  prepare(folder, manifest.run);
+  prepare(folder, manifest.run, run["tokenizer"]);
 
   std::vector<checkpoint::SafetensorsWriter::Heading> headings(manifest.tensors.size());
   std::ranges::transform(manifest.tensors, headings.begin(), [](const auto& tensor) {
@@ -58,9 +70,13 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
   if (!fs::exists(folder / "config.json")) {
     // GPT-2's own special tokens may lie outside this vocabulary.
     model.update({{run_key, manifest.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
-    process::NewFile config(folder / "config.json");
-    config.write(model.dump(2) + "\n");
-    config.publish();
+    if (run["special_tokens"].is_object()) model.update(run["special_tokens"]);
+    write_text(folder / "config.json", model.dump(2) + "\n");
+  }
+  // The names are not taken from the manifest, so none can lead outside the folder.
+  for (const char* name : text::tokenizer_file_names) {
+    if (run["tokenizer"].contains(name) && run["tokenizer"][name].is_string())
+      write_text(folder / name, run["tokenizer"][name]);
   }
   weights.publish();
   process::print("exported step " + std::to_string(manifest.steps) + " to " + folder.string());

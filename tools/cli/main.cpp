@@ -1,6 +1,7 @@
 #include <drawbar/abi/base.h>
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 
 #include "cli/commands.hpp"
 #include "conformance/conform.hpp"
@@ -20,13 +21,30 @@ CLI::Option* add_ranks(CLI::App& command, auto& ranks, const std::string& help) 
   return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, process::most_local_ranks));
 }
 
-void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
+CLI::Range counts() { return {int64_t{1}, int64_t{1'000'000'000}}; }
+
+void add_seed(CLI::App& command, int64_t& seed, const std::string& help) {
+  command.add_option("--seed", seed, help)->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}))->capture_default_str();
+}
+
+// CLI11's own ranges let a NaN through.
+std::string unless_finite_and_not_negative(const std::string& text) {
+  const double number = std::strtod(text.c_str(), nullptr);
+  return std::isfinite(number) && number >= 0 ? "" : "write a number of 0 or more";
+}
+
+void add_config_options(CLI::App& command, train::ConfigRequest& request) {
+  command.add_option("--steps", request.steps, "Optimizer steps")->check(counts())->capture_default_str();
+  command.add_option("--lr", request.learning_rate, "The learning rate")->check(unless_finite_and_not_negative);
+  command.add_option("--batch", request.batch, "Samples in a step, on all ranks together")->check(counts());
+  command.add_option("--micro-batch", request.micro_batch, "Samples that a rank takes at once")->check(counts());
   command
       .add_option_function<std::string>(
-          "--set", [&](const std::string& item) { overrides.push_back(item); },
+          "--set", [&](const std::string& item) { request.overrides.push_back(item); },
           "Change one key of the config; repeatable")
       ->type_name("KEY.PATH=VALUE")
       ->trigger_on_parse();
+  command.add_flag("--strict", request.is_strict, "Treat warnings about the config as errors");
 }
 
 CLI::Option* add_context(CLI::App& command, std::optional<int64_t>& context) {
@@ -34,33 +52,32 @@ CLI::Option* add_context(CLI::App& command, std::optional<int64_t>& context) {
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
 }
 
-void add_data_options(CLI::App& command, train::DataRequest& request) {
-  command
-      .add_option("--data", request.data,
-                  "A text file, a folder of them, or a .bin file of tokens; else Drawbar's own text")
-      ->type_name("PATH");
-  command.add_option("--val-data", request.validation_data, "Data to validate on; else the last tenth of --data")
+void add_text_options(CLI::App& command, train::DataRequest& request) {
+  command.add_option("--data", request.data, "A text, JSON lines, a folder of those, or a .bin file of tokens")
       ->type_name("PATH");
   command.add_option("--token-type", request.token_type, "What the data holds, if its name does not tell")
-      ->check(CLI::IsMember({"text", "uint16", "uint32"}));
+      ->check(CLI::IsMember({"text", "jsonl", "uint16", "uint32"}));
+  command.add_option("--text-field", request.text_field, "The key of the text in JSON lines")->capture_default_str();
   command.add_option("--model", request.model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
       ->type_name("PRESET_OR_DIR")
       ->capture_default_str();
+}
+
+void add_data_options(CLI::App& command, train::DataRequest& request) {
+  add_text_options(command, request);
+  command.add_option("--val-data", request.validation_data, "Data to validate on; else the last tenth of --data")
+      ->type_name("PATH");
   add_context(command, request.context);
 }
 
 Action define_train(CLI::App& command) {
   const auto request = std::make_shared<train::Request>();
-  const CLI::Range counts(int64_t{1}, int64_t{1'000'000'000});
   command.add_option("CONFIG", request->config, "A DeepSpeed config; without one, AdamW under ZeRO-2");
   add_data_options(command, *request);
   add_ranks(command, request->ranks, "Processes to train on: 1 with a CONFIG, else 2");
-  command.add_option("--steps", request->steps, "Optimizer steps")->check(counts)->capture_default_str();
-  command.add_option("--seed", request->seed, "For fresh weights, the data order and dropout")
-      ->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}))
-      ->capture_default_str();
+  add_seed(command, request->seed, "For fresh weights, the data order and dropout");
   command.add_flag("--no-shuffle", request->keeps_order, "Take the samples in file order");
-  add_overrides(command, request->overrides);
+  add_config_options(command, *request);
   command
       .add_option_function<std::string>(
           "--device", [request](const std::string& name) { request->overrides.push_back("device=" + name); },
@@ -68,11 +85,11 @@ Action define_train(CLI::App& command) {
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--metrics", request->metrics, "Write one line of JSON for each step")->type_name("FILE");
   command.add_option("--trace", request->trace, "Write a Chrome trace of all ranks")->type_name("FILE");
-  command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts);
+  command.add_option("--eval-every", request->evaluate_every, "Also validate every N steps")->check(counts());
   command.add_flag("--no-eval", request->skips_evaluation, "Do not validate after the last step");
   CLI::Option* out = command.add_option("--out", request->out, "The folder for checkpoints; the last step is saved")
                          ->type_name("RUN_DIR");
-  command.add_option("--save-every", request->save_every, "Also save every N steps")->check(counts)->needs(out);
+  command.add_option("--save-every", request->save_every, "Also save every N steps")->check(counts())->needs(out);
   command.add_option("--keep", request->keep, "Checkpoints to keep: 3, or as many as before the resume; 0 is all")
       ->check(CLI::NonNegativeNumber)
       ->needs(out);
@@ -94,8 +111,7 @@ Action define_check(CLI::App& command) {
   command.add_option("--ranks", request->ranks, "Ranks that the batch is divided among")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
-  command.add_flag("--strict", request->is_strict, "Treat warnings as errors");
-  add_overrides(command, request->overrides);
+  add_config_options(command, *request);
   return [request] { return check(*request); };
 }
 
@@ -104,8 +120,8 @@ Action define_analyze(CLI::App& command) {
   add_data_options(command, *request);
   command.add_option("--out", request->out, "The folder for the index files")->type_name("DIR")->required();
   command.add_option("--metric", request->metrics, "Only this one; repeatable")->check(CLI::IsMember(request->metrics));
-  command.add_option("--separator", request->separator, "The token that ends a line or document, for length")
-      ->capture_default_str();
+  command.add_option("--separator", request->separator,
+                     "The token that ends a line or document, for length; else a line feed's");
   return [request] { return analyze(*request); };
 }
 
@@ -116,6 +132,34 @@ Action define_export(CLI::App& command) {
   command.add_option("MODEL_DIR", folders->at(1), "The folder to write")->required();
   command.add_option("--step", *step, "The checkpoint of this step, instead of the latest");
   return [folders, step] { return export_model(folders->at(0), folders->at(1), *step); };
+}
+
+Action define_tokenize(CLI::App& command) {
+  const auto request = std::make_shared<TokenizeRequest>();
+  add_text_options(command, *request);
+  command.get_option("--data")->required();
+  command.add_option("--out", request->out, "The .bin file to write")->type_name("FILE")->required();
+  return [request] { return tokenize(*request); };
+}
+
+Action define_sample(CLI::App& command) {
+  const auto request = std::make_shared<SampleRequest>();
+  command.add_option("MODEL_DIR", request->model, "A Hugging Face GPT-2 folder, such as an export")->required();
+  command.add_option("--prompt", request->prompt, "The text to go on from")->required();
+  command.add_option("--tokens", request->tokens, "How many to add, at most")->check(counts())->capture_default_str();
+  command.add_option("--temperature", request->temperature, "Lower is tamer; 0 takes the likeliest token")
+      ->check(unless_finite_and_not_negative)
+      ->capture_default_str();
+  command.add_option("--top-k", request->top_k, "Draw among this many of the likeliest tokens; 0 is all")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX))
+      ->capture_default_str();
+  add_seed(command, request->seed, "For the draws");
+  return [request] { return sample(*request); };
+}
+
+Action define_schema(CLI::App& command) {
+  const CLI::Option* markdown = command.add_flag("--markdown", "Print a reference for people instead");
+  return [markdown] { return schema(markdown->count() > 0); };
 }
 
 Action define_launch(CLI::App& command) {
@@ -191,8 +235,11 @@ int run(int argc, char** argv) {
   };
   add("train", "Train a language model", define_train);
   add("check", "Check a config, and print it resolved", define_check);
+  add("schema", "Print a JSON Schema of the config, for editors", define_schema);
+  add("tokenize", "Write a corpus as a file of tokens", define_tokenize);
   add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
   add("export", "Write a checkpoint as a Hugging Face model folder", define_export);
+  add("sample", "Generate text with a model", define_sample);
   add("launch", "Run your own program on several ranks", define_launch);
   add("plugins", "List the plugins, or show one's options", define_plugins);
   add("new-plugin", "Write a working plugin to start from", define_new_plugin);

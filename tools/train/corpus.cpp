@@ -33,7 +33,7 @@ std::vector<int64_t> Samples::tokens_of(size_t index) const {
 Corpus load_corpus(const DataRequest& request, const ModelSource& model, int64_t global_batch, bool evaluates) {
   const auto context = static_cast<size_t>(model.context);
   const auto open = [&](const std::filesystem::path& path, const char* flag) {
-    return std::make_shared<const Tokens>(path, flag, request.token_type, model.shape.vocabulary);
+    return std::make_shared<const Tokens>(path, flag, request, model);
   };
   const std::filesystem::path path = request.data.value_or(process::shared_folder() / "demo.txt");
   const auto tokens = open(path, "--data");

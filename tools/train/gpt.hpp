@@ -15,8 +15,11 @@ class Gpt {
 
   void randomize(uint64_t seed);
 
-  // Throws InputError if the file's tensors are not this model's. It reads only the header for now.
-  void load(const std::filesystem::path& safetensors);
+  // Throws InputError if the files' tensors are not this model's. It reads only their headers for now.
+  void load(const std::vector<std::filesystem::path>& files);
+
+  // Gives the weights their values, in fp32, for use without an engine.
+  void fill_in();
 
   const ModelShape& shape() const { return shape_; }
   const NamedTensors& tensors() const { return tensors_; }

@@ -15,30 +15,41 @@ namespace {
 
 using process::quote;
 
-// From the model's names to the file's.
-std::map<std::string, std::string> match_names(const checkpoint::SafetensorsFile& file, const NamedTensors& model) {
-  const auto refuse = [&](const std::string& why) {
-    return InputError(file.path().string() + ": " + why + "; use the config.json that belongs to these weights");
-  };
+struct StoredTensor {
+  std::shared_ptr<const checkpoint::SafetensorsFile> file;
+  std::string name;
+};
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+[[noreturn]] void refuse(const std::filesystem::path& file, const std::string& why) {
+  throw InputError(file.string() + ": " + why + "; use the config.json that belongs to these weights");
+}
+
+// By the model's names.
+StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
   constexpr std::string_view prefix = "transformer.";
-  std::map<std::string, std::string> names;
-  for (const auto& [name, entry] : file.entries()) {
-    // Older files hold each block's causal mask, and some a copy of the tied output weights.
-    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name == "lm_head.weight") continue;
-    names[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = name;
+  StoredTensors stored;
+  for (const std::filesystem::path& path : files) {
+    const auto file = std::make_shared<const checkpoint::SafetensorsFile>(path);
+    for (const auto& [name, entry] : file->entries()) {
+      // Older files hold each block's causal mask.
+      if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
+      if (!stored.emplace(name.substr(name.starts_with(prefix) ? prefix.size() : 0), StoredTensor{file, name}).second)
+        throw InputError(path.string() + ": " + quote(name) + " is stored twice; download or save the model again");
+    }
   }
-  std::map<std::string, std::string> unused = names;
-  for (const auto& [name, tensor] : model.parameters) {
-    if (unused.erase(name) == 0) throw refuse("it has no tensor " + quote(name));
-    const checkpoint::SafetensorsFile::Entry& entry = file.entries().at(names[name]);
-    if (tensor.sizes() == entry.shape && at::isFloatingType(entry.type)) continue;
-    std::ostringstream why;
-    why << quote(name) << " is " << entry.type << " " << at::IntArrayRef(entry.shape)
-        << ", but the model needs floats of shape " << tensor.sizes();
-    throw refuse(why.str());
-  }
-  if (!unused.empty()) throw refuse("the model has no place for its tensor " + quote(unused.begin()->second));
-  return names;
+  // The tied table may be there under either name, or both.
+  if (auto head = stored.extract("lm_head.weight")) stored.emplace("wte.weight", head.mapped());
+  return stored;
+}
+
+void check_fit(const StoredTensor& stored, const at::Tensor& parameter) {
+  const checkpoint::SafetensorsFile::Entry& entry = stored.file->entries().at(stored.name);
+  if (parameter.sizes() == entry.shape && at::isFloatingType(entry.type)) return;
+  std::ostringstream why;
+  why << quote(stored.name) << " is " << entry.type << " " << at::IntArrayRef(entry.shape)
+      << ", but the model needs floats of shape " << parameter.sizes();
+  refuse(stored.file->path(), why.str());
 }
 
 // One for each tensor, so that its values do not depend on which others a rank holds. LibTorch uses 32 bits of a seed.
@@ -62,11 +73,23 @@ void Gpt::randomize(uint64_t seed) {
   }
 }
 
-void Gpt::load(const std::filesystem::path& safetensors) {
-  const auto file = std::make_shared<checkpoint::SafetensorsFile>(safetensors);
-  const std::map<std::string, std::string> names = match_names(*file, tensors_);
-  for (const auto& [name, tensor] : tensors_.parameters)
-    tensors_.deferred.emplace_back(tensor, [file, stored = names.at(name)] { return file->read(stored); });
+void Gpt::load(const std::vector<std::filesystem::path>& files) {
+  StoredTensors unused = list_tensors(files);
+  for (const auto& [name, tensor] : tensors_.parameters) {
+    const auto found = unused.extract(name);
+    if (!found) refuse(files.size() == 1 ? files[0] : files[0].parent_path(), "it has no tensor " + quote(name));
+    check_fit(found.mapped(), tensor);
+    tensors_.deferred.emplace_back(tensor, [stored = found.mapped()] { return stored.file->read(stored.name); });
+  }
+  if (unused.empty()) return;
+  const StoredTensor& spare = unused.begin()->second;
+  refuse(spare.file->path(), "the model has no place for its tensor " + quote(spare.name));
+}
+
+void Gpt::fill_in() {
+  for (const DeferredTensor& deferred : std::exchange(tensors_.deferred, {})) {
+    if (const auto make = deferred.make()) deferred.tensor().set_data(make().to(at::kFloat));
+  }
 }
 
 }  // namespace drawbar::train

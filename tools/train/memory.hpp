@@ -1,7 +1,7 @@
 #pragma once
 
 #include "config/settings.hpp"
-#include "train/model_shape.hpp"
+#include "train/model_source.hpp"
 
 namespace drawbar::train {
 

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
-#include <optional>
-#include <string>
+
+namespace drawbar::config {
+struct Document;
+}
 
 namespace drawbar::train {
 
@@ -23,19 +24,8 @@ struct ModelShape {
   int64_t experts = 0;  // in every other block, unless the config says how many
 };
 
-// As a config.json that find_model and `transformers` read.
+// Both are of Hugging Face's config.json. Throws InputError for a model that is no GPT-2.
+ModelShape read_shape(const config::Document& document);
 nlohmann::json as_hugging_face_config(const ModelShape& shape);
-
-// What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
-struct ModelSource {
-  ModelShape shape;
-  int64_t usual_batch = 8;
-  bool is_preset = false;
-  std::optional<std::filesystem::path> weights{};
-  int64_t context = 0;  // of the samples
-};
-
-// A preset grows to a longer context; a folder's model cannot. Throws InputError.
-ModelSource find_model(const std::string& preset_or_folder, std::optional<int64_t> context);
 
 }  // namespace drawbar::train

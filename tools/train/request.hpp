@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "drawbar/config.hpp"
-#include "train/model_shape.hpp"
+#include "train/model_source.hpp"
 
 namespace drawbar::train {
 
@@ -18,12 +18,22 @@ struct DataRequest {
   std::optional<std::filesystem::path> validation_data;
   std::optional<int64_t> context;
   std::string token_type;
+  std::string text_field = "text";
+};
+
+// The flags that decide what the config is.
+struct ConfigRequest {
+  std::optional<std::filesystem::path> config;
+  std::vector<std::string> overrides;
+  std::optional<double> learning_rate;
+  std::optional<int64_t> batch;
+  std::optional<int64_t> micro_batch;
+  int64_t steps = 400;
+  bool is_strict = false;
 };
 
 // The command line of `drawbar train`.
-struct Request : DataRequest {
-  std::optional<std::filesystem::path> config;
-  std::vector<std::string> overrides;
+struct Request : DataRequest, ConfigRequest {
   std::optional<std::filesystem::path> metrics;
   std::optional<std::filesystem::path> trace;
   std::optional<std::filesystem::path> out;
@@ -32,19 +42,22 @@ struct Request : DataRequest {
   bool resumes = false;
   int64_t save_every = 0;
   std::optional<int> keep;
-
-  int64_t steps = 400;
   int64_t evaluate_every = 0;
   int64_t seed = 0;
   bool keeps_order = false;
   bool skips_evaluation = false;
 };
 
-// Applies KEY.PATH=VALUE items.
-void apply_overrides(Config& config, const std::vector<std::string>& overrides);
+struct Sampling {
+  int64_t tokens = 100;
+  double temperature = 0.8;  // at 0, the likeliest token
+  int64_t top_k = 50;        // 0 is all
+  int64_t seed = 0;
+};
 
-// The request's config or the built-in one, with what a run needs and the config leaves open filled in.
-Config complete_config(const Request& request, int ranks, const ModelSource& model);
+// The request's config or the built-in one, with its flags applied and "auto" resolved. With a model, what a run needs
+// and the config leaves open is filled in too.
+Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model);
 
 // Checks all input, then trains on the request's ranks. Returns the exit status.
 int run(const Request& request);

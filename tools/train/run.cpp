@@ -62,10 +62,14 @@ void refuse_output_among_texts(const Request& request, const std::optional<std::
 
 void refuse_to_overwrite_input(const Request& request, const ModelSource& source, const std::filesystem::path& output,
                                const std::string& flag) {
-  const std::optional<std::filesystem::path> model_config = std::filesystem::path(request.model) / "config.json";
   if (std::filesystem::exists(output.parent_path() / checkpoint::file_name_of(0)))
     throw InputError(output.string() + ": " + flag + " lies within a checkpoint; name another file");
-  for (const auto& input : {request.config, request.data, request.validation_data, source.weights, model_config}) {
+  std::vector inputs{request.config, request.data, request.validation_data};
+  inputs.insert(inputs.end(), source.weights.begin(), source.weights.end());
+  const std::filesystem::path model = request.model;
+  for (const char* name : {"config.json", "model.safetensors.index.json"}) inputs.emplace_back(model / name);
+  for (const char* name : text::tokenizer_file_names) inputs.emplace_back(model / name);
+  for (const auto& input : inputs) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, output, absent))
       throw InputError(output.string() + ": " + flag + " would overwrite an input of this run; name another file");
   }
@@ -98,8 +102,10 @@ int run(const Request& request) {
   const int64_t first_step = output.saved() ? output.saved()->manifest.steps : 0;
 
   if (!is_launched) host::count_gpus_in_child();
-  const Config config = complete_config(request, ranks, source);
-  const config::Settings settings = config::resolve(config, ranks);
+  const Config config = complete_config(request, ranks, &source);
+  const config::Settings settings = config::resolve(config, ranks, request.is_strict);
+  for (const config::Monitor& monitor : settings.monitors)
+    refuse_output_among_texts(request, monitor.folder, process::quote(monitor.block));
   if (settings.gpu_wish) host::require_gpu(*settings.gpu_wish);
   const bool has_weight_decay =
       settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
@@ -113,10 +119,10 @@ int run(const Request& request) {
     return 0;
   }
   const Job job{request,          config,
-                corpus,           source.context,
+                corpus,           source,
                 has_weight_decay, length_curricula(settings.curricula),
                 record,           output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
-  if (source.weights) Gpt(source.shape, config).load(*source.weights);
+  if (!source.weights.empty()) Gpt(source.shape, config).load(source.weights);
   if (request.trace && rank() == 0) check_trace_file(request, source, *request.trace);
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) {
@@ -127,7 +133,7 @@ int run(const Request& request) {
   const auto train_rank = [&] {
     if (request.out) catch_stop_signals();
     Gpt model(source.shape, config);
-    source.weights ? model.load(*source.weights) : model.randomize(static_cast<uint64_t>(request.seed));
+    source.weights.empty() ? model.randomize(static_cast<uint64_t>(request.seed)) : model.load(source.weights);
     return train(job, model, metrics ? &*metrics : nullptr);
   };
   return is_launched ? train_rank() : process::conclude(process::run_ranks(ranks, train_rank));

@@ -1,4 +1,8 @@
+#include <boost/algorithm/string/erase.hpp>
+#include <boost/algorithm/string/predicate.hpp>
+
 #include "config/document.hpp"
+#include "host/access.hpp"
 #include "host/device.hpp"
 #include "host/instance.hpp"
 #include "process/log.hpp"
@@ -7,31 +11,11 @@
 namespace drawbar::train {
 namespace {
 
-constexpr const char* default_optimizer =
-    R"({"type": "AdamW", "params": {"lr": 1e-3, "betas": [0.9, 0.99], "weight_decay": 0.1}})";
+constexpr const char* rate_key = "optimizer.params.lr";
+constexpr const char* default_optimizer = R"({"type": "AdamW", "params": {"betas": [0.9, 0.99], "weight_decay": 0.1}})";
 
-// A built-in block gives way as soon as an override contradicts it.
-Config built_in_config(const Request& request) {
-  Config config = Config::parse("{}", "built-in config");
-  Config overrides = config;
-  apply_overrides(overrides, request.overrides);
-  if (!overrides.has("sharding.type")) config.set("zero_optimization.stage", "2");
-  if (!overrides.has("optimizer.type")) config.set("optimizer", default_optimizer);
-  if (!overrides.has("scheduler.type")) {
-    config.set("scheduler", R"({"type": "WarmupCosineLR", "params": {"warmup_type": "linear", "cos_min_ratio": 0.1}})");
-    config.set("scheduler.params.warmup_num_steps", std::to_string(request.steps / 20));
-    config.set("scheduler.params.total_num_steps", "auto");
-  }
-  const bool is_on_gpu = overrides.document().at("device") != "cpu" && host::gpu_count() > 0;
-  const bool has_fast_bf16 =
-      host::services().has_fast_matmul({is_on_gpu ? DRAWBAR_CUDA : DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
-  if (has_fast_bf16 && !overrides.has("fp16.enabled") && !overrides.has("precision.type")) {
-    config.set("bf16.enabled", "true");
-  }
-  return config;
-}
-
-}  // namespace
+// The default of Hugging Face's Trainer. A rate that suits fresh weights would wreck trained ones.
+constexpr const char* fine_tuning_rate = "5e-5";
 
 void apply_overrides(Config& config, const std::vector<std::string>& overrides) {
   for (const std::string& item : overrides) {
@@ -44,24 +28,108 @@ void apply_overrides(Config& config, const std::vector<std::string>& overrides) 
   }
 }
 
-Config complete_config(const Request& request, int ranks, const ModelSource& model) {
-  Config config = request.config ? Config::load(*request.config) : built_in_config(request);
-  apply_overrides(config, request.overrides);
-  config.resolve_auto("scheduler.params.total_num_steps", std::to_string(request.steps));
+void set_default_optimizer(Config& config, const ModelSource* model) {
+  config.set("optimizer", default_optimizer);
+  if (model != nullptr && !model->weights.empty()) config.set(rate_key, "auto");
+}
+
+// A built-in block gives way as soon as an override contradicts it.
+Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
+  Config config = Config::parse("{}", "built-in config");
+  Config overrides = config;
+  apply_overrides(overrides, request.overrides);
+  if (!overrides.has("sharding.type")) config.set("zero_optimization.stage", "2");
+  if (!overrides.has("optimizer.type")) set_default_optimizer(config, model);
+  if (!overrides.has("scheduler.type")) {
+    config.set("scheduler", R"({"type": "WarmupCosineLR", "params": {"warmup_type": "linear", "cos_min_ratio": 0.1}})");
+    config.set("scheduler.params.warmup_num_steps", "auto").set("scheduler.params.total_num_steps", "auto");
+  }
+  const bool is_on_gpu = Access::document_of(overrides).at("device") != "cpu" && host::gpu_count() > 0;
+  const bool has_fast_bf16 =
+      host::services().has_fast_matmul({is_on_gpu ? DRAWBAR_CUDA : DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
+  if (has_fast_bf16 && !overrides.has("fp16.enabled") && !overrides.has("precision.type")) {
+    config.set("bf16.enabled", "true");
+  }
+  return config;
+}
+
+// The key by which the scheduler overrides the optimizer's rate, if there is one.
+std::optional<std::string> overriding_rate_key(const Config& config) {
+  for (const char* key : {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr"}) {
+    if (const std::string path = config::join_path("scheduler.params", key); config.has(path)) return path;
+  }
+  return std::nullopt;
+}
+
+// Left alone, WarmupDecayLR would peak at its own default.
+void set_rate(Config& config, const std::string& rate) {
+  config.set(rate_key, rate);
+  const config::Json& scheduler = Access::document_of(config).at("scheduler.type");
+  const std::string name = scheduler.is_string() ? boost::erase_all_copy(scheduler.get<std::string>(), "_") : "";
+  if (boost::iequals(name, "WarmupDecayLR") && !overriding_rate_key(config))
+    config.set("scheduler.params.warmup_max_lr", "auto");
+}
+
+void apply_flags(Config& config, const ConfigRequest& request) {
+  if (request.batch) config.set("train_batch_size", std::to_string(*request.batch));
+  if (request.micro_batch) config.set("train_micro_batch_size_per_gpu", std::to_string(*request.micro_batch));
+  if (!request.learning_rate) return;
+  if (const std::optional<std::string> path = overriding_rate_key(config)) {
+    throw InputError(Access::document_of(config).origin_of(*path) + ": " + process::quote(*path) +
+                     " sets the rate, so --lr would do nothing; change that key with --set");
+  }
+  set_rate(config, config::Json(*request.learning_rate).dump());
+}
+
+void resolve_autos(Config& config, const ConfigRequest& request) {
+  for (const auto& [path, steps] : {std::pair{"scheduler.params.total_num_steps", request.steps},
+                                    {"scheduler.params.warmup_num_steps", request.steps / 20}}) {
+    if (request.config && Access::document_of(config).at(path) == "auto") {
+      process::note(Access::document_of(config).origin_of(path) + ": " + process::quote(path) +
+                    " is \"auto\", so it is " + std::to_string(steps) + ", for --steps " +
+                    std::to_string(request.steps));
+    }
+    config.resolve_auto(path, std::to_string(steps));
+  }
+}
+
+// The model's usual batch, rounded up to what divides. --micro-batch alone only cuts it finer.
+void choose_batch(Config& config, const ConfigRequest& request, int ranks, const ModelSource& model) {
+  const config::Json& accumulation = Access::document_of(config).at("gradient_accumulation_steps");
+  const bool accumulates = accumulation.is_number() && accumulation >= 1 && accumulation <= INT32_MAX;
+  const bool is_only_cut = request.micro_batch && !accumulates;
+  if (config.has("train_batch_size") || (config.has("train_micro_batch_size_per_gpu") && !is_only_cut)) return;
+  const int64_t unit = ranks * (accumulates ? accumulation.get<int64_t>() : request.micro_batch.value_or(1));
+  config.set("train_batch_size", std::to_string((model.usual_batch + unit - 1) / unit * unit));
+}
+
+void fit_to_model(Config& config, const ModelSource& model) {
   if (model.shape.experts > 0 && !config.has("moe.num_experts"))
     config.set("moe.num_experts", std::to_string(model.shape.experts));
   if (model.shape.experts == 0 && config.has("moe"))
-    process::warn(config.document().origin_of("moe") + R"(: "moe" has no effect on this model; try --model small-moe)");
-  if (!config.has("optimizer")) {
-    process::note(config.document().name + " names no optimizer, so `train` uses " + default_optimizer);
-    config.set("optimizer", default_optimizer);
+    process::warn(Access::document_of(config).origin_of("moe") +
+                  R"(: "moe" has no effect on this model; try --model small-moe)");
+  if (!model.weights.empty() && Access::document_of(config).at(rate_key) == "auto") {
+    if (!overriding_rate_key(config))
+      process::note(std::string("the weights are trained, so the rate is ") + fine_tuning_rate + "; --lr changes it");
+    set_rate(config, fine_tuning_rate);
   }
-  if (!config.has("train_batch_size") && !config.has("train_micro_batch_size_per_gpu")) {
-    const config::Json& accumulation = config.document().at("gradient_accumulation_steps");
-    const bool is_usable = accumulation.is_number() && accumulation >= 1 && accumulation <= INT32_MAX;
-    const int64_t unit = ranks * (is_usable ? accumulation.get<int64_t>() : 1);
-    config.set("train_batch_size", std::to_string((model.usual_batch + unit - 1) / unit * unit));
+}
+
+}  // namespace
+
+Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model) {
+  Config config = request.config ? Config::load(*request.config) : built_in_config(request, model);
+  apply_overrides(config, request.overrides);
+  if (model != nullptr && !config.has("optimizer")) {
+    process::note(Access::document_of(config).name + " names no optimizer, so `train` uses " + default_optimizer);
+    set_default_optimizer(config, model);
   }
+  apply_flags(config, request);
+  resolve_autos(config, request);
+  if (model == nullptr) return config;
+  choose_batch(config, request, ranks, *model);
+  fit_to_model(config, *model);
   return config;
 }
 

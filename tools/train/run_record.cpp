@@ -48,11 +48,21 @@ std::string fingerprint_of(const Samples& samples) {
 
 Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus) {
   return {{"model", as_hugging_face_config(model.shape)},
-          {"--context", model.context},
-          {"--seed", request.seed},
-          {"--no-shuffle", request.keeps_order},
-          {"the number of samples in --data", corpus.training.size()},
-          {"the text's fingerprint", fingerprint_of(corpus.training)}};
+          {"context", model.context},
+          {"seed", request.seed},
+          {"keeps_order", request.keeps_order},
+          {"samples", corpus.training.size()},
+          {"fingerprint", fingerprint_of(corpus.training)}};
+}
+
+// Takes a JSON pointer into the record.
+std::string label_of(const std::string& key) {
+  static const std::map<std::string, std::string> labels{{"/context", "--context"},
+                                                         {"/seed", "--seed"},
+                                                         {"/keeps_order", "--no-shuffle"},
+                                                         {"/samples", "the number of samples in --data"},
+                                                         {"/fingerprint", "the text's fingerprint"}};
+  return labels.contains(key) ? labels.at(key) : "the model's " + key.substr(key.rfind('/') + 1);
 }
 
 }  // namespace
@@ -61,6 +71,12 @@ Json run_of(const checkpoint::Manifest& manifest, const fs::path& folder) {
   const std::string what = folder.string() + ": it was not saved by `drawbar train`: its record";
   Json run = checkpoint::parse_object(manifest.user_json, what);
   if (!run["model"].is_object()) throw InputError(what + " names no model");
+  return run;
+}
+
+Json with_tokenizer(Json run, const ModelSource& model) {
+  if (!model.tokenizer->is_bytes())
+    run.update({{"tokenizer", model.tokenizer->files()}, {"special_tokens", model.special_tokens}});
   return run;
 }
 
@@ -82,8 +98,8 @@ Json RunOutput::record_for(const Request& request, const ModelSource& model, con
   constexpr int usual_keep = 3;
   Json run = describe_run(request, model, corpus);
   if (saved_) refuse_other_run(run);
-  run["--keep"] =
-      request.keep.value_or(saved_ ? run_of(saved_->manifest, saved_->folder).value("--keep", usual_keep) : usual_keep);
+  run["keep"] =
+      request.keep.value_or(saved_ ? run_of(saved_->manifest, saved_->folder).value("keep", usual_keep) : usual_keep);
   return run;
 }
 
@@ -92,10 +108,9 @@ void RunOutput::refuse_other_run(const Json& run) const {
   const Json now = run.flatten();
   for (const auto& [key, value] : now.items()) {
     if (earlier.value(key, Json()) == value) continue;
-    throw InputError(saved_->folder.string() +
-                     ": it is of another run: " + (key.starts_with("/model/") ? "the model's " : "") +
-                     key.substr(key.rfind('/') + 1) + " was " + config::show(earlier.value(key, Json())) +
-                     " and is now " + config::show(value) + "; give the same again, or name another --out");
+    throw InputError(saved_->folder.string() + ": it is of another run: " + label_of(key) + " was " +
+                     config::show(earlier.value(key, Json())) + " and is now " + config::show(value) +
+                     "; give the same again, or name another --out");
   }
 }
 

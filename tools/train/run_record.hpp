@@ -10,6 +10,9 @@ namespace drawbar::train {
 // Throws InputError unless the checkpoint is one of `train`'s.
 config::Json run_of(const checkpoint::Manifest& manifest, const std::filesystem::path& folder);
 
+// An export needs the tokenizer, and the model's folder may be gone by then.
+config::Json with_tokenizer(config::Json run, const ModelSource& model);
+
 // The run's folder, held against other runs for as long as this or a copy lives.
 class RunOutput {
  public:

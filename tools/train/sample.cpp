@@ -6,34 +6,45 @@
 
 #include <boost/locale/encoding_utf.hpp>
 
+#include "process/log.hpp"
+
 namespace drawbar::train {
 namespace {
 
-constexpr int64_t byte_values = 256;
-constexpr double temperature = 0.8;
-
-std::string printable(const std::vector<int64_t>& bytes) {
-  std::u32string text = boost::locale::conv::utf_to_utf<char32_t>(std::string(bytes.begin(), bytes.end()));
+std::string printable(const std::string& bytes) {
+  std::u32string text = boost::locale::conv::utf_to_utf<char32_t>(bytes);
   const auto is_control = [](char32_t c) { return (c < U' ' && c != U'\n' && c != U'\t') || (c >= 0x7F && c < 0xA0); };
   std::erase(text, U'\r');
   std::ranges::replace_if(text, is_control, U'.');
   return boost::locale::conv::utf_to_utf<char>(text);
 }
 
+int64_t draw(const at::Tensor& logits_v, const Sampling& sampling, const at::Generator& generator) {
+  if (sampling.temperature == 0) return logits_v.argmax().item<int64_t>();
+  const auto [best, tokens] =
+      logits_v.topk(sampling.top_k == 0 ? logits_v.numel() : std::min(sampling.top_k, logits_v.numel()));
+  const at::Tensor odds = best.sub(best[0]).to(at::kDouble).div(sampling.temperature).exp();
+  return tokens[odds.multinomial(1, false, generator).item<int64_t>()].item<int64_t>();
+}
+
 }  // namespace
 
-std::string sample_text(const Gpt& model, std::span<const int64_t> prompt, int64_t length, int64_t context,
-                        uint64_t seed) {
+std::string sample_text(const Gpt& model, const ModelSource& source, std::vector<int64_t> tokens,
+                        const Sampling& sampling) {
   const at::NoGradGuard no_gradients;
-  const at::Generator generator = at::detail::createCPUGenerator(seed);
-  std::vector<int64_t> tokens(prompt.begin(), prompt.end());
-  for (int64_t made = 0; made < length; ++made) {
-    const at::Tensor window = at::tensor(tokens, at::kLong).slice(0, -context);
-    const at::Tensor logits = model.next_token_logits(window).slice(0, 0, byte_values);
-    if (!logits.isfinite().all().item<bool>()) break;
-    tokens.push_back(logits.div(temperature).softmax(0).multinomial(1, false, generator).item<int64_t>());
+  const at::Generator generator = at::detail::createCPUGenerator(static_cast<uint64_t>(sampling.seed));
+  for (int64_t made = 0; made < sampling.tokens; ++made) {
+    const at::Tensor window = at::tensor(tokens, at::kLong).slice(0, -source.context);
+    const at::Tensor logits = model.next_token_logits(window).slice(0, 0, source.tokenizer->size());
+    if (!logits.isfinite().all().item<bool>()) {
+      process::warn("the model gives numbers that are not finite, so its text ends here");
+      break;
+    }
+    const int64_t token = draw(logits, sampling, generator);
+    if (token == source.end_of_text()) break;
+    tokens.push_back(token);
   }
-  return printable(tokens);
+  return printable(source.tokenizer->decode(tokens));
 }
 
 }  // namespace drawbar::train

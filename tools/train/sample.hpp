@@ -1,13 +1,13 @@
 #pragma once
 
-#include <span>
-
 #include "train/gpt.hpp"
+#include "train/request.hpp"
 
 namespace drawbar::train {
 
-// The prompt, which must not be empty, and `length` more bytes. Those that a terminal might act on become dots.
-std::string sample_text(const Gpt& model, std::span<const int64_t> prompt, int64_t length, int64_t context,
-                        uint64_t seed);
+// The prompt, which must not be empty, and what the model goes on with, up to the end of its text. Characters that a
+// terminal might act on become dots.
+std::string sample_text(const Gpt& model, const ModelSource& source, std::vector<int64_t> tokens,
+                        const Sampling& sampling);
 
 }  // namespace drawbar::train

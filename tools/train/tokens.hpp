@@ -4,19 +4,20 @@
 #include <vector>
 
 #include "process/mapped_file.hpp"
+#include "train/request.hpp"
 
 namespace drawbar::train {
 
-// The tokens of a text file, of a folder of text files, or of a flat file of uint16 or uint32, without reading them
-// all.
+// The tokens of a text, of JSON lines, of a folder of those, or of a flat file of uint16 or uint32. Files that hold
+// their tokens as they are, as a text does its bytes, are not read whole.
 class Tokens {
  public:
-  // `type` is "text", "uint16", "uint32", or empty to go by the file. `flag` names the path in messages.
-  Tokens(const std::filesystem::path& path, std::string flag, const std::string& type, int64_t vocabulary);
+  // `flag` names the path in messages.
+  Tokens(const std::filesystem::path& path, std::string flag, DataRequest request, const ModelSource& model);
 
   size_t size() const { return size_; }
   bool is_text() const { return width_ == 1; }
-  std::string kind() const { return is_text() ? "bytes of text" : "uint" + std::to_string(8 * width_) + " tokens"; }
+  std::string kind() const;
 
   // Throws InputError for a token that is not in the vocabulary. Several threads may call at once.
   void read(size_t first, std::span<int64_t> out) const;
@@ -26,15 +27,19 @@ class Tokens {
     std::filesystem::path path;
     size_t first;
     size_t count;
-    std::optional<process::MappedFile> mapping;  // none if it is mapped for each read
+    std::optional<process::MappedFile> mapping{};  // none if it is mapped for each read
+    std::vector<text::Token> encoded{};            // in place of the file's bytes
   };
 
-  void add_folder(const std::filesystem::path& folder);
-  void add_file(const std::filesystem::path& file, const std::string& type);
+  void add_folder(const std::filesystem::path& folder, const DataRequest& request, const ModelSource& model);
+  void add_flat_file(const std::filesystem::path& file, const std::string& type);
+  void add_encoded(const std::filesystem::path& file, std::vector<text::Token> tokens);
+  void read_flat(const File& file, size_t start, std::span<int64_t> out) const;
   process::MappedFile map(const std::filesystem::path& file) const { return {file, "text for " + flag_}; }
 
   std::string flag_;
   int64_t vocabulary_;
+  bool has_tokenizer_;
   size_t width_ = 1;
   size_t size_ = 0;
   std::vector<File> files_;

@@ -7,6 +7,7 @@
 #include "process/log.hpp"
 #include "tensor/messages.hpp"
 #include "train/progress.hpp"
+#include "train/run_record.hpp"
 #include "train/sample.hpp"
 #include "train/tally.hpp"
 
@@ -61,8 +62,8 @@ int save_if_due(const Job& job, Engine& engine) {
   const bool is_last = engine.steps() == request.steps;
   const int signal = is_last ? 0 : engine.stop_signal();
   if (!is_last && signal == 0 && (request.save_every == 0 || engine.steps() % request.save_every != 0)) return 0;
-  const Checkpoint saved =
-      engine.save_checkpoint(*request.out, {.user_json = job.record.dump(), .keep = job.record["--keep"]});
+  const Checkpoint saved = engine.save_checkpoint(
+      *request.out, {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = job.record["keep"]});
   if (engine.rank() == 0 && (is_last || signal != 0))
     process::print("saved " + saved.folder.string() + (is_last ? "" : "; go on with --resume"));
   // The first rank to exit ends the others.
@@ -85,8 +86,8 @@ void refuse_other_jobs(const Job& job, const ProcessGroup& world) {
 
 void announce(const Job& job, const Gpt& model, const Engine& engine) {
   process::print("model " + job.request.model + ", " + std::to_string(model.parameter_count()) + " parameters; " +
-                 std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.context) + " " +
-                 job.corpus.training.source().kind() + "; batch " + std::to_string(engine.global_batch_size()) +
+                 std::to_string(job.corpus.training.size()) + " samples of " + std::to_string(job.source.context) +
+                 " " + job.corpus.training.source().kind() + "; batch " + std::to_string(engine.global_batch_size()) +
                  " on " + std::to_string(engine.world_size()) + (engine.world_size() == 1 ? " rank" : " ranks"));
 }
 
@@ -94,7 +95,7 @@ void announce(const Job& job, const Gpt& model, const Engine& engine) {
 void print_sample(const Job& job, const Gpt& model) {
   const int64_t length = std::clamp<int64_t>(400'000'000 / model.parameter_count(), 16, 160);
   const std::vector<int64_t> prompt{job.corpus.training.tokens_of(0)[0]};
-  const std::string text = sample_text(model, prompt, length, job.context, static_cast<uint64_t>(job.request.seed));
+  const std::string text = sample_text(model, job.source, prompt, {.tokens = length, .seed = job.request.seed});
   if (rank() == 0) process::print("sample:\n" + text);
 }
 
@@ -133,11 +134,14 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
     if (!engine.step()) continue;
 
     StepRecord record = tally.finish(engine, samples.size(1) - 1);
+    // The final evaluation may be long, and the weights must not be lost if it is cut short.
+    const bool saves_first = record.step == request.steps && !request.skips_evaluation;
+    if (saves_first) save_if_due(job, engine);
     if (is_evaluation_due(request, record.step))
       record.validation_loss = engine.evaluate(job.corpus.validation, validation_loss_of);
     if (is_speaker && metrics != nullptr) metrics->write(record);
     if (is_speaker) progress.show(record);
-    const int signal = save_if_due(job, engine);
+    const int signal = saves_first ? 0 : save_if_due(job, engine);
     if (request.trace && (signal != 0 || record.step == request.steps)) engine.save_trace(*request.trace);
     if (signal != 0) return process::exit_by_signal + signal;
     if (record.step == request.steps) break;

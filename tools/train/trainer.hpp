@@ -13,7 +13,7 @@ struct Job {
   Request request;
   Config config;
   Corpus corpus;
-  int64_t context;
+  ModelSource source;
   bool has_weight_decay;  // then vectors form a second group, without it
   std::vector<std::string> length_curricula;
   config::Json record;  // for the checkpoints

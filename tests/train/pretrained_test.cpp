@@ -1,0 +1,131 @@
+#include "checkpoint/safetensors.hpp"
+#include "support/runs.hpp"
+#include "support/vocabularies.hpp"
+
+namespace drawbar::test {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+void write_sheep_job(const Scratch& scratch) {
+  scratch.write("fresh/config.json", R"({"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 12, "vocab_size": 263,
+                                         "resid_pdrop": 0.1, "eos_token_id": 262, "bos_token_id": 97})");
+  for (const auto& [name, content] : sheep_tokenizer(true)) scratch.write("fresh/" + name, content);
+  std::string lines;
+  for (int i = 0; i < 200; ++i) lines += "{\"text\": \"a sheep fell\"}\n";
+  scratch.write("lines.jsonl", lines);
+}
+
+// Every other tensor goes to each of two files.
+void write_in_two_files(const Scratch& scratch, const std::string& folder, at::ScalarType type, bool is_stored_so) {
+  const checkpoint::SafetensorsFile source(scratch / "model/model.safetensors");
+  fs::copy(scratch / "fresh", scratch / folder);
+  json places;
+  for (const size_t half : {0U, 1U}) {
+    const std::string file = "part-" + std::to_string(half) + ".safetensors";
+    std::vector<checkpoint::SafetensorsWriter::Heading> headings;
+    for (size_t i = 0; const auto& [name, entry] : source.entries()) {
+      if (i++ % 2 == half) headings.push_back({name, is_stored_so ? type : at::kFloat, entry.shape});
+    }
+    checkpoint::SafetensorsWriter writer(scratch / folder / file, headings, {});
+    for (const auto& heading : headings) {
+      writer.append(source.read(heading.name).to(type).to(heading.type));
+      places[heading.name] = file;
+    }
+    writer.publish();
+  }
+  scratch.write(folder + "/model.safetensors.index.json", json{{"weight_map", places}}.dump());
+}
+
+TEST_CASE("a model with a tokenizer is trained on JSON lines, exported, sampled and trained on") {
+  const Scratch scratch;
+  write_sheep_job(scratch);
+  const Metrics metrics = train(scratch, "--model fresh --data lines.jsonl --steps 150 --lr 0.02 --out run");
+  REQUIRE(metrics.back()["val_loss"] < 0.1);
+  REQUIRE(scratch.run("mv fresh away && drawbar export run model && mv away fresh").status == 0);
+  CHECK(read_text(scratch / "model/tokenizer.json") == read_text(scratch / "fresh/tokenizer.json"));
+  CHECK(json::parse(read_text(scratch / "model/config.json"))["eos_token_id"] == end_token);
+  CHECK(json::parse(read_text(scratch / "model/config.json"))["bos_token_id"].is_null());
+
+  const auto sampled = [&](const std::string& flags) {
+    return scratch.run("drawbar sample model --prompt a " + flags).out;
+  };
+  CHECK(sampled("--temperature 0") == "a sheep fell\n");
+  CHECK(sampled("--temperature 0 --tokens 1") == "a sheep\n");
+  CHECK(sampled("--temperature 100 --top-k 1") == "a sheep fell\n");
+  const std::string wild = sampled("--temperature 100 --top-k 0 --seed 1");
+  CHECK(wild == sampled("--temperature 100 --top-k 0 --seed 1"));
+  CHECK(wild != sampled("--temperature 100 --top-k 0 --seed 2"));
+
+  const auto first_step_of = [&](const std::string& model) {
+    return train(scratch, "--data lines.jsonl --steps 1 --no-eval --set scheduler.type=constant --model " + model)[0];
+  };
+  for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
+    const std::string name = c10::toString(type);
+    write_in_two_files(scratch, name, type, true);
+    write_in_two_files(scratch, name + "-rounded", type, false);
+    const json step = first_step_of(name);
+    CHECK(step["loss"] == first_step_of(name + "-rounded")["loss"]);
+    CHECK(step["loss"] < 0.5);
+    CHECK(step["lr"] == 5e-5);
+  }
+}
+
+TEST_CASE("each JSON line is a document that ends in the model's token") {
+  const Scratch scratch;
+  write_sheep_job(scratch);
+  scratch.write("few.jsonl", "\xEF\xBB\xBF{\"body\": \" sheep\\n\"}\r\n\r\n{\"n\": [1], \"body\": \"\\u00e9\"}");
+  REQUIRE(scratch.run("drawbar tokenize --model fresh --data few.jsonl --text-field body --out few.bin").status == 0);
+  const std::array<uint16_t, 6> expected{sheep_token, '\n', end_token, 0xC3, 0xA9, end_token};
+  CHECK(read_text(scratch / "few.bin") == std::string(reinterpret_cast<const char*>(expected.data()), 12));
+}
+
+TEST_CASE("models and texts that cannot be used are refused with the reason") {
+  const Scratch scratch;
+  write_sheep_job(scratch);
+  for (const char* folder : {"pickled", "escaping", "gpt2"}) fs::copy(scratch / "fresh", scratch / folder);
+  scratch.write("pickled/pytorch_model.bin", "");
+  scratch.write("escaping/model.safetensors.index.json", R"({"weight_map": {"wte.weight": "../x.safetensors"}})");
+  scratch.write("other.jsonl", "{\"text\": \"\"}\n{\"body\": \"x\"}");
+  scratch.write("cut.jsonl", "{\"text\": \"a");
+  scratch.write("latin.txt", "a\nb\xE9 c");
+  for (const auto& [arguments, message] : std::vector<std::pair<std::string, std::string>>{
+           {"train --model pickled", "pytorch_model.bin: Drawbar reads only safetensors"},
+           {"train --model gpt2", "write ./gpt2 for the folder"},
+           {"tokenize --data lines.jsonl --out absent/x.bin", "in a folder that exists"},
+           {"train --model escaping", "is no name of a safetensors file in this folder"},
+           {"train --model fresh --data other.jsonl", R"(other.jsonl:2: this line has no "text"; give --text-field)"},
+           {"train --model fresh --data cut.jsonl", "cut.jsonl:1: this line is not a JSON object"},
+           {"train --model fresh --data latin.txt", "latin.txt:2: this is not UTF-8"},
+           {"tokenize --data lines.jsonl --out lines.jsonl", "give --out a new file"},
+           {"sample fresh --prompt a", "it holds no weights"},
+           {"sample fresh --prompt a --temperature nan", "write a number of 0 or more"}}) {
+    const Result result = scratch.run("drawbar " + arguments);
+    CHECK_MESSAGE(result.status == 2, arguments);
+    CHECK(result.err == has(message));
+  }
+}
+
+TEST_CASE("flags and the steps fill in what a config leaves to auto") {
+  const Scratch scratch;
+  scratch.write("c.json", R"({train_batch_size: "auto", gradient_accumulation_steps: "auto",
+      optimizer: {type: "AdamW", params: {lr: "auto"}}, scheduler: {type: "WarmupDecayLR",
+      params: {warmup_max_lr: "auto", warmup_num_steps: "auto", total_num_steps: "auto"}}})");
+  const json resolved =
+      json::parse(scratch.run("drawbar check c.json --ranks 2 --lr 0.25 --batch 24 --micro-batch 4 --steps 200").out);
+  CHECK(resolved["gradient_accumulation_steps"] == 3);
+  CHECK(resolved["scheduler"]["params"]["warmup_max_lr"] == 0.25);
+  CHECK(resolved["scheduler"]["params"]["warmup_num_steps"] == 10);
+  CHECK(resolved["scheduler"]["params"]["total_num_steps"] == 200);
+  CHECK(scratch.run("drawbar check c.json --lr 1 --set scheduler.params.warmup_max_lr=2").err ==
+        has("--lr would do nothing"));
+
+  scratch.write("d.json", R"({scheduler: {type: "WarmupDecayLR", params: {total_num_steps: 5000}}})");
+  const json cut = json::parse(scratch.run("drawbar check d.json --model small --lr 0.25 --micro-batch 2").out);
+  CHECK(cut["scheduler"]["params"]["warmup_max_lr"] == 0.25);
+  CHECK(cut["gradient_accumulation_steps"] == 6);
+}
+
+}  // namespace
+}  // namespace drawbar::test

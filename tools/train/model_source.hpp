@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "text/tokenizer.hpp"
+#include "train/model_shape.hpp"
+
+namespace drawbar::train {
+
+// What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
+struct ModelSource {
+  ModelShape shape;
+  int64_t usual_batch = 8;
+  bool is_preset = false;
+  std::vector<std::filesystem::path> weights{};
+  std::shared_ptr<const text::Tokenizer> tokenizer = std::make_shared<text::Tokenizer>();
+  std::map<std::string, text::Token> special_tokens{};  // by their keys in config.json
+  int64_t context = 0;                                  // of the samples
+
+  std::optional<text::Token> end_of_text() const;
+
+  // What ends a document: that token, or else a line feed.
+  text::Token separator() const { return end_of_text().value_or(tokenizer->encode("\n").back()); }
+};
+
+// A preset grows to a longer context; a folder's model cannot. Both throw InputError.
+ModelSource find_model(const std::string& preset_or_folder, std::optional<int64_t> context);
+ModelSource read_model(const std::filesystem::path& folder);
+
+}  // namespace drawbar::train
