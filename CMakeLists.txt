@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.24)
 project(Drawbar VERSION 0.1.0 LANGUAGES C CXX)
 
-option(DRAWBAR_TESTS "Define the target `tests`" ${PROJECT_IS_TOP_LEVEL})
+option(DRAWBAR_TESTS "Define the targets `tests` and `benchmarks`" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  # The build type is the outer project's to choose, but nobody wants these loops unoptimized.
+  add_compile_options(-O3 -DNDEBUG)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -28,6 +31,11 @@ add_subdirectory(sdk)
 add_subdirectory(plugins)
 add_subdirectory(core)
 add_subdirectory(tools)
+include(cmake/Install.cmake)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  # A program that links the library needs them to run.
+  add_dependencies(drawbar drawbar_plugins)
+endif()
 if(DRAWBAR_TESTS)
   enable_testing()
   add_subdirectory(tests)

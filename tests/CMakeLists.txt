@@ -13,28 +13,22 @@ target_link_libraries(test_support PUBLIC drawbar_train drawbar_simd hwy::hwy do
 target_compile_options(test_support PUBLIC -O0)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
 
-add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c)
+add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c fuzz/targets.cpp fuzz/entry.cpp)
 target_link_libraries(drawbar_tests PRIVATE test_support)
-set_source_files_properties(cli/kit_test.cpp engine/checkpoint_test.cpp
-  PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(support/scratch.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 
 add_executable(user_program EXCLUDE_FROM_ALL programs/user_program.cpp)
-target_link_libraries(user_program PRIVATE Drawbar::drawbar)
-target_compile_options(user_program PRIVATE -O0)
-
-file(READ ../README.md readme)
-string(REGEX MATCH "```cpp\n([^`]*)```" example "${readme}")
-file(GENERATE OUTPUT readme_example.cpp CONTENT "${CMAKE_MATCH_1}")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../README.md)
-add_executable(readme_example EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/readme_example.cpp")
-target_link_libraries(readme_example PRIVATE Drawbar::drawbar)
-target_compile_options(readme_example PRIVATE -O0)
+add_executable(frozen_program EXCLUDE_FROM_ALL frozen/program.cpp)
+foreach(program user_program frozen_program)
+  target_link_libraries(${program} PRIVATE Drawbar::drawbar)
+  target_compile_options(${program} PRIVATE -O0)
+endforeach()
 
 add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program readme_example other_libtorch text_classifier
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program frozen_program other_libtorch text_classifier
   benchmarks)
 
 # Plugins that are not shipped go to build/<folder>.
@@ -43,6 +37,10 @@ function(add_test_plugin folder kind name source)
   set_target_properties(${kind}_${name} PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
   target_include_directories(${kind}_${name} PRIVATE ../sdk)
   add_dependencies(tests ${kind}_${name})
+  # These stand for the plugins that users have built. The kit's test builds the examples with today's headers.
+  if(folder STREQUAL examples)
+    target_include_directories(${kind}_${name} BEFORE PRIVATE frozen/sdk-1.0)
+  endif()
 endfunction()
 foreach(kind optimizer scheduler precision sharding communication layer curriculum)
   add_test_plugin(examples ${kind} example ../sdk/examples/${kind}.c)
@@ -71,7 +69,7 @@ if(MPI_C_FOUND)
 endif()
 
 # The longest start first.
-set_tests_properties(conformance/broken conformance/sound train/optimizers PROPERTIES COST 100)
+set_tests_properties(conformance/broken conformance/sound train/optimizers release/install PROPERTIES COST 100)
 
 if(TARGET drawbar_nccl)
   add_subdirectory(stand_in/runtime)

@@ -5,7 +5,8 @@ namespace {
 
 TEST_CASE("every command has help, and a bad command line exits 2") {
   const Scratch scratch;
-  for (const std::string command : {"train", "check", "launch", "plugins", "new-plugin", "conform"}) {
+  for (const std::string command :
+       {"train", "check", "launch", "plugins", "new-plugin", "conform", "schema", "tokenize", "sample"}) {
     const Result result = scratch.run("drawbar " + command + " --help");
     CHECK(result.status == 0);
     CHECK(result.out == has("drawbar " + command));

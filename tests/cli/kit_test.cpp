@@ -3,18 +3,6 @@
 namespace drawbar::test {
 namespace {
 
-// The text of every block of that language in a page of the manual.
-std::string blocks_of(const std::string& page, const std::string& language) {
-  const std::string text = read_text(std::filesystem::path(SOURCE_FOLDER) / page);
-  const std::string opening = "```" + language + "\n";
-  std::string blocks;
-  for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at)) {
-    at += opening.size();
-    blocks += text.substr(at, text.find("```", at) - at);
-  }
-  return blocks;
-}
-
 TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a trained model") {
   const Scratch scratch;
   scratch.write("manual.sh", blocks_of("docs/plugins.md", "sh"));
@@ -56,14 +44,6 @@ TEST_CASE("new-plugin refuses bad names, and overwrites nothing") {
   }
   CHECK(read_text(scratch / "taken/mine.c") == "my work");
   CHECK_FALSE(std::filesystem::exists(scratch / "x"));
-}
-
-TEST_CASE("the README's program learns on two ranks") {
-  const Scratch scratch;
-  scratch.write("ds_config.json", blocks_of("README.md", "json"));
-  const Result result = scratch.run("drawbar launch --ranks 2 -- readme_example");
-  REQUIRE_MESSAGE(count_of("loss ", result.out) == 5, result.err);
-  CHECK(std::stod(result.out.substr(result.out.rfind(' '))) < 0.2);
 }
 
 }  // namespace

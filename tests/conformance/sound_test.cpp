@@ -26,6 +26,7 @@ TEST_CASE("the layers pass in each of their modes") {
        {"moe --params '{num_experts: 4, min_capacity: 1, noisy_gate_policy: \"RSample\"}'",
         "moe --params '{num_experts: 4, k: 2, capacity_factor: 0.7}'",
         "moe --params '{num_experts: 5, k: 3, capacity_factor: 0.7}'",
+        "fused --params '{approximate: \"tanh\", kept_logits: 0}'",
         "embedding_bag_1d --params '{mode: \"max\", padding_idx: 1}'",
         "embedding_bag_1d --params '{mode: \"sum\", sparse: true}'"}) {
     const Result result = Scratch().run("drawbar conform " + arguments);

@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "config/settings.hpp"
+#include "host/access.hpp"
 #include "host/communicator.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
@@ -34,7 +35,7 @@ constexpr std::array<int64_t, 5> lengths{0, 1, 129, 5003, 200'003};
 TEST_CASE("every collective matches a local reference, on more ranks than cores too") {
   for (const int ranks : {1, 2, 3, 7}) {
     on_ranks(ranks, [&] {
-      const ProcessGroup group(join());
+      const ProcessGroup group = Access::group_on(join());
       const int rank = group.rank();
       for (const int64_t length : lengths) {
         CAPTURE(length);
@@ -88,9 +89,17 @@ TEST_CASE("buffers from the plugin give the same results, also when only some ra
   }
 }
 
+TEST_CASE("long tags that differ only at their ends are told apart") {
+  const auto meet = [] {
+    const ProcessGroup group = Access::group_on(join());
+    group.barrier(std::string(200, 'x') + std::to_string(group.rank()));
+  };
+  CHECK(outcome_on_ranks(2, meet).message == has("the ranks called different collectives"));
+}
+
 TEST_CASE("16-bit sums are taken in fp32, in rank order") {
   on_ranks(3, [] {
-    const ProcessGroup group(join());
+    const ProcessGroup group = Access::group_on(join());
     for (const at::ScalarType type : {at::kBFloat16, at::kHalf, at::kFloat}) {
       const auto part_of = [&](int member) { return noise({5003}, member).to(type); };
       const at::Tensor value = part_of(group.rank());
@@ -102,7 +111,7 @@ TEST_CASE("16-bit sums are taken in fp32, in rank order") {
 
 TEST_CASE("sub-groups rank their members in order, and strided tensors work in place") {
   on_ranks(5, [] {
-    const ProcessGroup world(join());
+    const ProcessGroup world = Access::group_on(join());
     const bool is_even = world.rank() % 2 == 0;
     const ProcessGroup half = world.split(world.rank() % 2);
     CHECK(half.rank() == world.rank() / 2);
@@ -129,7 +138,7 @@ TEST_CASE("waiting in one group keeps the others moving") {
 
 TEST_CASE("ranks in different collectives get an error that names both") {
   const process::Outcome outcome = outcome_on_ranks(2, [] {
-    const ProcessGroup group(join());
+    const ProcessGroup group = Access::group_on(join());
     group.rank() == 0 ? group.barrier("epoch end") : group.all_reduce(noise({3}, 0), Reduction::sum, "accuracy");
   });
   CHECK(outcome.message == has("rank 0 is in barrier \"epoch end\", but rank 1 is in all-reduce \"accuracy\""));
@@ -137,7 +146,7 @@ TEST_CASE("ranks in different collectives get an error that names both") {
 
 TEST_CASE("a stalled rank is named at the timeout") {
   const process::Outcome outcome = outcome_on_ranks(2, [] {
-    const ProcessGroup group(join("{timeout_s: 2}"));
+    const ProcessGroup group = Access::group_on(join("{timeout_s: 2}"));
     if (group.rank() == 1) pause();
     group.barrier("epoch end");
   });
@@ -156,7 +165,7 @@ TEST_CASE("the memory has no name, no port is open, and a killed rank is noticed
                                    [](const auto& entry) { return entry.is_socket(); });
     };
     const auto sockets_before = count_sockets();
-    const ProcessGroup group(join());
+    const ProcessGroup group = Access::group_on(join());
     if (child == 0) std::raise(SIGKILL);
     CHECK(count_sockets() == sockets_before);
     CHECK(read_text("/proc/self/maps") == has("/memfd:drawbar-shm (deleted)"));

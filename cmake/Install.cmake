@@ -1,0 +1,28 @@
+# The installed tree has the layout of the build tree, since the library finds its plugins and files relative to itself.
+include(CMakePackageConfigHelpers)
+set(package_folder lib/cmake/Drawbar)
+
+install(TARGETS drawbar_cli DESTINATION bin)
+install(TARGETS drawbar EXPORT DrawbarEngine DESTINATION lib INCLUDES DESTINATION include)
+install(TARGETS drawbar_sdk EXPORT DrawbarSdk INCLUDES DESTINATION share/drawbar/sdk/include)
+install(EXPORT DrawbarEngine NAMESPACE Drawbar:: DESTINATION ${package_folder})
+install(EXPORT DrawbarSdk NAMESPACE Drawbar:: DESTINATION ${package_folder})
+install(DIRECTORY core/include/ DESTINATION include)
+install(DIRECTORY sdk/include sdk/cmake sdk/examples DESTINATION share/drawbar/sdk)
+install(FILES "${PROJECT_BINARY_DIR}/share/drawbar/demo.txt" DESTINATION share/drawbar)
+install(FILES LICENSE README.md DESTINATION share/doc/drawbar)
+install(FILES environment.yml DESTINATION share/drawbar)
+install(DIRECTORY docs DESTINATION share/doc/drawbar)
+
+cmake_path(GET torch_location PARENT_PATH torch_prefix)
+cmake_path(GET torch_prefix PARENT_PATH torch_prefix)
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release "${Torch_VERSION}")
+configure_file(cmake/DrawbarConfig.cmake.in package/DrawbarConfig.cmake @ONLY)
+write_basic_package_version_file(package/DrawbarConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION ${package_folder})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME drawbar-${PROJECT_VERSION}-libtorch${torch_release}-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+endif()

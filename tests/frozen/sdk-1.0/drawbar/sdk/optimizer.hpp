@@ -1,0 +1,89 @@
+// An optimizer class has:
+//   static constexpr const char* state_schema;   static constexpr std::array slots;
+//   void update(const Step&, const drawbar_tile&) const      if it is basic, or
+//   void update(const Step&, Slices)                         if it is fused
+// and optionally:
+//   static constexpr int32_t sum_count,  with a `measure` of the same form as `update`
+//   void combine(const Step&, const drawbar_parameter&, const double* totals, float* const* state) const
+//   void describe_needs(const drawbar_parameter&, drawbar_needs&) const
+// Members may be static. Only the fused `update` and `measure` may throw.
+#pragma once
+
+#include "../abi/optimizer.h"
+#include "plugin.hpp"
+
+namespace drawbar::sdk {
+
+using Slices = std::span<const drawbar_slice* const>;
+
+struct Step {
+  explicit Step(const drawbar_step* step)
+      : host(step->host),
+        number(step->number),
+        options(step->options),
+        gradient_scale(step->gradient_scale),
+        device(step->device),
+        stream(step->stream) {}
+
+  const drawbar_host* host;
+  int64_t number;
+  Options options;
+  float gradient_scale;
+  drawbar_device device;
+  void* stream;
+};
+
+constexpr drawbar_slot per_element(const char* name) { return {sizeof(drawbar_slot), name, DRAWBAR_PER_ELEMENT}; }
+constexpr drawbar_slot per_parameter(const char* name) { return {sizeof(drawbar_slot), name, DRAWBAR_PER_PARAMETER}; }
+
+namespace detail {
+// NOLINTBEGIN(bugprone-exception-escape): where the ABI has no status, an exception ends the process
+
+template <class Plugin>
+inline constexpr drawbar_optimizer optimizer_table = [] {
+  constexpr bool fused = requires(Plugin plugin, Step step) { plugin.update(step, Slices()); };
+  constexpr bool measures = requires { Plugin::sum_count; };
+  auto table = sized<drawbar_optimizer>();
+  table.state_schema = Plugin::state_schema;
+  table.slots = null_terminated_pointers<Plugin::slots>.data();
+  if constexpr (measures) table.sum_count = Plugin::sum_count;
+  if constexpr (fused) {
+    table.update_slices = [](void* instance, const drawbar_step* step, const drawbar_slice* const* slices,
+                             int64_t count) {
+      return guarded([&] { self<Plugin>(instance).update(Step(step), Slices(slices, slices + count)); });
+    };
+  } else {
+    table.update_tile = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
+      self<const Plugin>(instance).update(Step(step), *tile);
+    };
+  }
+  if constexpr (measures && fused) {
+    table.measure_slices = [](void* instance, const drawbar_step* step, const drawbar_slice* const* slices,
+                              int64_t count) {
+      return guarded([&] { self<Plugin>(instance).measure(Step(step), Slices(slices, slices + count)); });
+    };
+  } else if constexpr (measures) {
+    table.measure_tile = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
+      self<const Plugin>(instance).measure(Step(step), *tile);
+    };
+  }
+  if constexpr (requires { &Plugin::combine; }) {
+    table.combine = [](void* instance, const drawbar_step* step, const drawbar_parameter* parameter,
+                       const double* totals, float* const* state) noexcept {
+      self<const Plugin>(instance).combine(Step(step), *parameter, totals, state);
+    };
+  }
+  if constexpr (requires { &Plugin::describe_needs; }) {
+    table.describe_needs = [](void* instance, const drawbar_parameter* parameter, drawbar_needs* needs) noexcept {
+      self<const Plugin>(instance).describe_needs(*parameter, *needs);
+    };
+  }
+  return table;
+}();
+// NOLINTEND(bugprone-exception-escape)
+}  // namespace detail
+
+template <class Plugin>
+inline constexpr drawbar_plugin optimizer = detail::descriptor<Plugin>("optimizer", &detail::optimizer_table<Plugin>);
+
+}  // namespace drawbar::sdk

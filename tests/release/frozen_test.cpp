@@ -1,0 +1,37 @@
+// What the first release gave its users. A failure here is a broken promise: fix the product, not tests/frozen.
+#include "checkpoint/checksum.hpp"
+#include "support/runs.hpp"
+
+namespace drawbar::test {
+namespace {
+
+TEST_CASE("the frozen files have not changed") {
+  const Result files = Scratch().run("cd '" + source_folder().string() +
+                                     "/tests' && find frozen fixtures -type f | LC_ALL=C sort | xargs cat");
+  CHECK(checkpoint::Checksum().add(files.out).text() == "@FROZEN@");
+}
+
+TEST_CASE("a program written against the first release runs on two ranks") {
+  const Result result = Scratch().run("drawbar launch --ranks 2 -- frozen_program");
+  CHECK_MESSAGE(result.status == 0, result.err);
+  CHECK(result.out == "all as promised\n");
+}
+
+// It is 60 steps of this command, on 2 ranks. The losses are what that release gave when it went on.
+TEST_CASE("a run that the first release saved is exported, sampled and resumed") {
+  const Scratch scratch;
+  std::filesystem::copy(source_folder() / "tests/fixtures/run-1", scratch / "run",
+                        std::filesystem::copy_options::recursive);
+  scratch.write("text.txt", counting_text(2000));
+  REQUIRE(scratch.run("drawbar export run model").status == 0);
+  CHECK(scratch.run("drawbar sample model --prompt 7 --temperature 0 --tokens 2").out == "7 sheep,\n");
+  const Metrics metrics = train(scratch,
+                                "--model model --data text.txt --out run --resume --steps 62 --lr 0.05 --ranks 1 "
+                                "--set bf16.enabled=false --set scheduler.type=constant");
+  REQUIRE(metrics.size() == 2);
+  CHECK(metrics[0]["loss"].get<double>() == near(1.111, 1e-4));
+  CHECK(metrics[1]["loss"].get<double>() == near(2.222, 1e-4));
+}
+
+}  // namespace
+}  // namespace drawbar::test
