@@ -56,10 +56,10 @@ void run_layers() {
   auto unit = model->register_module("unit", drawbar::nn::deferred_unit([] { return torch::nn::Linear(4, 1); }));
   Engine engine(model, config);
   const at::Tensor x = engine.prepare(at::ones({6, 4}));
-  expect(is_all(linear(x) - at::linear(x, linear->weight, linear->bias), 0), "the fused layer");
-  const drawbar::nn::MoEOutput mixed = mixture(linear(x));
+  expect(is_all(linear->forward(x) - at::linear(x, linear->weight, linear->bias), 0), "the fused layer");
+  const drawbar::nn::MoEOutput mixed = mixture->forward(linear->forward(x));
   expect(mixed.expert_counts.sum().item<int>() == 6, "the experts' counts");
-  engine.backward(unit(mixed.output).mean() + mixed.auxiliary_loss);
+  engine.backward(unit->forward(mixed.output).mean() + mixed.auxiliary_loss);
   expect(!engine.step(), "accumulation");
 
   const at::Tensor number = at::full({1}, drawbar::rank() + 1.0);

@@ -1,3 +1,5 @@
+#include <ATen/TensorOperators.h>
+
 #include <random>
 
 #include "support/check.hpp"

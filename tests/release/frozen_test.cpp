@@ -8,7 +8,7 @@ namespace {
 TEST_CASE("the frozen files have not changed") {
   const Result files = Scratch().run("cd '" + source_folder().string() +
                                      "/tests' && find frozen fixtures -type f | LC_ALL=C sort | xargs cat");
-  CHECK(checkpoint::Checksum().add(files.out).text() == "@FROZEN@");
+  CHECK(checkpoint::Checksum().add(files.out).text() == "e757381c95df0485");
 }
 
 TEST_CASE("a program written against the first release runs on two ranks") {
@@ -24,13 +24,14 @@ TEST_CASE("a run that the first release saved is exported, sampled and resumed")
                         std::filesystem::copy_options::recursive);
   scratch.write("text.txt", counting_text(2000));
   REQUIRE(scratch.run("drawbar export run model").status == 0);
-  CHECK(scratch.run("drawbar sample model --prompt 7 --temperature 0 --tokens 2").out == "7 sheep,\n");
+  CHECK(scratch.run("drawbar sample model --prompt 'then 17.\n17' --temperature 0 --tokens 2").out ==
+        "then 17.\n17 sheep,\n");
   const Metrics metrics = train(scratch,
                                 "--model model --data text.txt --out run --resume --steps 62 --lr 0.05 --ranks 1 "
                                 "--set bf16.enabled=false --set scheduler.type=constant");
   REQUIRE(metrics.size() == 2);
-  CHECK(metrics[0]["loss"].get<double>() == near(1.111, 1e-4));
-  CHECK(metrics[1]["loss"].get<double>() == near(2.222, 1e-4));
+  CHECK(metrics[0]["loss"].get<double>() == near(0.714325, 1e-4));
+  CHECK(metrics[1]["loss"].get<double>() == near(0.795415, 1e-4));
 }
 
 }  // namespace

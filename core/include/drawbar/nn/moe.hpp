@@ -16,7 +16,7 @@ using Expert = Transform;
 class ExpertSource {
  public:
   template <class Source>
-    requires std::invocable<Source> || requires(Source source) { source->clone(); }
+    requires requires(Source source) { source->clone(); } || std::invocable<Source>
   ExpertSource(Source source) {
     if constexpr (requires { source->clone(); }) {
       using Impl = std::remove_reference_t<decltype(*source)>;
