@@ -83,7 +83,7 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
 }
 
 std::optional<std::string> read_gpu_wish(Reader& reader) {
-  const std::string device = reader.setting<std::string>("device");
+  const auto device = reader.setting<std::string>("device");
   if (device == "cpu" || (device == "auto" && host::gpu_count() == 0)) return std::nullopt;
   return reader.document().origin_of("device") + ": the device is \"cuda\"";
 }

@@ -67,7 +67,7 @@ bool read_offload(Reader& reader, const std::string& what) {
   const std::optional<bool> old_switch = reader.given<bool>(old_key);
   if (reader.block(block) && old_switch)
     reader.error(old_key, quote(old_key) + " is the old name of " + quote(block) + "; keep one");
-  const std::string device = reader.setting<std::string>(block + ".device");
+  const auto device = reader.setting<std::string>(block + ".device");
   if (device == "nvme") reader.warn(block + ".device", "offload to nvme is not built, so it goes to the CPU's memory");
   return old_switch.value_or(device != "none");
 }

@@ -121,7 +121,7 @@ TEST_CASE("only moe takes options from the config") {
   const auto params_of = [&](const char* layer, const char* params) {
     return config::to_json(config::resolve_layer(config, layer, params))["params"];
   };
-  CHECK(params_of("embedding_bag_1d", "{mode: 'sum'}")["mode"] == "sum");
+  CHECK(params_of("embedding_bag_1d", "{mode: 'sum', embedding_dim: 4}")["mode"] == "sum");
   CHECK(params_of("moe", "{k: 1, num_experts: 4}")["k"] == 2);
 }
 

@@ -69,6 +69,7 @@ void run_layers() {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the launcher reports it
 int main() {
   train_and_resume();
   run_layers();

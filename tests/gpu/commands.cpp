@@ -40,8 +40,9 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
 
   TEST_CASE("experts that are spread over two ranks get the CPU's losses") {
     const Scratch scratch;
+    scratch.write("short.txt", counting_text(200));
     const std::string job =
-        "--model small-moe --context 8 --ranks 2 --val-data tiny/config.json --set moe.ep_size=2" + at_stage(2);
+        "--model small-moe --context 8 --ranks 2 --val-data short.txt --set moe.ep_size=2" + at_stage(2);
     const Metrics expected = train_with(scratch, job + "--device cpu").metrics;
     for (const std::string& transport : transports())
       check_same_course(train_with(scratch, job + "--set communication.type=" + transport).metrics, expected, 1e-3);

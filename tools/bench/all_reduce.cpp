@@ -10,7 +10,7 @@ int main() {
   using namespace drawbar;
   MPI_Init(nullptr, nullptr);
   const host::Communicator shm(config::resolve_host_transport());
-  for (const auto& [size, count] : {std::pair("64 B", 16), std::pair("1 MiB", 1 << 18), std::pair("64 MiB", 1 << 24)}) {
+  const auto measure = [&](const char* size, int count) {
     std::vector<float> values(static_cast<size_t>(count));
     const int calls = std::clamp((1 << 24) / count, 1, 2000);
     const auto time = [&](const std::string& name, const auto& all_reduce) {
@@ -22,6 +22,9 @@ int main() {
     const drawbar_buffer buffer{values.data(), count, DRAWBAR_FP32, {DRAWBAR_CPU, 0}};
     time("shm", [&] { shm.run(host::collective(DRAWBAR_ALL_REDUCE, "values", buffer, buffer)); });
     time("MPI", [&] { MPI_Allreduce(MPI_IN_PLACE, values.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); });
-  }
+  };
+  measure("64 B", 16);
+  measure("1 MiB", 1 << 18);
+  measure("64 MiB", 1 << 24);
   MPI_Finalize();
 }

@@ -1,6 +1,7 @@
 #include "train/sample.hpp"
 
 #include <iostream>
+#include <utility>
 
 #include "cli/commands.hpp"
 #include "process/files.hpp"
@@ -13,7 +14,7 @@ int sample(const SampleRequest& request) {
     throw InputError(request.model.string() + ": it holds no weights; name a folder that `drawbar export` has written");
   process::require_utf8(request.prompt, "--prompt");
   const std::vector<text::Token> prompt = source.tokenizer->encode(request.prompt);
-  if (std::ranges::max(prompt) >= source.shape.vocabulary) {
+  if (std::cmp_greater_equal(std::ranges::max(prompt), source.shape.vocabulary)) {
     throw InputError("--prompt gives the token " + std::to_string(std::ranges::max(prompt)) +
                      ", but the model's vocab_size is " + std::to_string(source.shape.vocabulary) + "; change it");
   }

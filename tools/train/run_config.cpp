@@ -56,7 +56,7 @@ Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
 // The key by which the scheduler overrides the optimizer's rate, if there is one.
 std::optional<std::string> overriding_rate_key(const Config& config) {
   for (const char* key : {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr"}) {
-    if (const std::string path = config::join_path("scheduler.params", key); config.has(path)) return path;
+    if (std::string path = config::join_path("scheduler.params", key); config.has(path)) return path;
   }
   return std::nullopt;
 }

@@ -89,6 +89,7 @@ HWY_INLINE float largest_of(Row values, int64_t count) {
 // For x up to 80, to 3e-7. Below -80 it is zero, so no denormal slows what follows. Highway's would turn NaN into zero.
 HWY_INLINE Vector exponential(Vector x) {
   const Vector twos = hn::Round(hn::Mul(x, all(std::numbers::log2e_v<float>)));
+  // NOLINTNEXTLINE(modernize-use-std-numbers): ln 2 in two parts, so that the first product is exact
   const Vector rest = hn::NegMulAdd(twos, all(1.428606765e-6F), hn::NegMulAdd(twos, all(0.693145751953125F), x));
   Vector series = all(1.F / 720);
   for (const float coefficient : {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1.F, 1.F})
