@@ -10,7 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "drawbar/error.hpp"
-#include "host/instance.hpp"
+#include "tensor/cpu_features.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -38,7 +38,7 @@ FusedOperations::FusedOperations(const Config& config, FusedOptions options) : o
 
 // Whatever LibTorch would broadcast, promote or refuse is left to it, so a call means the same on every machine.
 bool FusedOperations::takes(const at::Tensor& x, at::TensorList alike) const {
-  static const bool has_bf16 = host::services().has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
+  const bool has_bf16 = tensor::cpu_features().has_bf16;
   const auto fits = [&](const at::Tensor& one) {
     return one.is_cpu() && one.dim() > 0 && one.numel() > 0 && one.dtype() == x.dtype();
   };

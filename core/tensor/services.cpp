@@ -3,14 +3,10 @@
 
 #include <drawbar/sdk/plugin.hpp>
 
-#include "tensor/buffer.hpp"
-
-#ifdef __aarch64__
-#include <sys/auxv.h>
-#endif
-
 #include "host/instance.hpp"
 #include "process/log.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/cpu_features.hpp"
 #include "tensor/rows.hpp"
 
 namespace drawbar::host {
@@ -24,18 +20,9 @@ void parallel_for(int64_t count, void (*task)(void*, int64_t), void* context) no
   });
 }
 
-bool cpu_has_bf16() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
-#elif defined(__aarch64__)
-  return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
-#else
-  return false;
-#endif
-}
-
 int32_t has_fast_matmul(drawbar_device device, drawbar_type type) noexcept {
-  const bool is_fast = device.type != DRAWBAR_CPU || type == DRAWBAR_FP32 || (type == DRAWBAR_BF16 && cpu_has_bf16());
+  const bool is_fast = device.type != DRAWBAR_CPU || type == DRAWBAR_FP32 ||
+                       (type == DRAWBAR_BF16 && tensor::cpu_features().has_fast_bf16());
   return is_fast ? 1 : 0;
 }
 

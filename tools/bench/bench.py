@@ -38,7 +38,7 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:RANKS])
     os.environ.pop("OMP_NUM_THREADS", None)
     fastest = fastest_type()
-    print(describe_machine() + ("" if fastest == "bf16" else ", without native bf16"), "\n", flush=True)
+    print(describe_machine() + ("" if fastest == "bf16" else ", without fast bf16"), "\n", flush=True)
     results = parts.measure(fastest, args.peers, args.repeats)
     parts.report(results)
     limits = {name: median(values) for name, values in results.items()}

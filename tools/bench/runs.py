@@ -122,8 +122,9 @@ def cpu_info(field: str) -> str:
 
 
 def fastest_type() -> str:
-    """Without native bf16 a peer's bf16 is many times slower, and a ratio against it would mean nothing."""
-    return "bf16" if "avx512_bf16" in cpu_info("flags").split() else "fp32"
+    """The type that `train` picks. Where that is fp32, a ratio against a peer's slow bf16 would mean nothing."""
+    messages = subprocess.run([DRAWBAR, "train", "--steps=1", "--no-eval"], capture_output=True, text=True, check=True)
+    return "bf16" if "precision bf16" in messages.stderr else "fp32"
 
 
 def describe_machine() -> str:

@@ -1,0 +1,22 @@
+#include "tensor/cpu_features.hpp"
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
+namespace drawbar::tensor {
+
+const CpuFeatures& cpu_features() {
+  static const CpuFeatures features{
+#ifdef __x86_64__
+      .has_bf16 = static_cast<bool>(__builtin_cpu_supports("avx512bf16")),
+      .has_amx = static_cast<bool>(__builtin_cpu_supports("amx-bf16")),
+      .is_intel_with_fp16 = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512fp16"),
+#elif defined(__aarch64__)
+      .has_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0,
+#endif
+  };
+  return features;
+}
+
+}  // namespace drawbar::tensor
