@@ -57,6 +57,16 @@ TEST_CASE("linear and project match LibTorch") {
   });
 }
 
+TEST_CASE("so do products that are large enough to go to the host") {
+  const nn::FusedOperations fused(no_config());
+  compare([&](const Tensors& t) { return fused.linear(t[0], t[1], t[2]); },
+          [](const Tensors& t) { return at::linear(t[0], t[1], t[2]); }, {{421, 399}, {411, 399}, {411}});
+  const at::Tensor targets = at::randint(1100, {600}, at::kLong);
+  compare([&](const Tensors& t) { return fused.cross_entropy(t[0], t[1], targets); },
+          [&](const Tensors& t) { return at::cross_entropy_loss(at::linear(t[0], t[1]), targets); },
+          {{600, 231}, {1100, 231}}, 0.3);
+}
+
 TEST_CASE("both forms of GELU match LibTorch, far out too") {
   for_each_instruction_set([] {
     for (const std::string form : {"tanh", "none"}) {
@@ -198,7 +208,7 @@ TEST_CASE("what LibTorch would broadcast or promote means the same here, and sec
   });
 }
 
-// The modules leave bf16 to LibTorch where its products are slow, so this goes to the plugin itself.
+// The modules leave bf16 to LibTorch on a CPU without it, so this goes to the plugin itself.
 TEST_CASE("the kernels read and write bf16 on any CPU") {
   for_each_instruction_set([] {
     const Layer layer(no_config(), "fused");

@@ -60,11 +60,11 @@ class Logits {
   Matrix classes_from(int64_t first) const { return table.some_rows(first, std::min(width, table.rows - first)); }
 
   // In `kept` if that has room for it.
-  Matrix chunk(int64_t first, Tensor kept, bool is_first_time) const {
+  Matrix chunk(const drawbar_host& host, int64_t first, Tensor kept, bool is_first_time) const {
     const bool is_kept = first * x.rows < kept.count();
     const Matrix logits{is_kept ? rows_of(kept).values.from(first * x.rows) : scratch, x.rows,
                         classes_from(first).rows};
-    if (is_first_time || !is_kept) multiply({logits, x, classes_from(first).transposed()});
+    if (is_first_time || !is_kept) multiply_dense(host, {logits, x, classes_from(first).transposed()});
     return logits;
   }
 
@@ -105,7 +105,7 @@ void cross_entropy(const Settings& settings, const Call& call) {
   float* const loss = losses.values<float>().data();
   std::vector<double> log_totals(static_cast<size_t>(rows), -HUGE_VAL);
   for (int64_t first = 0; first < classes; first += logits.width) {
-    const Matrix chunk = logits.chunk(first, kept, true);
+    const Matrix chunk = logits.chunk(*settings.host, first, kept, true);
     for_each_row(*settings.host, rows, [&](int64_t row) {
       double& total = log_totals[static_cast<size_t>(row)];
       total = log_of_sum(total, HWY_DYNAMIC_DISPATCH(log_of_exponentials)(chunk.columns, chunk.row(row)));
@@ -131,15 +131,17 @@ void undo_cross_entropy(const Settings& settings, const Call& call) {
   const Tensor table_gradient = has_trained_table ? make_same(call, call.input(table_input)) : Tensor();
   const Matrix sums = rows_of(make_floats(call, {logits.x.rows, logits.x.columns}));
   for (int64_t first = 0; first < logits.table.rows; first += logits.width) {
-    const Matrix chunk = logits.chunk(first, call.kept(kept_chunks), false);
+    const Matrix chunk = logits.chunk(*settings.host, first, call.kept(kept_chunks), false);
     const Matrix slopes{logits.scratch, chunk.rows, chunk.columns};
     for_each_row(*settings.host, chunk.rows, [&](int64_t row) {
       HWY_DYNAMIC_DISPATCH(logit_slopes)(chunk.columns, chunk.row(row), log_totals[row], targets[row] - first,
                                          targets[row] == ignored ? 0 : factors[row], slopes.row(row));
     });
-    multiply({.to = sums, .left = slopes, .right = logits.classes_from(first), .adds = first > 0});
+    multiply_dense(*settings.host,
+                   {.to = sums, .left = slopes, .right = logits.classes_from(first), .adds = first > 0});
     if (has_trained_table)
-      multiply({rows_of(table_gradient).some_rows(first, chunk.columns), slopes.transposed(), logits.x});
+      multiply_dense(*settings.host,
+                     {rows_of(table_gradient).some_rows(first, chunk.columns), slopes.transposed(), logits.x});
   }
   const Tensor gradient = make_same(call, call.input(x_input));
   copy_values(rows_of(gradient).values, sums.values, gradient.count());

@@ -13,7 +13,7 @@ Matrix inputs_by_outputs(Tensor weight, bool is_transposed) {
   return is_transposed ? rows_of(weight).transposed() : rows_of(weight);
 }
 
-void forward(const Call& call, bool is_transposed) {
+void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Tensor x = call.input(x_input);
   const Matrix weight = inputs_by_outputs(call.input(weight_input), is_transposed);
   sdk::require(rows_of(x).columns == weight.rows && rows_of(x).values.is_bf16 == weight.values.is_bf16,
@@ -21,7 +21,7 @@ void forward(const Call& call, bool is_transposed) {
   std::vector shape(x.shape().begin(), x.shape().end());
   shape.back() = weight.columns;
   const Tensor y = call.make_like(x, shape);
-  multiply({rows_of(y), rows_of(x), weight, optional_row(call.input(bias_input), weight.columns)});
+  multiply_dense(host, {rows_of(y), rows_of(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
   call.keep({x, call.input(weight_input)});
 }
@@ -35,21 +35,22 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   }
   if (call.input(x_input).needs_gradient()) {
     const Tensor gradient = make_same(call, call.input(x_input));
-    multiply({rows_of(gradient), slopes, inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
+    multiply_dense(host,
+                   {rows_of(gradient), slopes, inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
     call.give(x_input, gradient);
   }
   if (call.input(weight_input).needs_gradient()) {
     const Tensor gradient = make_same(call, call.input(weight_input));
     const Matrix x = rows_of(call.kept(x_input));
-    multiply({rows_of(gradient), (is_transposed ? slopes : x).transposed(), is_transposed ? x : slopes});
+    multiply_dense(host, {rows_of(gradient), (is_transposed ? slopes : x).transposed(), is_transposed ? x : slopes});
     call.give(weight_input, gradient);
   }
 }
 
 }  // namespace
 
-void linear(const Settings& /*settings*/, const Call& call) { forward(call, true); }
-void project(const Settings& /*settings*/, const Call& call) { forward(call, false); }
+void linear(const Settings& settings, const Call& call) { forward(*settings.host, call, true); }
+void project(const Settings& settings, const Call& call) { forward(*settings.host, call, false); }
 void undo_linear(const Settings& settings, const Call& call) { backward(*settings.host, call, true); }
 void undo_project(const Settings& settings, const Call& call) { backward(*settings.host, call, false); }
 

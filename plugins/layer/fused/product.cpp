@@ -6,6 +6,8 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "rows.hpp"
+
 namespace drawbar::fused {
 namespace {
 
@@ -66,6 +68,21 @@ auto form_of(const Product& product) {
                     product.bias.is_bf16, product.adds, product.stack, omp_get_max_threads());
 }
 
+// LibTorch's fp32 products are MKL's, whose large ones beat oneDNN's on Intel's CPUs, and only there.
+bool suits_host([[maybe_unused]] const Product& product) {
+#ifdef __x86_64__
+  constexpr int64_t large = 1 << 26;
+  return __builtin_cpu_is("intel") && !product.left.values.is_bf16 && !product.to.values.is_bf16 &&
+         product.to.rows * product.to.columns * product.left.columns >= large;
+#else
+  return false;
+#endif
+}
+
+drawbar_buffer buffer_of(const Matrix& matrix) {
+  return {matrix.values.data, matrix.rows * matrix.columns, DRAWBAR_FP32, {DRAWBAR_CPU, 0}};
+}
+
 }  // namespace
 
 void multiply(const Product& product) {
@@ -76,6 +93,28 @@ void multiply(const Product& product) {
   if (plans.size() > most_plans) plans.clear();
   plans.try_emplace(form_of(product), engine, product).first->second.run(stream, product);
   stream.wait();
+}
+
+void multiply_dense(const drawbar_host& host, const Product& product) {
+  if (!suits_host(product) || (product.bias && product.adds)) return multiply(product);
+  const Matrix& to = product.to;
+  if (product.bias) {
+    for_each_band(host, to.rows, [&](Band band) {
+      for (int64_t row = band.first; row < band.end; ++row) copy_values(to.row(row), product.bias, to.columns);
+    });
+  }
+  const drawbar_matmul call{.struct_size = sizeof(drawbar_matmul),
+                            .a = buffer_of(product.left),
+                            .b = buffer_of(product.right),
+                            .c = buffer_of(to),
+                            .rows = to.rows,
+                            .columns = to.columns,
+                            .inner = product.left.columns,
+                            .a_is_transposed = product.left.is_transposed ? 1 : 0,
+                            .b_is_transposed = product.right.is_transposed ? 1 : 0,
+                            .alpha = 1,
+                            .beta = product.bias || product.adds ? 1.F : 0.F};
+  sdk::check(host.matmul(&call));
 }
 
 }  // namespace drawbar::fused

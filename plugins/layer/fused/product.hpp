@@ -1,5 +1,7 @@
 #pragma once
 
+#include <drawbar/abi/host.h>
+
 #include "matrix.hpp"
 
 namespace drawbar::fused {
@@ -16,5 +18,8 @@ struct Product {
 
 // By oneDNN, on the rank's threads.
 void multiply(const Product& product);
+
+// For one product of matrices without gaps between their rows, by oneDNN or the host, whichever is quicker.
+void multiply_dense(const drawbar_host& host, const Product& product);
 
 }  // namespace drawbar::fused
