@@ -3,6 +3,7 @@
 #include <map>
 
 #include "process/log.hpp"
+#include "simd/simd.hpp"
 #include "tensor/absent_values.hpp"
 #include "tensor/buffer.hpp"
 
@@ -33,6 +34,17 @@ void refuse_aliases(const std::deque<Parameter>& parameters) {
     if (is_new) continue;
     throw InputError("the parameters " + quote(first->second->name()) + " and " + quote(parameter.name()) +
                      " are two tensors over the same memory; to tie them, use one tensor in both places");
+  }
+}
+
+// For a small tensor, LibTorch's dispatch costs more than the copy.
+void copy_flat(const at::Tensor& from, const at::Tensor& to) {
+  constexpr int64_t most_for_one_thread = 32768;
+  const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
+  if (is_plain && to.numel() == from.numel() && to.numel() <= most_for_one_thread) {
+    simd::widen(tensor::buffer_of(from), 1, to.mutable_data_ptr<float>());
+  } else {
+    to.detach().copy_(from.view(to.sizes()));
   }
 }
 
@@ -94,7 +106,7 @@ void Parameter::move_in(const at::Tensor& values) {
 }
 
 void Parameter::show_home() {
-  if (!reads_home() && home_.defined()) tensor().detach().copy_(home_.view(shape_));
+  if (!reads_home() && home_.defined()) copy_flat(home_, tensor());
   note_change();
 }
 
