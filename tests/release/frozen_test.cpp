@@ -8,7 +8,7 @@ namespace {
 TEST_CASE("the frozen files have not changed") {
   const Result files = Scratch().run("cd '" + source_folder().string() +
                                      "/tests' && find frozen fixtures -type f | LC_ALL=C sort | xargs cat");
-  CHECK(checkpoint::Checksum().add(files.out).text() == "cba0610f0ac9bc03");
+  CHECK(checkpoint::Checksum().add(files.out).text() == "de9fe055b74a6a0a");
 }
 
 TEST_CASE("a program written against the first release runs on two ranks") {

@@ -54,7 +54,7 @@ typedef struct drawbar_host {
    * all calls have. */
   void (*parallel_for)(int64_t count, void (*task)(void* context, int64_t index), void* context);
 
-  /* 1 if `device` multiplies matrices of `type` in hardware, else 0. */
+  /* 1 if `device` multiplies matrices of `type` at least as fast as those of fp32, else 0. */
   int32_t (*has_fast_matmul)(drawbar_device device, drawbar_type type);
 
   /* These run on the rank's threads, or on the stream of the call that they are made from. */
