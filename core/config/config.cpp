@@ -1,6 +1,7 @@
 #include "drawbar/config.hpp"
 
 #include "config/hjson.hpp"
+#include "process/files.hpp"
 
 namespace drawbar {
 namespace {
@@ -24,6 +25,7 @@ Config Config::parse(std::string_view text, const std::string& name) { return Co
 Config& Config::set(std::string_view key_path, std::string_view value) {
   config::Document changed = *document_;
   const std::string origin = changed.name + " (as overridden)";
+  for (const std::string_view text : {key_path, value}) process::require_utf8(text, origin);
   changed.set(key_path, parse_value(value, origin), origin);
   return *this = Config(std::move(changed));
 }

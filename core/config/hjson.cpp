@@ -61,6 +61,12 @@ class Parser {
     return taken;
   }
 
+  // For text just consumed that is kept. A comment may be in any encoding.
+  std::string kept(std::string_view text) const {
+    process::require_utf8(text, document_.name, line_ - std::ranges::count(text, '\n'));
+    return std::string(text);
+  }
+
   bool take(std::string_view token) {
     if (!rest().starts_with(token)) return false;
     consume(token.size());
@@ -119,8 +125,7 @@ class Parser {
   }
 
   std::string key() {
-    std::string name =
-        is_among(peek(), "\"'") ? quoted_string() : std::string(consume(rest().find_first_of("{}[],: \t\n")));
+    std::string name = is_among(peek(), "\"'") ? quoted_string() : kept(consume(rest().find_first_of("{}[],: \t\n")));
     if (name.empty()) fail("expected a key, but found " + next_thing());
     if (name.size() > longest_key) fail("a key is longer than the limit of " + std::to_string(longest_key) + " bytes");
     return name;
@@ -129,7 +134,7 @@ class Parser {
   Json value(const std::string& path, int depth) {
     skip_space();
     // A template's placeholder, which the reader names.
-    if (rest().starts_with("{{")) return std::string(take_through("}}", "this placeholder")) + "}}";
+    if (rest().starts_with("{{")) return kept(take_through("}}", "this placeholder")) + "}}";
     if (take("{")) return object(path, depth + 1, true);
     if (take("[")) {
       Json list = Json::array();
@@ -152,7 +157,7 @@ class Parser {
       consume(word.size());
       return literal;
     }
-    std::string line = boost::trim_copy(std::string(consume(rest().find('\n'))));
+    std::string line = boost::trim_copy(kept(consume(rest().find('\n'))));
     if (line.find_first_of("{}[]\"") != std::string::npos && swallowed_line_ == 0) swallowed_line_ = line_;
     return line;
   }
@@ -182,8 +187,8 @@ class Parser {
   std::string multiline_string() {
     const size_t indent = position_ - (text_.rfind('\n', position_) + 1);
     consume(3);
-    std::string_view body = take_through("'''", "this string");
-    body.remove_prefix(std::min(body.size(), body.find_first_not_of(" \t")));
+    std::string body = kept(take_through("'''", "this string"));
+    body.erase(0, body.find_first_not_of(" \t"));
     std::string result;
     const bool starts_on_next_line = body.starts_with('\n');
     for (size_t to_skip = 0; const char c : body) {

@@ -47,12 +47,12 @@ std::string decode_text(std::string bytes) {
   return boost::locale::conv::utf_to_utf<char>(units);
 }
 
-void require_utf8(std::string_view text, const std::string& name) {
+void require_utf8(std::string_view text, const std::string& name, int64_t first_line) {
   namespace utf = boost::locale::utf;
   for (const auto* next = text.begin(); next != text.end();) {
     const auto* start = next;
     if (utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text.end()))) continue;
-    throw InputError(name + ":" + std::to_string(std::count(text.begin(), start, '\n') + 1) +
+    throw InputError(name + ":" + std::to_string(std::count(text.begin(), start, '\n') + first_line) +
                      ": this is not UTF-8; save the text in that encoding");
   }
 }

@@ -13,6 +13,6 @@ std::string read_file(const std::filesystem::path& file, const std::string& role
 std::string decode_text(std::string bytes);
 
 // Throws InputError, which names the line, unless the text is UTF-8.
-void require_utf8(std::string_view text, const std::string& name);
+void require_utf8(std::string_view text, const std::string& name, int64_t first_line = 1);
 
 }  // namespace drawbar::process

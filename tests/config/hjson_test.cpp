@@ -1,5 +1,6 @@
 #include "config/hjson.hpp"
 
+#include "drawbar/config.hpp"
 #include "drawbar/error.hpp"
 #include "support/check.hpp"
 
@@ -58,7 +59,19 @@ TEST_CASE("bad text is refused with its line and a fix") {
   CHECK(refusal("{/* a") == has("never closed; add */"));
 }
 
+TEST_CASE("only a comment may hold bytes that are not UTF-8") {
+  CHECK(parsed("# caf\xE9\na: 1 /* \xFF */") == Json{{"a", 1}});
+  CHECK(parsed("café: café") == Json{{"café", "café"}});
+  for (const char* text :
+       {"\ncaf\xE9: 1", "\na: caf\xE9", "\na: '''caf\xE9'''", "\na: {{caf\xE9}}", "\na: [caf\xE9\n]"})
+    CHECK(refusal(text) == has("c.json:2: this is not UTF-8"));
+  CHECK(message_of<InputError>([] { Config::parse("{}").set("a", "caf\xE9"); }) == has("not UTF-8"));
+  CHECK(message_of<InputError>([] { Config::parse("{}").set("caf\xE9", "1"); }) == has("not UTF-8"));
+}
+
 TEST_CASE("size and nesting have limits") {
+  CHECK(parsed(std::string(256, 'k') + ": 1").size() == 1);
+  CHECK(refusal(std::string(257, 'k') + ": 1") == has("longer than the limit of 256 bytes"));
   CHECK(parsed("a: " + std::string(63, '[') + std::string(63, ']')).contains("a"));
   CHECK(refusal("a: " + std::string(100000, '[')) == has("deeper than the limit of 64"));
   CHECK(refusal(std::string(config::most_config_bytes + 1, ' ')) == has("larger than the limit"));
