@@ -35,6 +35,13 @@ TEST_CASE("merges go by rank, from the left, and within words only") {
   }
 }
 
+TEST_CASE("a pair does not inherit the rank of the pair that stood in its place") {
+  text::TokenizerFiles files = sheep_tokenizer(false);
+  files["vocab.json"].insert(1, R"("bc": 263, "ab": 264, "bcd": 265, "abc": 266, )");
+  files["merges.txt"] += "b c\na b\nbc d\na bc\n";
+  CHECK(text::Tokenizer(files).encode("abcd") == Ids{'a', 265});
+}
+
 TEST_CASE("special tokens that only the settings name are matched whole") {
   text::TokenizerFiles files = sheep_tokenizer(false);
   files["special_tokens_map.json"] = R"({"pad_token": "sh"})";
