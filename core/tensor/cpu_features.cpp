@@ -5,17 +5,24 @@
 #endif
 
 namespace drawbar::tensor {
+namespace {
+
+CpuFeatures detect() {
+  CpuFeatures features;
+#ifdef __x86_64__
+  features.has_bf16 = __builtin_cpu_supports("avx512bf16");
+  features.has_amx = __builtin_cpu_supports("amx-bf16");
+  features.is_intel_with_fp16 = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512fp16");
+#elif defined(__aarch64__)
+  features.has_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#endif
+  return features;
+}
+
+}  // namespace
 
 const CpuFeatures& cpu_features() {
-  static const CpuFeatures features{
-#ifdef __x86_64__
-      .has_bf16 = static_cast<bool>(__builtin_cpu_supports("avx512bf16")),
-      .has_amx = static_cast<bool>(__builtin_cpu_supports("amx-bf16")),
-      .is_intel_with_fp16 = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512fp16"),
-#elif defined(__aarch64__)
-      .has_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0,
-#endif
-  };
+  static const CpuFeatures features = detect();
   return features;
 }
 

@@ -161,7 +161,7 @@ void Tokens::add_flat_file(const fs::path& file, const std::string& type) {
 
 void Tokens::add_encoded(const fs::path& file, std::vector<text::Token> tokens) {
   if (tokens.empty()) return;
-  if (const text::Token highest = std::ranges::max(tokens); highest >= vocabulary_) {
+  if (const text::Token highest = std::ranges::max(tokens); std::cmp_greater_equal(highest, vocabulary_)) {
     throw InputError(file.string() + ": " + flag_ + " gives the token " + std::to_string(highest) +
                      ", but the model's vocab_size is " + std::to_string(vocabulary_) + "; use a model with more");
   }

@@ -91,6 +91,15 @@ void announce(const Job& job, const Gpt& model, const Engine& engine) {
                  " on " + std::to_string(engine.world_size()) + (engine.world_size() == 1 ? " rank" : " ranks"));
 }
 
+void start_or_resume(const Job& job, const Gpt& model, Engine& engine) {
+  refuse_other_jobs(job, engine.world());
+  if (engine.rank() == 0) announce(job, model, engine);
+  seed_dropout(job.request.seed, engine);
+  if (!job.resumed) return;
+  engine.load_checkpoint(*job.resumed);
+  if (engine.rank() == 0) process::print("resumed from " + job.resumed->string());
+}
+
 // Each new token reruns the model, so a large one gets a shorter sample. The model may need all ranks.
 void print_sample(const Job& job, const Gpt& model) {
   const int64_t length = std::clamp<int64_t>(400'000'000 / model.parameter_count(), 16, 160);
@@ -104,14 +113,8 @@ void print_sample(const Job& job, const Gpt& model) {
 int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   const Request& request = job.request;
   Engine engine(model.tensors(), job.config, decay_only_matrices(job, model));
-  refuse_other_jobs(job, engine.world());
+  start_or_resume(job, model, engine);
   const bool is_speaker = engine.rank() == 0;
-  if (is_speaker) announce(job, model, engine);
-  seed_dropout(request.seed, engine);
-  if (job.resumed) {
-    engine.load_checkpoint(*job.resumed);
-    if (is_speaker) process::print("resumed from " + job.resumed->string());
-  }
 
   const auto loss_of = [&](const at::Tensor& samples, bool is_training, std::vector<Routing>& routing) {
     return model.loss(samples.slice(1, 0, -1), samples.slice(1, 1), is_training, routing);
