@@ -16,8 +16,8 @@ if(CUDAToolkit_FOUND AND NOT DEFINED CACHE{DRAWBAR_NVCC_REFUSES})
     RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
   set(DRAWBAR_NVCC_REFUSES "${status}" CACHE INTERNAL "")
 endif()
-if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES OR CMAKE_VERSION VERSION_LESS 3.25.2)
-  message(${severity} "The CUDA code is not built: it needs CMake 3.25.2, and an nvcc 12.8 that takes this C++ compiler")
+if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES)
+  message(${severity} "The CUDA code is not built: it needs an nvcc 12.8 that takes this C++ compiler")
   return()
 endif()
 
@@ -25,6 +25,9 @@ set(DRAWBAR_CUDA_ARCHITECTURES 80-real 90-real 100 CACHE STRING "As CMAKE_CUDA_A
 set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
 set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 enable_language(CUDA)
+# CMake before 3.25.2, as in Debian 12, does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(DRAWBAR_HAS_CUDA ON)
 
 find_path(NCCL_INCLUDE_FOLDER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
