@@ -3,6 +3,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/segment_reduce.h>
 
+#include <span>
+
 #include "drawbar/error.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
