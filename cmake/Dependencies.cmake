@@ -24,6 +24,9 @@ find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 add_library(drawbar_torch INTERFACE)
 target_include_directories(drawbar_torch SYSTEM INTERFACE ${TORCH_INCLUDE_DIRS})
 target_link_libraries(drawbar_torch INTERFACE torch)
+# A torch wheel exports its own copy of std::filesystem, whose remove_all crashes. So the real one must load first.
+set(standard_library_first "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")
+target_link_options(drawbar_torch INTERFACE "${standard_library_first}")
 
 # In a conda environment these lie in the compiler's own library folder, which CMake takes for a system one.
 get_target_property(torch_location torch LOCATION)
