@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <sstream>
 
@@ -15,13 +16,21 @@ bool has_ended(const std::string& pid) {
   return stat.empty() || stat == has(") Z ");
 }
 
+// An old marker is another program's, which had the same process id.
+bool has_left_openmp_marker(const std::string& pid) {
+  std::error_code missing;
+  const auto written = std::filesystem::last_write_time(
+      "/dev/shm/__KMP_REGISTERED_LIB_" + pid + "_" + std::to_string(getuid()), missing);
+  return !missing && std::filesystem::file_time_type::clock::now() - written < std::chrono::minutes(1);
+}
+
 // For each line "pid N".
 void check_all_end(const std::string& output, int expected) {
   CHECK(count_of("pid ", output) == expected);
   std::istringstream words(output);
   for (std::string label, pid; words >> label >> pid;) {
     CHECK(eventually([&] { return has_ended(pid); }));
-    CHECK_FALSE(std::filesystem::exists("/dev/shm/__KMP_REGISTERED_LIB_" + pid + "_" + std::to_string(getuid())));
+    CHECK_FALSE(has_left_openmp_marker(pid));
   }
 }
 
