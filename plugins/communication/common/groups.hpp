@@ -1,3 +1,4 @@
+// The base class of transports that have no progress thread (shm, mpi): every call advances all process groups.
 #pragma once
 
 #include <deque>
@@ -6,7 +7,6 @@
 
 namespace drawbar::communication {
 
-// The base of a transport without a helper thread, where every call moves all groups on.
 template <class OwnGroup>
 class PolledGroups {
  public:
@@ -26,7 +26,7 @@ class PolledGroups {
  protected:
   std::deque<Group>& groups() { return groups_; }
 
-  // Says whether anything has moved.
+  // Returns whether any group made progress.
   bool advance() {
     if (failure_) std::rethrow_exception(failure_);
     try {
@@ -43,7 +43,7 @@ class PolledGroups {
 
  private:
   std::deque<Group> groups_;
-  std::exception_ptr failure_;  // a failed collective leaves the ranks out of step for good
+  std::exception_ptr failure_;  // kept, since the ranks stay out of sync after a failed collective
 };
 
 }  // namespace drawbar::communication

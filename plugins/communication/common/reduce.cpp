@@ -12,7 +12,7 @@ namespace {
 using Sources = std::span<const std::byte* const>;
 
 // Small enough that the running values stay in the first-level cache.
-constexpr int64_t block = 1024;
+constexpr int64_t reduce_block_size = 1024;
 
 // out = a (op) b. `out` may be a or b. A NaN wins over any number, as in LibTorch.
 template <class T>
@@ -34,21 +34,22 @@ void combine(int32_t reduction, const T* a, const T* b, T* out, int64_t count) {
 
 template <class T>
 void reduce_natively(int32_t reduction, Sources sources, std::byte* out, int64_t count) {
-  std::array<T, block> running;
-  for (int64_t first = 0; first < count; first += block) {
+  std::array<T, reduce_block_size> running;
+  for (int64_t first = 0; first < count; first += reduce_block_size) {
     const auto part = [&](size_t source) { return reinterpret_cast<const T*>(sources[source]) + first; };
     for (size_t next = 1; next < sources.size(); ++next) {
       T* target = next + 1 == sources.size() ? reinterpret_cast<T*>(out) + first : running.data();
-      combine(reduction, next == 1 ? part(0) : running.data(), part(next), target, std::min(block, count - first));
+      combine(reduction, next == 1 ? part(0) : running.data(), part(next), target,
+              std::min(reduce_block_size, count - first));
     }
   }
 }
 
 void reduce_in_fp32(drawbar_type type, int32_t reduction, Sources sources, std::byte* out, int64_t count) {
-  std::array<float, block> running;
-  std::array<float, block> widened;
-  for (int64_t first = 0; first < count; first += block) {
-    const int64_t length = std::min(block, count - first);
+  std::array<float, reduce_block_size> running;
+  std::array<float, reduce_block_size> widened;
+  for (int64_t first = 0; first < count; first += reduce_block_size) {
+    const int64_t length = std::min(reduce_block_size, count - first);
     const auto part = [&](const std::byte* data) {
       return drawbar_subrange({const_cast<std::byte*>(data), count, type, {}}, first, length);
     };

@@ -1,3 +1,4 @@
+// Element-wise sum, max and min of buffers in host memory, in a fixed order so that results are reproducible.
 #pragma once
 
 #include <drawbar/abi/communication.h>

@@ -18,7 +18,7 @@ bool adds_up(const std::vector<int64_t>& counts, const drawbar_buffer& buffer) {
   return std::ranges::min(counts) >= 0 && std::reduce(counts.begin(), counts.end()) == buffer.count;
 }
 
-// One that does not fit ends in a hash of the whole, so that two long ones still differ.
+// A tag that is too long is cut and ends in its hash, so that two long tags still differ.
 void store_tag(std::string_view tag, std::span<char> stored) {
   const size_t room = stored.size() - 1;
   tag.copy(stored.data(), room);

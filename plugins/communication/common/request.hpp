@@ -1,3 +1,4 @@
+// Validates the arguments of a collective, and derives the signature that ranks compare to detect a mismatch.
 #pragma once
 
 #include <drawbar/abi/communication.h>
@@ -22,7 +23,7 @@ struct Signature {
   bool operator==(const Signature&) const = default;
   std::string describe() const;
 
-  // Both throw an error that names the two ranks, unless they agree.
+  // On a mismatch, both throw an error that names the two ranks.
   void expect_same(int rank, const Signature& other, int other_rank) const;
   void expect_count(int sender, int64_t sent, int receiver, int64_t expected) const;
 };

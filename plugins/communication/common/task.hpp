@@ -1,3 +1,4 @@
+// A minimal coroutine type, so that a collective of several phases is written as one function and never blocks.
 #pragma once
 
 #include <coroutine>

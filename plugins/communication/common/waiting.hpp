@@ -1,3 +1,4 @@
+// The timeout option that all transports share, and the errors for a rank that waits on a dead or late peer.
 #pragma once
 
 #include <chrono>
@@ -11,8 +12,8 @@ using Seconds = std::chrono::duration<double>;
 constexpr drawbar_option timeout_option =
     sdk::number("timeout_s", "600", "(0, inf)", "how long a rank waits for the others before it gives up");
 
-// A wait that has come to nothing.
-struct Wait {
+// `rank` is blocked on the rank `awaited`, in a collective.
+struct StalledWait {
   int rank;
   int awaited;
   std::string collective;
@@ -20,10 +21,10 @@ struct Wait {
   std::string describe() const {
     return "rank " + std::to_string(rank) + " waited for rank " + std::to_string(awaited) + " in " + collective;
   }
-  sdk::Error for_one_that_has_ended() const {
+  sdk::Error peer_exited_error() const {
     return sdk::Error(describe() + ", but that rank has ended", DRAWBAR_PEER_FAILURE);
   }
-  sdk::Error until_the_timeout(const std::string& more = "") const {
+  sdk::Error timeout_error(const std::string& more = "") const {
     return sdk::Error(describe() + " until the timeout" + more +
                       "; raise communication.params.timeout_s if it is only slow");
   }

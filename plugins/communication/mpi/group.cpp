@@ -6,47 +6,49 @@
 #include "communication/common/reduce.hpp"
 
 namespace drawbar::communication {
-namespace {
 
-// MPI counts in int.
-constexpr int64_t longest_message = int64_t{1} << 30;
-
-// Bounds the memory for the other members' summands.
-constexpr int64_t summand_bytes = int64_t{16} << 20;
-
+// Not file-local: the coroutine frame of `run` holds some, which GCC warns about in a unity build.
 struct Range {
   int64_t first;
   int64_t length;
 };
+
+namespace {
+
+// MPI counts in int.
+constexpr int64_t max_message_bytes = int64_t{1} << 30;
+
+// Bounds the memory for the other members' summands.
+constexpr int64_t max_summand_bytes = int64_t{16} << 20;
 
 Range part_of(const std::vector<int64_t>& counts, int member, int64_t element_bytes) {
   return {std::reduce(counts.begin(), counts.begin() + member) * element_bytes,
           counts[static_cast<size_t>(member)] * element_bytes};
 }
 
-// What a member reduces, within the buffer that is sent.
-Range share_of(const Request& request, int member, int members) {
+// The range of the send buffer that a member reduces.
+Range shard_of(const Request& request, int member, int members) {
   if (request.signature.kind == DRAWBAR_REDUCE_SCATTER) return {member * request.bytes, request.bytes};
   const int64_t each = (request.signature.count + members - 1) / members * request.element_bytes;
   const int64_t first = std::min(request.bytes, member * each);
   return {first, std::min(each, request.bytes - first)};
 }
 
-Range portion_of(Range range, int64_t done, int64_t most) {
-  return {range.first + std::min(done, range.length), std::clamp(range.length - done, int64_t{0}, most)};
+Range chunk_of(Range range, int64_t done, int64_t chunk_bytes) {
+  return {range.first + std::min(done, range.length), std::clamp(range.length - done, int64_t{0}, chunk_bytes)};
 }
 
 }  // namespace
 
-MessageGroup::MessageGroup(MPI_Comm world, std::vector<int> members, int rank, int tag)
+MpiProcessGroup::MpiProcessGroup(MPI_Comm world, std::vector<int> members, int rank, int tag)
     : world_(world),
       members_(std::move(members)),
       rank_(rank),
       tag_(tag),
-      greetings_out_(members_.size()),
-      greetings_in_(members_.size()) {}
+      handshakes_out_(members_.size()),
+      handshakes_in_(members_.size()) {}
 
-MessageGroup::~MessageGroup() {
+MpiProcessGroup::~MpiProcessGroup() {
   for (Message& message : messages_) {
     if (!is_mpi_running() || message.request == MPI_REQUEST_NULL) continue;
     if (message.is_incoming) MPI_Cancel(&message.request);
@@ -54,22 +56,22 @@ MessageGroup::~MessageGroup() {
   }
 }
 
-drawbar_ticket MessageGroup::enqueue(const drawbar_collective& collective) {
+drawbar_ticket MpiProcessGroup::enqueue(const drawbar_collective& collective) {
   requests_.emplace_back(collective, size());
   return finished_ + std::ssize(requests_) - 1;
 }
 
-bool MessageGroup::is_done(drawbar_ticket ticket) const {
+bool MpiProcessGroup::is_done(drawbar_ticket ticket) const {
   if (ticket < 0 || ticket >= finished_ + std::ssize(requests_)) throw sdk::Error("this group gave out no such ticket");
   return ticket < finished_;
 }
 
-bool MessageGroup::advance() {
+bool MpiProcessGroup::advance() {
   bool moved = false;
   while (!requests_.empty()) {
     for (Message& message : messages_) {
-      int is_through = 0;
-      check_mpi(MPI_Test(&message.request, &is_through, MPI_STATUS_IGNORE));
+      int is_complete = 0;
+      check_mpi(MPI_Test(&message.request, &is_complete, MPI_STATUS_IGNORE));
     }
     moved = std::erase_if(messages_, [](const Message& message) { return message.request == MPI_REQUEST_NULL; }) > 0 ||
             moved;
@@ -85,18 +87,18 @@ bool MessageGroup::advance() {
   return moved;
 }
 
-std::vector<Wait> MessageGroup::waits() const {
-  std::vector<Wait> all(messages_.size());
+std::vector<StalledWait> MpiProcessGroup::waits() const {
+  std::vector<StalledWait> all(messages_.size());
   std::ranges::transform(messages_, all.begin(), [&](const Message& message) {
-    return Wait{world_rank(rank_), world_rank(message.member), requests_.front().signature.describe()};
+    return StalledWait{world_rank(rank_), world_rank(message.member), requests_.front().signature.describe()};
   });
   return all;
 }
 
-// Sends if there is something `outgoing`, and else receives.
-void MessageGroup::post(int member, const std::byte* outgoing, std::byte* incoming, int64_t bytes) {
-  for (int64_t done = 0; done < bytes && member != rank_; done += longest_message) {
-    const auto length = static_cast<int>(std::min(longest_message, bytes - done));
+// Posts a send if `outgoing` is set, and a receive otherwise.
+void MpiProcessGroup::post(int member, const std::byte* outgoing, std::byte* incoming, int64_t bytes) {
+  for (int64_t done = 0; done < bytes && member != rank_; done += max_message_bytes) {
+    const auto length = static_cast<int>(std::min(max_message_bytes, bytes - done));
     MPI_Request* request = &messages_.emplace_back(MPI_REQUEST_NULL, member, outgoing == nullptr).request;
     check_mpi(outgoing != nullptr
                   ? MPI_Isend(outgoing + done, length, MPI_BYTE, world_rank(member), tag_, world_, request)
@@ -104,28 +106,28 @@ void MessageGroup::post(int member, const std::byte* outgoing, std::byte* incomi
   }
 }
 
-void MessageGroup::greet(const Request& request) {
+void MpiProcessGroup::post_handshakes(const Request& request) {
   for (size_t member = 0; member < members_.size(); ++member) {
-    greetings_in_[member] =
-        greetings_out_[member] = {request.signature, request.send_counts.empty() ? 0 : request.send_counts[member]};
-    post(static_cast<int>(member), nullptr, reinterpret_cast<std::byte*>(&greetings_in_[member]), sizeof(Greeting));
-    post(static_cast<int>(member), reinterpret_cast<const std::byte*>(&greetings_out_[member]), nullptr,
-         sizeof(Greeting));
+    handshakes_in_[member] =
+        handshakes_out_[member] = {request.signature, request.send_counts.empty() ? 0 : request.send_counts[member]};
+    post(static_cast<int>(member), nullptr, reinterpret_cast<std::byte*>(&handshakes_in_[member]), sizeof(Handshake));
+    post(static_cast<int>(member), reinterpret_cast<const std::byte*>(&handshakes_out_[member]), nullptr,
+         sizeof(Handshake));
   }
 }
 
-void MessageGroup::check_greetings(const Request& request) const {
+void MpiProcessGroup::check_handshakes(const Request& request) const {
   for (size_t member = 0; member < members_.size(); ++member) {
-    const Greeting& greeting = greetings_in_[member];
-    request.signature.expect_same(world_rank(rank_), greeting.signature, members_[member]);
+    const Handshake& handshake = handshakes_in_[member];
+    request.signature.expect_same(world_rank(rank_), handshake.signature, members_[member]);
     if (!request.receive_counts.empty())
-      request.signature.expect_count(members_[member], greeting.count, world_rank(rank_),
+      request.signature.expect_count(members_[member], handshake.count, world_rank(rank_),
                                      request.receive_counts[member]);
   }
 }
 
-// All that moves without arithmetic. For an all-reduce, that is the shares once they are reduced.
-void MessageGroup::post_copies(const Request& request) {
+// Posts the transfers that need no arithmetic. For an all-reduce, that is the all-gather of the reduced shards.
+void MpiProcessGroup::post_copies(const Request& request) {
   const int32_t kind = request.signature.kind;
   const std::byte* source = kind == DRAWBAR_ALL_GATHER || kind == DRAWBAR_ALL_TO_ALL ? request.send : request.receive;
   for (int member = 0; member < size(); ++member) {
@@ -135,8 +137,8 @@ void MessageGroup::post_copies(const Request& request) {
       out.length = rank_ == request.signature.root ? request.bytes : 0;
       in = {0, member == request.signature.root ? request.bytes : 0};
     } else if (kind == DRAWBAR_ALL_REDUCE) {
-      out = share_of(request, rank_, size());
-      in = share_of(request, member, size());
+      out = shard_of(request, rank_, size());
+      in = shard_of(request, member, size());
     } else if (kind == DRAWBAR_ALL_TO_ALL) {
       out = part_of(request.send_counts, member, request.element_bytes);
       in = part_of(request.receive_counts, member, request.element_bytes);
@@ -148,27 +150,27 @@ void MessageGroup::post_copies(const Request& request) {
   }
 }
 
-// It is resumed whenever no message is under way.
-Task MessageGroup::run(const Request& request) {
-  greet(request);
+// `advance` resumes it whenever no message is in flight.
+Task MpiProcessGroup::run(const Request& request) {
+  post_handshakes(request);
   co_await std::suspend_always();
-  check_greetings(request);
+  check_handshakes(request);
   const int32_t kind = request.signature.kind;
   if (kind == DRAWBAR_ALL_REDUCE || kind == DRAWBAR_REDUCE_SCATTER) {
     const std::byte* source = kind == DRAWBAR_ALL_REDUCE ? request.receive : request.send;
-    const Range own = share_of(request, rank_, size());
+    const Range own = shard_of(request, rank_, size());
     std::byte* result = request.receive + (kind == DRAWBAR_ALL_REDUCE ? own.first : 0);
-    const int64_t longest = share_of(request, 0, size()).length;
-    const int64_t most = std::min(longest, summand_bytes / size() / 8 * 8);
-    summands_.resize(std::max(summands_.size(), static_cast<size_t>(most * size())));
-    for (int64_t done = 0; done < longest; done += most) {
-      const Range mine = portion_of(own, done, most);
+    const int64_t longest = shard_of(request, 0, size()).length;
+    const int64_t chunk_bytes = std::min(longest, max_summand_bytes / size() / 8 * 8);
+    summands_.resize(std::max(summands_.size(), static_cast<size_t>(chunk_bytes * size())));
+    for (int64_t done = 0; done < longest; done += chunk_bytes) {
+      const Range mine = chunk_of(own, done, chunk_bytes);
       std::vector<const std::byte*> summands;
       for (int member = 0; member < size(); ++member) {
-        const Range theirs = portion_of(share_of(request, member, size()), done, most);
-        post(member, nullptr, summands_.data() + (member * most), mine.length);
+        const Range theirs = chunk_of(shard_of(request, member, size()), done, chunk_bytes);
+        post(member, nullptr, summands_.data() + (member * chunk_bytes), mine.length);
         post(member, source + theirs.first, nullptr, theirs.length);
-        summands.push_back(member == rank_ ? source + mine.first : summands_.data() + (member * most));
+        summands.push_back(member == rank_ ? source + mine.first : summands_.data() + (member * chunk_bytes));
       }
       co_await std::suspend_always();
       reduce(request.signature.type, request.signature.reduction, summands, result + (mine.first - own.first),

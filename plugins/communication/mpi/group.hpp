@@ -1,3 +1,5 @@
+// A process group over MPI. Its collectives are built from point-to-point messages, since MPI's own can neither add
+// 16-bit floats in a fixed order nor say which rank is late.
 #pragma once
 
 #include <deque>
@@ -9,14 +11,13 @@
 
 namespace drawbar::communication {
 
-// Runs a group's collectives in order, without ever blocking. They are made of direct messages between the members,
-// since MPI's own can neither add 16-bit floats in a fixed order nor say which rank is late.
-class MessageGroup {
+// Runs a group's collectives in order, without ever blocking.
+class MpiProcessGroup {
  public:
-  // `tag` is that of no other group that shares two members with this one.
-  MessageGroup(MPI_Comm world, std::vector<int> members, int rank, int tag);
-  MessageGroup(MessageGroup&&) = delete;
-  ~MessageGroup();
+  // `tag` must differ from that of every other group that shares two members with this one.
+  MpiProcessGroup(MPI_Comm world, std::vector<int> members, int rank, int tag);
+  MpiProcessGroup(MpiProcessGroup&&) = delete;
+  ~MpiProcessGroup();
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
@@ -25,11 +26,11 @@ class MessageGroup {
   drawbar_ticket enqueue(const drawbar_collective& collective);
   bool is_done(drawbar_ticket ticket) const;
 
-  // Does all that can be done now, and says whether that was anything.
+  // Makes what progress it can without blocking, and returns whether it made any.
   bool advance();
 
-  // For the oldest unfinished collective.
-  std::vector<Wait> waits() const;
+  // The peers that the oldest unfinished collective is waiting for.
+  std::vector<StalledWait> waits() const;
 
  private:
   struct Message {
@@ -37,14 +38,15 @@ class MessageGroup {
     int member;
     bool is_incoming;
   };
-  struct Greeting {
+  // Exchanged before each collective, to detect ranks that called different ones.
+  struct Handshake {
     Signature signature;
-    int64_t count;  // that an all-to-all sends to the one who is greeted
+    int64_t count;  // of an all-to-all: the elements that the sender has for the receiver
   };
 
   Task run(const Request& request);
-  void greet(const Request& request);
-  void check_greetings(const Request& request) const;
+  void post_handshakes(const Request& request);
+  void check_handshakes(const Request& request) const;
   void post_copies(const Request& request);
   void post(int member, const std::byte* outgoing, std::byte* incoming, int64_t bytes);
 
@@ -55,9 +57,9 @@ class MessageGroup {
   int64_t finished_ = 0;
   std::deque<Request> requests_;
   std::optional<Task> task_;
-  std::vector<Message> messages_;  // under way
-  std::vector<Greeting> greetings_out_;
-  std::vector<Greeting> greetings_in_;
+  std::vector<Message> messages_;  // in flight
+  std::vector<Handshake> handshakes_out_;
+  std::vector<Handshake> handshakes_in_;
   std::vector<std::byte> summands_;
 };
 

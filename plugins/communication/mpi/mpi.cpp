@@ -10,10 +10,10 @@
 namespace drawbar::communication {
 namespace {
 
-// What a rank sent just before it left may still be on its way.
-constexpr Seconds grace_after_farewell{1};
+// What a rank sent just before it exited may still be in flight.
+constexpr Seconds exit_grace_period{1};
 
-class Mpi : public PolledGroups<MessageGroup> {
+class Mpi : public PolledGroups<MpiProcessGroup> {
  public:
   static constexpr sdk::About about{"mpi", DRAWBAR_VERSION, "collectives through MPI, on any number of hosts"};
   static constexpr std::array options{timeout_option};
@@ -44,13 +44,13 @@ class Mpi : public PolledGroups<MessageGroup> {
                                  ++latest_tag_);
   }
 
-  // MPI moves data only while it is called, so sleeps are short and come late.
+  // MPI makes progress only inside its calls, so this sleeps only after a long wait, and briefly.
   void wait(Group& group, drawbar_ticket ticket) {
     auto last_progress = Clock::now();
     while (!group.is_done(ticket)) {
       if (advance()) last_progress = Clock::now();
       const Seconds idle = Clock::now() - last_progress;
-      if (idle > grace_after_farewell || idle > timeout_) patrol(group, idle);
+      if (idle > exit_grace_period || idle > timeout_) check_peers(group, idle);
       if (idle > Seconds(0.2)) {
         std::this_thread::sleep_for(std::chrono::microseconds(100));
       } else if (idle > Seconds(20e-6)) {
@@ -60,17 +60,17 @@ class Mpi : public PolledGroups<MessageGroup> {
   }
 
  private:
-  void patrol(const Group& group, Seconds idle) {
-    for (const Wait& wait : group.waits()) {
+  void check_peers(const Group& group, Seconds idle) {
+    for (const StalledWait& wait : group.waits()) {
       const bool has_ended = departed_rank_() == wait.awaited || has_left(world_, wait.awaited);
-      if (has_ended || idle > timeout_) fail(has_ended ? wait.for_one_that_has_ended() : wait.until_the_timeout());
+      if (has_ended || idle > timeout_) fail(has_ended ? wait.peer_exited_error() : wait.timeout_error());
     }
   }
 
   Seconds timeout_;
   int32_t (*departed_rank_)() = nullptr;
   MPI_Comm world_ = MPI_COMM_NULL;
-  int32_t latest_tag_ = farewell_tag + 1;
+  int32_t latest_tag_ = exit_tag + 1;
 };
 
 }  // namespace

@@ -30,13 +30,12 @@ void for_each_peer(MPI_Comm world, const Visit& visit) {
   }
 }
 
-// MPI_Finalize waits for all ranks. One that fails leaves without it, and the launcher then ends the others.
+// MPI_Finalize waits for all ranks, so a rank that fails exits without it. The launcher then ends the others.
 void finalize(int status, void* /*nothing*/) {
   if (status != 0 || !is_mpi_running()) return;
   for (const MPI_Comm world : std::views::keys(worlds())) leave_mpi(world);
   for (const MPI_Comm world : std::views::keys(worlds()))
-    for_each_peer(world,
-                  [&](int peer) { MPI_Recv(nullptr, 0, MPI_BYTE, peer, farewell_tag, world, MPI_STATUS_IGNORE); });
+    for_each_peer(world, [&](int peer) { MPI_Recv(nullptr, 0, MPI_BYTE, peer, exit_tag, world, MPI_STATUS_IGNORE); });
   MPI_Finalize();
 }
 
@@ -48,7 +47,7 @@ void unlink_shared_memory() {
   }
 }
 
-// `work` is a call of MPI's that waits for all ranks and cannot be interrupted.
+// Exits the process at the timeout, since `work` is an MPI call that waits for all ranks and cannot be interrupted.
 template <class Work>
 void run_or_exit(const drawbar_world& world, Seconds timeout, const Work& work) {
   const std::jthread watchdog([&](const std::stop_token& done) {
@@ -109,14 +108,14 @@ void leave_mpi(MPI_Comm world) noexcept {
   if (!is_mpi_running() || std::exchange(worlds()[world], true)) return;
   for_each_peer(world, [&](int peer) {
     MPI_Request request = MPI_REQUEST_NULL;
-    if (MPI_Isend(nullptr, 0, MPI_BYTE, peer, farewell_tag, world, &request) == MPI_SUCCESS) MPI_Request_free(&request);
+    if (MPI_Isend(nullptr, 0, MPI_BYTE, peer, exit_tag, world, &request) == MPI_SUCCESS) MPI_Request_free(&request);
   });
 }
 
 bool has_left(MPI_Comm world, int rank) {
-  int is_there = 0;
-  check_mpi(MPI_Iprobe(rank, farewell_tag, world, &is_there, MPI_STATUS_IGNORE));
-  return is_there != 0;
+  int has_message = 0;
+  check_mpi(MPI_Iprobe(rank, exit_tag, world, &has_message, MPI_STATUS_IGNORE));
+  return has_message != 0;
 }
 
 }  // namespace drawbar::communication

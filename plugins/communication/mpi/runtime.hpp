@@ -1,4 +1,4 @@
-// MPI itself, which belongs to the whole process.
+// MPI's process-wide state: starting and finalizing it, and telling the other ranks that this one has left.
 #pragma once
 
 #include <drawbar/abi/communication.h>
@@ -9,12 +9,12 @@
 namespace drawbar::communication {
 
 // Messages of this tag say that a rank has left. Groups have the higher ones.
-constexpr int farewell_tag = 0;
+constexpr int exit_tag = 0;
 
 void check_mpi(int code);
 
-// Starts MPI unless the program has, and returns a new communicator of all ranks. Refuses a world that is not the
-// launcher's.
+// Starts MPI unless the program has, and returns a new communicator of all ranks. Throws if MPI's rank or size differs
+// from the launcher's.
 MPI_Comm join_mpi(const drawbar_world& world, Seconds timeout);
 
 void leave_mpi(MPI_Comm world) noexcept;

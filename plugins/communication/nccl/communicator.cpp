@@ -40,7 +40,7 @@ void check_nccl(ncclResult_t result) {
                    result == ncclRemoteError ? DRAWBAR_PEER_FAILURE : DRAWBAR_FAILURE);
 }
 
-ncclUniqueId agree_on_id(const drawbar_world& world) {
+ncclUniqueId broadcast_unique_id(const drawbar_world& world) {
   if (world.share == nullptr) throw sdk::Error("the host has no way to send NCCL's id to the other ranks");
   ncclUniqueId id{};
   if (world.rank == 0) check_nccl(ncclGetUniqueId(&id));
@@ -75,7 +75,7 @@ void Communicator::abort_all(const std::vector<Communicator*>& all) {
 
 // An abort could free memory that a slower rank still uses. ncclCommDestroy does not, but may block until that rank
 // comes.
-void Communicator::close_all(const std::vector<Communicator*>& all, int gpu, Seconds patience, Seconds timeout) {
+void Communicator::close_all(const std::vector<Communicator*>& all, int gpu, Seconds grace_period, Seconds timeout) {
   std::vector<ncclComm_t> handles;
   for (Communicator* one : all) {
     if (one->handle_ != nullptr) handles.push_back(std::exchange(one->handle_, nullptr));
@@ -87,7 +87,7 @@ void Communicator::close_all(const std::vector<Communicator*>& all, int gpu, Sec
   });
   const std::future<void> closed = closing.get_future();
   std::thread thread(std::move(closing));
-  if (closed.wait_for(patience) == std::future_status::ready) {
+  if (closed.wait_for(grace_period) == std::future_status::ready) {
     thread.join();
   } else {
     thread.detach();

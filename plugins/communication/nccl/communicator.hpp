@@ -1,5 +1,5 @@
-// The life of NCCL's communicators. They are non-blocking: after each call, whatever it returns, neither the
-// communicator nor its stream may be given more until `is_ready`.
+// Creates, splits, aborts and destroys NCCL communicators. They are non-blocking: after each call, whatever it returns,
+// nothing more may be issued to the communicator or its stream until `is_ready`.
 #pragma once
 
 #include <drawbar/abi/communication.h>
@@ -12,11 +12,11 @@
 
 namespace drawbar::communication {
 
-// Lets ncclInProgress pass.
+// Throws on an error. ncclInProgress is not one.
 void check_nccl(ncclResult_t result);
 
 // Called by all ranks. Rank 0 makes the id.
-ncclUniqueId agree_on_id(const drawbar_world& world);
+ncclUniqueId broadcast_unique_id(const drawbar_world& world);
 
 // Has no handle in a group of one rank.
 class Communicator {
@@ -36,8 +36,8 @@ class Communicator {
   // Stops their kernels and frees them. Parents must come before their children.
   static void abort_all(const std::vector<Communicator*>& all);
 
-  // Frees idle communicators in step with the other ranks. After `patience`, that goes on in the background.
-  static void close_all(const std::vector<Communicator*>& all, int gpu, Seconds patience, Seconds timeout);
+  // Destroys idle communicators together with the other ranks. After `grace_period`, that goes on in the background.
+  static void close_all(const std::vector<Communicator*>& all, int gpu, Seconds grace_period, Seconds timeout);
 
  private:
   ncclComm_t handle_;

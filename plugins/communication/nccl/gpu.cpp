@@ -37,7 +37,7 @@ void Event::record(cudaStream_t stream) {
   is_recorded_ = true;
 }
 
-bool Event::has_happened() const {
+bool Event::is_complete() const {
   if (!is_recorded_) return false;
   const cudaError_t state = cudaEventQuery(handle_);
   if (state == cudaErrorNotReady) {

@@ -1,4 +1,4 @@
-// The CUDA runtime: devices, streams and events.
+// Thin wrappers of the CUDA runtime: choosing a rank's GPU, streams and events.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,7 +15,8 @@ int count_gpus();
 
 int gpu_of(const drawbar_world& world);
 
-// For the calling thread. The earlier choice is not restored, since choosing GPU 0 would make a context on it.
+// Sets the calling thread's device. The previous one is not restored, since selecting GPU 0 would create a context on
+// it.
 inline void use_gpu(int gpu) { check_cuda(cudaSetDevice(gpu)); }
 
 // Not ordered with the null stream.
@@ -40,10 +41,10 @@ class Event {
 
   void record(cudaStream_t stream);
   bool is_recorded() const { return is_recorded_; }
-  bool has_happened() const;
+  bool is_complete() const;
 
-  // What the stream is given from now on comes after the event.
-  void hold_back(cudaStream_t stream) const { check_cuda(cudaStreamWaitEvent(stream, handle_, 0)); }
+  // Makes all later work on `stream` wait for the event.
+  void block(cudaStream_t stream) const { check_cuda(cudaStreamWaitEvent(stream, handle_, 0)); }
 
  private:
   cudaEvent_t handle_ = nullptr;

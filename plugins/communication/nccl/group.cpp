@@ -6,56 +6,56 @@
 namespace drawbar::communication {
 namespace {
 
-// A call on a stream that is full blocks, and would keep the watchdog out.
-constexpr size_t most_on_the_stream = 128;
+// Enqueuing on a full stream blocks, and would do so while holding the watchdog's lock.
+constexpr size_t max_in_flight = 128;
 
 }  // namespace
 
-void StreamGroup::begin_forming() {
-  is_forming_ = true;
+void NcclProcessGroup::begin_initializing() {
+  is_initializing_ = true;
   last_progress_ = Clock::now();
 }
 
-drawbar_ticket StreamGroup::add(std::unique_ptr<Operation> operation) {
+drawbar_ticket NcclProcessGroup::add(std::unique_ptr<Work> work) {
   if (!is_busy()) last_progress_ = Clock::now();
-  operations_.push_back(std::move(operation));
-  return first_ticket_ + std::ssize(operations_) - 1;
+  works_.push_back(std::move(work));
+  return first_ticket_ + std::ssize(works_) - 1;
 }
 
-void StreamGroup::notice_finished() {
-  while (finished_ < operations_.size() && operations_[finished_]->has_finished()) {
+void NcclProcessGroup::poll_finished() {
+  while (finished_ < works_.size() && works_[finished_]->has_finished()) {
     ++finished_;
     last_progress_ = Clock::now();
   }
 }
 
 // An idle group is not asked for errors, since a member that has done its part may have left.
-void StreamGroup::advance() {
-  notice_finished();
-  while (is_busy() && lane_.communicator.is_ready()) {
-    is_forming_ = false;
-    if (!has_more_to_enqueue() || enqueued_ - finished_ >= most_on_the_stream) return;
+void NcclProcessGroup::advance() {
+  poll_finished();
+  while (is_busy() && context_.communicator.is_ready()) {
+    is_initializing_ = false;
+    if (!has_more_to_enqueue() || enqueued_ - finished_ >= max_in_flight) return;
     if (enqueued_ == finished_) last_progress_ = Clock::now();
-    operations_[enqueued_]->enqueue_more();
-    if (operations_[enqueued_]->is_enqueued()) ++enqueued_;
+    works_[enqueued_]->enqueue_next_phase();
+    if (works_[enqueued_]->is_enqueued()) ++enqueued_;
   }
 }
 
-void StreamGroup::collect() {
+void NcclProcessGroup::retire_finished() {
   for (; finished_ > 0; --finished_, --enqueued_, ++first_ticket_) {
-    operations_.front()->deliver();
-    operations_.pop_front();
+    works_.front()->copy_result_to_host();
+    works_.pop_front();
   }
 }
 
-Operation* StreamGroup::find(drawbar_ticket ticket) const {
-  if (ticket < 0 || ticket >= first_ticket_ + std::ssize(operations_))
+Work* NcclProcessGroup::find(drawbar_ticket ticket) const {
+  if (ticket < 0 || ticket >= first_ticket_ + std::ssize(works_))
     throw sdk::Error("this group has no ticket " + std::to_string(ticket));
-  return ticket < first_ticket_ ? nullptr : operations_[static_cast<size_t>(ticket - first_ticket_)].get();
+  return ticket < first_ticket_ ? nullptr : works_[static_cast<size_t>(ticket - first_ticket_)].get();
 }
 
-bool StreamGroup::is_awaited_by_a_stream() const {
-  return std::ranges::any_of(operations_ | std::views::drop(finished_), &Operation::is_handed_over);
+bool NcclProcessGroup::blocks_any_caller_stream() const {
+  return std::ranges::any_of(works_ | std::views::drop(finished_), &Work::blocks_caller_stream);
 }
 
 }  // namespace drawbar::communication

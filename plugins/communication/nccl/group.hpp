@@ -1,52 +1,53 @@
+// A process group over NCCL. It enqueues its collectives on its stream in order and polls them until they finish,
+// without ever blocking.
 #pragma once
 
 #include <deque>
 #include <memory>
 
-#include "operation.hpp"
+#include "work.hpp"
 
 namespace drawbar::communication {
 
-// Takes a group's collectives to its stream in order, and follows them to their end, without ever blocking.
-class StreamGroup {
+class NcclProcessGroup {
  public:
-  StreamGroup(std::vector<int> members, int rank, ncclComm_t handle)
-      : lane_{std::move(members), rank, Communicator(handle)} {}
+  NcclProcessGroup(std::vector<int> members, int rank, ncclComm_t handle)
+      : context_{std::move(members), rank, Communicator(handle)} {}
 
-  Lane& lane() { return lane_; }
-  const Lane& lane() const { return lane_; }
+  GroupContext& context() { return context_; }
+  const GroupContext& context() const { return context_; }
 
-  // After a call that makes a communicator, which needs all members.
-  void begin_forming();
-  bool is_forming() const { return is_forming_; }
+  // Call it after starting to create or split a communicator. The group is busy until all members have done so.
+  void begin_initializing();
+  bool is_initializing() const { return is_initializing_; }
 
-  drawbar_ticket add(std::unique_ptr<Operation> operation);
+  drawbar_ticket add(std::unique_ptr<Work> work);
 
-  // Does all that can be done now, but touches none of the caller's host memory.
+  // Makes what progress it can. It touches none of the caller's host memory, so the watchdog's thread may call it.
   void advance();
 
-  // Delivers the finished collectives' results, and frees their staging.
-  void collect();
+  // Copies out the results of finished collectives, and frees their staging buffers.
+  void retire_finished();
 
-  // Null once it has been collected.
-  Operation* find(drawbar_ticket ticket) const;
+  // Null once the work has been retired.
+  Work* find(drawbar_ticket ticket) const;
 
-  bool is_busy() const { return is_forming_ || finished_ < operations_.size(); }
-  bool has_more_to_enqueue() const { return enqueued_ < operations_.size(); }
-  bool is_awaited_by_a_stream() const;
+  bool is_busy() const { return is_initializing_ || finished_ < works_.size(); }
+  bool has_more_to_enqueue() const { return enqueued_ < works_.size(); }
+  bool blocks_any_caller_stream() const;
 
-  // Of a busy group.
-  std::string describe_work() const { return is_forming_ ? "making a group" : operations_[finished_]->describe(); }
+  // Only for a busy group.
+  std::string describe_work() const { return is_initializing_ ? "making a group" : works_[finished_]->describe(); }
   Clock::time_point last_progress() const { return last_progress_; }
 
  private:
-  void notice_finished();
+  void poll_finished();
 
-  Lane lane_;
-  bool is_forming_ = false;
-  std::deque<std::unique_ptr<Operation>> operations_;
+  GroupContext context_;
+  bool is_initializing_ = false;
+  std::deque<std::unique_ptr<Work>> works_;
   drawbar_ticket first_ticket_ = 0;
-  size_t finished_ = 0;  // both count from the front of `operations_`
+  size_t finished_ = 0;  // both count from the front of `works_`
   size_t enqueued_ = 0;
   Clock::time_point last_progress_;
 };

@@ -1,4 +1,4 @@
-// Collectives between GPUs, one a rank.
+// Collectives between GPUs, with one GPU for each rank.
 #include <drawbar/sdk/communication.hpp>
 #include <numeric>
 
@@ -9,7 +9,7 @@ namespace {
 
 class Nccl {
  public:
-  using Group = StreamGroup;
+  using Group = NcclProcessGroup;
 
   static constexpr sdk::About about{"nccl", DRAWBAR_VERSION, "collectives through NCCL, with one GPU for each rank",
                                     DRAWBAR_TAKES_CUDA};
@@ -27,59 +27,59 @@ class Nccl {
     std::iota(everyone.begin(), everyone.end(), 0);
     Group& group = add_group(everyone, world.rank, nullptr);
     if (world.size > 1) {
-      const ncclUniqueId id = agree_on_id(world);
-      form(group, [&] { group.lane().communicator.begin_join(id, world.rank, world.size); });
+      const ncclUniqueId id = broadcast_unique_id(world);
+      initialize(group, [&] { group.context().communicator.begin_join(id, world.rank, world.size); });
     }
     return group;
   }
 
   Group& split(Group& parent, std::span<const int32_t> ranks) {
-    Lane& lane = parent.lane();
-    check_members(ranks, lane.rank, lane.size());
-    // NCCL splits only an idle communicator, and would not notice a rank that is in something else.
+    GroupContext& context = parent.context();
+    check_members(ranks, context.rank, context.size());
+    // A barrier first: NCCL splits only an idle communicator, and would not notice a rank in another collective.
     wait(parent, start(parent, drawbar_describe(DRAWBAR_BARRIER, "new group", {}, {})));
     const int color = ranks.size() > 1 ? ranks.front() : NCCL_SPLIT_NOCOLOR;
-    if (lane.size() > 1) form(parent, [&] { lane.communicator.begin_split(color, lane.rank); });
+    if (context.size() > 1) initialize(parent, [&] { context.communicator.begin_split(color, context.rank); });
 
     std::vector<int> members(ranks.size());
-    std::ranges::transform(ranks, members.begin(), [&](int32_t rank) { return lane.world_rank(rank); });
-    return add_group(members, static_cast<int>(std::ranges::find(ranks, lane.rank) - ranks.begin()),
-                     &lane.communicator);
+    std::ranges::transform(ranks, members.begin(), [&](int32_t rank) { return context.world_rank(rank); });
+    return add_group(members, static_cast<int>(std::ranges::find(ranks, context.rank) - ranks.begin()),
+                     &context.communicator);
   }
 
   drawbar_ticket start(Group& group, const drawbar_collective& collective) {
-    // First, so that what has finished gives its staging back.
-    watchdog_->advance_and_ask([&] {
-      group.collect();
+    // First, so that finished work returns its staging buffers to the pool.
+    watchdog_->advance_and_test([&] {
+      group.retire_finished();
       return true;
     });
-    // Made outside the watchdog's lock: should an allocation wait for a kernel that hangs, only an abort ends that.
+    // Created outside the watchdog's lock: an allocation may wait for a hung kernel, which only the watchdog can abort.
     use_gpu(gpu_);
-    auto operation = std::make_unique<Operation>(group.lane(), pool_, collective, gpu_);
+    auto work = std::make_unique<Work>(group.context(), pool_, collective, gpu_);
     drawbar_ticket ticket = 0;
-    watchdog_->change([&](Watchdog::Groups&) { ticket = group.add(std::move(operation)); });
+    watchdog_->change([&](Watchdog::Groups&) { ticket = group.add(std::move(work)); });
     return ticket;
   }
 
   bool test(Group& group, drawbar_ticket ticket) {
-    return watchdog_->advance_and_ask([&] { return unfinished(group, ticket) == nullptr; });
+    return watchdog_->advance_and_test([&] { return unfinished(group, ticket) == nullptr; });
   }
 
   void wait(Group& group, drawbar_ticket ticket) {
-    Operation* operation = nullptr;
+    Work* work = nullptr;
     watchdog_->advance_until([&] {
-      operation = unfinished(group, ticket);
-      return operation == nullptr || operation->can_hand_over();
+      work = unfinished(group, ticket);
+      return work == nullptr || work->can_block_caller_stream();
     });
     // Also outside the lock, since the caller's stream may be full.
-    if (operation != nullptr) operation->hand_over();
+    if (work != nullptr) work->block_caller_stream();
   }
 
  private:
-  static Operation* unfinished(Group& group, drawbar_ticket ticket) {
-    group.collect();
-    Operation* operation = group.find(ticket);
-    return operation != nullptr && !operation->is_handed_over() ? operation : nullptr;
+  static Work* unfinished(Group& group, drawbar_ticket ticket) {
+    group.retire_finished();
+    Work* work = group.find(ticket);
+    return work != nullptr && !work->blocks_caller_stream() ? work : nullptr;
   }
 
   Group& add_group(const std::vector<int>& members, int rank, Communicator* parent) {
@@ -90,17 +90,17 @@ class Nccl {
     return *group;
   }
 
-  void form(Group& group, const std::function<void()>& begin) {
+  void initialize(Group& group, const std::function<void()>& begin) {
     watchdog_->change([&](Watchdog::Groups&) {
       begin();
-      group.begin_forming();
+      group.begin_initializing();
     });
-    watchdog_->advance_until([&] { return !group.is_forming(); });
+    watchdog_->advance_until([&] { return !group.is_initializing(); });
   }
 
   Seconds timeout_;
   int gpu_ = 0;
-  Staging::Pool pool_;  // the watchdog's thread never uses it
+  StagingBuffer::Pool pool_;  // the watchdog's thread never uses it
   std::optional<Watchdog> watchdog_;
 };
 

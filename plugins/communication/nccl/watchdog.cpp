@@ -5,19 +5,19 @@
 namespace drawbar::communication {
 namespace {
 
-constexpr std::chrono::microseconds short_nap{20};
-constexpr std::chrono::milliseconds long_nap{10};
+constexpr std::chrono::microseconds short_sleep{20};
+constexpr std::chrono::milliseconds long_sleep{10};
 constexpr std::chrono::milliseconds spin_time{2};
 
-// How long a rank that leaves waits for what it does not need itself.
-constexpr Seconds patience{1};
+// How long a rank that shuts down waits for work that only its peers need.
+constexpr Seconds shutdown_grace_period{1};
 
 }  // namespace
 
 Watchdog::Watchdog(int gpu, Seconds timeout, int32_t (*departed_rank)())
     : gpu_(gpu),
       timeout_(timeout),
-      patrol_(timeout, departed_rank),
+      hang_detector_(timeout, departed_rank),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 Watchdog::~Watchdog() {
@@ -26,71 +26,72 @@ Watchdog::~Watchdog() {
   const bool was_reported = is_failure_reported_;
   const drawbar_status status = sdk::guarded([&] {
     finish_outstanding_work();
-    if (std::ranges::any_of(groups_, &StreamGroup::is_busy)) return Communicator::abort_all(communicators());
-    Communicator::close_all(communicators(), gpu_, patience, timeout_);
+    if (std::ranges::any_of(groups_, &NcclProcessGroup::is_busy)) return Communicator::abort_all(communicators());
+    Communicator::close_all(communicators(), gpu_, shutdown_grace_period, timeout_);
   });
-  // No later call is left to say that a stream went on with wrong data.
+  // Printed, since no later call can report that a stream ran on with wrong data.
   if (status.code != DRAWBAR_SUCCESS && !was_reported) std::fprintf(stderr, "error: nccl: %s\n", status.message);
 }
 
-// A collective that a stream waits for counts as done, so only a failure or the timeout may cut it short.
+// The caller takes a collective that its stream waits for as done, so only a failure or the timeout may abort it.
 void Watchdog::finish_outstanding_work() {
   const auto began = Clock::now();
   advance_until([&] {
-    const bool is_patient = Clock::now() - began < patience;
-    return std::ranges::none_of(groups_, is_patient ? &StreamGroup::is_busy : &StreamGroup::is_awaited_by_a_stream);
+    const bool is_in_grace_period = Clock::now() - began < shutdown_grace_period;
+    return std::ranges::none_of(
+        groups_, is_in_grace_period ? &NcclProcessGroup::is_busy : &NcclProcessGroup::blocks_any_caller_stream);
   });
 }
 
-void Watchdog::change(const std::function<void(Groups&)>& work) {
+void Watchdog::change(const std::function<void(Groups&)>& action) {
   const std::scoped_lock lock(mutex_);
-  attempt([&] {
-    work(groups_);
+  run_or_abort([&] {
+    action(groups_);
     advance();
   });
   throw_any_failure();
   has_work_.notify_one();
 }
 
-bool Watchdog::advance_and_ask(const std::function<bool()>& question) {
+bool Watchdog::advance_and_test(const std::function<bool()>& condition) {
   const std::scoped_lock lock(mutex_);
-  bool answer = false;
-  attempt([&] {
+  bool result = false;
+  run_or_abort([&] {
     advance();
-    answer = question();
+    result = condition();
   });
   throw_any_failure();
-  return answer;
+  return result;
 }
 
 void Watchdog::advance_until(const std::function<bool()>& condition) {
-  for (const auto began = Clock::now(); !advance_and_ask(condition);) {
+  for (const auto began = Clock::now(); !advance_and_test(condition);) {
     if (Clock::now() - began < spin_time) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(short_nap);
+      std::this_thread::sleep_for(short_sleep);
     }
   }
 }
 
 void Watchdog::watch(const std::stop_token& stop) {
-  const auto is_urgent = [&] { return std::ranges::any_of(groups_, &StreamGroup::has_more_to_enqueue); };
+  const auto needs_enqueuing = [&] { return std::ranges::any_of(groups_, &NcclProcessGroup::has_more_to_enqueue); };
   std::unique_lock lock(mutex_);
   while (!stop.stop_requested() && !failure_) {
-    attempt([&] { advance(); });
-    if (is_urgent()) {
-      has_work_.wait_for(lock, short_nap);
+    run_or_abort([&] { advance(); });
+    if (needs_enqueuing()) {
+      has_work_.wait_for(lock, short_sleep);
     } else {
-      has_work_.wait_for(lock, stop, long_nap, is_urgent);
+      has_work_.wait_for(lock, stop, long_sleep, needs_enqueuing);
     }
   }
 }
 
-void Watchdog::attempt(const std::function<void()>& work) {
+void Watchdog::run_or_abort(const std::function<void()>& action) {
   if (failure_) return;
   try {
     use_gpu(gpu_);
-    work();
+    action();
   } catch (...) {
     failure_ = std::current_exception();
     Communicator::abort_all(communicators());
@@ -99,8 +100,8 @@ void Watchdog::attempt(const std::function<void()>& work) {
 
 void Watchdog::advance() {
   const auto checked_at = Clock::now();
-  for (StreamGroup& group : groups_) group.advance();
-  for (const StreamGroup& group : groups_) patrol_.inspect(group, checked_at);
+  for (NcclProcessGroup& group : groups_) group.advance();
+  for (const NcclProcessGroup& group : groups_) hang_detector_.check(group, checked_at);
 }
 
 void Watchdog::throw_any_failure() {
@@ -111,7 +112,7 @@ void Watchdog::throw_any_failure() {
 
 std::vector<Communicator*> Watchdog::communicators() {
   std::vector<Communicator*> all(groups_.size());
-  std::ranges::transform(groups_, all.begin(), [](StreamGroup& group) { return &group.lane().communicator; });
+  std::ranges::transform(groups_, all.begin(), [](NcclProcessGroup& group) { return &group.context().communicator; });
   return all;
 }
 

@@ -1,3 +1,6 @@
+// Owns the process groups and advances them on its own thread, since the host may be blocked on a stream that waits for
+// a collective. The first failure aborts all communicators, which unblocks such a stream, and every later call throws
+// it.
 #pragma once
 
 #include <condition_variable>
@@ -7,30 +10,27 @@
 #include <mutex>
 #include <thread>
 
-#include "patrol.hpp"
+#include "hang_detector.hpp"
 
 namespace drawbar::communication {
 
-// Owns the groups, and keeps them moving on a thread of its own: the host may be blocked elsewhere, on a stream that
-// waits for a collective. The first failure aborts all communicators, which frees such a stream, and every later call
-// throws it.
 class Watchdog {
  public:
-  using Groups = std::deque<StreamGroup>;
+  using Groups = std::deque<NcclProcessGroup>;
 
   Watchdog(int gpu, Seconds timeout, int32_t (*departed_rank)());
   Watchdog(Watchdog&&) = delete;
   ~Watchdog();
 
-  // The groups may only change within these two. If the function throws, the transport has failed.
-  void change(const std::function<void(Groups&)>& work);
-  bool advance_and_ask(const std::function<bool()>& question);
+  // Both run the function under the lock, and groups may change only there. If it throws, the transport has failed.
+  void change(const std::function<void(Groups&)>& action);
+  bool advance_and_test(const std::function<bool()>& condition);
 
   void advance_until(const std::function<bool()>& condition);
 
  private:
   void watch(const std::stop_token& stop);
-  void attempt(const std::function<void()>& work);
+  void run_or_abort(const std::function<void()>& action);
   void advance();
   void throw_any_failure();
   void finish_outstanding_work();
@@ -38,7 +38,7 @@ class Watchdog {
 
   int gpu_;
   Seconds timeout_;
-  Patrol patrol_;
+  HangDetector hang_detector_;
   std::mutex mutex_;
   std::condition_variable_any has_work_;
   Groups groups_;

@@ -1,5 +1,5 @@
-// Lengths here are in bytes. Private data moves through the stages piece by piece. When a round shows that
-// every member's data lies in the segment, all the rest is read in that round, with no copy.
+// Lengths here are in bytes. Data in private memory moves through the staging buffers piece by piece. When a round
+// shows that every member's data is in the shared segment, all the rest is read in place in that round.
 #include "collectives.hpp"
 
 #include <numeric>
@@ -19,24 +19,24 @@ struct Range {
 };
 
 // A multiple of every element size.
-int64_t stage_bytes_per_member(const Group& group) { return stage_bytes / group.size() / 16 * 16; }
+int64_t staging_bytes_per_member(const Group& group) { return staging_bytes / group.size() / 16 * 16; }
 
-// The share of `length` bytes that a member reduces.
-Range share_of(const Group& group, int member, int64_t length) {
+// The shard of `length` bytes that a member reduces.
+Range shard_of(const Group& group, int member, int64_t length) {
   const int64_t each = (length + (int64_t{64} * group.size()) - 1) / (int64_t{64} * group.size()) * 64;
   const int64_t first = std::min(length, member * each);
   return {first, std::min(each, length - first)};
 }
 
-void copy(const std::byte* from, int64_t length, std::byte* to) {
+void copy_bytes(const std::byte* from, int64_t length, std::byte* to) {
   if (from != to) std::copy_n(from, length, to);
 }
 
-// Makes the given ranges of `data` readable by the others, at the same offsets from the result.
-const std::byte* offer(const Group& group, const std::byte* data, std::initializer_list<Range> ranges) {
+// Makes these ranges of `data` readable by the other ranks, at the same offsets from the returned address.
+const std::byte* expose(const Group& group, const std::byte* data, std::initializer_list<Range> ranges) {
   if (group.is_shared(data)) return data;
-  for (const Range& range : ranges) copy(data + range.first, range.length, group.stage() + range.first);
-  return group.stage();
+  for (const Range& range : ranges) copy_bytes(data + range.first, range.length, group.staging() + range.first);
+  return group.staging();
 }
 
 template <class Locate>
@@ -54,39 +54,39 @@ Task broadcast(Group& group, const Request& request) {
   const int root = request.signature.root;
   for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
     std::byte* data = request.receive + done;
-    length = std::min(stage_bytes, request.bytes - done);
-    const std::byte* offered = group.rank() == root ? offer(group, data, {{0, length}}) : nullptr;
-    co_await group.post(offered);
+    length = std::min(staging_bytes, request.bytes - done);
+    const std::byte* exposed = group.rank() == root ? expose(group, data, {{0, length}}) : nullptr;
+    co_await group.post(exposed);
     if (group.is_all_in_place()) length = request.bytes - done;
-    if (group.rank() != root) copy(group.data_of(root), length, data);
+    if (group.rank() != root) copy_bytes(group.data_of(root), length, data);
   }
 }
 
 Task all_gather(Group& group, const Request& request) {
   for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
     const std::byte* own = request.send + done;
-    length = std::min(stage_bytes, request.bytes - done);
-    const std::byte* offered = offer(group, own, {{0, length}});
-    co_await group.post(offered);
+    length = std::min(staging_bytes, request.bytes - done);
+    const std::byte* exposed = expose(group, own, {{0, length}});
+    co_await group.post(exposed);
     if (group.is_all_in_place()) length = request.bytes - done;
     for (int member = 0; member < group.size(); ++member) {
       const std::byte* source = member == group.rank() ? own : group.data_of(member);
-      copy(source, length, request.receive + (member * request.bytes) + done);
+      copy_bytes(source, length, request.receive + (member * request.bytes) + done);
     }
   }
 }
 
 Task reduce_scatter(Group& group, const Request& request) {
-  const int64_t piece = stage_bytes_per_member(group);
+  const int64_t piece = staging_bytes_per_member(group);
   const int rank = group.rank();
   const bool in_place = group.is_shared(request.send);
   for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
     const std::byte* parts = request.send + done;
     length = std::min(piece, request.bytes - done);
     for (int member = 0; member < group.size() && !in_place; ++member) {
-      if (member != rank) copy(parts + (member * request.bytes), length, group.stage() + (member * piece));
+      if (member != rank) copy_bytes(parts + (member * request.bytes), length, group.staging() + (member * piece));
     }
-    co_await group.post(in_place ? parts : group.stage());
+    co_await group.post(in_place ? parts : group.staging());
     if (group.is_all_in_place()) length = request.bytes - done;
     reduce_members(group, request, request.receive + done, length, [&](int member) {
       if (member == rank) return parts + (rank * request.bytes);
@@ -96,31 +96,31 @@ Task reduce_scatter(Group& group, const Request& request) {
 }
 
 Task small_all_reduce(Group& group, const Request& request) {
-  copy(request.receive, request.bytes, group.stage());
-  co_await group.post(group.stage());
+  copy_bytes(request.receive, request.bytes, group.staging());
+  co_await group.post(group.staging());
   reduce_members(group, request, request.receive, request.bytes, [&](int member) { return group.data_of(member); });
 }
 
-// Each member reduces its share, and then all collect the shares.
+// A reduce-scatter, and then an all-gather.
 Task large_all_reduce(Group& group, const Request& request) {
   const int rank = group.rank();
   for (int64_t done = 0, length = 0; done < request.bytes; done += length) {
     std::byte* data = request.receive + done;
-    length = std::min(stage_bytes, request.bytes - done);
-    Range own = share_of(group, rank, length);
+    length = std::min(staging_bytes, request.bytes - done);
+    Range own = shard_of(group, rank, length);
     const int64_t own_end = own.first + own.length;
-    const std::byte* offered = offer(group, data, {{0, own.first}, {own_end, length - own_end}});
-    co_await group.post(offered);
+    const std::byte* exposed = expose(group, data, {{0, own.first}, {own_end, length - own_end}});
+    co_await group.post(exposed);
     if (group.is_all_in_place()) length = request.bytes - done;
-    own = share_of(group, rank, length);
+    own = shard_of(group, rank, length);
     reduce_members(group, request, data + own.first, own.length,
                    [&](int member) { return (member == rank ? data : group.data_of(member)) + own.first; });
 
-    offered = offer(group, data, {own});
-    co_await group.post(offered);
+    exposed = expose(group, data, {own});
+    co_await group.post(exposed);
     for (int member = 0; member < group.size(); ++member) {
-      const Range share = share_of(group, member, length);
-      if (member != rank) copy(group.data_of(member) + share.first, share.length, data + share.first);
+      const Range shard = shard_of(group, member, length);
+      if (member != rank) copy_bytes(group.data_of(member) + shard.first, shard.length, data + shard.first);
     }
   }
 }
@@ -130,7 +130,7 @@ const int64_t* counts_of(const Group& group, int member) {
   return reinterpret_cast<const int64_t*>(group.data_of(member));
 }
 
-// Returns the longest message between two.
+// Throws if the counts do not match. Returns the longest message between two ranks.
 int64_t check_counts(const Group& group, const Request& request) {
   int64_t longest = 0;
   for (int from = 0; from < group.size(); ++from) {
@@ -145,10 +145,10 @@ int64_t check_counts(const Group& group, const Request& request) {
 }
 
 Task all_to_all(Group& group, const Request& request) {
-  auto* counts = reinterpret_cast<int64_t*>(group.stage());
+  auto* counts = reinterpret_cast<int64_t*>(group.staging());
   *std::ranges::copy(request.receive_counts, std::ranges::copy(request.send_counts, counts).out).out =
       group.is_shared(request.send) ? 1 : 0;
-  co_await group.post(group.stage());
+  co_await group.post(group.staging());
   const int64_t longest = check_counts(group, request);
 
   const int rank = group.rank();
@@ -169,23 +169,24 @@ Task all_to_all(Group& group, const Request& request) {
     co_await group.post(request.send);
     for (int member = 0; const int64_t source : sources) {
       const Range range = part(request.receive_counts, member, 0, INT64_MAX);
-      copy(group.data_of(member++) + source, range.length, request.receive + range.first);
+      copy_bytes(group.data_of(member++) + source, range.length, request.receive + range.first);
     }
     co_return;
   }
   const Range kept = part(request.send_counts, rank, 0, INT64_MAX);
-  copy(request.send + kept.first, kept.length, request.receive + part(request.receive_counts, rank, 0, 0).first);
+  copy_bytes(request.send + kept.first, kept.length, request.receive + part(request.receive_counts, rank, 0, 0).first);
 
-  const int64_t piece = stage_bytes_per_member(group);
+  const int64_t piece = staging_bytes_per_member(group);
   for (int64_t done = 0; done < longest; done += piece) {
     for (int member = 0; member < group.size(); ++member) {
       const Range range = part(request.send_counts, member, done, piece);
-      if (member != rank) copy(request.send + range.first, range.length, group.stage() + (member * piece));
+      if (member != rank) copy_bytes(request.send + range.first, range.length, group.staging() + (member * piece));
     }
-    co_await group.post(group.stage());
+    co_await group.post(group.staging());
     for (int member = 0; member < group.size(); ++member) {
       const Range range = part(request.receive_counts, member, done, piece);
-      if (member != rank) copy(group.data_of(member) + (rank * piece), range.length, request.receive + range.first);
+      if (member != rank)
+        copy_bytes(group.data_of(member) + (rank * piece), range.length, request.receive + range.first);
     }
   }
 }

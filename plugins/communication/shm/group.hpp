@@ -1,3 +1,4 @@
+// A process group over shared memory, and the mailbox through which each rank passes data to the other members.
 #pragma once
 
 #include <deque>
@@ -9,10 +10,10 @@
 
 namespace drawbar::communication {
 
-constexpr int64_t stage_bytes = int64_t{256} * 1024;
+constexpr int64_t staging_bytes = int64_t{256} * 1024;
 
-// A rank's place in one group. Only that rank writes it. Posts and stages alternate between two slots: a rank
-// that has seen everybody in round n + 1 knows that all are done with round n, so it can reuse that slot.
+// One for each rank and group, written only by that rank. Posts and staging buffers are double-buffered: a rank that
+// has seen everybody in round n + 1 knows that all are done with round n, so it can reuse that slot.
 struct Mailbox {
   struct Post {
     int64_t data;  // offset in the segment
@@ -20,10 +21,10 @@ struct Mailbox {
     Signature signature;
   };
 
-  alignas(128) std::atomic<int64_t> round;     // the latest that it has posted
-  alignas(128) std::atomic<int64_t> finished;  // collectives for which it reads nothing more
+  alignas(128) std::atomic<int64_t> round;     // the latest round that the rank has posted
+  alignas(128) std::atomic<int64_t> finished;  // how many collectives the rank has finished reading
   alignas(128) std::array<Post, 2> posts;
-  alignas(128) std::array<std::array<std::byte, stage_bytes>, 2> stages;
+  alignas(128) std::array<std::array<std::byte, staging_bytes>, 2> staging_buffers;
 };
 
 // Runs a group's collectives in order, without ever blocking. A collective is a series of rounds: every
@@ -44,33 +45,33 @@ class Group {
   drawbar_ticket enqueue(const drawbar_collective& collective);
   bool is_done(drawbar_ticket ticket) const;
 
-  // Does all that can be done now, and says whether that was anything.
+  // Makes what progress it can without blocking, and returns whether it made any.
   bool advance();
 
   // The world ranks that hold up the oldest unfinished collective, and a name for it.
   std::vector<int> awaited_ranks() const;
   std::string oldest_collective() const;
 
-  // For the collectives. Data in the segment is posted where it lies; other data is copied to the stage.
+  // For collectives.cpp. Data in the segment is posted in place; other data is copied to the staging buffer first.
   bool is_shared(const std::byte* data) const { return segment_->contains(data); }
-  std::byte* stage() const { return mailbox_of(rank_).stages[static_cast<size_t>(round_ + 1) % 2].data(); }
+  std::byte* staging() const { return mailbox_of(rank_).staging_buffers[static_cast<size_t>(round_ + 1) % 2].data(); }
   std::suspend_always post(const std::byte* data);
   const std::byte* data_of(int member) const { return segment_->at(post_of(member).data); }
   bool is_in_place(int member) const { return post_of(member).in_place; }
   bool is_all_in_place() const;
 
  private:
-  struct Job {
+  struct Work {
     Request request;
-    bool lent_buffer = false;  // others read it directly, so it stays borrowed until they have finished
+    bool is_read_in_place = false;  // peers read the caller's buffer, so the work is not done until they are
   };
 
   Mailbox& mailbox_of(int member) const;
   const Mailbox::Post& post_of(int member) const;
-  Job& running_job() { return jobs_[static_cast<size_t>(finished_ - retired_)]; }
+  Work& running_work() { return works_[static_cast<size_t>(finished_ - retired_)]; }
   bool has_everyone_reached(std::atomic<int64_t> Mailbox::* counter, int64_t value) const;
   void check_signatures() const;
-  void announce(std::atomic<int64_t> Mailbox::* counter, int64_t value) const;
+  void store_and_wake(std::atomic<int64_t> Mailbox::* counter, int64_t value) const;
   bool run_next_round();
   bool retire_oldest();
 
@@ -80,7 +81,7 @@ class Group {
   int64_t round_ = 0;
   int64_t finished_ = 0;
   int64_t retired_ = 0;
-  std::deque<Job> jobs_;  // from ticket `retired_` on
+  std::deque<Work> works_;  // from ticket `retired_` on
   std::optional<Task> task_;
 };
 

@@ -1,3 +1,4 @@
+// Small POSIX helpers: errno as an exception, and an owned file descriptor.
 #pragma once
 
 #include <unistd.h>
@@ -12,8 +13,8 @@
 
 namespace drawbar::communication {
 
-// How often a waiting rank looks whether the others are still there.
-constexpr std::chrono::milliseconds patrol_interval{50};
+// How often a waiting rank checks that its peers are still alive.
+constexpr std::chrono::milliseconds liveness_interval{50};
 
 template <class Result>
 Result checked(Result result, const char* action) {

@@ -26,8 +26,8 @@ struct Address {
 };
 
 // One byte of data, with room for one file descriptor.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &data;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -44,14 +44,14 @@ class Rendezvous {
  public:
   Rendezvous(const drawbar_world& world, Seconds timeout) : world_(world), address_(world.id), timeout_(timeout) {}
 
-  void hand_out(const File& memory) const {
+  void serve(const File& memory) const {
     const File listener = new_socket();
     checked(bind(listener.get(), address_.get(), address_.length), "claim the job's name; is a twin running?");
     checked(listen(listener.get(), world_.size), "listen for ranks");
     // Nobody is served until all are here, so no rank can finish and leave while another is on its way.
     std::vector<File> peers;
     while (std::cmp_less(peers.size() + 1, world_.size)) {
-      while (!is_readable(listener)) check_others_can_come();
+      while (!is_readable(listener)) check_peers_and_deadline();
       File peer(checked(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank"));
       if (is_same_user(peer)) peers.push_back(std::move(peer));
     }
@@ -59,14 +59,14 @@ class Rendezvous {
   }
 
   File fetch() const {
-    const File hub = new_socket();
-    while (connect(hub.get(), address_.get(), address_.length) != 0) {
-      check_others_can_come();
+    const File server = new_socket();
+    while (connect(server.get(), address_.get(), address_.length) != 0) {
+      check_peers_and_deadline();
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    if (!is_same_user(hub)) throw sdk::Error("another user's process holds this job's name");
-    while (!is_readable(hub)) check_deadline();
-    return receive_file(hub);
+    if (!is_same_user(server)) throw sdk::Error("another user's process holds this job's name");
+    while (!is_readable(server)) check_deadline();
+    return receive_file(server);
   }
 
  private:
@@ -74,7 +74,7 @@ class Rendezvous {
 
   static bool is_readable(const File& socket) {
     pollfd request{.fd = socket.get(), .events = POLLIN, .revents = 0};
-    return poll(&request, 1, patrol_interval.count()) > 0;
+    return poll(&request, 1, liveness_interval.count()) > 0;
   }
 
   static bool is_same_user(const File& socket) {
@@ -85,29 +85,29 @@ class Rendezvous {
   }
 
   static void send_file(const File& socket, const File& file) {
-    Parcel parcel;
-    cmsghdr* control = CMSG_FIRSTHDR(&parcel.header);
+    DescriptorMessage message;
+    cmsghdr* control = CMSG_FIRSTHDR(&message.header);
     control->cmsg_level = SOL_SOCKET;
     control->cmsg_type = SCM_RIGHTS;
     control->cmsg_len = CMSG_LEN(sizeof(int));
     const int descriptor = file.get();
     std::memcpy(CMSG_DATA(control), &descriptor, sizeof(int));
-    if (sendmsg(socket.get(), &parcel.header, MSG_NOSIGNAL) < 0) {
+    if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) < 0) {
       throw sdk::Error("a rank ended during start-up", DRAWBAR_PEER_FAILURE);
     }
   }
 
   static File receive_file(const File& socket) {
-    Parcel parcel;
-    if (recvmsg(socket.get(), &parcel.header, MSG_CMSG_CLOEXEC) <= 0 || CMSG_FIRSTHDR(&parcel.header) == nullptr) {
+    DescriptorMessage message;
+    if (recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0 || CMSG_FIRSTHDR(&message.header) == nullptr) {
       throw sdk::Error("rank 0 gave up during start-up", DRAWBAR_PEER_FAILURE);
     }
     int descriptor = -1;
-    std::memcpy(&descriptor, CMSG_DATA(CMSG_FIRSTHDR(&parcel.header)), sizeof(int));
+    std::memcpy(&descriptor, CMSG_DATA(CMSG_FIRSTHDR(&message.header)), sizeof(int));
     return File(descriptor);
   }
 
-  void check_others_can_come() const {
+  void check_peers_and_deadline() const {
     if (const int gone = world_.departed_rank(); gone >= 0) {
       throw sdk::Error("rank " + std::to_string(gone) + " exited without joining the others", DRAWBAR_PEER_FAILURE);
     }
@@ -132,7 +132,7 @@ File share_memory_file(const drawbar_world& world, Seconds timeout) {
   const Rendezvous rendezvous(world, timeout);
   if (world.rank != 0) return rendezvous.fetch();
   File memory(checked(memfd_create("drawbar-shm", MFD_CLOEXEC), "create shared memory"));
-  if (world.size > 1) rendezvous.hand_out(memory);
+  if (world.size > 1) rendezvous.serve(memory);
   return memory;
 }
 

@@ -24,7 +24,7 @@ int64_t arena_size(int ranks) {
 }
 
 // Each rank locks its own byte of the file. The kernel drops the lock however the rank ends.
-flock presence_lock(int rank) {
+flock liveness_lock(int rank) {
   flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
@@ -38,7 +38,7 @@ flock presence_lock(int rank) {
 Segment::Segment(File file, int rank, int size)
     : file_(std::move(file)), rank_(rank), arena_bytes_(arena_size(size)), total_bytes_(arena_bytes_ * size) {
   checked(ftruncate(file_.get(), total_bytes_), "size the shared memory");
-  flock lock = presence_lock(rank);
+  flock lock = liveness_lock(rank);
   checked(fcntl(file_.get(), F_SETLK, &lock), "lock the shared memory");
   const auto bytes = static_cast<size_t>(total_bytes_);
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file_.get(), 0);
@@ -73,22 +73,22 @@ std::byte* Segment::allocate(int64_t bytes) {
 
 void Segment::release(const void* data) { blocks_.erase(offset_of(data)); }
 
-bool Segment::is_present(int rank) const {
+bool Segment::is_alive(int rank) const {
   if (rank == rank_ || !header_of(rank).has_joined) return true;
-  flock lock = presence_lock(rank);
+  flock lock = liveness_lock(rank);
   checked(fcntl(file_.get(), F_GETLK, &lock), "look for a rank");
   return lock.l_type != F_UNLCK;
 }
 
-void Segment::wait_for_bell() const {
-  const timespec interval{.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(patrol_interval).count()};
-  syscall(SYS_futex, &bell_of(rank_), FUTEX_WAIT, asleep, &interval, nullptr, 0);
+void Segment::wait_on_futex() const {
+  const timespec interval{.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(liveness_interval).count()};
+  syscall(SYS_futex, &futex_of(rank_), FUTEX_WAIT, asleep, &interval, nullptr, 0);
 }
 
 void Segment::wake(int rank) const {
-  std::atomic<uint32_t>& bell = bell_of(rank);
-  if (bell.load() == asleep && bell.exchange(awake) == asleep) {
-    syscall(SYS_futex, &bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  std::atomic<uint32_t>& futex = futex_of(rank);
+  if (futex.load() == asleep && futex.exchange(awake) == asleep) {
+    syscall(SYS_futex, &futex, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 }
 

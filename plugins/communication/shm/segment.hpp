@@ -1,15 +1,17 @@
+// The shared memory that all ranks of a host map, with its allocator, and the means to wake a rank and to tell whether
+// it is alive.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
 #include <map>
 
-#include "notice.hpp"
+#include "wait_record.hpp"
 
 namespace drawbar::communication {
 
-// The memory that all ranks map: one arena for each rank, which only that rank allocates from and writes to.
-// Arenas are as large as the machine's memory, but only touched pages exist.
+// One arena for each rank, which only that rank allocates from. An arena may be as large as the machine's memory, but
+// only touched pages take up any.
 class Segment {
  public:
   Segment(File file, int rank, int size);
@@ -30,17 +32,17 @@ class Segment {
   std::byte* allocate(int64_t bytes);
   void release(const void* data);
 
-  Notice& notice_of(int rank) const { return header_of(rank).notice; }
+  WaitRecord& wait_record_of(int rank) const { return header_of(rank).wait_record; }
 
   // False once the rank has closed the segment or died.
-  bool is_present(int rank) const;
+  bool is_alive(int rank) const;
 
-  // Sleeps until `wake`, or for one patrol interval, unless `has_news` says that there is no need.
+  // Sleeps until `wake`, or for one `liveness_interval`. `has_progress` is tried first, so that no wake-up is lost.
   template <class Predicate>
-  void sleep_unless(const Predicate& has_news) {
-    bell_of(rank_).store(asleep);
-    if (!has_news()) wait_for_bell();
-    bell_of(rank_).store(awake);
+  void sleep_unless(const Predicate& has_progress) {
+    futex_of(rank_).store(asleep);
+    if (!has_progress()) wait_on_futex();
+    futex_of(rank_).store(awake);
   }
   void wake(int rank) const;
 
@@ -50,14 +52,14 @@ class Segment {
 
   // Lies at the start of each arena.
   struct Header {
-    std::atomic<uint32_t> bell;
+    std::atomic<uint32_t> futex;
     std::atomic<bool> has_joined;
-    Notice notice;
+    WaitRecord wait_record;
   };
 
   Header& header_of(int rank) const { return *reinterpret_cast<Header*>(at(rank * arena_bytes_)); }
-  std::atomic<uint32_t>& bell_of(int rank) const { return header_of(rank).bell; }
-  void wait_for_bell() const;
+  std::atomic<uint32_t>& futex_of(int rank) const { return header_of(rank).futex; }
+  void wait_on_futex() const;
 
   File file_;
   int rank_;

@@ -20,7 +20,7 @@ class SharedMemory : public PolledGroups<Group> {
   Group& join(const drawbar_world& world) {
     sdk::require(world.local_size == world.size,
                  R"(all ranks must be on one host; for several, set "communication.type" to "mpi")");
-    sdk::require(world.size <= most_ranks, "at most " + std::to_string(most_ranks) + " ranks can share a host");
+    sdk::require(world.size <= max_ranks, "at most " + std::to_string(max_ranks) + " ranks can share a host");
     departed_rank_ = world.departed_rank;
     cpu_set_t cores;
     has_own_core_ = sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= world.size;
@@ -29,7 +29,7 @@ class SharedMemory : public PolledGroups<Group> {
     std::vector<Group::Member> members(static_cast<size_t>(world.size));
     for (int rank = 0; rank < world.size; ++rank) {
       members[static_cast<size_t>(rank)] = {rank, segment_->first_block_of(rank)};
-      notices_.push_back(&segment_->notice_of(rank));
+      wait_records_.push_back(&segment_->wait_record_of(rank));
     }
     return groups().emplace_back(*segment_, std::move(members));
   }
@@ -52,19 +52,19 @@ class SharedMemory : public PolledGroups<Group> {
     const Seconds spin_time(has_own_core_ ? 20e-6 : 0);
     const Seconds yield_time(has_own_core_ ? 2e-3 : 20e-6);
     auto last_progress = Clock::now();
-    const auto move_on = [&] {
+    const auto try_advance = [&] {
       if (!advance()) return false;
       last_progress = Clock::now();
-      segment_->notice_of(segment_->rank()).take_down();
+      segment_->wait_record_of(segment_->rank()).clear();
       return true;
     };
     while (!group.is_done(ticket)) {
       const auto checked_at = Clock::now();
-      if (move_on()) continue;
+      if (try_advance()) continue;
       const Seconds idle = checked_at - last_progress;
-      if (idle > patrol_interval) patrol(group, last_progress, checked_at);
+      if (idle > liveness_interval) check_peers(group, last_progress, checked_at);
       if (idle > yield_time) {
-        segment_->sleep_unless(move_on);
+        segment_->sleep_unless(try_advance);
       } else if (idle > spin_time) {
         sched_yield();
       }
@@ -80,27 +80,27 @@ class SharedMemory : public PolledGroups<Group> {
 
  private:
   int64_t new_mailbox() {
-    // Default-initialized, which zeroes the counters and leaves the stages' pages untouched.
+    // Default-initialized, which zeroes the counters and leaves the staging buffers' pages untouched.
     return segment_->offset_of(new (segment_->allocate(sizeof(Mailbox))) Mailbox);
   }
 
-  void patrol(const Group& group, Clock::time_point idle_since, Clock::time_point checked_at) {
+  void check_peers(const Group& group, Clock::time_point idle_since, Clock::time_point checked_at) {
     const int own = segment_->rank();
-    segment_->notice_of(own).post(idle_since, checked_at, group.awaited_ranks(), group.oldest_collective());
+    segment_->wait_record_of(own).publish(idle_since, checked_at, group.awaited_ranks(), group.oldest_collective());
 
     for (const int rank : group.awaited_ranks()) {
-      const Wait wait{own, rank, group.oldest_collective()};
-      // Asked again, since it may have done its part just before leaving.
-      if ((!segment_->is_present(rank) || departed_rank_() == rank) &&
+      const StalledWait wait{own, rank, group.oldest_collective()};
+      // Checked again, since the peer may have done its part just before it exited.
+      if ((!segment_->is_alive(rank) || departed_rank_() == rank) &&
           std::ranges::count(group.awaited_ranks(), rank) > 0)
-        fail(wait.for_one_that_has_ended());
+        fail(wait.peer_exited_error());
       if (checked_at - idle_since <= timeout_) continue;
-      const std::optional<Wait> theirs = wait_of(rank, segment_->notice_of(rank));
-      fail(wait.until_the_timeout(theirs ? ", and " + theirs->describe() : ", and that rank was in no collective"));
+      const std::optional<StalledWait> theirs = wait_of(rank, segment_->wait_record_of(rank));
+      fail(wait.timeout_error(theirs ? ", and " + theirs->describe() : ", and that rank was in no collective"));
     }
-    if (const auto cycle = find_deadlock(own, notices_)) {
+    if (const auto cycle = find_deadlock(own, wait_records_)) {
       std::string message = "the ranks wait for each other: ";
-      for (const Wait& wait : *cycle) message += wait.describe() + "; ";
+      for (const StalledWait& wait : *cycle) message += wait.describe() + "; ";
       fail(sdk::Error(message + "make all ranks run the same units, layers and collectives in the same order"));
     }
   }
@@ -110,7 +110,7 @@ class SharedMemory : public PolledGroups<Group> {
 
   int32_t (*departed_rank_)() = nullptr;
   std::unique_ptr<Segment> segment_;
-  std::vector<const Notice*> notices_;  // by rank
+  std::vector<const WaitRecord*> wait_records_;  // by rank
 };
 
 }  // namespace

@@ -1,3 +1,5 @@
+// A pinned host buffer and a device buffer of the same size, which carry host data through NCCL. They come from a pool,
+// since CUDA's own allocation and release may synchronize the device.
 #pragma once
 
 #include <map>
@@ -7,9 +9,7 @@
 
 namespace drawbar::communication {
 
-// Pinned host memory, and as much on the device. It is borrowed from a pool, since CUDA's own allocation and release
-// may wait for the device.
-class Staging {
+class StagingBuffer {
   struct Block {
     std::unique_ptr<void, decltype(&cudaFreeHost)> host{nullptr, cudaFreeHost};
     std::unique_ptr<void, decltype(&cudaFree)> device{nullptr, cudaFree};
@@ -18,9 +18,9 @@ class Staging {
  public:
   using Pool = std::multimap<size_t, Block>;  // by size, a power of two
 
-  Staging(Pool& pool, size_t bytes);
-  Staging(Staging&&) = delete;
-  ~Staging() { pool_->insert(std::move(entry_)); }
+  StagingBuffer(Pool& pool, size_t bytes);
+  StagingBuffer(StagingBuffer&&) = delete;
+  ~StagingBuffer() { pool_->insert(std::move(entry_)); }
 
   size_t size() const { return bytes_; }
   std::byte* host() const { return static_cast<std::byte*>(entry_.mapped().host.get()); }

@@ -1,3 +1,4 @@
+// What a process group's collectives run on: its ranks, its NCCL communicator and its CUDA stream.
 #pragma once
 
 #include <vector>
@@ -7,10 +8,9 @@
 
 namespace drawbar::communication {
 
-// Where one group's collectives run.
-struct Lane {
+struct GroupContext {
   std::vector<int> members;  // as ranks of the world
-  int rank;                  // this one's place among them
+  int rank;                  // this process's index in `members`
   Communicator communicator;
   Stream stream{};
 

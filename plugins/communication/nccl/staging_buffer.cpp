@@ -1,4 +1,4 @@
-#include "staging.hpp"
+#include "staging_buffer.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -16,7 +16,7 @@ void* allocate_with(cudaError_t (*allocate)(void**, size_t), size_t bytes) {
 
 }  // namespace
 
-Staging::Staging(Pool& pool, size_t bytes) : pool_(&pool), bytes_(bytes) {
+StagingBuffer::StagingBuffer(Pool& pool, size_t bytes) : pool_(&pool), bytes_(bytes) {
   const size_t size = std::bit_ceil(std::max(bytes, smallest_block));
   if (!pool.contains(size)) {
     Block block;

@@ -1,0 +1,22 @@
+// The watchdog's test for a process group that is stuck: a member has exited, or the timeout has passed.
+#pragma once
+
+#include "group.hpp"
+
+namespace drawbar::communication {
+
+class HangDetector {
+ public:
+  HangDetector(Seconds timeout, int32_t (*departed_rank)()) : timeout_(timeout), departed_rank_(departed_rank) {}
+
+  // Throws if the group is stuck. It must have been advanced since `checked_at`.
+  void check(const NcclProcessGroup& group, Clock::time_point checked_at);
+
+ private:
+  Seconds timeout_;
+  int32_t (*departed_rank_)();
+  int departed_ = -1;
+  Clock::time_point departure_seen_at_;
+};
+
+}  // namespace drawbar::communication
