@@ -1,27 +1,27 @@
+// The base of ZeRO stages 2 and 3, where a rank keeps only the gradients of its own shards. A whole bucket exists only
+// while it is being reduced, so every micro-batch is reduced.
 #pragma once
 
-#include "pipeline.hpp"
+#include "bucket_reducer.hpp"
 
 namespace drawbar::sharding {
 
-// A rank keeps only its shards' gradients. A whole bucket exists only while it is being reduced, which therefore
-// happens for every micro-batch.
-class ShardedGradients : public Pipeline {
+class ShardedGradients : public BucketReducer {
  public:
   ShardedGradients(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout given, bool offloads)
-      : Pipeline(plan, replicas, std::move(given), offloads),
+      : BucketReducer(plan, replicas, std::move(given), offloads),
         shards_(host().zeros(types().accumulation, layout().size() / replicas.size, claim_memory())) {}
 
  protected:
-  // `homes` are those of the section's weights.
-  void claim_section(const Section& section, drawbar_buffer homes) {
-    for (const Span bucket : section.buckets)
-      claim_shard(bucket, part_of(homes, bucket, section.span.first), own_gradient(bucket));
+  // `storage` holds the flat parameter's weights.
+  void claim_flat(const FlatParameter& flat, drawbar_buffer storage) {
+    for (const Span bucket : flat.buckets)
+      claim_shard(bucket, part_of(storage, bucket, flat.span.first), own_gradient(bucket));
   }
 
-  void place_and_claim_resident_weights() {
-    place_resident_weights();
-    claim_section(layout().sections().back(), resident(layout().sections().back().span));
+  void place_and_claim_persistent_weights() {
+    place_persistent_weights();
+    claim_flat(layout().flats().back(), persistent_weights(layout().flats().back().span));
   }
 
  private:

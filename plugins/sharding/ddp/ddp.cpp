@@ -1,24 +1,24 @@
 // Every rank keeps all gradients and updates all weights, so nothing has to be sent after a step.
-#include "sharding/common/pipeline.hpp"
+#include "sharding/common/bucket_reducer.hpp"
 
 namespace drawbar::sharding {
 namespace {
 
-class Replicated final : public Pipeline {
+class Replicated final : public BucketReducer {
  public:
   static constexpr std::array options{bucket_option};
-  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size")}; }
+  static Settings settings_from(const sdk::Options& given) { return {given.integer("bucket_size")}; }
 
-  Replicated(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
-      : Pipeline(plan, replicas, Layout(plan, replicas, tuning.bucket_limit)),
+  Replicated(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
+      : BucketReducer(plan, replicas, Layout(plan, replicas, settings.bucket_limit)),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
-    place_resident_weights();
-    // Primaries read the gradients for the norm, so that duty is spread evenly.
-    std::vector<int64_t> duty(static_cast<size_t>(replicas.size));
-    for (const Piece& whole : layout().parameters()) {
-      const auto idlest = std::ranges::min_element(duty);
-      *idlest += whole.span.count;
-      host().claim(whole.parameter, 0, idlest - duty.begin() == replicas.rank, resident(whole.span),
+    place_persistent_weights();
+    // A parameter's primary rank reads its gradient for the norm, so that work is spread evenly.
+    std::vector<int64_t> load(static_cast<size_t>(replicas.size));
+    for (const Fragment& whole : layout().parameters()) {
+      const auto least_loaded = std::ranges::min_element(load);
+      *least_loaded += whole.span.count;
+      host().claim(whole.parameter, 0, least_loaded - load.begin() == replicas.rank, persistent_weights(whole.span),
                    part_of(gradients_, whole.span));
     }
   }
@@ -35,10 +35,10 @@ class Replicated final : public Pipeline {
   drawbar_buffer gradients_;
 };
 
-struct Ddp : Bucketed<Replicated> {
+struct Ddp : BucketedPlugin<Replicated> {
   static constexpr sdk::About about{"ddp", DRAWBAR_VERSION, "plain data parallelism: every rank holds everything",
                                     DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS};
-  using Bucketed::Bucketed;
+  using BucketedPlugin::BucketedPlugin;
 };
 
 }  // namespace

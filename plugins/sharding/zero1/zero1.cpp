@@ -1,28 +1,30 @@
 // A rank updates only its shards, and so holds only their optimizer state. It still keeps all gradients, which
 // lets it sum micro-batches locally and communicate once a step.
-#include "sharding/common/pipeline.hpp"
+#include "sharding/common/bucket_reducer.hpp"
 
 namespace drawbar::sharding {
 namespace {
 
-class ShardedState final : public Pipeline {
+class ShardedState final : public BucketReducer {
  public:
   static constexpr std::array options{bucket_option, offload_option};
-  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size"), given.flag("offload")}; }
+  static Settings settings_from(const sdk::Options& given) {
+    return {given.integer("bucket_size"), given.flag("offload")};
+  }
 
-  ShardedState(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
-      : Pipeline(plan, replicas, Layout(plan, replicas, tuning.bucket_limit), tuning.offloads),
+  ShardedState(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
+      : BucketReducer(plan, replicas, Layout(plan, replicas, settings.bucket_limit), settings.offloads),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
-    place_resident_weights();
+    place_persistent_weights();
     for (const Span bucket : layout().buckets()) {
       const Span shard = layout().own_shard(bucket);
-      own_gradients_[bucket.first] = tuning.offloads ? host().zeros(types().accumulation, shard.count, claim_memory())
-                                                     : part_of(gradients_, shard);
-      claim_shard(bucket, resident(bucket), own_gradients_[bucket.first]);
+      own_gradients_[bucket.first] = settings.offloads ? host().zeros(types().accumulation, shard.count, claim_memory())
+                                                       : part_of(gradients_, shard);
+      claim_shard(bucket, persistent_weights(bucket), own_gradients_[bucket.first]);
     }
   }
 
-  void publish() { gather_resident_weights(); }
+  void publish() { gather_persistent_weights(); }
 
  private:
   void process(Span bucket) override {
@@ -35,9 +37,9 @@ class ShardedState final : public Pipeline {
   std::map<int64_t, drawbar_buffer> own_gradients_;  // by the start of their bucket
 };
 
-struct Zero1 : Bucketed<ShardedState> {
+struct Zero1 : BucketedPlugin<ShardedState> {
   static constexpr sdk::About about{"zero1", DRAWBAR_VERSION, "ZeRO stage 1: optimizer state is sharded"};
-  using Bucketed::Bucketed;
+  using BucketedPlugin::BucketedPlugin;
 };
 
 }  // namespace

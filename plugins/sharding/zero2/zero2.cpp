@@ -4,23 +4,25 @@
 namespace drawbar::sharding {
 namespace {
 
-class WholeWeights final : public ShardedGradients {
+class ReplicatedWeights final : public ShardedGradients {
  public:
   static constexpr std::array options{bucket_option, offload_option};
-  static Tuning tuning_from(const sdk::Options& given) { return {given.integer("bucket_size"), given.flag("offload")}; }
-
-  WholeWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const Tuning& tuning)
-      : ShardedGradients(plan, replicas, Layout(plan, replicas, tuning.bucket_limit), tuning.offloads) {
-    place_and_claim_resident_weights();
+  static Settings settings_from(const sdk::Options& given) {
+    return {given.integer("bucket_size"), given.flag("offload")};
   }
 
-  void publish() { gather_resident_weights(); }
+  ReplicatedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
+      : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit), settings.offloads) {
+    place_and_claim_persistent_weights();
+  }
+
+  void publish() { gather_persistent_weights(); }
 };
 
-struct Zero2 : Bucketed<WholeWeights> {
+struct Zero2 : BucketedPlugin<ReplicatedWeights> {
   static constexpr sdk::About about{"zero2", DRAWBAR_VERSION,
                                     "ZeRO stage 2: optimizer state and gradients are sharded"};
-  using Bucketed::Bucketed;
+  using BucketedPlugin::BucketedPlugin;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Weights are sharded too. Those of a unit are gathered when it is entered, and freed when it is left. Small ones, and
-// those of no unit, stay resident.
+// Weights are sharded too. Those of a unit are all-gathered when it is entered, and freed when it is left. Small
+// parameters, and those of no unit, are persistent: they stay whole on every rank.
 #include <optional>
 #include <utility>
 
@@ -8,40 +8,39 @@
 namespace drawbar::sharding {
 namespace {
 
-struct WeightTuning : Tuning {
-  int64_t largest_resident;
+struct WeightSettings : Settings {
+  int64_t persistence_threshold;
   int64_t prefetch_limit;
 };
 
-// Parameters that are in the same units are gathered together, so they form a section.
-struct Sorting {
-  std::vector<std::vector<int64_t>>
-      sections;  // the one that backward reaches first comes first, and the resident one last
-  std::vector<std::vector<int64_t>> units;  // of each section but the last
+// Parameters that are in the same units are gathered together, so they form one flat parameter.
+struct UnitGrouping {
+  std::vector<std::vector<int64_t>> flats;  // in the order of backward, with the persistent one last
+  std::vector<std::vector<int64_t>> units;  // of each flat parameter but the last
 };
 
-Sorting sort_by_units(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t largest_resident) {
+UnitGrouping group_by_units(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t persistence_threshold) {
   std::map<int64_t, std::vector<int64_t>> units_of;
   for (int64_t unit = 0; unit < plan.unit_count; ++unit) {
     for (const int64_t parameter :
          std::span(plan.units[unit]->parameters, static_cast<size_t>(plan.units[unit]->parameter_count))) {
-      if (plan.parameters[parameter]->count > largest_resident) units_of[parameter].push_back(unit);
+      if (plan.parameters[parameter]->count > persistence_threshold) units_of[parameter].push_back(unit);
     }
   }
-  Sorting sorting{{{}}, {{}}};
+  UnitGrouping grouping{{{}}, {{}}};
   for (const int64_t parameter : std::span(replicas.parameters, static_cast<size_t>(replicas.parameter_count))) {
-    const auto section =
-        static_cast<size_t>(std::ranges::find(sorting.units, units_of[parameter]) - sorting.units.begin());
-    if (section == sorting.units.size()) {
-      sorting.units.push_back(units_of[parameter]);
-      sorting.sections.emplace_back();
+    const auto flat =
+        static_cast<size_t>(std::ranges::find(grouping.units, units_of[parameter]) - grouping.units.begin());
+    if (flat == grouping.units.size()) {
+      grouping.units.push_back(units_of[parameter]);
+      grouping.flats.emplace_back();
     }
-    sorting.sections[section].push_back(parameter);
+    grouping.flats[flat].push_back(parameter);
   }
-  std::ranges::reverse(sorting.sections);
-  std::ranges::reverse(sorting.units);
-  sorting.units.pop_back();
-  return sorting;
+  std::ranges::reverse(grouping.flats);
+  std::ranges::reverse(grouping.units);
+  grouping.units.pop_back();
+  return grouping;
 }
 
 class ShardedWeights final : public ShardedGradients {
@@ -54,145 +53,147 @@ class ShardedWeights final : public ShardedGradients {
       sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)",
                    "the next unit is gathered early if it has at most this many elements"),
   };
-  static WeightTuning tuning_from(const sdk::Options& given) {
+  static WeightSettings settings_from(const sdk::Options& given) {
     return {{given.integer("bucket_size"), given.flag("offload")},
             given.integer("param_persistence_threshold"),
             given.integer("prefetch_bucket_size")};
   }
 
-  ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightTuning& tuning)
-      : ShardedWeights(plan, replicas, tuning, sort_by_units(plan, replicas, tuning.largest_resident)) {}
+  ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings)
+      : ShardedWeights(plan, replicas, settings, group_by_units(plan, replicas, settings.persistence_threshold)) {}
 
   void unit_enter(int64_t unit, bool in_backward) {
-    if (!parts_of_.contains(unit)) return;
-    const Visit visit{unit, in_backward};
-    if (latest_) next_after_[*latest_] = unit;
-    latest_ = visit;
-    for (Part* part : parts_of_[unit]) ++part->users;
-    expect(next_after_.contains(visit) ? parts_of_[next_after_[visit]] : std::vector<Part*>());
+    if (!handles_of_.contains(unit)) return;
+    const UnitEntry entry{unit, in_backward};
+    if (latest_entry_) next_unit_[*latest_entry_] = unit;
+    latest_entry_ = entry;
+    for (Handle* handle : handles_of_[unit]) ++handle->use_count;
+    choose_prefetched(next_unit_.contains(entry) ? handles_of_[next_unit_[entry]] : std::vector<Handle*>());
 
-    for (Part* part : parts_of_[unit]) gather(*part, unit);
-    for (Part* part : expected_) gather(*part, next_after_[visit]);
-    for (Part* part : parts_of_[unit]) {
-      if (part->users > 1) continue;
-      finish_gathering(*part);
-      for (const Piece& whole : layout().pieces_in(part->section->span))
-        host().restore_weight(whole.parameter, part_of(*part->homes, whole.span, part->section->span.first));
+    for (Handle* handle : handles_of_[unit]) gather(*handle, unit);
+    for (Handle* handle : prefetched_) gather(*handle, next_unit_[entry]);
+    for (Handle* handle : handles_of_[unit]) {
+      if (handle->use_count > 1) continue;
+      wait_for_all_gather(*handle);
+      for (const Fragment& whole : layout().fragments_in(handle->flat->span))
+        host().restore_weight(whole.parameter, part_of(*handle->storage, whole.span, handle->flat->span.first));
     }
   }
 
   void unit_exit(int64_t unit) {
-    if (!parts_of_.contains(unit)) return;
-    for (Part* part : parts_of_[unit]) {
-      if (--part->users > 0) continue;
-      withdraw(*part->section);
-      free_if_idle(*part);
+    if (!handles_of_.contains(unit)) return;
+    for (Handle* handle : handles_of_[unit]) {
+      if (--handle->use_count > 0) continue;
+      withdraw(*handle->flat);
+      free_if_idle(*handle);
     }
-    // So nothing is under way if the program ends here.
-    for (Part* part : expected_) finish_gathering(*part);
+    // So that no collective is in flight if the program ends here.
+    for (Handle* handle : prefetched_) wait_for_all_gather(*handle);
   }
 
   void backward_end() override {
-    forget_the_pass();
-    // A rank that still wants a unit meets this, and gets an error that names the unit.
-    if (!parts_.empty()) {
+    reset_prefetch();
+    // A rank that is still gathering a unit mismatches this barrier, and gets an error that names the unit.
+    if (!handles_.empty()) {
       drawbar_channel* channel = replicas().weight_channel;
       host().wait(channel, host().start(channel, DRAWBAR_BARRIER, "the end of backward", {}, {}));
     }
-    Pipeline::backward_end();
+    BucketReducer::backward_end();
   }
 
   void publish() {
-    forget_the_pass();
-    gather_resident_weights();
+    reset_prefetch();
+    gather_persistent_weights();
   }
 
  private:
-  // A section that is not resident.
-  struct Part {
-    const Section* section;
-    int users = 0;
-    std::optional<drawbar_buffer> homes{};
+  // The state of a flat parameter that is not persistent, like FSDP's FlatParamHandle.
+  struct Handle {
+    const FlatParameter* flat;
+    int use_count = 0;
+    std::optional<drawbar_buffer> storage{};
     std::vector<drawbar_ticket> tickets{};
   };
-  using Visit = std::pair<int64_t, bool>;
+  using UnitEntry = std::pair<int64_t, bool>;  // the unit, and whether in backward
 
-  ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightTuning& tuning,
-                 const Sorting& sorting)
-      : ShardedGradients(plan, replicas, Layout(plan, replicas, tuning.bucket_limit, sorting.sections),
-                         tuning.offloads),
+  ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings,
+                 const UnitGrouping& grouping)
+      : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit, grouping.flats),
+                         settings.offloads),
         plan_(&plan),
-        prefetch_limit_(tuning.prefetch_limit) {
-    for (const std::vector<int64_t>& units : sorting.units) {
-      const Section& section = layout().sections()[parts_.size()];
-      parts_.push_back({&section});
-      for (const int64_t unit : units) parts_of_[unit].push_back(&parts_.back());
-      const drawbar_buffer homes = place_weights(section);
-      claim_section(section, homes);
-      withdraw(section);
-      host().release(homes);
+        prefetch_limit_(settings.prefetch_limit) {
+    for (const std::vector<int64_t>& units : grouping.units) {
+      const FlatParameter& flat = layout().flats()[handles_.size()];
+      handles_.push_back({&flat});
+      for (const int64_t unit : units) handles_of_[unit].push_back(&handles_.back());
+      const drawbar_buffer storage = place_weights(flat);
+      claim_flat(flat, storage);
+      withdraw(flat);
+      host().release(storage);
     }
-    place_and_claim_resident_weights();
+    place_and_claim_persistent_weights();
   }
 
-  // What came next the last time is gathered meanwhile, or kept. All replicas have seen the same, so they guess alike.
-  void expect(std::vector<Part*> parts) {
+  // Picks what to prefetch, or keep, of the unit that came next the last time. All replicas have seen the same order,
+  // so they pick the same.
+  void choose_prefetched(std::vector<Handle*> handles) {
     int64_t count = 0;
-    std::erase_if(parts, [&](const Part* part) {
-      return !part->homes && part->users == 0 && (count += part->section->span.count) > prefetch_limit_;
+    std::erase_if(handles, [&](const Handle* handle) {
+      return !handle->storage && handle->use_count == 0 && (count += handle->flat->span.count) > prefetch_limit_;
     });
-    for (Part* part : std::exchange(expected_, std::move(parts))) free_if_idle(*part);
+    for (Handle* handle : std::exchange(prefetched_, std::move(handles))) free_if_idle(*handle);
   }
 
-  void forget_the_pass() {
-    latest_.reset();
-    expect({});
+  void reset_prefetch() {
+    latest_entry_.reset();
+    choose_prefetched({});
   }
 
-  void gather(Part& part, int64_t unit) {
-    if (part.homes) return;
-    const Span span = part.section->span;
-    part.homes = host().allocate(types().weight, span.count, DRAWBAR_MEMORY_DEVICE);
-    for (const Span bucket : part.section->buckets) {
+  void gather(Handle& handle, int64_t unit) {
+    if (handle.storage) return;
+    const Span span = handle.flat->span;
+    handle.storage = host().allocate(types().weight, span.count, DRAWBAR_MEMORY_DEVICE);
+    for (const Span bucket : handle.flat->buckets) {
       const std::string tag =
           std::string("unit ") + plan_->units[unit]->name + ", from element " + std::to_string(bucket.first);
-      part.tickets.push_back(start_gathering(bucket, part_of(*part.homes, bucket, span.first), tag));
+      handle.tickets.push_back(start_all_gather(bucket, part_of(*handle.storage, bucket, span.first), tag));
     }
   }
 
-  void finish_gathering(Part& part) const {
-    for (const drawbar_ticket ticket : std::exchange(part.tickets, {})) host().wait(replicas().weight_channel, ticket);
+  void wait_for_all_gather(Handle& handle) const {
+    for (const drawbar_ticket ticket : std::exchange(handle.tickets, {}))
+      host().wait(replicas().weight_channel, ticket);
   }
 
-  void withdraw(const Section& section) const {
-    for (const Piece& whole : layout().pieces_in(section.span)) host().withdraw_weight(whole.parameter);
+  void withdraw(const FlatParameter& flat) const {
+    for (const Fragment& whole : layout().fragments_in(flat.span)) host().withdraw_weight(whole.parameter);
   }
 
-  void free_if_idle(Part& part) const {
-    if (!part.homes || part.users > 0 || std::ranges::count(expected_, &part) > 0) return;
-    finish_gathering(part);
-    host().release(*std::exchange(part.homes, std::nullopt));
+  void free_if_idle(Handle& handle) const {
+    if (!handle.storage || handle.use_count > 0 || std::ranges::count(prefetched_, &handle) > 0) return;
+    wait_for_all_gather(handle);
+    host().release(*std::exchange(handle.storage, std::nullopt));
   }
 
   const drawbar_plan* plan_;
   int64_t prefetch_limit_;
-  std::deque<Part> parts_;
-  std::map<int64_t, std::vector<Part*>> parts_of_;  // by unit
-  std::optional<Visit> latest_;
-  std::map<Visit, int64_t> next_after_;
-  std::vector<Part*> expected_;
+  std::deque<Handle> handles_;
+  std::map<int64_t, std::vector<Handle*>> handles_of_;  // by unit
+  std::optional<UnitEntry> latest_entry_;
+  std::map<UnitEntry, int64_t> next_unit_;
+  std::vector<Handle*> prefetched_;
 };
 
-struct Zero3 : Bucketed<ShardedWeights> {
+struct Zero3 : BucketedPlugin<ShardedWeights> {
   static constexpr sdk::About about{"zero3", DRAWBAR_VERSION,
                                     "ZeRO stage 3: optimizer state, gradients and weights are sharded"};
-  using Bucketed::Bucketed;
+  using BucketedPlugin::BucketedPlugin;
 
   void unit_enter(int64_t unit, bool in_backward) {
-    for (ShardedWeights& set : sets()) set.unit_enter(unit, in_backward);
+    for (ShardedWeights& strategy : strategies()) strategy.unit_enter(unit, in_backward);
   }
   void unit_exit(int64_t unit) {
-    for (ShardedWeights& set : sets()) set.unit_exit(unit);
+    for (ShardedWeights& strategy : strategies()) strategy.unit_exit(unit);
   }
 };
 

@@ -1,3 +1,5 @@
+// What ddp and the ZeRO stages share: reducing gradients bucket by bucket during backward, as DDP's Reducer does,
+// claiming this rank's shards, and all-gathering the weights.
 #pragma once
 
 #include <deque>
@@ -9,19 +11,19 @@
 
 namespace drawbar::sharding {
 
-struct Tuning {
+struct Settings {
   int64_t bucket_limit;
   bool offloads = false;
 };
 
-// Takes the buckets of one set of replicas through backward, in layout order whatever order the gradients come
-// in. A strategy derives from it and says what happens to a bucket. The weights of the layout's last section are
-// *resident*: whole on every rank.
-class Pipeline {
+// Reduces the buckets of one set of replicas in layout order, whatever order the gradients arrive in, so that all ranks
+// start the same collectives. A strategy derives from it and says what happens to a bucket. The weights of the layout's
+// last flat parameter are *persistent*: always whole on every rank.
+class BucketReducer {
  public:
-  Pipeline(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads = false);
-  Pipeline(Pipeline&&) = delete;
-  virtual ~Pipeline() = default;
+  BucketReducer(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads = false);
+  BucketReducer(BucketReducer&&) = delete;
+  virtual ~BucketReducer() = default;
 
   void backward_begin(bool first, bool last);
   void gradient_ready(int64_t parameter);
@@ -35,26 +37,28 @@ class Pipeline {
   // of the sum, or all of it if `to` is `from`.
   void reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool add, std::function<void()> finish = {});
 
-  // Makes the homes of a section's weights, in one buffer.
-  drawbar_buffer place_weights(const Section& section) const;
-  void place_resident_weights() { weights_ = place_weights(layout_.sections().back()); }
+  // Allocates one buffer for a flat parameter, and moves its weights there.
+  drawbar_buffer place_weights(const FlatParameter& flat) const;
+  void place_persistent_weights() { weights_ = place_weights(layout_.flats().back()); }
 
-  // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights; if it is not to last,
-  // the claim gets a copy of its part.
+  // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights. Unless they are
+  // persistent, `whole` will be freed, so the claim gets a copy of the shard.
   void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
 
   // Starts to fill `whole` with a bucket's weights from all ranks.
-  drawbar_ticket start_gathering(Span bucket, drawbar_buffer whole, const std::string& tag) const;
-  void gather_resident_weights() const;
+  drawbar_ticket start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const;
+  void gather_persistent_weights() const;
 
-  // Where claims lie.
+  // The kind of memory for the shards that this rank claims.
   int32_t claim_memory() const { return offloads_ ? DRAWBAR_MEMORY_HOST : DRAWBAR_MEMORY_DEVICE; }
 
   const drawbar_replicas& replicas() const { return *replicas_; }
   const sdk::ShardingHost& host() const { return host_; }
   const drawbar_types& types() const { return *types_; }
   const Layout& layout() const { return layout_; }
-  drawbar_buffer resident(Span span) const { return part_of(weights_, span, layout_.sections().back().span.first); }
+  drawbar_buffer persistent_weights(Span span) const {
+    return part_of(weights_, span, layout_.flats().back().span.first);
+  }
   bool is_first_micro_batch() const { return first_; }
   bool is_last_micro_batch() const { return last_; }
 
@@ -75,7 +79,7 @@ class Pipeline {
   const drawbar_replicas* replicas_;
   Layout layout_;
   bool offloads_;
-  size_t most_under_way_;
+  size_t max_in_flight_;
   drawbar_buffer weights_{};
   std::map<int64_t, drawbar_buffer> copied_shards_;  // by the start of their bucket
   bool first_ = true;
@@ -83,7 +87,7 @@ class Pipeline {
   std::vector<bool> arrived_;    // by the plan's index
   size_t ready_parameters_ = 0;  // how many in a row have arrived, from the layout's start
   size_t next_bucket_ = 0;
-  std::deque<Reduction> under_way_;
+  std::deque<Reduction> in_flight_;
 };
 
 constexpr drawbar_option bucket_option = sdk::integer("bucket_size", "500000000", "[1, inf)",
@@ -92,36 +96,36 @@ constexpr drawbar_option bucket_option = sdk::integer("bucket_size", "500000000"
 constexpr drawbar_option offload_option = sdk::flag(
     "offload", false, "keep this rank's shards of the weights, gradients and optimizer state in the CPU's memory");
 
-// A sharding plugin that runs one Strategy, a Pipeline, for each set of replicas.
+// A sharding plugin that runs one Strategy, a BucketReducer, for each set of replicas.
 template <class Strategy>
-class Bucketed {
+class BucketedPlugin {
  public:
   static constexpr std::array options = Strategy::options;
 
-  explicit Bucketed(const sdk::Setup& setup) : tuning_(Strategy::tuning_from(setup.options)) {}
+  explicit BucketedPlugin(const sdk::Setup& setup) : settings_(Strategy::settings_from(setup.options)) {}
 
   void plan(const drawbar_plan& plan) {
-    for (int64_t i = 0; i < plan.replicas_count; ++i) sets_.emplace_back(plan, *plan.replicas[i], tuning_);
+    for (int64_t i = 0; i < plan.replicas_count; ++i) strategies_.emplace_back(plan, *plan.replicas[i], settings_);
   }
   void backward_begin(bool first, bool last) {
-    for (Strategy& set : sets_) set.backward_begin(first, last);
+    for (Strategy& strategy : strategies_) strategy.backward_begin(first, last);
   }
   void gradient_ready(int64_t parameter) {
-    for (Strategy& set : sets_) set.gradient_ready(parameter);
+    for (Strategy& strategy : strategies_) strategy.gradient_ready(parameter);
   }
   void backward_end() {
-    for (Strategy& set : sets_) set.backward_end();
+    for (Strategy& strategy : strategies_) strategy.backward_end();
   }
   void publish() {
-    for (Strategy& set : sets_) set.publish();
+    for (Strategy& strategy : strategies_) strategy.publish();
   }
 
  protected:
-  std::deque<Strategy>& sets() { return sets_; }
+  std::deque<Strategy>& strategies() { return strategies_; }
 
  private:
-  decltype(Strategy::tuning_from(std::declval<sdk::Options>())) tuning_;
-  std::deque<Strategy> sets_;
+  decltype(Strategy::settings_from(std::declval<sdk::Options>())) settings_;
+  std::deque<Strategy> strategies_;
 };
 
 }  // namespace drawbar::sharding

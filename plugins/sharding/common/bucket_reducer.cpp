@@ -1,0 +1,127 @@
+#include "bucket_reducer.hpp"
+
+#include <utility>
+
+namespace drawbar::sharding {
+namespace {
+
+// Bounds the memory of reductions in flight; further gradients stay with the host until one finishes. A GPU lags so far
+// behind the CPU that none would finish during backward, so there its own queue is the bound.
+size_t max_in_flight_on(drawbar_device device) { return device.type == DRAWBAR_CPU ? 3 : SIZE_MAX; }
+
+std::string tag_for(const char* what, Span bucket) { return what + (" from element " + std::to_string(bucket.first)); }
+
+}  // namespace
+
+BucketReducer::BucketReducer(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads)
+    : host_(plan),
+      types_(plan.types),
+      replicas_(&replicas),
+      layout_(std::move(layout)),
+      offloads_(offloads),
+      max_in_flight_(max_in_flight_on(plan.device)),
+      arrived_(static_cast<size_t>(plan.parameter_count)) {}
+
+drawbar_buffer BucketReducer::place_weights(const FlatParameter& flat) const {
+  const drawbar_buffer storage = host_.zeros(types_->weight, flat.span.count, DRAWBAR_MEMORY_DEVICE);
+  for (const Fragment& whole : layout_.fragments_in(flat.span))
+    host_.place_weight(whole.parameter, part_of(storage, whole.span, flat.span.first));
+  return storage;
+}
+
+void BucketReducer::backward_begin(bool first, bool last) {
+  first_ = first;
+  last_ = last;
+  arrived_.assign(arrived_.size(), false);
+  ready_parameters_ = 0;
+  next_bucket_ = 0;
+}
+
+void BucketReducer::gradient_ready(int64_t parameter) {
+  arrived_[static_cast<size_t>(parameter)] = true;
+  const std::vector<Fragment>& order = layout_.parameters();
+  while (ready_parameters_ < order.size() && arrived_[static_cast<size_t>(order[ready_parameters_].parameter)]) {
+    ++ready_parameters_;
+  }
+  while (true) {
+    while (!in_flight_.empty() && host_.test(replicas_->gradient_channel, in_flight_.front().ticket)) finish_oldest();
+    if (in_flight_.size() == max_in_flight_ || !is_next_bucket_ready()) return;
+    process(layout_.buckets()[next_bucket_++]);
+  }
+}
+
+void BucketReducer::backward_end() {
+  while (next_bucket_ < layout_.buckets().size()) {
+    if (in_flight_.size() == max_in_flight_) finish_oldest();
+    process(layout_.buckets()[next_bucket_++]);
+  }
+  while (!in_flight_.empty()) finish_oldest();
+}
+
+bool BucketReducer::is_next_bucket_ready() const {
+  if (next_bucket_ == layout_.buckets().size()) return false;
+  return ready_parameters_ == layout_.parameters().size() ||
+         layout_.parameters()[ready_parameters_].span.first >= layout_.buckets()[next_bucket_].end();
+}
+
+void BucketReducer::finish_oldest() {
+  host_.wait(replicas_->gradient_channel, in_flight_.front().ticket);
+  in_flight_.front().finish();
+  in_flight_.pop_front();
+}
+
+void BucketReducer::take_gradients(Span bucket, drawbar_buffer to, bool add) {
+  for (const Fragment& fragment : layout_.fragments_in(bucket)) {
+    const drawbar_buffer target = drawbar_subrange(to, fragment.span.first - bucket.first, fragment.span.count);
+    host_.read_gradient(fragment.parameter, fragment.offset, target, add);
+    if (fragment.ends_parameter) host_.drop_gradient(fragment.parameter);
+  }
+}
+
+void BucketReducer::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool add,
+                           std::function<void()> finish) {
+  const bool converts = from.type != types_->reduction;
+  const drawbar_buffer sent = converts ? host_.allocate(types_->reduction, from.count, DRAWBAR_MEMORY_EXCHANGE) : from;
+  if (converts) host_.copy(sent, from);
+
+  const bool scatters = to.count < from.count;
+  const Span shard = layout_.own_shard(bucket);
+  drawbar_buffer sum = scatters ? drawbar_subrange(sent, shard.first - bucket.first, shard.count) : sent;
+  if (scatters && !add && to.type == sent.type && to.device.type == sent.device.type) sum = to;
+  const drawbar_ticket ticket =
+      host_.start(replicas_->gradient_channel, scatters ? DRAWBAR_REDUCE_SCATTER : DRAWBAR_ALL_REDUCE,
+                  tag_for("gradients", bucket), sent, sum);
+  in_flight_.push_back({ticket, [=, this, finish = std::move(finish)] {
+                          if (sum.data != to.data) host_.copy(to, sum, add);
+                          if (converts) host_.release(sent);
+                          if (finish) finish();
+                        }});
+}
+
+void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient) {
+  const Span shard = layout_.own_shard(bucket);
+  drawbar_buffer weights = part_of(whole, shard, bucket.first);
+  if (bucket.first < layout_.flats().back().span.first) {
+    const drawbar_buffer copy = copied_shards_[bucket.first] =
+        host_.allocate(types_->weight, shard.count, claim_memory());
+    host_.copy(copy, std::exchange(weights, copy));
+  }
+  for (const Fragment& fragment : layout_.fragments_in(shard))
+    host_.claim(fragment.parameter, fragment.offset, true, part_of(weights, fragment.span, shard.first),
+                part_of(gradient, fragment.span, shard.first));
+}
+
+drawbar_ticket BucketReducer::start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const {
+  const drawbar_buffer own = part_of(whole, layout_.own_shard(bucket), bucket.first);
+  if (const auto copy = copied_shards_.find(bucket.first); copy != copied_shards_.end()) host_.copy(own, copy->second);
+  return host_.start(replicas_->weight_channel, DRAWBAR_ALL_GATHER, tag, own, whole);
+}
+
+void BucketReducer::gather_persistent_weights() const {
+  std::vector<drawbar_ticket> tickets;
+  for (const Span bucket : layout_.flats().back().buckets)
+    tickets.push_back(start_all_gather(bucket, persistent_weights(bucket), tag_for("weights", bucket)));
+  for (const drawbar_ticket ticket : tickets) host_.wait(replicas_->weight_channel, ticket);
+}
+
+}  // namespace drawbar::sharding
