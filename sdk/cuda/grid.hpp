@@ -1,4 +1,5 @@
-// How one launch covers many tensors: which thread of which block gets which elements. It compiles for the CPU too.
+// Multi-tensor apply: how one kernel launch covers many tensors, and which thread of which block gets which elements.
+// It compiles for the CPU too, so that it can be tested without a GPU.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,14 +9,14 @@
 #include <array>
 #include <cstring>
 
-#include "cuda/anywhere.hpp"
+#include "cuda/host_device.hpp"
 
 namespace drawbar::cuda {
 
 constexpr int block_threads = 256;
 constexpr int64_t block_elements = 8192;
 constexpr int most_ranges = 160;
-constexpr int most_slots = 3;
+constexpr int max_slots = 3;
 constexpr uintptr_t load_bytes = 16;
 
 template <int count>
@@ -26,13 +27,13 @@ struct Range {
   const void* gradient = nullptr;
   float* master = nullptr;
   void* weight = nullptr;  // null if it is the master
-  std::array<float*, most_slots> state{};
+  std::array<float*, max_slots> state{};
   double* sums = nullptr;
   int64_t count = 0;
   drawbar_type gradient_type = DRAWBAR_FP32;
   drawbar_type weight_type = DRAWBAR_FP32;
 
-  DRAWBAR_ANYWHERE bool is_aligned() const {
+  DRAWBAR_HOST_DEVICE bool is_aligned() const {
     uintptr_t bits = reinterpret_cast<uintptr_t>(gradient) | reinterpret_cast<uintptr_t>(master) |
                      reinterpret_cast<uintptr_t>(weight);
     for (const float* values : state) bits |= reinterpret_cast<uintptr_t>(values);
@@ -40,7 +41,7 @@ struct Range {
   }
 };
 
-// It travels as the kernel's argument, so a launch needs no memory and no copy.
+// The tensors of one launch. It is passed as the kernel's argument, so a launch needs no allocation and no copy.
 struct Table {
   std::array<Range, most_ranges> ranges{};
   std::array<int64_t, most_ranges + 1> first_block{};
@@ -49,12 +50,12 @@ struct Table {
   int64_t blocks() const { return first_block[static_cast<size_t>(size)]; }
 
   void add(const Range& range) {
-    const auto place = static_cast<size_t>(size++);
-    ranges[place] = range;
-    first_block[place + 1] = first_block[place] + ((range.count + block_elements - 1) / block_elements);
+    const auto index = static_cast<size_t>(size++);
+    ranges[index] = range;
+    first_block[index + 1] = first_block[index] + ((range.count + block_elements - 1) / block_elements);
   }
 
-  DRAWBAR_ANYWHERE size_t range_of(int64_t block) const {
+  DRAWBAR_HOST_DEVICE size_t range_of(int64_t block) const {
     size_t low = 0;
     for (auto high = static_cast<size_t>(size); high - low > 1;) {
       const size_t middle = (low + high) / 2;
@@ -70,7 +71,7 @@ struct Table {
 
 // `n` neighbouring elements, which are loaded and stored at once.
 template <int n>
-struct Place {
+struct Elements {
   static constexpr size_t size = n;
   using Floats = std::array<float, size>;
 
@@ -80,7 +81,7 @@ struct Place {
   };
 
   template <class T>
-  DRAWBAR_ANYWHERE Floats load(const T* values) const {
+  DRAWBAR_HOST_DEVICE Floats load(const T* values) const {
     const Pack<T> pack = *reinterpret_cast<const Pack<T>*>(values + first);
     Floats floats{};
     for (size_t i = 0; i < size; ++i) floats[i] = static_cast<float>(pack.items[i]);
@@ -89,7 +90,7 @@ struct Place {
 
   // Rounds to nearest even.
   template <class T>
-  DRAWBAR_ANYWHERE void store(T* values, const Floats& floats) const {
+  DRAWBAR_HOST_DEVICE void store(T* values, const Floats& floats) const {
     Pack<T> pack{};
     for (size_t i = 0; i < size; ++i) pack.items[i] = static_cast<T>(floats[i]);
     if constexpr (size == 1) {
@@ -108,13 +109,13 @@ struct Place {
   }
 
   // A block's threads all take the same branch, so one kernel serves every type at no cost.
-  DRAWBAR_ANYWHERE Floats load_gradient(const Range& range) const {
+  DRAWBAR_HOST_DEVICE Floats load_gradient(const Range& range) const {
     if (range.gradient_type == DRAWBAR_BF16) return load(static_cast<const __nv_bfloat16*>(range.gradient));
     if (range.gradient_type == DRAWBAR_FP16) return load(static_cast<const __half*>(range.gradient));
     return load(static_cast<const float*>(range.gradient));
   }
 
-  DRAWBAR_ANYWHERE void store_weights(const Range& range, const Floats& masters) const {
+  DRAWBAR_HOST_DEVICE void store_weights(const Range& range, const Floats& masters) const {
     store(range.master, masters);
     if (range.weight_type == DRAWBAR_BF16) store(static_cast<__nv_bfloat16*>(range.weight), masters);
     if (range.weight_type == DRAWBAR_FP16) store(static_cast<__half*>(range.weight), masters);
@@ -123,18 +124,18 @@ struct Place {
   int64_t first;
 };
 
-// One thread's part of one block's elements. Neighbouring threads get neighbouring places.
+// One thread's part of one block's elements. Adjacent threads get adjacent elements, so that accesses coalesce.
 struct Share {
-  // Calls visit(Place<pack>), and visit(Place<1>) for a tail or for unaligned arrays.
+  // Calls visit(Elements<pack>), and visit(Elements<1>) for a tail or for unaligned arrays.
   template <int pack, class Visit>
-  DRAWBAR_ANYWHERE void for_each(const Visit& visit) const {
+  DRAWBAR_HOST_DEVICE void for_each(const Visit& visit) const {
     const int64_t packed_end = is_aligned ? end - ((end - first) % pack) : first;
     for (int64_t i = first + (int64_t{thread} * pack); i < packed_end; i += int64_t{block_threads} * pack)
-      visit(Place<pack>{i});
-    for (int64_t i = packed_end + thread; i < end; i += block_threads) visit(Place<1>{i});
+      visit(Elements<pack>{i});
+    for (int64_t i = packed_end + thread; i < end; i += block_threads) visit(Elements<1>{i});
   }
 
-  DRAWBAR_ANYWHERE bool leads_range() const { return first == 0 && thread == 0; }
+  DRAWBAR_HOST_DEVICE bool is_first_thread_of_range() const { return first == 0 && thread == 0; }
 
   int64_t first;
   int64_t end;
@@ -142,14 +143,16 @@ struct Share {
   bool is_aligned;
 };
 
-// A kernel gives each thread's sums, and one thread of each block is then handed the block's total.
+// Pass and Totals are the two kernels. Every thread calls `run`, which returns that thread's sums. One thread of each
+// block then calls `finish` with the block's total.
 
-// Work has a sum_count, and  Sums<sum_count> operator()(const Range&, const Share&) const.
+// Applies Work to all ranges. Work has a `sum_count`, and `Sums<sum_count> operator()(const Range&, const Share&)
+// const`.
 template <class Work>
 struct Pass {
   static constexpr int sum_count = Work::sum_count;
 
-  DRAWBAR_ANYWHERE Sums<sum_count> run(int64_t block, int thread) const {
+  DRAWBAR_HOST_DEVICE Sums<sum_count> run(int64_t block, int thread) const {
     const size_t index = table.range_of(block);
     const Range& range = table.ranges[index];
     const int64_t first = (block - table.first_block[index]) * block_elements;
@@ -157,7 +160,7 @@ struct Pass {
     return work(range, Share{first, end, thread, range.is_aligned()});
   }
 
-  DRAWBAR_ANYWHERE void finish(int64_t block, const Sums<sum_count>& total) const { block_sums[block] = total; }
+  DRAWBAR_HOST_DEVICE void finish(int64_t block, const Sums<sum_count>& total) const { block_sums[block] = total; }
 
   Table table;
   Sums<sum_count>* block_sums;
@@ -169,7 +172,7 @@ template <int count>
 struct Totals {
   static constexpr int sum_count = count;
 
-  DRAWBAR_ANYWHERE Sums<count> run(int64_t block, int thread) const {
+  DRAWBAR_HOST_DEVICE Sums<count> run(int64_t block, int thread) const {
     const auto index = static_cast<size_t>(block);
     Sums<count> sums{};
     for (int64_t i = table.first_block[index] + thread; i < table.first_block[index + 1]; i += block_threads) {
@@ -178,7 +181,7 @@ struct Totals {
     return sums;
   }
 
-  DRAWBAR_ANYWHERE void finish(int64_t block, const Sums<count>& total) const {
+  DRAWBAR_HOST_DEVICE void finish(int64_t block, const Sums<count>& total) const {
     for (size_t k = 0; k < size_t{count}; ++k) table.ranges[static_cast<size_t>(block)].sums[k] += total[k];
   }
 

@@ -1,4 +1,5 @@
-// All that needs a GPU of the kernels in grid.hpp: the launch, a block's total, and room for such totals.
+// The parts of grid.hpp's kernels that need a real GPU: the launch, the reduction over a block, and scratch memory for
+// the blocks' sums.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -48,7 +49,7 @@ class Stream {
     check(cudaGetLastError());
   }
 
-  // Both take their turn on the stream.
+  // Both are stream-ordered.
   void* allocate(size_t bytes) const {
     void* data = nullptr;
     check(cudaMallocFromPoolAsync(&data, bytes, pool(), stream_));

@@ -1,3 +1,4 @@
+// Launches an element-wise kernel over any number of tensors, in as few launches as their table allows.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,8 @@
 
 namespace drawbar::cuda {
 
-// Puts `work` on the stream for all ranges, none of them empty. What it sums up is added to each range's sums.
+// Enqueues `work` for all ranges, none of which may be empty. The sums that it returns are added to each range's
+// `sums`.
 template <class Work>
 void run_pass(const Stream& stream, const std::vector<Range>& ranges, const Work& work) {
   using BlockSums = Sums<Work::sum_count>;

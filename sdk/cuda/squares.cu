@@ -7,10 +7,10 @@ namespace {
 struct Squares {
   static constexpr int sum_count = 1;
 
-  DRAWBAR_ANYWHERE Sums<1> operator()(const Range& range, const Share& share) const {
+  DRAWBAR_HOST_DEVICE Sums<1> operator()(const Range& range, const Share& share) const {
     double sum = 0;
-    share.for_each<8>([&](auto place) {
-      for (const double value : place.load_gradient(range)) sum += value * value;
+    share.for_each<8>([&](auto elements) {
+      for (const double value : elements.load_gradient(range)) sum += value * value;
     });
     return {sum};
   }

@@ -1,3 +1,4 @@
+// Sums of squares on a GPU, for the gradient norm and the overflow check.
 #pragma once
 
 #include <drawbar/abi/base.h>

@@ -7,7 +7,7 @@
 namespace drawbar::simd {
 
 Grouping group_by_key(std::span<const int64_t> keys) {
-  // The place breaks ties, so that sums have one order.
+  // The position breaks ties, so that sums have a fixed order.
   std::vector<hwy::uint128_t> pairs(keys.size());
   for (size_t place = 0; place < keys.size(); ++place)
     pairs[place] = {.lo = place, .hi = static_cast<uint64_t>(keys[place])};

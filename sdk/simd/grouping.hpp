@@ -1,3 +1,4 @@
+// Groups the positions in a list by their key, to add up the rows of a sparse gradient that have the same index.
 #pragma once
 
 #include <cstdint>
@@ -6,11 +7,11 @@
 
 namespace drawbar::simd {
 
-// Equal keys, brought together. As `starts` and `sources` of a row mix, it adds up the rows that share a key.
+// In CSR form. Passed to `mix_rows` as its `starts` and `sources`, it adds up the rows that share a key.
 struct Grouping {
   std::vector<int64_t> keys;    // distinct and ascending
-  std::vector<int64_t> starts;  // where each key's places begin, and then their end
-  std::vector<int64_t> places;  // in the given list, ascending for each key
+  std::vector<int64_t> starts;  // each key's first index in `places`, and then the end
+  std::vector<int64_t> places;  // positions in the given list, ascending for each key
 };
 
 // No key is negative.

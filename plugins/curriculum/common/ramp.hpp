@@ -1,3 +1,5 @@
+// The schedule of fixed_linear and fixed_root: the difficulty rises from its minimum to its maximum with a root of the
+// progress, rounded down to a multiple of `difficulty_step`.
 #pragma once
 
 #include <cmath>
@@ -5,7 +7,6 @@
 
 namespace drawbar::curriculum {
 
-// Rises from the minimum to the maximum with a root of the progress, in multiples of a step.
 class Ramp {
  public:
   static constexpr std::array options{

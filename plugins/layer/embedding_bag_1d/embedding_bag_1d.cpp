@@ -40,8 +40,8 @@ class ColumnBag {
         columns_(setup.options.integer("embedding_dim")),
         mode_(setup.options.text("mode")),
         is_sparse_(setup.options.flag("sparse")),
-        reading_{.padding = static_cast<int64_t>(setup.options.number_or("padding_idx", -1)),
-                 .has_last_offset = setup.options.flag("include_last_offset")} {}
+        bag_options_{.padding = static_cast<int64_t>(setup.options.number_or("padding_idx", -1)),
+                     .has_last_offset = setup.options.flag("include_last_offset")} {}
 
  private:
   // The first ranks get one column more.
@@ -55,9 +55,9 @@ class ColumnBag {
     std::vector<float> factors(bags.rows.size(), 1);
     const std::span<const float> given = weights ? weights.values<float>() : std::span<float>();
     for (size_t i = 0; i < factors.size() && (weights || mode_ == "mean"); ++i) {
-      const auto bag = static_cast<size_t>(bags.owners[i]);
+      const auto bag = static_cast<size_t>(bags.bag_of_row[i]);
       factors[i] =
-          weights ? at(given, bags.places[i]) : 1 / static_cast<float>(bags.starts[bag + 1] - bags.starts[bag]);
+          weights ? at(given, bags.positions[i]) : 1 / static_cast<float>(bags.starts[bag + 1] - bags.starts[bag]);
     }
     return factors;
   }
@@ -74,23 +74,23 @@ class ColumnBag {
   Tensor take_maxima(const Call& call, const Bags& bags, const drawbar_matrix& table,
                      const drawbar_matrix& result) const {
     const std::span<const float> terms = read_rows(call, table, std::ssize(bags.rows), bags.rows.data());
-    const Tensor winners = call.make(DRAWBAR_INT64, sdk::host_memory, {bags.count(), table.width});
+    const Tensor argmax = call.make(DRAWBAR_INT64, sdk::host_memory, {bags.count(), table.width});
     const Tensor maxima = call.make(DRAWBAR_FP32, sdk::host_memory, {bags.count(), table.width});
-    std::ranges::fill(winners.values<int64_t>(), -1);
+    std::ranges::fill(argmax.values<int64_t>(), -1);
     std::ranges::fill(maxima.values<float>(), 0);
-    for (int64_t term = 0; const int64_t bag : bags.owners) {
-      int64_t* winner = winners.values<int64_t>().data() + (bag * table.width);
+    for (int64_t term = 0; const int64_t bag : bags.bag_of_row) {
+      int64_t* max_row = argmax.values<int64_t>().data() + (bag * table.width);
       float* best = maxima.values<float>().data() + (bag * table.width);
       for (int64_t column = 0; column < table.width; ++column) {
         const float value = at(terms, (term * table.width) + column);
-        if (winner[column] >= 0 && !(value > best[column])) continue;
+        if (max_row[column] >= 0 && !(value > best[column])) continue;
         best[column] = value;
-        winner[column] = term;
+        max_row[column] = term;
       }
       ++term;
     }
     sdk::mix_rows(*host_, result, maxima.matrix());
-    return winners;
+    return argmax;
   }
 
   // `own` is as wide as the widest part, since an all-gather takes equal parts.
@@ -116,13 +116,13 @@ class ColumnBag {
                  "the table has not this rank's share of the columns");
     sdk::require(!weights || (mode_ == "sum" && std::ranges::equal(weights.shape(), call.input(indices_input).shape())),
                  "per-sample weights need the mode sum, and the shape of the indices");
-    Reading reading = reading_;
-    reading.table_rows = table.matrix().rows;
-    const Bags bags = read_bags(call.input(indices_input), call.input(offsets_input), reading);
+    BagOptions bag_options = bag_options_;
+    bag_options.table_rows = table.matrix().rows;
+    const Bags bags = read_bags(call.input(indices_input), call.input(offsets_input), bag_options);
 
     const Tensor own = call.make_like(table, {bags.count(), width_of(call, 0)});
     const drawbar_matrix result = columns_of(own.matrix(), 0, table.matrix().width);
-    call.keep({call.make_from(bags.rows), call.make_from(bags.owners)});
+    call.keep({call.make_from(bags.rows), call.make_from(bags.bag_of_row)});
     if (mode_ == "max") {
       call.keep({take_maxima(call, bags, table.matrix(), result)});
     } else {
@@ -130,18 +130,19 @@ class ColumnBag {
       sdk::mix_rows(*host_, result, table.matrix(), bags.starts.data(), bags.rows.data(), factors.data());
       call.keep({call.make_from(factors)});
     }
-    if (weights) call.keep({call.make_from(bags.places), table});
+    if (weights) call.keep({call.make_from(bags.positions), table});
     call.give(0, join_columns(call, own));
   }
 
-  // One row for each of the bags' rows, which holds the gradient of the columns that it won.
-  Tensor spread_to_winners(const Call& call, const drawbar_matrix& gradient, Tensor winners, int64_t terms) const {
+  // The backward of the mode max: one row for each of the bags' rows, with the gradient in the columns where it was the
+  // maximum.
+  Tensor scatter_to_argmax(const Call& call, const drawbar_matrix& gradient, Tensor argmax, int64_t terms) const {
     const Tensor spread = call.make(DRAWBAR_FP32, sdk::host_memory, {terms, gradient.width});
     const std::span<float> values = spread.values<float>();
     std::ranges::fill(values, 0);
-    const std::span<const float> slopes = read_rows(call, gradient, gradient.rows, nullptr);
-    for (int64_t i = 0; const int64_t winner : winners.values<int64_t>()) {
-      if (winner >= 0) at(values, (winner * gradient.width) + (i % gradient.width)) = at(slopes, i);
+    const std::span<const float> gradient_values = read_rows(call, gradient, gradient.rows, nullptr);
+    for (int64_t i = 0; const int64_t max_row : argmax.values<int64_t>()) {
+      if (max_row >= 0) at(values, (max_row * gradient.width) + (i % gradient.width)) = at(gradient_values, i);
       ++i;
     }
     return spread;
@@ -151,7 +152,7 @@ class ColumnBag {
     const Tensor table = call.input(table_input);
     simd::Grouping by_row = simd::group_by_key(call.kept(0).values<int64_t>());
     if (!is_sparse_) {
-      // The rows in between become sums of nothing.
+      // A dense gradient has every row, so the unused ones get empty sums.
       std::vector<int64_t> starts;
       by_row.keys.push_back(table.shape()[0]);
       for (size_t i = 0; i < by_row.keys.size(); ++i)
@@ -160,15 +161,15 @@ class ColumnBag {
     }
     const Tensor values = call.make_like(table, {std::ssize(by_row.starts) - 1, gradient.width});
     if (mode_ == "max") {
-      const Tensor spread = spread_to_winners(call, gradient, call.kept(2), call.kept(0).count());
+      const Tensor spread = scatter_to_argmax(call, gradient, call.kept(2), call.kept(0).count());
       sdk::mix_rows(*host_, values.matrix(), spread.matrix(), by_row.starts.data(), by_row.places.data());
     } else {
-      const std::span<const int64_t> owners = call.kept(1).values<int64_t>();
+      const std::span<const int64_t> bag_of_row = call.kept(1).values<int64_t>();
       const std::span<const float> all_factors = call.kept(2).values<float>();
       std::vector<float> factors;
-      for (int64_t& place : by_row.places) {
-        factors.push_back(at(all_factors, place));
-        place = at(owners, place);
+      for (int64_t& position : by_row.places) {
+        factors.push_back(at(all_factors, position));
+        position = at(bag_of_row, position);
       }
       sdk::mix_rows(*host_, values.matrix(), gradient, by_row.starts.data(), by_row.places.data(), factors.data());
     }
@@ -181,13 +182,14 @@ class ColumnBag {
     sdk::multiply_rows(*host_, gradient, call.kept(1).values<int64_t>().data(), call.kept(4).matrix(),
                        call.kept(0).values<int64_t>().data(), products);
     const Tensor weights = call.input(weights_input);
-    const Tensor slopes = call.make_like(weights, {weights.shape().begin(), weights.shape().end()});
-    std::ranges::fill(slopes.values<float>(), 0);
-    for (size_t i = 0; const int64_t place : call.kept(3).values<int64_t>())
-      at(slopes.values<float>(), place) = products[i++];
-    const drawbar_collective sum = drawbar_describe(DRAWBAR_ALL_REDUCE, "bag weights, backward", {}, slopes.buffer());
+    const Tensor gradient_values = call.make_like(weights, {weights.shape().begin(), weights.shape().end()});
+    std::ranges::fill(gradient_values.values<float>(), 0);
+    for (size_t i = 0; const int64_t position : call.kept(3).values<int64_t>())
+      at(gradient_values.values<float>(), position) = products[i++];
+    const drawbar_collective sum =
+        drawbar_describe(DRAWBAR_ALL_REDUCE, "bag weights, backward", {}, gradient_values.buffer());
     call.exchange({&sum, 1});
-    call.give(weights_input, slopes);
+    call.give(weights_input, gradient_values);
   }
 
   // Every rank has the gradient of all columns, and takes its own.
@@ -209,7 +211,7 @@ class ColumnBag {
   int64_t columns_;
   std::string mode_;
   bool is_sparse_;
-  Reading reading_;
+  BagOptions bag_options_;
 
  public:
   static constexpr std::array operations{

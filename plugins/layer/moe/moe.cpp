@@ -2,7 +2,7 @@
 //   route     (logits [tokens, experts], used [tokens] or none) -> (plan, route weights, auxiliary loss, counts)
 //   dispatch  (plan, tokens [tokens, width])                    -> the rows of each local expert
 //             It ignores a third input, which makes it part of backward even where the tokens need no gradient.
-//   combine    (plan, route weights, each local expert's result) -> [tokens, the results' width]
+//   combine   (plan, route weights, each local expert's result) -> [tokens, the results' width]
 #include <cmath>
 
 #include "plan.hpp"
@@ -58,8 +58,9 @@ class MixtureOfExperts {
 
  private:
   // DeepSpeed takes the product in fp32, where 25 times 1.2 is just over 30.
-  Policy policy_for(const Call& call, int64_t tokens) const {
-    Policy policy = call.is_training() ? training_ : Policy{.experts = training_.experts, .k = training_.k};
+  RoutingPolicy policy_for(const Call& call, int64_t tokens) const {
+    RoutingPolicy policy =
+        call.is_training() ? training_ : RoutingPolicy{.experts = training_.experts, .k = training_.k};
     const auto share = static_cast<float>(static_cast<double>(tokens) / static_cast<double>(experts_));
     const auto factor = static_cast<float>(factors_.at(call.is_training() ? 1 : 0) * static_cast<double>(policy.k));
     const double capacity = std::max<double>(std::ceil(share * factor), min_capacity_);
@@ -72,7 +73,7 @@ class MixtureOfExperts {
     sdk::require(table.width == experts_ && experts_ % call.size() == 0,
                  "there must be one logit for each expert, and equally many experts on each rank");
     sdk::require(!used || used.count() == table.rows, "the mask must have one element for each token");
-    const Policy policy = policy_for(call, table.rows);
+    const RoutingPolicy policy = policy_for(call, table.rows);
     const bool is_noisy = policy.samples_first_choice || policy.samples_second_choice || policy.drops_at_random;
     std::mt19937_64 random(is_noisy ? call.random() : 0);
     return moe::route(policy, logits.values<float>(), used ? used.values<int64_t>() : std::span<int64_t>(), random);
@@ -86,94 +87,94 @@ class MixtureOfExperts {
     call.give(1, call.make_from(routing.routes.weights));
     call.give(2, loss);
     call.give(3, call.make_from(routing.counts));
-    call.keep({call.make_from(routing.probabilities), call.make_from(routing.balance),
+    call.keep({call.make_from(routing.probabilities), call.make_from(routing.loss_coefficients),
                call.make_from(routing.routes.starts), call.make_from(routing.routes.experts)});
   }
 
   void route_backward(const Call& call) const {
-    const Kept kept{call.kept(0).values<float>(), call.kept(1).values<float>(), call.kept(2).values<int64_t>(),
-                    call.kept(3).values<int64_t>()};
+    const SavedRouting saved{call.kept(0).values<float>(), call.kept(1).values<float>(), call.kept(2).values<int64_t>(),
+                             call.kept(3).values<int64_t>()};
     const Tensor gradients = call.make_like(call.input(0), {call.input(0).shape()[0], experts_});
-    logit_gradients(training_.k, kept, call.gradient(1).values<float>(), call.gradient(2).values<float>()[0],
+    logit_gradients(training_.k, saved, call.gradient(1).values<float>(), call.gradient(2).values<float>()[0],
                     gradients.values<float>());
     call.give(0, gradients);
   }
 
   // Gives the rows of each local expert as the results from `first_index` on.
-  static void send_to_experts(const Call& call, const Plan& plan, const char* tag, Tensor parcels,
+  static void send_to_experts(const Call& call, const Plan& plan, const char* tag, Tensor permuted,
                               int64_t first_index) {
     std::vector<Tensor> rows;
     for (int64_t expert = 0; expert < plan.local_experts(); ++expert) {
-      rows.push_back(call.make_like(parcels, {plan.rows_for(expert), parcels.matrix().width}));
+      rows.push_back(call.make_like(permuted, {plan.rows_for(expert), permuted.matrix().width}));
       call.give(first_index + expert, rows.back());
     }
-    plan.send_out(tag, parcels, rows);
+    plan.send_to_experts(tag, permuted, rows);
   }
 
   template <class RowsOf>
   static Tensor fetch_from_experts(const Call& call, const Plan& plan, const char* tag, const RowsOf& rows_of) {
-    const Tensor parcels = call.make_like(rows_of(0), {plan.parcels(), rows_of(0).matrix().width});
+    const Tensor permuted = call.make_like(rows_of(0), {plan.route_count(), rows_of(0).matrix().width});
     std::vector<Tensor> rows;
     for (int64_t expert = 0; expert < plan.local_experts(); ++expert) {
       const drawbar_matrix result = rows.emplace_back(rows_of(expert)).matrix();
-      sdk::require(result.rows == plan.rows_for(expert) && result.width == parcels.matrix().width &&
-                       result.buffer.type == parcels.buffer().type,
+      sdk::require(result.rows == plan.rows_for(expert) && result.width == permuted.matrix().width &&
+                       result.buffer.type == permuted.buffer().type,
                    "an expert must return one row for each that it gets, and all experts the same width and type");
     }
-    plan.bring_back(tag, parcels, rows);
-    return parcels;
+    plan.receive_from_experts(tag, permuted, rows);
+    return permuted;
   }
 
-  Tensor sum_by_token(const Call& call, const Plan& plan, Tensor parcels, const float* weights) const {
-    const Tensor sums = call.make_like(parcels, {plan.tokens(), parcels.matrix().width});
-    sdk::mix_rows(*host_, sums.matrix(), parcels.matrix(), plan.starts(), plan.parcel_of_route().data(), weights);
+  Tensor unpermute_and_sum(const Call& call, const Plan& plan, Tensor permuted, const float* weights) const {
+    const Tensor sums = call.make_like(permuted, {plan.tokens(), permuted.matrix().width});
+    sdk::mix_rows(*host_, sums.matrix(), permuted.matrix(), plan.starts(), plan.position_of_route().data(), weights);
     return sums;
   }
 
-  Tensor pack_parcels(const Call& call, const Plan& plan, Tensor tokens, const float* weights) const {
+  Tensor permute(const Call& call, const Plan& plan, Tensor tokens, const float* weights) const {
     sdk::require(tokens.matrix().rows == plan.tokens(), "the plan is for another number of tokens");
-    const Tensor parcels = call.make_like(tokens, {plan.parcels(), tokens.matrix().width});
-    sdk::mix_rows(*host_, parcels.matrix(), tokens.matrix(), nullptr, plan.token_of_parcel(), weights);
-    return parcels;
+    const Tensor permuted = call.make_like(tokens, {plan.route_count(), tokens.matrix().width});
+    sdk::mix_rows(*host_, permuted.matrix(), tokens.matrix(), nullptr, plan.token_at_position(), weights);
+    return permuted;
   }
 
   void dispatch(const Call& call) const {
     const Plan plan(call, call.input(0), experts_);
-    send_to_experts(call, plan, "MoE dispatch", pack_parcels(call, plan, call.input(1), nullptr), 0);
+    send_to_experts(call, plan, "MoE dispatch", permute(call, plan, call.input(1), nullptr), 0);
     call.keep({call.input(0)});
   }
 
   void dispatch_backward(const Call& call) const {
     const Plan plan(call, call.kept(0), experts_);
-    const Tensor parcels =
+    const Tensor permuted =
         fetch_from_experts(call, plan, "MoE dispatch, backward", [&](int64_t expert) { return call.gradient(expert); });
-    call.give(1, sum_by_token(call, plan, parcels, nullptr));
+    call.give(1, unpermute_and_sum(call, plan, permuted, nullptr));
   }
 
   void combine(const Call& call) const {
     const Plan plan(call, call.input(0), experts_);
-    sdk::require(call.input(1).count() == plan.parcels(), "the weights belong to another plan");
-    const Tensor parcels =
+    sdk::require(call.input(1).count() == plan.route_count(), "the weights belong to another plan");
+    const Tensor permuted =
         fetch_from_experts(call, plan, "MoE combine", [&](int64_t expert) { return call.input(2 + expert); });
-    call.give(0, sum_by_token(call, plan, parcels, call.input(1).values<float>().data()));
-    call.keep({call.input(0), call.input(1), parcels});
+    call.give(0, unpermute_and_sum(call, plan, permuted, call.input(1).values<float>().data()));
+    call.keep({call.input(0), call.input(1), permuted});
   }
 
   void combine_backward(const Call& call) const {
     const Plan plan(call, call.kept(0), experts_);
     const std::span<const float> weights = call.kept(1).values<float>();
-    std::vector<float> weight_of_parcel(weights.size());
+    std::vector<float> weight_at_position(weights.size());
     std::vector<int64_t> token_of_route(weights.size());
-    for (size_t route = 0; const int64_t parcel : plan.parcel_of_route()) {
-      weight_of_parcel[static_cast<size_t>(parcel)] = weights[route];
-      token_of_route[route++] = plan.token_of_parcel()[parcel];
+    for (size_t route = 0; const int64_t position : plan.position_of_route()) {
+      weight_at_position[static_cast<size_t>(position)] = weights[route];
+      token_of_route[route++] = plan.token_at_position()[position];
     }
     send_to_experts(call, plan, "MoE combine, backward",
-                    pack_parcels(call, plan, call.gradient(0), weight_of_parcel.data()), 2);
-    const Tensor slopes = call.make_like(call.kept(1), {plan.parcels()});
+                    permute(call, plan, call.gradient(0), weight_at_position.data()), 2);
+    const Tensor weight_gradients = call.make_like(call.kept(1), {plan.route_count()});
     sdk::multiply_rows(*host_, call.gradient(0).matrix(), token_of_route.data(), call.kept(2).matrix(),
-                       plan.parcel_of_route().data(), slopes.values<float>());
-    call.give(1, slopes);
+                       plan.position_of_route().data(), weight_gradients.values<float>());
+    call.give(1, weight_gradients);
   }
 
   void route_sample(const Call& call) const { call.give(0, call.make_random({sample_tokens, experts_})); }
@@ -191,7 +192,7 @@ class MixtureOfExperts {
 
   void combine_sample(const Call& call) const {
     const Plan plan = give_sample_plan(call);
-    call.give(1, call.make_random({plan.parcels()}));
+    call.give(1, call.make_random({plan.route_count()}));
     for (int64_t expert = 0; expert < plan.local_experts(); ++expert)
       call.give(2 + expert, call.make_random({plan.rows_for(expert), sample_width}));
   }
@@ -203,7 +204,7 @@ class MixtureOfExperts {
   std::array<double, 2> factors_;  // in evaluation and in training
   double min_capacity_;
   bool drops_;
-  Policy training_;
+  RoutingPolicy training_;
 
  public:
   static constexpr std::array operations{

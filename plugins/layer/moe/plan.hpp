@@ -1,3 +1,5 @@
+// The dispatch plan of one MoE forward: how tokens are permuted, and the all-to-alls that take them to the experts and
+// back.
 #pragma once
 
 #include <drawbar/sdk/layer.hpp>
@@ -6,9 +8,9 @@
 
 namespace drawbar::moe {
 
-// Where the rows of one forward go. Each route is one *parcel*, a row. Parcels lie in order of the expert's number on
-// its rank, then of that rank, then of the token. So each local expert has one all-to-all, which leaves its rows side
-// by side. The plan is one int64 tensor, which `route` hands to `dispatch` and `combine`.
+// The permuted tensor has one row for each route, sorted by the expert's local index, then by its rank, then by token.
+// So each local expert needs one all-to-all, which leaves its rows contiguous. The plan is stored in one int64 tensor,
+// which `route` hands to `dispatch` and `combine`.
 class Plan {
  public:
   // Tells the other ranks how many rows to expect.
@@ -17,27 +19,27 @@ class Plan {
   Plan(const sdk::Call& call, sdk::Tensor packed, int64_t experts);
 
   int64_t tokens() const { return std::ssize(starts_) - 1; }
-  int64_t parcels() const { return std::ssize(parcel_of_route_); }
+  int64_t route_count() const { return std::ssize(position_of_route_); }
   int64_t local_experts() const { return std::ssize(sent_) / call_.size(); }
   int64_t rows_for(int64_t local_expert) const;
 
   const int64_t* starts() const { return starts_.data(); }
-  std::span<const int64_t> parcel_of_route() const { return parcel_of_route_; }
-  const int64_t* token_of_parcel() const { return token_of_parcel_.data(); }
+  std::span<const int64_t> position_of_route() const { return position_of_route_; }
+  const int64_t* token_at_position() const { return token_at_position_.data(); }
 
-  // Both take this rank's parcels, and the rows of each local expert.
-  void send_out(const char* tag, sdk::Tensor parcels, std::span<const sdk::Tensor> rows) const;
-  void bring_back(const char* tag, sdk::Tensor parcels, std::span<const sdk::Tensor> rows) const;
+  // Both take this rank's permuted tensor, and the rows of each local expert.
+  void send_to_experts(const char* tag, sdk::Tensor permuted, std::span<const sdk::Tensor> rows) const;
+  void receive_from_experts(const char* tag, sdk::Tensor permuted, std::span<const sdk::Tensor> rows) const;
 
  private:
-  void move(const char* tag, sdk::Tensor parcels, std::span<const sdk::Tensor> rows, bool is_outward) const;
+  void all_to_all(const char* tag, sdk::Tensor permuted, std::span<const sdk::Tensor> rows, bool is_to_experts) const;
 
   sdk::Call call_;
   std::span<int64_t> sent_;      // by local expert, then by rank
   std::span<int64_t> received_;  // likewise
   std::span<int64_t> starts_;
-  std::span<int64_t> parcel_of_route_;
-  std::span<int64_t> token_of_parcel_;
+  std::span<int64_t> position_of_route_;
+  std::span<int64_t> token_at_position_;
 };
 
 }  // namespace drawbar::moe

@@ -39,12 +39,12 @@ size_t next_choice(std::span<const float> logits, std::span<const Choice> earlie
   return best;
 }
 
-float priority_of(const Policy& policy, size_t turn, float probability, std::mt19937_64& random) {
+float priority_of(const RoutingPolicy& policy, size_t choice_index, float probability, std::mt19937_64& random) {
   if (policy.k > 2) return std::isnan(probability) ? 0 : probability;
-  return policy.drops_at_random ? uniform(random) : -static_cast<float>(turn);
+  return policy.drops_at_random ? uniform(random) : -static_cast<float>(choice_index);
 }
 
-void drop_over_capacity(const Policy& policy, std::vector<Choice>& choices) {
+void drop_over_capacity(const RoutingPolicy& policy, std::vector<Choice>& choices) {
   std::vector<std::vector<Choice*>> queues(policy.experts);
   for (Choice& choice : choices) queues[choice.expert].push_back(&choice);
   for (std::vector<Choice*>& queue : queues) {
@@ -56,22 +56,22 @@ void drop_over_capacity(const Policy& policy, std::vector<Choice>& choices) {
 
 // The loss is E times the sum over experts of mean probability times share of the choices. For k = 2, only first
 // choices count.
-void add_auxiliary_loss(const Policy& policy, const std::vector<Choice>& choices, Routing& routing) {
+void add_auxiliary_loss(const RoutingPolicy& policy, const std::vector<Choice>& choices, Routing& routing) {
   const double tokens = static_cast<double>(choices.size()) / static_cast<double>(policy.k);
   const size_t stride = policy.k == 2 ? 2 : 1;
   std::vector<double> counted(policy.experts);
   for (size_t i = 0; i < choices.size(); i += stride) ++counted[choices[i].expert];
   const double all = std::reduce(counted.begin(), counted.end());
   for (const double count : counted)
-    routing.balance.push_back(all > 0 ? static_cast<float>(static_cast<double>(policy.experts) * count / all / tokens)
-                                      : 0);
+    routing.loss_coefficients.push_back(
+        all > 0 ? static_cast<float>(static_cast<double>(policy.experts) * count / all / tokens) : 0);
   double loss = 0;
   for (size_t i = 0; i < routing.probabilities.size(); ++i)
-    loss += routing.probabilities[i] * routing.balance[i % policy.experts];
+    loss += routing.probabilities[i] * routing.loss_coefficients[i % policy.experts];
   routing.auxiliary_loss = static_cast<float>(loss);
 }
 
-Routes surviving_routes(const Policy& policy, const std::vector<Choice>& choices,
+Routes surviving_routes(const RoutingPolicy& policy, const std::vector<Choice>& choices,
                         std::span<const float> probabilities) {
   Routes routes;
   auto choice = choices.begin();
@@ -94,7 +94,7 @@ Routes surviving_routes(const Policy& policy, const std::vector<Choice>& choices
 
 }  // namespace
 
-Routing route(const Policy& policy, std::span<const float> logits, std::span<const int64_t> used,
+Routing route(const RoutingPolicy& policy, std::span<const float> logits, std::span<const int64_t> used,
               std::mt19937_64& random) {
   Routing routing;
   routing.probabilities.resize(logits.size());
@@ -105,10 +105,11 @@ Routing route(const Policy& policy, std::span<const float> logits, std::span<con
     const auto own_logits = logits.subspan(token * policy.experts, policy.experts);
     const auto probabilities = std::span(routing.probabilities).subspan(token * policy.experts, policy.experts);
     softmax(own_logits, probabilities);
-    for (size_t turn = 0; turn < policy.k; ++turn) {
-      const bool is_noisy = turn == 0 ? policy.samples_first_choice : policy.samples_second_choice;
-      const size_t expert = next_choice(own_logits, std::span(choices).last(turn), is_noisy ? &random : nullptr);
-      choices.push_back({token, expert, priority_of(policy, turn, probabilities[expert], random)});
+    for (size_t choice_index = 0; choice_index < policy.k; ++choice_index) {
+      const bool is_noisy = choice_index == 0 ? policy.samples_first_choice : policy.samples_second_choice;
+      const size_t expert =
+          next_choice(own_logits, std::span(choices).last(choice_index), is_noisy ? &random : nullptr);
+      choices.push_back({token, expert, priority_of(policy, choice_index, probabilities[expert], random)});
       ++routing.counts[expert];
     }
   }
@@ -118,17 +119,18 @@ Routing route(const Policy& policy, std::span<const float> logits, std::span<con
   return routing;
 }
 
-void logit_gradients(size_t k, const Kept& kept, std::span<const float> weight_gradients, float loss_gradient,
+void logit_gradients(size_t k, const SavedRouting& saved, std::span<const float> weight_gradients, float loss_gradient,
                      std::span<float> gradients) {
-  const size_t experts = kept.balance.size();
-  for (size_t token = 0; token + 1 < kept.starts.size(); ++token) {
-    const std::span<const float> p = kept.probabilities.subspan(token * experts, experts);
+  const size_t experts = saved.loss_coefficients.size();
+  for (size_t token = 0; token + 1 < saved.starts.size(); ++token) {
+    const std::span<const float> p = saved.probabilities.subspan(token * experts, experts);
     const std::span<float> gradient = gradients.subspan(token * experts, experts);
-    std::ranges::transform(kept.balance, gradient.begin(), [&](float worth) { return worth * loss_gradient; });
+    std::ranges::transform(saved.loss_coefficients, gradient.begin(),
+                           [&](float coefficient) { return coefficient * loss_gradient; });
 
-    const auto first = static_cast<size_t>(kept.starts[token]);
-    const auto end = static_cast<size_t>(kept.starts[token + 1]);
-    const auto expert_of = [&](size_t route) { return static_cast<size_t>(kept.experts[route]); };
+    const auto first = static_cast<size_t>(saved.starts[token]);
+    const auto end = static_cast<size_t>(saved.starts[token + 1]);
+    const auto expert_of = [&](size_t route) { return static_cast<size_t>(saved.experts[route]); };
     float sum = 0;
     float weighted = 0;
     for (size_t route = first; route < end; ++route) {
@@ -141,7 +143,8 @@ void logit_gradients(size_t k, const Kept& kept, std::span<const float> weight_g
       gradient[expert_of(route)] += (weight_gradients[route] - through_sum) / divisor;
 
     const float mean = std::inner_product(p.begin(), p.end(), gradient.begin(), 0.0F);
-    std::ranges::transform(p, gradient, gradient.begin(), [&](float own, float slope) { return own * (slope - mean); });
+    std::ranges::transform(p, gradient, gradient.begin(),
+                           [&](float own, float partial) { return own * (partial - mean); });
   }
 }
 

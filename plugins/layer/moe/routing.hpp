@@ -8,7 +8,7 @@
 
 namespace drawbar::moe {
 
-struct Policy {
+struct RoutingPolicy {
   size_t experts = 1;
   size_t k = 1;
   size_t capacity = SIZE_MAX;  // of each expert, for this rank's tokens
@@ -17,7 +17,7 @@ struct Policy {
   bool drops_at_random = false;
 };
 
-// A route is a token's surviving choice. Those of token t are from starts[t] up to starts[t + 1].
+// A route is a token's choice of an expert that was not dropped. Token t has those from starts[t] up to starts[t + 1].
 struct Routes {
   std::vector<int64_t> starts;
   std::vector<int64_t> experts;
@@ -26,25 +26,25 @@ struct Routes {
 
 struct Routing {
   Routes routes;
-  std::vector<float> probabilities;  // by token and expert; zeros for a token that is masked out
-  std::vector<int64_t> counts;       // of choices by expert, before dropping
-  std::vector<float> balance;        // by expert: what a probability is worth in the auxiliary loss
+  std::vector<float> probabilities;      // by token and expert; zeros for a token that is masked out
+  std::vector<int64_t> counts;           // of choices by expert, before dropping
+  std::vector<float> loss_coefficients;  // by expert: the auxiliary loss's derivative by a probability
   float auxiliary_loss = 0;
 };
 
-// `used` is 0 for a token that takes no part, or is empty.
-Routing route(const Policy& policy, std::span<const float> logits, std::span<const int64_t> used,
+// `used` is a mask with 0 for each token to leave out. If it is empty, all tokens are routed.
+Routing route(const RoutingPolicy& policy, std::span<const float> logits, std::span<const int64_t> used,
               std::mt19937_64& random);
 
 // What backward needs of a Routing.
-struct Kept {
+struct SavedRouting {
   std::span<const float> probabilities;
-  std::span<const float> balance;
+  std::span<const float> loss_coefficients;
   std::span<const int64_t> starts;
   std::span<const int64_t> experts;
 };
 
-void logit_gradients(size_t k, const Kept& kept, std::span<const float> weight_gradients, float loss_gradient,
+void logit_gradients(size_t k, const SavedRouting& saved, std::span<const float> weight_gradients, float loss_gradient,
                      std::span<float> gradients);
 
 }  // namespace drawbar::moe

@@ -10,12 +10,12 @@ namespace drawbar::optimizer {
 
 constexpr std::array moment_slots{sdk::per_element("exp_avg"), sdk::per_element("exp_avg_sq")};
 
-// What the averages fall short by, having started at zero.
+// Adam's bias correction: 1 - beta1^t, and the root of 1 - beta2^t.
 struct BiasCorrection {
   BiasCorrection(const sdk::Step& step, bool enabled)
-      : mean(shortfall(step, 0, enabled)), root(std::sqrt(shortfall(step, 1, enabled))) {}
+      : mean(factor(step, 0, enabled)), root(std::sqrt(factor(step, 1, enabled))) {}
 
-  static double shortfall(const sdk::Step& step, size_t beta, bool enabled) {
+  static double factor(const sdk::Step& step, size_t beta, bool enabled) {
     return enabled ? 1 - std::pow(step.options.numbers("betas")[beta], step.number) : 1;
   }
 
@@ -26,7 +26,7 @@ struct BiasCorrection {
 inline AdamRule adam_rule(const sdk::Step& step, double lr, bool decoupled, const BiasCorrection& correction) {
   return {.moments = {betas_of(step)},
           .l2 = decoupled ? 0 : float_option(step, "weight_decay"),
-          .shrink = decoupled ? static_cast<float>(lr * step.options.number("weight_decay")) : 0,
+          .decoupled_decay = decoupled ? static_cast<float>(lr * step.options.number("weight_decay")) : 0,
           .step_size = static_cast<float>(lr / correction.mean),
           .root_scale = static_cast<float>(1 / correction.root),
           .eps = float_option(step, "eps")};

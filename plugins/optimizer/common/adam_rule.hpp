@@ -3,36 +3,36 @@
 
 #include <cmath>
 
-#include "cuda/anywhere.hpp"
+#include "cuda/host_device.hpp"
 
 namespace drawbar::optimizer {
 
 struct Betas {
   float beta1;
   float beta2;
-  float rest1;  // 1 - beta, taken before rounding
-  float rest2;
+  float one_minus_beta1;  // 1 - beta, taken before rounding
+  float one_minus_beta2;
 };
 
 // The two moving averages.
 struct Moments {
-  DRAWBAR_ANYWHERE void operator()(float gradient, float& mean, float& square) const {
-    mean = (betas.beta1 * mean) + (betas.rest1 * gradient);
-    square = (betas.beta2 * square) + (betas.rest2 * gradient * gradient);
+  DRAWBAR_HOST_DEVICE void operator()(float gradient, float& mean, float& square) const {
+    mean = (betas.beta1 * mean) + (betas.one_minus_beta1 * gradient);
+    square = (betas.beta2 * square) + (betas.one_minus_beta2 * gradient * gradient);
   }
 
   Betas betas;
 };
 
 struct AdamRule {
-  DRAWBAR_ANYWHERE void operator()(float& weight, float gradient, float& mean, float& square) const {
+  DRAWBAR_HOST_DEVICE void operator()(float& weight, float gradient, float& mean, float& square) const {
     moments(gradient + (l2 * weight), mean, square);
-    weight -= (shrink * weight) + (step_size * mean / ((std::sqrt(square) * root_scale) + eps));
+    weight -= (decoupled_decay * weight) + (step_size * mean / ((std::sqrt(square) * root_scale) + eps));
   }
 
   Moments moments;
   float l2;
-  float shrink;
+  float decoupled_decay;
   float step_size;
   float root_scale;
   float eps;

@@ -1,7 +1,6 @@
-// Runs a per-element rule over slices, in one pass over memory: unscale, update, write the weight.
-// A rule is a small struct of this step's constants, with
-//   void operator()(float& weight, float gradient, float&... state) const
-// and no dependence on the CPU, so the same source serves every vector width and the GPU.
+// Runs a per-element rule over slices, in one pass over memory: unscale, update, write the weight. A rule is a small
+// struct of this step's constants, with `void operator()(float& weight, float gradient, float&... state) const`. It is
+// plain scalar code, so the same source serves every vector width and the GPU.
 #pragma once
 
 #include <cstdlib>
@@ -75,7 +74,7 @@ void apply_rule(const Rule& rule, int64_t count, Element*... array) {
 }
 
 // Calls visit(range of the weights, its gradient) for each row, or part of one, in a block of a sparse gradient. Rows
-// lie far apart, so those to come are fetched meanwhile.
+// lie far apart in memory, so later ones are prefetched.
 template <size_t... slot, class Visit>
 void for_each_row(const Chunk& block, const float* gradient, const Visit& visit) {
   constexpr int64_t rows_ahead = 4;

@@ -8,7 +8,7 @@
 
 namespace drawbar::optimizer {
 
-// Of fp32, 128 bits.
+// Elements in one vector load: 128 bits of fp32.
 constexpr int pack = 4;
 
 template <class Work>
@@ -35,14 +35,14 @@ template <class Rule, size_t... slot>
 struct Update<Rule, std::index_sequence<slot...>> {
   static constexpr int sum_count = 0;
 
-  DRAWBAR_ANYWHERE cuda::Sums<0> operator()(const cuda::Range& range, const cuda::Share& share) const {
-    share.for_each<pack>([&](auto place) {
-      const auto gradients = place.load_gradient(range);
-      auto masters = place.load(range.master);
-      [[maybe_unused]] std::array<decltype(masters), sizeof...(slot)> state{place.load(range.state[slot])...};
+  DRAWBAR_HOST_DEVICE cuda::Sums<0> operator()(const cuda::Range& range, const cuda::Share& share) const {
+    share.for_each<pack>([&](auto elements) {
+      const auto gradients = elements.load_gradient(range);
+      auto masters = elements.load(range.master);
+      [[maybe_unused]] std::array<decltype(masters), sizeof...(slot)> state{elements.load(range.state[slot])...};
       for (size_t i = 0; i < masters.size(); ++i) rule(masters[i], gradients[i] * gradient_scale, state[slot][i]...);
-      (place.store(range.state[slot], state[slot]), ...);
-      place.store_weights(range, masters);
+      (elements.store(range.state[slot], state[slot]), ...);
+      elements.store_weights(range, masters);
     });
     return {};
   }

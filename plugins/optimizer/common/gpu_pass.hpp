@@ -1,4 +1,4 @@
-// What a plugin's C++ sees of its kernels.cu.
+// The interface between an optimizer's C++ code and its kernels.cu. It needs no CUDA header.
 #pragma once
 
 #include <drawbar/abi/optimizer.h>
@@ -21,7 +21,7 @@ struct GpuStep {
   void* stream;
 };
 
-// The fused pass of a rule that has that many slots.
+// Runs a rule with `slot_count` state tensors on the GPU. Each kernels.cu instantiates it for its own rule.
 template <size_t slot_count, class Rule>
 void gpu_pass(const GpuStep& step, const Rule& rule);
 

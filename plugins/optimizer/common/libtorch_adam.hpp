@@ -1,4 +1,4 @@
-// Runs one of LibTorch's own Adam classes on slices. Its state is lent from the slots for each call.
+// Runs one of LibTorch's own Adam classes on slices. Each call builds the optimizer anew, on views of the slots.
 #pragma once
 
 #include <ATen/ops/from_blob.h>

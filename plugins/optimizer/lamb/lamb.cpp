@@ -21,7 +21,7 @@ LambRule rule_for(const sdk::Step& step) {
           .highest_ratio = step.options.number("max_coeff")};
 }
 
-// Each place in a block has running sums of its own, so the result does not depend on the vector width.
+// Each position in a block has its own running sums, so the result does not depend on the vector width.
 std::array<double, 2> measure_chunk(const Chunk& chunk, float gradient_scale, const LambRule& rule) {
   alignas(64) std::array<float, block_size> weights{};
   alignas(64) std::array<float, block_size> directions{};

@@ -1,5 +1,5 @@
-// DeepSpeed's Lamb. Unlike the paper's, its direction uses the uncorrected averages, and the bias correction
-// multiplies the whole step.
+// Lamb's update of one element, shared by the CPU and GPU code. It follows DeepSpeed: unlike in the paper, the
+// direction uses the uncorrected averages, and the bias correction multiplies the whole step.
 #pragma once
 
 #include "optimizer/common/adam_rule.hpp"
@@ -12,27 +12,27 @@ struct LambRule {
   enum Sum : uint8_t { weight_sum, direction_sum };
 
   // It is worked out in both phases, which is cheaper than storing it.
-  DRAWBAR_ANYWHERE float direction(float weight, float mean, float square) const {
+  DRAWBAR_HOST_DEVICE float direction(float weight, float mean, float square) const {
     return (mean / (std::sqrt(square + eps_inside) + eps_outside)) + (decay * weight);
   }
 
-  // Moves the averages on, and adds the squares of the weight and the direction.
-  DRAWBAR_ANYWHERE void measure(float weight, float gradient, float& mean, float& square, float& weights,
-                                float& directions) const {
+  // Updates the moments, and adds the squares of the weight and the direction to the two sums.
+  DRAWBAR_HOST_DEVICE void measure(float weight, float gradient, float& mean, float& square, float& weights,
+                                   float& directions) const {
     moments(gradient, mean, square);
-    const float way = direction(weight, mean, square);
+    const float step = direction(weight, mean, square);
     weights += weight * weight;
-    directions += way * way;
+    directions += step * step;
   }
 
-  DRAWBAR_ANYWHERE float trust_ratio(const double* totals) const {
+  DRAWBAR_HOST_DEVICE float trust_ratio(const double* totals) const {
     if (totals[weight_sum] == 0 || totals[direction_sum] == 0) return 1;
     const double ratio = std::sqrt(totals[weight_sum] / totals[direction_sum]);
     if (ratio < lowest_ratio) return static_cast<float>(lowest_ratio);
     return static_cast<float>(ratio > highest_ratio ? highest_ratio : ratio);
   }
 
-  DRAWBAR_ANYWHERE void update(float ratio, float& weight, float mean, float square) const {
+  DRAWBAR_HOST_DEVICE void update(float ratio, float& weight, float mean, float square) const {
     weight -= rate * ratio * direction(weight, mean, square);
   }
 

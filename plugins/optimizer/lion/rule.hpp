@@ -1,3 +1,4 @@
+// Lion's update of one element, shared by the CPU and GPU code.
 #pragma once
 
 #include "optimizer/common/adam_rule.hpp"
@@ -5,17 +6,17 @@
 namespace drawbar::optimizer {
 
 struct LionRule {
-  DRAWBAR_ANYWHERE void operator()(float& weight, float gradient, float& mean) const {
-    const float direction = (betas.beta1 * mean) + (betas.rest1 * gradient);
+  DRAWBAR_HOST_DEVICE void operator()(float& weight, float gradient, float& mean) const {
+    const float direction = (betas.beta1 * mean) + (betas.one_minus_beta1 * gradient);
     // No move at exactly 0, or unused weights would drift.
     const float move = (direction > 0 ? lr : 0) - (direction < 0 ? lr : 0);
-    weight -= (shrink * weight) + move;
-    mean = (betas.beta2 * mean) + (betas.rest2 * gradient);
+    weight -= (decoupled_decay * weight) + move;
+    mean = (betas.beta2 * mean) + (betas.one_minus_beta2 * gradient);
   }
 
   Betas betas;
   float lr;
-  float shrink;
+  float decoupled_decay;
 };
 
 }  // namespace drawbar::optimizer

@@ -72,13 +72,13 @@ class Muon {
   void update_matrix(const sdk::Step& step, const drawbar_slice& slice) const {
     std::vector<float> direction(static_cast<size_t>(slice.count));
     simd::widen(slice.gradient, step.gradient_scale, direction.data());
-    const auto look_ahead = [keep = float_option(step, "momentum"),
-                             rest = static_cast<float>(1 - step.options.number("momentum"))](float& gradient,
-                                                                                             float& momentum) {
-      momentum = (keep * momentum) + (rest * gradient);
-      gradient = (rest * gradient) + (keep * momentum);
+    const auto apply_nesterov = [beta = float_option(step, "momentum"),
+                                 one_minus_beta = static_cast<float>(1 - step.options.number("momentum"))](
+                                    float& gradient, float& momentum) {
+      momentum = (beta * momentum) + (one_minus_beta * gradient);
+      gradient = (one_minus_beta * gradient) + (beta * momentum);
     };
-    apply_rule(look_ahead, slice.count, direction.data(), slice.state[0]);
+    apply_rule(apply_nesterov, slice.count, direction.data(), slice.state[0]);
 
     // A convolution's four dimensions are one matrix. Other leading dimensions count matrices.
     const std::span shape(slice.parameter->shape, static_cast<size_t>(slice.parameter->dimensions));
@@ -92,9 +92,9 @@ class Muon {
 
     const double lr = rate(step, "muon_lr");
     const double aspect = std::sqrt(std::max(1.0, static_cast<double>(height) / static_cast<double>(width)));
-    const auto descend = [shrink = static_cast<float>(lr * step.options.number("weight_decay")),
-                          length = static_cast<float>(lr * aspect)](float& weight, float way) {
-      weight -= (shrink * weight) + (length * way);
+    const auto descend = [decoupled_decay = static_cast<float>(lr * step.options.number("weight_decay")),
+                          step_size = static_cast<float>(lr * aspect)](float& weight, float update_value) {
+      weight -= (decoupled_decay * weight) + (step_size * update_value);
     };
     apply_rule(descend, slice.count, slice.master, direction.data());
     write_weight({&slice, 0, slice.count});

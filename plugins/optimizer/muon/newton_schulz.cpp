@@ -14,7 +14,7 @@ constexpr int iterations = 5;
 constexpr float linear_term = 3.4445F;
 constexpr float cubic_term = -4.7750F;
 constexpr float quintic_term = 2.0315F;
-constexpr double norm_guard = 1e-7;
+constexpr double norm_eps = 1e-7;
 
 struct Matrix {
   Matrix(int64_t row_count, int64_t column_count, drawbar_type element_type)
@@ -55,7 +55,7 @@ void multiply(const drawbar_host& host, Matrix& left, Matrix& right, Transposed 
 
 void orthogonalize(const drawbar_host& host, std::span<float> matrix, int64_t rows, drawbar_type type) {
   const drawbar_buffer given{matrix.data(), std::ssize(matrix), DRAWBAR_FP32, {DRAWBAR_CPU, 0}};
-  const auto scale = static_cast<float>(1 / (std::sqrt(simd::sum_of_squares(given)) + norm_guard));
+  const auto scale = static_cast<float>(1 / (std::sqrt(simd::sum_of_squares(given)) + norm_eps));
   for (float& value : matrix) value *= scale;
   Matrix x(rows, given.count / rows, type);
   simd::narrow(matrix.data(), x.buffer());

@@ -1,3 +1,4 @@
+// The Newton-Schulz iteration with which Muon orthogonalizes a matrix's update.
 #pragma once
 
 #include <drawbar/abi/host.h>

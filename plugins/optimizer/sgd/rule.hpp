@@ -1,24 +1,25 @@
+// SGD's update of one element, shared by the CPU and GPU code.
 #pragma once
 
-#include "cuda/anywhere.hpp"
+#include "cuda/host_device.hpp"
 
 namespace drawbar::optimizer {
 
 struct SgdRule {
-  DRAWBAR_ANYWHERE void operator()(float& weight, float gradient) const {
+  DRAWBAR_HOST_DEVICE void operator()(float& weight, float gradient) const {
     weight -= lr * (gradient + (decay * weight));
   }
 
-  DRAWBAR_ANYWHERE void operator()(float& weight, float gradient, float& velocity) const {
+  DRAWBAR_HOST_DEVICE void operator()(float& weight, float gradient, float& velocity) const {
     const float decayed = gradient + (decay * weight);
-    velocity = (momentum * velocity) + (intake * decayed);
+    velocity = (momentum * velocity) + (gradient_factor * decayed);
     weight -= lr * (is_nesterov ? decayed + (momentum * velocity) : velocity);
   }
 
   float lr;
   float decay;
   float momentum;
-  float intake;
+  float gradient_factor;
   bool is_nesterov;
 };
 

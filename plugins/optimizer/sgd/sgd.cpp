@@ -30,9 +30,9 @@ class Sgd {
 
   void update(const sdk::Step& step, sdk::Slices slices) const {
     // The first velocity is the gradient itself, undampened.
-    const float intake = step.number == 1 ? 1 : static_cast<float>(1 - step.options.number("dampening"));
+    const float gradient_factor = step.number == 1 ? 1 : static_cast<float>(1 - step.options.number("dampening"));
     const SgdRule rule{float_option(step, "lr"), float_option(step, "weight_decay"), float_option(step, "momentum"),
-                       intake, step.options.flag("nesterov")};
+                       gradient_factor, step.options.flag("nesterov")};
     if (rule.momentum == 0) return fused_pass<>(step, slices, rule);
     sdk::require(has_velocity_, "the momentum cannot rise from 0 during a run; start with one above 0");
     fused_pass<0>(step, slices, rule);

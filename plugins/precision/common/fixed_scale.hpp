@@ -1,10 +1,11 @@
+// Overflow handling for a loss scale that never changes: fp32, bf16, and fp16 with a static scale.
 #pragma once
 
 #include <drawbar/sdk/precision.hpp>
 
 namespace drawbar::precision {
 
-// Overflow handling where no loss scale can be lowered: skip the step, but not for ever.
+// Stops the run after too many skipped steps in a row, since there is no loss scale to lower.
 class SkipLimit {
  public:
   static constexpr std::array options{
@@ -30,7 +31,7 @@ class SkipLimit {
   double in_a_row_ = 0;
 };
 
-// The course of a precision whose range needs no loss scale.
+// The base of a precision whose range needs no loss scale.
 class Unscaled {
  public:
   static constexpr std::array options =

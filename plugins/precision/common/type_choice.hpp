@@ -1,10 +1,10 @@
+// Chooses the compute, accumulation and reduction types that go with a weight type, from the options.
 #pragma once
 
 #include <drawbar/sdk/precision.hpp>
 
 namespace drawbar::precision {
 
-// The types that go with one weight type.
 class TypeChoice {
  public:
   static constexpr std::array gradient_options{

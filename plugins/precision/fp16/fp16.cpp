@@ -26,12 +26,12 @@ class Fp16 : public TypeChoice {
         is_static_(setup.options.number("loss_scale") > 0),
         window_(setup.options.number("loss_scale_window")),
         hysteresis_(setup.options.number("hysteresis")),
-        forgives_at_once_(setup.options.flag("consecutive_hysteresis")),
-        lowest_(setup.options.number("min_loss_scale")),
+        is_hysteresis_consecutive_(setup.options.flag("consecutive_hysteresis")),
+        min_scale_(setup.options.number("min_loss_scale")),
         skips_(setup.options),
         scale_(is_static_ ? setup.options.number("loss_scale")
                           : std::exp2(setup.options.number("initial_scale_power"))),
-        patience_(hysteresis_) {}
+        hysteresis_left_(hysteresis_) {}
 
   double loss_scale() const { return scale_; }
 
@@ -46,11 +46,11 @@ class Fp16 : public TypeChoice {
     return overflow;
   }
 
-  std::array<double, 4> save() const { return {scale_, patience_, clean_steps_, skips_.in_a_row()}; }
+  std::array<double, 4> save() const { return {scale_, hysteresis_left_, clean_steps_, skips_.in_a_row()}; }
 
   void load(const std::array<double, 4>& state) {
     if (!is_static_) scale_ = state[0];
-    patience_ = state[1];
+    hysteresis_left_ = state[1];
     clean_steps_ = state[2];
     skips_.resume(state[3]);
   }
@@ -58,10 +58,10 @@ class Fp16 : public TypeChoice {
  private:
   void back_off() {
     clean_steps_ = 0;
-    if (patience_ > 1) {
-      --patience_;
-    } else if (scale_ > lowest_) {
-      scale_ = std::max(scale_ / 2, lowest_);
+    if (hysteresis_left_ > 1) {
+      --hysteresis_left_;
+    } else if (scale_ > min_scale_) {
+      scale_ = std::max(scale_ / 2, min_scale_);
     } else {
       throw sdk::Error(
           "the gradients hold inf or NaN even at the minimum loss scale (min_loss_scale); check the data "
@@ -73,18 +73,18 @@ class Fp16 : public TypeChoice {
   void recover() {
     const bool doubles = clean_steps_ > 0 && std::fmod(clean_steps_, window_) == 0;
     if (doubles) scale_ = std::min(2 * scale_, 0x1p127);
-    if (doubles || forgives_at_once_) patience_ = hysteresis_;
+    if (doubles || is_hysteresis_consecutive_) hysteresis_left_ = hysteresis_;
     ++clean_steps_;
   }
 
   bool is_static_;
   double window_;
   double hysteresis_;
-  bool forgives_at_once_;
-  double lowest_;
+  bool is_hysteresis_consecutive_;
+  double min_scale_;
   SkipLimit skips_;
   double scale_;
-  double patience_;
+  double hysteresis_left_;
   double clean_steps_ = 0;
 };
 

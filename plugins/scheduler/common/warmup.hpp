@@ -1,3 +1,4 @@
+// What the ports of DeepSpeed's schedulers share: their step index, the warm-up curve and the learning-rate options.
 #pragma once
 
 #include <cmath>
