@@ -10,10 +10,10 @@
 namespace drawbar::test {
 namespace {
 
-// Each collective in one group. An array is one part for each member, then as much room for results.
-class Round {
+// Checks every collective in one group. An array holds one part for each member, then as much room for results.
+class CollectiveChecks {
  public:
-  Round(const Transport& transport, drawbar_group* group, int gpu, int rank, int size, int64_t length)
+  CollectiveChecks(const Transport& transport, drawbar_group* group, int gpu, int rank, int size, int64_t length)
       : transport_(&transport), group_(group), gpu_(gpu), rank_(rank), size_(size), length_(length) {}
 
   void run_all() const {
@@ -88,7 +88,7 @@ TEST_CASE("every collective on device buffers is ordered with the caller's strea
     on_ranks(ranks, [](const drawbar_world& world) {
       const Transport transport(world);
       for (const int64_t length : {0, 1, 40'001})
-        Round(transport, nullptr, world.rank, world.rank, world.size, length).run_all();
+        CollectiveChecks(transport, nullptr, world.rank, world.rank, world.size, length).run_all();
     });
   }
 }
@@ -99,10 +99,10 @@ TEST_CASE("so it is in groups and groups of groups") {
     const std::vector<int32_t> members = world.rank == 1 ? std::vector{1} : std::vector{0, 2, 3};
     const int rank = std::max(0, world.rank - 1);
     drawbar_group* part = transport.split(members);
-    Round(transport, part, world.rank, rank, static_cast<int>(members.size()), 100).run_all();
+    CollectiveChecks(transport, part, world.rank, rank, static_cast<int>(members.size()), 100).run_all();
     drawbar_group* smaller = transport.split(rank == 0 ? std::vector{0} : std::vector{1, 2}, part);
-    Round(transport, smaller, world.rank, std::max(0, rank - 1), rank == 0 ? 1 : 2, 7).run_all();
-    Round(transport, nullptr, world.rank, world.rank, 4, 7).run_all();
+    CollectiveChecks(transport, smaller, world.rank, std::max(0, rank - 1), rank == 0 ? 1 : 2, 7).run_all();
+    CollectiveChecks(transport, nullptr, world.rank, world.rank, 4, 7).run_all();
   });
 }
 

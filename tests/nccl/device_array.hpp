@@ -1,3 +1,4 @@
+// A test buffer of floats on a GPU, with its own stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -10,8 +11,8 @@ namespace drawbar::test {
 
 using Floats = std::vector<float>;
 
-// Numbers on a GPU. Only its own stream writes and reads them, so a collective is right only if it is ordered with that
-// stream at both ends. The memory is left to the process's end, since freeing it would wait for the device.
+// Only its own stream writes and reads it, so a collective gives the right result only if it is ordered with that
+// stream at both ends. The memory is never freed, since that would synchronize the device.
 class DeviceArray {
  public:
   DeviceArray(int gpu, Floats values) : gpu_(gpu), first_values_(std::move(values)) {

@@ -1,6 +1,9 @@
-#define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
 #include "ranks.hpp"
 
+// Included again for its implementation, since in a unity build another file may have included it first.
+#define DOCTEST_CONFIG_IMPLEMENT
+#define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
+#include <doctest/doctest.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,16 +19,16 @@
 namespace drawbar::test {
 namespace {
 
-constexpr unsigned seconds_until_a_hang = 60;
+constexpr unsigned hang_timeout_seconds = 60;
 
-struct Board {
+struct SharedState {
   std::atomic<int32_t> departed_rank = -1;
   std::atomic<int> latest_signal = 0;
   std::atomic<bool> is_shared = false;
   std::array<std::byte, 1024> bytes{};
 };
 
-Board* board = nullptr;
+SharedState* shared_state = nullptr;
 
 void await(const std::function<bool()>& condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -33,20 +36,20 @@ void await(const std::function<bool()>& condition) {
 
 drawbar_status share(const drawbar_world* world, void* bytes, int64_t count) {
   if (world->rank == 0) {
-    std::memcpy(board->bytes.data(), bytes, static_cast<size_t>(count));
-    board->is_shared = true;
+    std::memcpy(shared_state->bytes.data(), bytes, static_cast<size_t>(count));
+    shared_state->is_shared = true;
   }
-  await([] { return board->is_shared.load(); });
-  std::memcpy(bytes, board->bytes.data(), static_cast<size_t>(count));
+  await([] { return shared_state->is_shared.load(); });
+  std::memcpy(bytes, shared_state->bytes.data(), static_cast<size_t>(count));
   return drawbar_ok();
 }
 
 int failed_checks() { return doctest::detail::g_cs->numAssertsFailedCurrentTest_atomic; }
 
-[[noreturn]] void be_rank(int rank, int ranks, const std::function<void(drawbar_world)>& body) {
-  alarm(seconds_until_a_hang);
+[[noreturn]] void run_rank(int rank, int ranks, const std::function<void(drawbar_world)>& body) {
+  alarm(hang_timeout_seconds);
   const int before = failed_checks();
-  const auto departed_rank = [] { return board->departed_rank.load(); };
+  const auto departed_rank = [] { return shared_state->departed_rank.load(); };
   try {
     body({sizeof(drawbar_world), rank, ranks, rank, ranks, "test", departed_rank, {DRAWBAR_CUDA, rank}, share});
   } catch (const std::exception& error) {
@@ -59,30 +62,30 @@ int failed_checks() { return doctest::detail::g_cs->numAssertsFailedCurrentTest_
 }  // namespace
 
 void on_ranks(int ranks, const std::function<void(drawbar_world)>& body) {
-  void* memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* memory = mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   REQUIRE(memory != MAP_FAILED);
-  board = new (memory) Board();
+  shared_state = new (memory) SharedState();
   std::cout.flush();
   std::map<pid_t, int> rank_of;
   for (int rank = 0; rank < ranks; ++rank) {
     const pid_t pid = fork();
     REQUIRE(pid >= 0);
-    if (pid == 0) be_rank(rank, ranks, body);
+    if (pid == 0) run_rank(rank, ranks, body);
     rank_of[pid] = rank;
   }
   for (int ended = 0; ended < ranks; ++ended) {
     int status = 0;
     const int rank = rank_of.at(wait(&status));
-    if (ended == 0) board->departed_rank = rank;
+    if (ended == 0) shared_state->departed_rank = rank;
     CHECK_MESSAGE(status == 0, "rank ", rank, " of ", ranks);
   }
-  munmap(memory, sizeof(Board));
+  munmap(memory, sizeof(SharedState));
 }
 
-void give_signal(int number) { board->latest_signal = number; }
+void give_signal(int number) { shared_state->latest_signal = number; }
 
 void await_signal(int number) {
-  await([=] { return board->latest_signal >= number; });
+  await([=] { return shared_state->latest_signal >= number; });
 }
 
 }  // namespace drawbar::test

@@ -1,4 +1,4 @@
-// A small launcher. Unlike Drawbar's own, it lets the others go on when a rank ends.
+// A small launcher for these tests. Unlike Drawbar's own, it lets the other ranks go on when one exits.
 #pragma once
 
 #include <doctest/doctest.h>

@@ -1,4 +1,4 @@
-// The built plugin, called through its C table.
+// Loads the built nccl plugin, and wraps its C function table for the tests.
 #pragma once
 
 #include <drawbar/abi/communication.h>
@@ -11,7 +11,7 @@ namespace drawbar::test {
 
 const drawbar_plugin& nccl_plugin();
 
-// An instance. A failed call throws sdk::Error. Without a group, calls are for the world.
+// An instance of the plugin. A failed call throws sdk::Error. A call without a group uses the world group.
 class Transport {
  public:
   explicit Transport(double timeout_s = 600);

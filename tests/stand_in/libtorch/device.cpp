@@ -14,7 +14,7 @@ namespace {
 std::atomic<long> host_waits = 0;
 std::atomic<c10::DeviceIndex> current = 0;
 
-// Freed memory is kept until the stream has been through all that might use it, as LibTorch's allocators see to.
+// Freed memory is kept until the stream has run all work that might use it, as in LibTorch's allocators.
 struct Memory {
   std::mutex mutex;
   std::vector<std::function<void()>> to_free;
@@ -110,7 +110,7 @@ bool is_pinned(const void* data) {
   return after != memory().pinned.begin() && data < std::prev(after)->first + std::prev(after)->second;
 }
 
-void catch_up() {
+void drain_stream() {
   std::unique_lock lock(memory().mutex);
   const std::vector<std::function<void()>> due = std::exchange(memory().to_free, {});
   lock.unlock();
@@ -120,7 +120,7 @@ void catch_up() {
 
 void wait_for_gpu() {
   ++host_waits;
-  catch_up();
+  drain_stream();
 }
 
 const at::Generator& gpu_generator() {

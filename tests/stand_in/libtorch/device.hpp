@@ -1,3 +1,5 @@
+// A fake CUDA device for a CPU build of LibTorch, on top of the stand-in runtime. It counts the host's
+// synchronizations.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -11,10 +13,10 @@ namespace stand_in {
 c10::Allocator* device_allocator();
 bool is_pinned(const void* data);
 
-// Does what the stream holds, as a GPU would before the next operation.
-void catch_up();
+// Runs the work on the stream, as a GPU would before the next operation.
+void drain_stream();
 
-// The same, as a wait of the host.
+// The same, but counted as a wait of the host.
 void wait_for_gpu();
 
 const at::Generator& gpu_generator();

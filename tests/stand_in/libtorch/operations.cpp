@@ -86,8 +86,8 @@ void write_back(const Tensor& target, const Tensor& result) {
 
 void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = operation.schema();
-  const bool tells_the_host = operation.hasTag(at::Tag::data_dependent_output) || schema.name() == "aten::nonzero";
-  tells_the_host ? wait_for_gpu() : catch_up();
+  const bool synchronizes = operation.hasTag(at::Tag::data_dependent_output) || schema.name() == "aten::nonzero";
+  synchronizes ? wait_for_gpu() : drain_stream();
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, schema.arguments().size());
   std::vector<c10::IValue> on_cpu;
   for (size_t i = 0; i < given.size(); ++i)
@@ -120,7 +120,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool is_non_blocking) {
                 cudaSuccess);
     return to;
   }
-  host_side.is_cpu() ? wait_for_gpu() : catch_up();
+  host_side.is_cpu() ? wait_for_gpu() : drain_stream();
   on_host(to).copy_(on_host(from));
   return to;
 }

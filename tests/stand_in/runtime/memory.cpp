@@ -16,10 +16,10 @@
 
 namespace {
 
-constexpr size_t capacity = size_t{64} << 30U;
+constexpr size_t device_capacity = size_t{64} << 30U;
 constexpr size_t alignment = 256;
 
-// One file is mapped twice in a row: here without any access, and `capacity` bytes further on for the host.
+// One file is mapped twice in a row: here without any access, and `device_capacity` bytes further on for the host.
 std::atomic<std::byte*> device_base = nullptr;
 
 std::atomic<long> allocations = 0;
@@ -27,9 +27,9 @@ std::atomic<long> allocations = 0;
 std::byte* map_twice() {
   const int file = memfd_create("stand-in device memory", MFD_CLOEXEC);
   if (file < 0) return nullptr;
-  void* base = mmap(nullptr, 2 * capacity, PROT_NONE, MAP_SHARED, file, 0);
-  const bool is_mapped = base != MAP_FAILED && ftruncate(file, capacity) == 0 &&
-                         mmap(static_cast<std::byte*>(base) + capacity, capacity, PROT_READ | PROT_WRITE,
+  void* base = mmap(nullptr, 2 * device_capacity, PROT_NONE, MAP_SHARED, file, 0);
+  const bool is_mapped = base != MAP_FAILED && ftruncate(file, device_capacity) == 0 &&
+                         mmap(static_cast<std::byte*>(base) + device_capacity, device_capacity, PROT_READ | PROT_WRITE,
                               MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED;
   close(file);
   return is_mapped ? static_cast<std::byte*>(base) : nullptr;
@@ -41,11 +41,11 @@ class Heap {
   void* allocate(size_t bytes) {
     const std::scoped_lock lock(mutex_);
     if (device_base == nullptr) device_base = map_twice();
-    if (device_base == nullptr || bytes > capacity) return nullptr;
+    if (device_base == nullptr || bytes > device_capacity) return nullptr;
     const size_t size = std::bit_ceil(std::max(bytes, alignment));
     std::vector<void*>& spare = spare_[size];
     if (spare.empty()) {
-      if (used_ + size > capacity) return nullptr;
+      if (used_ + size > device_capacity) return nullptr;
       spare.push_back(device_base + used_);
       used_ += size;
     }
@@ -86,7 +86,8 @@ bool has_direction(cudaMemcpyKind kind, const void* to, const void* from) {
 void* stand_in_host_view(const void* device_pointer) {
   const std::byte* base = device_base;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(device_pointer) - reinterpret_cast<uintptr_t>(base);
-  return const_cast<void*>(base != nullptr && offset < capacity ? base + capacity + offset : device_pointer);
+  return const_cast<void*>(base != nullptr && offset < device_capacity ? base + device_capacity + offset
+                                                                       : device_pointer);
 }
 
 long stand_in_allocations() { return allocations; }

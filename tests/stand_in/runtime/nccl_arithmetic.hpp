@@ -1,3 +1,4 @@
+// The data types and reductions of the stand-in for NCCL.
 #pragma once
 
 #include <nccl.h>

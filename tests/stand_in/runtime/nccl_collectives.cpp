@@ -80,7 +80,7 @@ void plan_reduction(const Call& call, const Communicator& self, Kernel& kernel) 
 }
 
 ncclResult_t run_collective(const Call& call, ncclComm_t handle, cudaStream_t stream) {
-  Communicator& self = own(handle);
+  Communicator& self = from_handle(handle);
   const ncclResult_t result = check_call(self, call.type, call.count, {call.send, call.receive});
   if (result != ncclSuccess || call.count == 0) return result;
   if (open_group().depth > 0) return refuse(ncclInternalError, "the stand-in has no collectives in groups");
@@ -113,7 +113,7 @@ ncclResult_t add_transfer(bool is_outgoing, const void* data, size_t count, nccl
 ncclResult_t run_transfer(bool is_outgoing, const void* data, size_t count, ncclDataType_t type, int peer,
                           ncclComm_t handle, cudaStream_t stream) {
   ncclGroupStart();
-  const ncclResult_t result = add_transfer(is_outgoing, data, count, type, peer, own(handle), stream);
+  const ncclResult_t result = add_transfer(is_outgoing, data, count, type, peer, from_handle(handle), stream);
   if (result != ncclSuccess && result != ncclInvalidArgument) open_group().result = result;
   const ncclResult_t at_the_end = ncclGroupEnd();
   return result != ncclSuccess ? result : at_the_end;

@@ -27,14 +27,14 @@ ncclResult_t poll_join(const Communicator& self) {
 }
 
 ncclComm_t child_of(const Communicator& parent, const Split& split) {
-  const int color = split.wishes[parent.rank].color;
+  const int color = split.requests[parent.rank].color;
   if (color == NCCL_SPLIT_NOCOLOR) return nullptr;
   std::vector<size_t> members;
   for (size_t rank = 0; rank < parent.size; ++rank) {
-    if (split.wishes[rank].color == color) members.push_back(rank);
+    if (split.requests[rank].color == color) members.push_back(rank);
   }
-  std::ranges::sort(members, {}, [&](size_t rank) { return std::pair(split.wishes[rank].key, rank); });
-  Clique* clique = &parent.fabric->cliques.at(split.wishes[members.front()].spare_clique);
+  std::ranges::sort(members, {}, [&](size_t rank) { return std::pair(split.requests[rank].key, rank); });
+  Clique* clique = &parent.fabric->cliques.at(split.requests[members.front()].spare_clique);
   const auto rank = static_cast<size_t>(std::ranges::find(members, parent.rank) - members.begin());
   return handle_of(new Communicator{parent.fabric, clique, rank, members.size(), parent.device});
 }
@@ -67,7 +67,7 @@ bool are_links_broken() { return links_are_broken; }
 }  // namespace stand_in
 
 using stand_in::Communicator;
-using stand_in::own;
+using stand_in::from_handle;
 using stand_in::refuse;
 
 void stand_in_break_links() { stand_in::links_are_broken = true; }
@@ -79,7 +79,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
   if (rank < 0 || rank >= size) return refuse(ncclInvalidArgument, "the rank is out of range");
-  if (config == nullptr || config->blocking != 0 || std::cmp_greater(size, stand_in::most_ranks))
+  if (config == nullptr || config->blocking != 0 || std::cmp_greater(size, stand_in::max_ranks))
     return refuse(ncclInternalError, "the stand-in has only non-blocking communicators of up to 8 ranks");
   stand_in::Fabric* fabric = stand_in::Fabric::open(id);
   if (fabric == nullptr) return refuse(ncclSystemError, "the id's maker cannot be reached");
@@ -93,11 +93,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
 
 // Like the real one, it reports success while the parent is still in progress, and sets `child` only at the end.
 ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* child, ncclConfig_t* /*config*/) {
-  Communicator& self = own(handle);
+  Communicator& self = from_handle(handle);
   if (const ncclResult_t result = self.check_ready(); result != ncclSuccess) return result;
   *child = nullptr;
   stand_in::Split& split = self.clique->splits.at(self.splits++);
-  split.wishes[self.rank] = {color, key, ++self.fabric->latest_clique};
+  split.requests[self.rank] = {color, key, ++self.fabric->latest_clique};
   ++split.arrived;
   self.begin([&self, &split, child] {
     if (split.arrived < self.size) return ncclInProgress;
@@ -108,7 +108,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
-  Communicator& self = own(handle);
+  Communicator& self = from_handle(handle);
   if (stand_in::are_links_broken()) self.state = refuse(ncclSystemError, "a link is broken");
   if (self.state == ncclInProgress && std::exchange(self.was_polled, true)) self.state = self.job();
   *state = self.state;
@@ -116,23 +116,23 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-  Communicator& self = own(handle);
+  Communicator& self = from_handle(handle);
   if (const ncclResult_t result = self.check_ready(); result != ncclSuccess) return result;
   stand_in::leave(self);
   return self.begin([&self] { return self.clique->left < self.size ? ncclInProgress : ncclSuccess; });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
-  if (own(handle).state == ncclInProgress) return own(handle).check_ready();
-  stand_in::leave(own(handle));
+  if (from_handle(handle).state == ncclInProgress) return from_handle(handle).check_ready();
+  stand_in::leave(from_handle(handle));
   stand_in::free_device_memory();
-  delete &own(handle);
+  delete &from_handle(handle);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  *own(handle).is_aborted = true;
-  own(handle).state = ncclSuccess;
+  *from_handle(handle).is_aborted = true;
+  from_handle(handle).state = ncclSuccess;
   return ncclCommDestroy(handle);
 }
 

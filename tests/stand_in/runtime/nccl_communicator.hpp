@@ -1,4 +1,5 @@
-// Only non-blocking communicators exist. As with NCCL on one host, a peer's end is no error: kernels just hang.
+// The stand-in's NCCL communicators, which are all non-blocking. As with NCCL on one host, a peer's exit is no error:
+// kernels just hang.
 #pragma once
 
 #include <functional>
@@ -33,7 +34,7 @@ struct Communicator {
   ncclResult_t check_ready() const;
 };
 
-inline Communicator& own(ncclComm_t handle) { return *reinterpret_cast<Communicator*>(handle); }
+inline Communicator& from_handle(ncclComm_t handle) { return *reinterpret_cast<Communicator*>(handle); }
 
 // Keeps the message for ncclGetLastError.
 ncclResult_t refuse(ncclResult_t result, const std::string& message);

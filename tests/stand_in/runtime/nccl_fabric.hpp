@@ -1,4 +1,5 @@
-// The memory that the ranks share. It is a file without a name, which starts as zeros and ends with its last user.
+// The stand-in's interconnect: shared memory with a pipe for each pair of ranks. It is an anonymous file, which starts
+// as zeros and is freed with its last user.
 #pragma once
 
 #include <nccl.h>
@@ -9,12 +10,12 @@
 
 namespace stand_in {
 
-constexpr size_t most_ranks = 8;
+constexpr size_t max_ranks = 8;
 
 template <class T>
-using ByRank = std::array<T, most_ranks>;
+using ByRank = std::array<T, max_ranks>;
 
-// Bytes from one rank to another. It knows no message borders, so ranks that disagree hang or get wrong data.
+// A byte stream from one rank to another. It has no message boundaries, so ranks that disagree hang or get wrong data.
 struct Pipe {
   // Both move what they can without waiting, and say how much that was.
   size_t write(const std::byte* data, size_t bytes);
@@ -28,12 +29,12 @@ struct Pipe {
 };
 
 struct Split {
-  struct Wish {
+  struct Request {
     int color;
     int key;
     size_t spare_clique;
   };
-  ByRank<Wish> wishes;
+  ByRank<Request> requests;
   std::atomic<size_t> arrived;
 };
 

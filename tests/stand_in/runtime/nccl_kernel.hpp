@@ -1,3 +1,4 @@
+// The stand-in's NCCL kernel: the sends and receives of one collective, run as one task on a stream.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,7 @@
 
 namespace stand_in {
 
-// One piece of work for a stream. Its addresses are those that the host can reach.
+// Its addresses are host views of device memory.
 class Kernel {
  public:
   Kernel(Communicator& communicator, cudaStream_t stream) : communicator_(&communicator), stream_(stream) {}

@@ -1,4 +1,4 @@
-// What the files of the stand-in share.
+// The internals of the stand-in for the CUDA runtime, which the stand-in for NCCL uses too.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -16,9 +16,9 @@ int current_device();
 
 inline bool is_on_device(const void* pointer) { return stand_in_host_view(pointer) != pointer; }
 
-// Work on a stream. It is called until it says that it has finished, and must not block. No two steps run at once.
-using Step = std::function<bool()>;
+// Work on a stream. It is called until it returns true, and must not block. No two tasks run at once.
+using StreamTask = std::function<bool()>;
 
-void enqueue(cudaStream_t stream, Step step);
+void enqueue(cudaStream_t stream, StreamTask task);
 
 }  // namespace stand_in

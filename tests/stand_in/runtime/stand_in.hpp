@@ -1,7 +1,6 @@
-// What the stand-in offers beside the calls of the CUDA runtime and NCCL.
-//
-// Its device memory crashes a host that touches it. Its streams do nothing until the host waits for or polls them, or
-// an event that depends on them. STAND_IN_GPUS is the number of its devices (4).
+// Test hooks of the stand-in, a fake CUDA runtime and NCCL that need no GPU. Its device memory crashes a host that
+// touches it. Its streams run only when the host waits for or polls them, or an event that depends on them.
+// STAND_IN_GPUS is the number of its devices (4).
 #pragma once
 
 // The address at which the host can reach this device memory. Any other pointer is returned as it is.

@@ -14,27 +14,26 @@
 namespace {
 
 struct Queue {
-  std::deque<stand_in::Step> steps;
+  std::deque<stand_in::StreamTask> tasks;
   size_t finished = 0;
 };
 
-// A place in a stream.
-struct Mark {
+struct StreamPosition {
   std::shared_ptr<Queue> queue;
   size_t position = 0;
 
-  // Runs what lies before it, as far as that is possible now.
+  // Runs the stream's tasks up to this position, as far as they can go now. Returns whether it got there.
   bool reach() const {
     while (queue && queue->finished < position) {
-      if (!queue->steps.front()()) return false;
-      queue->steps.pop_front();
+      if (!queue->tasks.front()()) return false;
+      queue->tasks.pop_front();
       ++queue->finished;
     }
     return true;
   }
 };
 
-std::mutex mutex;
+std::mutex streams_mutex;
 
 // Never freed, since static objects may use streams at exit.
 std::map<cudaStream_t, std::shared_ptr<Queue>>& queues() {
@@ -42,43 +41,43 @@ std::map<cudaStream_t, std::shared_ptr<Queue>>& queues() {
   return *all;
 }
 
-Mark end_of(cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+StreamPosition end_of(cudaStream_t stream) {
+  const std::scoped_lock lock(streams_mutex);
   const std::shared_ptr<Queue>& queue = queues().at(stream == cudaStreamLegacy ? nullptr : stream);
-  return {queue, queue->finished + queue->steps.size()};
+  return {queue, queue->finished + queue->tasks.size()};
 }
 
-Mark& mark_in(cudaEvent_t event) { return *reinterpret_cast<Mark*>(event); }
+StreamPosition& position_in(cudaEvent_t event) { return *reinterpret_cast<StreamPosition*>(event); }
 
-Mark recorded_in(cudaEvent_t event) {
-  const std::scoped_lock lock(mutex);
-  return mark_in(event);
+StreamPosition recorded_in(cudaEvent_t event) {
+  const std::scoped_lock lock(streams_mutex);
+  return position_in(event);
 }
 
-cudaError_t poll(const Mark& mark) {
-  const std::scoped_lock lock(mutex);
-  return mark.reach() ? cudaSuccess : cudaErrorNotReady;
+cudaError_t poll(const StreamPosition& target) {
+  const std::scoped_lock lock(streams_mutex);
+  return target.reach() ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t await(const std::vector<Mark>& marks) {
+cudaError_t await(const std::vector<StreamPosition>& targets) {
   for (;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
     bool are_reached = true;
-    for (const Mark& mark : marks) are_reached = poll(mark) == cudaSuccess && are_reached;
+    for (const StreamPosition& target : targets) are_reached = poll(target) == cudaSuccess && are_reached;
     if (are_reached) return cudaSuccess;
   }
 }
 
 }  // namespace
 
-void stand_in::enqueue(cudaStream_t stream, Step step) {
-  const Mark end = end_of(stream);
-  const std::scoped_lock lock(mutex);
-  end.queue->steps.push_back(std::move(step));
+void stand_in::enqueue(cudaStream_t stream, StreamTask task) {
+  const StreamPosition end = end_of(stream);
+  const std::scoped_lock lock(streams_mutex);
+  end.queue->tasks.push_back(std::move(task));
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): CUDA's names are in another style
 cudaError_t cudaStreamCreate(cudaStream_t* stream) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(streams_mutex);
   const auto queue = std::make_shared<Queue>();
   *stream = reinterpret_cast<cudaStream_t>(queue.get());
   queues()[*stream] = queue;
@@ -89,9 +88,9 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
 
 // Work that is left stays for cudaDeviceSynchronize.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(streams_mutex);
   if (stream == nullptr || !queues().contains(stream)) return cudaErrorInvalidResourceHandle;
-  if (queues()[stream]->steps.empty()) queues().erase(stream);
+  if (queues()[stream]->tasks.empty()) queues().erase(stream);
   return cudaSuccess;
 }
 
@@ -100,17 +99,17 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) { return poll(end_of(stream)); 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await({end_of(stream)}); }
 
 cudaError_t cudaDeviceSynchronize() {
-  std::vector<Mark> ends;
+  std::vector<StreamPosition> ends;
   {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(streams_mutex);
     for (const auto& queue : std::views::values(queues()))
-      ends.push_back({queue, queue->finished + queue->steps.size()});
+      ends.push_back({queue, queue->finished + queue->tasks.size()});
   }
   return await(ends);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  stand_in::enqueue(stream, [mark = recorded_in(event)] { return mark.reach(); });
+  stand_in::enqueue(stream, [target = recorded_in(event)] { return target.reach(); });
   return cudaSuccess;
 }
 
@@ -124,21 +123,21 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
-  *event = reinterpret_cast<cudaEvent_t>(new Mark());
+  *event = reinterpret_cast<cudaEvent_t>(new StreamPosition());
   return stand_in::start_driver();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) { return cudaEventCreate(event); }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  delete &mark_in(event);
+  delete &position_in(event);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  const Mark end = end_of(stream);
-  const std::scoped_lock lock(mutex);
-  mark_in(event) = end;
+  const StreamPosition end = end_of(stream);
+  const std::scoped_lock lock(streams_mutex);
+  position_in(event) = end;
   return cudaSuccess;
 }
 

@@ -1,5 +1,4 @@
-// Takes the place of sdk/cuda/launch.cuh: runs every thread of the grid on the CPU, when the stand-in's stream gets
-// there.
+// Replaces sdk/cuda/launch.cuh in tests: runs every thread of the grid on the CPU, as a task on the stand-in's stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
