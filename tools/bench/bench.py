@@ -1,6 +1,6 @@
-"""Runs Drawbar and its peers in turn on the same work, and prints medians, ranges and ratios as Markdown.
+"""Runs Drawbar, PyTorch and DeepSpeed in turn on the same work, and prints the results as Markdown.
 
-Without the peers, it prints Drawbar beside the machine's limits. Leave the machine otherwise idle.
+Leave the machine otherwise idle. docs/performance.md has the method.
 """
 
 import argparse
@@ -10,25 +10,28 @@ from statistics import median
 
 import parts
 import steps
-from runs import RANKS, WORKLOADS, describe_machine, fastest_type
+from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type
 
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
-    parser.add_argument("peers", nargs="?", type=Path, help="the folder with the peers' step_time.py; it comes first")
+    parser.add_argument("peers", nargs="?", type=Path, help="a folder to use instead of tools/bench/peers; comes first")
+    parser.add_argument("--no-peers", action="store_true", help="time only Drawbar and the machine; needs no PyTorch")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="also draw the step times into this .svg or .png file")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if args.plot and not (args.peers and args.plot.parent.is_dir() and args.plot.suffix in (".svg", ".png")):
-        parser.error("--plot needs the peers, and a .svg or .png file in a folder that exists")
-    if args.peers:
-        args.peers = args.peers.resolve()
-        for name in "step_time.py", "layers.py", "kernels.py", "../data/tinyshakespeare.txt":
-            if not (args.peers / name).is_file():
-                parser.error(f"{args.peers / name} is missing; name the peers' folder")
+    if args.no_peers and (args.peers or args.plot):
+        parser.error("--no-peers goes with neither a folder of peers nor --plot")
+    if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".svg", ".png")):
+        parser.error("--plot needs a .svg or .png file in a folder that exists")
+    if not args.no_peers:
+        args.peers = (args.peers or PEERS).resolve()
+        for script in args.peers / "step_time.py", args.peers / "layers.py", parts.optimizer_script(args.peers):
+            if not script.is_file():
+                parser.error(f"{script} is missing; name no folder to use the peers in tools/bench/peers")
     return args
 
 
@@ -38,24 +41,28 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:RANKS])
     os.environ.pop("OMP_NUM_THREADS", None)
     fastest = fastest_type()
-    print(describe_machine() + ("" if fastest == "bf16" else ", without fast bf16"), "\n", flush=True)
-    results = parts.measure(fastest, args.peers, args.repeats)
-    parts.report(results)
-    limits = {name: median(values) for name, values in results.items()}
+    bf16 = "with" if fastest == "bf16" else "without"
+    runs = "from one run" if args.repeats == 1 else f"the median and range of {args.repeats} runs"
+    print(f"On {describe_machine()}, {bf16} fast bf16. Figures are {runs}.\n", flush=True)
 
-    table = []
+    part_results = parts.measure(fastest, args.peers, args.repeats)
+    limits = {name: median(values) for name, values in part_results.items()}
+
+    step_results = []
     for precision in dict.fromkeys([fastest, "fp32"]):
-        weighed = args.models[-1] if precision == fastest else None
-        table.append(
-            [steps.hold(model, precision, args.peers, args.repeats, model == weighed) for model in args.models]
+        # The memory table is of the last model in the fastest type, so only that needs DeepSpeed's ZeRO-3.
+        memory_model = args.models[-1] if precision == fastest else None
+        step_results.append(
+            [steps.measure(model, precision, args.peers, args.repeats, model == memory_model) for model in args.models]
         )
-        steps.report(table[-1], limits)
-    steps.report_memory(table[0][-1])
-    parts.report_growth(args.models, fastest)
+        steps.report(step_results[-1], limits)
+    steps.report_memory(step_results[0][-1])
+    parts.report(part_results)
+    steps.report_scaling(args.models, fastest)
     if args.plot:
         import plot
 
-        plot.draw(table, args.plot)
+        plot.draw(step_results, args.plot)
 
 
 if __name__ == "__main__":

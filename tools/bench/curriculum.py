@@ -19,8 +19,9 @@ CURRICULUM = {
 }
 
 
-def course(extra: dict[str, Any], text: Path) -> list[str]:
-    config = {**adamw_config(12, stage=2, precision=fastest_type()), **extra}
+def loss_curve(extra_config: dict[str, Any], text: Path) -> list[str]:
+    """The table cells "seconds | validation loss", every 100 steps."""
+    config = {**adamw_config(12, stage=2, precision=fastest_type()), **extra_config}
     metrics = train(config, ("--eval-every=100",), data=text, context=CONTEXT, ranks=RANKS, steps=STEPS)
     seconds = accumulate(line["step_ms"] / 1000 for line in metrics)
     return [
@@ -34,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     text = parser.parse_args().text
-    rows = zip(course({}, text), course({"curriculum_learning": CURRICULUM}, text), strict=True)
+    rows = zip(loss_curve({}, text), loss_curve({"curriculum_learning": CURRICULUM}, text), strict=True)
     print(f"{describe_machine()}, {fastest_type()}\n")
     print("| Step | Without: seconds | Loss | With: seconds | Loss |\n|---|---|---|---|---|")
     for number, (without, with_curriculum) in enumerate(rows, 1):

@@ -1,4 +1,4 @@
-# What the peers need. `tools/dev bench PEERS` installs it.
+# What the peers need. `tools/dev bench` installs it.
 channels:
   - conda-forge
   - nodefaults

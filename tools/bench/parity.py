@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from runs import adamw_config, train
+from runs import DEMO_TEXT, PEERS, adamw_config, train
 from safetensors.torch import save_file
 
 STEPS = 20
@@ -46,11 +46,22 @@ def reference_run(peer: ModuleType, sizes: dict[str, int], text: Path, folder: P
     return steps
 
 
-def main() -> None:
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, help="the folder with the peers' gpt.py")
-    parser.add_argument("text", type=Path, help="text to train on")
+    parser.add_argument("peers", nargs="?", type=Path, help="a folder to use instead of tools/bench/peers")
+    parser.add_argument("text", nargs="?", type=Path, help="text to train on; by default the trainer's demo text")
     args = parser.parse_args()
+    if args.peers and not args.text and not args.peers.is_dir():
+        args.peers, args.text = None, args.peers
+    args.peers, args.text = args.peers or PEERS, args.text or DEMO_TEXT
+    for file in args.peers / "gpt.py", args.text:
+        if not file.is_file():
+            parser.error(f"{file} is missing")
+    return args
+
+
+def main() -> None:
+    args = read_arguments()
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(args.peers))
     peer = importlib.import_module("gpt")

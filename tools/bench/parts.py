@@ -1,4 +1,4 @@
-"""The parts of a step, each beside what its target compares it with."""
+"""Microbenchmarks: optimizers, all-reduce, MoE, sparse embeddings, start-up, and the machine's limits."""
 
 import re
 import subprocess
@@ -11,35 +11,53 @@ from statistics import median
 from runs import (
     BUILD,
     DRAWBAR,
-    WORKLOADS,
-    median_step_ms,
+    median_and_range,
+    print_progress,
     print_table,
     results_in,
     run_peer,
     run_program,
-    run_workload,
-    spread,
 )
 
 ADAM_GIGABYTES = 30e-9 * (64 << 20)
-# Each is shown with its ratio to the first.
-COMPARISONS = [
-    [
-        "Adam, ms",
-        "Adam's bytes at the bandwidth, ms",
-        "DeepSpeed's CPUAdam, ms",
-        "Lamb, ms",
-        "basic optimizer at Adam's bytes, ms",
-    ],
-    ["one tensor as large, ms", "10,000 tensors of 768, ms"],
-    *([f"shm at {size}, us", f"MPI at {size}, us"] for size in ("64 B", "1 MiB", "64 MiB")),
-    ["the experts' arithmetic alone", "MoE forward and backward", "DeepSpeed: MoE forward and backward"],
-    ["sparse step", "sparse step on a tenth of the rows", "DeepSpeed: sparse step"],
-    ["start to first step, ms"],
-    ["bandwidth, GB/s"],
-    ["bf16 products, GFLOP/s"],
-    ["fp32 products, GFLOP/s"],
+# The table's rows, as {key of the result: label}. A group's later rows are also given as a ratio to its first.
+ROW_GROUPS = [
+    {"bandwidth, GB/s": "memory bandwidth, GB/s"},
+    {"fp32 products, GFLOP/s": "fp32 matmul, GFLOP/s"},
+    {"bf16 products, GFLOP/s": "bf16 matmul, GFLOP/s"},
+    {
+        "Adam, ms": "Adam, ms",
+        "Adam's lower bound, ms": "its bytes at the memory bandwidth",
+        "DeepSpeed: Adam": "DeepSpeed's CPUAdam",
+        "Lamb, ms": "Lamb",
+        "scaled basic optimizer, ms": "the SDK's basic optimizer",
+    },
+    {
+        "one tensor as large, ms": "Adam on one tensor of 7,680,000, ms",
+        "10,000 tensors of 768, ms": "on 10,000 tensors of 768",
+    },
+    *(
+        {f"shm at {size}, us": f"`shm` all-reduce of {size}, µs", f"MPI at {size}, us": "MPI"}
+        for size in ("64 B", "1 MiB", "64 MiB")
+    ),
+    {
+        "MoE forward and backward": "MoE forward and backward, ms",
+        "the experts' arithmetic alone": "its experts alone",
+        "DeepSpeed: MoE forward and backward": "DeepSpeed",
+    },
+    {
+        "sparse step": "sparse embedding step, ms",
+        "sparse step on a tenth of the rows": "with a tenth of the table",
+        "DeepSpeed: sparse step": "DeepSpeed",
+    },
+    {"start to first step, ms": "start to first step, ms"},
 ]
+
+
+def optimizer_script(peers: Path) -> Path:
+    """A folder named on the command line may still have the script under its older name."""
+    current, older = peers / "optimizer_time.py", peers / "kernels.py"
+    return older if older.is_file() and not current.is_file() else current
 
 
 def start_ms() -> float:
@@ -56,49 +74,41 @@ def start_ms() -> float:
             return 1e3 * (time.perf_counter() - began)
 
 
-def run_round(precision: str, peers: Path | None) -> dict[str, float]:
+def measure_once(precision: str, peers: Path | None) -> dict[str, float]:
     results = run_program("optimizer", BUILD / "examples", ranks=1) | run_program("layers", precision)
-    results["Adam's bytes at the bandwidth, ms"] = 1e3 * ADAM_GIGABYTES / results["bandwidth, GB/s"]
-    # The SDK's example has one slot, so it moves 22 bytes an element.
-    results["basic optimizer at Adam's bytes, ms"] = results["basic optimizer, ms"] * 30 / 22
+    results["Adam's lower bound, ms"] = 1e3 * ADAM_GIGABYTES / results["bandwidth, GB/s"]
+    # The SDK's example has one state tensor, so it moves 22 bytes an element to Adam's 30.
+    results["scaled basic optimizer, ms"] = results["basic optimizer, ms"] * 30 / 22
     results["start to first step, ms"] = start_ms()
     if DRAWBAR.with_name("bench_all_reduce").exists():
         results |= run_program("all_reduce")
     if peers:
         layers = results_in(run_peer(peers / "layers.py", [precision]))
         results |= {f"DeepSpeed: {name}": value for name, value in layers.items()}
-        adam = re.findall(r"DeepSpeedCPUAdam: .*write-back (\d+) ms", run_peer(peers / "kernels.py", [], ranks=1))
-        results["DeepSpeed's CPUAdam, ms"] = float(adam[0])
+        adam = re.findall(r"DeepSpeedCPUAdam: .*write-back (\d+) ms", run_peer(optimizer_script(peers), [], ranks=1))
+        results["DeepSpeed: Adam"] = float(adam[0])
     return results
 
 
 def measure(precision: str, peers: Path | None, repeats: int) -> dict[str, list[float]]:
     results: dict[str, list[float]] = defaultdict(list)
-    for _ in range(repeats):
-        for name, value in run_round(precision, peers).items():
+    for repeat in range(repeats):
+        print_progress(f"timing the parts: run {repeat + 1} of {repeats}")
+        for name, value in measure_once(precision, peers).items():
             results[name].append(value)
     return results
 
 
 def report(results: dict[str, list[float]]) -> None:
     rows = []
-    for names in COMPARISONS:
-        for name in filter(results.__contains__, names):
-            ratio = "" if name == names[0] else f"{median(results[name]) / median(results[names[0]]):.2f}"
-            rows.append([name if "," in name else f"{name}, ms", spread(results[name]), ratio])
-    print_table(["Part", "Value", "Ratio to the last row without one"], rows)
-
-
-def report_growth(models: list[str], precision: str) -> None:
-    rows = []
-    for model in models:
-        runs = [
-            run_workload(model, precision, set=f"train_batch_size={times * WORKLOADS[model].batch}")
-            for times in (1, 10)
-        ]
-        rows.append(
-            [f"`{model}`", *(f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs)]
-        )
-    print_table(["A step", "At its batch", "At ten times that"], rows)
-    peaks = {line["step"]: line["peak_rss_mb"] for line in run_workload("small", precision, steps=1000)}
-    print("Peak MiB of `small`:", ", ".join(f"{peaks[step]:.1f} at step {step}" for step in (10, 100, 1000)), "\n")
+    for group in ROW_GROUPS:
+        keys = [key for key in group if key in results]
+        if not keys:
+            continue
+        first, *others = keys
+        rows.append([f"**{group[first]}**", median_and_range(results[first]), ""])
+        for key in others:
+            rows.append(
+                [group[key], median_and_range(results[key]), f"{median(results[key]) / median(results[first]):.2f}"]
+            )
+    print_table(["Part", "Value", "Ratio to the bold row above"], rows)

@@ -6,19 +6,19 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 from runs import describe_machine
-from steps import DEEPSPEED_ZERO3, OURS, Contest
+from steps import DEEPSPEED_ZERO3, DRAWBAR_ZERO2, StepResults
 
 
-def draw(table: list[list[Contest]], file: Path) -> None:
-    """One panel for each contest. The whiskers are the range of the runs."""
+def draw(table: list[list[StepResults]], file: Path) -> None:
+    """One panel for each model and precision. The whiskers are the range of the runs."""
     figure = Figure(figsize=(1.5 + 3 * len(table[0]), 0.4 + 2.3 * len(table)), layout="constrained")
     panels = figure.subplots(len(table), len(table[0]), sharey=True, squeeze=False)
-    for panel, contest in zip(panels.flat, (contest for row in table for contest in row), strict=True):
-        runs = {name: times for name, times in reversed(contest.milliseconds.items()) if name != DEEPSPEED_ZERO3}
+    for panel, result in zip(panels.flat, (result for row in table for result in row), strict=True):
+        runs = {name: times for name, times in reversed(result.milliseconds.items()) if name != DEEPSPEED_ZERO3}
         ranges = [[abs(end(times) - median(times)) for times in runs.values()] for end in (min, max)]
-        colors = ["#1f6fb2" if name.startswith(OURS) else "#a6a6a6" for name in runs]
+        colors = ["#1f6fb2" if name.startswith(DRAWBAR_ZERO2) else "#a6a6a6" for name in runs]
         panel.barh(list(runs), [median(times) for times in runs.values()], xerr=ranges, color=colors)
-        panel.set_title(contest.title(), fontsize=10)
+        panel.set_title(result.title(), fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(f"Milliseconds a step on {describe_machine()}", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none"}):

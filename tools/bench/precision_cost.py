@@ -4,12 +4,12 @@ import argparse
 import statistics
 from pathlib import Path
 
-from runs import WORKLOADS, describe_machine, median_step_ms, run_workload, spread
+from runs import DEMO_TEXT, WORKLOADS, describe_machine, median_and_range, median_step_ms, run_workload
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="text to train on")
+    parser.add_argument("text", nargs="?", type=Path, default=DEMO_TEXT, help="text to train on")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "medium"])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
@@ -22,7 +22,7 @@ def main() -> None:
                 measured.append(median_step_ms(run_workload(workload, precision, data=args.text)))
         for precision, measured in times.items():
             ratio = statistics.median(measured) / statistics.median(times["fp32"])
-            print(f"| `{workload}` | {precision} | {spread(measured)} | {ratio:.2f} |", flush=True)
+            print(f"| `{workload}` | {precision} | {median_and_range(measured)} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[2] / "build"))
 DRAWBAR = BUILD / "bin/drawbar"
+DEMO_TEXT = BUILD / "share/drawbar/demo.txt"
+PEERS = Path(__file__).resolve().parent / "peers"
 RANKS = 2
 PLAIN_RUN = ("--no-shuffle", "--no-eval")
 WARM_UP_STEPS = 3
@@ -103,17 +105,23 @@ def run_program(name: str, *arguments: object, ranks: int = RANKS) -> dict[str, 
     return results_in(output_of([str(DRAWBAR), "launch", f"--ranks={ranks}", "--", program, *map(str, arguments)]))
 
 
-def spread(values: list[float]) -> str:
-    """The median and the range."""
+def median_and_range(values: list[float]) -> str:
     middle = statistics.median(values)
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    if len(values) == 1:
+        return f"{middle:.{digits}f}"
     return f"{middle:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def print_table(heads: list[str], rows: list[list[str]]) -> None:
-    for cells in [heads, ["---"] * len(heads), *rows]:
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for cells in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(cells) + " |")
     print(flush=True)
+
+
+def print_progress(message: str) -> None:
+    """On standard error, so that standard output stays Markdown."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def cpu_info(field: str) -> str:

@@ -11,23 +11,24 @@ from runs import (
     RANKS,
     WORKLOADS,
     adamw_config,
+    median_and_range,
     median_step_ms,
+    print_progress,
     print_table,
     run_peer,
     run_program,
     run_workload,
-    spread,
 )
 
-OURS, OUR_ZERO3, STOCK = "Drawbar", "Drawbar, ZeRO-3", "Drawbar, stock layers"
+DRAWBAR_ZERO2, DRAWBAR_ZERO3, DRAWBAR_STOCK = "Drawbar", "Drawbar, ZeRO-3", "Drawbar, stock layers"
 DEEPSPEED, DEEPSPEED_ZERO3 = "DeepSpeed", "DeepSpeed, ZeRO-3"
-# name: (the peer's own name, ranks)
+# label: (the name that peers/step_time.py takes, ranks)
 PYTORCH = {"DDP": ("ddp", RANKS), "FSDP2": ("fsdp2", RANKS), "torch.compile": ("compile", 1)}
 
 
 @dataclass
-class Contest:
-    """One value for each run, by contestant."""
+class StepResults:
+    """The step time and peak memory of each run of one model, by engine."""
 
     model: str
     precision: str
@@ -37,60 +38,85 @@ class Contest:
     def title(self) -> str:
         return f"{self.model}, {self.precision}"
 
-    def ratio(self, name: str, other: str = OURS) -> float:
+    def ratio(self, name: str, other: str = DRAWBAR_ZERO2) -> float:
         return median(self.milliseconds[name]) / median(self.milliseconds[other])
 
 
-def run_round(contest: Contest, peers: Path | None, weighs_zero3: bool) -> Iterator[tuple[str, float, float]]:
-    """Each contestant's name, step time and peak memory."""
-    workload = WORKLOADS[contest.model]
-    text = peers and peers.parent / "data/tinyshakespeare.txt"
-    for name, stage in (OURS, 2), (OUR_ZERO3, 3):
-        metrics = run_workload(contest.model, contest.precision, stage, **({"data": text} if text else {}))
+def run_engines(
+    result: StepResults, peers: Path | None, with_deepspeed_zero3: bool
+) -> Iterator[tuple[str, float, float]]:
+    """Runs each engine once, and yields its name, step time and peak memory."""
+    workload = WORKLOADS[result.model]
+    for name, stage in (DRAWBAR_ZERO2, 2), (DRAWBAR_ZERO3, 3):
+        metrics = run_workload(result.model, result.precision, stage)
         yield name, median_step_ms(metrics), metrics[-1]["peak_rss_mb"]
-    config = json.dumps(adamw_config(workload.batch, stage=2, precision=contest.precision))
-    yield STOCK, run_program("stock_gpt", config, *workload[:5], workload.timed_steps)["step, ms"], 0
+    config = json.dumps(adamw_config(workload.batch, stage=2, precision=result.precision))
+    yield DRAWBAR_STOCK, run_program("stock_gpt", config, *workload[:5], workload.timed_steps)["step, ms"], 0
     if not peers:
         return
-    entrants = {DEEPSPEED: ("zero2", RANKS), **PYTORCH, **({DEEPSPEED_ZERO3: ("zero3", RANKS)} if weighs_zero3 else {})}
-    for name, (peer, ranks) in entrants.items():
-        arguments = [peer, contest.model, contest.precision, str(ranks), str(workload.timed_steps)]
-        result = json.loads(run_peer(peers / "step_time.py", arguments, ranks).rpartition("RESULT ")[2].splitlines()[0])
-        yield name, result["step_ms"], result["peak_mb"]
+    engines = {DEEPSPEED: ("zero2", RANKS), **PYTORCH}
+    if with_deepspeed_zero3:
+        engines[DEEPSPEED_ZERO3] = ("zero3", RANKS)
+    for name, (peer, ranks) in engines.items():
+        arguments = [peer, result.model, result.precision, str(ranks), str(workload.timed_steps)]
+        output = run_peer(peers / "step_time.py", arguments, ranks)
+        figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
+        yield name, figures["step_ms"], figures["peak_mb"]
 
 
-def hold(model: str, precision: str, peers: Path | None, repeats: int, weighs_zero3: bool) -> Contest:
-    contest = Contest(model, precision)
-    for _ in range(repeats):
-        for name, milliseconds, megabytes in run_round(contest, peers, weighs_zero3):
-            contest.milliseconds[name].append(milliseconds)
-            contest.megabytes[name].append(megabytes)
-    return contest
+def measure(model: str, precision: str, peers: Path | None, repeats: int, with_deepspeed_zero3: bool) -> StepResults:
+    result = StepResults(model, precision)
+    for repeat in range(repeats):
+        print_progress(f"timing steps of {result.title()}: run {repeat + 1} of {repeats}")
+        for name, milliseconds, megabytes in run_engines(result, peers, with_deepspeed_zero3):
+            result.milliseconds[name].append(milliseconds)
+            result.megabytes[name].append(megabytes)
+    return result
 
 
-def floor_ms(contest: Contest, limits: dict[str, float]) -> float:
-    """The products at the machine's best rate, and Adam's 30 bytes an element at its bandwidth."""
-    workload = WORKLOADS[contest.model]
-    products = workload.gigaflops() / limits[f"{contest.precision} products, GFLOP/s"]
-    return 1e3 * (products + 30e-9 * workload.matrix_elements() / limits["bandwidth, GB/s"])
+def lower_bound_ms(result: StepResults, limits: dict[str, float]) -> float:
+    """The matmuls at the machine's best rate, and Adam's 30 bytes an element at its bandwidth."""
+    workload = WORKLOADS[result.model]
+    matmuls = workload.gigaflops() / limits[f"{result.precision} products, GFLOP/s"]
+    return 1e3 * (matmuls + 30e-9 * workload.matrix_elements() / limits["bandwidth, GB/s"])
 
 
-def report(contests: list[Contest], limits: dict[str, float]) -> None:
-    names = [name for name in contests[0].milliseconds if name != DEEPSPEED_ZERO3]
-    rows = [[name, *(spread(contest.milliseconds[name]) for contest in contests)] for name in names]
-    rows.append(["the machine's floor", *(f"{floor_ms(contest, limits):.1f}" for contest in contests)])
-    rows.append(["**ZeRO-3 / ZeRO-2**", *(f"{contest.ratio(OUR_ZERO3):.2f}" for contest in contests)])
+def report(results: list[StepResults], limits: dict[str, float]) -> None:
+    names = [name for name in results[0].milliseconds if name != DEEPSPEED_ZERO3]
+    rows = [[name, *(median_and_range(result.milliseconds[name]) for result in results)] for name in names]
+    rows.append(["lower bound", *(median_and_range([lower_bound_ms(result, limits)]) for result in results)])
+    rows.append(["**ZeRO-3 / ZeRO-2**", *(f"{result.ratio(DRAWBAR_ZERO3):.2f}" for result in results)])
     if DEEPSPEED in names:
-        for own in OURS, STOCK:
-            rows.append([f"**DeepSpeed / {own}**", *(f"{c.ratio(DEEPSPEED, own):.2f}" for c in contests)])
-            best = (min(contest.ratio(name, own) for name in PYTORCH) for contest in contests)
+        for own in DRAWBAR_ZERO2, DRAWBAR_STOCK:
+            rows.append([f"**DeepSpeed / {own}**", *(f"{result.ratio(DEEPSPEED, own):.2f}" for result in results)])
+            best = (min(result.ratio(name, own) for name in PYTORCH) for result in results)
             rows.append([f"**fastest PyTorch / {own}**", *(f"{ratio:.2f}" for ratio in best)])
-    print_table([f"A step in {contests[0].precision}, ms", *(f"`{contest.model}`" for contest in contests)], rows)
+    print_table([f"A step in {results[0].precision}, ms", *(f"`{result.model}`" for result in results)], rows)
 
 
-def report_memory(contest: Contest) -> None:
+def report_memory(result: StepResults) -> None:
+    with_peers = DEEPSPEED in result.megabytes
     rows = []
-    for stage, ours, theirs in ("ZeRO-2", OURS, DEEPSPEED), ("ZeRO-3", OUR_ZERO3, DEEPSPEED_ZERO3):
-        own, peer = contest.megabytes[ours], contest.megabytes.get(theirs)
-        rows.append([stage, spread(own), *([spread(peer), f"{median(own) / median(peer):.2f}"] if peer else ["", ""])])
-    print_table([f"Peak MiB a rank: {contest.title()}", "Drawbar", "DeepSpeed", "Ratio"], rows)
+    for stage, ours, theirs in ("ZeRO-2", DRAWBAR_ZERO2, DEEPSPEED), ("ZeRO-3", DRAWBAR_ZERO3, DEEPSPEED_ZERO3):
+        own = result.megabytes[ours]
+        rows.append([stage, median_and_range(own)])
+        if with_peers:
+            peer = result.megabytes[theirs]
+            rows[-1] += [median_and_range(peer), f"{median(own) / median(peer):.2f}"]
+    title = f"Peak MiB a rank, `{result.model}` in {result.precision}"
+    print_table([title, "Drawbar", *(["DeepSpeed", "Ratio"] if with_peers else [])], rows)
+
+
+def report_scaling(models: list[str], precision: str) -> None:
+    """Measures and prints how time and memory grow with the batch, and memory with the number of steps."""
+    print_progress("timing steps at ten times the batch")
+    rows = []
+    for model in models:
+        batches = [times * WORKLOADS[model].batch for times in (1, 10)]
+        runs = [run_workload(model, precision, set=f"train_batch_size={batch}") for batch in batches]
+        cells = [f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs]
+        rows.append([f"`{model}`", *cells])
+    print_table(["A step, in one run", "At its batch", "At ten times that"], rows)
+    peaks = {line["step"]: line["peak_rss_mb"] for line in run_workload("small", precision, steps=1000)}
+    history = ", ".join(f"{peaks[step]:.1f} at step {step}" for step in (10, 100, 1000))
+    print(f"Peak MiB of `small`: {history}.", flush=True)
