@@ -1,7 +1,7 @@
-// An output head with its loss: the cross-entropy of x times a table's transpose, for each row. The logits are worked
-// out for a chunk of the classes at a time. The first chunks are kept, and backward works out the others again.
+// A fused output projection and loss: the cross-entropy of x * table^T for each row. The logits are computed one
+// chunk of classes at a time. The first chunks are saved for backward, which recomputes the others.
 #include "fused.hpp"
-#include "product.hpp"
+#include "matmul.hpp"
 #include "rows.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,20 +14,21 @@ HWY_BEFORE_NAMESPACE();
 namespace drawbar::fused::HWY_NAMESPACE {
 namespace {
 
-HWY_FLATTEN double log_of_exponentials(int64_t width, Row logits) {
-  const float largest = largest_of(logits, width);
-  const float total =
-      sum_over(width, [&](Place place) HWY_ATTR { return exponential(hn::Sub(place.load(logits), all(largest))); });
-  return static_cast<double>(largest) + std::log(total);
+HWY_FLATTEN double log_sum_exp(int64_t width, Row logits) {
+  const float maximum = row_max(logits, width);
+  const float total = row_sum(
+      width, [&](VectorSlice slice) HWY_ATTR { return exponential(hn::Sub(slice.load(logits), splat(maximum))); });
+  return static_cast<double>(maximum) + std::log(total);
 }
 
-// factor * (the probabilities, less 1 at `target`), which may lie outside this row
-HWY_FLATTEN void logit_slopes(int64_t width, Row logits, float log_total, int64_t target, float factor, Row slopes) {
-  for_each_place(width, [&](Place place) HWY_ATTR {
-    Vector slope = exponential(hn::Sub(place.load(logits), all(log_total)));
-    if (const int64_t lane = target - place.first; lane >= 0 && lane < lanes)
-      slope = hn::MaskedSubOr(slope, hn::Eq(hn::Iota(Floats(), 0), all(static_cast<float>(lane))), slope, all(1));
-    place.store(hn::Mul(slope, all(factor)), slopes);
+// grad_loss * (softmax(logits) - one_hot(target)). The target may lie outside this chunk.
+HWY_FLATTEN void logits_backward_kernel(int64_t width, Row logits, float log_sum, int64_t target, float grad_loss,
+                                        Row grad_logits) {
+  for_each_vector(width, [&](VectorSlice slice) HWY_ATTR {
+    Vector grad = exponential(hn::Sub(slice.load(logits), splat(log_sum)));
+    if (const int64_t lane = target - slice.first; lane >= 0 && lane < lanes)
+      grad = hn::MaskedSubOr(grad, hn::Eq(hn::Iota(Floats(), 0), splat(static_cast<float>(lane))), grad, splat(1));
+    slice.store(hn::Mul(grad, splat(grad_loss)), grad_logits);
   });
 }
 
@@ -38,33 +39,33 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace drawbar::fused {
 
-HWY_EXPORT(log_of_exponentials);
-HWY_EXPORT(logit_slopes);
+HWY_EXPORT(log_sum_exp);
+HWY_EXPORT(logits_backward_kernel);
 
 namespace {
 
-enum Input : uint8_t { x_input, table_input, targets_input, kept_totals, kept_chunks };
+enum Input : uint8_t { x_input, table_input, targets_input, kept_log_sums, kept_chunks };
 
-constexpr int64_t ignored = -100;
+constexpr int64_t ignore_index = -100;
 
 class Logits {
  public:
-  Logits(const Call& call, Tensor input, Tensor weights) : x(rows_of(input)), table(rows_of(weights)) {
+  Logits(const Call& call, Tensor input, Tensor weights) : x(as_matrix(input)), table(as_matrix(weights)) {
     sdk::require(weights.shape().size() == 2 && x.columns == table.columns && x.values.is_bf16 == table.values.is_bf16,
                  "the input must have the table's width and type");
-    // A chunk fits the second-level cache, unless that would make the products narrow.
+    // A chunk fits the L2 cache, unless that would make the matmuls too narrow.
     width = std::min(table.rows, std::max<int64_t>(512, (int64_t{1} << 18) / x.rows / 64 * 64));
-    scratch = rows_of(call.make_like(input, {x.rows, width})).values;
+    scratch = as_matrix(call.make_like(input, {x.rows, width})).values;
   }
 
-  Matrix classes_from(int64_t first) const { return table.some_rows(first, std::min(width, table.rows - first)); }
+  Matrix table_chunk(int64_t first) const { return table.slice_rows(first, std::min(width, table.rows - first)); }
 
-  // In `kept` if that has room for it.
-  Matrix chunk(const drawbar_host& host, int64_t first, Tensor kept, bool is_first_time) const {
+  // The logits of the classes from `first`: in `kept` if they are saved for backward, or else in the scratch buffer.
+  Matrix chunk(const drawbar_host& host, int64_t first, Tensor kept, bool is_forward) const {
     const bool is_kept = first * x.rows < kept.count();
-    const Matrix logits{is_kept ? rows_of(kept).values.from(first * x.rows) : scratch, x.rows,
-                        classes_from(first).rows};
-    if (is_first_time || !is_kept) multiply_dense(host, {logits, x, classes_from(first).transposed()});
+    const Matrix logits{is_kept ? as_matrix(kept).values.from(first * x.rows) : scratch, x.rows,
+                        table_chunk(first).rows};
+    if (is_forward || !is_kept) matmul_contiguous(host, {logits, x, table_chunk(first).transposed()});
     return logits;
   }
 
@@ -75,13 +76,13 @@ class Logits {
 };
 
 template <class Visit>
-void for_each_row(const drawbar_host& host, int64_t rows, const Visit& visit) {
-  for_each_band(host, rows, [&](Band band) {
-    for (int64_t row = band.first; row < band.end; ++row) visit(row);
+void parallel_for_rows(const drawbar_host& host, int64_t rows, const Visit& visit) {
+  parallel_for_tiles(host, rows, [&](RowTile tile) {
+    for (int64_t row = tile.first; row < tile.end; ++row) visit(row);
   });
 }
 
-double log_of_sum(double log_a, double log_b) {
+double log_add_exp(double log_a, double log_b) {
   return std::max(log_a, log_b) + std::log1p(std::exp(-std::abs(log_a - log_b)));
 }
 
@@ -94,59 +95,61 @@ void cross_entropy(const Settings& settings, const Call& call) {
   const int64_t* const targets = call.input(targets_input).values<int64_t>().data();
   sdk::require(call.input(targets_input).count() == rows, "there must be one target for each row");
   for (const int64_t target : call.input(targets_input).values<int64_t>()) {
-    if (target != ignored && (target < 0 || target >= classes))
+    if (target != ignore_index && (target < 0 || target >= classes))
       sdk::require(false,
                    "the target " + std::to_string(target) + " is none of the " + std::to_string(classes) + " classes");
   }
-  const int64_t room = call.is_training() ? settings.kept_logits / rows : 0;
-  const Tensor kept =
-      call.make_like(call.input(x_input), {rows * (room >= classes ? classes : room / logits.width * logits.width)});
-  const Tensor losses = make_floats(call, {rows});
+  const int64_t kept_classes = call.is_training() ? settings.kept_logits / rows : 0;
+  const Tensor kept = call.make_like(
+      call.input(x_input), {rows * (kept_classes >= classes ? classes : kept_classes / logits.width * logits.width)});
+  const Tensor losses = empty_fp32(call, {rows});
   float* const loss = losses.values<float>().data();
-  std::vector<double> log_totals(static_cast<size_t>(rows), -HUGE_VAL);
+  std::vector<double> log_sums(static_cast<size_t>(rows), -HUGE_VAL);
   for (int64_t first = 0; first < classes; first += logits.width) {
     const Matrix chunk = logits.chunk(*settings.host, first, kept, true);
-    for_each_row(*settings.host, rows, [&](int64_t row) {
-      double& total = log_totals[static_cast<size_t>(row)];
-      total = log_of_sum(total, HWY_DYNAMIC_DISPATCH(log_of_exponentials)(chunk.columns, chunk.row(row)));
-      if (const int64_t place = targets[row] - first; place >= 0 && place < chunk.columns)
-        copy_values(row_of(loss + row), chunk.row(row).from(place), 1);
+    parallel_for_rows(*settings.host, rows, [&](int64_t row) {
+      double& total = log_sums[static_cast<size_t>(row)];
+      total = log_add_exp(total, HWY_DYNAMIC_DISPATCH(log_sum_exp)(chunk.columns, chunk.row(row)));
+      if (const int64_t column = targets[row] - first; column >= 0 && column < chunk.columns)
+        copy_values(as_row(loss + row), chunk.row(row).from(column), 1);
     });
   }
-  for (int64_t row = 0; const double total : log_totals) {
-    loss[row] = targets[row] == ignored ? 0 : static_cast<float>(total - loss[row]);
+  for (int64_t row = 0; const double total : log_sums) {
+    loss[row] = targets[row] == ignore_index ? 0 : static_cast<float>(total - loss[row]);
     ++row;
   }
   call.give(0, losses);
   call.keep({call.input(x_input), call.input(table_input), call.input(targets_input),
-             call.make_from(std::vector<float>(log_totals.begin(), log_totals.end())), kept});
+             call.make_from(std::vector<float>(log_sums.begin(), log_sums.end())), kept});
 }
 
-void undo_cross_entropy(const Settings& settings, const Call& call) {
+void cross_entropy_backward(const Settings& settings, const Call& call) {
   const Logits logits(call, call.kept(x_input), call.kept(table_input));
   const int64_t* const targets = call.kept(targets_input).values<int64_t>().data();
-  const float* const log_totals = call.kept(kept_totals).values<float>().data();
-  const float* const factors = call.gradient(0).values<float>().data();
-  const bool has_trained_table = call.input(table_input).needs_gradient();
-  const Tensor table_gradient = has_trained_table ? make_same(call, call.input(table_input)) : Tensor();
-  const Matrix sums = rows_of(make_floats(call, {logits.x.rows, logits.x.columns}));
+  const float* const log_sums = call.kept(kept_log_sums).values<float>().data();
+  const float* const grad_losses = call.gradient(0).values<float>().data();
+  const bool table_needs_gradient = call.input(table_input).needs_gradient();
+  const Tensor table_gradient = table_needs_gradient ? empty_like(call, call.input(table_input)) : Tensor();
+  const Matrix grad_x = as_matrix(empty_fp32(call, {logits.x.rows, logits.x.columns}));
   for (int64_t first = 0; first < logits.table.rows; first += logits.width) {
     const Matrix chunk = logits.chunk(*settings.host, first, call.kept(kept_chunks), false);
-    const Matrix slopes{logits.scratch, chunk.rows, chunk.columns};
-    for_each_row(*settings.host, chunk.rows, [&](int64_t row) {
-      HWY_DYNAMIC_DISPATCH(logit_slopes)(chunk.columns, chunk.row(row), log_totals[row], targets[row] - first,
-                                         targets[row] == ignored ? 0 : factors[row], slopes.row(row));
+    const Matrix grad_logits{logits.scratch, chunk.rows, chunk.columns};
+    parallel_for_rows(*settings.host, chunk.rows, [&](int64_t row) {
+      HWY_DYNAMIC_DISPATCH(logits_backward_kernel)(chunk.columns, chunk.row(row), log_sums[row], targets[row] - first,
+                                                   targets[row] == ignore_index ? 0 : grad_losses[row],
+                                                   grad_logits.row(row));
     });
-    multiply_dense(*settings.host,
-                   {.to = sums, .left = slopes, .right = logits.classes_from(first), .adds = first > 0});
-    if (has_trained_table)
-      multiply_dense(*settings.host,
-                     {rows_of(table_gradient).some_rows(first, chunk.columns), slopes.transposed(), logits.x});
+    matmul_contiguous(
+        *settings.host,
+        {.out = grad_x, .left = grad_logits, .right = logits.table_chunk(first), .accumulate = first > 0});
+    if (table_needs_gradient)
+      matmul_contiguous(*settings.host, {as_matrix(table_gradient).slice_rows(first, chunk.columns),
+                                         grad_logits.transposed(), logits.x});
   }
-  const Tensor gradient = make_same(call, call.input(x_input));
-  copy_values(rows_of(gradient).values, sums.values, gradient.count());
+  const Tensor gradient = empty_like(call, call.input(x_input));
+  copy_values(as_matrix(gradient).values, grad_x.values, gradient.count());
   call.give(x_input, gradient);
-  if (has_trained_table) call.give(table_input, table_gradient);
+  if (table_needs_gradient) call.give(table_input, table_gradient);
 }
 
 }  // namespace drawbar::fused

@@ -1,3 +1,4 @@
+// Registers the plugin: its options, its operations, and the sample inputs that `drawbar conform` checks them on.
 #include "fused.hpp"
 
 namespace drawbar::fused {
@@ -8,7 +9,7 @@ void give_random(const Call& call, std::initializer_list<std::vector<int64_t>> s
 }
 
 // Its weight is square, so it suits both layouts.
-void sample_product(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
+void sample_linear(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
 void sample_gelu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}}); }
 void sample_norm(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}, {19}, {3, 19}}); }
 void sample_attention(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 5, 3, 2, 3}}); }
@@ -26,12 +27,12 @@ struct Fused : Settings {
                    "how many logits are kept for backward; the rest are recomputed"),
   };
   static constexpr std::array operations{
-      sdk::operation<Fused, linear, undo_linear, sample_product>("linear"),
-      sdk::operation<Fused, project, undo_project, sample_product>("project"),
-      sdk::operation<Fused, gelu, undo_gelu, sample_gelu>("gelu"),
-      sdk::operation<Fused, layer_norm, undo_layer_norm, sample_norm>("layer_norm"),
-      sdk::operation<Fused, attention, undo_attention, sample_attention>("attention"),
-      sdk::operation<Fused, cross_entropy, undo_cross_entropy, sample_head>("cross_entropy"),
+      sdk::operation<Fused, linear, linear_backward, sample_linear>("linear"),
+      sdk::operation<Fused, project, project_backward, sample_linear>("project"),
+      sdk::operation<Fused, gelu, gelu_backward, sample_gelu>("gelu"),
+      sdk::operation<Fused, layer_norm, layer_norm_backward, sample_norm>("layer_norm"),
+      sdk::operation<Fused, attention, attention_backward, sample_attention>("attention"),
+      sdk::operation<Fused, cross_entropy, cross_entropy_backward, sample_head>("cross_entropy"),
   };
 
   explicit Fused(const sdk::Setup& setup)

@@ -1,4 +1,4 @@
-// The layers of a transformer, for the CPU.
+// Declares the options and the forward and backward functions of the `fused` plugin: transformer layers for the CPU.
 #pragma once
 
 #include <drawbar/sdk/layer.hpp>
@@ -17,18 +17,18 @@ struct Settings {
   int64_t kept_logits;
 };
 
-// Each has a file of its own, with its backward.
+// Each pair is defined in the file of its name; `project` is in linear.cpp.
 void linear(const Settings& settings, const Call& call);
-void undo_linear(const Settings& settings, const Call& call);
+void linear_backward(const Settings& settings, const Call& call);
 void project(const Settings& settings, const Call& call);
-void undo_project(const Settings& settings, const Call& call);
+void project_backward(const Settings& settings, const Call& call);
 void gelu(const Settings& settings, const Call& call);
-void undo_gelu(const Settings& settings, const Call& call);
+void gelu_backward(const Settings& settings, const Call& call);
 void layer_norm(const Settings& settings, const Call& call);
-void undo_layer_norm(const Settings& settings, const Call& call);
+void layer_norm_backward(const Settings& settings, const Call& call);
 void attention(const Settings& settings, const Call& call);
-void undo_attention(const Settings& settings, const Call& call);
+void attention_backward(const Settings& settings, const Call& call);
 void cross_entropy(const Settings& settings, const Call& call);
-void undo_cross_entropy(const Settings& settings, const Call& call);
+void cross_entropy_backward(const Settings& settings, const Call& call);
 
 }  // namespace drawbar::fused

@@ -1,4 +1,4 @@
-// gelu(x + bias), which is x times the share of a normal distribution that lies below x.
+// gelu(x + bias), where gelu(x) is x times the standard normal CDF at x.
 #include "fused.hpp"
 #include "rows.hpp"
 
@@ -12,51 +12,52 @@ HWY_BEFORE_NAMESPACE();
 namespace drawbar::fused::HWY_NAMESPACE {
 namespace {
 
-struct Share {
+struct NormalCdf {
   Vector value;
-  Vector slope;
+  Vector derivative;
 };
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u.
-HWY_INLINE Share approximate_share(Vector x) {
+HWY_INLINE NormalCdf tanh_cdf(Vector x) {
   constexpr float linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
   constexpr float cubic = linear * 0.044715F;
   const Vector square = hn::Mul(x, x);
-  const Vector power = exponential(hn::Min(hn::Mul(x, hn::MulAdd(square, all(-cubic), all(-linear))), all(80)));
-  const Vector share = hn::Div(all(1), hn::Add(power, all(1)));
-  return {share, hn::Mul(hn::NegMulAdd(share, share, share), hn::MulAdd(square, all(3 * cubic), all(linear)))};
+  const Vector power = exponential(hn::Min(hn::Mul(x, hn::MulAdd(square, splat(-cubic), splat(-linear))), splat(80)));
+  const Vector cdf = hn::Div(splat(1), hn::Add(power, splat(1)));
+  return {cdf, hn::Mul(hn::NegMulAdd(cdf, cdf, cdf), hn::MulAdd(square, splat(3 * cubic), splat(linear)))};
 }
 
 // By formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7.
-HWY_INLINE Share exact_share(Vector x) {
-  const Vector bell = exponential(hn::Mul(hn::Mul(x, x), all(-0.5F)));
-  const Vector t = hn::Div(all(1), hn::MulAdd(hn::Abs(x), all(0.3275911F / std::numbers::sqrt2_v<float>), all(1)));
-  Vector series = all(1.061405429F / 2);
+HWY_INLINE NormalCdf erf_cdf(Vector x) {
+  const Vector gaussian = exponential(hn::Mul(hn::Mul(x, x), splat(-0.5F)));
+  const Vector t =
+      hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.3275911F / std::numbers::sqrt2_v<float>), splat(1)));
+  Vector series = splat(1.061405429F / 2);
   for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
-    series = hn::MulAdd(series, t, all(coefficient / 2));
-  const Vector tail = hn::Mul(hn::Mul(series, t), bell);
-  return {hn::IfThenElse(hn::Lt(x, all(0)), tail, hn::Sub(all(1), tail)),
-          hn::Mul(bell, all(std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>))};
+    series = hn::MulAdd(series, t, splat(coefficient / 2));
+  const Vector tail = hn::Mul(hn::Mul(series, t), gaussian);
+  return {hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)),
+          hn::Mul(gaussian, splat(std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>))};
 }
 
-HWY_FLATTEN void gelu_band(Band band, bool is_exact, Matrix input, Row bias, Matrix output) {
-  for (int64_t row = band.first; row < band.end; ++row) {
-    for_each_place(input.columns, [&](Place place) HWY_ATTR {
-      const Vector x = hn::Add(place.load(input.row(row)), place.load_or(bias, 0));
-      place.store(hn::Mul(x, (is_exact ? exact_share(x) : approximate_share(x)).value), output.row(row));
+HWY_FLATTEN void gelu_kernel(RowTile tile, bool is_exact, Matrix input, Row bias, Matrix output) {
+  for (int64_t row = tile.first; row < tile.end; ++row) {
+    for_each_vector(input.columns, [&](VectorSlice slice) HWY_ATTR {
+      const Vector x = hn::Add(slice.load(input.row(row)), slice.load_or(bias, 0));
+      slice.store(hn::Mul(x, (is_exact ? erf_cdf(x) : tanh_cdf(x)).value), output.row(row));
     });
   }
 }
 
-HWY_FLATTEN void undo_gelu_band(Band band, bool is_exact, Matrix input, Row bias, Matrix slopes, Matrix gradient,
-                                Row sums) {
-  for (int64_t row = band.first; row < band.end; ++row) {
-    for_each_place(input.columns, [&](Place place) HWY_ATTR {
-      const Vector x = hn::Add(place.load(input.row(row)), place.load_or(bias, 0));
-      const Share share = is_exact ? exact_share(x) : approximate_share(x);
-      const Vector slope = hn::Mul(place.load(slopes.row(row)), hn::MulAdd(x, share.slope, share.value));
-      place.store(slope, gradient.row(row));
-      if (sums) place.add(slope, sums);
+HWY_FLATTEN void gelu_backward_kernel(RowTile tile, bool is_exact, Matrix input, Row bias, Matrix grad_output,
+                                      Matrix gradient, Row grad_bias) {
+  for (int64_t row = tile.first; row < tile.end; ++row) {
+    for_each_vector(input.columns, [&](VectorSlice slice) HWY_ATTR {
+      const Vector x = hn::Add(slice.load(input.row(row)), slice.load_or(bias, 0));
+      const NormalCdf cdf = is_exact ? erf_cdf(x) : tanh_cdf(x);
+      const Vector grad = hn::Mul(slice.load(grad_output.row(row)), hn::MulAdd(x, cdf.derivative, cdf.value));
+      slice.store(grad, gradient.row(row));
+      if (grad_bias) slice.add(grad, grad_bias);
     });
   }
 }
@@ -68,33 +69,35 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace drawbar::fused {
 
-HWY_EXPORT(gelu_band);
-HWY_EXPORT(undo_gelu_band);
+HWY_EXPORT(gelu_kernel);
+HWY_EXPORT(gelu_backward_kernel);
 
 void gelu(const Settings& settings, const Call& call) {
-  const Matrix x = rows_of(call.input(0));
+  const Matrix x = as_matrix(call.input(0));
   const Row bias = optional_row(call.input(1), x.columns);
-  const Tensor output = make_same(call, call.input(0));
-  const Matrix y = rows_of(output);
-  for_each_band(*settings.host, x.rows,
-                [&](Band band) { HWY_DYNAMIC_DISPATCH(gelu_band)(band, settings.has_exact_gelu, x, bias, y); });
+  const Tensor output = empty_like(call, call.input(0));
+  const Matrix y = as_matrix(output);
+  parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
+    HWY_DYNAMIC_DISPATCH(gelu_kernel)(tile, settings.has_exact_gelu, x, bias, y);
+  });
   call.give(0, output);
   call.keep({call.input(0)});
   if (bias) call.keep({call.input(1)});
 }
 
-void undo_gelu(const Settings& settings, const Call& call) {
-  const Matrix x = rows_of(call.kept(0));
+void gelu_backward(const Settings& settings, const Call& call) {
+  const Matrix x = as_matrix(call.kept(0));
   const Row bias = optional_row(call.kept(1), x.columns);
-  const Matrix slopes = rows_of(call.gradient(0));
-  const Tensor gradient = make_same(call, call.input(0));
-  const Matrix to = rows_of(gradient);
-  const ColumnSums sums(call, 1, x.rows);
-  for_each_band(*settings.host, x.rows, [&](Band band) {
-    HWY_DYNAMIC_DISPATCH(undo_gelu_band)(band, settings.has_exact_gelu, x, bias, slopes, to, sums.of(band));
+  const Matrix grad_output = as_matrix(call.gradient(0));
+  const Tensor gradient = empty_like(call, call.input(0));
+  const Matrix grad_input = as_matrix(gradient);
+  const ColumnGradient grad_bias(call, 1, x.rows);
+  parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
+    HWY_DYNAMIC_DISPATCH(gelu_backward_kernel)(tile, settings.has_exact_gelu, x, bias, grad_output, grad_input,
+                                               grad_bias.of(tile));
   });
   call.give(0, gradient);
-  sums.give();
+  grad_bias.give();
 }
 
 }  // namespace drawbar::fused

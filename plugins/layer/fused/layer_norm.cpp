@@ -1,4 +1,4 @@
-// LayerNorm over the last dimension. With a residual it normalizes the sum, and gives that as a second output.
+// LayerNorm over the last dimension. With a residual it normalizes x + residual, and also returns that sum.
 #include "fused.hpp"
 #include "rows.hpp"
 
@@ -13,53 +13,58 @@ namespace drawbar::fused::HWY_NAMESPACE {
 namespace {
 
 template <class Term>
-HWY_INLINE float mean_over(int64_t count, const Term& term) {
-  return sum_over(count, term) / static_cast<float>(count);
+HWY_INLINE float row_mean(int64_t count, const Term& term) {
+  return row_sum(count, term) / static_cast<float>(count);
 }
 
-HWY_FLATTEN void sum_band(Band band, Row x, Row residual, Matrix sum) {
-  const int64_t start = band.first * sum.columns;
-  for_each_place((band.end * sum.columns) - start, [&](Place place) HWY_ATTR {
-    place.store(hn::Add(place.load(x.from(start)), place.load(residual.from(start))), sum.values.from(start));
+HWY_FLATTEN void add_residual_kernel(RowTile tile, Row x, Row residual, Matrix sum) {
+  const int64_t start = tile.first * sum.columns;
+  for_each_vector((tile.end * sum.columns) - start, [&](VectorSlice slice) HWY_ATTR {
+    slice.store(hn::Add(slice.load(x.from(start)), slice.load(residual.from(start))), sum.values.from(start));
   });
 }
 
-// `moments` gets each row's mean, and the inverse of its deviation. Each is a loop of its own, so that rows overlap.
-HWY_FLATTEN void norm_band(Band band, float eps, Matrix x, Row weight, Row bias, Matrix output, float* moments) {
-  const auto centered = [&](int64_t row, Place place)
-                            HWY_ATTR { return hn::Sub(place.load(x.row(row)), all(moments[2 * row])); };
-  for (int64_t row = band.first; row < band.end; ++row)
-    moments[2 * row] = mean_over(x.columns, [&](Place place) HWY_ATTR { return place.load(x.row(row)); });
-  for (int64_t row = band.first; row < band.end; ++row) {
-    const auto square = [&](Place place) HWY_ATTR { return hn::Mul(centered(row, place), centered(row, place)); };
-    moments[(2 * row) + 1] = 1 / std::sqrt(mean_over(x.columns, square) + eps);
+// `moments` gets each row's mean and reciprocal standard deviation. The loops are separate, so that the CPU can
+// overlap the work of independent rows.
+HWY_FLATTEN void layer_norm_kernel(RowTile tile, float eps, Matrix x, Row weight, Row bias, Matrix output,
+                                   float* moments) {
+  const auto centered = [&](int64_t row, VectorSlice slice)
+                            HWY_ATTR { return hn::Sub(slice.load(x.row(row)), splat(moments[2 * row])); };
+  for (int64_t row = tile.first; row < tile.end; ++row)
+    moments[2 * row] = row_mean(x.columns, [&](VectorSlice slice) HWY_ATTR { return slice.load(x.row(row)); });
+  for (int64_t row = tile.first; row < tile.end; ++row) {
+    const auto square = [&](VectorSlice slice) HWY_ATTR { return hn::Mul(centered(row, slice), centered(row, slice)); };
+    moments[(2 * row) + 1] = 1 / std::sqrt(row_mean(x.columns, square) + eps);
   }
-  for (int64_t row = band.first; row < band.end; ++row) {
-    for_each_place(x.columns, [&](Place place) HWY_ATTR {
-      const Vector normal = hn::Mul(centered(row, place), all(moments[(2 * row) + 1]));
-      place.store(hn::MulAdd(normal, place.load_or(weight, 1), place.load_or(bias, 0)), output.row(row));
+  for (int64_t row = tile.first; row < tile.end; ++row) {
+    for_each_vector(x.columns, [&](VectorSlice slice) HWY_ATTR {
+      const Vector normalized = hn::Mul(centered(row, slice), splat(moments[(2 * row) + 1]));
+      slice.store(hn::MulAdd(normalized, slice.load_or(weight, 1), slice.load_or(bias, 0)), output.row(row));
     });
   }
 }
 
-HWY_FLATTEN void undo_norm_band(Band band, const float* moments, Matrix x, Row weight, Matrix slopes, Matrix sum_slopes,
-                                Matrix gradient, Row weight_sums, Row bias_sums) {
-  for (int64_t row = band.first; row < band.end; ++row) {
-    const Vector mean = all(moments[2 * row]);
-    const Vector scale = all(moments[(2 * row) + 1]);
-    const auto normal = [&](Place place) HWY_ATTR { return hn::Mul(hn::Sub(place.load(x.row(row)), mean), scale); };
-    const auto weighted = [&](Place place)
-                              HWY_ATTR { return hn::Mul(place.load(slopes.row(row)), place.load_or(weight, 1)); };
-    const Vector shift = all(mean_over(x.columns, weighted));
-    const Vector stretch =
-        all(mean_over(x.columns, [&](Place place) HWY_ATTR { return hn::Mul(weighted(place), normal(place)); }));
-    for_each_place(x.columns, [&](Place place) HWY_ATTR {
-      const Vector slope = place.load(slopes.row(row));
-      const Vector value = normal(place);
-      const Vector own = hn::NegMulAdd(value, stretch, hn::Sub(weighted(place), shift));
-      place.store(hn::MulAdd(own, scale, place.load_or(sum_slopes.row(row), 0)), gradient.row(row));
-      if (weight_sums) place.add(hn::Mul(slope, value), weight_sums);
-      if (bias_sums) place.add(slope, bias_sums);
+HWY_FLATTEN void layer_norm_backward_kernel(RowTile tile, const float* moments, Matrix x, Row weight,
+                                            Matrix grad_output, Matrix grad_sum, Matrix gradient, Row grad_weight,
+                                            Row grad_bias) {
+  for (int64_t row = tile.first; row < tile.end; ++row) {
+    const Vector mean = splat(moments[2 * row]);
+    const Vector rstd = splat(moments[(2 * row) + 1]);
+    const auto normalized = [&](VectorSlice slice)
+                                HWY_ATTR { return hn::Mul(hn::Sub(slice.load(x.row(row)), mean), rstd); };
+    const auto grad_normalized = [&](VectorSlice slice) HWY_ATTR {
+      return hn::Mul(slice.load(grad_output.row(row)), slice.load_or(weight, 1));
+    };
+    const Vector mean_grad = splat(row_mean(x.columns, grad_normalized));
+    const Vector mean_grad_dot = splat(row_mean(
+        x.columns, [&](VectorSlice slice) HWY_ATTR { return hn::Mul(grad_normalized(slice), normalized(slice)); }));
+    for_each_vector(x.columns, [&](VectorSlice slice) HWY_ATTR {
+      const Vector grad = slice.load(grad_output.row(row));
+      const Vector value = normalized(slice);
+      const Vector grad_centered = hn::NegMulAdd(value, mean_grad_dot, hn::Sub(grad_normalized(slice), mean_grad));
+      slice.store(hn::MulAdd(grad_centered, rstd, slice.load_or(grad_sum.row(row), 0)), gradient.row(row));
+      if (grad_weight) slice.add(hn::Mul(grad, value), grad_weight);
+      if (grad_bias) slice.add(grad, grad_bias);
     });
   }
 }
@@ -77,25 +82,25 @@ enum Kept : uint8_t { kept_sum, kept_moments, kept_weight };
 
 }  // namespace
 
-HWY_EXPORT(sum_band);
-HWY_EXPORT(norm_band);
-HWY_EXPORT(undo_norm_band);
+HWY_EXPORT(add_residual_kernel);
+HWY_EXPORT(layer_norm_kernel);
+HWY_EXPORT(layer_norm_backward_kernel);
 
 void layer_norm(const Settings& settings, const Call& call) {
   const Tensor input = call.input(x_input);
-  const Matrix x = rows_of(input);
+  const Matrix x = as_matrix(input);
   const Row weight = optional_row(call.input(weight_input), x.columns);
   const Row bias = optional_row(call.input(bias_input), x.columns);
   const Row residual = optional_row(call.input(residual_input), input.count());
-  const Tensor sum = residual ? make_same(call, input) : input;
-  const Tensor output = make_same(call, input);
-  const Tensor moments = make_floats(call, {x.rows, 2});
-  const Matrix sums = rows_of(sum);
-  const Matrix y = rows_of(output);
-  float* const pairs = moments.values<float>().data();
-  for_each_band(*settings.host, x.rows, [&](Band band) {
-    if (residual) HWY_DYNAMIC_DISPATCH(sum_band)(band, x.values, residual, sums);
-    HWY_DYNAMIC_DISPATCH(norm_band)(band, settings.eps, sums, weight, bias, y, pairs);
+  const Tensor sum = residual ? empty_like(call, input) : input;
+  const Tensor output = empty_like(call, input);
+  const Tensor moments = empty_fp32(call, {x.rows, 2});
+  const Matrix sums = as_matrix(sum);
+  const Matrix y = as_matrix(output);
+  float* const moment_values = moments.values<float>().data();
+  parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
+    if (residual) HWY_DYNAMIC_DISPATCH(add_residual_kernel)(tile, x.values, residual, sums);
+    HWY_DYNAMIC_DISPATCH(layer_norm_kernel)(tile, settings.eps, sums, weight, bias, y, moment_values);
   });
   call.give(0, output);
   if (residual) call.give(1, sum);
@@ -103,24 +108,24 @@ void layer_norm(const Settings& settings, const Call& call) {
   if (weight) call.keep({call.input(weight_input)});
 }
 
-void undo_layer_norm(const Settings& settings, const Call& call) {
-  const Matrix x = rows_of(call.kept(kept_sum));
-  const float* const pairs = call.kept(kept_moments).values<float>().data();
+void layer_norm_backward(const Settings& settings, const Call& call) {
+  const Matrix x = as_matrix(call.kept(kept_sum));
+  const float* const moment_values = call.kept(kept_moments).values<float>().data();
   const Row weight = optional_row(call.kept(kept_weight), x.columns);
-  const Matrix slopes = rows_of(call.gradient(0));
-  const Matrix sum_slopes = call.gradient(1) ? rows_of(call.gradient(1)) : Matrix();
-  const Tensor gradient = make_same(call, call.input(x_input));
-  const Matrix to = rows_of(gradient);
-  const ColumnSums weight_sums(call, weight_input, x.rows);
-  const ColumnSums bias_sums(call, bias_input, x.rows);
-  for_each_band(*settings.host, x.rows, [&](Band band) {
-    HWY_DYNAMIC_DISPATCH(undo_norm_band)(band, pairs, x, weight, slopes, sum_slopes, to, weight_sums.of(band),
-                                         bias_sums.of(band));
+  const Matrix grad_output = as_matrix(call.gradient(0));
+  const Matrix grad_sum = call.gradient(1) ? as_matrix(call.gradient(1)) : Matrix();
+  const Tensor gradient = empty_like(call, call.input(x_input));
+  const Matrix grad_input = as_matrix(gradient);
+  const ColumnGradient grad_weight(call, weight_input, x.rows);
+  const ColumnGradient grad_bias(call, bias_input, x.rows);
+  parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
+    HWY_DYNAMIC_DISPATCH(layer_norm_backward_kernel)(tile, moment_values, x, weight, grad_output, grad_sum, grad_input,
+                                                     grad_weight.of(tile), grad_bias.of(tile));
   });
   call.give(x_input, gradient);
-  if (sum_slopes.values) call.give(residual_input, gradient);
-  weight_sums.give();
-  bias_sums.give();
+  if (grad_sum.values) call.give(residual_input, gradient);
+  grad_weight.give();
+  grad_bias.give();
 }
 
 }  // namespace drawbar::fused

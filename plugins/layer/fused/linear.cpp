@@ -1,6 +1,6 @@
 // `linear` takes a weight of outputs x inputs, as torch does, and `project` one of inputs x outputs, as GPT-2 does.
 #include "fused.hpp"
-#include "product.hpp"
+#include "matmul.hpp"
 #include "rows.hpp"
 
 namespace drawbar::fused {
@@ -10,39 +10,40 @@ enum Input : uint8_t { x_input, weight_input, bias_input };
 
 Matrix inputs_by_outputs(Tensor weight, bool is_transposed) {
   sdk::require(weight.shape().size() == 2, "the weight must be a matrix");
-  return is_transposed ? rows_of(weight).transposed() : rows_of(weight);
+  return is_transposed ? as_matrix(weight).transposed() : as_matrix(weight);
 }
 
 void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Tensor x = call.input(x_input);
   const Matrix weight = inputs_by_outputs(call.input(weight_input), is_transposed);
-  sdk::require(rows_of(x).columns == weight.rows && rows_of(x).values.is_bf16 == weight.values.is_bf16,
+  sdk::require(as_matrix(x).columns == weight.rows && as_matrix(x).values.is_bf16 == weight.values.is_bf16,
                "the input must have the weight's width and type");
   std::vector shape(x.shape().begin(), x.shape().end());
   shape.back() = weight.columns;
   const Tensor y = call.make_like(x, shape);
-  multiply_dense(host, {rows_of(y), rows_of(x), weight, optional_row(call.input(bias_input), weight.columns)});
+  matmul_contiguous(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
   call.keep({x, call.input(weight_input)});
 }
 
 void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
-  const Matrix slopes = rows_of(call.gradient(0));
+  const Matrix grad_output = as_matrix(call.gradient(0));
   if (call.input(bias_input).needs_gradient()) {
-    const ColumnSums sums(call, bias_input, slopes.rows);
-    for_each_band(host, slopes.rows, [&](Band band) { add_rows(sums.of(band), slopes, band); });
-    sums.give();
+    const ColumnGradient grad_bias(call, bias_input, grad_output.rows);
+    parallel_for_tiles(host, grad_output.rows, [&](RowTile tile) { add_rows(grad_bias.of(tile), grad_output, tile); });
+    grad_bias.give();
   }
   if (call.input(x_input).needs_gradient()) {
-    const Tensor gradient = make_same(call, call.input(x_input));
-    multiply_dense(host,
-                   {rows_of(gradient), slopes, inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
+    const Tensor gradient = empty_like(call, call.input(x_input));
+    matmul_contiguous(host, {as_matrix(gradient), grad_output,
+                             inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
     call.give(x_input, gradient);
   }
   if (call.input(weight_input).needs_gradient()) {
-    const Tensor gradient = make_same(call, call.input(weight_input));
-    const Matrix x = rows_of(call.kept(x_input));
-    multiply_dense(host, {rows_of(gradient), (is_transposed ? slopes : x).transposed(), is_transposed ? x : slopes});
+    const Tensor gradient = empty_like(call, call.input(weight_input));
+    const Matrix x = as_matrix(call.kept(x_input));
+    matmul_contiguous(
+        host, {as_matrix(gradient), (is_transposed ? grad_output : x).transposed(), is_transposed ? x : grad_output});
     call.give(weight_input, gradient);
   }
 }
@@ -51,7 +52,7 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
 
 void linear(const Settings& settings, const Call& call) { forward(*settings.host, call, true); }
 void project(const Settings& settings, const Call& call) { forward(*settings.host, call, false); }
-void undo_linear(const Settings& settings, const Call& call) { backward(*settings.host, call, true); }
-void undo_project(const Settings& settings, const Call& call) { backward(*settings.host, call, false); }
+void linear_backward(const Settings& settings, const Call& call) { backward(*settings.host, call, true); }
+void project_backward(const Settings& settings, const Call& call) { backward(*settings.host, call, false); }
 
 }  // namespace drawbar::fused

@@ -10,13 +10,13 @@ HWY_BEFORE_NAMESPACE();
 namespace drawbar::fused::HWY_NAMESPACE {
 namespace {
 
-HWY_FLATTEN void copy_row(Row to, Row from, int64_t count) {
-  for_each_place(count, [&](Place place) HWY_ATTR { place.store(place.load(from), to); });
+HWY_FLATTEN void copy_kernel(Row to, Row from, int64_t count) {
+  for_each_vector(count, [&](VectorSlice slice) HWY_ATTR { slice.store(slice.load(from), to); });
 }
 
-HWY_FLATTEN void add_band(Row to, Matrix from, Band band) {
-  for (int64_t row = band.first; row < band.end; ++row)
-    for_each_place(from.columns, [&](Place place) HWY_ATTR { place.add(place.load(from.row(row)), to); });
+HWY_FLATTEN void add_rows_kernel(Row to, Matrix from, RowTile tile) {
+  for (int64_t row = tile.first; row < tile.end; ++row)
+    for_each_vector(from.columns, [&](VectorSlice slice) HWY_ATTR { slice.add(slice.load(from.row(row)), to); });
 }
 
 }  // namespace
@@ -26,13 +26,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace drawbar::fused {
 
-HWY_EXPORT(copy_row);
-HWY_EXPORT(add_band);
+HWY_EXPORT(copy_kernel);
+HWY_EXPORT(add_rows_kernel);
 
-void copy_values(Row to, Row from, int64_t count) { HWY_DYNAMIC_DISPATCH(copy_row)(to, from, count); }
-void add_rows(Row to, const Matrix& from, Band band) { HWY_DYNAMIC_DISPATCH(add_band)(to, from, band); }
+void copy_values(Row to, Row from, int64_t count) { HWY_DYNAMIC_DISPATCH(copy_kernel)(to, from, count); }
+void add_rows(Row to, const Matrix& from, RowTile tile) { HWY_DYNAMIC_DISPATCH(add_rows_kernel)(to, from, tile); }
 
-Matrix rows_of(sdk::Tensor tensor) {
+Matrix as_matrix(sdk::Tensor tensor) {
   const drawbar_buffer& buffer = tensor.buffer();
   sdk::require((buffer.type == DRAWBAR_FP32 || buffer.type == DRAWBAR_BF16) && buffer.device.type == DRAWBAR_CPU &&
                    buffer.count > 0 && !tensor.shape().empty(),
@@ -46,29 +46,29 @@ Row optional_row(sdk::Tensor tensor, int64_t length) {
   if (tensor.count() != length)
     sdk::require(false,
                  "a tensor has " + std::to_string(tensor.count()) + " values instead of " + std::to_string(length));
-  return rows_of(tensor).values;
+  return as_matrix(tensor).values;
 }
 
-sdk::Tensor make_same(const sdk::Call& call, sdk::Tensor model) {
-  return call.make_like(model, {model.shape().begin(), model.shape().end()});
+sdk::Tensor empty_like(const sdk::Call& call, sdk::Tensor other) {
+  return call.make_like(other, {other.shape().begin(), other.shape().end()});
 }
 
-sdk::Tensor make_floats(const sdk::Call& call, const std::vector<int64_t>& shape) {
+sdk::Tensor empty_fp32(const sdk::Call& call, const std::vector<int64_t>& shape) {
   return call.make(DRAWBAR_FP32, sdk::host_memory, shape);
 }
 
-ColumnSums::ColumnSums(const sdk::Call& call, int64_t input, int64_t rows) : call_(call), input_(input) {
+ColumnGradient::ColumnGradient(const sdk::Call& call, int64_t input, int64_t rows) : call_(call), input_(input) {
   if (!call.input(input).needs_gradient()) return;
-  const sdk::Tensor bands = make_floats(call, {bands_in(rows), call.input(input).count()});
-  std::ranges::fill(bands.values<float>(), 0.F);
-  bands_ = rows_of(bands);
+  const sdk::Tensor partial_sums = empty_fp32(call, {tile_count(rows), call.input(input).count()});
+  std::ranges::fill(partial_sums.values<float>(), 0.F);
+  partial_sums_ = as_matrix(partial_sums);
 }
 
-void ColumnSums::give() const {
-  if (!bands_.values) return;
-  add_rows(bands_.values, bands_, {1, bands_.rows});
-  const sdk::Tensor gradient = make_same(call_, call_.input(input_));
-  copy_values(rows_of(gradient).values, bands_.values, bands_.columns);
+void ColumnGradient::give() const {
+  if (!partial_sums_.values) return;
+  add_rows(partial_sums_.values, partial_sums_, {1, partial_sums_.rows});
+  const sdk::Tensor gradient = empty_like(call_, call_.input(input_));
+  copy_values(as_matrix(gradient).values, partial_sums_.values, partial_sums_.columns);
   call_.give(input_, gradient);
 }
 

@@ -1,4 +1,4 @@
-// Tensors as rows of their last dimension, and work on them that is shared out over the threads.
+// Views tensors as matrices, allocates outputs, and runs row-wise kernels in parallel over tiles of rows.
 #pragma once
 
 #include <drawbar/sdk/layer.hpp>
@@ -7,49 +7,50 @@
 
 namespace drawbar::fused {
 
-// Refuses a tensor that is empty, or not fp32 or bf16 in host memory.
-Matrix rows_of(sdk::Tensor tensor);
+// Flattens all dimensions but the last. Throws if the tensor is empty, or not fp32 or bf16 in host memory.
+Matrix as_matrix(sdk::Tensor tensor);
 
-// `length` values, or none if the tensor is absent.
+// The tensor's values, which must number `length`, or a null row if the tensor is absent.
 Row optional_row(sdk::Tensor tensor, int64_t length);
 
-sdk::Tensor make_same(const sdk::Call& call, sdk::Tensor model);
-sdk::Tensor make_floats(const sdk::Call& call, const std::vector<int64_t>& shape);
+sdk::Tensor empty_like(const sdk::Call& call, sdk::Tensor other);
+sdk::Tensor empty_fp32(const sdk::Call& call, const std::vector<int64_t>& shape);
 
-// Rows are worked on in bands of a fixed height, so sums over them do not depend on the number of threads.
-constexpr int64_t band_height = 32;
-constexpr int64_t bands_in(int64_t rows) { return (rows + band_height - 1) / band_height; }
+// Tiles have a fixed height, so that sums over rows do not depend on the number of threads.
+constexpr int64_t rows_per_tile = 32;
+constexpr int64_t tile_count(int64_t rows) { return (rows + rows_per_tile - 1) / rows_per_tile; }
 
-struct Band {
+struct RowTile {
   int64_t first;
   int64_t end;
 };
 
 template <class Visit>
-void for_each_band(const drawbar_host& host, int64_t rows, const Visit& visit) {
-  sdk::parallel_for(host, static_cast<size_t>(bands_in(rows)), [&](size_t band) {
-    const int64_t first = static_cast<int64_t>(band) * band_height;
-    visit(Band{first, std::min(rows, first + band_height)});
+void parallel_for_tiles(const drawbar_host& host, int64_t rows, const Visit& visit) {
+  sdk::parallel_for(host, static_cast<size_t>(tile_count(rows)), [&](size_t tile) {
+    const int64_t first = static_cast<int64_t>(tile) * rows_per_tile;
+    visit(RowTile{first, std::min(rows, first + rows_per_tile)});
   });
 }
 
 // Rounds if the types differ.
 void copy_values(Row to, Row from, int64_t count);
-void add_rows(Row to, const Matrix& from, Band band);
+void add_rows(Row to, const Matrix& from, RowTile tile);
 
-// The gradient of an input that has one value for each column: the sum of what each row adds.
-class ColumnSums {
+// The gradient of a per-column input such as a bias: one partial sum per tile, reduced in a fixed order.
+class ColumnGradient {
  public:
-  ColumnSums(const sdk::Call& call, int64_t input, int64_t rows);
+  ColumnGradient(const sdk::Call& call, int64_t input, int64_t rows);
 
-  // What the rows of `band` add to. None if that gradient is not needed.
-  Row of(Band band) const { return bands_.row(band.first / band_height); }
+  // The tile's partial sum, or a null row if the input needs no gradient.
+  Row of(RowTile tile) const { return partial_sums_.row(tile.first / rows_per_tile); }
+  // Reduces the partial sums, and returns the result to the host as the input's gradient.
   void give() const;
 
  private:
   sdk::Call call_;
   int64_t input_;
-  Matrix bands_;
+  Matrix partial_sums_;
 };
 
 }  // namespace drawbar::fused

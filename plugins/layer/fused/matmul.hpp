@@ -1,0 +1,29 @@
+// Matrix multiplication for the fused layers, by oneDNN or by LibTorch's MKL.
+//
+// There is no hand-written kernel: oneDNN runs at about 90% of the CPU's peak (bf16 on Zen 4), and a Highway
+// kernel is no faster, with or without software prefetching.
+#pragma once
+
+#include <drawbar/abi/host.h>
+
+#include "matrix.hpp"
+
+namespace drawbar::fused {
+
+// out = left * right + bias, accumulated in fp32. `left` and `right` share a type, and only they may be transposed.
+struct Matmul {
+  Matrix out;
+  Matrix left;
+  Matrix right;
+  Row bias{};               // one value for each column, or none
+  bool accumulate = false;  // add to `out` instead of overwriting it
+  int64_t batch = 1;        // the number of matrices in each operand
+};
+
+// Runs on the rank's OpenMP threads.
+void matmul_onednn(const Matmul& op);
+
+// For a batch of 1 with contiguous operands. Picks oneDNN or MKL, whichever is faster for this CPU and size.
+void matmul_contiguous(const drawbar_host& host, const Matmul& op);
+
+}  // namespace drawbar::fused
