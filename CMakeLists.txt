@@ -26,10 +26,12 @@ add_link_options(LINKER:--disable-new-dtags)
 
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Objects.cmake)
 
 add_subdirectory(sdk)
 add_subdirectory(plugins)
 add_subdirectory(core)
+add_subdirectory(lib)
 add_subdirectory(tools)
 include(cmake/Install.cmake)
 if(NOT PROJECT_IS_TOP_LEVEL)

@@ -40,11 +40,18 @@ else()
   message(${severity} "The plugin nccl is not built: add NCCL's folder to CMAKE_PREFIX_PATH")
 endif()
 
-# Adds kernels to a target. The CUDA runtime is linked in, so the target still loads on a machine without CUDA.
+# Adds kernels to a target, for the architectures after the source or else the usual ones. The CUDA runtime is linked
+# in, so the target still loads on a machine without CUDA.
 function(drawbar_add_kernels target source)
+  set(architectures ${DRAWBAR_CUDA_ARCHITECTURES})
+  if(ARGN)
+    set(architectures ${ARGN})
+  elseif(NOT TARGET c10_cuda)
+    # With a LibTorch for CPUs no kernel can run, so one is enough. The target `tests` compiles the others.
+    list(GET architectures 0 architectures)
+  endif()
   target_sources(${target} PRIVATE "${source}")
-  set_target_properties(${target} PROPERTIES
-      CUDA_STANDARD 20 CUDA_ARCHITECTURES "${DRAWBAR_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static)
   # Without contraction a formula gives the CPU's bits. A spill or a stack frame is an error.
   set_property(SOURCE "${source}" PROPERTY COMPILE_OPTIONS
     --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)

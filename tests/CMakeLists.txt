@@ -5,10 +5,10 @@ if(NOT doctest_FOUND)
 endif()
 
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*_test.cpp)
-file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_library(test_support OBJECT EXCLUDE_FROM_ALL ${support})
+drawbar_add_objects(test_support -O0 support)
+set_target_properties(test_support PROPERTIES EXCLUDE_FROM_ALL ON)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC drawbar_train drawbar_simd hwy::hwy doctest::doctest)
+target_link_libraries(test_support PUBLIC drawbar_tools drawbar_private_headers hwy::hwy doctest::doctest)
 # The work is done in the libraries, so optimizing the tests would only slow the build.
 target_compile_options(test_support PUBLIC -O0)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
@@ -16,7 +16,19 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c fuzz/targets.cpp fuzz/entry.cpp)
 target_link_libraries(drawbar_tests PRIVATE test_support)
 set_source_files_properties(support/scratch.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
-set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF UNITY_BUILD ${DRAWBAR_UNITY} UNITY_BUILD_MODE GROUP)
+# Each file has a namespace of its own, so any can be compiled together. These groups need about the same headers.
+foreach(suite IN LISTS suites)
+  if(suite MATCHES "^(engine|nn)/")
+    set(group ${CMAKE_MATCH_1})
+  elseif(suite MATCHES "^(checkpoint|data|plugins|sdk|train)/")
+    set(group tensors)
+  else()
+    set(group commands)
+  endif()
+  set_source_files_properties(${suite} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 
 add_executable(user_program EXCLUDE_FROM_ALL programs/user_program.cpp)
 add_executable(frozen_program EXCLUDE_FROM_ALL frozen/program.cpp)
@@ -28,8 +40,7 @@ endforeach()
 add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program frozen_program other_libtorch text_classifier
-  benchmarks)
+add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program frozen_program other_libtorch text_classifier)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)
@@ -53,23 +64,42 @@ add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
 add_test_plugin(broken scheduler leaky broken/leaky.c)
 set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)
 
+# An entry that runs no test case fails.
+function(add_doctest name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endfunction()
+
 foreach(suite IN LISTS suites)
   string(REPLACE "_test.cpp" "" name "${suite}")
-  add_test(NAME ${name} COMMAND drawbar_tests "--source-file=*/${suite}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 " ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  add_doctest(${name} drawbar_tests "--source-file=*/${suite}")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 endforeach()
 
 # The parity checks again, with the other transport.
 if(MPI_C_FOUND)
   foreach(name engine/checkpoint engine/replicas engine/sparse engine/step engine/unit
                nn/embedding_bag nn/moe train/moe train/parity)
-    add_test(NAME mpi/${name} COMMAND drawbar_tests "--source-file=*/${name}_test.cpp")
-    set_tests_properties(mpi/${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "TEST_TRANSPORT=mpi;CUDA_VISIBLE_DEVICES=")
+    add_doctest(mpi/${name} drawbar_tests "--source-file=*/${name}_test.cpp")
+    set_tests_properties(mpi/${name} PROPERTIES ENVIRONMENT "TEST_TRANSPORT=mpi;CUDA_VISIBLE_DEVICES=")
   endforeach()
 endif()
 
 # The longest start first.
 set_tests_properties(conformance/broken conformance/sound train/optimizers release/install PROPERTIES COST 100)
+
+# A register spill is an error, and it may show for one architecture only.
+set(other_architectures ${DRAWBAR_CUDA_ARCHITECTURES})
+list(POP_FRONT other_architectures)
+if(DRAWBAR_HAS_CUDA AND NOT TARGET c10_cuda AND other_architectures)
+  add_library(kernels_for_other_gpus OBJECT EXCLUDE_FROM_ALL)
+  target_include_directories(kernels_for_other_gpus PRIVATE ../plugins ../sdk ../sdk/include)
+  file(GLOB kernels CONFIGURE_DEPENDS ../plugins/*/*/kernels.cu ../sdk/cuda/*.cu)
+  foreach(source IN LISTS kernels)
+    drawbar_add_kernels(kernels_for_other_gpus "${source}" ${other_architectures})
+  endforeach()
+  add_dependencies(tests kernels_for_other_gpus)
+endif()
 
 if(TARGET drawbar_nccl)
   add_subdirectory(stand_in/runtime)

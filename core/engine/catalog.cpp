@@ -5,8 +5,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "host/access.hpp"
-#include "process/log.hpp"
+#include "base/access.hpp"
+#include "drawbar/util/log.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar::engine {
@@ -14,7 +14,7 @@ namespace {
 
 using Json = nlohmann::json;
 using Sizes = std::vector<int64_t>;
-using process::quote;
+using util::quote;
 
 // Names need not be UTF-8, so lists travel as CBOR.
 std::string pack(const Json& list) {
@@ -23,8 +23,8 @@ std::string pack(const Json& list) {
 }
 
 // What all holders of a tensor must agree on.
-Json identity_of(const Holding& holding) {
-  return {holding.names, holding.whole_shape, holding.role, holding.tensor.scalar_type()};
+Json identity_of(const LocalTensor& local) {
+  return {local.names, local.whole_shape, local.role, local.tensor.scalar_type()};
 }
 
 std::string describe(const Json& identity) {
@@ -40,10 +40,10 @@ std::string describe(const Json& identity) {
                    std::to_string(other) + " has " + other_has + "; build the same model on every rank");
 }
 
-void compare_with_first_rank(const std::vector<Holding*>& shared, const ProcessGroup& world) {
+void compare_with_first_rank(const std::vector<LocalTensor*>& shared, const ProcessGroup& world) {
   std::vector<Json> own;
   own.reserve(shared.size());
-  for (const Holding* holding : shared) own.push_back(identity_of(*holding));
+  for (const LocalTensor* local : shared) own.push_back(identity_of(*local));
   const auto first = Json::from_cbor(tensor::broadcast_text(world, pack(own), "model")).get<std::vector<Json>>();
   const auto [mine, theirs] = std::ranges::mismatch(own, first);
   if (mine == own.end() && theirs == first.end()) return;
@@ -51,16 +51,16 @@ void compare_with_first_rank(const std::vector<Holding*>& shared, const ProcessG
                     theirs != first.end() ? describe(*theirs) : "nothing");
 }
 
-void place_in_whole(Holding& holding, const TensorPart& part) {
-  holding.is_part = true;
+void place_in_whole(LocalTensor& local, const TensorPart& part) {
+  local.is_part = true;
   if (part.whole_shape.empty() && part.offsets.empty()) return;
-  bool fits = part.whole_shape.size() == holding.offsets.size() && part.offsets.size() == holding.offsets.size();
+  bool fits = part.whole_shape.size() == local.offsets.size() && part.offsets.size() == local.offsets.size();
   for (size_t d = 0; fits && d < part.offsets.size(); ++d)
-    fits = part.offsets[d] >= 0 && part.offsets[d] <= part.whole_shape[d] - holding.tensor.sizes()[d];
+    fits = part.offsets[d] >= 0 && part.offsets[d] <= part.whole_shape[d] - local.tensor.sizes()[d];
   if (!fits)
-    throw InputError("the part " + quote(holding.name()) + " does not lie within its whole shape; check its offsets");
-  holding.whole_shape = part.whole_shape;
-  holding.offsets = part.offsets;
+    throw InputError("the part " + quote(local.name()) + " does not lie within its whole shape; check its offsets");
+  local.whole_shape = part.whole_shape;
+  local.offsets = part.offsets;
 }
 
 // Offsets and shape.
@@ -92,9 +92,10 @@ void check_filled(const Gathered& tensor) {
                      ", overlap or leave a gap; check their offsets");
 }
 
-std::map<std::string, Gathered> gather_parts(const std::vector<Holding*>& parts, const ProcessGroup& world) {
+std::map<std::string, Gathered> gather_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world) {
   Json own = Json::array();
-  for (const Holding* part : parts) own.push_back({identity_of(*part), Box(part->offsets, part->tensor.sizes().vec())});
+  for (const LocalTensor* part : parts)
+    own.push_back({identity_of(*part), Box(part->offsets, part->tensor.sizes().vec())});
   std::map<std::string, Gathered> tensors;
   for (int rank = 0; const std::string& list : tensor::gather_texts(world, pack(own), "model parts")) {
     for (const Json& part : Json::from_cbor(list)) {
@@ -110,7 +111,7 @@ std::map<std::string, Gathered> gather_parts(const std::vector<Holding*>& parts,
 
 }  // namespace
 
-at::Tensor Holding::first_values(at::Device device) const {
+at::Tensor LocalTensor::initial_values(at::Device device) const {
   const at::TensorOptions options = tensor.options().device(device);
   const at::Tensor source = make && replicas->rank() == 0 ? make() : tensor;
   at::Tensor values =
@@ -123,7 +124,7 @@ at::Tensor Holding::first_values(at::Device device) const {
   return values;
 }
 
-at::Tensor Holding::box_of(const at::Tensor& whole) const {
+at::Tensor LocalTensor::part_of(const at::Tensor& whole) const {
   at::Tensor box = whole;
   for (int64_t d = 0; const int64_t offset : offsets) {
     box = box.narrow(d, offset, tensor.size(d));
@@ -132,18 +133,18 @@ at::Tensor Holding::box_of(const at::Tensor& whole) const {
   return box;
 }
 
-std::deque<Holding> holdings_of(const NamedTensors& model) {
-  std::deque<Holding> holdings;
-  std::unordered_map<const c10::TensorImpl*, Holding*> seen;
+std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
+  std::deque<LocalTensor> local_tensors;
+  std::unordered_map<const c10::TensorImpl*, LocalTensor*> seen;
   std::set<std::string> names;
   const auto add = [&](const std::string& name, const at::Tensor& tensor, Role role) {
     if (!names.insert(name).second)
       throw InputError("two tensors of the model are named " + quote(name) + "; rename one");
-    Holding*& holding = seen[tensor.unsafeGetTensorImpl()];
-    if (holding == nullptr)
-      holding =
-          &holdings.emplace_back(Holding{{}, tensor, role, false, tensor.sizes().vec(), Sizes(tensor.sizes().size())});
-    holding->names.push_back(name);
+    LocalTensor*& local = seen[tensor.unsafeGetTensorImpl()];
+    if (local == nullptr)
+      local = &local_tensors.emplace_back(
+          LocalTensor{{}, tensor, role, false, tensor.sizes().vec(), Sizes(tensor.sizes().size())});
+    local->names.push_back(name);
   };
   for (const auto& [name, tensor] : model.parameters) {
     if (tensor.defined())
@@ -162,42 +163,43 @@ std::deque<Holding> holdings_of(const NamedTensors& model) {
     const auto found = seen.find(deferred.tensor().unsafeGetTensorImpl());
     if (found != seen.end()) found->second->make = deferred.make();
   }
-  return holdings;
+  return local_tensors;
 }
 
-Catalog::Catalog(std::deque<Holding>& holdings, const host::Communicator& world, const ModelParallel& layout) {
-  std::vector<Holding*> shared;
-  std::vector<Holding*> parts;
-  for (Holding& holding : holdings) (holding.is_part ? parts : shared).push_back(&holding);
+Catalog::Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world,
+                 const ModelParallel& layout) {
+  std::vector<LocalTensor*> shared;
+  std::vector<LocalTensor*> parts;
+  for (LocalTensor& local : local_tensors) (local.is_part ? parts : shared).push_back(&local);
   compare_with_first_rank(shared, Access::group_on(world));
-  for (Holding* holding : shared) {
-    holding->id = tensors_.size();
-    tensors_.push_back({holding->names, holding->whole_shape, holding->role, holding->tensor.scalar_type()});
-    own_.push_back(holding);
+  for (LocalTensor* local : shared) {
+    local->id = tensors_.size();
+    tensors_.push_back({local->names, local->whole_shape, local->role, local->tensor.scalar_type()});
+    own_.push_back(local);
   }
 
   std::vector<int> everyone(static_cast<size_t>(world.size()));
   std::iota(everyone.begin(), everyone.end(), 0);
   Sets sets{{everyone, shared}};
   list_parts(parts, Access::group_on(world), sets);
-  // Buckets want the model's order. Replicas that differ in it are refused when their values are first sent.
-  std::unordered_map<const Holding*, size_t> places;
-  for (const Holding& holding : holdings) places.emplace(&holding, places.size());
+  // Buckets follow the model's order. If replicas differ in it, the first broadcast of their values fails.
+  std::unordered_map<const LocalTensor*, size_t> places;
+  for (const LocalTensor& local : local_tensors) places.emplace(&local, places.size());
   for (auto& [ranks, set] : sets)
-    std::ranges::sort(set, {}, [&](const Holding* holding) { return places.at(holding); });
+    std::ranges::sort(set, {}, [&](const LocalTensor* local) { return places.at(local); });
   join_replicas(sets, world, layout);
 }
 
-void Catalog::list_parts(const std::vector<Holding*>& parts, const ProcessGroup& world, Sets& sets) {
-  std::map<std::string, Holding*> by_name;
-  for (Holding* part : parts) by_name[part->name()] = part;
+void Catalog::list_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world, Sets& sets) {
+  std::map<std::string, LocalTensor*> by_name;
+  for (LocalTensor* part : parts) by_name[part->name()] = part;
   for (const auto& [name, tensor] : gather_parts(parts, world)) {
     check_filled(tensor);
-    Holding* own = by_name[name];
+    LocalTensor* own = by_name[name];
     tensors_.push_back({tensor.identity[0], tensor.identity[1], tensor.identity[2], tensor.identity[3]});
     own_.push_back(own);
     for (int64_t start = 0; const auto& [box, holders] : tensor.holders) {
-      std::vector<Holding*>& set = sets[holders];
+      std::vector<LocalTensor*>& set = sets[holders];
       if (std::ranges::binary_search(holders, world.rank())) {
         own->id = tensors_.size() - 1;
         own->start = start;
@@ -209,7 +211,7 @@ void Catalog::list_parts(const std::vector<Holding*>& parts, const ProcessGroup&
 }
 
 // One split serves all sets that share no rank.
-void Catalog::join_replicas(const Sets& sets, const host::Communicator& world, const ModelParallel& layout) {
+void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world, const ModelParallel& layout) {
   std::vector<const Sets::value_type*> waiting;
   for (const auto& set : sets) waiting.push_back(&set);
   while (!waiting.empty()) {
@@ -221,18 +223,18 @@ void Catalog::join_replicas(const Sets& sets, const host::Communicator& world, c
       if (std::ranges::binary_search(set->first, world.rank())) own = set;
       return true;
     });
-    const host::Communicator joined = world.split(own != nullptr ? own->first : std::vector{world.rank()});
+    const tensor::Communicator joined = world.split(own != nullptr ? own->first : std::vector{world.rank()});
     if (own == nullptr) continue;
     const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
     replicas_.push_back({joined, Access::group_on(joined), own->second,
                          static_cast<int>(std::ranges::count_if(layout.members(), is_holder))});
-    for (Holding* holding : own->second) holding->replicas = &replicas_.back().group;
+    for (LocalTensor* local : own->second) local->replicas = &replicas_.back().group;
   }
 }
 
 std::optional<size_t> Catalog::find(const std::string& name) const {
-  const auto found =
-      std::ranges::find_if(tensors_, [&](const Whole& whole) { return std::ranges::count(whole.names, name) > 0; });
+  const auto found = std::ranges::find_if(
+      tensors_, [&](const GlobalTensor& whole) { return std::ranges::count(whole.names, name) > 0; });
   return found != tensors_.end() ? std::optional(static_cast<size_t>(found - tensors_.begin())) : std::nullopt;
 }
 

@@ -1,3 +1,5 @@
+// Which rank holds which part of each of the model's tensors. Under plain data parallelism every rank holds all of
+// every tensor. Experts and tensor-parallel layers differ between ranks, and this is where the ranks find out how.
 #pragma once
 
 #include <deque>
@@ -5,81 +7,85 @@
 
 #include "drawbar/model.hpp"
 #include "drawbar/process_group.hpp"
-#include "host/communicator.hpp"
+#include "tensor/communicator.hpp"
 
 namespace drawbar::engine {
 
 enum class Role : uint8_t { trainable, frozen, buffer };
 
-// A tensor of this rank's model, as a box of a whole tensor. Most boxes are the whole.
-struct Holding {
-  std::vector<std::string> names;  // several if it is tied; the first is the whole tensor's
+// A tensor of the model as all ranks together have it.
+struct GlobalTensor {
+  std::vector<std::string> names;
+  std::vector<int64_t> shape;
+  Role role;
+  at::ScalarType type;  // before the engine's cast
+};
+
+// A parameter or buffer of this rank's model: all of a global tensor, or the rectangular part of it at `offsets`.
+struct LocalTensor {
+  std::vector<std::string> names;  // several if it is tied
   at::Tensor tensor;
   Role role;
-  bool is_part = false;  // not every rank need hold it
+  bool is_part = false;  // the model lists it as a TensorPart, so other ranks may lack it
   std::vector<int64_t> whole_shape{};
   std::vector<int64_t> offsets{};
 
-  std::function<at::Tensor()> make{};  // if it is deferred
+  std::function<at::Tensor()> make{};  // gives its values, if it is a DeferredTensor
 
-  // Known once there is a catalog.
-  const ProcessGroup* replicas = nullptr;
-  size_t id = 0;      // of the whole tensor, the same on all ranks
-  int64_t start = 0;  // the elements in the whole tensor's earlier boxes
+  // The Catalog fills these in.
+  const ProcessGroup* replicas = nullptr;  // the ranks that hold the same part
+  size_t id = 0;                           // the global tensor's index in the catalog
+  int64_t start = 0;                       // how many elements the global tensor's earlier parts have
 
   const std::string& name() const { return names[0]; }
   bool is_whole() const { return tensor.sizes() == whole_shape; }
 
-  // Called by all replicas: the first one's values, made if need be. They may be the tensor itself.
-  at::Tensor first_values(at::Device device) const;
+  // All replicas call, and get the first replica's values. The result may share the tensor's memory.
+  at::Tensor initial_values(at::Device device) const;
 
-  // This box of a tensor of the whole shape.
-  at::Tensor box_of(const at::Tensor& whole) const;
+  // A view of this part within a tensor of the whole shape.
+  at::Tensor part_of(const at::Tensor& whole) const;
 };
 
 // One for each distinct tensor of the model, in its order.
-std::deque<Holding> holdings_of(const NamedTensors& model);
+std::deque<LocalTensor> local_tensors_of(const NamedTensors& model);
 
-// Ranks that hold the same boxes.
-struct Replicas {
-  host::Communicator communicator;
+// The ranks that hold the same parts of some tensors, and so reduce those gradients among themselves.
+struct ReplicaGroup {
+  tensor::Communicator communicator;
   ProcessGroup group;
-  std::vector<Holding*> holdings;
-  int copies;  // how many of them work on this rank's samples, and so get the same gradients
+  std::vector<LocalTensor*> local_tensors;
+
+  // How many members are in this rank's tensor-parallel group. They see the same samples and compute the same gradient,
+  // which must count only once.
+  int copies;
 };
 
-// The whole tensors of all ranks, and who holds which box of them.
 class Catalog {
  public:
-  struct Whole {
-    std::vector<std::string> names;
-    std::vector<int64_t> shape;
-    Role role;
-    at::ScalarType type;  // before the engine's cast
-  };
+  // All ranks call. Throws InputError if their models do not fit together.
+  Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world, const ModelParallel& layout);
 
-  // Called by all ranks. Throws InputError if their models do not fit together.
-  Catalog(std::deque<Holding>& holdings, const host::Communicator& world, const ModelParallel& layout);
-
-  // By id.
-  const std::vector<Whole>& tensors() const { return tensors_; }
+  // The same list on all ranks.
+  const std::vector<GlobalTensor>& tensors() const { return tensors_; }
   std::optional<size_t> find(const std::string& name) const;
 
-  // Null if this rank holds no box of it.
-  const Holding* holding_of(size_t id) const { return own_[id]; }
+  // Null if this rank holds no part of it.
+  const LocalTensor* local_tensor(size_t id) const { return own_[id]; }
 
-  // Those that this rank is among. All ranks have theirs in one order, so they can work through them in turn.
-  const std::deque<Replicas>& replicas() const { return replicas_; }
+  // The groups that this rank is in. All ranks list theirs in one order, so looping over them cannot deadlock.
+  const std::deque<ReplicaGroup>& replicas() const { return replicas_; }
 
  private:
-  using Sets = std::map<std::vector<int>, std::vector<Holding*>>;
+  // From the ranks of a replica group to this rank's tensors in it.
+  using Sets = std::map<std::vector<int>, std::vector<LocalTensor*>>;
 
-  void list_parts(const std::vector<Holding*>& parts, const ProcessGroup& world, Sets& sets);
-  void join_replicas(const Sets& sets, const host::Communicator& world, const ModelParallel& layout);
+  void list_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world, Sets& sets);
+  void join_replicas(const Sets& sets, const tensor::Communicator& world, const ModelParallel& layout);
 
-  std::vector<Whole> tensors_;
-  std::vector<const Holding*> own_;
-  std::deque<Replicas> replicas_;
+  std::vector<GlobalTensor> tensors_;
+  std::vector<const LocalTensor*> own_;
+  std::deque<ReplicaGroup> replicas_;
 };
 
 }  // namespace drawbar::engine

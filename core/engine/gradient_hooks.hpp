@@ -1,3 +1,4 @@
+// Hooks into autograd. Every call to torch::autograd::impl, which may change with LibTorch's version, is made here.
 #pragma once
 
 #include <functional>
@@ -6,8 +7,7 @@
 
 namespace drawbar::engine {
 
-// While it lives, autograd calls `ready` with a parameter's index once its gradient is complete. This file is the one
-// place that uses LibTorch's internal API.
+// While it lives, autograd calls `ready` with a parameter's index once its gradient is complete.
 class GradientHooks {
  public:
   GradientHooks(const Parameters& parameters, std::function<void(size_t)> ready);

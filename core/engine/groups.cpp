@@ -2,78 +2,10 @@
 
 #include <drawbar/abi/optimizer.h>
 
-#include "engine/client_optimizer.hpp"
-#include "process/log.hpp"
-
 namespace drawbar::engine {
-namespace {
 
-class Grouping {
- public:
-  explicit Grouping(const Parameters& parameters) : parameters_(&parameters), group_of_(parameters.size()) {}
-
-  const std::vector<Group>& groups() const { return groups_; }
-
-  void add(const std::vector<at::Tensor>& tensors, Group group) {
-    for (const at::Tensor& tensor : tensors) {
-      const std::optional<size_t> index = tensor.defined() ? parameters_->index_of(tensor) : std::nullopt;
-      // A tied parameter comes up once for each of its names.
-      if (!index || group_of_[*index] == groups_.size()) continue;
-      if (group_of_[*index]) {
-        throw InputError("the parameter " + process::quote((*parameters_)[*index].name()) +
-                         " is in two groups; keep it in one");
-      }
-      group_of_[*index] = groups_.size();
-      group.parameters.push_back(*index);
-    }
-    groups_.push_back(std::move(group));
-  }
-
-  std::vector<size_t> left_over() const {
-    std::vector<size_t> rest;
-    for (size_t index = 0; index < group_of_.size(); ++index) {
-      if (!group_of_[index]) rest.push_back(index);
-    }
-    return rest;
-  }
-
- private:
-  const Parameters* parameters_;
-  std::vector<Group> groups_;
-  std::vector<std::optional<size_t>> group_of_;
-};
-
-}  // namespace
-
-std::vector<Group> form_groups(const std::vector<ParameterGroup>& wanted, const Parameters& parameters,
-                               const Config& config, const host::Plugin& sharding) {
-  if (parameters.size() == 0) throw InputError("the model has no parameter that requires a gradient");
-  Grouping grouping(parameters);
-  for (const ParameterGroup& given : wanted) {
-    const std::string name = "parameter group " + std::to_string(grouping.groups().size());
-    if (!given.client) {
-      grouping.add(given.parameters,
-                   {.optimizer = config::resolve_group_optimizer(config, given.optimizer, given.params, name)});
-    } else if (given.parameters.empty() && given.optimizer.empty() && given.params.empty()) {
-      for (const auto& [tensors, group] : groups_of_client(given.client, parameters, config, sharding, name))
-        grouping.add(tensors, group);
-    } else {
-      throw InputError(name +
-                       ": a client optimizer brings its own parameters and options; leave the other fields empty");
-    }
-  }
-
-  std::vector<Group> groups = grouping.groups();
-  const std::vector<size_t> rest = grouping.left_over();
-  if (rest.empty()) return groups;
-  const std::string who =
-      wanted.empty() ? "the model" : process::quote(parameters[rest[0]].name()) + ", which is in no group";
-  groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
-  return groups;
-}
-
-void choose_routes(Parameters& parameters, const std::vector<Group>& groups, const std::vector<LookupTable>& tables,
-                   bool has_sparse_gradients) {
+void choose_gradient_layouts(Parameters& parameters, const std::vector<Group>& groups,
+                             const std::vector<LookupTable>& tables, bool has_sparse_gradients) {
   std::unordered_set<const c10::TensorImpl*> sparse;
   for (const LookupTable& table : tables) {
     if (has_sparse_gradients || table.has_sparse_layout) sparse.insert(table.weight.unsafeGetTensorImpl());
@@ -84,8 +16,8 @@ void choose_routes(Parameters& parameters, const std::vector<Group>& groups, con
     for (const size_t index : group.parameters) {
       Parameter& parameter = parameters[index];
       if (parameter.tensor().dim() != 2) continue;
-      if (sparse.contains(parameter.tensor().unsafeGetTensorImpl())) parameter.route = Route::rows;
-      if (group.optimizer.plugin.can(DRAWBAR_OPTIMIZER_SPARSE)) parameter.route = Route::lazy_rows;
+      if (sparse.contains(parameter.tensor().unsafeGetTensorImpl())) parameter.layout = GradientLayout::sparse;
+      if (group.optimizer.plugin.can(DRAWBAR_OPTIMIZER_SPARSE)) parameter.layout = GradientLayout::lazy_sparse;
     }
   }
 }

@@ -7,11 +7,10 @@
 #include <numeric>
 
 #include "cuda/squares.hpp"
-#include "host/device.hpp"
-#include "host/instance.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
+#include "tensor/services.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -25,14 +24,14 @@ double squares_on_host(const std::vector<drawbar_buffer>& gradients) {
       chunks.push_back(drawbar_subrange(gradient, first, std::min(chunk_size, gradient.count - first)));
   }
   std::vector<double> sums(chunks.size());
-  sdk::parallel_for(host::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
+  sdk::parallel_for(tensor::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Device gpu) {
   const at::Tensor sums = at::zeros({std::ssize(gradients)}, at::dtype(at::kDouble).device(gpu));
 #ifdef DRAWBAR_HAS_CUDA
-  cuda::add_squares(gradients, sums.data_ptr<double>(), host::current_stream(tensor::abi_device(gpu)));
+  cuda::add_squares(gradients, sums.data_ptr<double>(), tensor::current_stream(tensor::abi_device(gpu)));
 #endif
   return sums.sum();
 }

@@ -1,3 +1,4 @@
+// The global gradient norm, which is also the overflow check, and clipping by it.
 #pragma once
 
 #include "engine/slice.hpp"

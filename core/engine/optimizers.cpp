@@ -4,20 +4,18 @@
 
 #include <boost/algorithm/string/join.hpp>
 
-#include "host/device.hpp"
-#include "process/log.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
+#include "tensor/services.hpp"
 
 namespace drawbar::engine {
 
 Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
                        const Catalog& catalog, const Sharding& sharding, ProcessGroup world)
     : parameters_(&parameters),
-      catalog_(&catalog),
       sharding_(&sharding),
       world_(std::move(world)),
-
       groups_(std::move(groups)),
       scheduler_(scheduler),
       optimizer_of_(parameters.size()) {
@@ -31,15 +29,15 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
                     at::dtype(at::kDouble).device(parameters.device()));
 
   std::vector<Slice> slices = sharding.slices();
-  for (const Replicas& replicas : catalog.replicas()) {
+  for (const ReplicaGroup& replicas : catalog.replicas()) {
     std::vector<size_t> wanted = parameters.held_by(replicas);
     std::erase_if(wanted, [&](size_t index) { return !optimizer_of_[index]->needs_whole(index); });
     if (wanted.empty()) continue;
     whole_tensors_.emplace_back(wanted, parameters, replicas.group,
-                                at::dtype(tensor::scalar_type(sharding.types().weight)).device(parameters.device()),
-                                tensor::scalar_type(sharding.types().accumulation), slices);
+                                at::dtype(tensor::scalar_type(parameters.types().weight)).device(parameters.device()),
+                                tensor::scalar_type(parameters.types().accumulation), slices);
   }
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.hold(slices);
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.take_slices(slices);
   schedule();
 }
 
@@ -57,10 +55,10 @@ void Optimizers::update(float gradient_scale) {
   const auto run_phase = [&](auto phase) {
     for (size_t i = 0; i < optimizers_.size(); ++i) {
       const host::OptionView options(scheduled_[i]);
-      const drawbar_device device = tensor::abi_device(optimizers_[i].device());
+      const drawbar_device device = tensor::abi_device(optimizers_[i].state().device());
       const drawbar_step step{
-          sizeof(drawbar_step),        &host::services(), updates_, options.get(), gradient_scale, device,
-          host::current_stream(device)};
+          sizeof(drawbar_step),          &tensor::services(), updates_, options.get(), gradient_scale, device,
+          tensor::current_stream(device)};
       (optimizers_[i].*phase)(step, sums_);
     }
   };
@@ -75,13 +73,13 @@ void Optimizers::update(float gradient_scale) {
   for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
 }
 
-void Optimizers::adopt_edits() {
+void Optimizers::sync_user_edits() {
   for (size_t index = 0; index < parameters_->size(); ++index) {
     Parameter& parameter = (*parameters_)[index];
-    if (!parameter.adopt_edit()) continue;
-    optimizer_of_[index]->adopt_weights(parameter, index);
+    if (!parameter.sync_user_edit()) continue;
+    state_of(index).copy_weight_to_masters(index);
     for (const Slice& slice : sharding_->slices()) {
-      if (slice.parameter == index) slice.weight.copy_(parameter.home().narrow(0, slice.offset, slice.count()));
+      if (slice.parameter == index) slice.weight.copy_(parameter.flat_weight().narrow(0, slice.offset, slice.count()));
     }
   }
 }
@@ -96,7 +94,7 @@ void Optimizers::set_learning_rate(double rate, size_t group) {
   if (option == nullptr || std::isnan(learning_rate(group)))
     throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
   if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
-  first_rates_.try_emplace(group, option->number);
+  config_rates_.try_emplace(group, option->number);
   option->number = program_rates_[std::to_string(group)] = rate;
   if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
@@ -110,20 +108,21 @@ std::string Optimizers::summary() const {
   return boost::join(names, " + ");
 }
 
-std::vector<StatePiece> Optimizers::pieces() const {
-  std::vector<StatePiece> all;
-  for (const OptimizerGroup& optimizer : optimizers_) optimizer.list_pieces(all);
+std::vector<StateShard> Optimizers::shards() const {
+  std::vector<StateShard> all;
+  for (const OptimizerGroup& optimizer : optimizers_)
+    std::ranges::move(optimizer.state().shards(), std::back_inserter(all));
   return all;
 }
 
-void Optimizers::adopt_masters() {
-  for (const OptimizerGroup& optimizer : optimizers_) optimizer.write_weights_from_masters();
+void Optimizers::copy_masters_to_weights() {
+  for (const OptimizerGroup& optimizer : optimizers_) optimizer.state().copy_masters_to_weights();
   for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
 }
 
 void Optimizers::resume(int64_t updates, const std::map<std::string, double>& rates) {
   updates_ = updates;
-  for (const auto& [group, rate] : first_rates_) set_learning_rate(rate, group);
+  for (const auto& [group, rate] : config_rates_) set_learning_rate(rate, group);
   program_rates_.clear();
   for (size_t group = 0; group < groups_.size(); ++group) {
     if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
@@ -136,25 +135,6 @@ std::optional<std::string> Optimizers::opaque_group() const {
   const auto found =
       std::ranges::find_if(groups_, [](const Group& group) { return group.optimizer.instance != nullptr; });
   return found != groups_.end() ? std::optional(found->optimizer.origin) : std::nullopt;
-}
-
-at::Tensor Optimizers::assemble(const std::string& parameter, const std::optional<std::string>& slot) const {
-  const std::optional<size_t> id = catalog_->find(parameter);
-  if (!id || catalog_->tensors()[*id].role != Role::trainable)
-    throw Error("the model has no trainable parameter " + process::quote(parameter));
-  const std::string tag = slot.value_or("master") + " of " + parameter;
-  at::Tensor whole;
-  if (const Holding* own = catalog_->holding_of(*id)) {
-    const size_t index = parameters_->index_of(own->tensor).value();
-    whole = optimizer_of_[index]->primary_part(index, slot).to(parameters_->device());
-  }
-  // Only a holder knows whether the slot is a single value.
-  const bool is_one_value = tensor::largest_of(world_, whole.defined() ? whole.dim() : 0, tag) == 0;
-  if (!whole.defined())
-    whole = at::zeros(is_one_value ? at::IntArrayRef() : catalog_->tensors()[*id].shape,
-                      at::dtype(at::kFloat).device(parameters_->device()));
-  world_.all_reduce(whole, Reduction::sum, tag);
-  return whole;
 }
 
 size_t Optimizers::checked(size_t group) const {

@@ -1,3 +1,4 @@
+// The update of all parameter groups, under one learning-rate scheduler.
 #pragma once
 
 #include "engine/optimizer_group.hpp"
@@ -7,7 +8,6 @@
 
 namespace drawbar::engine {
 
-// The optimizers of all groups, under one schedule.
 class Optimizers {
  public:
   Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
@@ -20,29 +20,29 @@ class Optimizers {
   void update(float gradient_scale);
 
   // Brings the masters in line with weights that the program has changed.
-  void adopt_edits();
+  void sync_user_edits();
 
   double learning_rate(size_t group) const;
   void set_learning_rate(double rate, size_t group);
   std::string summary() const;
 
-  // For checkpoints. After the masters have been written to, `adopt_masters` brings the slices' weights in line.
-  std::vector<StatePiece> pieces() const;
-  void adopt_masters();
+  std::vector<StateShard> shards() const;
+  const OptimizerState& state_of(size_t parameter) const { return optimizer_of_[parameter]->state(); }
+
+  // After a checkpoint has been read into the shards.
+  void copy_masters_to_weights();
+
+  // The rates from `set_learning_rate`, by the group's number, and the way to go on with saved ones.
   const std::map<std::string, double>& program_rates() const { return program_rates_; }
   void resume(int64_t updates, const std::map<std::string, double>& rates);
 
-  // The name of a group whose state is a client's secret, if any.
+  // The name of a group that runs the program's own optimizer, whose state the engine cannot see, if there is one.
   std::optional<std::string> opaque_group() const;
-
-  // From all ranks: a slot, or the master if there is no slot.
-  at::Tensor assemble(const std::string& parameter, const std::optional<std::string>& slot) const;
 
  private:
   size_t checked(size_t group) const;
 
   Parameters* parameters_;
-  const Catalog* catalog_;
   const Sharding* sharding_;
   ProcessGroup world_;
 
@@ -55,7 +55,7 @@ class Optimizers {
   at::Tensor sums_;
   int64_t updates_ = 0;
   std::map<std::string, double> program_rates_;  // by the group's number
-  std::map<size_t, double> first_rates_;         // that those have replaced
+  std::map<size_t, double> config_rates_;        // the rates that those have replaced
 };
 
 }  // namespace drawbar::engine

@@ -2,15 +2,15 @@
 
 #include <map>
 
-#include "process/log.hpp"
+#include "drawbar/util/log.hpp"
 #include "simd/simd.hpp"
-#include "tensor/absent_values.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
 namespace {
 
-using process::quote;
+using util::quote;
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 
@@ -50,39 +50,39 @@ void copy_flat(const at::Tensor& from, const at::Tensor& to) {
 
 }  // namespace
 
-Parameter::Parameter(const Holding& holding, at::ScalarType weight_type, at::ScalarType compute_type)
-    : holding_(&holding),
+Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type)
+    : local_(&local),
       weight_type_(weight_type),
       compute_type_(compute_type),
       shape_(tensor().sizes().vec()),
       description_(description_of(name(), shape_)),
-      whole_description_(description_of(name(), holding.whole_shape)) {}
+      whole_description_(description_of(name(), local.whole_shape)) {}
 
-void Parameter::place(const at::Tensor& home) {
-  home_ = home;
-  move_in(holding_->first_values(home.device()));
+void Parameter::place(const at::Tensor& flat) {
+  flat_weight_ = flat;
+  assign(local_->initial_values(flat.device()));
 }
 
 // Autograd has saved views of the tensor, so it is their common storage that changes.
-void Parameter::point_to(void* data, std::shared_ptr<void> owner) {
+void Parameter::swap_storage(void* data, std::shared_ptr<void> owner) {
   tensor().storage().set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
       data, [owner = std::move(owner)](void* /*data*/) {}, tensor().device()));
   seen_data_ = data;
 }
 
 void Parameter::withdraw() {
-  home_.reset();
+  flat_weight_.reset();
   refuse_lost_edit();
-  const std::shared_ptr<void> absent = tensor::absent_values(tensor().nbytes(), tensor().device());
-  point_to(absent.get(), absent);
+  const std::shared_ptr<void> absent = tensor::nan_pages(tensor().nbytes(), tensor().device());
+  swap_storage(absent.get(), absent);
 }
 
-void Parameter::restore(const at::Tensor& home) {
+void Parameter::restore(const at::Tensor& flat) {
   refuse_lost_edit();
-  home_ = home;
-  had_home_in_backward = true;
-  const auto values = std::make_shared<at::Tensor>(home.to(compute_type_));
-  point_to(values->data_ptr(), values);
+  flat_weight_ = flat;
+  was_gathered_in_backward = true;
+  const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
+  swap_storage(values->data_ptr(), values);
 }
 
 bool Parameter::is_edited() const {
@@ -90,68 +90,68 @@ bool Parameter::is_edited() const {
 }
 
 void Parameter::refuse_lost_edit() const {
-  if (!home_.defined() && is_edited())
+  if (!flat_weight_.defined() && is_edited())
     throw Error("the parameter " + quote(name()) +
                 " is sharded, so a change to it is lost; make it within Engine::with_whole");
 }
 
-void Parameter::move_in(const at::Tensor& values) {
-  home_.view(shape_).copy_(values);
+void Parameter::assign(const at::Tensor& values) {
+  flat_weight_.view(shape_).copy_(values);
   // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
-  tensor().set_data(reads_home()
-                        ? tensor::adopt(home_.data_ptr(), shape_, home_.options(), std::make_shared<at::Tensor>(home_))
-                        : home_.view(shape_).to(compute_type_));
+  tensor().set_data(aliases_flat_weight() ? tensor::wrap_memory(flat_weight_.data_ptr(), shape_, flat_weight_.options(),
+                                                                std::make_shared<at::Tensor>(flat_weight_))
+                                          : flat_weight_.view(shape_).to(compute_type_));
   seen_data_ = tensor().const_data_ptr();
   seen_version_ = tensor()._version();
 }
 
-void Parameter::show_home() {
-  if (!reads_home() && home_.defined()) copy_flat(home_, tensor());
-  note_change();
+void Parameter::refresh() {
+  if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, tensor());
+  bump_version();
 }
 
-void Parameter::show_rows(const tensor::Rows& rows) {
-  if (!reads_home()) tensor::write_rows(tensor().detach(), rows);
-  note_change();
+void Parameter::refresh_rows(const tensor::Rows& rows) {
+  if (!aliases_flat_weight()) tensor::write_rows(tensor().detach(), rows);
+  bump_version();
 }
 
 // Autograd then refuses a graph that was built on the old values.
-void Parameter::note_change() {
+void Parameter::bump_version() {
   tensor().unsafeGetTensorImpl()->bump_version();
   seen_version_ = tensor()._version();
 }
 
-bool Parameter::adopt_edit() {
+bool Parameter::sync_user_edit() {
   if (!is_edited()) return false;
   refuse_lost_edit();
   if (tensor().sizes() != shape_)
     throw Error("the parameter " + quote(name()) + " has changed its shape; make a new Engine");
-  move_in(tensor().detach());
+  assign(tensor().detach());
   return true;
 }
 
 Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device)
-    : types_(types), device_(device), holdings_(holdings_of(model)) {
-  for (const Holding& holding : holdings_) {
-    const std::string owner = module_of(holding.name());
-    if (holding.role == Role::buffer && holding.name() == owner + "running_mean" &&
-        holding.tensor.scalar_type() == at::kFloat)
-      statistics_owners_.insert(owner);
+    : types_(types), device_(device), local_tensors_(local_tensors_of(model)) {
+  for (const LocalTensor& local : local_tensors_) {
+    const std::string owner = module_of(local.name());
+    if (local.role == Role::buffer && local.name() == owner + "running_mean" &&
+        local.tensor.scalar_type() == at::kFloat)
+      batch_norms_.insert(owner);
   }
-  for (const Holding& holding : holdings_) {
-    if (holding.role == Role::buffer) continue;
-    std::optional<size_t>& index = indices_[holding.tensor.unsafeGetTensorImpl()];
-    if (holding.role == Role::frozen) continue;
-    check_trainable(holding.name(), holding.tensor);
+  for (const LocalTensor& local : local_tensors_) {
+    if (local.role == Role::buffer) continue;
+    std::optional<size_t>& index = indices_[local.tensor.unsafeGetTensorImpl()];
+    if (local.role == Role::frozen) continue;
+    check_trainable(local.name(), local.tensor);
     index = trainable_.size();
-    trainable_.emplace_back(holding, tensor::scalar_type(types.weight), compute_type_of(holding.name()));
+    trainable_.emplace_back(local, tensor::scalar_type(types.weight), compute_type_of(local.name()));
   }
   refuse_aliases(trainable_);
 }
 
 // Running statistics stay in fp32, and batch normalization wants its parameters in their type.
 at::ScalarType Parameters::compute_type_of(const std::string& name) const {
-  return statistics_owners_.contains(module_of(name)) ? at::kFloat : tensor::scalar_type(types_.compute);
+  return batch_norms_.contains(module_of(name)) ? at::kFloat : tensor::scalar_type(types_.compute);
 }
 
 std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char* holder) const {
@@ -161,31 +161,30 @@ std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char*
   return found->second;
 }
 
-std::vector<size_t> Parameters::held_by(const Replicas& replicas) const {
+std::vector<size_t> Parameters::held_by(const ReplicaGroup& replicas) const {
   std::vector<size_t> indices;
-  for (const Holding* holding : replicas.holdings) {
-    if (holding->role == Role::trainable) indices.push_back(index_of(holding->tensor).value());
+  for (const LocalTensor* local : replicas.local_tensors) {
+    if (local->role == Role::trainable) indices.push_back(index_of(local->tensor).value());
   }
   return indices;
 }
 
 void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
   casts_buffers_ = casts_buffers;
-  for (const Replicas& replicas : catalog.replicas()) {
-    for (const Holding* holding : replicas.holdings) {
-      if (holding->role == Role::trainable) continue;
-      holding->tensor.set_data(holding->first_values(device_));
-      cast_if_due(*holding);
+  for (const ReplicaGroup& replicas : catalog.replicas()) {
+    for (const LocalTensor* local : replicas.local_tensors) {
+      if (local->role == Role::trainable) continue;
+      local->tensor.set_data(local->initial_values(device_));
+      cast_untrained(*local);
     }
   }
 }
 
-void Parameters::cast_if_due(const Holding& holding) const {
-  const bool is_due =
-      holding.role == Role::frozen || (casts_buffers_ && !statistics_owners_.contains(module_of(holding.name())));
-  if (is_due && holding.tensor.is_floating_point())
-    holding.tensor.set_data(
-        holding.tensor.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(holding.name())));
+void Parameters::cast_untrained(const LocalTensor& local) const {
+  const bool is_due = local.role == Role::frozen || (casts_buffers_ && !batch_norms_.contains(module_of(local.name())));
+  if (is_due && local.tensor.is_floating_point())
+    local.tensor.set_data(
+        local.tensor.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(local.name())));
 }
 
 }  // namespace drawbar::engine

@@ -3,8 +3,8 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
+#include "drawbar/util/log.hpp"
 #include "engine/gradient_hooks.hpp"
-#include "process/log.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
@@ -13,9 +13,9 @@ namespace {
 
 std::vector<ShardingHost::Planned> dense_parameters(const Parameters& parameters, const Catalog& catalog) {
   std::vector<ShardingHost::Planned> planned;
-  for (const Replicas& replicas : catalog.replicas()) {
+  for (const ReplicaGroup& replicas : catalog.replicas()) {
     for (const size_t index : parameters.held_by(replicas)) {
-      if (parameters[index].route == Route::dense) planned.push_back({index, replicas.copies});
+      if (parameters[index].layout == GradientLayout::dense) planned.push_back({index, replicas.copies});
     }
   }
   std::ranges::sort(planned, {}, &ShardingHost::Planned::index);
@@ -25,29 +25,29 @@ std::vector<ShardingHost::Planned> dense_parameters(const Parameters& parameters
 }  // namespace
 
 Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog,
-                   std::shared_ptr<Units> units, const host::Communicator& world, const drawbar_types& types)
+                   std::shared_ptr<Units> units, const tensor::Communicator& world)
     : parameters_(&parameters),
-      types_(types),
-      host_(parameters, dense_parameters(parameters, catalog), world, types),
-      places_(parameters.size()),
+      types_(parameters.types()),
+      host_(parameters, dense_parameters(parameters, catalog), world, types_),
+      plan_indices_(parameters.size()),
       units_(std::move(units)),
       instance_(choice),
       table_(choice.plugin.table<drawbar_sharding>()) {
   for (const ShardingHost::Planned& planned : host_.planned()) {
-    places_[planned.index] = std::ssize(descriptions_);
+    plan_indices_[planned.index] = std::ssize(descriptions_);
     descriptions_.push_back(&parameters[planned.index].description());
   }
-  for (const Replicas& replicas : catalog.replicas()) add_set(replicas);
+  for (const ReplicaGroup& replicas : catalog.replicas()) add_set(replicas);
   add_units();
   plan_ = {sizeof(drawbar_plan),
            &host_.table(),
            &types_,
            descriptions_.data(),
            std::ssize(descriptions_),
-           shown_sets_.data(),
-           std::ssize(shown_sets_),
-           shown_units_.data(),
-           std::ssize(shown_units_),
+           abi_sets_.data(),
+           std::ssize(abi_sets_),
+           abi_units_.data(),
+           std::ssize(abi_units_),
            tensor::abi_device(parameters.device())};
   check(table_.plan(instance_.get(), &plan_));
   slices_ = host_.end_planning();
@@ -57,38 +57,38 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Cat
   }
 }
 
-void Sharding::add_set(const Replicas& replicas) {
+void Sharding::add_set(const ReplicaGroup& replicas) {
   std::vector<size_t> dense;
-  std::vector<int64_t> places;
+  std::vector<int64_t> plan_indices;
   for (const size_t index : parameters_->held_by(replicas)) {
-    if (places_[index]) {
+    if (plan_indices_[index]) {
       dense.push_back(index);
-      places.push_back(*places_[index]);
+      plan_indices.push_back(*plan_indices_[index]);
     } else {
       tables_.emplace_back(*parameters_, index, replicas, types_);
     }
   }
   if (dense.empty()) return;
   Set& set = sets_.emplace_back(
-      Set{&replicas, dense, places, {replicas.communicator.duplicate()}, {replicas.communicator.duplicate()}});
-  set.shown = {sizeof(drawbar_replicas), replicas.group.rank(), replicas.group.size(), set.places.data(),
-               std::ssize(places),       &set.gradient_channel, &set.weight_channel};
-  shown_sets_.push_back(&set.shown);
+      Set{&replicas, dense, plan_indices, {replicas.communicator.duplicate()}, {replicas.communicator.duplicate()}});
+  set.abi = {sizeof(drawbar_replicas), replicas.group.rank(), replicas.group.size(), set.plan_indices.data(),
+             std::ssize(plan_indices), &set.gradient_channel, &set.weight_channel};
+  abi_sets_.push_back(&set.abi);
 }
 
 void Sharding::add_units() {
   for (const Units::Entry& entry : units_->entries()) {
-    auto& [places, shown] = planned_units_.emplace_back();
+    auto& [plan_indices, abi] = planned_units_.emplace_back();
     for (const size_t index : entry.parameters) {
-      if (places_[index]) places.push_back(*places_[index]);
+      if (plan_indices_[index]) plan_indices.push_back(*plan_indices_[index]);
     }
-    shown = {sizeof(drawbar_unit), entry.name.c_str(), places.data(), std::ssize(places)};
-    shown_units_.push_back(&shown);
+    abi = {sizeof(drawbar_unit), entry.name.c_str(), plan_indices.data(), std::ssize(plan_indices)};
+    abi_units_.push_back(&abi);
   }
   if (table_.unit_enter == nullptr) return;
-  if (shown_units_.empty())
-    process::note("the model marks no units, so " + instance_.plugin().name() +
-                  " keeps all its weights whole on every rank");
+  if (abi_units_.empty())
+    util::note("the model marks no units, so " + instance_.plugin().name() +
+               " keeps all its weights whole on every rank");
   units_->report_to({
       [this](size_t unit, bool in_backward) {
         check(table_.unit_enter(instance_.get(), static_cast<int64_t>(unit), in_backward ? 1 : 0));
@@ -101,7 +101,7 @@ void Sharding::check_claims(const Set& set) const {
   const Parameters& parameters = *parameters_;
   for (const size_t index : set.parameters) {
     if (!parameters[index].is_placed())
-      instance_.fail(DRAWBAR_FAILURE, "it did not place " + process::quote(parameters[index].name()));
+      instance_.fail(DRAWBAR_FAILURE, "it did not place " + util::quote(parameters[index].name()));
   }
   const std::vector<SliceAddress> addresses = gather_addresses(slices_, set.parameters, set.replicas->group);
   if (const auto fault = find_coverage_fault(addresses, set.parameters, parameters))
@@ -111,7 +111,7 @@ void Sharding::check_claims(const Set& set) const {
     return address.count == parameters[address.parameter].count();
   };
   if (instance_.plugin().can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) &&
-      std::ranges::count_if(addresses, is_whole) != set.shown.size * set.shown.parameter_count) {
+      std::ranges::count_if(addresses, is_whole) != set.abi.size * set.abi.parameter_count) {
     instance_.fail(DRAWBAR_FAILURE,
                    "it declares that it keeps whole parameters, but not every rank claims each as one slice");
   }
@@ -121,12 +121,13 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
   // Another engine's backward may have passed through this model, as in adversarial training.
   drop_gradients();
   units_->close_all();
-  for (Parameter& parameter : parameters_->trainable()) parameter.had_home_in_backward = parameter.home().defined();
+  for (Parameter& parameter : parameters_->trainable())
+    parameter.was_gathered_in_backward = parameter.flat_weight().defined();
   check(table_.backward_begin(instance_.get(), is_first ? 1 : 0, is_last ? 1 : 0));
   std::vector<bool> has_arrived(parameters_->size());
   const GradientHooks hooks(*parameters_, [&](size_t index) {
     if (has_arrived[index]) {
-      throw Error("the gradient of " + process::quote((*parameters_)[index].name()) +
+      throw Error("the gradient of " + util::quote((*parameters_)[index].name()) +
                   " was finished twice in one backward; use the parameter in only one nested backward pass");
     }
     has_arrived[index] = true;
@@ -138,7 +139,7 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
   const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
   // No error, since one rank's batch may rightly use no parameter.
   loss.requires_grad() ? loss.backward()
-                       : process::warn("a loss does not depend on any parameter, so its gradients are zero");
+                       : util::warn("a loss does not depend on any parameter, so its gradients are zero");
   units_->close_all();
   check(table_.backward_end(instance_.get()));
   for (SparseTable& table : tables_) {
@@ -150,18 +151,18 @@ void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
 
 void Sharding::take_gradient(size_t index) {
   const Parameter& parameter = (*parameters_)[index];
-  if (!parameter.had_home_in_backward) {
-    throw Error("the parameter " + process::quote(parameter.name()) +
+  if (!parameter.was_gathered_in_backward) {
+    throw Error("the parameter " + util::quote(parameter.name()) +
                 " was used outside its unit, where it has no values; " +
                 "use it within a unit that lists it, or take it out of all units");
   }
-  if (places_[index]) check(table_.gradient_ready(instance_.get(), *places_[index]));
+  if (plan_indices_[index]) check(table_.gradient_ready(instance_.get(), *plan_indices_[index]));
 }
 
 void Sharding::publish(bool is_after_load) {
   units_->close_all();
   check(table_.publish(instance_.get()));
-  for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].show_home();
+  for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].refresh();
   for (SparseTable& table : tables_) table.publish(is_after_load);
 }
 

@@ -14,7 +14,7 @@ void expect(bool condition, const char* rule) {
 
 }  // namespace
 
-ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
+ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned, tensor::Communicator transport,
                            const drawbar_types& types)
     : parameters_(&parameters),
       planned_(std::move(planned)),
@@ -49,7 +49,7 @@ void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, dr
   expect(count >= 0, "a count cannot be negative");
   const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
   const auto on_device = [&] {
-    return memory == DRAWBAR_MEMORY_EXCHANGE ? tensor::empty_for_exchange(transport_, {count}, options)
+    return memory == DRAWBAR_MEMORY_EXCHANGE ? tensor::empty_for_collectives(transport_, {count}, options)
                                              : at::empty({count}, options);
   };
   const at::Tensor allocation =
@@ -63,36 +63,36 @@ void ShardingHost::release(drawbar_buffer buffer) {
          "only a buffer from allocate can be released, and only once");
 }
 
-void ShardingHost::zero(drawbar_buffer buffer) { settled(buffer).zero_(); }
+void ShardingHost::zero(drawbar_buffer buffer) { synced_tensor_of(buffer).zero_(); }
 
 void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
   expect(to.count == from.count, "the two sides of a copy must have the same count");
-  tensor::transfer(from.device.type == DRAWBAR_CPU ? settled(to) : tensor_of(to), tensor_of(from), add != 0);
+  tensor::transfer(from.device.type == DRAWBAR_CPU ? synced_tensor_of(to) : tensor_of(to), tensor_of(from), add != 0);
 }
 
-at::Tensor ShardingHost::home_for(const Parameter& parameter, const drawbar_buffer& home) const {
-  at::Tensor memory = tensor_of(home);
-  expect(home.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
+at::Tensor ShardingHost::checked_flat_weight(const Parameter& parameter, const drawbar_buffer& weight) const {
+  at::Tensor memory = tensor_of(weight);
+  expect(weight.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
          "a weight's home must have its count and the weight type, and lie beside the model");
   return memory;
 }
 
-void ShardingHost::place_weight(int64_t parameter, drawbar_buffer home) {
+void ShardingHost::place_weight(int64_t parameter, drawbar_buffer weight) {
   Parameter& placed = parameter_with(parameter, 0, 0);
   expect(is_planning_ && !placed.is_placed(), "each weight is placed once, in plan");
-  placed.place(home_for(placed, home));
+  placed.place(checked_flat_weight(placed, weight));
 }
 
 void ShardingHost::withdraw_weight(int64_t parameter) {
   Parameter& withdrawn = parameter_with(parameter, 0, 0);
-  expect(withdrawn.home().defined(), "only a weight that has a home can be withdrawn");
+  expect(withdrawn.flat_weight().defined(), "only a weight that has a home can be withdrawn");
   withdrawn.withdraw();
 }
 
-void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer home) {
+void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer weight) {
   Parameter& restored = parameter_with(parameter, 0, 0);
-  expect(restored.is_placed() && !restored.home().defined(), "only a withdrawn weight can be restored");
-  restored.restore(home_for(restored, home));
+  expect(restored.is_placed() && !restored.flat_weight().defined(), "only a withdrawn weight can be restored");
+  restored.restore(checked_flat_weight(restored, weight));
 }
 
 void ShardingHost::claim(const drawbar_claim* given) {
@@ -127,22 +127,24 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
 void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).tensor().mutable_grad().reset(); }
 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
-  const drawbar_collective collective = host::read_collective(given);
-  const auto keep = [&](const drawbar_buffer& buffer) { return buffer.count > 0 ? settled(buffer) : at::Tensor(); };
+  const drawbar_collective collective = tensor::read_collective(given);
+  const auto keep = [&](const drawbar_buffer& buffer) {
+    return buffer.count > 0 ? synced_tensor_of(buffer) : at::Tensor();
+  };
   std::array buffers{keep(collective.send), keep(collective.receive)};
   *ticket = channel->communicator.start(collective);
-  channel->borrowed[*ticket] = std::move(buffers);
+  channel->in_flight[*ticket] = std::move(buffers);
 }
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static): `call` takes members
 void ShardingHost::test(drawbar_channel* channel, drawbar_ticket ticket, int32_t* done) {
   *done = channel->communicator.test(ticket) ? 1 : 0;
-  if (*done != 0) channel->borrowed.erase(ticket);
+  if (*done != 0) channel->in_flight.erase(ticket);
 }
 
 void ShardingHost::wait(drawbar_channel* channel, drawbar_ticket ticket) {
   channel->communicator.wait(ticket);
-  channel->borrowed.erase(ticket);
+  channel->in_flight.erase(ticket);
 }
 // NOLINTEND(readability-convert-member-functions-to-static)
 
@@ -161,7 +163,7 @@ at::Tensor ShardingHost::tensor_of(const drawbar_buffer& buffer) const {
 }
 
 // For the CPU to work on: a GPU may still be copying to or from host memory.
-at::Tensor ShardingHost::settled(const drawbar_buffer& buffer) const {
+at::Tensor ShardingHost::synced_tensor_of(const drawbar_buffer& buffer) const {
   if (buffer.device.type == DRAWBAR_CPU) tensor::wait_for(device_);
   return tensor_of(buffer);
 }

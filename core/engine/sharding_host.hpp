@@ -1,3 +1,4 @@
+// The host table of abi/sharding.h: the memory, copies and collectives that a sharding plugin asks for.
 #pragma once
 
 #include <drawbar/abi/sharding.h>
@@ -6,12 +7,12 @@
 
 #include "engine/slice.hpp"
 #include "host/callbacks.hpp"
-#include "host/communicator.hpp"
+#include "tensor/communicator.hpp"
 
-// A group of ranks, with the buffers of its unfinished collectives.
+// A communicator for the plugin. It keeps the buffers of unfinished collectives alive.
 struct drawbar_channel {
-  drawbar::host::Communicator communicator;
-  std::map<drawbar_ticket, std::array<at::Tensor, 2>> borrowed{};
+  drawbar::tensor::Communicator communicator;
+  std::map<drawbar_ticket, std::array<at::Tensor, 2>> in_flight{};
 };
 
 namespace drawbar::engine {
@@ -22,17 +23,17 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   // One parameter of the plan.
   struct Planned {
     size_t index;
-    int copies;  // see Replicas
+    int copies;  // see ReplicaGroup
   };
 
-  ShardingHost(Parameters& parameters, std::vector<Planned> planned, host::Communicator transport,
+  ShardingHost(Parameters& parameters, std::vector<Planned> planned, tensor::Communicator transport,
                const drawbar_types& types);
   ShardingHost(ShardingHost&&) = delete;
 
   const drawbar_sharding_host& table() const { return table_; }
   const std::vector<Planned>& planned() const { return planned_; }
 
-  // Returns the claims.
+  // Returns the slices that the plugin has claimed for this rank.
   std::vector<Slice> end_planning();
 
  private:
@@ -40,9 +41,9 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void release(drawbar_buffer buffer);
   void zero(drawbar_buffer buffer);
   void copy(drawbar_buffer to, drawbar_buffer from, int32_t add);
-  void place_weight(int64_t parameter, drawbar_buffer home);
+  void place_weight(int64_t parameter, drawbar_buffer weight);
   void withdraw_weight(int64_t parameter);
-  void restore_weight(int64_t parameter, drawbar_buffer home);
+  void restore_weight(int64_t parameter, drawbar_buffer weight);
   void claim(const drawbar_claim* given);
   void read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add);
   void drop_gradient(int64_t parameter);
@@ -51,13 +52,13 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void wait(drawbar_channel* channel, drawbar_ticket ticket);
 
   at::Tensor tensor_of(const drawbar_buffer& buffer) const;
-  at::Tensor settled(const drawbar_buffer& buffer) const;
-  at::Tensor home_for(const Parameter& parameter, const drawbar_buffer& home) const;
+  at::Tensor synced_tensor_of(const drawbar_buffer& buffer) const;
+  at::Tensor checked_flat_weight(const Parameter& parameter, const drawbar_buffer& weight) const;
   Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
 
   Parameters* parameters_;
   std::vector<Planned> planned_;
-  host::Communicator transport_;
+  tensor::Communicator transport_;
   at::ScalarType weight_type_;
   at::Device device_;
   drawbar_sharding_host table_;

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
-#include "process/log.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::engine {
 
@@ -30,7 +30,7 @@ std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const 
 std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const std::vector<size_t>& held,
                                                const Parameters& parameters) {
   const auto fault = [&](size_t parameter, int64_t element, const char* what) {
-    return "element " + std::to_string(element) + " of " + process::quote(parameters[parameter].name()) + what;
+    return "element " + std::to_string(element) + " of " + util::quote(parameters[parameter].name()) + what;
   };
   std::ranges::sort(addresses, {}, [](const SliceAddress& a) { return std::tuple(a.rank, a.parameter, a.offset); });
   const auto twice = std::ranges::adjacent_find(addresses, [](const SliceAddress& a, const SliceAddress& b) {

@@ -1,3 +1,4 @@
+// A slice is a rank's shard of one parameter. This file also checks that the ranks' slices cover every element.
 #pragma once
 
 #include "engine/parameters.hpp"
@@ -8,7 +9,7 @@ namespace drawbar::engine {
 struct Slice {
   size_t parameter;
   int64_t offset;
-  bool is_primary;
+  bool is_primary;  // this rank owns it: it counts in the norm and is saved from here. Else it repeats the owner's work
   at::Tensor weight;
   at::Tensor gradient;
 

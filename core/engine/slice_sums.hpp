@@ -1,3 +1,4 @@
+// Adds up an optimizer's per-slice sums, such as Lamb's norms, into totals for whole tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,8 +7,7 @@
 
 namespace drawbar::engine {
 
-// An optimizer's sums for each of its slices, and their way to the totals of whole tensors and back. Nothing here waits
-// for a GPU that holds both, and the order of additions is fixed.
+// The order of additions is fixed, and nothing here waits for a GPU.
 class SliceSums {
  public:
   struct Source {

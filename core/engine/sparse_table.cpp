@@ -23,17 +23,17 @@ Rows rows_of(const at::Tensor& gradient, const at::Tensor& table) {
 
 }  // namespace
 
-SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& replicas, const drawbar_types& types)
+SparseTable::SparseTable(Parameters& parameters, size_t index, const ReplicaGroup& replicas, const drawbar_types& types)
     : parameter_(&parameters[index]),
       replicas_(&replicas),
       types_(types),
       width_(parameter_->tensor().size(1)),
-      table_(tensor::empty_for_good(parameter_->tensor().sizes(),
-                                    at::dtype(scalar_type(types.weight)).device(parameters.device()))) {
+      table_(tensor::empty_with_huge_pages(parameter_->tensor().sizes(),
+                                           at::dtype(scalar_type(types.weight)).device(parameters.device()))) {
   parameter_->place(table_.view(-1));
   const int rank = replicas.group.rank();
   const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
-  const bool is_lazy = parameter_->route == Route::lazy_rows;
+  const bool is_lazy = parameter_->layout == GradientLayout::lazy_sparse;
   slice_ = {index, first_row_of(rank) * width_, true, own,
             own.new_zeros({is_lazy ? 0 : own.numel()}, scalar_type(types.accumulation))};
   if (is_lazy) slice_.rows = at::empty({0}, at::kLong);
@@ -42,8 +42,8 @@ SparseTable::SparseTable(Parameters& parameters, size_t index, const Replicas& r
 int64_t SparseTable::first_row_of(int rank) const { return table_.size(0) * rank / replicas_->group.size(); }
 
 at::Tensor SparseTable::new_rows(int64_t count, drawbar_type type) const {
-  return tensor::empty_for_exchange(replicas_->communicator, {count, width_},
-                                    table_.options().dtype(scalar_type(type)));
+  return tensor::empty_for_collectives(replicas_->communicator, {count, width_},
+                                       table_.options().dtype(scalar_type(type)));
 }
 
 Rows SparseTable::merged(const Rows& rows, drawbar_type type) const {
@@ -97,11 +97,11 @@ void SparseTable::publish(bool has_all_changed) {
   if (has_all_changed || !slice_.rows.defined()) {
     for (int rank = 0; rank < group.size(); ++rank)
       group.broadcast(table_.slice(0, first_row_of(rank), first_row_of(rank + 1)), rank, tag);
-    return parameter_->show_home();
+    return parameter_->refresh();
   }
   const Rows own{slice_.rows.add(first_row_of(group.rank())), new_rows(slice_.rows.numel(), types_.weight)};
   tensor::read_rows(table_, own);
-  parameter_->show_rows(own);
+  parameter_->refresh_rows(own);
   // In each turn every rank sends to another, so that all copy at once.
   for (int turn = 1; turn < group.size(); ++turn) {
     std::vector<int64_t> counts(static_cast<size_t>(group.size()));
@@ -109,7 +109,7 @@ void SparseTable::publish(bool has_all_changed) {
     const Rows changed{group.all_to_all(own.numbers, counts, tag).first,
                        group.all_to_all(own.values, counts, tag).first};
     tensor::write_rows(table_, changed);
-    parameter_->show_rows(changed);
+    parameter_->refresh_rows(changed);
   }
 }
 

@@ -1,3 +1,4 @@
+// Reduces the sparse gradient of an embedding table, without ever making it dense on the wire.
 #pragma once
 
 #include "engine/slice.hpp"
@@ -8,7 +9,7 @@ namespace drawbar::engine {
 // its rows. Gradient rows go to their owners, and under a lazy optimizer only the rows that changed come back.
 class SparseTable {
  public:
-  SparseTable(Parameters& parameters, size_t index, const Replicas& replicas, const drawbar_types& types);
+  SparseTable(Parameters& parameters, size_t index, const ReplicaGroup& replicas, const drawbar_types& types);
 
   // Empty if there are more replicas than rows.
   const Slice& slice() const { return slice_; }
@@ -29,7 +30,7 @@ class SparseTable {
   tensor::Rows own_sum();
 
   Parameter* parameter_;
-  const Replicas* replicas_;
+  const ReplicaGroup* replicas_;
   drawbar_types types_;
   int64_t width_;
   at::Tensor table_;

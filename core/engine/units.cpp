@@ -1,12 +1,8 @@
 #include "engine/units.hpp"
 
-#include <ATen/core/grad_mode.h>
+#include "base/access.hpp"
 
-#include "engine/recompute.hpp"
-#include "host/access.hpp"
-
-namespace drawbar {
-namespace engine {
+namespace drawbar::engine {
 namespace {
 
 // The module that holds all of the parameters, or else the first of them.
@@ -20,31 +16,25 @@ std::string name_for(const std::vector<size_t>& members, const Parameters& param
   return dot == std::string_view::npos ? first : first.substr(0, dot);
 }
 
-std::vector<at::Tensor> values_of(const std::vector<std::pair<std::string, at::Tensor>>& named) {
-  std::vector<at::Tensor> tensors(named.size());
-  std::ranges::transform(named, tensors.begin(), [](const auto& entry) { return entry.second; });
-  return tensors;
-}
-
 }  // namespace
 
-std::shared_ptr<Units> Units::adopt(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
-  auto adopted = std::make_shared<Units>();
-  adopted->recomputes_ = recomputes;
+std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
+  auto attached = std::make_shared<Units>();
+  attached->recomputes_ = recomputes;
   for (const Unit& unit : units) {
     UnitState& state = Access::state_of(unit);
-    if (state.engine.lock() == adopted) continue;
-    state.engine = adopted;
-    state.index = adopted->entries_.size();
+    if (state.engine.lock() == attached) continue;
+    state.engine = attached;
+    state.index = attached->entries_.size();
     std::vector<size_t> members;
     for (const at::Tensor& tensor : state.parameters) {
       const std::optional<size_t> index = parameters.index_of(tensor, "a unit");
       if (index && !state.of_inner_units.contains(tensor.unsafeGetTensorImpl())) members.push_back(*index);
     }
     std::ranges::sort(members);
-    adopted->entries_.push_back({name_for(members, parameters), members});
+    attached->entries_.push_back({name_for(members, parameters), members});
   }
-  return adopted;
+  return attached;
 }
 
 void Units::run_within(size_t unit, const std::function<void()>& work) {
@@ -113,33 +103,4 @@ void Units::close_all() {
   close_calls_after(0);
 }
 
-}  // namespace engine
-
-Unit::Unit(Tensors parameters, Recompute recompute) {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::erase_if(parameters, [&](const at::Tensor& tensor) {
-    return !tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second;
-  });
-  state_ = std::make_shared<engine::UnitState>(
-      engine::UnitState{.parameters = std::move(parameters), .recompute = recompute});
-}
-
-Unit::Unit(const NamedTensors& part, Recompute recompute) : Unit(engine::values_of(part.parameters), recompute) {
-  state_->buffers = engine::values_of(part.buffers);
-  for (const Unit& inner : part.units) {
-    for (const at::Tensor& tensor : Access::state_of(inner).parameters)
-      state_->of_inner_units.insert(tensor.unsafeGetTensorImpl());
-  }
-}
-
-Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
-  const std::shared_ptr<engine::Units> units = state_->engine.lock();
-  const bool recomputes =
-      state_->recompute == Recompute::by_config ? units && units->recomputes() : state_->recompute == Recompute::always;
-  const auto call = [&] {
-    return recomputes && at::GradMode::is_enabled() ? engine::run_to_recompute(state_, work, inputs) : work(inputs);
-  };
-  return units ? units->run(state_->index, call) : call();
-}
-
-}  // namespace drawbar
+}  // namespace drawbar::engine

@@ -1,3 +1,5 @@
+// Tells the sharding plugin when forward and backward enter and leave a unit, so that ZeRO-3 can gather its parameters
+// and free them again. A unit is what FSDP calls one: a block whose parameters are gathered together.
 #pragma once
 
 #include "engine/parameters.hpp"
@@ -6,6 +8,7 @@ namespace drawbar::engine {
 
 class Units;
 
+// What the copies of a public Unit share.
 struct UnitState {
   std::vector<at::Tensor> parameters;  // without repeats
   std::vector<at::Tensor> buffers{};
@@ -25,13 +28,14 @@ class Units : public std::enable_shared_from_this<Units> {
     std::vector<size_t> parameters;  // ascending
   };
 
-  // Those that must hear of units. Both are empty if nobody must.
+  // Both are empty if the sharding plugin does not care about units.
   struct Listener {
     std::function<void(size_t unit, bool in_backward)> enter;
     std::function<void(size_t unit)> exit;
   };
 
-  static std::shared_ptr<Units> adopt(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes);
+  // Makes the list, and points each of `units` at it.
+  static std::shared_ptr<Units> attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes);
 
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
@@ -47,7 +51,7 @@ class Units : public std::enable_shared_from_this<Units> {
   void close_all();
 
  private:
-  // Calls are timed by a counter.
+  // One run of a unit's forward. The times are ticks of `clock_`.
   struct Call {
     size_t unit;
     int64_t began;

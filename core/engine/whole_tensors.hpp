@@ -1,15 +1,16 @@
+// Gathers parameters on one owner each, for optimizers such as Muon that cannot work on shards.
 #pragma once
 
 #include "engine/slice.hpp"
 
 namespace drawbar::engine {
 
-// For optimizers that need all of a tensor at once. Each such parameter is given to one rank, which holds its master
-// and state. Its gradient comes there before the update, and its weight goes back to the sharding's slices after.
+// The owner holds the master and the state. The gradient is sent to it before the update, and the weight goes back to
+// the sharding plugin's slices afterwards.
 class WholeTensors {
  public:
-  // `wanted` are ascending, and all held by `replicas`. In `slices`, it replaces theirs by those that this rank is
-  // given.
+  // `wanted` are ascending, and all held by `replicas`. Their slices are removed from `slices`, and one whole slice is
+  // added for each parameter that this rank owns.
   WholeTensors(const std::vector<size_t>& wanted, const Parameters& parameters, ProcessGroup replicas,
                const at::TensorOptions& weight_options, at::ScalarType gradient_type, std::vector<Slice>& slices);
 

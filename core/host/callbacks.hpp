@@ -1,3 +1,4 @@
+// Turns member functions into the C callbacks of a host table.
 #pragma once
 
 #include <drawbar/sdk/plugin.hpp>
@@ -8,7 +9,8 @@
 
 namespace drawbar::host {
 
-// A base for what stands behind the `Handle` in a host table. It carries an exception across the plugin's C code.
+// `Self` derives from this and hands the plugin a `Handle` to itself. An exception cannot pass through the plugin's C
+// code, so it is stored, and thrown again by `check`.
 template <class Self, class Handle>
 class Callbacks {
  public:

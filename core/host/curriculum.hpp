@@ -1,3 +1,4 @@
+// The C++ wrapper of a curriculum plugin: the difficulty at a step.
 #pragma once
 
 #include <drawbar/abi/curriculum.h>

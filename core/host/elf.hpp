@@ -1,3 +1,4 @@
+// Reads a plugin file's symbol table, so that a wrong file is refused before its code runs.
 #pragma once
 
 #include <filesystem>

@@ -10,7 +10,7 @@ Instance::Instance(Choice choice) : choice_(std::move(choice)), instance_(choice
   void* made = nullptr;
   if (descriptor.create != nullptr) {
     const OptionView options(choice_.options);
-    const drawbar_setup setup{sizeof(drawbar_setup), &services(), options.get()};
+    const drawbar_setup setup{sizeof(drawbar_setup), choice_.services, options.get()};
     check(descriptor.create(&setup, &made));
   }
   instance_ = {made, [destroy = descriptor.destroy](void* instance) {

@@ -1,3 +1,4 @@
+// Creates and destroys the instance of a plugin of any kind, and turns its failures into exceptions.
 #pragma once
 
 #include <memory>
@@ -7,19 +8,17 @@
 
 namespace drawbar::host {
 
-// A plugin with checked options.
+// A chosen plugin with its checked options: all that is needed to make an instance.
 struct Choice {
   Plugin plugin;
   Options options;
-  std::string origin;                // where the config asks for it
-  std::string mode{};                // what the user should know beside its name
-  std::shared_ptr<void> instance{};  // of a built-in plugin, which the core makes itself
+  const drawbar_host* services = nullptr;  // the host table that the plugin may call
+  std::string origin;                      // the config's file and line that ask for it
+  std::string mode{};                      // shown after its name, as in "fused_adam (L2 decay)"
+  std::shared_ptr<void> instance{};        // set for a built-in plugin, whose instance exists already
 
   std::string label() const { return plugin.name() + (mode.empty() ? "" : " (" + mode + ")"); }
 };
-
-// The table of services that every plugin gets. Defined beside the tensor code, which it runs on.
-const drawbar_host& services();
 
 // One instance of a plugin. Copies share it.
 class Instance {

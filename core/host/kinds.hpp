@@ -1,3 +1,4 @@
+// The kinds of plugin, and the functions that each kind must have.
 #pragma once
 
 #include "host/plugin.hpp"

@@ -1,3 +1,4 @@
+// The C++ wrapper of an optimizer plugin.
 #pragma once
 
 #include <drawbar/abi/optimizer.h>

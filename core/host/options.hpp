@@ -1,3 +1,4 @@
+// The values of a plugin's options, in C++ and as the ABI passes them.
 #pragma once
 
 #include <drawbar/abi/plugin.h>

@@ -6,10 +6,9 @@
 #include <set>
 
 #include "drawbar/error.hpp"
+#include "drawbar/util/log.hpp"
 #include "host/elf.hpp"
 #include "host/kinds.hpp"
-#include "host/spelling.hpp"
-#include "process/log.hpp"
 
 namespace drawbar::host {
 namespace {
@@ -19,7 +18,7 @@ constexpr const char* entry_symbol = "drawbar_plugin_entry";
 std::string abi_version(uint32_t major, uint32_t minor) { return std::to_string(major) + "." + std::to_string(minor); }
 
 const drawbar_plugin* open_descriptor(const std::filesystem::path& file) {
-  // Read first, because loading runs a stranger's constructors, and crashes on a file that was cut short.
+  // Read first, because loading runs the file's own constructors, and crashes on a file that was cut short.
   if (std::ranges::count(exported_symbols(file), entry_symbol) == 0) {
     throw InputError(std::string("it is no Drawbar plugin: it does not export ") + entry_symbol);
   }
@@ -43,10 +42,10 @@ void check_descriptor(const drawbar_plugin& descriptor) {
     throw InputError("its descriptor is incomplete; set kind, name, version, summary and functions");
   }
   if (std::ranges::count(plugin_kinds(), descriptor.kind) == 0) {
-    throw InputError("its kind is " + process::quote(descriptor.kind) + "; use one of " + listed(plugin_kinds()));
+    throw InputError("its kind is " + util::quote(descriptor.kind) + "; use one of " + util::listed(plugin_kinds()));
   }
   if (!is_valid_name(descriptor.name)) {
-    throw InputError("its name is " + process::quote(descriptor.name) + "; use only a-z, 0-9 and _");
+    throw InputError("its name is " + util::quote(descriptor.name) + "; use only a-z, 0-9 and _");
   }
 }
 

@@ -1,3 +1,4 @@
+// Loads a plugin's .so file and checks its descriptor.
 #pragma once
 
 #include <drawbar/abi/plugin.h>
@@ -35,7 +36,7 @@ class Plugin {
   // Throws InputError that says why the file is no usable plugin.
   static Plugin load(const std::filesystem::path& file);
 
-  // One that is part of the core.
+  // A plugin that is compiled into the library.
   static Plugin built_in(const drawbar_plugin& descriptor);
 
   const std::filesystem::path& file() const { return file_; }

@@ -1,3 +1,4 @@
+// The C++ wrapper of a precision plugin: tensor types, the loss scale, and whether to skip a step.
 #pragma once
 
 #include <drawbar/abi/precision.h>
@@ -13,6 +14,7 @@ class Precision {
   explicit Precision(Choice choice)
       : instance_(std::move(choice)), table_(instance_.plugin().table<drawbar_precision>()) {}
 
+  const Choice& choice() const { return instance_.choice(); }
   drawbar_types types(drawbar_device device) const;
   double loss_scale() const;
 

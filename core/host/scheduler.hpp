@@ -1,3 +1,4 @@
+// The C++ wrapper of a learning-rate scheduler plugin.
 #pragma once
 
 #include <drawbar/abi/scheduler.h>

@@ -2,23 +2,23 @@
 
 #include <sstream>
 
+#include "base/environment.hpp"
+#include "base/spelling.hpp"
 #include "drawbar/error.hpp"
+#include "drawbar/util/log.hpp"
 #include "host/kinds.hpp"
-#include "host/spelling.hpp"
-#include "process/environment.hpp"
-#include "process/log.hpp"
 
 namespace drawbar::host {
 
 namespace fs = std::filesystem;
 
 Search::Search(std::vector<fs::path> first) {
-  std::istringstream variable(process::variable("DRAWBAR_PLUGIN_PATH").value_or(""));
+  std::istringstream variable(base::variable("DRAWBAR_PLUGIN_PATH").value_or(""));
   for (std::string folder; std::getline(variable, folder, ':');) {
     // An empty entry would mean the working directory.
     if (!folder.empty()) first.emplace_back(folder);
   }
-  first.push_back(process::library_folder() / "drawbar");
+  first.push_back(base::library_folder() / "drawbar");
   for (const fs::path& given : first) {
     const fs::path folder = (fs::absolute(given) / "").lexically_normal().parent_path();
     if (std::ranges::count(folders_, folder) == 0) folders_.push_back(folder);
@@ -64,10 +64,10 @@ std::vector<fs::path> Search::files_named(const std::string& name) const {
   if (!found.empty()) return found;
   std::vector<std::string> names;
   for (const fs::path& file : files()) names.push_back(file.stem().string().substr(file.stem().string().find('_') + 1));
-  const auto meant = nearest(name, names);
-  throw InputError("there is no plugin " + process::quote(name) + " in " +
-                   listed(std::vector<std::string>(folders_.begin(), folders_.end())) + "; " +
-                   (meant ? "did you mean " + process::quote(*meant) + "?"
+  const auto meant = base::nearest(name, names);
+  throw InputError("there is no plugin " + util::quote(name) + " in " +
+                   util::listed(std::vector<std::string>(folders_.begin(), folders_.end())) + "; " +
+                   (meant ? "did you mean " + util::quote(*meant) + "?"
                           : "`drawbar plugins` lists them, and DRAWBAR_PLUGIN_PATH adds folders"));
 }
 
@@ -81,17 +81,17 @@ std::string Search::describe_absence(const std::string& kind, const std::string&
     if (is_of(kind)) {
       found.push_back(stem.substr(kind.size() + 1));
     } else if (file_kind != plugin_kinds().end() && stem == *file_kind + "_" + name) {
-      advice = " " + process::quote(name) + " is a plugin of another kind: " + *file_kind + ".";
+      advice = " " + util::quote(name) + " is a plugin of another kind: " + *file_kind + ".";
     } else if (file_kind == plugin_kinds().end() && stem.ends_with(name)) {
       advice = " If " + file.string() + " is the plugin, rename it.";
     }
   }
-  if (const auto meant = nearest(name, found); meant && advice.empty())
-    advice = " Did you mean " + process::quote(*meant) + "?";
-  return "there is no " + kind + " plugin " + process::quote(name) + ". Looked for " +
-         process::quote(file_name_of(kind, name)) + " in " +
-         listed(std::vector<std::string>(folders_.begin(), folders_.end())) + ", and found these " + kind +
-         " plugins: " + listed(found) + "." + advice +
+  if (const auto meant = base::nearest(name, found); meant && advice.empty())
+    advice = " Did you mean " + util::quote(*meant) + "?";
+  return "there is no " + kind + " plugin " + util::quote(name) + ". Looked for " +
+         util::quote(file_name_of(kind, name)) + " in " +
+         util::listed(std::vector<std::string>(folders_.begin(), folders_.end())) + ", and found these " + kind +
+         " plugins: " + util::listed(found) + "." + advice +
          " To search another folder, add it to \"plugin_paths\" or DRAWBAR_PLUGIN_PATH.";
 }
 
@@ -99,7 +99,7 @@ void check_file_name(const Plugin& plugin) {
   const std::string expected = file_name_of(plugin.kind(), plugin.name());
   if (plugin.file().filename() == expected) return;
   throw InputError(plugin.file().string() + ": it holds the " + plugin.kind() + " plugin " +
-                   process::quote(plugin.name()) + "; rename it to " + expected + ", or change its descriptor");
+                   util::quote(plugin.name()) + "; rename it to " + expected + ", or change its descriptor");
 }
 
 }  // namespace drawbar::host

@@ -1,3 +1,4 @@
+// The search path for plugin files.
 #pragma once
 
 #include <optional>

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "drawbar/error.hpp"
-#include "host/communicator.hpp"
+#include "tensor/communicator.hpp"
 
 namespace drawbar::tensor {
 namespace {
@@ -51,11 +51,12 @@ at::Tensor view_of(const drawbar_buffer& buffer) {
       .make_tensor();
 }
 
-at::Tensor adopt(void* data, at::IntArrayRef shape, const at::TensorOptions& options, std::shared_ptr<void> owner) {
+at::Tensor wrap_memory(void* data, at::IntArrayRef shape, const at::TensorOptions& options,
+                       std::shared_ptr<void> owner) {
   return at::from_blob(data, shape, [owner = std::move(owner)](void* /*data*/) {}, options, options.device());
 }
 
-at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& options) {
+at::Tensor empty_with_huge_pages(at::IntArrayRef shape, const at::TensorOptions& options) {
   constexpr size_t huge_page = size_t{1} << 21U;
   at::Tensor tensor = at::empty(shape, options);
   void* start = tensor.data_ptr();
@@ -65,13 +66,13 @@ at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& option
   return tensor;
 }
 
-at::Tensor empty_for_exchange(const host::Communicator& transport, at::IntArrayRef shape,
-                              const at::TensorOptions& options) {
+at::Tensor empty_for_collectives(const Communicator& transport, at::IntArrayRef shape,
+                                 const at::TensorOptions& options) {
   const int64_t count = c10::multiply_integers(shape);
   const std::shared_ptr<void> fast =
       count > 0 ? transport.allocate(abi_type(options.dtype().toScalarType()), count, abi_device(options.device()))
                 : nullptr;
-  return fast ? adopt(fast.get(), shape, options, fast) : at::empty(shape, options);
+  return fast ? wrap_memory(fast.get(), shape, options, fast) : at::empty(shape, options);
 }
 
 }  // namespace drawbar::tensor

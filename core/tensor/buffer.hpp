@@ -1,14 +1,12 @@
-// Between LibTorch's tensors and the ABI's buffers.
+// Converts between LibTorch's tensors and the ABI's buffers, and allocates tensors in special memory.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <drawbar/abi/base.h>
 
-namespace drawbar::host {
-class Communicator;
-}
-
 namespace drawbar::tensor {
+
+class Communicator;
 
 // Both throw for a type that the ABI does not have.
 drawbar_type abi_type(at::ScalarType type);
@@ -24,13 +22,14 @@ drawbar_buffer buffer_of(const at::Tensor& tensor);
 at::Tensor view_of(const drawbar_buffer& buffer);
 
 // A contiguous tensor over the memory at `data`, which `owner` keeps alive.
-at::Tensor adopt(void* data, at::IntArrayRef shape, const at::TensorOptions& options, std::shared_ptr<void> owner);
+at::Tensor wrap_memory(void* data, at::IntArrayRef shape, const at::TensorOptions& options,
+                       std::shared_ptr<void> owner);
 
-// Undefined values, for memory that stays and is all used. Huge pages make it quicker to fill and to jump about in.
-at::Tensor empty_for_good(at::IntArrayRef shape, const at::TensorOptions& options);
+// Uninitialized, for long-lived memory that is all used. Huge pages save page faults and TLB misses.
+at::Tensor empty_with_huge_pages(at::IntArrayRef shape, const at::TensorOptions& options);
 
-// Undefined values, in the transport's own memory if it has any that it moves faster.
-at::Tensor empty_for_exchange(const host::Communicator& transport, at::IntArrayRef shape,
-                              const at::TensorOptions& options);
+// Uninitialized, in the transport's own memory if it has some that it sends faster.
+at::Tensor empty_for_collectives(const Communicator& transport, at::IntArrayRef shape,
+                                 const at::TensorOptions& options);
 
 }  // namespace drawbar::tensor

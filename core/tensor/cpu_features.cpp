@@ -1,5 +1,7 @@
 #include "tensor/cpu_features.hpp"
 
+#include "drawbar/machine.hpp"
+
 #ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
@@ -27,3 +29,5 @@ const CpuFeatures& cpu_features() {
 }
 
 }  // namespace drawbar::tensor
+
+bool drawbar::cpu_has_fast_bf16() { return tensor::cpu_features().has_fast_bf16(); }

@@ -1,3 +1,4 @@
+// What this CPU can do in 16-bit floating point.
 #pragma once
 
 namespace drawbar::tensor {

@@ -12,9 +12,8 @@
 
 #include <ATen/Parallel.h>
 
+#include "base/environment.hpp"
 #include "drawbar/error.hpp"
-#include "host/device.hpp"
-#include "process/environment.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar {
@@ -63,12 +62,12 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
 
 }  // namespace
 
-int host::gpu_count() {
+int gpu_count() {
   if (why_no_cuda()) return 0;
   return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
 }
 
-void host::count_gpus_in_child() {
+void count_gpus_before_fork() {
   if (why_no_cuda() || counted_gpus) return;
   const pid_t child = fork();
   if (child == 0) _exit(gpu_count());
@@ -78,21 +77,21 @@ void host::count_gpus_in_child() {
   counted_gpus = WEXITSTATUS(status);
 }
 
-void host::require_gpu(const std::string& wish) {
+void tensor::require_gpu(const std::string& request) {
   if (gpu_count() > 0) return;
-  throw InputError(wish + ", but " +
+  throw InputError(request + ", but " +
                    why_no_cuda().value_or("CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") +
                    ", or use the device \"cpu\"");
 }
 
-void* host::current_stream(drawbar_device device) {
+void* tensor::current_stream(drawbar_device device) {
   return device.type == DRAWBAR_CUDA ? handle_of(stream_of(tensor::torch_device(device))) : nullptr;
 }
 
 namespace tensor {
 
 at::Device take_gpu() {
-  const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(process::placement().local_rank % host::gpu_count()));
+  const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(base::placement().local_rank % gpu_count()));
   at::globalContext().lazyInitDevice(at::kCUDA);
   c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(gpu);
   taken_gpu = gpu.index();
@@ -107,6 +106,11 @@ void wait_for(at::Device device) {
 
 at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner) {
   return at::empty({count}, at::dtype(type).pinned_memory(!partner.is_cpu()));
+}
+
+at::Tensor staged_on(at::Device device, const at::Tensor& values) {
+  if (values.device() == device) return values;
+  return empty_on_host(values.numel(), values.scalar_type(), values.device()).copy_(values);
 }
 
 // LibTorch keeps pinned memory until the copy has been made.

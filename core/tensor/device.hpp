@@ -1,21 +1,33 @@
-// What the core needs of a GPU. It all goes through LibTorch, so it compiles against a LibTorch without CUDA too.
+// Streams, copies and pinned memory on a GPU. It all goes through LibTorch, so it compiles without CUDA too.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <drawbar/abi/base.h>
+
+#include "drawbar/machine.hpp"
 
 namespace drawbar::tensor {
+
+// Throws InputError, with the reason, if there is no GPU. The message begins with `request`, which says who wants one.
+void require_gpu(const std::string& request);
+
+// The handle of the device's current CUDA stream, or null for the CPU.
+void* current_stream(drawbar_device device);
 
 // This rank's GPU, which becomes the current one. Ranks share GPUs if there are too few.
 at::Device take_gpu();
 
-// The one that was taken, or else the CPU.
+// The GPU from `take_gpu`, or else the CPU.
 at::Device rank_device();
 
 // Returns when all that the current stream has been given is done. Does nothing for the CPU.
 void wait_for(at::Device device);
 
-// Undefined values in host memory, which is pinned if `partner` is a GPU, so that copies between them need not wait.
+// Uninitialized host memory, which is pinned if `partner` is a GPU, so that copies between them need not wait.
 at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner);
+
+// A flat tensor itself if it is on `device`, or else a pinned copy of it in host memory, which `device` must then be.
+at::Tensor staged_on(at::Device device, const at::Tensor& values);
 
 // A copy of these numbers on a device, made without waiting for it.
 at::Tensor upload(const at::Tensor& numbers, at::Device device);

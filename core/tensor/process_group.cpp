@@ -7,14 +7,14 @@
 #include <numeric>
 
 #include "drawbar/error.hpp"
-#include "host/communicator.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/communicator.hpp"
 
 namespace drawbar {
 namespace {
 
-using host::collective;
 using tensor::buffer_of;
+using tensor::collective;
 
 at::Tensor dense(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
@@ -47,8 +47,8 @@ drawbar_collective exchange(const std::string& tag, drawbar_buffer send, const s
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(host::Communicator communicator)
-    : communicator_(std::make_shared<host::Communicator>(std::move(communicator))) {}
+ProcessGroup::ProcessGroup(detail::GroupHandle communicator)
+    : communicator_(std::make_shared<detail::GroupHandle>(std::move(communicator))) {}
 
 int ProcessGroup::rank() const { return communicator_->rank(); }
 int ProcessGroup::size() const { return communicator_->size(); }

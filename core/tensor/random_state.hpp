@@ -1,3 +1,4 @@
+// Saves and restores LibTorch's random generators, for recomputation and checkpoints.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,7 +7,7 @@
 
 namespace drawbar::tensor {
 
-// Of LibTorch's default generator for one device.
+// The state of LibTorch's default generator for one device.
 struct RandomState {
   at::Device device;
   at::Tensor bytes;

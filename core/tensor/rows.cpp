@@ -38,11 +38,11 @@ class Matrix {
     return drawbar_subrange(matrix_.buffer, number * matrix_.stride, matrix_.width);
   }
 
-  // The row in fp32, where it lies or else in `room`.
-  const float* floats(int64_t number, std::vector<float>& room) const {
+  // The row in fp32, where it lies or else in `scratch`.
+  const float* floats(int64_t number, std::vector<float>& scratch) const {
     if (matrix_.buffer.type == DRAWBAR_FP32) return static_cast<const float*>(row(number).data);
-    simd::widen(row(number), 1, room.data());
-    return room.data();
+    simd::widen(row(number), 1, scratch.data());
+    return scratch.data();
   }
 
   void prefetch(int64_t number) const {
@@ -56,16 +56,16 @@ class Matrix {
   int64_t bytes_;
 };
 
-void copy_row(const Matrix& from, int64_t number, const drawbar_buffer& to, std::vector<float>& room) {
+void copy_row(const Matrix& from, int64_t number, const drawbar_buffer& to, std::vector<float>& scratch) {
   if (const drawbar_buffer source = from.row(number); source.type == to.type) {
     std::memcpy(to.data, source.data, static_cast<size_t>(to.count * drawbar_type_bytes(to.type)));
   } else {
-    simd::narrow(from.floats(number, room), to);
+    simd::narrow(from.floats(number, scratch), to);
   }
 }
 
 template <class Work>
-void share_rows(int64_t rows, int64_t width, const Work& work) {
+void parallel_rows(int64_t rows, int64_t width, const Work& work) {
   if (width > 0) at::parallel_for(0, rows, 1 + (elements_for_a_thread / width), work);
 }
 
@@ -82,22 +82,22 @@ void mix_rows(const drawbar_row_mix& mix) {
   if (!to.is_on_host() || !from.is_on_host()) return mix_rows_on_device(mix);
   const auto start_of = [&](int64_t row) { return mix.starts != nullptr ? mix.starts[row] : row; };
   const auto source_of = [&](int64_t term) { return mix.sources != nullptr ? mix.sources[term] : term; };
-  share_rows(mix.to.rows, width, [&](int64_t first, int64_t end) {
-    std::vector<float> room(static_cast<size_t>(width));
-    std::vector<float> sums(room.size());
+  parallel_rows(mix.to.rows, width, [&](int64_t first, int64_t end) {
+    std::vector<float> scratch(static_cast<size_t>(width));
+    std::vector<float> sums(scratch.size());
     const auto next_source = [&, last = start_of(end) - 1](int64_t term) {
       from.prefetch(source_of(std::min(term + rows_ahead, last)));
       return source_of(term);
     };
     for (int64_t row = first; row < end; ++row) {
       if (start_of(row + 1) == start_of(row) + 1 && mix.weights == nullptr) {
-        copy_row(from, next_source(start_of(row)), to.row(row), room);
+        copy_row(from, next_source(start_of(row)), to.row(row), scratch);
         continue;
       }
       std::ranges::fill(sums, 0);
       for (int64_t term = start_of(row); term < start_of(row + 1); ++term) {
         const float weight = mix.weights != nullptr ? mix.weights[term] : 1;
-        simd::vectorized([=, sum = sums.data(), values = from.floats(next_source(term), room)] {
+        simd::vectorized([=, sum = sums.data(), values = from.floats(next_source(term), scratch)] {
 #pragma omp simd
           for (int64_t i = 0; i < width; ++i) sum[i] += weight * values[i];
         });
@@ -113,12 +113,12 @@ void multiply_rows(const drawbar_row_products& request) {
   const Matrix b(request.b, width);
   if (!a.is_on_host() || !b.is_on_host()) return multiply_rows_on_device(request);
   std::fill_n(request.products, request.count, 0);
-  share_rows(request.count, width, [&](int64_t first, int64_t end) {
-    std::vector<float> a_room(static_cast<size_t>(width));
-    std::vector<float> b_room(a_room.size());
+  parallel_rows(request.count, width, [&](int64_t first, int64_t end) {
+    std::vector<float> a_scratch(static_cast<size_t>(width));
+    std::vector<float> b_scratch(a_scratch.size());
     for (int64_t j = first; j < end; ++j) {
       request.products[j] =
-          simd::dot(a.floats(request.a_rows[j], a_room), b.floats(request.b_rows[j], b_room), a_room.size());
+          simd::dot(a.floats(request.a_rows[j], a_scratch), b.floats(request.b_rows[j], b_scratch), a_scratch.size());
     }
   });
 }
@@ -143,11 +143,11 @@ void write_rows(const at::Tensor& matrix, const Rows& rows) {
   const Matrix to(matrix_of(matrix), matrix.size(1));
   const Matrix from(matrix_of(rows.values), matrix.size(1));
   const auto* numbers = rows.numbers.const_data_ptr<int64_t>();
-  share_rows(rows.numbers.numel(), matrix.size(1), [&](int64_t first, int64_t end) {
-    std::vector<float> room(static_cast<size_t>(matrix.size(1)));
+  parallel_rows(rows.numbers.numel(), matrix.size(1), [&](int64_t first, int64_t end) {
+    std::vector<float> scratch(static_cast<size_t>(matrix.size(1)));
     for (int64_t i = first; i < end; ++i) {
       to.prefetch(numbers[std::min(i + rows_ahead, end - 1)]);
-      copy_row(from, i, to.row(numbers[i]), room);
+      copy_row(from, i, to.row(numbers[i]), scratch);
     }
   });
 }

@@ -1,18 +1,17 @@
-// The host table of abi/host.h.
+#include "tensor/services.hpp"
+
 #include <ATen/Parallel.h>
 
 #include <drawbar/sdk/plugin.hpp>
 
-#include "host/instance.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/log.hpp"
+#include "host/plugin.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/cpu_features.hpp"
 #include "tensor/rows.hpp"
 
-namespace drawbar::host {
+namespace drawbar::tensor {
 namespace {
-
-void warn(const char* message) noexcept { process::warn(message); }
 
 void parallel_for(int64_t count, void (*task)(void*, int64_t), void* context) noexcept {
   at::parallel_for(0, count, 1, [=](int64_t begin, int64_t end) {
@@ -21,16 +20,16 @@ void parallel_for(int64_t count, void (*task)(void*, int64_t), void* context) no
 }
 
 int32_t has_fast_matmul(drawbar_device device, drawbar_type type) noexcept {
-  const bool is_fast = device.type != DRAWBAR_CPU || type == DRAWBAR_FP32 ||
-                       (type == DRAWBAR_BF16 && tensor::cpu_features().has_fast_bf16());
+  const bool is_fast =
+      device.type != DRAWBAR_CPU || type == DRAWBAR_FP32 || (type == DRAWBAR_BF16 && cpu_features().has_fast_bf16());
   return is_fast ? 1 : 0;
 }
 
 drawbar_status matmul(const drawbar_matmul* given) noexcept {
   return sdk::guarded([&] {
-    const auto product = read_sized<drawbar_matmul>(given);
+    const auto product = host::read_sized<drawbar_matmul>(given);
     const auto matrix = [](const drawbar_buffer& buffer, int64_t rows, int64_t columns, int32_t is_transposed) {
-      const at::Tensor flat = tensor::view_of(buffer);
+      const at::Tensor flat = view_of(buffer);
       return is_transposed != 0 ? flat.view({columns, rows}).t() : flat.view({rows, columns});
     };
     matrix(product.c, product.rows, product.columns, 0)
@@ -45,20 +44,20 @@ drawbar_status matmul(const drawbar_matmul* given) noexcept {
 const drawbar_host& services() {
   static constexpr drawbar_host table{
       .struct_size = sizeof(drawbar_host),
-      .warn = warn,
+      .warn = [](const char* message) noexcept { util::warn(message); },
       .parallel_for = parallel_for,
       .has_fast_matmul = has_fast_matmul,
       .matmul = matmul,
       .mix_rows =
           [](const drawbar_row_mix* mix) noexcept {
-            return sdk::guarded([&] { tensor::mix_rows(read_sized<drawbar_row_mix>(mix)); });
+            return sdk::guarded([&] { mix_rows(host::read_sized<drawbar_row_mix>(mix)); });
           },
       .multiply_rows =
           [](const drawbar_row_products* request) noexcept {
-            return sdk::guarded([&] { tensor::multiply_rows(read_sized<drawbar_row_products>(request)); });
+            return sdk::guarded([&] { multiply_rows(host::read_sized<drawbar_row_products>(request)); });
           },
   };
   return table;
 }
 
-}  // namespace drawbar::host
+}  // namespace drawbar::tensor

@@ -1,10 +1,10 @@
-#include "checkpoint/safetensors.hpp"
+#include "drawbar/safetensors.hpp"
 
 #include "support/check.hpp"
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::safetensors_test {
 namespace {
 
 std::string with_header(const std::string& header, const std::string& data) {
@@ -13,7 +13,7 @@ std::string with_header(const std::string& header, const std::string& data) {
 
 TEST_CASE("tensors are read as the format lays them out") {
   const Scratch scratch;
-  const checkpoint::SafetensorsFile file(scratch.write(
+  const SafetensorsFile file(scratch.write(
       "f",
       with_header(
           R"({"a": {"dtype": "BF16", "shape": [2], "data_offsets": [1, 5]}, "b": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}}  )",
@@ -26,8 +26,7 @@ TEST_CASE("tensors are read as the format lays them out") {
 TEST_CASE("a damaged file is refused by name") {
   const Scratch scratch;
   const auto refusal = [&](const std::string& bytes) {
-    return message_of<InputError>(
-        [&] { const checkpoint::SafetensorsFile file(scratch.write("model.safetensors", bytes)); });
+    return message_of<InputError>([&] { const SafetensorsFile file(scratch.write("model.safetensors", bytes)); });
   };
   const std::string whole = safetensors_bytes({{"w", noise({4, 4}, 0)}});
   CHECK(refusal(whole.substr(0, whole.size() - 1)) == has("model.safetensors: the tensor \"w\" lies beyond the end"));
@@ -43,4 +42,4 @@ TEST_CASE("a damaged file is refused by name") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::safetensors_test

@@ -1,6 +1,6 @@
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::commands_test {
 namespace {
 
 TEST_CASE("every command has help, and a bad command line exits 2") {
@@ -52,4 +52,4 @@ TEST_CASE("plugins lists each with its version and path, and shows one's options
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::commands_test

@@ -2,12 +2,12 @@
 #include <ATen/ops/ones.h>
 #include <unistd.h>
 
+#include "base/environment.hpp"
 #include "drawbar/world.hpp"
-#include "process/environment.hpp"
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::hosts_test {
 namespace {
 
 constexpr const char* adam = "optimizer: {type: 'Adam'}";
@@ -17,7 +17,7 @@ Config over(const std::string& transport) { return config_with(0, adam).set("com
 TEST_CASE("a rank finds its place in the variables of each launcher") {
   const auto place_from = [](const std::map<std::string, std::string>& variables) {
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
-    const process::Placement place = process::placement();
+    const base::Placement place = base::placement();
     for (const auto& [name, value] : variables) unsetenv(name.c_str());
     return std::vector{place.rank, place.size, place.local_rank, place.local_size, place.is_launched ? 1 : 0};
   };
@@ -110,4 +110,4 @@ TEST_CASE("mpi moves and sums more than 2^31 elements" * doctest::skip(!has_mpi(
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::hosts_test

@@ -1,6 +1,6 @@
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::kit_test {
 namespace {
 
 TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a trained model") {
@@ -47,4 +47,4 @@ TEST_CASE("new-plugin refuses bad names, and overwrites nothing") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::kit_test

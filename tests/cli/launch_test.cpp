@@ -7,7 +7,7 @@
 #include "support/check.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::launch_test {
 namespace {
 
 // A zombie has ended; only its new parent has yet to collect it.
@@ -93,4 +93,4 @@ TEST_CASE("what a rank leaves running is ended too") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::launch_test

@@ -4,10 +4,10 @@
 #include "drawbar/error.hpp"
 #include "support/check.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::hjson_test {
 namespace {
 
-using config::Json;
+using util::Json;
 
 Json parsed(const std::string& text) { return config::parse_hjson(text, "c.json").root; }
 std::string refusal(const std::string& text) {
@@ -78,4 +78,4 @@ TEST_CASE("size and nesting have limits") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::hjson_test

@@ -1,7 +1,7 @@
 #include "config/settings.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::schema_test {
 namespace {
 
 using nlohmann::json;
@@ -48,4 +48,4 @@ TEST_CASE("docs/reference.md has all that the tables say") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::schema_test

@@ -5,7 +5,7 @@
 #include "config/choice.hpp"
 #include "support/check.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::settings_test {
 namespace {
 
 using Json = nlohmann::json;
@@ -161,4 +161,4 @@ TEST_CASE("overrides take JSON or bare text, and leave the original alone") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::settings_test

@@ -4,7 +4,7 @@
 
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::broken_test {
 namespace {
 
 using Json = nlohmann::json;
@@ -190,4 +190,4 @@ TEST_CASE("a file that is no plugin is refused, and broken files do not stop the
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::broken_test

@@ -1,6 +1,6 @@
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::sound_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -63,4 +63,4 @@ TEST_CASE("vectors pass when they are the formula's, fail when not, and are refu
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::sound_test

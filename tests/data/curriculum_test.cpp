@@ -8,7 +8,7 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::curriculum_test {
 namespace {
 
 using Numbers = std::vector<int64_t>;
@@ -286,4 +286,4 @@ TEST_CASE("index files have DeepSpeed's layout, in the narrowest type") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::curriculum_test

@@ -7,7 +7,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::loader_test {
 namespace {
 
 using Numbers = std::vector<int64_t>;
@@ -120,4 +120,4 @@ TEST_CASE("evaluation counts each sample once, even when a rank is left without 
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::loader_test

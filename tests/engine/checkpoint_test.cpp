@@ -6,16 +6,16 @@
 #include <csignal>
 #include <fstream>
 
-#include "checkpoint/safetensors.hpp"
 #include "drawbar/analyze.hpp"
 #include "drawbar/nn/as_unit.hpp"
 #include "drawbar/nn/embedding_bag_1d.hpp"
+#include "drawbar/safetensors.hpp"
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::checkpoint_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -99,8 +99,8 @@ void run_leg(const fs::path& folder, const Leg& leg, int last) {
 }
 
 double difference(const fs::path& a, const fs::path& b) {
-  const checkpoint::SafetensorsFile first(a / "weights");
-  const checkpoint::SafetensorsFile second(b / "weights");
+  const SafetensorsFile first(a / "weights");
+  const SafetensorsFile second(b / "weights");
   double largest = 0;
   for (const auto& [name, entry] : first.entries()) {
     const double own = largest_difference(first.read(name), second.read(name));
@@ -142,11 +142,11 @@ TEST_CASE(
     run_leg(scratch / "broken", leg, last += 2);
   CHECK(difference(scratch / "broken", scratch / "whole") < 1e-5);
 
-  const checkpoint::SafetensorsFile weights(scratch / "broken/weights");
+  const SafetensorsFile weights(scratch / "broken/weights");
   CHECK(weights.read("first.weight").equal(weights.read("second.weight")));
   at::manual_seed(1);
   CHECK(weights.read("frozen").equal(Medley(config_with(0, ""), {}, false).frozen));
-  const checkpoint::SafetensorsFile stored(scratch / "broken/000005-step-10/rank-0.safetensors");
+  const SafetensorsFile stored(scratch / "broken/000005-step-10/rank-0.safetensors");
   CHECK(std::ranges::count_if(stored.entries(), [](const auto& entry) { return entry.first.starts_with("frozen/"); }) ==
         1);
 }
@@ -161,7 +161,7 @@ TEST_CASE("weights alone load in any precision, survive a step at rate 0, and st
       saver.save_checkpoint(scratch / "run", {.tag = step == 2 ? "best" : ""});
       if (step == 2) saver.save_weights(scratch / "plain");
     }
-    const at::Tensor expected = checkpoint::SafetensorsFile(scratch / "plain").read("p0");
+    const at::Tensor expected = SafetensorsFile(scratch / "plain").read("p0");
     for (int run = 0; run < 3; ++run) {
       const NamedTensors other = make_parameters({{7, 9}});
       Engine engine(other, config_with(run, "bf16: {enabled: true}, optimizer: {type: 'Lion', params: {lr: 0}}"));
@@ -326,4 +326,4 @@ TEST_CASE("a save within a step, and one of a client's secret state, are refused
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::checkpoint_test

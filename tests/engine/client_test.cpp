@@ -8,7 +8,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::client_test {
 namespace {
 
 namespace optim = torch::optim;
@@ -136,4 +136,4 @@ TEST_CASE("what cannot be sharded is refused with the reason") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::client_test

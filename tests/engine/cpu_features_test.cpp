@@ -2,7 +2,7 @@
 
 #include "support/check.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::cpu_features_test {
 namespace {
 
 TEST_CASE("bf16 counts as fast only where it is no slower than fp32") {
@@ -18,4 +18,4 @@ TEST_CASE("bf16 counts as fast only where it is no slower than fp32") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::cpu_features_test

@@ -15,7 +15,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::module_test {
 namespace {
 
 namespace nn = torch::nn;
@@ -136,4 +136,4 @@ TEST_CASE("a model keeps its weights, and works alone, after its engine is gone"
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::module_test

@@ -3,7 +3,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::precision_test {
 namespace {
 
 Config with_precision(int stage, const std::string& type) {
@@ -87,4 +87,4 @@ TEST_CASE("NaN at every step ends in a clear stop") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::precision_test

@@ -7,7 +7,7 @@
 #include "support/formulas.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::replicas_test {
 namespace {
 
 constexpr const char* plain_sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 1}}";
@@ -126,7 +126,7 @@ TEST_CASE("the ranks of a tensor-parallel group get the same samples, and evalua
 TEST_CASE("models and layouts that do not fit together are refused") {
   const auto refusal = [](const std::function<void(NamedTensors&, EngineOptions&)>& change,
                           const char* more = plain_sgd) {
-    const process::Outcome outcome = outcome_on_ranks(2, [&] {
+    const launcher::Outcome outcome = outcome_on_ranks(2, [&] {
       NamedTensors model = make_parameters({{4, 2}});
       EngineOptions options;
       change(model, options);
@@ -150,4 +150,4 @@ TEST_CASE("models and layouts that do not fit together are refused") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::replicas_test

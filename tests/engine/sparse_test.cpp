@@ -8,7 +8,7 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::sparse_test {
 namespace {
 
 namespace nn = torch::nn;
@@ -170,4 +170,4 @@ TEST_CASE("under a lazy optimizer, a step sends the same bytes whatever the size
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::sparse_test

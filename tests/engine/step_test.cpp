@@ -6,7 +6,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::step_test {
 namespace {
 
 // With both betas at 0, Adam's first average is the step's gradient after scaling and clipping. Its update would
@@ -150,7 +150,7 @@ TEST_CASE("all ranks start from rank 0's tensors, and frozen parameters stay as 
 }
 
 TEST_CASE("ranks with different models are refused at start-up") {
-  const process::Outcome outcome =
+  const launcher::Outcome outcome =
       outcome_on_ranks(2, [] { const Engine engine(make_parameters({{3 + drawbar::rank()}}), unclipped(2)); });
   CHECK(outcome.message ==
         has(R"(rank 1 has the parameter "p0", Float [4] where rank 0 has the parameter "p0", Float [3])"));
@@ -199,4 +199,4 @@ TEST_CASE("misuse gets an error that says what to do") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::step_test

@@ -11,7 +11,7 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::unit_test {
 namespace {
 
 using nn::AsUnit;
@@ -238,4 +238,4 @@ TEST_CASE("a deferred model is never whole on a rank, and gets the values that i
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::unit_test

@@ -2,7 +2,7 @@
 
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::text_classifier_test {
 namespace {
 
 // Only the order of two words tells the classes apart, so single words can do no better than a guess.
@@ -37,4 +37,4 @@ TEST_CASE("the classifier learns from word pairs, with a whole table and with a 
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::text_classifier_test

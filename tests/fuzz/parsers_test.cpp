@@ -4,7 +4,7 @@
 #include "support/check.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::parsers_test {
 namespace {
 
 std::string mutated(std::string bytes, std::mt19937& random) {
@@ -42,4 +42,4 @@ TEST_CASE("every parser takes or refuses changed inputs, and what it takes is so
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::parsers_test

@@ -5,7 +5,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::plan_test {
 namespace {
 
 // Some have no dimension, and some no element. The first half are units.
@@ -63,4 +63,4 @@ TEST_CASE("for any shapes, buckets, stage and ranks, each element is counted onc
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::plan_test

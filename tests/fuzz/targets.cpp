@@ -11,7 +11,7 @@
 #include "checkpoint/pieces.hpp"
 #include "config/settings.hpp"
 #include "data/difficulty_index.hpp"
-#include "process/files.hpp"
+#include "drawbar/util/files.hpp"
 #include "support/vocabularies.hpp"
 #include "text/json_lines.hpp"
 #include "text/tokenizer.hpp"
@@ -34,7 +34,7 @@ fs::path written(const fs::path& file, const std::string& bytes) {
   return file;
 }
 
-std::string bytes_in(const fs::path& file) { return process::read_file(file, "seed", 1U << 20U); }
+std::string bytes_in(const fs::path& file) { return util::read_file(file, "seed", 1U << 20U); }
 
 std::string take_part(std::string& bytes) {
   std::string part = bytes.substr(0, bytes.find(divider));
@@ -52,7 +52,7 @@ void parse_config(const std::string& bytes, const fs::path& /*folder*/) {
 }
 
 void parse_safetensors(const std::string& bytes, const fs::path& folder) {
-  const checkpoint::SafetensorsFile file(written(folder / "tensors", bytes));
+  const SafetensorsFile file(written(folder / "tensors", bytes));
   for (const auto& [name, entry] : file.entries())
     expect(file.read(name).nbytes() <= bytes.size(), "a tensor is no larger than its file");
   checkpoint::PieceReader reader;
@@ -63,7 +63,7 @@ void parse_safetensors(const std::string& bytes, const fs::path& folder) {
 // The checksum is made to fit, or nothing would get past it.
 void parse_manifest(const std::string& bytes, const fs::path& folder) {
   written(folder / checkpoint::manifest_name,
-          R"({"checksum": ")" + checkpoint::Checksum().add(bytes).text() + "\",\n" + bytes);
+          R"({"checksum": ")" + util::Checksum().add(bytes).text() + "\",\n" + bytes);
   const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
   expect(manifest.steps >= 0 && manifest.global_batch > 0, "a manifest's counters are usable");
 }
@@ -79,7 +79,7 @@ void parse_index(const std::string& bytes, const fs::path& folder) {
 }
 
 void parse_tokenizer(const std::string& bytes, const fs::path& /*folder*/) {
-  process::require_utf8(bytes, "input");
+  util::require_utf8(bytes, "input");
   std::string rest = bytes;
   const std::string sentence = take_part(rest);
   const std::string first = take_part(rest);
@@ -98,7 +98,7 @@ void parse_model(const std::string& bytes, const fs::path& folder) {
 
 void parse_json_lines(const std::string& bytes, const fs::path& /*folder*/) {
   static const text::Tokenizer tokenizer(sheep_tokenizer(true));
-  text::for_each_json_line(process::decode_text(bytes), "input", "text", [](std::string_view document) {
+  text::for_each_json_line(util::decode_text(bytes), "input", "text", [](std::string_view document) {
     const std::vector<text::Token> tokens = tokenizer.encode(document);
     expect(tokenizer.decode(std::vector<int64_t>(tokens.begin(), tokens.end())) == document,
            "decoding undoes encoding");

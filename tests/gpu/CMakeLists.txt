@@ -5,7 +5,7 @@ target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 add_dependencies(gpu_tests drawbar_cli optimizer_example layer_example text_classifier)
 add_dependencies(tests gpu_tests)
 
-add_test(NAME gpu/anywhere COMMAND gpu_tests --test-suite=anywhere)
+add_doctest(gpu/anywhere gpu_tests --test-suite=anywhere)
 set(ptx "${CMAKE_CURRENT_BINARY_DIR}/fused_adam.ptx")
 add_test(NAME gpu/ptx WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   COMMAND "${CMAKE_CUDA_COMPILER}" -ccbin "${CMAKE_CXX_COMPILER}" -std=c++20 -arch=sm_90 --expt-relaxed-constexpr -ptx
@@ -19,8 +19,8 @@ foreach(suite commands engine)
   add_test(NAME gpu/${suite} COMMAND gpu_tests --test-suite=${suite})
   set_tests_properties(gpu/${suite} PROPERTIES TIMEOUT 400 SKIP_REGULAR_EXPRESSION "test cases: +0 ")
   if(TARGET libtorch_stand_in)
-    add_test(NAME stand_in/${suite} COMMAND gpu_tests --test-suite=${suite})
-    set_tests_properties(stand_in/${suite} PROPERTIES TIMEOUT 400 FAIL_REGULAR_EXPRESSION "test cases: +0 "
+    add_doctest(stand_in/${suite} gpu_tests --test-suite=${suite})
+    set_tests_properties(stand_in/${suite} PROPERTIES TIMEOUT 400
       ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:cuda_stand_in> $<TARGET_FILE:squares_stand_in> $<TARGET_FILE:libtorch_stand_in>")
   endif()
 endforeach()

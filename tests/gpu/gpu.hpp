@@ -1,16 +1,17 @@
+// What the GPU tests need to know of the machine, or of the stand-in for it.
 #pragma once
 
 #include <dlfcn.h>
 
-#include "host/device.hpp"
+#include "drawbar/machine.hpp"
 #include "support/check.hpp"
 #include "support/scratch.hpp"
 
 namespace drawbar::test {
 
 inline int gpus() {
-  host::count_gpus_in_child();
-  return host::gpu_count();
+  count_gpus_before_fork();
+  return gpu_count();
 }
 
 // Null on a real GPU.

@@ -4,7 +4,7 @@
 #include "support/check.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::search_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -68,4 +68,4 @@ TEST_CASE("a struct from an older SDK reads with zeros in the newer fields") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::search_test

@@ -6,7 +6,7 @@
 #include "support/check.hpp"
 #include "support/models.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::embedding_bag_test {
 namespace {
 
 using Options = torch::nn::EmbeddingBagOptions;
@@ -104,4 +104,4 @@ TEST_CASE("bad input and a missing layout are named") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::embedding_bag_test

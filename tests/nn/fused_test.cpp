@@ -6,7 +6,7 @@
 #include "drawbar/error.hpp"
 #include "support/instruction_sets.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::fused_test {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
@@ -237,4 +237,4 @@ TEST_CASE("the products are right on each of oneDNN's older instruction sets") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::fused_test

@@ -7,7 +7,7 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::moe_test {
 namespace {
 
 constexpr int64_t width = 6;
@@ -296,7 +296,7 @@ TEST_CASE("so they do with every other optimizer, in bf16") {
 
 TEST_CASE("a unit that only one rank runs before an exchange is a prompt error, not a hang" *
           doctest::skip(transport() != "shm")) {
-  const process::Outcome outcome = outcome_on_ranks(2, [] {
+  const launcher::Outcome outcome = outcome_on_ranks(2, [] {
     nn::MoE moe = with_plain_gate("ep_size: 2");
     nn::AsUnit head(torch::nn::Linear(width, width));
     NamedTensors model;
@@ -332,4 +332,4 @@ TEST_CASE("an ep_size that does not divide is refused with those that would") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::moe_test

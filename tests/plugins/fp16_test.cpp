@@ -3,7 +3,7 @@
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::fp16_test {
 namespace {
 
 // The scale after each event: x is an overflow, and . a clean step.
@@ -76,4 +76,4 @@ TEST_CASE("from a scale of 2^32, a run skips with the warm-up waiting, settles a
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::fp16_test

@@ -10,8 +10,9 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/services.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::optimizer_test {
 namespace {
 
 struct Case {
@@ -135,7 +136,7 @@ TEST_CASE("Muon iterates in 16 bits where the device has them") {
   Reference reference = references_of({.parameters = {{"w", at::zeros({12, 20})}}})[0];
   advance(reference, muon(1, 0.95, {}), gradient);
 
-  drawbar_host services = host::services();
+  drawbar_host services = tensor::services();
   services.has_fast_matmul = [](drawbar_device /*device*/, drawbar_type /*type*/) { return 1; };
   const at::Tensor master = at::zeros({12, 20});
   const at::Tensor weight = master.to(at::kBFloat16);
@@ -219,4 +220,4 @@ TEST_CASE("an omitted weight decay is 0.01 for torch's AdamW alone, and offload 
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::optimizer_test

@@ -5,7 +5,7 @@
 #include "config/settings.hpp"
 #include "support/check.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::scheduler_test {
 namespace {
 
 // Under an Adam with the rate 2.
@@ -102,4 +102,4 @@ TEST_CASE("a list gives each group its own bound, and must fit the groups") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::scheduler_test

@@ -4,7 +4,7 @@
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::sharding_test {
 namespace {
 
 constexpr const char* adam = "optimizer: {type: 'Adam'}";
@@ -81,4 +81,4 @@ TEST_CASE("any bucket size and gradient types give the same sums") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::sharding_test

@@ -4,22 +4,23 @@
 
 #include <csignal>
 
+#include "base/access.hpp"
 #include "config/settings.hpp"
-#include "host/access.hpp"
-#include "host/communicator.hpp"
+#include "distributed/world.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/communicator.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::shm_test {
 namespace {
 
-using host::collective;
 using tensor::buffer_of;
+using tensor::collective;
 
-host::Communicator join(const std::string& params = "{}") {
-  return host::Communicator(
+tensor::Communicator join(const std::string& params = "{}") {
+  return distributed::join_world(
       config::resolve(config_with(0, "communication: {params: " + params + "}"), 1).communication);
 }
 
@@ -66,14 +67,14 @@ TEST_CASE("every collective matches a local reference, on more ranks than cores 
 TEST_CASE("buffers from the plugin give the same results, also when only some ranks use them") {
   for (const int sharing_ranks : {1, 3}) {
     on_ranks(3, [&] {
-      const host::Communicator world = join();
+      const tensor::Communicator world = join();
       const auto part_of = [](int member) { return summable({3, lengths.back()}, member); };
       const at::Tensor all = stack_of(3, part_of);
       const auto run = [&](int32_t kind, bool sends_own_row, bool receives_own_row) {
         at::Tensor data = part_of(world.rank());
         if (world.rank() < sharing_ranks) {
           const auto memory = world.allocate(DRAWBAR_FP32, data.numel(), {DRAWBAR_CPU, 0});
-          data = tensor::adopt(memory.get(), data.sizes(), data.options(), memory).copy_(data);
+          data = tensor::wrap_memory(memory.get(), data.sizes(), data.options(), memory).copy_(data);
         }
         world.run(collective(kind, "", buffer_of(sends_own_row ? data[world.rank()] : data),
                              buffer_of(receives_own_row ? data[world.rank()] : data)));
@@ -125,8 +126,8 @@ TEST_CASE("sub-groups rank their members in order, and strided tensors work in p
 
 TEST_CASE("waiting in one group keeps the others moving") {
   on_ranks(2, [] {
-    const host::Communicator first = join();
-    const host::Communicator second = first.duplicate();
+    const tensor::Communicator first = join();
+    const tensor::Communicator second = first.duplicate();
     const at::Tensor value = at::full({lengths.back()}, 1.0);
     const drawbar_ticket ticket = first.start(collective(DRAWBAR_ALL_REDUCE, "", {}, buffer_of(value)));
     if (first.rank() == 1) first.wait(ticket);
@@ -137,7 +138,7 @@ TEST_CASE("waiting in one group keeps the others moving") {
 }
 
 TEST_CASE("ranks in different collectives get an error that names both") {
-  const process::Outcome outcome = outcome_on_ranks(2, [] {
+  const launcher::Outcome outcome = outcome_on_ranks(2, [] {
     const ProcessGroup group = Access::group_on(join());
     group.rank() == 0 ? group.barrier("epoch end") : group.all_reduce(noise({3}, 0), Reduction::sum, "accuracy");
   });
@@ -145,7 +146,7 @@ TEST_CASE("ranks in different collectives get an error that names both") {
 }
 
 TEST_CASE("a stalled rank is named at the timeout") {
-  const process::Outcome outcome = outcome_on_ranks(2, [] {
+  const launcher::Outcome outcome = outcome_on_ranks(2, [] {
     const ProcessGroup group = Access::group_on(join("{timeout_s: 2}"));
     if (group.rank() == 1) pause();
     group.barrier("epoch end");
@@ -174,4 +175,4 @@ TEST_CASE("the memory has no name, no port is open, and a killed rank is noticed
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::shm_test

@@ -1,14 +1,14 @@
 // What the first release gave its users. A failure here is a broken promise: fix the product, not tests/frozen.
-#include "checkpoint/checksum.hpp"
+#include "drawbar/util/checksum.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::frozen_test {
 namespace {
 
 TEST_CASE("the frozen files have not changed") {
   const Result files = Scratch().run("cd '" + source_folder().string() +
                                      "/tests' && find frozen fixtures -type f | LC_ALL=C sort | xargs cat");
-  CHECK(checkpoint::Checksum().add(files.out).text() == "de9fe055b74a6a0a");
+  CHECK(util::Checksum().add(files.out).text() == "de9fe055b74a6a0a");
 }
 
 TEST_CASE("a program written against the first release runs on two ranks") {
@@ -35,4 +35,4 @@ TEST_CASE("a run that the first release saved is exported, sampled and resumed")
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::frozen_test

@@ -1,6 +1,6 @@
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::install_test {
 namespace {
 
 void require_success(const Result& result) { REQUIRE_MESSAGE(result.status == 0, result.out, result.err); }
@@ -39,4 +39,4 @@ TEST_CASE("an installed tree that has been moved trains, and builds a plugin and
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::install_test

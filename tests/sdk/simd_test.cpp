@@ -9,7 +9,7 @@
 #include "support/models.hpp"
 #include "tensor/buffer.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::simd_test {
 namespace {
 
 using tensor::buffer_of;
@@ -61,4 +61,4 @@ TEST_CASE("the sum of squares is finite exactly if every element is") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::simd_test

@@ -1,3 +1,4 @@
+// doctest, and checks that run on several ranks.
 #pragma once
 
 // LibTorch has a CHECK of its own, which would otherwise win or lose by the order of the includes.
@@ -9,7 +10,7 @@
 #include <ostream>
 #include <string>
 
-#include "process/launcher.hpp"
+#include "launcher/launcher.hpp"
 
 namespace drawbar::test {
 
@@ -17,7 +18,7 @@ namespace drawbar::test {
 void on_ranks(int ranks, const std::function<void()>& body);
 
 // The same, for runs that are meant to fail.
-process::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body);
+launcher::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body);
 
 template <class Exception>
 std::string message_of(const std::function<void()>& work) {

@@ -1,3 +1,4 @@
+// Repeats a test for each SIMD instruction set.
 #pragma once
 
 #include <hwy/targets.h>

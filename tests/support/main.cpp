@@ -5,7 +5,7 @@
 #include <iostream>
 #include <thread>
 
-#include "process/log.hpp"
+#include "drawbar/util/log.hpp"
 #include "support/check.hpp"
 
 namespace drawbar::test {
@@ -15,7 +15,7 @@ int failed_checks() { return doctest::detail::g_cs->numAssertsFailedCurrentTest_
 
 }  // namespace
 
-process::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body) {
+launcher::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body) {
   std::cout.flush();
   const auto checked_body = [&] {
     const int before = failed_checks();
@@ -23,11 +23,11 @@ process::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body) 
     std::cout.flush();
     return failed_checks() > before ? 1 : 0;
   };
-  return process::run_ranks(ranks, checked_body, std::chrono::minutes(2));
+  return launcher::run_ranks(ranks, checked_body, std::chrono::minutes(2));
 }
 
 void on_ranks(int ranks, const std::function<void()>& body) {
-  const process::Outcome outcome = outcome_on_ranks(ranks, body);
+  const launcher::Outcome outcome = outcome_on_ranks(ranks, body);
   CHECK_MESSAGE(outcome.exit_status == 0, "on ", ranks, " ranks: ", outcome.message);
 }
 
@@ -52,6 +52,6 @@ int main(int argc, char** argv) {
     setenv(name, value, 1);
   // Ranks are forked from this process, so it must not start a thread pool.
   at::set_num_threads(1);
-  drawbar::process::mute_notes();
+  drawbar::util::mute_notes();
   return doctest::Context(argc, argv).run();
 }

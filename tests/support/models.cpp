@@ -9,7 +9,7 @@
 
 #include "drawbar/world.hpp"
 #include "support/scratch.hpp"
-#include "tensor/large_blocks.hpp"
+#include "tensor/cpu_allocator.hpp"
 
 namespace drawbar::test {
 

@@ -1,3 +1,4 @@
+// Small models, losses and configs whose right results are known.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,3 +1,4 @@
+// Runs `drawbar train` and reads its metrics.
 #pragma once
 
 #include <nlohmann/json.hpp>

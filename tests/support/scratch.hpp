@@ -1,3 +1,4 @@
+// Temporary folders, and running the built programs in them.
 #pragma once
 
 #include <sys/types.h>

@@ -1,3 +1,4 @@
+// Small tokenizers to test with.
 #pragma once
 
 #include <boost/locale/encoding_utf.hpp>

@@ -6,7 +6,7 @@
 #include "support/vocabularies.hpp"
 #include "text/words.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::tokenizer_test {
 namespace {
 
 using Ids = std::vector<text::Token>;
@@ -73,4 +73,4 @@ TEST_CASE("a damaged tokenizer, or one of another kind, is refused by name") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::tokenizer_test

@@ -1,7 +1,7 @@
 #include "data/index_file.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::data_test {
 namespace {
 
 std::vector<int> column(const Metrics& metrics, const char* key) {
@@ -106,4 +106,4 @@ TEST_CASE("analyze measures the samples that train takes, and its output drives 
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::data_test

@@ -1,7 +1,7 @@
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::train_moe_test {
 namespace {
 
 TEST_CASE("small-moe gives the same losses and norms on any ranks, ep_size and stage") {
@@ -48,4 +48,4 @@ TEST_CASE("the metrics show each block's expert load, and the tokens that the ca
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::train_moe_test

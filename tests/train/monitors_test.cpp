@@ -1,7 +1,7 @@
-#include "monitor/events.hpp"
+#include "report/events.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::monitors_test {
 namespace {
 
 constexpr const char* job = "--model tiny --data text.txt --no-eval --batch 12 --micro-batch 2 --out run --resume ";
@@ -14,9 +14,9 @@ std::string hex_of(const std::string& bytes) {
 
 // The expected bytes are from TensorBoard's own Event and RecordWriter.
 TEST_CASE("events are written as TensorBoard writes them") {
-  CHECK(hex_of(monitor::scalar_event(1.5, 300, "a/b", 0.25)) ==
+  CHECK(hex_of(report::scalar_event(1.5, 300, "a/b", 0.25)) ==
         "1a00000000000000129bd82d09000000000000f83f10ac022a0c0a0a0a03612f62150000803ef9cde7ed");
-  CHECK(hex_of(monitor::opening_events(1.5, 24)) ==
+  CHECK(hex_of(report::opening_events(1.5, 24)) ==
         "1800000000000000a37f4b2209000000000000f83f1a0d627261696e2e4576656e743a322a28646c0f000000000000006d532b09090000"
         "00000000f83f10183a020801d183668f");
 }
@@ -59,4 +59,4 @@ TEST_CASE("a monitor's folder that cannot be made is bad input") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::monitors_test

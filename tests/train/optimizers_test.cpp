@@ -1,6 +1,6 @@
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::optimizers_test {
 namespace {
 
 // Lion is left out: its sign turns a rounding difference into a whole step.
@@ -29,4 +29,4 @@ TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ra
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::optimizers_test

@@ -6,7 +6,7 @@
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::parity_test {
 namespace {
 
 using Weights = std::map<std::string, at::Tensor>;
@@ -123,4 +123,4 @@ TEST_CASE("20 steps match a plain single-process loop at every stage, rank count
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::parity_test

@@ -1,8 +1,8 @@
-#include "checkpoint/safetensors.hpp"
+#include "drawbar/safetensors.hpp"
 #include "support/runs.hpp"
 #include "support/vocabularies.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::pretrained_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -19,16 +19,16 @@ void write_sheep_job(const Scratch& scratch) {
 
 // Every other tensor goes to each of two files.
 void write_in_two_files(const Scratch& scratch, const std::string& folder, at::ScalarType type, bool is_stored_so) {
-  const checkpoint::SafetensorsFile source(scratch / "model/model.safetensors");
+  const SafetensorsFile source(scratch / "model/model.safetensors");
   fs::copy(scratch / "fresh", scratch / folder);
   json places;
   for (const size_t half : {0U, 1U}) {
     const std::string file = "part-" + std::to_string(half) + ".safetensors";
-    std::vector<checkpoint::SafetensorsWriter::Heading> headings;
+    std::vector<SafetensorsWriter::Heading> headings;
     for (size_t i = 0; const auto& [name, entry] : source.entries()) {
       if (i++ % 2 == half) headings.push_back({name, is_stored_so ? type : at::kFloat, entry.shape});
     }
-    checkpoint::SafetensorsWriter writer(scratch / folder / file, headings, {});
+    SafetensorsWriter writer(scratch / folder / file, headings, {});
     for (const auto& heading : headings) {
       writer.append(source.read(heading.name).to(type).to(heading.type));
       places[heading.name] = file;
@@ -128,4 +128,4 @@ TEST_CASE("flags and the steps fill in what a config leaves to auto") {
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::pretrained_test

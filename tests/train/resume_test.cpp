@@ -2,10 +2,10 @@
 #include <random>
 #include <thread>
 
-#include "process/environment.hpp"
+#include "base/environment.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::resume_test {
 namespace {
 
 void write_job(const Scratch& scratch) {
@@ -40,7 +40,7 @@ TEST_CASE("ten steps on 2 ranks at stage 2 go on, on 3 at stage 3 and on 1 at st
 
 // KILLS=100 makes it the long form.
 TEST_CASE("a run that saves at every step and is killed again and again ends with the unbroken run's weights") {
-  const int kills = std::stoi(process::variable("KILLS").value_or("6"));
+  const int kills = std::stoi(base::variable("KILLS").value_or("6"));
   const Scratch scratch;
   write_job(scratch);
   const std::string job = "c.json --model noisy --data text.txt --ranks 2 --set bf16.enabled=true" + at_stage(3);
@@ -145,4 +145,4 @@ TEST_CASE("another run's folder and another run's flags are refused, and an expo
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::resume_test

@@ -6,7 +6,7 @@
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::run_test {
 namespace {
 
 TEST_CASE("with no config and no data, two ranks train under ZeRO-2 and the loss falls") {
@@ -121,4 +121,4 @@ TEST_CASE("bad input exits 2 with the file, the key and the fix, and loses nothi
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::run_test

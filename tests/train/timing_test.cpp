@@ -3,7 +3,7 @@
 
 #include "support/runs.hpp"
 
-namespace drawbar::test {
+namespace drawbar::test::timing_test {
 namespace {
 
 constexpr std::array phases{"data and forward", "backward", "norm", "optimizer", "weights"};
@@ -53,4 +53,4 @@ TEST_CASE("a trace that could not be written, or would destroy something, is ref
 }
 
 }  // namespace
-}  // namespace drawbar::test
+}  // namespace drawbar::test::timing_test

@@ -1,3 +1,4 @@
+// Times a piece of work, and prints the figure for bench.py to read.
 #pragma once
 
 #include <algorithm>

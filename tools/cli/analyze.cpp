@@ -4,9 +4,9 @@
 #include <iostream>
 
 #include "cli/commands.hpp"
-#include "config/document.hpp"
-#include "process/log.hpp"
-#include "process/progress_bar.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
+#include "drawbar/util/progress_bar.hpp"
 #include "train/corpus.hpp"
 
 namespace drawbar::cli {
@@ -30,7 +30,7 @@ Metric length_metric(const train::Samples& samples, int64_t separator) {
 Metric rarity_metric(const train::Samples& samples, int64_t vocabulary) {
   std::vector<double> counts(static_cast<size_t>(vocabulary));
   double all = 0;
-  process::ProgressBar bar;
+  util::ProgressBar bar;
   for (size_t sample = 0; sample < samples.size(); ++sample) {
     const std::vector<int64_t> tokens = samples.tokens_of(sample);
     for (const int64_t token : tokens) ++counts[static_cast<size_t>(token)];
@@ -53,7 +53,7 @@ int analyze(const AnalyzeRequest& request) {
   const train::ModelSource model = train::find_model(request.model, request.context);
   const train::Samples samples = train::load_corpus(request, model, 1, false).training;
   const int64_t separator = request.separator.value_or(model.tokenizer->encode("\n").back());
-  config::Json blocks;
+  util::Json blocks;
   for (const std::string& name : request.metrics) {
     const Metric metric =
         name == "length" ? length_metric(samples, separator) : rarity_metric(samples, model.shape.vocabulary);
@@ -66,9 +66,9 @@ int analyze(const AnalyzeRequest& request) {
                     {"max_difficulty", index.highest},
                     {"schedule_type", "fixed_linear"},
                     {"schedule_config", {{"total_curriculum_step", 1000}, {"difficulty_step", 1}}}};
-    if (index.lowest == index.highest) process::warn("all samples have the same " + name + ", so it cannot order them");
+    if (index.lowest == index.highest) util::warn("all samples have the same " + name + ", so it cannot order them");
   }
-  std::cout << blocks.dump(2, ' ', false, config::Json::error_handler_t::replace) << '\n';
+  std::cout << blocks.dump(2, ' ', false, util::Json::error_handler_t::replace) << '\n';
   return 0;
 }
 

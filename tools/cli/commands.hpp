@@ -39,8 +39,6 @@ int schema(bool is_markdown);
 
 int export_model(const std::filesystem::path& run, const std::filesystem::path& folder, std::optional<int64_t> step);
 
-int launch(int ranks, const std::vector<std::string>& command);
-
 int plugins(const std::optional<std::string>& name);
 
 int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder, bool has_kernel);

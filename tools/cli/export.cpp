@@ -1,10 +1,7 @@
-#include <ATen/ops/empty.h>
 
-#include "checkpoint/pieces.hpp"
-#include "checkpoint/run_folder.hpp"
 #include "cli/commands.hpp"
-#include "config/hjson.hpp"
-#include "process/log.hpp"
+#include "drawbar/safetensors.hpp"
+#include "drawbar/util/log.hpp"
 #include "train/run_record.hpp"
 
 namespace drawbar::cli {
@@ -17,15 +14,16 @@ constexpr const char* run_key = "drawbar_run";
 constexpr const char* weights_key = "exported_by";
 
 // Only an earlier export of the same run may be replaced.
-void prepare(const fs::path& folder, const std::string& run, const config::Json& tokenizer) {
+void prepare(const fs::path& folder, const std::string& run, const util::Json& tokenizer) {
   const auto refuse_unless = [](const fs::path& file, const auto& is_own) {
     if (fs::exists(fs::symlink_status(file)) && !is_own(file))
       throw InputError(file.string() + ": it exists and is no earlier export of this run; name another folder");
   };
-  refuse_unless(folder / "config.json",
-                [&](const fs::path& file) { return config::load_hjson(file, "model's config").at(run_key) == run; });
+  refuse_unless(folder / "config.json", [&](const fs::path& file) {
+    return train::load_model_config(file).json(run_key) == util::Json(run).dump();
+  });
   refuse_unless(folder / "model.safetensors", [&](const fs::path& file) {
-    return fs::exists(folder / "config.json") && checkpoint::SafetensorsFile(file).metadata().contains(weights_key);
+    return fs::exists(folder / "config.json") && SafetensorsFile(file).metadata().contains(weights_key);
   });
   for (const char* name : text::tokenizer_file_names) {
     refuse_unless(folder / name, [&](const fs::path& /*file*/) {
@@ -37,39 +35,30 @@ void prepare(const fs::path& folder, const std::string& run, const config::Json&
 }
 
 void write_text(const fs::path& path, const std::string& text) {
-  process::NewFile file(path);
+  util::NewFile file(path);
   file.write(text);
   file.publish();
 }
 
 void export_checkpoint(const fs::path& source, const fs::path& folder) {
-  const checkpoint::Manifest manifest = checkpoint::read_manifest(source);
-  config::Json run = train::run_of(manifest, source);
-  config::Json model = run["model"];
+  const CheckpointInfo saved = read_checkpoint_info(source);
+  util::Json run = train::run_of(saved);
+  util::Json model = run["model"];
   if (model.contains("has_experts"))
     throw InputError(source.string() +
                      ": Hugging Face's GPT-2 has no experts, so this model cannot be exported; go on with --resume");
-  checkpoint::PieceReader reader;
-  for (size_t file = 0; file < manifest.files.size(); ++file) {
-    checkpoint::verify_file(source, manifest, file);
-    reader.add_pieces(source / checkpoint::file_name_of(file));
-  }
-  prepare(folder, manifest.run, run["tokenizer"]);
+  const CheckpointWeights stored(source);
+  prepare(folder, saved.run, run["tokenizer"]);
 
-  std::vector<checkpoint::SafetensorsWriter::Heading> headings(manifest.tensors.size());
-  std::ranges::transform(manifest.tensors, headings.begin(), [](const auto& tensor) {
-    return checkpoint::SafetensorsWriter::Heading{"transformer." + tensor.names[0], at::kFloat, tensor.shape};
+  std::vector<SafetensorsWriter::Heading> headings(stored.entries().size());
+  std::ranges::transform(stored.entries(), headings.begin(), [](const auto& tensor) {
+    return SafetensorsWriter::Heading{"transformer." + tensor.names[0], at::kFloat, tensor.shape};
   });
-  checkpoint::SafetensorsWriter weights(folder / "model.safetensors", headings,
-                                        {{"format", "pt"}, {weights_key, "drawbar"}});
-  for (const auto& [names, shape] : manifest.tensors) {
-    const at::Tensor values = at::empty({c10::multiply_integers(shape)});
-    reader.read({names[0], checkpoint::values_slot, std::vector<int64_t>(shape.size()), shape, 0, values});
-    weights.append(values);
-  }
+  SafetensorsWriter weights(folder / "model.safetensors", headings, {{"format", "pt"}, {weights_key, "drawbar"}});
+  for (const CheckpointWeights::Entry& entry : stored.entries()) weights.append(stored.read(entry));
   if (!fs::exists(folder / "config.json")) {
     // GPT-2's own special tokens may lie outside this vocabulary.
-    model.update({{run_key, manifest.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
+    model.update({{run_key, saved.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
     if (run["special_tokens"].is_object()) model.update(run["special_tokens"]);
     write_text(folder / "config.json", model.dump(2) + "\n");
   }
@@ -79,7 +68,7 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
       write_text(folder / name, run["tokenizer"][name]);
   }
   weights.publish();
-  process::print("exported step " + std::to_string(manifest.steps) + " to " + folder.string());
+  util::print("exported step " + std::to_string(saved.step) + " to " + folder.string());
 }
 
 }  // namespace
@@ -87,7 +76,7 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
 int export_model(const fs::path& run, const fs::path& folder, std::optional<int64_t> step) {
   // A run that is still going may remove the checkpoint meanwhile.
   for (int tries_left = 20;; --tries_left) {
-    const std::optional<fs::path> source = checkpoint::RunFolder(run).find(step, "");
+    const std::optional<fs::path> source = find_checkpoint(run, {.step = step});
     if (!source) throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run");
     try {
       export_checkpoint(*source, folder);

@@ -6,9 +6,9 @@
 #include "cli/commands.hpp"
 #include "conformance/conform.hpp"
 #include "drawbar/error.hpp"
-#include "host/kinds.hpp"
-#include "host/spelling.hpp"
-#include "process/launcher.hpp"
+#include "drawbar/plugins.hpp"
+#include "drawbar/util/log.hpp"
+#include "launcher/launcher.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::cli {
@@ -18,7 +18,7 @@ namespace {
 using Action = std::function<int()>;
 
 CLI::Option* add_ranks(CLI::App& command, auto& ranks, const std::string& help) {
-  return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, process::most_local_ranks));
+  return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, launcher::most_local_ranks));
 }
 
 CLI::Range counts() { return {int64_t{1}, int64_t{1'000'000'000}}; }
@@ -171,7 +171,7 @@ Action define_launch(CLI::App& command) {
     std::vector<std::string> words = command.remaining();
     if (!words.empty() && words.front() == "--") words.erase(words.begin());
     if (words.empty()) throw InputError("no program is given; write: drawbar launch --ranks N -- PROGRAM ARGS");
-    return launch(*ranks, words);
+    return launcher::conclude(launcher::run_command(*ranks, words));
   };
 }
 
@@ -183,7 +183,7 @@ Action define_plugins(CLI::App& command) {
 
 Action define_new_plugin(CLI::App& command) {
   const auto words = std::make_shared<std::array<std::string, 3>>();
-  command.add_option("KIND", words->at(0), "One of " + host::listed(host::plugin_kinds()))->required();
+  command.add_option("KIND", words->at(0), "One of " + util::listed(plugin_kinds()))->required();
   command.add_option("NAME", words->at(1), "Its name in configs, of a-z, 0-9 and _")->required();
   command.add_option("DIR", words->at(2), "The folder to write it into")->required();
   const CLI::Option* cuda = command.add_flag("--cuda", "Write an optimizer with a kernel for GPUs");
@@ -265,6 +265,6 @@ int main(int argc, char** argv) {
   try {
     return drawbar::cli::run(argc, argv);
   } catch (...) {
-    return drawbar::process::report_failure(std::current_exception());
+    return drawbar::util::report_failure(std::current_exception());
   }
 }

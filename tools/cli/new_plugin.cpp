@@ -2,31 +2,18 @@
 #include <fstream>
 
 #include "cli/commands.hpp"
-#include "config/translate.hpp"
 #include "drawbar/error.hpp"
-#include "host/kinds.hpp"
-#include "host/spelling.hpp"
-#include "process/environment.hpp"
-#include "process/files.hpp"
-#include "process/log.hpp"
+#include "drawbar/plugins.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using process::quote;
+using util::quote;
 
 constexpr const char* sdk_copy = "drawbar-sdk";
-
-void check_request(const std::string& kind, const std::string& name) {
-  if (std::ranges::count(host::plugin_kinds(), kind) == 0) {
-    throw InputError("there is no kind " + quote(kind) + "; use one of " + host::listed(host::plugin_kinds()));
-  }
-  if (!host::is_valid_name(name)) throw InputError(quote(name) + " is no plugin name; use up to 64 of a-z, 0-9 and _");
-  if (config::is_deepspeed_name(kind, name)) {
-    throw InputError("in a config, " + quote(name) + " means DeepSpeed's " + kind + "; choose another name");
-  }
-}
 
 std::string cmake_project(const std::string& kind, const std::string& name, const fs::path& source) {
   const bool is_cuda = source.extension() == ".cu";
@@ -62,12 +49,11 @@ std::string how_to_name(const std::string& kind, const std::string& name) {
 }  // namespace
 
 int new_plugin(const std::string& kind, const std::string& name, const fs::path& folder, bool has_kernel) {
-  check_request(kind, name);
+  const std::string file_name = plugin_file_name(kind, name);
   if (has_kernel && kind != "optimizer") throw InputError("--cuda is for an optimizer; leave it out");
   const std::string extension = has_kernel ? ".cu" : ".c";
-  const fs::path sdk = process::shared_folder() / "sdk";
-  const std::string example =
-      process::read_file(sdk / "examples" / (kind + extension), "SDK's example", size_t{1} << 20U);
+  const fs::path sdk = util::shared_folder() / "sdk";
+  const std::string example = util::read_file(sdk / "examples" / (kind + extension), "SDK's example", size_t{1} << 20U);
   const fs::path source = folder / (name + extension);
   for (const fs::path& target : {source, folder / "CMakeLists.txt", folder / sdk_copy}) {
     if (std::error_code absent; fs::exists(fs::symlink_status(target, absent))) {
@@ -84,10 +70,9 @@ int new_plugin(const std::string& kind, const std::string& name, const fs::path&
   write_file(folder / "CMakeLists.txt", cmake_project(kind, name, source));
 
   const std::string build = for_shell(folder / "build");
-  process::print("Wrote " + source.string() + ". Build and check it with:\n  cmake -S " + for_shell(folder) + " -B " +
-                 build + " && cmake --build " + build + "\n  drawbar conform " +
-                 for_shell(folder / "build" / host::file_name_of(kind, name)) +
-                 "\nThen add its build folder to \"plugin_paths\" in a config, " + how_to_name(kind, name) + ".");
+  util::print("Wrote " + source.string() + ". Build and check it with:\n  cmake -S " + for_shell(folder) + " -B " +
+              build + " && cmake --build " + build + "\n  drawbar conform " + for_shell(folder / "build" / file_name) +
+              "\nThen add its build folder to \"plugin_paths\" in a config, " + how_to_name(kind, name) + ".");
   return 0;
 }
 

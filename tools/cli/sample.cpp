@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cli/commands.hpp"
-#include "process/files.hpp"
+#include "drawbar/util/files.hpp"
 
 namespace drawbar::cli {
 
@@ -12,7 +12,7 @@ int sample(const SampleRequest& request) {
   const train::ModelSource source = train::read_model(request.model);
   if (source.weights.empty())
     throw InputError(request.model.string() + ": it holds no weights; name a folder that `drawbar export` has written");
-  process::require_utf8(request.prompt, "--prompt");
+  util::require_utf8(request.prompt, "--prompt");
   const std::vector<text::Token> prompt = source.tokenizer->encode(request.prompt);
   if (std::cmp_greater_equal(std::ranges::max(prompt), source.shape.vocabulary)) {
     throw InputError("--prompt gives the token " + std::to_string(std::ranges::max(prompt)) +

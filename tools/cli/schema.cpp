@@ -1,30 +1,24 @@
-#include "config/schema.hpp"
-
 #include <iostream>
 #include <set>
 
 #include "cli/commands.hpp"
-#include "config/option_check.hpp"
-#include "host/search.hpp"
-#include "process/log.hpp"
+#include "cli/schema_formats.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::cli {
 namespace {
 
-std::vector<host::Plugin> usable_plugins() {
-  std::vector<host::Plugin> plugins;
+std::vector<PluginInfo> usable_plugins() {
+  std::vector<PluginInfo> plugins;
   std::set<std::filesystem::path> names;
-  for (const std::filesystem::path& file : host::Search().files()) {
+  for (const std::filesystem::path& file : plugin_files()) {
     if (!names.insert(file.filename()).second) continue;
     try {
-      host::Plugin plugin = host::Plugin::load(file);
-      host::check_file_name(plugin);
-      for (const drawbar_option& option : plugin.options()) {
-        if (const auto fault = config::declaration_fault(option)) throw InputError(file.string() + ": " + *fault);
-      }
+      PluginInfo plugin = describe_plugin(file);
+      if (plugin.option_fault) throw InputError(file.string() + ": " + *plugin.option_fault);
       plugins.push_back(std::move(plugin));
     } catch (const InputError& error) {
-      process::warn(error.what());
+      util::warn(error.what());
     }
   }
   return plugins;
@@ -33,10 +27,9 @@ std::vector<host::Plugin> usable_plugins() {
 }  // namespace
 
 int schema(bool is_markdown) {
-  const std::vector<host::Plugin> plugins = usable_plugins();
-  std::cout << (is_markdown
-                    ? config::markdown_reference(plugins)
-                    : config::json_schema(plugins).dump(1, ' ', false, config::Json::error_handler_t::replace) + "\n");
+  const std::vector<PluginInfo> plugins = usable_plugins();
+  std::cout << (is_markdown ? markdown_reference(plugins)
+                            : json_schema(plugins).dump(1, ' ', false, util::Json::error_handler_t::replace) + "\n");
   return 0;
 }
 

@@ -1,8 +1,8 @@
 #include <unistd.h>
 
 #include "cli/commands.hpp"
-#include "process/log.hpp"
-#include "process/new_file.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
 #include "train/tokens.hpp"
 
 namespace drawbar::cli {
@@ -15,7 +15,7 @@ int tokenize(const TokenizeRequest& request) {
   const train::ModelSource model = train::find_model(request.model, std::nullopt);
   const train::Tokens tokens(request.data.value(), "--data", request, model);
   const size_t width = model.shape.vocabulary <= 65536 ? 2 : 4;
-  process::NewFile file(request.out);
+  util::NewFile file(request.out);
   std::vector<int64_t> block;
   for (size_t first = 0; first < tokens.size(); first += block.size()) {
     block.resize(std::min(tokens.size() - first, size_t{1} << 20U));
@@ -25,8 +25,8 @@ int tokenize(const TokenizeRequest& request) {
     file.write(bytes);
   }
   file.publish();
-  process::print("wrote " + std::to_string(tokens.size()) + " uint" + std::to_string(8 * width) + " tokens to " +
-                 request.out.string());
+  util::print("wrote " + std::to_string(tokens.size()) + " uint" + std::to_string(8 * width) + " tokens to " +
+              request.out.string());
   return 0;
 }
 

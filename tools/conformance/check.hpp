@@ -1,3 +1,4 @@
+// What a conformance check is, the plugin that it tests, and the lists of checks for each kind of plugin.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 
 namespace drawbar::conformance {
 
-using config::Json;
+using util::Json;
 
 // The plugin under test. It is loaded anew in each process that asks.
 class Subject {

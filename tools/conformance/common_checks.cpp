@@ -2,12 +2,12 @@
 
 #include <sstream>
 
+#include "base/spelling.hpp"
 #include "config/option_check.hpp"
 #include "conformance/check.hpp"
-#include "host/device.hpp"
+#include "drawbar/util/log.hpp"
 #include "host/elf.hpp"
 #include "host/search.hpp"
-#include "host/spelling.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
@@ -28,7 +28,7 @@ std::vector<Json> awkward_values(const drawbar_option& option) {
 }  // namespace
 
 drawbar_device gpu_or_skip() {
-  if (host::gpu_count() == 0) throw Skipped("not run, since there is no GPU, or this build cannot use one");
+  if (gpu_count() == 0) throw Skipped("not run, since there is no GPU, or this build cannot use one");
   return tensor::abi_device(tensor::take_gpu());
 }
 
@@ -58,7 +58,7 @@ Check exports_check(const Subject& subject) {
     std::vector<std::string> extra = host::exported_symbols(subject.file());
     for (const char* allowed : {"drawbar_plugin_entry", "_init", "_fini", "_edata", "_end", "__bss_start"})
       std::erase(extra, allowed);
-    expect(extra.empty(), "it also exports " + host::listed(std::span(extra).first(std::min<size_t>(extra.size(), 5))));
+    expect(extra.empty(), "it also exports " + util::listed(std::span(extra).first(std::min<size_t>(extra.size(), 5))));
     return "";
   };
   return {"exports", "it exports drawbar_plugin_entry alone",

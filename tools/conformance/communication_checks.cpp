@@ -3,20 +3,21 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 
+#include "base/access.hpp"
 #include "conformance/check.hpp"
+#include "distributed/world.hpp"
 #include "drawbar/process_group.hpp"
 #include "drawbar/world.hpp"
-#include "host/access.hpp"
-#include "host/communicator.hpp"
-#include "host/device.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/communicator.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::conformance {
 namespace {
 
-using host::collective;
-using host::Communicator;
 using tensor::buffer_of;
+using tensor::collective;
+using tensor::Communicator;
 
 constexpr int64_t long_length = 150'001;
 
@@ -29,10 +30,10 @@ at::Tensor numbers(int64_t count, at::ScalarType type, int seed) {
 }
 
 // Each collective on one group, with one type and one length for a rank's part.
-class Round {
+class CollectiveChecks {
  public:
-  Round(Communicator group, at::ScalarType type, int64_t length, bool uses_its_memory = false,
-        at::Device device = at::kCPU)
+  CollectiveChecks(Communicator group, at::ScalarType type, int64_t length, bool uses_its_memory = false,
+                   at::Device device = at::kCPU)
       : group_(std::move(group)), type_(type), length_(length), uses_its_memory_(uses_its_memory), device_(device) {
     std::vector<at::Tensor> inputs(static_cast<size_t>(group_.size()));
     std::ranges::generate(inputs, [&, member = 0]() mutable {
@@ -52,7 +53,7 @@ class Round {
   at::Tensor buffer_with(const at::Tensor& values) const {
     const auto memory =
         uses_its_memory_ ? group_.allocate(tensor::abi_type(type_), values.numel(), {DRAWBAR_CPU, 0}) : nullptr;
-    return memory ? tensor::adopt(memory.get(), values.sizes(), values.options(), memory).copy_(values)
+    return memory ? tensor::wrap_memory(memory.get(), values.sizes(), values.options(), memory).copy_(values)
                   : values.clone(at::MemoryFormat::Contiguous).to(device_);
   }
   at::Tensor own_input() const { return buffer_with(inputs_[group_.rank()]); }
@@ -131,13 +132,13 @@ class Round {
 
 std::string check_collectives(const Communicator& world) {
   for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{129}, long_length})
-    Round(world, at::kFloat, length).run_all();
+    CollectiveChecks(world, at::kFloat, length).run_all();
   return "";
 }
 
-std::string check_types(const Communicator& world) {
+std::string check_element_types(const Communicator& world) {
   for (const at::ScalarType type : {at::kDouble, at::kBFloat16, at::kHalf, at::kInt, at::kLong, at::kByte}) {
-    for (const int64_t length : {17, 3001}) Round(world, type, length).run_all();
+    for (const int64_t length : {17, 3001}) CollectiveChecks(world, type, length).run_all();
   }
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
     const at::Tensor values = numbers(1, type, 0).fill_(world.rank() == 1 ? HUGE_VAL : 1);
@@ -149,17 +150,17 @@ std::string check_types(const Communicator& world) {
 
 std::string check_memory(const Communicator& world) {
   if (!world.allocate(DRAWBAR_FP32, 1, {DRAWBAR_CPU, 0})) return "it has none";
-  Round(world, at::kFloat, long_length, true).run_all();
-  Round(world, at::kFloat, long_length, world.rank() == 1).run_all();
+  CollectiveChecks(world, at::kFloat, long_length, true).run_all();
+  CollectiveChecks(world, at::kFloat, long_length, world.rank() == 1).run_all();
   return "";
 }
 
 std::string check_groups(const Communicator& world) {
   const std::vector<int32_t> members = world.rank() == 1 ? std::vector{1} : std::vector{0, 2, 3};
   const Communicator part = world.split(members);
-  Round(part, at::kFloat, 100 + part.size()).run_all();
-  Round(part.split(part.rank() == 0 ? std::vector{0} : std::vector{1, 2}), at::kFloat, 7).run_all();
-  Round(world, at::kFloat, 7).run_all();
+  CollectiveChecks(part, at::kFloat, 100 + part.size()).run_all();
+  CollectiveChecks(part.split(part.rank() == 0 ? std::vector{0} : std::vector{1, 2}), at::kFloat, 7).run_all();
+  CollectiveChecks(world, at::kFloat, 7).run_all();
   return "";
 }
 
@@ -228,9 +229,9 @@ std::string check_departure(const Communicator& world) {
 
 // A transport for GPUs may need one for each rank.
 Communicator join(const host::Choice& choice, drawbar_device device = {DRAWBAR_CPU, 0}) {
-  if (choice.plugin.can(DRAWBAR_TAKES_CUDA) && host::gpu_count() > 0 && host::gpu_count() < world_size())
+  if (choice.plugin.can(DRAWBAR_TAKES_CUDA) && gpu_count() > 0 && gpu_count() < world_size())
     throw Skipped("not run on " + std::to_string(world_size()) + " ranks, for want of as many GPUs");
-  return Communicator(choice, device);
+  return distributed::join_world(choice, device);
 }
 
 }  // namespace
@@ -241,7 +242,7 @@ Check communication_gpu_check(const Subject& subject) {
     const Communicator world = join(subject.choice(), gpu);
     for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kLong}) {
       for (const int64_t length : {int64_t{0}, int64_t{129}, long_length})
-        Round(world, type, length, false, tensor::torch_device(gpu)).run_all();
+        CollectiveChecks(world, type, length, false, tensor::torch_device(gpu)).run_all();
     }
     return "";
   };
@@ -263,11 +264,14 @@ std::vector<Check> communication_checks(const Subject& subject) {
        on(check_collectives),
        {1, 2, 3},
        true},
-      options_check(subject, [](const host::Choice& choice) { Round(Communicator(choice), at::kFloat, 7).run_all(); }),
+      options_check(subject,
+                    [](const host::Choice& choice) {
+                      CollectiveChecks(distributed::join_world(choice), at::kFloat, 7).run_all();
+                    }),
       {"types",
        "so they do in every type",
        "reduce each type as what it is, and let inf through",
-       on(check_types),
+       on(check_element_types),
        {3}},
       {"memory",
        "so they do on memory from its own allocator",

@@ -10,11 +10,10 @@
 #include "config/hjson.hpp"
 #include "conformance/check.hpp"
 #include "conformance/report.hpp"
+#include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "host/search.hpp"
-#include "host/spelling.hpp"
-#include "process/launcher.hpp"
-#include "process/log.hpp"
+#include "launcher/launcher.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -29,25 +28,25 @@ fs::path find_file(const std::string& name_or_file) {
   }
   const std::vector<fs::path> files = host::Search().files_named(name_or_file);
   if (files.size() == 1) return files[0];
-  throw InputError("plugins of several kinds are named " + process::quote(name_or_file) +
-                   "; give one of these files: " + host::listed(std::vector<std::string>(files.begin(), files.end())));
+  throw InputError("plugins of several kinds are named " + util::quote(name_or_file) +
+                   "; give one of these files: " + util::listed(std::vector<std::string>(files.begin(), files.end())));
 }
 
 // What the ranks of a check tell the process that forked them.
-struct Board {
+struct SharedState {
   std::atomic<int> finished_ranks;
   std::atomic<bool> was_skipped;
   std::array<char, 512> remark;
 };
 
-class Examiner {
+class CheckRunner {
  public:
-  Examiner(const Request& request, const fs::path& file, std::ostream& lines)
+  CheckRunner(const Request& request, const fs::path& file, std::ostream& lines)
       : timeout_(request.timeout), lines_(&lines), report_{file.string(), {}} {
-    auto* shared =
-        static_cast<Board*>(mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    auto* shared = static_cast<SharedState*>(
+        mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     if (shared == MAP_FAILED) throw Error("cannot map memory for the checks");
-    board_ = {std::construct_at(shared), [](Board* board) { munmap(board, sizeof(Board)); }};
+    shared_ = {std::construct_at(shared), [](SharedState* state) { munmap(state, sizeof(SharedState)); }};
   }
 
   const Report& report() const { return report_; }
@@ -65,11 +64,11 @@ class Examiner {
  private:
   void judge(const Check& check, Result& result) {
     for (const int ranks : check.ranks) {
-      const process::Outcome outcome = run_on(ranks, check);
-      if (outcome.exit_status == 0 && board_->was_skipped) {
-        result.detail = board_->remark.data();
+      const launcher::Outcome outcome = run_on(ranks, check);
+      if (outcome.exit_status == 0 && shared_->was_skipped) {
+        result.detail = shared_->remark.data();
         // With not even the first check run, the command has shown nothing.
-        if (report_.results.size() == 1) exit_status_ = process::exit_bad_input;
+        if (report_.results.size() == 1) exit_status_ = util::exit_bad_input;
         return;
       }
       if (outcome.exit_status == 0) continue;
@@ -78,45 +77,45 @@ class Examiner {
       result.fix = check.fix;
 
       if (check.is_gate || outcome.was_interrupted) reason_to_skip_ = "not run, since " + check.name + " failed";
-      const bool is_refusal = report_.results.size() == 1 && outcome.exit_status == process::exit_bad_input;
-      exit_status_ = is_refusal || outcome.was_interrupted ? outcome.exit_status : process::exit_failure;
+      const bool is_refusal = report_.results.size() == 1 && outcome.exit_status == util::exit_bad_input;
+      exit_status_ = is_refusal || outcome.was_interrupted ? outcome.exit_status : util::exit_failure;
       return;
     }
     result.verdict = Verdict::pass;
-    result.detail = board_->remark.data();
+    result.detail = shared_->remark.data();
   }
 
-  process::Outcome run_on(int ranks, const Check& check) const {
-    board_->finished_ranks = 0;
-    board_->was_skipped = false;
-    board_->remark = {};
+  launcher::Outcome run_on(int ranks, const Check& check) const {
+    shared_->finished_ranks = 0;
+    shared_->was_skipped = false;
+    shared_->remark = {};
     const auto body = [&] {
       dup2(STDERR_FILENO, STDOUT_FILENO);  // a plugin's own prints must not end up in the report
-      process::mute_notes();
+      util::mute_notes();
       std::string remark;
       try {
         remark = check.run();
       } catch (const Skipped& reason) {
         remark = reason.what();
-        board_->was_skipped = true;
+        shared_->was_skipped = true;
       }
-      if (rank() == 0) remark.copy(board_->remark.data(), board_->remark.size() - 1);
-      ++board_->finished_ranks;
+      if (rank() == 0) remark.copy(shared_->remark.data(), shared_->remark.size() - 1);
+      ++shared_->finished_ranks;
       return 0;
     };
-    process::Outcome outcome = process::run_ranks(ranks, body, std::chrono::duration<double>(timeout_));
+    launcher::Outcome outcome = launcher::run_ranks(ranks, body, std::chrono::duration<double>(timeout_));
     if (outcome.timed_out)
       outcome.message = "it hung: no result within " + show_number(timeout_) + " s (see --timeout)";
     if (outcome.has_crashed) outcome.message = "it crashed: " + outcome.message;
-    if (outcome.exit_status == 0 && board_->finished_ranks < ranks)
-      outcome = {process::exit_failure, "it ended the process"};
+    if (outcome.exit_status == 0 && shared_->finished_ranks < ranks)
+      outcome = {util::exit_failure, "it ended the process"};
     return outcome;
   }
 
   double timeout_;
   std::ostream* lines_;
   Report report_;
-  std::shared_ptr<Board> board_;
+  std::shared_ptr<SharedState> shared_;
   std::string reason_to_skip_;
   int exit_status_ = 0;
 };
@@ -172,19 +171,19 @@ int run(const Request& request) {
   check_report_file(request.junit, "<?xml");
 
   std::ostream& lines = request.json == "" || request.junit == "" ? std::cerr : std::cout;
-  Examiner examiner(request, subject.file(), lines);
-  if (const Result descriptor = examiner.run(descriptor_check(subject)); descriptor.verdict == Verdict::pass) {
+  CheckRunner runner(request, subject.file(), lines);
+  if (const Result descriptor = runner.run(descriptor_check(subject)); descriptor.verdict == Verdict::pass) {
     const std::string kind = descriptor.detail.substr(0, descriptor.detail.find(' '));
     if (kind != "optimizer" && !comparisons.empty())
       throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
-    examiner.run(exports_check(subject));
-    for (const Check& check : checks_of(kind, descriptor.detail, subject)) examiner.run(check);
-    for (const Check& check : comparisons) examiner.run(check);
+    runner.run(exports_check(subject));
+    for (const Check& check : checks_of(kind, descriptor.detail, subject)) runner.run(check);
+    for (const Check& check : comparisons) runner.run(check);
   }
-  lines << as_summary(examiner.report()) << '\n';
-  write_report(request.json, as_json(examiner.report()));
-  write_report(request.junit, as_junit(examiner.report()));
-  return examiner.exit_status();
+  lines << as_summary(runner.report()) << '\n';
+  write_report(request.json, as_json(runner.report()));
+  write_report(request.junit, as_junit(runner.report()));
+  return runner.exit_status();
 }
 
 }  // namespace drawbar::conformance

@@ -1,3 +1,4 @@
+// The entry point of `drawbar conform`, which runs the conformance checks on one plugin in child processes.
 #pragma once
 
 #include <filesystem>

@@ -36,7 +36,7 @@ void EngineTrial::feed(const Values& gradients) {
     if (gradients[i].empty()) continue;
     const auto term = [&](const Unit::Tensors& /*none*/) {
       const at::Tensor weight = model_.parameters[i].second.flatten();
-      // Worth nothing, unless the weight is missing in backward.
+      // The second term adds 0, but makes backward read the weight, so a missing one shows.
       return Unit::Tensors{weight.mul(at::tensor(gradients[i])).sum().add(weight.square().sum(), 0)};
     };
     loss = loss.add((model_.units.empty() ? term({}) : model_.units[i - (i > 0 ? 1 : 0)].run(term, {}))[0]);

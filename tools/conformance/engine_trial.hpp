@@ -1,3 +1,4 @@
+// A test fixture that runs a plugin inside a real engine, with given gradients instead of a model.
 #pragma once
 
 #include "conformance/optimizer_rig.hpp"

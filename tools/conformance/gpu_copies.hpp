@@ -1,3 +1,4 @@
+// Mirrors host buffers on a GPU, so that the checks of an optimizer can run there too.
 #pragma once
 
 #include <drawbar/abi/base.h>
@@ -9,7 +10,7 @@
 
 namespace drawbar::conformance {
 
-// Stretches of host memory, copied to a GPU with the alignment that they have.
+// Ranges of host memory, copied to a GPU with their alignment kept.
 class GpuCopies {
  public:
   explicit GpuCopies(drawbar_device gpu) : gpu_(gpu) {}

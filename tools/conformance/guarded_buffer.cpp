@@ -12,7 +12,7 @@ namespace drawbar::conformance {
 namespace {
 
 // An ordinary number in every type, so that arithmetic on it changes it, as it would not change a NaN.
-constexpr std::byte pattern{0x3D};
+constexpr std::byte canary{0x3D};
 constexpr size_t guard_bytes = 256;
 
 }  // namespace
@@ -32,12 +32,12 @@ GuardedBuffer::GuardedBuffer(drawbar_type type, int64_t count, Placing placing) 
   const size_t first = placing == Placing::before_hole ? usable - bytes : guard_bytes + skew;
   before_ = memory.subspan(first - guard_bytes, guard_bytes);
   after_ = memory.subspan(first + bytes, placing == Placing::before_hole ? 0 : guard_bytes);
-  for (const std::span<std::byte> guard : {before_, after_}) std::ranges::fill(guard, pattern);
+  for (const std::span<std::byte> guard : {before_, after_}) std::ranges::fill(guard, canary);
   buffer_ = {memory.data() + first, count, type, {DRAWBAR_CPU, 0}};
 }
 
 bool GuardedBuffer::are_guards_whole() const {
-  const auto is_pattern = [](std::byte byte) { return byte == pattern; };
+  const auto is_pattern = [](std::byte byte) { return byte == canary; };
   return std::ranges::all_of(before_, is_pattern) && std::ranges::all_of(after_, is_pattern);
 }
 

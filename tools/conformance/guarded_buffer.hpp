@@ -1,3 +1,4 @@
+// A buffer with guard bytes on both sides, which reveal a plugin's out-of-bounds writes.
 #pragma once
 
 #include <drawbar/abi/base.h>

@@ -2,7 +2,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "conformance/check.hpp"
-#include "nn/runner.hpp"
+#include "layer/runner.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -22,9 +22,9 @@ bool are_equal(const Tensors& a, const Tensors& b) {
 }
 
 // One operation on the plugin's own sample, always with the same random numbers.
-class Trial {
+class OperationFixture {
  public:
-  Trial(std::shared_ptr<nn::Runner> layer, std::string operation)
+  OperationFixture(std::shared_ptr<nn::Runner> layer, std::string operation)
       : layer_(std::move(layer)), operation_(std::move(operation)) {
     reseed(1);
     sample_ = layer_->sample(operation_);
@@ -73,42 +73,42 @@ class Trial {
   Tensors sample_;
 };
 
-void for_each_operation(const host::Choice& choice, void (*check)(const Trial&)) {
+void for_each_operation(const host::Choice& choice, void (*check)(const OperationFixture&)) {
   const auto layer = std::make_shared<nn::Runner>(choice);
-  for (const std::string& operation : layer->operation_names()) check(Trial(layer, operation));
+  for (const std::string& operation : layer->operation_names()) check(OperationFixture(layer, operation));
 }
 
-void check_finite(const Trial& trial) {
-  const Tensors inputs = trial.inputs();
-  const Tensors outputs = trial.forward(inputs);
-  for (const Tensors& results : {outputs, Trial::gradients(inputs, outputs)}) {
+void check_finite(const OperationFixture& fixture) {
+  const Tensors inputs = fixture.inputs();
+  const Tensors outputs = fixture.forward(inputs);
+  for (const Tensors& results : {outputs, OperationFixture::gradients(inputs, outputs)}) {
     for (const at::Tensor& result : results)
-      expect(!is_float(result) || result.isfinite().all().item<bool>(), trial.name() + " gives inf or NaN");
+      expect(!is_float(result) || result.isfinite().all().item<bool>(), fixture.name() + " gives inf or NaN");
   }
-  expect(are_equal(inputs, trial.inputs()), trial.name() + " changes an input");
+  expect(are_equal(inputs, fixture.inputs()), fixture.name() + " changes an input");
 }
 
-void check_replay(const Trial& trial) {
-  const Tensors inputs = trial.inputs();
-  const Tensors outputs = trial.forward(inputs);
-  const Tensors gradients = Trial::gradients(inputs, outputs);
-  const Tensors same_inputs = trial.inputs();
-  const Tensors same_outputs = trial.forward(same_inputs);
-  expect(are_equal(same_outputs, outputs), trial.name() + " gives other outputs in a second run");
-  trial.forward(trial.inputs(-0.5));
-  expect(are_equal(Trial::gradients(same_inputs, same_outputs), gradients),
-         trial.name() + " gives other gradients if another forward comes before the backward");
+void check_replay(const OperationFixture& fixture) {
+  const Tensors inputs = fixture.inputs();
+  const Tensors outputs = fixture.forward(inputs);
+  const Tensors gradients = OperationFixture::gradients(inputs, outputs);
+  const Tensors same_inputs = fixture.inputs();
+  const Tensors same_outputs = fixture.forward(same_inputs);
+  expect(are_equal(same_outputs, outputs), fixture.name() + " gives other outputs in a second run");
+  fixture.forward(fixture.inputs(-0.5));
+  expect(are_equal(OperationFixture::gradients(same_inputs, same_outputs), gradients),
+         fixture.name() + " gives other gradients if another forward comes before the backward");
 }
 
-void check_gradients(const Trial& trial) {
+void check_gradients(const OperationFixture& fixture) {
   constexpr double nudge = 0x1p-9;
   constexpr int64_t most_elements = 256;
-  const Tensors inputs = trial.inputs();
-  const Tensors gradients = Trial::gradients(inputs, trial.forward(inputs));
+  const Tensors inputs = fixture.inputs();
+  const Tensors gradients = OperationFixture::gradients(inputs, fixture.forward(inputs));
   const auto score_at = [&](size_t input, int64_t element, double change) {
-    const Tensors moved = trial.inputs();
+    const Tensors moved = fixture.inputs();
     moved[input].detach().view(-1)[element].add_(change);
-    return Trial::score(trial.forward(moved)).item<double>();
+    return OperationFixture::score(fixture.forward(moved)).item<double>();
   };
   for (size_t input = 0; input < inputs.size(); ++input) {
     const int64_t count = is_float(inputs[input]) ? inputs[input].numel() : 0;
@@ -119,7 +119,7 @@ void check_gradients(const Trial& trial) {
       const double right = (score_at(input, element, nudge) - here) / nudge;
       const double left = (here - score_at(input, element, -nudge)) / nudge;
       expect(std::min(std::abs(claimed - left), std::abs(claimed - right)) <= 0.002 + (0.01 * std::abs(claimed)),
-             trial.name() + " gives element " + std::to_string(element) + " of input " + std::to_string(input) +
+             fixture.name() + " gives element " + std::to_string(element) + " of input " + std::to_string(input) +
                  " the gradient " + show_number(claimed) + ", but its slope is " + show_number(right));
     }
   }
@@ -128,7 +128,7 @@ void check_gradients(const Trial& trial) {
 }  // namespace
 
 std::vector<Check> layer_checks(const Subject& subject) {
-  const auto on = [&](void (*check)(const Trial&)) {
+  const auto on = [&](void (*check)(const OperationFixture&)) {
     return [=] {
       for_each_operation(subject.choice(), check);
       return "";

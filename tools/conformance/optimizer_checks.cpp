@@ -11,11 +11,12 @@ namespace drawbar::conformance {
 namespace {
 
 // Enough for work that an optimizer does only every so many steps.
-constexpr uint32_t steps = 120;
+constexpr uint32_t dense_steps = 120;
 
 Values first_weights(const Arrangement& arrangement) { return sample_values(arrangement.shapes, 0); }
 
-void advance(OptimizerRig& rig, const Arrangement& arrangement, uint32_t first_step = 1, uint32_t last_step = steps) {
+void advance(OptimizerRig& rig, const Arrangement& arrangement, uint32_t first_step = 1,
+             uint32_t last_step = dense_steps) {
   for (uint32_t step = first_step; step <= last_step; ++step) {
     rig.load_gradients(sample_values(arrangement.shapes, step));
     rig.step();
@@ -78,7 +79,7 @@ void take_first_steps(const host::Choice& choice) {
 
 std::string check_update(const Subject& subject) {
   const Values after = result_of(subject.choice(), {}, &OptimizerRig::expect_finite);
-  expect(after != first_weights({}), "no weight changed in " + std::to_string(steps) + " steps");
+  expect(after != first_weights({}), "no weight changed in " + std::to_string(dense_steps) + " steps");
   return "";
 }
 
@@ -129,9 +130,9 @@ std::string check_ranks(const Subject& subject) {
   const Json bold = bold_rate(subject);
   Config config = subject.config(bold).set("zero_optimization", R"({"stage": 2, "reduce_bucket_size": 1000})");
   EngineTrial trial(config.set("gradient_allreduce_op", "sum"), arrangement.shapes, first_weights(arrangement));
-  const Values pattern = sample_values(arrangement.shapes, steps + 1);
+  const Values pattern = sample_values(arrangement.shapes, dense_steps + 1);
   const int rank = trial.engine().rank();
-  for (uint32_t step = 1; step <= steps; ++step) {
+  for (uint32_t step = 1; step <= dense_steps; ++step) {
     Values gradients = sample_values(arrangement.shapes, step);
     for (size_t i = 0; i < gradients.size(); ++i) {
       std::ranges::transform(gradients[i], pattern[i], gradients[i].begin(), [&](float sum, float spread) {
@@ -213,7 +214,7 @@ std::string check_instances(const Subject& subject) {
   const std::array alone{result_of(choices[0], arrangements[0]), result_of(choices[1], arrangements[1])};
   OptimizerRig first(choices[0], arrangements[0], first_weights(arrangements[0]));
   OptimizerRig second(choices[1], arrangements[1], first_weights(arrangements[1]));
-  for (uint32_t step = 1; step <= steps; ++step) {
+  for (uint32_t step = 1; step <= dense_steps; ++step) {
     auto other = std::async(std::launch::async, [&] { advance(second, arrangements[1], step, step); });
     advance(first, arrangements[0], step, step);
     other.get();
@@ -253,7 +254,7 @@ std::string check_zeros(const Subject& subject) {
   for (const Values& weights : {first_weights({}), zeros}) {
     OptimizerRig rig(subject.choice(), {}, weights);
     rig.load_gradients(zeros);
-    for (uint32_t step = 1; step <= steps; ++step) rig.step();
+    for (uint32_t step = 1; step <= dense_steps; ++step) rig.step();
     rig.expect_finite();
   }
   return "";

@@ -8,7 +8,8 @@
 
 #include "conformance/check.hpp"
 #include "conformance/gpu_copies.hpp"
-#include "host/device.hpp"
+#include "tensor/device.hpp"
+#include "tensor/services.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -55,7 +56,10 @@ Values sample_values(const std::vector<std::vector<int64_t>>& shapes, uint32_t s
 }
 
 OptimizerRig::OptimizerRig(const host::Choice& choice, Arrangement arrangement, const Values& weights)
-    : optimizer_(choice), options_(choice.options), arrangement_(std::move(arrangement)), services_(host::services()) {
+    : optimizer_(choice),
+      options_(choice.options),
+      arrangement_(std::move(arrangement)),
+      services_(tensor::services()) {
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));
   services_.has_fast_matmul = only_fp32;
@@ -150,7 +154,7 @@ void OptimizerRig::step() {
                           options.get(),
                           arrangement_.gradient_scale,
                           arrangement_.device,
-                          host::current_stream(arrangement_.device)};
+                          tensor::current_stream(arrangement_.device)};
   for (Parameter& parameter : parameters_) parameter.totals.assign(optimizer_.sum_count(), 0);
   for (Piece& piece : pieces_) std::ranges::fill(piece.sums, 0);
   if (optimizer_.sum_count() > 0) run_phase(&host::Optimizer::measure, step);

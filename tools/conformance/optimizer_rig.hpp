@@ -1,3 +1,4 @@
+// A test fixture that steps an optimizer plugin without an engine, with parameters of any type, alignment and slicing.
 #pragma once
 
 #include <deque>

@@ -13,14 +13,14 @@ bool overflows_at(int64_t step) {
   return std::ranges::count(overflows, step) > 0;
 }
 
-struct Moment {
+struct ScaleRecord {
   double scale;
   bool skipped;
-  bool operator==(const Moment&) const = default;
+  bool operator==(const ScaleRecord&) const = default;
 };
 
-std::vector<Moment> follow(host::Precision& precision, int64_t first_step, int64_t end_step) {
-  std::vector<Moment> course;
+std::vector<ScaleRecord> follow(host::Precision& precision, int64_t first_step, int64_t end_step) {
+  std::vector<ScaleRecord> course;
   for (int64_t step = first_step; step < end_step; ++step) {
     const double scale = precision.loss_scale();
     course.push_back({scale, precision.should_skip(overflows_at(step))});
@@ -28,7 +28,7 @@ std::vector<Moment> follow(host::Precision& precision, int64_t first_step, int64
   return course;
 }
 
-std::string check_types(const host::Choice& choice) {
+std::string check_chosen_types(const host::Choice& choice) {
   host::Precision precision(choice);
   const drawbar_types types = precision.types(cpu);
   follow(precision, 0, 2);
@@ -37,7 +37,7 @@ std::string check_types(const host::Choice& choice) {
 
 std::string check_course(const host::Choice& choice) {
   host::Precision precision(choice);
-  const std::vector<Moment> course = follow(precision, 0, course_length);
+  const std::vector<ScaleRecord> course = follow(precision, 0, course_length);
   for (size_t step = 0; step + 1 < course.size(); ++step) {
     const bool overflow = overflows_at(static_cast<int64_t>(step));
     const double change = course[step + 1].scale - course[step].scale;
@@ -64,7 +64,7 @@ std::string check_stop(const host::Choice& choice) {
   throw Error("it is still going after " + std::to_string(patience) + " overflows in a row");
 }
 
-std::string check_state(const host::Choice& choice) {
+std::string check_saved_scale(const host::Choice& choice) {
   for (const int64_t saved_at : {0, 3, 5, 6, 150, 1301, 2400, 3501}) {
     host::Precision unbroken(choice);
     follow(unbroken, 0, saved_at);
@@ -84,17 +84,17 @@ std::vector<Check> precision_checks(const Subject& subject) {
       {"types",
        "its types fit together, and its scale is positive and finite",
        "fill all four types, with the compute type the weight type or fp32",
-       on(check_types),
+       on(check_chosen_types),
        {1},
        true},
-      options_check(subject, check_types),
+      options_check(subject, check_chosen_types),
       {"course", "it skips exactly the overflows, and moves the scale the right way",
        "set `skip` on every overflow; lower the scale only then, and raise it only after clean steps",
        on(check_course)},
       {"stop", "endless overflow ends the run", "return a failure from judge_step once the scale can go no lower",
        on(check_stop)},
       {"state", "a new instance goes on from the saved state", "save and load every counter, not only the scale",
-       on(check_state)},
+       on(check_saved_scale)},
   };
 }
 

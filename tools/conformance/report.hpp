@@ -1,3 +1,4 @@
+// The results of the conformance checks, and their output as text, JSON and JUnit XML.
 #pragma once
 
 #include <cstdint>

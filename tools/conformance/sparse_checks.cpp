@@ -5,7 +5,7 @@
 namespace drawbar::conformance {
 namespace {
 
-constexpr uint32_t steps = 12;
+constexpr uint32_t sparse_steps = 12;
 
 // One narrow table, and one whose rows are longer than any block or tile. The cuts fall between the rows of both.
 Arrangement tables() { return {.shapes = {{23, 7}, {9, 1043}}}; }
@@ -14,9 +14,9 @@ constexpr int64_t cut = 2086;
 // None in every fourth step.
 bool is_used(uint32_t step, int64_t row) { return step % 4 != 3 && (row + step) % 3 != 0 && row != 5; }
 
-Values result_of(const host::Choice& choice, const Arrangement& arrangement, bool (*uses)(uint32_t, int64_t)) {
+Values sparse_result_of(const host::Choice& choice, const Arrangement& arrangement, bool (*uses)(uint32_t, int64_t)) {
   OptimizerRig rig(choice, arrangement, sample_values(arrangement.shapes, 0));
-  for (uint32_t step = 1; step <= steps; ++step) {
+  for (uint32_t step = 1; step <= sparse_steps; ++step) {
     const Values gradients = sample_values(arrangement.shapes, step);
     uses == nullptr ? rig.load_gradients(gradients)
                     : rig.load_rows(gradients, [&](int64_t row) { return uses(step, row); });
@@ -28,8 +28,8 @@ Values result_of(const host::Choice& choice, const Arrangement& arrangement, boo
 }
 
 void check_full_rows(const host::Choice& choice) {
-  expect_close(result_of(choice, tables(), [](uint32_t, int64_t) { return true; }),
-               result_of(choice, tables(), nullptr), 1e-6, "with a sparse gradient that has every row");
+  expect_close(sparse_result_of(choice, tables(), [](uint32_t, int64_t) { return true; }),
+               sparse_result_of(choice, tables(), nullptr), 1e-6, "with a sparse gradient that has every row");
 }
 
 // The weights and each slot, with zeros in the rows that the step uses.
@@ -50,7 +50,7 @@ std::vector<Values> absent_rows(const OptimizerRig& rig, const std::vector<drawb
 void check_absent_rows(const host::Choice& choice) {
   const std::vector<drawbar_slot> slots = host::Optimizer(choice).slots();
   OptimizerRig rig(choice, tables(), sample_values(tables().shapes, 0));
-  for (uint32_t step = 1; step <= steps; ++step) {
+  for (uint32_t step = 1; step <= sparse_steps; ++step) {
     const std::vector<Values> before = absent_rows(rig, slots, step);
     rig.load_rows(sample_values(tables().shapes, step), [&](int64_t row) { return is_used(step, row); });
     rig.step();
@@ -65,7 +65,7 @@ void check_cut_rows(const host::Choice& choice) {
   arrangement.placing = Placing::before_hole;
   arrangement.gradient_scale = 0x1p-4F;
   if (host::Optimizer(choice).takes(DRAWBAR_BF16)) arrangement.gradient_type = arrangement.weight_type = DRAWBAR_BF16;
-  expect_close(result_of(choice, arrangement, is_used), result_of(choice, tables(), is_used), 1e-6,
+  expect_close(sparse_result_of(choice, arrangement, is_used), sparse_result_of(choice, tables(), is_used), 1e-6,
                "with the tables cut into slices");
 }
 

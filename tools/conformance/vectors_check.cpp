@@ -47,7 +47,7 @@ Vectors read_vectors(const std::filesystem::path& file) {
   const config::Document document = config::load_hjson(file, "vectors");
   config::Reader reader(document);
   if (!is_numbers(reader.value("weights"))) reader.error("weights", "\"weights\" must be a flat list of numbers");
-  reader.findings().report();
+  reader.diagnostics().report();
 
   Vectors vectors;
   vectors.weights = reader.value("weights").get<std::vector<float>>();
@@ -61,7 +61,7 @@ Vectors read_vectors(const std::filesystem::path& file) {
     reader.error("expected", R"("expected" must have one list for each of "gradients", or only the last)");
   }
   reader.finish();
-  reader.findings().report(true);
+  reader.diagnostics().report(true);
   return vectors;
 }
 

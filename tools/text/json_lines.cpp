@@ -1,26 +1,24 @@
 #include "text/json_lines.hpp"
 
-#include "checkpoint/json.hpp"
-#include "config/document.hpp"
-#include "host/spelling.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::text {
 namespace {
 
-using config::Json;
-using process::quote;
+using util::Json;
+using util::quote;
 
 std::string text_in(std::string_view line, const std::string& field) {
   Json object;
   try {
-    object = checkpoint::parse_object(line, "this line");
+    object = util::parse_object(line, "this line");
   } catch (const InputError& fault) {
     throw InputError(std::string(fault.what()) + "; write one on each line, or add --token-type text");
   }
   if (object.contains(field)) {
     if (object[field].is_string()) return object[field];
-    throw InputError(quote(field) + " is " + config::show(object[field]) + "; write a string, or change --text-field");
+    throw InputError(quote(field) + " is " + util::show(object[field]) + "; write a string, or change --text-field");
   }
   constexpr size_t most_named = 10;
   std::vector<std::string> others;
@@ -28,7 +26,7 @@ std::string text_in(std::string_view line, const std::string& field) {
     if (value.is_string() && others.size() < most_named) others.push_back(quote(key));
   }
   throw InputError("this line has no " + quote(field) +
-                   "; give --text-field one of its strings: " + host::listed(others));
+                   "; give --text-field one of its strings: " + util::listed(others));
 }
 
 }  // namespace

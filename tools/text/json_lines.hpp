@@ -1,3 +1,4 @@
+// Reads documents from a JSON Lines file.
 #pragma once
 
 #include <functional>

@@ -1,3 +1,4 @@
+// Turns text into tokens and back.
 #pragma once
 
 #include <bitset>

@@ -3,18 +3,17 @@
 #include <boost/locale/encoding_utf.hpp>
 #include <sstream>
 
-#include "checkpoint/json.hpp"
-#include "config/document.hpp"
-#include "process/files.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::text {
 namespace {
 
 namespace fs = std::filesystem;
 using boost::locale::conv::utf_to_utf;
-using config::Json;
-using process::quote;
+using util::Json;
+using util::quote;
 
 constexpr size_t most_bytes = size_t{24} << 20U;  // of all files, so that a checkpoint can hold them
 constexpr uint64_t most_tokens = uint64_t{1} << 20U;
@@ -73,7 +72,7 @@ class Parser {
   Json open_json(const char* name) {
     const std::string& text = open(name);
     try {
-      return checkpoint::parse_object(text, "it");
+      return util::parse_object(text, "it");
     } catch (const InputError& fault) {
       damaged(fault.what());
     }
@@ -84,7 +83,7 @@ class Parser {
   // A setting that is left out has GPT-2's value.
   void require(const Json& block, const char* key, const Json& usual) const {
     if (member(block, key).is_null() || block.at(key) == usual) return;
-    refuse(quote(key) + " is " + config::show(block.at(key)) +
+    refuse(quote(key) + " is " + util::show(block.at(key)) +
            ", but Drawbar has only GPT-2's byte-level BPE; move the tokenizer's files away, and give --data as tokens");
   }
 
@@ -106,7 +105,7 @@ class Parser {
     if (!member(model, "merges").is_array()) damaged("it has no list of merges");
     for (const Json& merge : model.at("merges")) {
       const bool is_pair = merge.is_array() && merge.size() == 2 && std::ranges::all_of(merge, &Json::is_string);
-      if (!is_pair && !merge.is_string()) damaged("the merge " + config::show(merge) + " is no pair of tokens");
+      if (!is_pair && !merge.is_string()) damaged("the merge " + util::show(merge) + " is no pair of tokens");
       add_merge(is_pair ? merge[0].get<std::string>() + " " + merge[1].get<std::string>() : merge.get<std::string>());
     }
     for (const Json& token : member(file, "added_tokens")) add_whole_token(content_of(token), member(token, "id"));
@@ -152,7 +151,7 @@ class Parser {
 
   Token spell(const Json& id, const std::string& name, std::string bytes) {
     if (!id.is_number_unsigned() || id.get<uint64_t>() >= most_tokens) {
-      damaged("the token " + quote(name) + " has the id " + config::show(id) + ", and not a whole number below " +
+      damaged("the token " + quote(name) + " has the id " + util::show(id) + ", and not a whole number below " +
               std::to_string(most_tokens));
     }
     const auto token = id.get<Token>();
@@ -203,9 +202,8 @@ TokenizerFiles read_tokenizer_files(const fs::path& folder) {
   size_t bytes = 0;
   for (const char* name : tokenizer_file_names) {
     if (!fs::exists(fs::symlink_status(folder / name))) continue;
-    const std::string& text = files[name] =
-        process::decode_text(process::read_file(folder / name, "tokenizer", most_bytes));
-    process::require_utf8(text, folder / name);
+    const std::string& text = files[name] = util::decode_text(util::read_file(folder / name, "tokenizer", most_bytes));
+    util::require_utf8(text, folder / name);
     bytes += text.size();
   }
   if (bytes > most_bytes) {

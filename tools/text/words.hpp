@@ -1,3 +1,4 @@
+// GPT-2's pre-tokenizer.
 #pragma once
 
 #include <functional>

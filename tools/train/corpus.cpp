@@ -3,7 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "drawbar/error.hpp"
-#include "process/environment.hpp"
+#include "drawbar/util/files.hpp"
 
 namespace drawbar::train {
 namespace {
@@ -35,7 +35,7 @@ Corpus load_corpus(const DataRequest& request, const ModelSource& model, int64_t
   const auto open = [&](const std::filesystem::path& path, const char* flag) {
     return std::make_shared<const Tokens>(path, flag, request, model);
   };
-  const std::filesystem::path path = request.data.value_or(process::shared_folder() / "demo.txt");
+  const std::filesystem::path path = request.data.value_or(util::shared_folder() / "demo.txt");
   const auto tokens = open(path, "--data");
   const size_t held_out = request.validation_data ? 0 : std::min(tokens->size() / 10, most_validation_tokens);
   Corpus corpus{Samples(tokens, 0, tokens->size() - held_out, context),

@@ -1,3 +1,4 @@
+// The training and validation samples of a run.
 #pragma once
 
 #include <ATen/core/Tensor.h>

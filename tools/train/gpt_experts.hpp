@@ -1,3 +1,4 @@
+// The mixture-of-experts blocks of the model small-moe.
 #pragma once
 
 #include <functional>

@@ -6,17 +6,17 @@
 #include <map>
 #include <sstream>
 
-#include "checkpoint/safetensors.hpp"
-#include "process/log.hpp"
+#include "drawbar/safetensors.hpp"
+#include "drawbar/util/log.hpp"
 #include "train/gpt.hpp"
 
 namespace drawbar::train {
 namespace {
 
-using process::quote;
+using util::quote;
 
 struct StoredTensor {
-  std::shared_ptr<const checkpoint::SafetensorsFile> file;
+  std::shared_ptr<const SafetensorsFile> file;
   std::string name;
 };
 using StoredTensors = std::map<std::string, StoredTensor>;
@@ -30,7 +30,7 @@ StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
   constexpr std::string_view prefix = "transformer.";
   StoredTensors stored;
   for (const std::filesystem::path& path : files) {
-    const auto file = std::make_shared<const checkpoint::SafetensorsFile>(path);
+    const auto file = std::make_shared<const SafetensorsFile>(path);
     for (const auto& [name, entry] : file->entries()) {
       // Older files hold each block's causal mask.
       if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
@@ -44,7 +44,7 @@ StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
 }
 
 void check_fit(const StoredTensor& stored, const at::Tensor& parameter) {
-  const checkpoint::SafetensorsFile::Entry& entry = stored.file->entries().at(stored.name);
+  const SafetensorsFile::Entry& entry = stored.file->entries().at(stored.name);
   if (parameter.sizes() == entry.shape && at::isFloatingType(entry.type)) return;
   std::ostringstream why;
   why << quote(stored.name) << " is " << entry.type << " " << at::IntArrayRef(entry.shape)

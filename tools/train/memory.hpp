@@ -1,12 +1,13 @@
+// The memory estimate of `drawbar check --model`.
 #pragma once
 
-#include "config/settings.hpp"
+#include "drawbar/resolved_config.hpp"
 #include "train/model_source.hpp"
 
 namespace drawbar::train {
 
-// The peak megabytes that a rank of `train` takes at that ZeRO stage, with the settings' batch, precision and
+// The peak megabytes that a rank of `train` takes at that ZeRO stage, with the config's batch, precision and
 // optimizer.
-double estimate_megabytes(const ModelSource& model, const config::Settings& settings, int ranks, int stage);
+double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage);
 
 }  // namespace drawbar::train

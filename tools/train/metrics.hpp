@@ -1,3 +1,4 @@
+// The file of `--metrics`.
 #pragma once
 
 #include <cstdint>

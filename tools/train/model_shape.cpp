@@ -1,21 +1,58 @@
 #include "train/model_shape.hpp"
 
-#include "config/reader.hpp"
+#include <boost/algorithm/string/join.hpp>
+
 #include "drawbar/error.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::train {
 
+namespace {
+
+// Reads keys of a config, and collects the errors so that all are reported at once.
+class KeyReader {
+ public:
+  explicit KeyReader(const Config& config) : config_(&config) {}
+
+  template <class Value>
+  std::optional<Value> given(const char* key, const char* range) {
+    try {
+      return config_->get<Value>(key, range);
+    } catch (const InputError& fault) {
+      errors_.emplace_back(fault.what());
+      return std::nullopt;
+    }
+  }
+
+  void error(const char* key, const std::string& message) { errors_.push_back(config_->origin(key) + ": " + message); }
+
+  void throw_errors() const {
+    if (!errors_.empty()) throw InputError(boost::join(errors_, "\nerror: "));
+  }
+
+ private:
+  const Config* config_;
+  std::vector<std::string> errors_;
+};
+
+}  // namespace
+
+Config load_model_config(const std::filesystem::path& file) {
+  return Config::parse(util::read_file(file, "model's config", uint64_t{1} << 20U), file);
+}
+
 // A missing size means GPT-2's own, as it does for Hugging Face. A missing dropout means none.
-ModelShape read_shape(const config::Document& document) {
-  config::Reader reader(document);
+ModelShape read_shape(const Config& config) {
+  KeyReader reader(config);
   if (const std::string type = reader.given<std::string>("model_type", nullptr).value_or("gpt2"); type != "gpt2") {
     reader.error("model_type",
-                 "the model is a " + process::quote(type) +
+                 "the model is a " + util::quote(type) +
                      ", but Drawbar's commands have only GPT-2; use one such as distilgpt2, or train your "
                      "own LibTorch model with the library");
   }
-  reader.findings().report();
+  reader.throw_errors();
 
   constexpr const char* sizes = "[1, 1048576]";
   ModelShape shape;
@@ -39,9 +76,9 @@ ModelShape read_shape(const config::Document& document) {
                                    {"add_cross_attention", false}}) {
     if (reader.given<bool>(key, nullptr).value_or(usual) == usual) continue;
     reader.error(key,
-                 process::quote(key) + " makes this a variant of GPT-2 that Drawbar does not have; use another model");
+                 util::quote(key) + " makes this a variant of GPT-2 that Drawbar does not have; use another model");
   }
-  reader.findings().report();
+  reader.throw_errors();
   return shape;
 }
 

@@ -1,11 +1,10 @@
+// The sizes and options of a GPT-2 model.
 #pragma once
 
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 
-namespace drawbar::config {
-struct Document;
-}
+#include "drawbar/config.hpp"
 
 namespace drawbar::train {
 
@@ -24,8 +23,9 @@ struct ModelShape {
   int64_t experts = 0;  // in every other block, unless the config says how many
 };
 
-// Both are of Hugging Face's config.json. Throws InputError for a model that is no GPT-2.
-ModelShape read_shape(const config::Document& document);
+// These read and write Hugging Face's config.json. They throw InputError for a model that is no GPT-2.
+Config load_model_config(const std::filesystem::path& file);
+ModelShape read_shape(const Config& config);
 nlohmann::json as_hugging_face_config(const ModelShape& shape);
 
 }  // namespace drawbar::train

@@ -2,10 +2,9 @@
 
 #include <set>
 
-#include "checkpoint/json.hpp"
-#include "config/hjson.hpp"
-#include "process/files.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::train {
 namespace {
@@ -28,15 +27,15 @@ bool is_there(const fs::path& file) { return fs::exists(fs::symlink_status(file)
 
 std::vector<fs::path> files_named_by(const fs::path& index) {
   constexpr uint64_t most_bytes = uint64_t{16} << 20U;
-  const std::string text = process::decode_text(process::read_file(index, "index of the weights", most_bytes));
-  const config::Json places = checkpoint::parse_object(text, index.string() + ": it")["weight_map"];
+  const std::string text = util::decode_text(util::read_file(index, "index of the weights", most_bytes));
+  const util::Json places = util::parse_object(text, index.string() + ": it")["weight_map"];
   if (!places.is_object() || places.empty())
     throw InputError(index.string() + R"(: it has no "weight_map"; download or save it again)");
   std::set<fs::path> files;
-  for (const config::Json& place : places) {
+  for (const util::Json& place : places) {
     const std::string name = place.is_string() ? place : "";
     if (!name.ends_with(".safetensors") || name.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
-      throw InputError(index.string() + ": " + config::show(place) +
+      throw InputError(index.string() + ": " + util::show(place) +
                        " is no name of a safetensors file in this folder; download or save it again");
     }
     files.insert(index.parent_path() / name);
@@ -67,12 +66,12 @@ std::vector<fs::path> find_weights(const fs::path& folder) {
 ModelSource preset_or_files(const std::string& preset_or_folder) {
   if (const auto preset = presets().find(preset_or_folder); preset != presets().end()) {
     if (std::error_code absent; !fs::exists(preset_or_folder + "/config.json", absent)) return preset->second;
-    throw InputError("--model: " + process::quote(preset_or_folder) +
+    throw InputError("--model: " + util::quote(preset_or_folder) +
                      " is both a preset with fresh weights and a folder; write ./" + preset_or_folder +
                      " for the folder, or run from elsewhere for the preset");
   }
   if (std::error_code absent; fs::is_directory(preset_or_folder, absent)) return read_model(preset_or_folder);
-  throw InputError("--model: " + process::quote(preset_or_folder) +
+  throw InputError("--model: " + util::quote(preset_or_folder) +
                    " is neither a preset nor a folder; give small, small-moe, medium, gpt2, or the folder that you "
                    "have downloaded a model to");
 }
@@ -86,12 +85,12 @@ std::optional<text::Token> ModelSource::end_of_text() const {
 }
 
 ModelSource read_model(const fs::path& folder) {
-  const config::Document document = config::load_hjson(folder / "config.json", "model's config");
-  ModelSource source{.shape = read_shape(document), .weights = find_weights(folder)};
+  const Config config = load_model_config(folder / "config.json");
+  ModelSource source{.shape = read_shape(config), .weights = find_weights(folder)};
   source.context = source.shape.context;
   source.tokenizer = std::make_shared<text::Tokenizer>(text::read_tokenizer_files(folder), folder);
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    const config::Json& id = document.at(key);
+    const util::Json id = util::Json::parse(config.json(key));
     // A model with a vocabulary of its own often keeps GPT-2's numbers here.
     if (id.is_number_unsigned() && id < source.shape.vocabulary && source.tokenizer->is_added(id))
       source.special_tokens[key] = id;

@@ -1,3 +1,4 @@
+// Finds the model that --model names: its shape, weights and tokenizer.
 #pragma once
 
 #include <memory>

@@ -1,6 +1,7 @@
+// The progress line of `drawbar train`.
 #pragma once
 
-#include "process/progress_bar.hpp"
+#include "drawbar/util/progress_bar.hpp"
 #include "train/metrics.hpp"
 
 namespace drawbar::train {
@@ -17,7 +18,7 @@ class Progress {
   int64_t global_batch_;
   int64_t steps_seen_ = 0;
   double smoothed_seconds_ = 0;
-  process::ProgressBar bar_;
+  util::ProgressBar bar_;
 };
 
 }  // namespace drawbar::train

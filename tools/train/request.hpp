@@ -1,3 +1,4 @@
+// The flags of the commands that work with a model, and the start of `drawbar train`.
 #pragma once
 
 #include <cstdint>

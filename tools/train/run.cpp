@@ -1,13 +1,11 @@
 // Everything about a run that happens before its ranks start.
 #include <unistd.h>
 
-#include "config/settings.hpp"
+#include "drawbar/machine.hpp"
+#include "drawbar/resolved_config.hpp"
+#include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
-#include "engine/dry_run.hpp"
-#include "host/device.hpp"
-#include "process/environment.hpp"
-#include "process/launcher.hpp"
-#include "process/log.hpp"
+#include "launcher/launcher.hpp"
 #include "train/run_record.hpp"
 #include "train/trainer.hpp"
 
@@ -15,25 +13,28 @@ namespace drawbar::train {
 namespace {
 
 // With no config, the point is to show the engine at work on more than one rank.
-int count_ranks(const Request& request, bool is_launched) {
-  if (!is_launched) return request.ranks.value_or(request.config ? 1 : 2);
+int count_ranks(const Request& request) {
+  if (!is_launched()) return request.ranks.value_or(request.config ? 1 : 2);
   if (request.ranks.value_or(world_size()) == world_size()) return world_size();
   throw InputError("--ranks is " + std::to_string(*request.ranks) + ", but the launcher has started " +
                    std::to_string(world_size()) + "; leave --ranks out");
 }
 
 // The curricula that `train` cuts its samples by.
-std::vector<std::string> length_curricula(const config::Curricula& curricula) {
+std::vector<std::string> length_curricula(const Config& config, const Config& resolved) {
   std::vector<std::string> names;
-  for (const config::Curriculum& curriculum : curricula.all()) {
-    if (curriculum.index_to_sample) continue;
-    if (curriculum.name.starts_with("seqlen")) {
-      names.push_back(curriculum.name);
-    } else {
-      process::warn(curriculum.origin + ": `train` does nothing with the curriculum " +
-                    process::quote(curriculum.name) + "; it cuts samples by those whose names start with \"seqlen\"");
-    }
+  const auto add = [&](const std::string& name, const std::string& block) {
+    if (name.starts_with("seqlen")) return names.push_back(name);
+    util::warn(config.origin(block) + ": `train` does nothing with the curriculum " + util::quote(name) +
+               "; it cuts samples by those whose names start with \"seqlen\"");
+  };
+  const std::string block = "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics";
+  const util::Json metrics = util::Json::parse(resolved.json(block));
+  for (const auto& [name, metric] : metrics.items()) {
+    if (!metric.contains("index_to_sample_path")) add(name, block + "." + name);
   }
+  if (const auto name = resolved.get<std::string>("curriculum_learning.curriculum_type"))
+    add(*name, "curriculum_learning");
   return names;
 }
 
@@ -62,7 +63,7 @@ void refuse_output_among_texts(const Request& request, const std::optional<std::
 
 void refuse_to_overwrite_input(const Request& request, const ModelSource& source, const std::filesystem::path& output,
                                const std::string& flag) {
-  if (std::filesystem::exists(output.parent_path() / checkpoint::file_name_of(0)))
+  if (is_checkpoint(output.parent_path()))
     throw InputError(output.string() + ": " + flag + " lies within a checkpoint; name another file");
   std::vector inputs{request.config, request.data, request.validation_data};
   inputs.insert(inputs.end(), source.weights.begin(), source.weights.end());
@@ -72,6 +73,15 @@ void refuse_to_overwrite_input(const Request& request, const ModelSource& source
   for (const auto& input : inputs) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, output, absent))
       throw InputError(output.string() + ": " + flag + " would overwrite an input of this run; name another file");
+  }
+}
+
+void refuse_monitors_among_texts(const Request& request, const Config& resolved) {
+  for (const std::string block : {"tensorboard", "csv_monitor"}) {
+    if (!resolved.has(block)) continue;
+    const std::filesystem::path folder = resolved.get<std::string>(block + ".output_path").value();
+    refuse_output_among_texts(request, folder / resolved.get<std::string>(block + ".job_name").value(),
+                              util::quote(block));
   }
 }
 
@@ -90,37 +100,34 @@ void check_trace_file(const Request& request, const ModelSource& source, const s
 }  // namespace
 
 int run(const Request& request) {
-  const bool is_launched = process::placement().is_launched;
-  const int ranks = count_ranks(request, is_launched);
+  const int ranks = count_ranks(request);
   ModelSource source = find_model(request.model, request.context);
-  refuse_oversized(source.shape, request.model, is_launched ? ranks / process::placement().local_size : 1);
+  refuse_oversized(source.shape, request.model, is_launched() ? ranks / local_world_size() : 1);
   refuse_output_among_texts(request, request.metrics, "--metrics");
   refuse_output_among_texts(request, request.trace, "--trace");
   refuse_output_among_texts(request, request.out, "--out");
   const RunOutput output(request);
-  if (output.saved()) source.usual_batch = output.saved()->manifest.global_batch;
-  const int64_t first_step = output.saved() ? output.saved()->manifest.steps : 0;
+  if (output.saved()) source.usual_batch = output.saved()->global_batch_size;
+  const int64_t first_step = output.saved() ? output.saved()->step : 0;
 
-  if (!is_launched) host::count_gpus_in_child();
+  if (!is_launched()) count_gpus_before_fork();
   const Config config = complete_config(request, ranks, &source);
-  const config::Settings settings = config::resolve(config, ranks, request.is_strict);
-  for (const config::Monitor& monitor : settings.monitors)
-    refuse_output_among_texts(request, monitor.folder, process::quote(monitor.block));
-  if (settings.gpu_wish) host::require_gpu(*settings.gpu_wish);
-  const bool has_weight_decay =
-      settings.optimizer && host::find_option(settings.optimizer->options, "weight_decay") != nullptr;
-  engine::dry_run(settings, has_weight_decay ? 2 : 1);
-  const Corpus corpus =
-      load_corpus(request, source, settings.batch.global, !request.skips_evaluation || request.evaluate_every > 0);
-  const config::Json record = output.record_for(request, source, corpus);
+  const ResolvedConfig resolved(config, ranks, request.is_strict);
+  refuse_monitors_among_texts(request, resolved.config());
+  resolved.require_device();
+  const bool has_weight_decay = resolved.optimizer_has_option("weight_decay");
+  resolved.dry_run(has_weight_decay ? 2 : 1);
+  const Corpus corpus = load_corpus(request, source, resolved.config().get<int64_t>("train_batch_size").value(),
+                                    !request.skips_evaluation || request.evaluate_every > 0);
+  const util::Json record = output.record_for(request, source, corpus);
   if (first_step >= request.steps) {
-    process::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
-                  " steps already; raise --steps to go on");
+    util::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
+               " steps already; raise --steps to go on");
     return 0;
   }
   const Job job{request,          config,
                 corpus,           source,
-                has_weight_decay, length_curricula(settings.curricula),
+                has_weight_decay, length_curricula(config, resolved.config()),
                 record,           output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
   if (!source.weights.empty()) Gpt(source.shape, config).load(source.weights);
   if (request.trace && rank() == 0) check_trace_file(request, source, *request.trace);
@@ -136,7 +143,7 @@ int run(const Request& request) {
     source.weights.empty() ? model.randomize(static_cast<uint64_t>(request.seed)) : model.load(source.weights);
     return train(job, model, metrics ? &*metrics : nullptr);
   };
-  return is_launched ? train_rank() : process::conclude(process::run_ranks(ranks, train_rank));
+  return is_launched() ? train_rank() : launcher::conclude(launcher::run_ranks(ranks, train_rank));
 }
 
 }  // namespace drawbar::train

@@ -1,11 +1,9 @@
 #include <boost/algorithm/string/erase.hpp>
 #include <boost/algorithm/string/predicate.hpp>
 
-#include "config/document.hpp"
-#include "host/access.hpp"
-#include "host/device.hpp"
-#include "host/instance.hpp"
-#include "process/log.hpp"
+#include "drawbar/machine.hpp"
+#include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::train {
@@ -17,11 +15,14 @@ constexpr const char* default_optimizer = R"({"type": "AdamW", "params": {"betas
 // The default of Hugging Face's Trainer. A rate that suits fresh weights would wreck trained ones.
 constexpr const char* fine_tuning_rate = "5e-5";
 
+// Unchecked, since the engine reports a wrong value better.
+util::Json value_at(const Config& config, std::string_view key) { return util::Json::parse(config.json(key)); }
+
 void apply_overrides(Config& config, const std::vector<std::string>& overrides) {
   for (const std::string& item : overrides) {
     const size_t equals = item.find('=');
     if (equals == std::string::npos) {
-      throw InputError("--set " + process::quote(item) +
+      throw InputError("--set " + util::quote(item) +
                        " has no value; write KEY.PATH=VALUE, as in optimizer.params.lr=1e-4");
     }
     config.set(item.substr(0, equals), item.substr(equals + 1));
@@ -44,9 +45,8 @@ Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
     config.set("scheduler", R"({"type": "WarmupCosineLR", "params": {"warmup_type": "linear", "cos_min_ratio": 0.1}})");
     config.set("scheduler.params.warmup_num_steps", "auto").set("scheduler.params.total_num_steps", "auto");
   }
-  const bool is_on_gpu = Access::document_of(overrides).at("device") != "cpu" && host::gpu_count() > 0;
-  const bool has_fast_bf16 =
-      host::services().has_fast_matmul({is_on_gpu ? DRAWBAR_CUDA : DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
+  const bool is_on_gpu = value_at(overrides, "device") != "cpu" && gpu_count() > 0;
+  const bool has_fast_bf16 = is_on_gpu || cpu_has_fast_bf16();
   if (has_fast_bf16 && !overrides.has("fp16.enabled") && !overrides.has("precision.type")) {
     config.set("bf16.enabled", "true");
   }
@@ -56,7 +56,7 @@ Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
 // The key by which the scheduler overrides the optimizer's rate, if there is one.
 std::optional<std::string> overriding_rate_key(const Config& config) {
   for (const char* key : {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr"}) {
-    if (std::string path = config::join_path("scheduler.params", key); config.has(path)) return path;
+    if (std::string path = std::string("scheduler.params.") + key; config.has(path)) return path;
   }
   return std::nullopt;
 }
@@ -64,7 +64,7 @@ std::optional<std::string> overriding_rate_key(const Config& config) {
 // Left alone, WarmupDecayLR would peak at its own default.
 void set_rate(Config& config, const std::string& rate) {
   config.set(rate_key, rate);
-  const config::Json& scheduler = Access::document_of(config).at("scheduler.type");
+  const util::Json scheduler = value_at(config, "scheduler.type");
   const std::string name = scheduler.is_string() ? boost::erase_all_copy(scheduler.get<std::string>(), "_") : "";
   if (boost::iequals(name, "WarmupDecayLR") && !overriding_rate_key(config))
     config.set("scheduler.params.warmup_max_lr", "auto");
@@ -75,19 +75,18 @@ void apply_flags(Config& config, const ConfigRequest& request) {
   if (request.micro_batch) config.set("train_micro_batch_size_per_gpu", std::to_string(*request.micro_batch));
   if (!request.learning_rate) return;
   if (const std::optional<std::string> path = overriding_rate_key(config)) {
-    throw InputError(Access::document_of(config).origin_of(*path) + ": " + process::quote(*path) +
+    throw InputError(config.origin(*path) + ": " + util::quote(*path) +
                      " sets the rate, so --lr would do nothing; change that key with --set");
   }
-  set_rate(config, config::Json(*request.learning_rate).dump());
+  set_rate(config, util::Json(*request.learning_rate).dump());
 }
 
 void resolve_autos(Config& config, const ConfigRequest& request) {
   for (const auto& [path, steps] : {std::pair{"scheduler.params.total_num_steps", request.steps},
                                     {"scheduler.params.warmup_num_steps", request.steps / 20}}) {
-    if (request.config && Access::document_of(config).at(path) == "auto") {
-      process::note(Access::document_of(config).origin_of(path) + ": " + process::quote(path) +
-                    " is \"auto\", so it is " + std::to_string(steps) + ", for --steps " +
-                    std::to_string(request.steps));
+    if (request.config && value_at(config, path) == "auto") {
+      util::note(config.origin(path) + ": " + util::quote(path) + " is \"auto\", so it is " + std::to_string(steps) +
+                 ", for --steps " + std::to_string(request.steps));
     }
     config.resolve_auto(path, std::to_string(steps));
   }
@@ -95,7 +94,7 @@ void resolve_autos(Config& config, const ConfigRequest& request) {
 
 // The model's usual batch, rounded up to what divides. --micro-batch alone only cuts it finer.
 void choose_batch(Config& config, const ConfigRequest& request, int ranks, const ModelSource& model) {
-  const config::Json& accumulation = Access::document_of(config).at("gradient_accumulation_steps");
+  const util::Json accumulation = value_at(config, "gradient_accumulation_steps");
   const bool accumulates = accumulation.is_number() && accumulation >= 1 && accumulation <= INT32_MAX;
   const bool is_only_cut = request.micro_batch && !accumulates;
   if (config.has("train_batch_size") || (config.has("train_micro_batch_size_per_gpu") && !is_only_cut)) return;
@@ -107,11 +106,10 @@ void fit_to_model(Config& config, const ModelSource& model) {
   if (model.shape.experts > 0 && !config.has("moe.num_experts"))
     config.set("moe.num_experts", std::to_string(model.shape.experts));
   if (model.shape.experts == 0 && config.has("moe"))
-    process::warn(Access::document_of(config).origin_of("moe") +
-                  R"(: "moe" has no effect on this model; try --model small-moe)");
-  if (!model.weights.empty() && Access::document_of(config).at(rate_key) == "auto") {
+    util::warn(config.origin("moe") + R"(: "moe" has no effect on this model; try --model small-moe)");
+  if (!model.weights.empty() && value_at(config, rate_key) == "auto") {
     if (!overriding_rate_key(config))
-      process::note(std::string("the weights are trained, so the rate is ") + fine_tuning_rate + "; --lr changes it");
+      util::note(std::string("the weights are trained, so the rate is ") + fine_tuning_rate + "; --lr changes it");
     set_rate(config, fine_tuning_rate);
   }
 }
@@ -122,7 +120,7 @@ Config complete_config(const ConfigRequest& request, int ranks, const ModelSourc
   Config config = request.config ? Config::load(*request.config) : built_in_config(request, model);
   apply_overrides(config, request.overrides);
   if (model != nullptr && !config.has("optimizer")) {
-    process::note(Access::document_of(config).name + " names no optimizer, so `train` uses " + default_optimizer);
+    util::note(config.origin() + " names no optimizer, so `train` uses " + default_optimizer);
     set_default_optimizer(config, model);
   }
   apply_flags(config, request);

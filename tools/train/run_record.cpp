@@ -7,16 +7,15 @@
 #include <cstring>
 #include <thread>
 
-#include "checkpoint/checksum.hpp"
-#include "checkpoint/json.hpp"
-#include "checkpoint/run_folder.hpp"
+#include "drawbar/util/checksum.hpp"
+#include "drawbar/util/json.hpp"
 #include "drawbar/world.hpp"
 
 namespace drawbar::train {
 namespace {
 
 namespace fs = std::filesystem;
-using config::Json;
+using util::Json;
 
 // The ranks of a killed run take a moment to go. A file system without locks gives no protection.
 std::shared_ptr<void> lock_folder(const fs::path& folder) {
@@ -38,7 +37,7 @@ std::shared_ptr<void> lock_folder(const fs::path& folder) {
 // Of a few samples, since all would take too long.
 std::string fingerprint_of(const Samples& samples) {
   constexpr size_t probes = 64;
-  checkpoint::Checksum checksum;
+  util::Checksum checksum;
   for (size_t probe = 0; probe < probes; ++probe) {
     const std::vector<int64_t> tokens = samples.tokens_of(probe * samples.size() / probes);
     checksum.add(std::as_bytes(std::span(tokens)));
@@ -67,9 +66,9 @@ std::string label_of(const std::string& key) {
 
 }  // namespace
 
-Json run_of(const checkpoint::Manifest& manifest, const fs::path& folder) {
-  const std::string what = folder.string() + ": it was not saved by `drawbar train`: its record";
-  Json run = checkpoint::parse_object(manifest.user_json, what);
+Json run_of(const Checkpoint& saved) {
+  const std::string what = saved.folder.string() + ": it was not saved by `drawbar train`: its record";
+  Json run = util::parse_object(saved.user_json, what);
   if (!run["model"].is_object()) throw InputError(what + " names no model");
   return run;
 }
@@ -83,7 +82,7 @@ Json with_tokenizer(Json run, const ModelSource& model) {
 RunOutput::RunOutput(const Request& request) {
   if (!request.out) return;
   if (rank() == 0) lock_ = lock_folder(*request.out);
-  const std::optional<fs::path> found = checkpoint::RunFolder(*request.out).find(request.resume_from, "");
+  const std::optional<fs::path> found = find_checkpoint(*request.out, {.step = request.resume_from});
   if (!found) return;
   if (found == request.out)
     throw InputError(found->string() +
@@ -91,25 +90,24 @@ RunOutput::RunOutput(const Request& request) {
   if (!request.resumes && !request.resume_from)
     throw InputError(request.out->string() +
                      ": it holds the checkpoints of an earlier run; add --resume, or name another --out");
-  saved_ = {*found, checkpoint::read_manifest(*found)};
+  saved_ = read_checkpoint_info(*found);
 }
 
 Json RunOutput::record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const {
   constexpr int usual_keep = 3;
   Json run = describe_run(request, model, corpus);
   if (saved_) refuse_other_run(run);
-  run["keep"] =
-      request.keep.value_or(saved_ ? run_of(saved_->manifest, saved_->folder).value("keep", usual_keep) : usual_keep);
+  run["keep"] = request.keep.value_or(saved_ ? run_of(*saved_).value("keep", usual_keep) : usual_keep);
   return run;
 }
 
 void RunOutput::refuse_other_run(const Json& run) const {
-  const Json earlier = run_of(saved_->manifest, saved_->folder).flatten();
+  const Json earlier = run_of(*saved_).flatten();
   const Json now = run.flatten();
   for (const auto& [key, value] : now.items()) {
     if (earlier.value(key, Json()) == value) continue;
     throw InputError(saved_->folder.string() + ": it is of another run: " + label_of(key) + " was " +
-                     config::show(earlier.value(key, Json())) + " and is now " + config::show(value) +
+                     util::show(earlier.value(key, Json())) + " and is now " + util::show(value) +
                      "; give the same again, or name another --out");
   }
 }

@@ -6,7 +6,7 @@
 
 #include <boost/locale/encoding_utf.hpp>
 
-#include "process/log.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::train {
 namespace {
@@ -37,7 +37,7 @@ std::string sample_text(const Gpt& model, const ModelSource& source, std::vector
     const at::Tensor window = at::tensor(tokens, at::kLong).slice(0, -source.context);
     const at::Tensor logits = model.next_token_logits(window).slice(0, 0, source.tokenizer->size());
     if (!logits.isfinite().all().item<bool>()) {
-      process::warn("the model gives numbers that are not finite, so its text ends here");
+      util::warn("the model gives numbers that are not finite, so its text ends here");
       break;
     }
     const int64_t token = draw(logits, sampling, generator);

@@ -1,3 +1,4 @@
+// Generates text with a model.
 #pragma once
 
 #include "train/gpt.hpp"

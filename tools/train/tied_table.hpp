@@ -1,3 +1,4 @@
+// Saves memory in the backward of a tied embedding.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "drawbar/error.hpp"
-#include "process/files.hpp"
-#include "process/log.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
 #include "text/json_lines.hpp"
 
 namespace drawbar::train {
@@ -86,9 +86,9 @@ void unify_line_ends(std::string& text) {
 // Each document ends with the model's separator, except a text that is the only one.
 std::vector<text::Token> encode(const fs::path& file, const std::string& flag, const DataRequest& request,
                                 const ModelSource& model, bool is_in_folder) {
-  std::string content = process::decode_text(process::read_file(file, "text for " + flag, most_encoded_bytes));
+  std::string content = util::decode_text(util::read_file(file, "text for " + flag, most_encoded_bytes));
   unify_line_ends(content);
-  process::require_utf8(content, file);
+  util::require_utf8(content, file);
   std::vector<text::Token> tokens;
   const auto add_document = [&](std::string_view document) {
     model.tokenizer->encode(document, tokens);
@@ -120,8 +120,8 @@ Tokens::Tokens(const fs::path& path, std::string flag, DataRequest request, cons
     add_flat_file(path, type);
   }
   if (is_text() && !has_tokenizer_ && !model.weights.empty() && vocabulary_ > 256) {
-    process::warn(request.model + ": it has no tokenizer, so " + flag_ +
-                  " is read as bytes; if it was trained with one, copy its tokenizer.json there");
+    util::warn(request.model + ": it has no tokenizer, so " + flag_ +
+               " is read as bytes; if it was trained with one, copy its tokenizer.json there");
   }
   std::vector<int64_t> first_tokens(std::min(size_, tokens_checked_at_once));
   read(0, first_tokens);
@@ -148,7 +148,7 @@ void Tokens::add_folder(const fs::path& folder, const DataRequest& request, cons
 }
 
 void Tokens::add_flat_file(const fs::path& file, const std::string& type) {
-  const process::MappedFile mapping = map(file);
+  const util::MappedFile mapping = map(file);
   if (type.empty() && file.extension() == ".bin") width_ = guess_width(mapping.bytes(), vocabulary_);
   if (type.starts_with("uint")) width_ = type == "uint16" ? 2 : 4;
   if (mapping.bytes().size() % width_ != 0) {
@@ -186,7 +186,7 @@ void Tokens::read(size_t first, std::span<int64_t> out) const {
 }
 
 void Tokens::read_flat(const File& file, size_t start, std::span<int64_t> out) const {
-  const process::MappedFile mapping = file.mapping ? *file.mapping : map(file.path);
+  const util::MappedFile mapping = file.mapping ? *file.mapping : map(file.path);
   if (mapping.bytes().size() != file.count * width_)
     throw InputError(file.path.string() + ": it has changed during the run");
   for (size_t i = 0; i < out.size(); ++i) {

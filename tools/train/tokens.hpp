@@ -1,9 +1,10 @@
+// Reads the files of --data as tokens.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "process/mapped_file.hpp"
+#include "drawbar/util/files.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::train {
@@ -27,15 +28,15 @@ class Tokens {
     std::filesystem::path path;
     size_t first;
     size_t count;
-    std::optional<process::MappedFile> mapping{};  // none if it is mapped for each read
-    std::vector<text::Token> encoded{};            // in place of the file's bytes
+    std::optional<util::MappedFile> mapping{};  // none if it is mapped for each read
+    std::vector<text::Token> encoded{};         // in place of the file's bytes
   };
 
   void add_folder(const std::filesystem::path& folder, const DataRequest& request, const ModelSource& model);
   void add_flat_file(const std::filesystem::path& file, const std::string& type);
   void add_encoded(const std::filesystem::path& file, std::vector<text::Token> tokens);
   void read_flat(const File& file, size_t start, std::span<int64_t> out) const;
-  process::MappedFile map(const std::filesystem::path& file) const { return {file, "text for " + flag_}; }
+  util::MappedFile map(const std::filesystem::path& file) const { return {file, "text for " + flag_}; }
 
   std::string flag_;
   int64_t vocabulary_;

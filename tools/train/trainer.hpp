@@ -1,6 +1,7 @@
+// The training loop of `drawbar train`.
 #pragma once
 
-#include "config/document.hpp"
+#include "drawbar/util/json.hpp"
 #include "train/corpus.hpp"
 #include "train/gpt.hpp"
 #include "train/metrics.hpp"
@@ -16,7 +17,7 @@ struct Job {
   ModelSource source;
   bool has_weight_decay;  // then vectors form a second group, without it
   std::vector<std::string> length_curricula;
-  config::Json record;  // for the checkpoints
+  util::Json record;  // for the checkpoints
   std::optional<std::filesystem::path> resumed;
 };
 

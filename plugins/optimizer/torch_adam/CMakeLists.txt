@@ -1,1 +1,1 @@
-target_link_libraries(optimizer_torch_adam PRIVATE drawbar_torch)
+target_link_libraries(optimizer_torch_adam PRIVATE libtorch_adam)

@@ -1,11 +1,9 @@
-#include <torch/optim/adam.h>
-
 #include "optimizer/common/libtorch_adam.hpp"
 
 namespace drawbar::optimizer {
 namespace {
 
-struct TorchAdam : LibTorchAdam<torch::optim::Adam, torch::optim::AdamOptions, torch::optim::AdamParamState> {
+struct TorchAdam : LibTorchAdam<false> {
   static constexpr sdk::About about{"torch_adam", DRAWBAR_VERSION, "LibTorch's own Adam, with L2 decay",
                                     all_types | DRAWBAR_TAKES_CUDA};
   static constexpr std::array options = libtorch_adam_options("0");

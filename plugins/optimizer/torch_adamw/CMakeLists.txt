@@ -1,1 +1,1 @@
-target_link_libraries(optimizer_torch_adamw PRIVATE drawbar_torch)
+target_link_libraries(optimizer_torch_adamw PRIVATE libtorch_adam)

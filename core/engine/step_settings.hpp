@@ -1,0 +1,28 @@
+// The settings that a training step needs, already checked. lib/config makes them from a DeepSpeed config.
+#pragma once
+
+#include <optional>
+
+#include "host/instance.hpp"
+
+namespace drawbar::engine {
+
+// global = micro x accumulation x the data-parallel ranks.
+struct Batch {
+  int64_t global = 1;
+  int64_t micro = 1;
+  int64_t accumulation = 1;
+};
+
+struct StepSettings {
+  Batch batch;
+  double gradient_clipping = 1;  // 0 is off
+  bool sums_over_ranks = false;  // instead of averaging
+  bool casts_buffers = false;    // floating ones, like frozen parameters
+  bool has_sparse_gradients = false;
+  bool recomputes = false;  // the default for units
+  host::Choice sharding;
+  std::optional<host::Choice> scheduler;
+};
+
+}  // namespace drawbar::engine

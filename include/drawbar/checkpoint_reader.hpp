@@ -1,0 +1,50 @@
+// Reading checkpoints without an engine or ranks, as `drawbar export` does. A damaged file throws InputError.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "drawbar/checkpoint.hpp"
+
+namespace drawbar {
+
+// The checkpoint that Engine::load_checkpoint would load. Nothing if the run has none yet.
+std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& folder,
+                                                     const LoadOptions& options = {});
+
+// Whether the folder is one checkpoint, whole or not, as opposed to the folder of a run.
+bool is_checkpoint(const std::filesystem::path& folder);
+
+struct CheckpointInfo : Checkpoint {
+  std::string run;  // an id that all checkpoints of one run share
+  int64_t global_batch_size;
+};
+
+// Reads only the manifest.
+CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
+
+// A checkpoint's parameters and buffers.
+class CheckpointWeights {
+ public:
+  struct Entry {
+    std::vector<std::string> names;  // several if it is tied
+    std::vector<int64_t> shape;
+  };
+
+  // Verifies the checksums of all its files.
+  explicit CheckpointWeights(const std::filesystem::path& folder);
+
+  const std::vector<Entry>& entries() const { return entries_; }
+
+  // The whole tensor, converted to that type.
+  at::Tensor read(const Entry& entry, at::ScalarType type = at::kFloat) const;
+
+ private:
+  struct Files;
+  std::shared_ptr<Files> files_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace drawbar

@@ -1,0 +1,21 @@
+// The machine that this rank runs on.
+#pragma once
+
+namespace drawbar {
+
+// Whether a launcher such as `drawbar launch`, torchrun, mpirun or srun has started this process as a rank.
+bool is_launched();
+
+// How many of the ranks run on this host.
+int local_world_size();
+
+// The GPUs that this process can train on. Asking starts CUDA's driver, which a forked child then cannot use.
+int gpu_count();
+
+// For a program that is going to fork its ranks: counts the GPUs in a child process, and `gpu_count` reuses the answer.
+void count_gpus_before_fork();
+
+// Whether bf16 matrix products are faster than fp32 ones on this CPU.
+bool cpu_has_fast_bf16();
+
+}  // namespace drawbar

@@ -1,0 +1,49 @@
+// The plugins that are installed, as `drawbar plugins` shows them.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace drawbar {
+
+// An option of a plugin, or a key of the config.
+struct OptionInfo {
+  std::string name;
+  std::string help;
+  std::string values;                       // in words, such as "a number in [0, 1)"
+  std::string json_schema;                  // the same for editors; empty if the declaration is faulty
+  std::optional<std::string> default_json;  // nothing if it is required, and "null" if it may stay unset
+};
+
+struct PluginInfo {
+  std::filesystem::path file;
+  std::string kind;
+  std::string name;
+  std::string version;
+  std::string summary;
+  std::string abi_version;
+  bool takes_cuda;
+  std::vector<std::string> type_names;  // the values of "type" that choose it, its own name first
+  std::vector<OptionInfo> options;
+  std::optional<std::string> option_fault;  // the first mistake in its option table
+};
+
+const std::vector<std::string>& plugin_kinds();
+
+// The .so files in DRAWBAR_PLUGIN_PATH and the install folder, in search order.
+std::vector<std::filesystem::path> plugin_files();
+
+// The first file of that name for each kind that has one. Throws InputError if there is none.
+std::vector<std::filesystem::path> plugin_files(const std::string& name);
+
+// Both load the file into this process, and throw InputError if it is no usable plugin. The second says why the plugin
+// cannot work on this machine, if so, and may start a GPU's driver.
+PluginInfo describe_plugin(const std::filesystem::path& file);
+std::optional<std::string> why_plugin_is_unavailable(const std::filesystem::path& file);
+
+// The name that a plugin's file must have. Throws InputError if no config could choose such a plugin.
+std::string plugin_file_name(const std::string& kind, const std::string& name);
+
+}  // namespace drawbar

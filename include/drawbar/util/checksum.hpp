@@ -1,0 +1,24 @@
+// The checksum that checkpoints use.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+namespace drawbar::util {
+
+// XXH3's 64 bits, written as `xxhsum -H3` writes them.
+class Checksum {
+ public:
+  Checksum();
+
+  Checksum& add(std::span<const std::byte> bytes);
+  Checksum& add(std::string_view text) { return add(std::as_bytes(std::span(text))); }
+  std::string text() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace drawbar::util

@@ -1,0 +1,28 @@
+// JSON from files and from other ranks. Only this header needs nlohmann/json.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "drawbar/error.hpp"
+
+namespace drawbar {
+class ProcessGroup;
+}
+
+namespace drawbar::util {
+
+using Json = nlohmann::json;
+
+constexpr int deepest_nesting = 64;
+
+// Throws InputError, which begins with `what`, unless the text is a JSON object of at most 64 levels.
+Json parse_object(std::string_view text, const std::string& what);
+
+// A value as an error message shows it.
+std::string show(const Json& value);
+
+// All members call. Throws InputError on those whose object differs from the first member's. `what` names the objects
+// in the message, as "configs" does.
+void refuse_differences(const ProcessGroup& group, const Json& own, const std::string& what);
+
+}  // namespace drawbar::util

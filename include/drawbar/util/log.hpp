@@ -1,0 +1,26 @@
+// Messages on stderr, and helpers for writing them.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace drawbar::util {
+
+// One line on stderr, replacing any progress bar there.
+void print(std::string_view line);
+
+// Printed by rank 0 alone, and each text once.
+void note(const std::string& message);
+void warn(const std::string& message);
+
+// Drops all later notes; warnings are still printed.
+void mute_notes();
+
+// The text in double quotes, with control characters escaped and a long middle cut.
+std::string quote(std::string_view text);
+
+// "a, b, c", or "none".
+std::string listed(std::span<const std::string> words);
+
+}  // namespace drawbar::util

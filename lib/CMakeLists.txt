@@ -1,0 +1,37 @@
+# For the library's own files, and for the tests and tools that may use its private headers.
+add_library(drawbar_private_headers INTERFACE)
+target_include_directories(drawbar_private_headers INTERFACE .)
+target_link_libraries(drawbar_private_headers INTERFACE drawbar_core_headers drawbar_torch)
+
+# Folders are grouped by the headers that they need: none of LibTorch, its tensors, or torch::nn.
+drawbar_add_objects(drawbar_lib_config -O1 config)
+drawbar_add_objects(drawbar_lib_engine -O1 api checkpoint data distributed report)
+drawbar_add_objects(drawbar_lib_torch -O1 layer torch)
+target_include_directories(drawbar_lib_engine SYSTEM PRIVATE "${XXHASH_FOLDER}")
+# The checksum passes over every byte of a checkpoint.
+set_source_files_properties(checkpoint/checksum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+if(dnnl_FOUND)
+  target_compile_definitions(drawbar_lib_torch PRIVATE DRAWBAR_HAS_FUSED)
+endif()
+
+add_library(drawbar SHARED $<TARGET_OBJECTS:drawbar_core_host> $<TARGET_OBJECTS:drawbar_core_engine>)
+foreach(objects drawbar_lib_config drawbar_lib_engine drawbar_lib_torch)
+  target_link_libraries(${objects} PRIVATE drawbar_private_headers)
+  target_sources(drawbar PRIVATE $<TARGET_OBJECTS:${objects}>)
+endforeach()
+add_library(Drawbar::drawbar ALIAS drawbar)
+# Programs keep compiling against later releases, but must be compiled again.
+set_target_properties(drawbar PROPERTIES SOVERSION ${PROJECT_VERSION})
+target_compile_features(drawbar PUBLIC cxx_std_20)
+target_include_directories(drawbar PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(drawbar
+  PUBLIC $<BUILD_INTERFACE:drawbar_torch> Threads::Threads
+  PRIVATE drawbar_simd OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+if(DRAWBAR_HAS_CUDA)
+  target_link_libraries(drawbar PRIVATE drawbar_squares)
+  # Its copy of the CUDA runtime must not take the place of LibTorch's.
+  target_link_options(drawbar PRIVATE LINKER:--exclude-libs,libcudart_static.a)
+endif()
+if(TARGET c10_cuda)
+  target_link_libraries(drawbar PRIVATE c10_cuda)
+endif()

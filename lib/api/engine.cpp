@@ -1,0 +1,184 @@
+// The public Engine. It puts the core's Stepper together with the library's parts, and forwards to them.
+#include "drawbar/engine.hpp"
+
+#include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "base/access.hpp"
+#include "checkpoint/gather.hpp"
+#include "checkpoint/restorer.hpp"
+#include "checkpoint/saver.hpp"
+#include "data/evaluation.hpp"
+#include "distributed/stop_signals.hpp"
+#include "drawbar/util/log.hpp"
+#include "layer/runner.hpp"
+#include "report/reporter.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
+#include "tensor/messages.hpp"
+#include "tensor/runtime.hpp"
+#include "torch/module.hpp"
+#include "torch/parameter_groups.hpp"
+
+namespace drawbar {
+namespace {
+
+using report::Reporter;
+
+at::Device device_for(const config::Settings& settings) {
+  if (!settings.gpu_request) return at::kCPU;
+  tensor::require_gpu(*settings.gpu_request);
+  return tensor::take_gpu();
+}
+
+}  // namespace
+
+// Members are made in this order, so the config and the groups are checked before the ranks meet and the model is
+// changed.
+struct Engine::State {
+  State(const NamedTensors& model, const Config& config, const EngineOptions& options)
+      : settings(config::resolve(config, options.model_parallel.data_size())),
+        datasets(settings, options.schedules),
+        device(device_for(settings)),
+        precision(settings.precision),
+        parameters(model, precision.types(tensor::abi_device(device)), device),
+        parameter_groups(nn::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
+        process_groups(settings, device, options.model_parallel),
+        stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
+                options.model_parallel) {
+    for (const Layer& layer : model.layers)
+      Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
+  }
+
+  config::Settings settings;
+  data::Datasets datasets;
+  at::Device device;
+  host::Precision precision;
+  engine::Parameters parameters;
+  std::vector<engine::Group> parameter_groups;
+  distributed::ProcessGroups process_groups;
+  engine::Stepper stepper;
+  checkpoint::Saver saver{stepper, datasets};
+  checkpoint::Restorer restorer{stepper, datasets, saver};
+  Reporter reporter{settings, process_groups, stepper};
+
+  std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
+  bool is_evaluating = false;
+};
+
+Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
+  tensor::share_cores();
+  state_ = std::make_unique<State>(model, config, options);
+  tensor::keep_freed_memory();
+  util::note(summary());
+  state_->reporter.start();
+}
+
+Engine::Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options)
+    : Engine(model ? nn::tensors_of(*model) : throw Error("the model is null"), config, options) {
+  state_->module = model;
+}
+
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+void Engine::backward(const at::Tensor& loss) {
+  state_->reporter.end_phase(Reporter::program_phase);
+  state_->stepper.backward(loss);
+  state_->reporter.add_loss(loss);
+  state_->reporter.end_phase("backward");
+}
+
+bool Engine::step() {
+  if (!state_->stepper.step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
+  state_->datasets.set_finished_steps(steps());
+  state_->reporter.report_step();
+  return true;
+}
+
+double Engine::clip_grad_norm(double max_norm) { return state_->stepper.clip_grad_norm(max_norm); }
+bool Engine::has_overflow() const { return state_->stepper.has_overflow(); }
+
+std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
+  return state_->datasets.sample_order(samples, data_group().rank(), options);
+}
+
+std::optional<int64_t> Engine::sequence_length() const {
+  return state_->is_evaluating ? std::nullopt : state_->datasets.sequence_length();
+}
+
+double Engine::mean_over(size_t samples, const std::function<at::Tensor(const detail::Indices&)>& measure) {
+  if (samples == 0) throw InputError("the dataset to evaluate on is empty, or has no known size");
+  const at::NoGradGuard no_gradients;
+  const std::shared_ptr<void> evaluation_mode = state_->module ? nn::enter_evaluation_mode(*state_->module) : nullptr;
+  const auto end_evaluation =
+      c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
+  state_->reporter.end_phase(Reporter::program_phase);
+  const double mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure);
+  state_->reporter.end_phase("evaluation");
+  return mean;
+}
+
+Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options) {
+  state_->reporter.end_phase(Reporter::program_phase);
+  Checkpoint saved = state_->saver.save_checkpoint(folder, options);
+  state_->reporter.end_phase("checkpoint");
+  return saved;
+}
+
+std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
+  return state_->restorer.load_checkpoint(folder, options);
+}
+
+void Engine::save_weights(const std::filesystem::path& file) { state_->saver.save_weights(file); }
+void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
+
+void Engine::start_trace() { state_->reporter.start_trace(); }
+void Engine::save_trace(const std::filesystem::path& file) { state_->reporter.save_trace(file); }
+
+int Engine::stop_signal() const {
+  return static_cast<int>(tensor::largest_of(world(), distributed::stop_signal(), "stop signal"));
+}
+
+const ProcessGroup& Engine::world() const { return state_->process_groups.world; }
+const ProcessGroup& Engine::data_group() const { return state_->process_groups.data_parallel; }
+const ProcessGroup& Engine::tensor_group() const { return state_->process_groups.tensor_parallel; }
+at::Device Engine::device() const { return state_->device; }
+at::ScalarType Engine::compute_type() const { return tensor::scalar_type(state_->parameters.types().compute); }
+
+int64_t Engine::global_batch_size() const { return state_->settings.batch.global; }
+int64_t Engine::micro_batch_size() const { return state_->settings.batch.micro; }
+int64_t Engine::accumulation_steps() const { return state_->settings.batch.accumulation; }
+
+int64_t Engine::steps() const { return state_->stepper.progress().steps; }
+int64_t Engine::skipped_steps() const { return state_->stepper.progress().skipped_steps; }
+double Engine::loss_scale() const { return state_->stepper.progress().loss_scale; }
+double Engine::gradient_norm() const { return state_->stepper.progress().gradient_norm; }
+bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }
+
+double Engine::learning_rate(size_t group) const { return state_->stepper.optimizers().learning_rate(group); }
+void Engine::set_learning_rate(double rate, size_t group) {
+  state_->stepper.optimizers().set_learning_rate(rate, group);
+}
+
+std::string Engine::summary() const {
+  const drawbar_types& types = state_->parameters.types();
+  return config::summarize(state_->settings, state_->stepper.optimizers().summary()) +
+         (types.compute != types.weight ? " (computed in fp32)" : "");
+}
+
+void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work) {
+  state_->stepper.with_whole(parameters, work);
+}
+
+at::Tensor Engine::master_weight(const std::string& parameter) const {
+  state_->stepper.optimizers().sync_user_edits();
+  return checkpoint::gather_trainable(state_->stepper, parameter, std::nullopt);
+}
+
+at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
+  return checkpoint::gather_trainable(state_->stepper, parameter, slot);
+}
+
+}  // namespace drawbar

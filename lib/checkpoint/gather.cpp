@@ -1,0 +1,71 @@
+#include "checkpoint/gather.hpp"
+
+#include <ATen/ops/zeros.h>
+
+#include "drawbar/util/log.hpp"
+#include "tensor/messages.hpp"
+
+namespace drawbar::checkpoint {
+namespace {
+
+bool is_scalar_slot(const std::vector<drawbar_slot>& slots, const std::string& slot, const std::string& parameter) {
+  std::vector<std::string> names;
+  for (const drawbar_slot& declared : slots) {
+    if (declared.name == slot) return declared.extent == DRAWBAR_PER_PARAMETER;
+    names.emplace_back(declared.name);
+  }
+  throw Error("the parameter " + util::quote(parameter) + " has no optimizer state " + util::quote(slot) + "; it has " +
+              util::listed(names));
+}
+
+// This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
+at::Tensor primary_part(const engine::Stepper& stepper, const engine::LocalTensor& local,
+                        const std::optional<std::string>& slot) {
+  const size_t index = stepper.parameters().index_of(local.tensor).value();
+  const engine::OptimizerState& state = stepper.optimizers().state_of(index);
+  const bool is_scalar = slot && is_scalar_slot(state.slots_of(index), *slot, local.name());
+  at::Tensor part =
+      at::zeros(is_scalar ? at::IntArrayRef() : local.tensor.sizes(), at::dtype(at::kFloat).device(state.device()));
+  for (const engine::StateShard& shard : state.shards_of(index)) {
+    const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
+    if (is_wanted && shard.is_primary) part.view(-1).narrow(0, shard.offset, shard.values.numel()).copy_(shard.values);
+  }
+  if (is_scalar || local.is_whole()) return part;
+  at::Tensor whole = at::zeros(local.whole_shape, part.options());
+  local.part_of(whole).copy_(part);
+  return whole;
+}
+
+}  // namespace
+
+at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& parameter,
+                            const std::optional<std::string>& slot) {
+  const engine::Catalog& catalog = stepper.catalog();
+  const std::optional<size_t> id = catalog.find(parameter);
+  if (!id || catalog.tensors()[*id].role != engine::Role::trainable)
+    throw Error("the model has no trainable parameter " + util::quote(parameter));
+  const std::string tag = slot.value_or("master") + " of " + parameter;
+  const at::Device device = stepper.parameters().device();
+  at::Tensor whole;
+  if (const engine::LocalTensor* local = catalog.local_tensor(*id))
+    whole = primary_part(stepper, *local, slot).to(device);
+  // Only a rank that holds the parameter knows whether the slot is a scalar.
+  const bool is_scalar = tensor::largest_of(stepper.world(), whole.defined() ? whole.dim() : 0, tag) == 0;
+  if (!whole.defined())
+    whole =
+        at::zeros(is_scalar ? at::IntArrayRef() : catalog.tensors()[*id].shape, at::dtype(at::kFloat).device(device));
+  stepper.world().all_reduce(whole, Reduction::sum, tag);
+  return whole;
+}
+
+// Summed as bytes, which works for every type.
+at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id) {
+  const engine::GlobalTensor& global = stepper.catalog().tensors()[id];
+  at::Tensor whole = at::zeros(global.shape, global.type);
+  const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
+  if (local != nullptr && local->replicas->rank() == 0) local->part_of(whole).copy_(local->tensor.detach());
+  if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
+  return whole;
+}
+
+}  // namespace drawbar::checkpoint

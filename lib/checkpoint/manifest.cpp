@@ -1,0 +1,118 @@
+#include "checkpoint/manifest.hpp"
+
+#include <fstream>
+
+#include "drawbar/util/checksum.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/json.hpp"
+
+namespace drawbar::data {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Cluster, limits, first_batch, drawn)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SavedPosition, name, samples, samples_used, clusters)
+}  // namespace drawbar::data
+
+namespace drawbar::checkpoint {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Tensor, names, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::File, bytes, checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest, run, tag, user_json, steps, skipped_steps, global_batch,
+                                                precision, precision_state, rates, datasets, tensors, files)
+
+namespace {
+
+namespace fs = std::filesystem;
+using util::Checksum;
+using util::Json;
+
+constexpr const char* format = "drawbar checkpoint";
+constexpr int version = 1;
+constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
+
+[[noreturn]] void refuse(const fs::path& file, const std::string& fault) {
+  throw InputError(file.string() + ": " + fault +
+                   "; restore it from a copy, or load an earlier checkpoint (--resume-from STEP)");
+}
+
+// Counts are multiplied and added to.
+bool is_count(int64_t number) { return number >= 0 && number <= int64_t{1} << 56; }
+
+// Of the text after the checksum's own line. Line ends may have been converted.
+std::string checksum_of(std::string text) {
+  text.erase(0, text.find('\n', text.find("\"checksum\"")) + 1);
+  std::erase(text, '\r');
+  return Checksum().add(text).text();
+}
+
+bool is_valid(const data::SavedPosition& dataset) {
+  const auto is_valid_cluster = [&](const data::Cluster& cluster) {
+    return is_count(cluster.drawn) && is_count(cluster.first_batch) && std::ranges::all_of(cluster.limits, is_count);
+  };
+  const auto falls = [](const data::Cluster& a, const data::Cluster& b) {
+    return !std::ranges::equal(a.limits, b.limits, std::less_equal());
+  };
+  return is_count(dataset.samples_used) && std::ranges::all_of(dataset.clusters, is_valid_cluster) &&
+         std::ranges::adjacent_find(dataset.clusters, falls) == dataset.clusters.end();
+}
+
+bool is_valid(const Manifest& manifest) {
+  return is_count(manifest.steps) && manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps &&
+         manifest.global_batch > 0 && !manifest.files.empty() &&
+         std::ranges::all_of(manifest.datasets, [](const auto& dataset) { return is_valid(dataset); }) &&
+         std::ranges::none_of(manifest.tensors, [](const auto& tensor) { return tensor.names.empty(); });
+}
+
+}  // namespace
+
+std::string file_name_of(size_t rank) { return "rank-" + std::to_string(rank) + ".safetensors"; }
+
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
+  Json json = manifest;
+  json["format"] = format;
+  json["version"] = version;
+  const std::string members = json.dump(1).substr(2) + "\n";
+  util::NewFile file(folder / manifest_name);
+  file.write("{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members);
+  file.publish();
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  const fs::path file = folder / manifest_name;
+  const std::string text = util::decode_text(util::read_file(file, "checkpoint's manifest", most_manifest_bytes));
+  Json json;
+  try {
+    json = util::parse_object(text, "it");
+  } catch (const InputError& fault) {
+    refuse(file, fault.what());
+  }
+  if (json["format"] != format || !json["version"].is_number())
+    refuse(file, "it is no manifest of a Drawbar checkpoint");
+  if (json["version"] > version)
+    throw InputError(file.string() + ": its format has version " + json["version"].dump() +
+                     "; load it with a newer Drawbar");
+  if (json["checksum"] != checksum_of(text)) refuse(file, "it does not match its own checksum");
+  try {
+    if (Manifest manifest = json; is_valid(manifest)) return manifest;
+  } catch (const Json::exception& fault) {
+    refuse(file, fault.what());
+  }
+  refuse(file, "it holds an impossible value");
+}
+
+void verify_file(const fs::path& folder, const Manifest& manifest, size_t rank) {
+  const fs::path file = folder / file_name_of(rank);
+  const Manifest::File& expected = manifest.files.at(rank);
+  std::error_code error;
+  const uint64_t bytes = fs::file_size(file, error);
+  if (error) refuse(file, "cannot read it: " + error.message());
+  if (bytes != expected.bytes)
+    refuse(file, "it has " + std::to_string(bytes) + " bytes instead of " + std::to_string(expected.bytes));
+  std::ifstream stream(file, std::ios::binary);
+  std::string block(size_t{1} << 20U, '\0');
+  Checksum checksum;
+  while (stream.read(block.data(), std::ssize(block)).gcount() > 0)
+    checksum.add(std::string_view{block.data(), static_cast<size_t>(stream.gcount())});
+  if (checksum.text() != expected.checksum)
+    refuse(file, "its checksum is " + checksum.text() + " instead of " + expected.checksum);
+}
+
+}  // namespace drawbar::checkpoint

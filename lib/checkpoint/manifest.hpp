@@ -1,0 +1,48 @@
+// A checkpoint's manifest.json.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+
+#include "data/position.hpp"
+
+namespace drawbar::checkpoint {
+
+// All of a checkpoint that is no tensor. docs/checkpoints.md describes the file.
+struct Manifest {
+  struct Tensor {
+    std::vector<std::string> names;  // its pieces go by the first
+    std::vector<int64_t> shape;
+  };
+  struct File {
+    uint64_t bytes = 0;
+    std::string checksum;
+  };
+
+  std::string run;
+  std::string tag;
+  std::string user_json;
+  int64_t steps = 0;
+  int64_t skipped_steps = 0;
+  int64_t global_batch = 0;
+  std::string precision;  // the plugin and its options, as JSON
+  std::vector<double> precision_state;
+  std::map<std::string, double> rates;  // that the program has set, by the group's number
+  std::vector<data::SavedPosition> datasets;
+  std::vector<Tensor> tensors;
+  std::vector<File> files;  // by rank
+};
+
+constexpr const char* manifest_name = "manifest.json";
+
+// The names of a checkpoint's files follow from the ranks, so nothing in a manifest can lead outside its folder.
+std::string file_name_of(size_t rank);
+
+void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
+
+// Both throw InputError, naming the file, if it is damaged.
+Manifest read_manifest(const std::filesystem::path& folder);
+void verify_file(const std::filesystem::path& folder, const Manifest& manifest, size_t rank);
+
+}  // namespace drawbar::checkpoint

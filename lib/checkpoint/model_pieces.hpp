@@ -1,0 +1,37 @@
+// Names the engine's tensors as pieces of a checkpoint, alike for saving and loading.
+#pragma once
+
+#include "checkpoint/pieces.hpp"
+#include "engine/optimizer_state.hpp"
+#include "tensor/random_state.hpp"
+
+namespace drawbar::checkpoint {
+
+inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
+
+// The bytes are LibTorch's own, so their number stands for their layout.
+inline Piece random_piece(const tensor::RandomState& state, int rank) {
+  const int64_t count = state.bytes.numel();
+  return {"",
+          (state.device.is_cpu() ? "random.cpu." : "random.cuda.") + std::to_string(rank),
+          {0},
+          {count},
+          0,
+          state.bytes,
+          "libtorch/" + std::to_string(count)};
+}
+
+// Its values are a copy if the tensor is not contiguous.
+inline Piece piece_of(const engine::LocalTensor& local, const std::string& slot) {
+  return {
+      local.name(), slot, local.offsets, local.tensor.sizes().vec(), 0, local.tensor.detach().contiguous().view(-1)};
+}
+
+inline Piece piece_of(const engine::StateShard& shard) {
+  const engine::LocalTensor& local = *shard.local;
+  const std::string slot = shard.slot != nullptr ? std::string("state.") + shard.slot : values_slot;
+  if (shard.is_scalar) return {local.name(), slot, {}, {}, 0, shard.values, shard.schema};
+  return {local.name(), slot, local.offsets, local.tensor.sizes().vec(), shard.offset, shard.values, shard.schema};
+}
+
+}  // namespace drawbar::checkpoint

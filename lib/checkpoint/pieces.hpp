@@ -1,0 +1,60 @@
+// Resharding: tensors are stored in the pieces that the saving ranks had, and read in those that the loading ranks
+// want.
+#pragma once
+
+#include <deque>
+
+#include "drawbar/safetensors.hpp"
+
+namespace drawbar::checkpoint {
+
+// The slot of a parameter's or a buffer's own values.
+constexpr const char* values_slot = "values";
+
+// Consecutive elements of a box, in row-major order. The box is a rectangular part of one slot of a global tensor.
+struct Piece {
+  std::string tensor;
+  std::string slot;
+  std::vector<int64_t> offsets;  // of the box
+  std::vector<int64_t> shape;
+  int64_t first;         // within the box
+  at::Tensor values;     // flat
+  std::string schema{};  // of an optimizer's slot
+};
+
+// As one safetensors file, whose metadata says where each belongs. Returns its checksum.
+std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces);
+
+class PieceReader {
+ public:
+  // A file from write_pieces.
+  void add_pieces(const std::filesystem::path& file);
+
+  // A plain file, whose tensors count as whole pieces of their values.
+  const SafetensorsFile& add_plain(const std::filesystem::path& file);
+
+  // Nothing if there is no such slot.
+  std::optional<std::string> schema_of(const std::string& tensor, const std::string& slot) const;
+
+  // Whether one stored piece is of that very box.
+  bool holds(const Piece& wanted) const;
+
+  // Fills `wanted.values`, in their own type. Throws InputError if the files lack any.
+  void read(const Piece& wanted) const;
+
+ private:
+  struct Stored {
+    Piece piece;  // without values
+    int64_t count;
+    const SafetensorsFile* file;
+    std::string key;
+  };
+
+  static int64_t copy_from_same_box(const Stored& stored, const Piece& wanted);
+  static int64_t copy_from_other_box(const Stored& stored, const Piece& wanted);
+
+  std::deque<SafetensorsFile> files_;
+  std::multimap<std::pair<std::string, std::string>, Stored> stored_;
+};
+
+}  // namespace drawbar::checkpoint

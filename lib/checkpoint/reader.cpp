@@ -1,0 +1,38 @@
+#include <ATen/ops/empty.h>
+
+#include "checkpoint/pieces.hpp"
+#include "checkpoint/run_folder.hpp"
+#include "drawbar/checkpoint_reader.hpp"
+
+namespace drawbar {
+
+std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
+  return checkpoint::RunFolder(folder).find(options.step, options.tag);
+}
+
+bool is_checkpoint(const std::filesystem::path& folder) { return checkpoint::RunFolder(folder).is_one_checkpoint(); }
+
+CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder) {
+  const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
+  return {{folder, manifest.steps, manifest.tag, manifest.user_json}, manifest.run, manifest.global_batch};
+}
+
+struct CheckpointWeights::Files : checkpoint::PieceReader {};
+
+CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : files_(std::make_shared<Files>()) {
+  const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
+  for (size_t file = 0; file < manifest.files.size(); ++file) {
+    checkpoint::verify_file(folder, manifest, file);
+    files_->add_pieces(folder / checkpoint::file_name_of(file));
+  }
+  for (const auto& [names, shape] : manifest.tensors) entries_.push_back({names, shape});
+}
+
+at::Tensor CheckpointWeights::read(const Entry& entry, at::ScalarType type) const {
+  const at::Tensor values = at::empty({c10::multiply_integers(entry.shape)}, type);
+  files_->read(
+      {entry.names.at(0), checkpoint::values_slot, std::vector<int64_t>(entry.shape.size()), entry.shape, 0, values});
+  return values.view(entry.shape);
+}
+
+}  // namespace drawbar

@@ -1,0 +1,179 @@
+#include "checkpoint/restorer.hpp"
+
+#include "checkpoint/model_pieces.hpp"
+#include "checkpoint/run_folder.hpp"
+#include "config/choice.hpp"
+#include "distributed/agreement.hpp"
+#include "drawbar/util/log.hpp"
+
+namespace drawbar::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using distributed::run_and_gather;
+using engine::LocalTensor;
+using util::quote;
+
+// From each of the model's tensors to the name that it is stored under.
+using StoredNames = std::map<std::string, std::string>;
+
+StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
+                          const fs::path& source) {
+  std::map<std::string, const Manifest::Tensor*> unused;
+  for (const Manifest::Tensor& tensor : stored) {
+    for (const std::string& name : tensor.names) unused[name] = &tensor;
+  }
+  StoredNames names;
+  std::vector<std::string> differences;
+  for (const engine::GlobalTensor& whole : catalog.tensors()) {
+    const Manifest::Tensor* found = nullptr;
+    for (const std::string& name : whole.names) {
+      if (const auto entry = unused.extract(name); entry && found == nullptr) found = entry.mapped();
+    }
+    if (found == nullptr) {
+      differences.push_back("it lacks " + quote(whole.names[0]));
+    } else if (found->shape != whole.shape) {
+      differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
+                            util::show(whole.shape) + " here");
+    } else {
+      names[whole.names[0]] = found->names[0];
+    }
+  }
+  for (const auto& [name, tensor] : unused) differences.push_back("this model has no " + quote(name));
+  if (differences.empty()) return names;
+  throw InputError(
+      source.string() + ": it is of another model: " + differences[0] +
+      (differences.size() > 1 ? ", and " + std::to_string(differences.size() - 1) + " more tensors differ" : "") +
+      "; build the model that was saved");
+}
+
+// The pieces of the masters, and perhaps of the optimizers' state, under their stored names.
+std::vector<Piece> trained_pieces(const engine::Optimizers& optimizers, const StoredNames& names, bool with_state) {
+  std::vector<Piece> pieces;
+  for (const engine::StateShard& shard : optimizers.shards()) {
+    if (with_state || shard.slot == nullptr)
+      pieces.emplace_back(piece_of(shard)).tensor = names.at(shard.local->name());
+  }
+  return pieces;
+}
+
+void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, const fs::path& source) {
+  for (const Piece& piece : pieces) {
+    const std::optional<std::string> schema = reader.schema_of(piece.tensor, piece.slot);
+    if (schema == piece.schema) continue;
+    throw InputError(source.string() + ": the optimizer of " + quote(piece.tensor) + " needs " + quote(piece.slot) +
+                     " of the kind " + quote(piece.schema) + ", but " +
+                     (schema ? "that is of the kind " + quote(*schema) : "there is none") +
+                     "; use the optimizer that was saved, or load only the weights");
+  }
+}
+
+// `rank` is given if each rank can have its own buffers back.
+void read_untrained(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names,
+                    std::optional<int> rank) {
+  for (const LocalTensor& local : parameters.local_tensors()) {
+    if (local.role == engine::Role::trainable) continue;
+    const std::string& name = names.at(local.name());
+    const bool has_own = rank && reader.holds(piece_of(local, slot_of_rank(*rank)));
+    Piece piece = piece_of(local, has_own ? slot_of_rank(*rank) : values_slot);
+    piece.tensor = name;
+    reader.read(piece);
+    local.tensor.detach().copy_(piece.values.view(local.tensor.sizes()));
+    parameters.cast_untrained(local);
+  }
+}
+
+void read_random_state(const PieceReader& reader, int rank) {
+  for (const tensor::RandomState& state : tensor::random_states()) {
+    const Piece random = random_piece(state, rank);
+    if (reader.schema_of(random.tensor, random.slot) != random.schema)
+      return util::warn("the checkpoint's random state is of another LibTorch or device, so random numbers start anew");
+    reader.read(random);
+    state.restore();
+  }
+}
+
+// Options that the plugin has gained since do not count.
+bool is_same_precision(const Manifest& manifest, const host::Choice& precision) {
+  const util::Json now = config::to_json(precision);
+  util::Json saved = now;
+  saved.merge_patch(util::parse_object(manifest.precision, "the checkpoint's precision"));
+  return saved == now;
+}
+
+}  // namespace
+
+std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
+  stepper_->synchronize();
+  const ProcessGroup& world = stepper_->world();
+  const fs::path source = distributed::run_on_first(world, "checkpoint folder", [&] {
+    return RunFolder(folder).find(options.step, options.tag).value_or("").string();
+  });
+  if (source.empty()) return std::nullopt;
+
+  Manifest manifest;
+  StoredNames names;
+  run_and_gather(world, "checkpoint files", [&] {
+    manifest = read_manifest(source);
+    names = match_tensors(stepper_->catalog(), manifest.tensors, source);
+    if (!options.weights_only) check_resumable(manifest, source);
+    for (auto file = static_cast<size_t>(world.rank()); file < manifest.files.size();
+         file += static_cast<size_t>(world.size()))
+      verify_file(source, manifest, file);
+    return "";
+  });
+  PieceReader reader;
+  const std::vector<Piece> pieces = trained_pieces(stepper_->optimizers(), names, !options.weights_only);
+  run_and_gather(world, "checkpoint state", [&] {
+    for (size_t file = 0; file < manifest.files.size(); ++file) reader.add_pieces(source / file_name_of(file));
+    check_state(reader, pieces, source);
+    return "";
+  });
+  run_and_gather(world, "checkpoint values", [&] {
+    for (const Piece& piece : pieces) reader.read(piece);
+    read_untrained(reader, stepper_->parameters(), names,
+                   std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
+    if (!options.weights_only && world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
+    return "";
+  });
+  stepper_->publish_masters();
+  if (!options.weights_only) resume(manifest);
+  return Checkpoint{source, manifest.steps, manifest.tag, manifest.user_json};
+}
+
+void Restorer::check_resumable(const Manifest& manifest, const fs::path& source) const {
+  if (const int64_t batch = stepper_->batch().global; manifest.global_batch != batch) {
+    throw InputError(source.string() + ": it was trained with a global batch of " +
+                     std::to_string(manifest.global_batch) + ", and this run has " + std::to_string(batch) +
+                     "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
+                     ", with ranks that divide it, or start a new run from the weights");
+  }
+  if (const auto group = stepper_->optimizers().opaque_group())
+    throw InputError(*group + ": a checkpoint holds no state for the client's own optimizer; load only the weights");
+}
+
+void Restorer::resume(const Manifest& manifest) const {
+  saver_->continue_run(manifest.run);
+  // Under other options, the loss scale starts as they say.
+  host::Precision& precision = stepper_->precision();
+  if (is_same_precision(manifest, precision.choice())) precision.load(manifest.precision_state);
+  stepper_->resume(manifest.steps, manifest.skipped_steps, manifest.rates);
+  datasets_->set_finished_steps(manifest.steps);
+  datasets_->restore_positions(manifest.datasets);
+}
+
+void Restorer::load_weights(const fs::path& file) const {
+  stepper_->synchronize();
+  run_and_gather(stepper_->world(), "weights file", [&] {
+    PieceReader reader;
+    std::vector<Manifest::Tensor> stored;
+    for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
+    const StoredNames names = match_tensors(stepper_->catalog(), stored, file);
+    for (const Piece& piece : trained_pieces(stepper_->optimizers(), names, false)) reader.read(piece);
+    read_untrained(reader, stepper_->parameters(), names, std::nullopt);
+    return "";
+  });
+  stepper_->publish_masters();
+}
+
+}  // namespace drawbar::checkpoint

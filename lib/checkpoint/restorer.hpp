@@ -1,0 +1,26 @@
+// Loads a checkpoint, or a plain file of weights, into an engine on any number of ranks.
+#pragma once
+
+#include "checkpoint/saver.hpp"
+
+namespace drawbar::checkpoint {
+
+// All ranks make the same calls, and a failure throws on all. A checkpoint is checked before anything is changed.
+class Restorer {
+ public:
+  Restorer(engine::Stepper& stepper, data::Datasets& datasets, Saver& saver)
+      : stepper_(&stepper), datasets_(&datasets), saver_(&saver) {}
+
+  std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) const;
+  void load_weights(const std::filesystem::path& file) const;
+
+ private:
+  void check_resumable(const Manifest& manifest, const std::filesystem::path& source) const;
+  void resume(const Manifest& manifest) const;
+
+  engine::Stepper* stepper_;
+  data::Datasets* datasets_;
+  Saver* saver_;
+};
+
+}  // namespace drawbar::checkpoint

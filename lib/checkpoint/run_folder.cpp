@@ -1,0 +1,133 @@
+#include "checkpoint/run_folder.hpp"
+
+#include <algorithm>
+#include <regex>
+#include <set>
+
+#include "drawbar/error.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
+
+namespace drawbar::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> own_files_in(const fs::path& folder) {
+  static const std::regex own(R"((manifest\.json|rank-\d+\.safetensors)(\.part)?)");
+  std::vector<fs::path> files;
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  // A running job may have just removed it.
+  if (error && error != std::errc::no_such_file_or_directory)
+    throw InputError(folder.string() + ": cannot read it: " + error.message());
+  for (const fs::directory_entry& entry : entries) {
+    if (entry.is_regular_file() && std::regex_match(entry.path().filename().string(), own)) files.push_back(entry);
+  }
+  return files;
+}
+
+// Whatever else is in the folder stays there.
+void remove_checkpoint(const fs::path& folder) {
+  const fs::path draft = fs::path(folder).replace_extension(util::NewFile::suffix);
+  fs::rename(folder, draft);
+  for (const fs::path& file : own_files_in(draft)) fs::remove(file);
+  fs::is_empty(draft) ? void(fs::remove(draft)) : fs::rename(draft, folder);
+}
+
+std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
+  try {
+    return read_manifest(folder);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::vector<RunFolder::Entry> RunFolder::entries() const {
+  static const std::regex pattern(R"((\d{6,15})-step-(\d{1,18})(\.part)?)");
+  std::vector<Entry> found;
+  if (!fs::exists(path_)) return found;
+  if (!fs::is_directory(path_))
+    throw InputError(path_.string() + ": it is no folder; name a folder for the checkpoints");
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    const std::string name = entry.path().filename();
+    std::smatch parts;
+    if (entry.is_directory() && std::regex_match(name, parts, pattern))
+      found.push_back(
+          {entry, std::stoll(parts[1]), std::stoll(parts[2]), parts[3].matched || own_files_in(entry).empty()});
+  }
+  std::ranges::sort(found, std::greater(), &Entry::serial);
+  return found;
+}
+
+// A program may keep a manifest.json of its own beside its checkpoints.
+bool RunFolder::is_one_checkpoint() const {
+  return fs::exists(path_ / file_name_of(0)) || (fs::exists(path_ / manifest_name) && manifest_if_whole(path_));
+}
+
+std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
+  if (!step && tag.empty() && is_one_checkpoint()) return path_;
+  std::vector<std::string> others;
+  for (const Entry& entry : entries()) {
+    if (entry.is_draft) continue;
+    const std::string own_tag = tag.empty() ? "" : manifest_if_whole(entry.folder).value_or(Manifest()).tag;
+    if (step.value_or(entry.step) == entry.step && own_tag == tag) return entry.folder;
+    others.push_back("step " + std::to_string(entry.step) + (own_tag.empty() ? "" : " " + util::quote(own_tag)));
+  }
+  if (!step && tag.empty()) return std::nullopt;
+  throw InputError(path_.string() + ": there is no checkpoint" + (step ? " of step " + std::to_string(*step) : "") +
+                   (tag.empty() ? "" : " tagged " + util::quote(tag)) + "; it has " + util::listed(others));
+}
+
+fs::path RunFolder::begin(const std::string& run, int64_t step) const {
+  if (is_one_checkpoint()) throw InputError(path_.string() + ": this is one checkpoint; save to the folder around it");
+  const std::vector<Entry> earlier = entries();
+  for (const Entry& entry : earlier) {
+    const std::optional<Manifest> manifest = entry.is_draft ? std::nullopt : manifest_if_whole(entry.folder);
+    if (!manifest) continue;
+    if (manifest->run == run) break;
+    throw InputError(path_.string() +
+                     ": it holds the checkpoints of another run; load one of them first, or save to another folder");
+  }
+  std::string serial = std::to_string(earlier.empty() ? 1 : earlier[0].serial + 1);
+  serial.insert(0, 6 - std::min<size_t>(6, serial.size()), '0');
+  fs::path draft = path_ / (serial + "-step-" + std::to_string(step) + util::NewFile::suffix);
+  if (std::error_code error; !fs::create_directories(draft, error))
+    throw Error(draft.string() +
+                ": cannot make this folder: " + (error ? error.message() : "another run is saving here"));
+  util::sync_folder(fs::absolute(path_) / "..");
+  return draft;
+}
+
+fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
+  for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
+    if (!fs::exists(draft / file_name_of(rank)))
+      throw Error((draft / file_name_of(rank)).string() +
+                  ": rank 0 cannot see it; save to a folder that all hosts share");
+  }
+  write_manifest(draft, manifest);
+  fs::path folder = fs::path(draft).replace_extension();
+  fs::rename(draft, folder);
+  util::sync_folder(folder.parent_path());
+  return folder;
+}
+
+void RunFolder::prune(int keep, int64_t step) const {
+  std::set<std::string> tags;
+  int untagged = 0;
+  for (const Entry& entry : entries()) {
+    if (fs::is_symlink(entry.folder)) continue;
+    if (!entry.is_draft) {
+      // One that cannot be read is left for its owner to look at.
+      const std::optional<Manifest> manifest = manifest_if_whole(entry.folder);
+      if (!manifest || (manifest->tag.empty() ? keep == 0 || entry.step > step || ++untagged <= keep
+                                              : tags.insert(manifest->tag).second))
+        continue;
+    }
+    remove_checkpoint(entry.folder);
+  }
+}
+
+}  // namespace drawbar::checkpoint

@@ -1,0 +1,45 @@
+// Finds, publishes and prunes the checkpoints in a run's folder.
+#pragma once
+
+#include "checkpoint/manifest.hpp"
+
+namespace drawbar::checkpoint {
+
+// The checkpoints of one run, each in a folder such as 000003-step-200. The first number counts the saves, so the
+// latest is known even after going back. A folder gets its name only when it is whole, and loses it before it is taken
+// apart.
+class RunFolder {
+ public:
+  explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  bool is_one_checkpoint() const;
+
+  // The latest checkpoint of that step and tag, where given. Nothing if neither is given and there is none. The
+  // folder of one checkpoint stands for itself, also if that is damaged.
+  std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
+
+  // Makes the folder that a checkpoint is written into. Throws InputError if the others are of another run.
+  std::filesystem::path begin(const std::string& run, int64_t step) const;
+
+  // Writes the manifest, and returns the checkpoint's folder.
+  static std::filesystem::path publish(const std::filesystem::path& draft, const Manifest& manifest);
+
+  // Removes drafts, checkpoints whose tag has been used again, and all but the last `keep` without a tag, unless that
+  // is 0. Those beyond `step` are from before the run went back, and stay until it has passed them.
+  void prune(int keep, int64_t step) const;
+
+ private:
+  struct Entry {
+    std::filesystem::path folder;
+    int64_t serial;
+    int64_t step;
+    bool is_draft;
+  };
+
+  // The latest first.
+  std::vector<Entry> entries() const;
+
+  std::filesystem::path path_;
+};
+
+}  // namespace drawbar::checkpoint

@@ -1,0 +1,148 @@
+#include "checkpoint/saver.hpp"
+
+#include <random>
+
+#include "checkpoint/gather.hpp"
+#include "checkpoint/model_pieces.hpp"
+#include "checkpoint/run_folder.hpp"
+#include "config/choice.hpp"
+#include "distributed/agreement.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
+#include "tensor/messages.hpp"
+
+namespace drawbar::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using distributed::run_and_gather;
+using distributed::run_on_first;
+using engine::LocalTensor;
+using engine::Role;
+
+constexpr size_t most_user_bytes = size_t{64} << 20U;
+
+void check_options(const SaveOptions& options) {
+  if (options.keep < 0) throw InputError("SaveOptions::keep cannot be negative");
+  util::require_utf8(options.tag, "SaveOptions::tag");
+  if (options.user_json.size() > most_user_bytes ||
+      (!options.user_json.empty() && !util::Json::accept(options.user_json)))
+    throw InputError("SaveOptions::user_json must be JSON of at most 64 MiB");
+}
+
+std::string new_run_name() {
+  std::random_device random;
+  return std::to_string(random()) + "-" + std::to_string(random());
+}
+
+// Each rank's buffers are its own. The first replica's also stand for all, should the ranks change.
+std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, const std::deque<LocalTensor>& local_tensors,
+                              int rank) {
+  std::vector<Piece> pieces;
+  for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(random_piece(state, rank));
+  for (const engine::StateShard& shard : optimizers.shards()) {
+    if (shard.is_primary) pieces.push_back(piece_of(shard));
+  }
+  for (const LocalTensor& local : local_tensors) {
+    const bool is_first = local.replicas->rank() == 0;
+    if (local.role == Role::trainable || (local.role == Role::frozen && !is_first)) continue;
+    pieces.push_back(piece_of(local, is_first ? values_slot : slot_of_rank(rank)));
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Manifest Saver::make_manifest(const SaveOptions& options) const {
+  Manifest manifest{.run = run_,
+                    .tag = options.tag,
+                    .user_json = options.user_json,
+                    .steps = stepper_->progress().steps,
+                    .skipped_steps = stepper_->progress().skipped_steps,
+                    .global_batch = stepper_->batch().global,
+                    .precision = config::to_json(stepper_->precision().choice()).dump(),
+                    .precision_state = stepper_->precision().save(),
+                    .rates = stepper_->optimizers().program_rates(),
+                    .datasets = datasets_->save_positions(),
+                    .tensors = {},
+                    .files = {}};
+  for (const engine::GlobalTensor& global : stepper_->catalog().tensors())
+    manifest.tensors.push_back({global.names, global.shape});
+  return manifest;
+}
+
+// Returns the file's size and checksum, with a space between.
+std::string Saver::write_own_file(const fs::path& draft) const {
+  const int own_rank = stepper_->world().rank();
+  const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
+  const std::string checksum =
+      write_pieces(file, own_pieces(stepper_->optimizers(), stepper_->parameters().local_tensors(), own_rank));
+  return std::to_string(fs::file_size(file)) + " " + checksum;
+}
+
+Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+  stepper_->synchronize();
+  const ProcessGroup& world = stepper_->world();
+  if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");
+  Manifest manifest = make_manifest(options);
+
+  const RunFolder run(folder);
+  const fs::path draft = run_and_gather(world, "checkpoint folder", [&] {
+    check_options(options);
+    if (const auto group = stepper_->optimizers().opaque_group())
+      throw InputError(*group +
+                       ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or "
+                       "save_weights");
+    return world.rank() == 0 ? run.begin(run_, manifest.steps).string() : "";
+  })[0];
+  // A failure to tidy up loses nothing.
+  const auto prune = [&](int keep) {
+    try {
+      if (world.rank() == 0) run.prune(keep, manifest.steps);
+    } catch (const fs::filesystem_error& error) {
+      util::warn(folder.string() + ": cannot remove an old checkpoint: " + error.what());
+    }
+  };
+  try {
+    for (const std::string& file : run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft); }))
+      manifest.files.push_back({std::stoull(file), file.substr(file.find(' ') + 1)});
+    const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
+      std::string published = RunFolder::publish(draft, manifest);
+      prune(options.keep);
+      return published;
+    });
+    return {saved, manifest.steps, options.tag, options.user_json};
+  } catch (const Error&) {
+    prune(0);
+    throw;
+  }
+}
+
+void Saver::save_weights(const fs::path& file) const {
+  stepper_->synchronize();
+  const std::vector<engine::GlobalTensor>& tensors = stepper_->catalog().tensors();
+  std::vector<SafetensorsWriter::Heading> headings;
+  for (const engine::GlobalTensor& global : tensors) {
+    for (const std::string& name : global.names)
+      headings.push_back({name, global.role == Role::trainable ? at::kFloat : global.type, global.shape});
+  }
+  std::optional<SafetensorsWriter> writer;
+  const auto on_first_rank = [&](const std::function<void()>& work) {
+    run_on_first(stepper_->world(), "weights file", [&] {
+      work();
+      return "";
+    });
+  };
+  on_first_rank([&] { writer.emplace(file, headings, std::map<std::string, std::string>{{"format", "pt"}}); });
+  for (size_t id = 0; const engine::GlobalTensor& global : tensors) {
+    const at::Tensor values = global.role == Role::trainable
+                                  ? gather_trainable(*stepper_, global.names[0], std::nullopt)
+                                  : gather_untrained(*stepper_, id);
+    on_first_rank(
+        [&] { std::ranges::for_each(global.names, [&](const std::string& /*name*/) { writer->append(values); }); });
+    ++id;
+  }
+  on_first_rank([&] { writer->publish(); });
+}
+
+}  // namespace drawbar::checkpoint

@@ -1,0 +1,256 @@
+#include "config/settings.hpp"
+
+#include <numeric>
+
+#include "base/access.hpp"
+#include "config/curriculum_keys.hpp"
+#include "config/hjson.hpp"
+#include "config/translate.hpp"
+#include "config/unsupported_keys.hpp"
+#include "drawbar/machine.hpp"
+#include "drawbar/util/log.hpp"
+#include "host/optimizer.hpp"
+
+namespace drawbar::config {
+namespace {
+
+constexpr const char* global_key = "train_batch_size";
+constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
+constexpr const char* accumulation_key = "gradient_accumulation_steps";
+
+// Where the config leaves the batch to "auto" and the program gives none.
+constexpr int64_t automatic_micro_batch = 8;
+
+constexpr int64_t largest_batch = 16777216;
+
+Batch read_batch(Reader& reader, int ranks) {
+  const size_t errors_before = reader.diagnostics().errors.size();
+  const auto global = reader.given<int64_t>(global_key);
+  auto micro = reader.given<int64_t>(micro_key);
+  const auto accumulation = reader.given<int64_t>(accumulation_key);
+  if (reader.diagnostics().errors.size() > errors_before) return {};
+  if (!global && !micro) {
+    if (reader.document().at(global_key) != "auto" && reader.document().at(micro_key) != "auto") {
+      reader.error(global_key,
+                   std::string("no batch size is given; add \"") + global_key + "\" or \"" + micro_key + "\"");
+      return {};
+    }
+    micro = automatic_micro_batch;
+  }
+
+  const int64_t given = micro.value_or(1) * accumulation.value_or(1);
+  if (given > largest_batch / ranks) {
+    reader.error(micro_key, std::string("the global batch is over the limit of ") + std::to_string(largest_batch) +
+                                "; lower \"" + micro_key + "\" or \"" + accumulation_key + "\"");
+    return {};
+  }
+  const int64_t unit = given * ranks;
+  if (!global) return {unit, micro.value_or(1), accumulation.value_or(1)};
+  const bool has_both = micro && accumulation;
+  if (has_both ? *global == unit : *global % unit == 0) {
+    const int64_t left = *global / unit;
+    return {*global, micro.value_or(left), accumulation.value_or(micro ? left : 1)};
+  }
+
+  std::string product = std::to_string(ranks) + (ranks == 1 ? " rank" : " ranks");
+  if (micro) product += std::string(" x ") + micro_key + " " + std::to_string(*micro);
+  if (accumulation) product += std::string(" x ") + accumulation_key + " " + std::to_string(*accumulation);
+  const int64_t above = ((*global / unit) + 1) * unit;
+  const std::string nearest = (above > unit ? std::to_string(above - unit) + " or " : "") + std::to_string(above);
+  reader.error(global_key, std::string("\"") + global_key + "\" is " + std::to_string(*global) + ", which is not " +
+                               (has_both ? "" : "a multiple of ") + product + "; make it " +
+                               (has_both ? std::to_string(unit) + ", or leave one of the three out" : nearest));
+  return {};
+}
+
+// Relative folders start from the config file's own.
+std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
+  const Json& given = reader.value("plugin_paths");
+  std::vector<std::filesystem::path> folders;
+  for (const Json& folder : given.is_object() ? Json::array({given}) : given) {
+    if (!folder.is_string() || folder.get_ref<const std::string&>().empty()) {
+      reader.error("plugin_paths", "\"plugin_paths\" holds " + show(folder) + "; write a list of folders");
+      continue;
+    }
+    folders.push_back(
+        std::filesystem::absolute(reader.document().folder / folder.get<std::string>()).lexically_normal());
+    if (std::error_code ignored; !std::filesystem::is_directory(folders.back(), ignored)) {
+      reader.warn("plugin_paths", "\"plugin_paths\": there is no folder " + util::quote(folders.back().string()));
+    }
+  }
+  return folders;
+}
+
+std::optional<std::string> read_gpu_request(Reader& reader) {
+  const auto device = reader.setting<std::string>("device");
+  if (device == "cpu" || (device == "auto" && gpu_count() == 0)) return std::nullopt;
+  return reader.document().origin_of("device") + ": the device is \"cuda\"";
+}
+
+std::vector<Monitor> read_monitors(Reader& reader, Json& resolved) {
+  std::vector<Monitor> monitors;
+  for (const std::string block : {"tensorboard", "csv_monitor"}) {
+    reader.block(block);
+    const auto folder = reader.setting<std::string>(block + ".output_path");
+    const auto job = reader.setting<std::string>(block + ".job_name");
+    if (!reader.setting<bool>(block + ".enabled")) continue;
+    monitors.push_back({block, std::filesystem::path(folder) / job, reader.document().origin_of(block)});
+    resolved[block] = {{"enabled", true}, {"output_path", folder}, {"job_name", job}};
+  }
+  return monitors;
+}
+
+std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
+  const std::optional<PluginRequest> request = requested_moe(reader);
+  std::optional<host::Choice> choice = request ? choose(reader, search, *request) : std::nullopt;
+  if (!choice) return choice;
+  const Json params = to_json(*choice)["params"];
+  if (const auto fault = expert_split_fault(params.value("ep_size", 1), params.value("num_experts", 0), ranks))
+    reader.error("moe.ep_size", *fault);
+  return choice;
+}
+
+// Without the defaults, which would win over the program's own options.
+Json given_options(const Config& config, const host::Choice& choice, const std::string& block) {
+  Json params = to_json(choice)["params"];
+  for (const host::Option& option : choice.options) {
+    if (!config.has(join_path(block, option.name))) params.erase(option.name);
+  }
+  return params;
+}
+
+// Warnings and notes are left to `resolve`, which sees the same keys.
+void report_errors(Reader& reader) {
+  Diagnostics{.errors = reader.diagnostics().errors, .warnings = {}, .notes = {}}.report();
+}
+
+Json parse_params(const std::string& params, const std::string& owner) {
+  return params.empty() ? Json::object() : parse_hjson(params, owner).root;
+}
+
+}  // namespace
+
+Settings resolve(const Config& config, int ranks, bool strict) {
+  Reader reader(Access::document_of(config));
+  Settings settings;
+  settings.batch = read_batch(reader, ranks);
+  settings.gpu_request = read_gpu_request(reader);
+  settings.gradient_clipping = std::max(0.0, reader.setting<double>("gradient_clipping"));
+  settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
+  settings.drops_last_batch = reader.setting<bool>("dataloader_drop_last");
+  settings.has_sparse_gradients = reader.setting<bool>("sparse_gradients");
+  settings.recomputes =
+      reader.block("activation_checkpointing") && reader.setting<bool>("activation_checkpointing.enabled");
+  settings.prints_breakdown = reader.setting<bool>("wall_clock_breakdown");
+  settings.steps_per_print = reader.setting<int64_t>("steps_per_print");
+  const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
+
+  Json json = {{global_key, settings.batch.global},
+               {micro_key, settings.batch.micro},
+               {accumulation_key, settings.batch.accumulation},
+               {"device", settings.gpu_request ? "cuda" : "cpu"},
+               {"gradient_clipping", settings.gradient_clipping},
+               {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
+               {"dataloader_drop_last", settings.drops_last_batch},
+               {"sparse_gradients", settings.has_sparse_gradients},
+               {"activation_checkpointing", {{"enabled", settings.recomputes}}},
+               {"plugin_paths", plugin_paths}};
+  if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
+  if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+  settings.monitors = read_monitors(reader, json);
+
+  const host::Search search(plugin_paths);
+  const auto chosen = [&](const std::optional<PluginRequest>& request) {
+    const auto choice = request ? choose(reader, search, *request) : std::nullopt;
+    if (choice) json[choice->plugin.kind()] = to_json(*choice);
+    return choice;
+  };
+  settings.optimizer = chosen(requested_optimizer(reader));
+  settings.scheduler = chosen(requested_scheduler(reader));
+  // A config for GPUs may be checked where there are none.
+  const int gpus = settings.gpu_request ? gpu_count() : 0;
+  settings.communication = chosen(requested_communication(reader, settings.gpu_request && gpus == 0 ? INT32_MAX : gpus))
+                               .value_or(host::Choice());
+  const bool is_on_host =
+      settings.gpu_request && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
+  settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
+  const PluginRequest precision = requested_precision(reader);
+  settings.precision = chosen(precision).value_or(host::Choice());
+  settings.casts_buffers = requests_buffer_cast(reader, precision);
+  if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;
+
+  settings.moe = read_moe(reader, search, ranks);
+  if (settings.moe) json["moe"] = given_options(config, *settings.moe, "moe");
+  settings.curricula = read_curricula(reader, search, json);
+
+  report_unsupported_keys(reader);
+  reader.finish();
+  reader.diagnostics().report(strict);
+  add_deepspeed_switches(json);
+  settings.json = json.dump(2, ' ', false, Json::error_handler_t::replace);
+  return settings;
+}
+
+host::Choice resolve_host_transport() {
+  const Config config = Config::parse("{}", "the ranks' first contact");
+  Reader reader(Access::document_of(config));
+  const std::optional<host::Choice> choice = choose(reader, host::Search(), requested_communication(reader, 0));
+  report_errors(reader);
+  return choice.value();
+}
+
+std::string summarize(const Settings& settings, const std::string& optimizers) {
+  return (settings.gpu_request ? "device cuda, optimizer " : "optimizer ") + optimizers +
+         (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") + ", sharding " +
+         settings.sharding.label() + ", communication " + settings.communication.label() + ", precision " +
+         settings.precision.label();
+}
+
+host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
+                                     const std::string& group) {
+  Document document = Access::document_of(config);
+  if (!type.empty()) document.set("optimizer", {{"type", type}}, group);
+  const Json changes = parse_params(params, group);
+  for (const auto& [key, value] : changes.items()) document.set("optimizer.params." + key, value, group);
+
+  Reader reader(document);
+  const std::optional<PluginRequest> request =
+      document.at("optimizer.type").is_null() ? std::nullopt : requested_optimizer(reader);
+  const auto choice = request ? choose(reader, host::Search(read_plugin_paths(reader)), *request) : std::nullopt;
+  report_errors(reader);
+  if (!choice) {
+    throw InputError(document.name + ": there is no optimizer for " + group +
+                     "; add a block such as \"optimizer\": {\"type\": \"AdamW\"}");
+  }
+  return *choice;
+}
+
+host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params) {
+  const PluginRequest request = requested_layer(name);
+  const std::string origin = "the options of the layer " + util::quote(name);
+  Document document = Access::document_of(config);
+  if (request.params != name || !config.has(name)) document.set(request.params, Json::object(), origin);
+  const Json defaults = parse_params(params, origin);
+  for (const auto& [key, value] : defaults.items()) {
+    const std::string path = join_path(request.params, key);
+    if (document.at(path).is_null() || document.at(path) == "auto") document.set(path, value, origin);
+  }
+  Reader reader(document);
+  const std::optional<host::Choice> choice = choose(reader, host::Search(read_plugin_paths(reader)), request);
+  report_errors(reader);
+  return choice.value();
+}
+
+std::optional<std::string> expert_split_fault(int64_t ep_size, int64_t experts, int ranks) {
+  const int64_t common = std::gcd(experts, int64_t{ranks});
+  if (common % ep_size == 0) return std::nullopt;
+  std::vector<std::string> fitting;
+  for (int64_t size = 1; size <= common; ++size) {
+    if (common % size == 0) fitting.push_back(std::to_string(size));
+  }
+  return "\"ep_size\" is " + std::to_string(ep_size) + ", but it must divide " +
+         (experts > 0 ? "both the " + std::to_string(experts) + " experts and " : "") + "the " + std::to_string(ranks) +
+         (ranks == 1 ? " rank; " : " ranks; ") + (common == 1 ? "use " : "use one of ") + util::listed(fitting);
+}
+
+}  // namespace drawbar::config

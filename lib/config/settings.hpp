@@ -1,0 +1,58 @@
+// Resolves a DeepSpeed config: checks every key, fills in the defaults and loads the plugins.
+#pragma once
+
+#include <optional>
+
+#include "config/curricula.hpp"
+#include "config/diagnostics.hpp"
+#include "drawbar/config.hpp"
+#include "engine/step_settings.hpp"
+
+namespace drawbar::config {
+
+using engine::Batch;
+
+struct Monitor {
+  std::string block;  // its key
+  std::filesystem::path folder;
+  std::string origin;
+};
+
+// A config with every key checked, every default filled in and every plugin loaded.
+struct Settings : engine::StepSettings {
+  std::optional<std::string>
+      gpu_request;  // set if the run is on GPUs: the start of a message that says who asks for that
+  bool drops_last_batch = false;
+  bool prints_breakdown = false;
+  int64_t steps_per_print = 0;  // 0 is never
+  std::vector<Monitor> monitors;
+  std::optional<host::Choice> optimizer;
+  std::optional<host::Choice> moe;
+  Curricula curricula;
+  host::Choice communication;
+  host::Choice precision;
+  std::string json;  // all of the above, as a config
+};
+
+// `ranks` are those that share out a batch. Prints notes and warnings, and throws one InputError that lists all
+// problems.
+Settings resolve(const Config& config, int ranks, bool strict = false);
+
+// The transport that these ranks use for host memory if a config names none.
+host::Choice resolve_host_transport();
+
+// The chosen plugins on one line, the precision last.
+std::string summarize(const Settings& settings, const std::string& optimizers);
+
+// The optimizer of a parameter group that names its own type, or changes the config's options, or both.
+// `params` is a JSON object or empty, and `group` names the group in messages.
+host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,
+                                     const std::string& group);
+
+// A layer plugin with the options `params`, a JSON object or empty. Where the config has a block for it, that wins.
+host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params);
+
+// Why the experts cannot be shared out over groups of `ep_size` of those ranks, if so. 0 experts are any number.
+std::optional<std::string> expert_split_fault(int64_t ep_size, int64_t experts, int ranks);
+
+}  // namespace drawbar::config

@@ -1,0 +1,136 @@
+#include "config/unsupported_keys.hpp"
+
+#include <boost/algorithm/string/join.hpp>
+#include <sstream>
+
+#include "drawbar/util/log.hpp"
+
+namespace drawbar::config {
+namespace {
+
+using util::quote;
+
+// Keys, separated by spaces, of one block.
+struct Keys {
+  std::string_view block;
+  std::string_view names;
+};
+
+constexpr std::array tuning_keys{
+    Keys{"",
+         "prescale_gradients gradient_predivide_factor aio compile "
+         "graph_harvesting allgather_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather "
+         "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
+         "use_data_before_expert_parallelism sparse_attention"},
+    Keys{"optimizer", "legacy_fusion"},
+    Keys{"data_efficiency.data_sampling", "num_workers pin_memory"},
+    Keys{"data_efficiency.data_sampling.curriculum_learning", "data_cluster_path"},
+    Keys{"moe", "use_tutel hidden_size"},
+    Keys{"zero_optimization.offload_optimizer",
+         "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init super_offload ratio "
+         "cpuadam_cores_perc"},
+    Keys{"zero_optimization.offload_param", "nvme_path buffer_count buffer_size max_in_cpu pin_memory"},
+    Keys{"activation_checkpointing",
+         "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
+         "synchronize_checkpoint_boundary profile"},
+    Keys{"fp16", "auto_cast"},
+    Keys{"bf16", "immediate_grad_update"},
+    Keys{"bfloat16", "immediate_grad_update"},
+    Keys{"zero_optimization",
+         "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
+         "allgather_bucket_size overlap_comm round_robin_gradients zero_hpz_partition_size mics_shard_size "
+         "mics_hierarchical_params_gather "
+         "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply leaf_module "
+         "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
+         "stage3_gather_fp16_weights_on_model_save pipeline_loading_checkpoint ignore_unused_parameters "
+         "log_trace_cache_warnings enable_sanity_checks"},
+};
+
+// Each may be written with "stage3_" in front.
+constexpr std::string_view stage3_tuning_keys =
+    "prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters "
+    "max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential "
+    "gather_16bit_weights_on_model_save";
+
+constexpr Keys output_keys{"",
+                           "memory_breakdown dump_state comms_logger flops_profiler "
+                           "wandb comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
+
+constexpr std::array result_keys{
+    Keys{"",
+         "amp torch_autocast progressive_layer_drop compression_training "
+         "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
+         "data_parallel_size"},
+    Keys{"moe", "enable_expert_tensor_parallelism"},
+    Keys{"data_efficiency.data_routing", "random_ltd"},
+    Keys{"data_efficiency.data_sampling", "dynamic_batching"},
+    Keys{"fp16", "fp16_master_weights_and_grads"},
+    Keys{"bf16", "bf16_master_weights_and_grads bf16_optimizer_states"},
+    Keys{"bfloat16", "bf16_master_weights_and_grads bf16_optimizer_states"},
+    Keys{"zero_optimization",
+         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param "
+         "zenflow legacy_stage1"},
+};
+
+std::vector<std::string> paths_of(const Keys& keys, const std::string& prefix = "") {
+  std::vector<std::string> paths;
+  std::istringstream names{std::string(keys.names)};
+  for (std::string name; names >> name;) paths.push_back(join_path(keys.block, prefix + name));
+  return paths;
+}
+
+// Appends the value of every "enabled" in a block, at any depth.
+void collect_switches(const Json& block, std::vector<bool>& switches) {
+  for (const auto& [key, value] : block.items()) {
+    if (key == "enabled") switches.push_back(value != false && value != 0 && value != "false" && value != "auto");
+    if (value.is_object()) collect_switches(value, switches);
+  }
+}
+
+bool is_switched_on(Reader& reader, const std::string& path) {
+  const Json& value = reader.value(path);
+  if (!value.is_object()) return !value.is_null() && value != false && value != (path.ends_with("_size") ? 1 : 0);
+  std::vector<bool> switches;
+  collect_switches(value, switches);
+  return switches.empty() ? !value.empty() : std::ranges::count(switches, true) > 0;
+}
+
+template <class Blocks>
+std::vector<std::string> paths_in(const Blocks& blocks) {
+  std::vector<std::string> paths;
+  for (const Keys& keys : blocks) std::ranges::copy(paths_of(keys), std::back_inserter(paths));
+  return paths;
+}
+
+void note_tuning_keys(Reader& reader) {
+  std::vector<std::string> present = unsupported_keys().tuning;
+  std::erase_if(present,
+                [&](const std::string& path) { return reader.is_known(path) || reader.value(path).is_null(); });
+  if (!present.empty()) reader.note("", "these tune DeepSpeed and have no effect here: " + boost::join(present, ", "));
+}
+
+}  // namespace
+
+UnsupportedKeys unsupported_keys() {
+  UnsupportedKeys keys{paths_in(tuning_keys), paths_of(output_keys), paths_in(result_keys)};
+  for (const char* prefix : {"", "stage3_"})
+    std::ranges::copy(paths_of({"zero_optimization", stage3_tuning_keys}, prefix), std::back_inserter(keys.tuning));
+  return keys;
+}
+
+void report_unsupported_keys(Reader& reader) {
+  note_tuning_keys(reader);
+  for (const std::string& path : paths_of(output_keys)) {
+    if (is_switched_on(reader, path)) reader.warn(path, quote(path) + " is not built, so it gives no output");
+  }
+  const auto refuse = [&](const std::string& path, const char* fix) {
+    reader.error(path, quote(path) + " would change the result, and Drawbar does not have it; " + fix);
+  };
+  for (const std::string& path : paths_in(result_keys)) {
+    if (is_switched_on(reader, path)) refuse(path, "remove it or switch it off");
+  }
+  if (reader.given<bool>("managed_gradient_accumulation") == false)
+    refuse("managed_gradient_accumulation", "remove it");
+}
+
+}  // namespace drawbar::config

@@ -1,0 +1,31 @@
+// How far training has come in a dataset.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace drawbar::data {
+
+// The samples that one rise in difficulty admitted.
+struct Cluster {
+  std::vector<int64_t> limits;  // by metric: how many of its easiest samples were admitted from then on
+  int64_t first_batch = 0;
+  int64_t drawn = 0;
+};
+
+// How far a dataset has been used. It is the same on all ranks.
+struct Position {
+  int64_t micro_batches = 0;        // handed out
+  std::vector<Cluster> clusters{};  // as of the last global batch that was handed out whole
+};
+
+// A position as a checkpoint stores it: in samples, since a resumed run may have another micro-batch size.
+struct SavedPosition {
+  std::string name;
+  size_t samples = 0;
+  int64_t samples_used = 0;
+  std::vector<Cluster> clusters;
+};
+
+}  // namespace drawbar::data

@@ -1,0 +1,48 @@
+// The order of samples behind a Loader.
+#pragma once
+
+#include "config/settings.hpp"
+#include "data/sampler.hpp"
+#include "data/schedules.hpp"
+#include "drawbar/loader.hpp"
+
+namespace drawbar::data {
+
+// An endless series of global batches, of which a rank gets its share. So no batch is ever short, and none depends on
+// the number of ranks. They are the epochs laid end to end, unless a curriculum picks the samples.
+class Stream final : public detail::SampleOrder {
+ public:
+  struct Source {
+    size_t samples;
+    int data_rank;
+    std::shared_ptr<Position> position;
+    std::shared_ptr<const Schedules> schedules;
+    std::shared_ptr<const int64_t> finished_steps;
+  };
+
+  Stream(Source source, const config::Settings& settings, const LoaderOptions& options);
+
+  void begin_pass() override;
+  std::optional<detail::Indices> peek(size_t ahead) override;
+  Difficulties advance() override;
+
+ private:
+  struct Draw {
+    detail::Indices samples;
+    std::vector<Cluster> clusters_after;
+  };
+
+  size_t sample_at(int64_t place);
+
+  Source source_;
+  config::Batch batch_;
+  LoaderOptions options_;
+  bool has_metrics_;
+  int64_t epoch_length_;
+  std::optional<Sampler> sampler_;
+  std::deque<Draw> draws_;    // from the batch of the next micro-batch on
+  int64_t own_position_ = 0;  // where this pass left it
+  int64_t end_ = 0;
+};
+
+}  // namespace drawbar::data

@@ -1,0 +1,84 @@
+#include "distributed/world.hpp"
+
+#include <drawbar/sdk/plugin.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/access.hpp"
+#include "base/environment.hpp"
+#include "distributed/launcher_link.hpp"
+#include "drawbar/util/json.hpp"
+#include "tensor/buffer.hpp"
+
+namespace drawbar::distributed {
+namespace {
+
+// torchrun runs the store itself. Otherwise rank 0 does, for as long as it lives, since the others may be slow to read.
+c10d::TCPStore& store_at(const std::string& address, int rank) {
+  static c10d::TCPStore store(
+      address, {.port = static_cast<uint16_t>(std::stoi(base::variable("MASTER_PORT").value_or("29500"))),
+                .isServer = rank == 0 && base::variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
+                .waitWorkers = false,
+                .useLibUV = false});
+  return store;
+}
+
+void share_by_store(c10d::TCPStore& store, int rank, std::span<uint8_t> bytes) {
+  static int messages = 0;
+  const std::string key =
+      "drawbar/" + base::variable("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/" + std::to_string(messages++);
+  if (rank == 0) store.set(key, std::vector(bytes.begin(), bytes.end()));
+  const std::vector<uint8_t> message = store.get(key);
+  if (message.size() != bytes.size()) throw Error("the ranks use different transports; give all the same config");
+  std::ranges::copy(message, bytes.begin());
+}
+
+// Gets a few bytes, such as NCCL's id, from rank 0 to all ranks before they have their transport.
+void bootstrap_broadcast(std::span<uint8_t> bytes) {
+  const base::Placement place = base::placement();
+  if (place.size == 1) return;
+  if (const auto address = base::variable("MASTER_ADDR"); address && place.local_size < place.size)
+    return share_by_store(store_at(*address, place.rank), place.rank, bytes);
+  const drawbar_buffer buffer{bytes.data(), std::ssize(bytes), DRAWBAR_UINT8, {DRAWBAR_CPU, 0}};
+  join_world(config::resolve_host_transport()).run(tensor::collective(DRAWBAR_BROADCAST, "first message", {}, buffer));
+}
+
+drawbar_status share(const drawbar_world* /*world*/, void* bytes, int64_t count) noexcept {
+  return sdk::guarded([&] {
+    try {
+      bootstrap_broadcast({static_cast<uint8_t*>(bytes), static_cast<size_t>(count)});
+    } catch (const PeerError& error) {
+      throw sdk::Error(error.what(), DRAWBAR_PEER_FAILURE);
+    }
+  });
+}
+
+ProcessGroup with_one_config(const tensor::Communicator& communicator, const config::Settings& settings) {
+  ProcessGroup world = Access::group_on(communicator);
+  util::Json own = util::Json::parse(settings.json);
+  // Hosts may keep their plugins in different places.
+  own.erase("plugin_paths");
+  util::refuse_differences(world, own, "configs");
+  return world;
+}
+
+}  // namespace
+
+tensor::Communicator join_world(const host::Choice& transport, drawbar_device device) {
+  const host::Instance instance(transport);
+  if (const auto why = instance.plugin().why_unavailable()) instance.fail(DRAWBAR_BAD_INPUT, *why);
+  static std::map<std::string, int> worlds_made;
+  const base::Placement place = base::placement();
+  const std::string id = place.job + "-" + std::to_string(worlds_made[place.job]++);
+  const drawbar_world world{sizeof(drawbar_world), place.rank,       place.size,
+                            place.local_rank,      place.local_size, id.c_str(),
+                            departed_rank,         device,           share};
+  return {instance, world};
+}
+
+ProcessGroups::ProcessGroups(const config::Settings& settings, at::Device device, const ModelParallel& layout)
+    : communicator(join_world(settings.communication, tensor::abi_device(device))),
+      world(with_one_config(communicator, settings)),
+      data_parallel(Access::group_on(communicator.split(layout.data_members()))),
+      tensor_parallel(Access::group_on(communicator.split(layout.members()))) {}
+
+}  // namespace drawbar::distributed

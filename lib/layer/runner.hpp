@@ -1,0 +1,41 @@
+// Runs the operations of a layer plugin as an autograd function. It is what a public Layer holds.
+#pragma once
+
+#include "drawbar/layer.hpp"
+#include "layer/frame.hpp"
+
+namespace drawbar::nn {
+
+class Runner : public std::enable_shared_from_this<Runner> {
+ public:
+  explicit Runner(host::Choice choice);
+
+  const host::Choice& choice() const { return instance_.choice(); }
+  std::vector<std::string> operation_names() const;
+
+  void spread_over(std::vector<int> members, ModelParallel layout);
+
+  // Called by all ranks. Makes the layer's group.
+  void connect(const tensor::Communicator& world, const ModelParallel& layout);
+
+  std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
+                                bool is_training) const;
+
+  // The plugin's own example of an operation's inputs.
+  std::vector<at::Tensor> sample(const std::string& operation) const;
+
+ private:
+  struct Function;
+
+  const drawbar_operation& find(const std::string& operation) const;
+  const tensor::Communicator* group() const;
+  void run(decltype(drawbar_operation::forward) function, Frame& frame) const;
+
+  host::Instance instance_;
+  std::vector<drawbar_operation> operations_;
+  std::vector<int> members_;
+  ModelParallel layout_;
+  std::optional<tensor::Communicator> group_;
+};
+
+}  // namespace drawbar::nn

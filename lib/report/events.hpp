@@ -1,0 +1,14 @@
+// The records of a TensorBoard event file.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace drawbar::report {
+
+// The format's version, and a restart at that step: TensorBoard drops what earlier files hold from there on.
+std::string opening_events(double seconds, int64_t step);
+
+std::string scalar_event(double seconds, int64_t step, const std::string& tag, double value);
+
+}  // namespace drawbar::report

@@ -1,0 +1,114 @@
+#include "report/reporter.hpp"
+
+#include <ATen/ops/from_blob.h>
+
+#include <sstream>
+
+#include "distributed/agreement.hpp"
+#include "drawbar/util/files.hpp"
+#include "drawbar/util/log.hpp"
+#include "report/timing_formats.hpp"
+#include "tensor/device.hpp"
+
+namespace drawbar::report {
+
+Reporter::Reporter(const config::Settings& settings, const distributed::ProcessGroups& groups,
+                   const engine::Stepper& stepper)
+    : settings_(&settings), groups_(&groups), stepper_(&stepper) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
+Reporter::~Reporter() {
+  if (std::uncaught_exceptions() == 0) print_breakdown();
+}
+
+void Reporter::start() {
+  for (const config::Monitor& monitor : settings_->monitors) {
+    distributed::run_on_first(groups_->world, monitor.block, [&] {
+      monitors_.push_back(open_monitor(monitor));
+      return "";
+    });
+  }
+  if (settings_->prints_breakdown) start_timing();
+}
+
+base::Timeline& Reporter::start_timing() {
+  if (!timeline_) timeline_ = std::make_shared<base::Timeline>();
+  timeline_->watch();
+  return *timeline_;
+}
+
+void Reporter::end_phase(const char* name) {
+  if (!timeline_) return;
+  tensor::wait_for(stepper_->parameters().device());
+  phase_milliseconds_[name] += timeline_->end_phase(name);
+}
+
+void Reporter::add_loss(const at::Tensor& loss) {
+  if (settings_->monitors.empty()) return;
+  const at::Tensor own = loss.detach().to(stepper_->parameters().device(), at::kDouble).reshape({1});
+  loss_sum_ = stepper_->is_first_micro_batch() ? own.clone() : loss_sum_.add(own);
+}
+
+void Reporter::report_step() {
+  if (!settings_->monitors.empty()) write_monitors();
+  ++steps_since_breakdown_;
+  constexpr int64_t default_interval = 10;
+  const engine::Stepper::Progress& progress = stepper_->progress();
+  const int64_t interval = settings_->steps_per_print > 0 ? settings_->steps_per_print : default_interval;
+  if (progress.steps % interval != 0 || groups_->world.rank() != 0) return;
+  if (settings_->steps_per_print > 0) {
+    std::ostringstream line;
+    line << "step " << progress.steps << ": skipped " << progress.skipped_steps << ", lr "
+         << stepper_->optimizers().learning_rate(0) << ", gradient norm " << progress.gradient_norm << ", loss scale "
+         << progress.loss_scale;
+    util::print(line.str());
+  }
+  print_breakdown();
+}
+
+void Reporter::write_monitors() {
+  const engine::Stepper::Progress& progress = stepper_->progress();
+  groups_->data_parallel.all_reduce(loss_sum_, Reduction::sum, "monitors");
+  const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
+  Figures figures{{"train_loss", loss_sum_.item<double>() / terms},
+                  {"lr", stepper_->optimizers().learning_rate(0)},
+                  {"grad_norm", progress.gradient_norm}};
+  if (stepper_->parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)
+    figures.emplace_back("loss_scale", progress.loss_scale);
+  if (settings_->prints_breakdown) {
+    auto spent = std::exchange(phase_milliseconds_, {});
+    figures.insert(figures.end(), {{"elapsed_time_ms_forward", spent[program_phase]},
+                                   {"elapsed_time_ms_backward", spent["backward"]},
+                                   {"elapsed_time_ms_step", spent["norm"] + spent["optimizer"] + spent["weights"]}});
+  }
+  for (const Writer& write : monitors_) write(progress.steps * settings_->batch.global, figures);
+}
+
+void Reporter::print_breakdown() {
+  if (!settings_->prints_breakdown || steps_since_breakdown_ == 0 || groups_->world.rank() != 0) return;
+  util::print("step " + std::to_string(stepper_->progress().steps) + ", " +
+              format_breakdown(*timeline_, std::exchange(steps_since_breakdown_, 0)));
+  timeline_->clear_totals();
+}
+
+void Reporter::save_trace(const std::filesystem::path& file) {
+  if (!timeline_ || !timeline_->keeps_events()) throw Error("save_trace was called without start_trace before it");
+  const ProcessGroup& world = groups_->world;
+  std::string own =
+      (world.rank() == 0 ? "" : ",\n") + format_trace_events(*timeline_, timeline_->take_events(), world.rank());
+  if (!settings_->prints_breakdown) timeline_.reset();
+  std::vector<int64_t> lengths(static_cast<size_t>(world.size()));
+  lengths[0] = std::ssize(own);
+  const at::Tensor all = world.all_to_all(at::from_blob(own.data(), {lengths[0]}, at::kByte), lengths, "trace").first;
+  distributed::run_on_first(world, "trace", [&] {
+    // A link is followed, not replaced.
+    util::NewFile trace(std::filesystem::weakly_canonical(file));
+    trace.write("{\"traceEvents\": [\n");
+    trace.write(std::span(static_cast<const std::byte*>(all.const_data_ptr()), all.nbytes()));
+    trace.write("\n]}\n");
+    trace.publish();
+    return "";
+  });
+}
+
+}  // namespace drawbar::report

@@ -1,0 +1,51 @@
+// What an engine tells of its steps: log lines, monitors, the breakdown of their time, and traces.
+#pragma once
+
+#include "base/timeline.hpp"
+#include "distributed/world.hpp"
+#include "engine/stepper.hpp"
+#include "report/monitor.hpp"
+
+namespace drawbar::report {
+
+class Reporter {
+ public:
+  // The phase for all time outside the engine's own calls.
+  static constexpr const char* program_phase = "data and forward";
+
+  // All three must outlive it.
+  Reporter(const config::Settings& settings, const distributed::ProcessGroups& groups, const engine::Stepper& stepper);
+  Reporter(Reporter&&) = delete;
+  ~Reporter();
+
+  // All ranks call: opens the monitors, and starts the clock.
+  void start();
+
+  // Does nothing unless the steps are timed.
+  void end_phase(const char* name);
+
+  // After each backward, and after each finished step. All ranks call.
+  void add_loss(const at::Tensor& loss);
+  void report_step();
+
+  void start_trace() { start_timing().keep_events(); }
+  void save_trace(const std::filesystem::path& file);
+
+ private:
+  base::Timeline& start_timing();
+  void write_monitors();
+  void print_breakdown();
+
+  const config::Settings* settings_;
+  const distributed::ProcessGroups* groups_;
+  const engine::Stepper* stepper_;
+  std::vector<Writer> monitors_;              // on rank 0
+  std::shared_ptr<base::Timeline> timeline_;  // null unless the steps are timed
+  int64_t steps_since_breakdown_ = 0;
+
+  // Of the step under way.
+  at::Tensor loss_sum_;
+  std::map<std::string_view, double> phase_milliseconds_;
+};
+
+}  // namespace drawbar::report

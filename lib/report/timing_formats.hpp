@@ -1,0 +1,15 @@
+// A Timeline as text: the lines of wall_clock_breakdown, and the events of a Chrome trace.
+#pragma once
+
+#include "base/timeline.hpp"
+
+namespace drawbar::report {
+
+// The mean milliseconds of each phase and span over that many steps.
+std::string format_breakdown(const base::Timeline& timeline, int64_t steps);
+
+// JSON objects, separated by commas.
+std::string format_trace_events(const base::Timeline& timeline, const std::vector<base::Timeline::Event>& events,
+                                int rank);
+
+}  // namespace drawbar::report

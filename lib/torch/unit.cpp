@@ -1,0 +1,46 @@
+#include "drawbar/unit.hpp"
+
+#include <ATen/core/grad_mode.h>
+
+#include "base/access.hpp"
+#include "torch/recompute.hpp"
+
+namespace drawbar {
+namespace {
+
+std::vector<at::Tensor> values_of(const std::vector<std::pair<std::string, at::Tensor>>& named) {
+  std::vector<at::Tensor> tensors(named.size());
+  std::ranges::transform(named, tensors.begin(), [](const auto& entry) { return entry.second; });
+  return tensors;
+}
+
+}  // namespace
+
+Unit::Unit(Tensors parameters, Recompute recompute) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(parameters, [&](const at::Tensor& tensor) {
+    return !tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second;
+  });
+  state_ = std::make_shared<engine::UnitState>(
+      engine::UnitState{.parameters = std::move(parameters), .recompute = recompute});
+}
+
+Unit::Unit(const NamedTensors& part, Recompute recompute) : Unit(values_of(part.parameters), recompute) {
+  state_->buffers = values_of(part.buffers);
+  for (const Unit& inner : part.units) {
+    for (const at::Tensor& tensor : Access::state_of(inner).parameters)
+      state_->of_inner_units.insert(tensor.unsafeGetTensorImpl());
+  }
+}
+
+Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
+  const std::shared_ptr<engine::Units> units = state_->engine.lock();
+  const bool recomputes =
+      state_->recompute == Recompute::by_config ? units && units->recomputes() : state_->recompute == Recompute::always;
+  const auto call = [&] {
+    return recomputes && at::GradMode::is_enabled() ? nn::run_with_recomputation(state_, work, inputs) : work(inputs);
+  };
+  return units ? units->run(state_->index, call) : call();
+}
+
+}  // namespace drawbar

@@ -1,0 +1,290 @@
+#include "launcher/launcher.hpp"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <random>
+#include <set>
+#include <sstream>
+#include <vector>
+
+#include "base/environment.hpp"
+#include "base/openmp_marker.hpp"
+#include "distributed/launcher_link.hpp"
+#include "drawbar/error.hpp"
+#include "drawbar/util/log.hpp"
+#include "launcher/pmi_server.hpp"
+
+namespace drawbar::launcher {
+namespace {
+
+using base::remove_openmp_marker;
+using distributed::Failure;
+using util::exit_bad_input;
+using util::exit_by_signal;
+using util::exit_failure;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// When a rank fails only because another is gone, that other rank gets this long to say why.
+constexpr Seconds grace_for_the_cause{1.0};
+
+// `timeout` and some schedulers send one request twice: to the process, and to its group.
+constexpr Seconds duplicate_signal_window{0.05};
+
+// Turns the signals that end a run, and the ends of children, into a readable descriptor.
+class Signals {
+ public:
+  Signals() {
+    sigset_t caught;
+    sigemptyset(&caught);
+    for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&caught, signal);
+    struct sigaction hangup{};
+    sigaction(SIGHUP, nullptr, &hangup);
+    if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);  // ignored under nohup
+    std::signal(SIGCHLD, SIG_DFL);                                 // if it is ignored, the children's statuses are lost
+    sigprocmask(SIG_BLOCK, &caught, &previous_mask_);
+    descriptor_ = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
+  }
+  Signals(Signals&&) = delete;
+  ~Signals() {
+    take_request_to_end();  // a repeated Ctrl-C would otherwise end us before the cause is printed
+    restore();
+  }
+
+  void restore() const {
+    close(descriptor_);
+    sigprocmask(SIG_SETMASK, &previous_mask_, nullptr);
+  }
+
+  int descriptor() const { return descriptor_; }
+
+  // The signal that asks the run to end, or 0.
+  int take_request_to_end() const {
+    int request = 0;
+    signalfd_siginfo info{};
+    while (read(descriptor_, &info, sizeof(info)) == sizeof(info)) {
+      if (info.ssi_signo != SIGCHLD) request = static_cast<int>(info.ssi_signo);
+    }
+    return request;
+  }
+
+ private:
+  sigset_t previous_mask_{};
+  int descriptor_ = -1;
+};
+
+std::set<pid_t> own_children() {
+  std::set<pid_t> children;
+  if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    std::string line;
+    std::getline(std::ifstream(entry.path() / "stat"), line);
+    // "pid (name) state parent ...", where the name may hold anything.
+    std::istringstream fields(line.substr(line.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    if (fields >> state >> parent && parent == getpid()) children.insert(std::stoi(line));
+  }
+  return children;
+}
+
+std::string new_job_name() {
+  std::random_device random;
+  return std::to_string(getpid()) + "-" + std::to_string(random()) + std::to_string(random());
+}
+
+class Job {
+ public:
+  Job(int ranks, const std::function<int()>& body) : size_(ranks), pmi_(ranks, id_) {
+    remove_openmp_marker(getpid());
+    // The orphans of ranks become our children, so that they can be found and ended.
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    std::fflush(nullptr);
+    const pid_t launcher = getpid();
+    for (int rank = 0; rank < ranks; ++rank) {
+      pmi_.open_connection();
+      const pid_t pid = fork();
+      if (pid == 0) run_rank(rank, launcher, body);
+      pmi_.rank_has_forked();
+      if (pid < 0) {
+        record({rank, exit_failure, false, std::string("cannot start a process: ") + std::strerror(errno)});
+        return;
+      }
+      running_[pid] = rank;
+    }
+  }
+  Job(Job&&) = delete;
+
+  ~Job() {
+    for (const auto& [pid, rank] : running_) kill(pid, SIGKILL);
+    for (const auto& [pid, rank] : running_) {
+      waitpid(pid, nullptr, 0);
+      remove_openmp_marker(pid);
+    }
+    // Each round's dead leave their own children to us.
+    for (std::set<pid_t> orphans = find_orphans(); !orphans.empty(); orphans = find_orphans()) {
+      for (const pid_t pid : orphans) kill(pid, SIGKILL);
+      for (const pid_t pid : orphans) waitpid(pid, nullptr, 0);
+    }
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+  }
+
+  Outcome supervise(std::optional<Seconds> time_limit) {
+    const auto began = Clock::now();
+    while (true) {
+      reap();
+      pmi_.serve();
+      if (const int signal = signals_.take_request_to_end(); signal != 0 && !leaves_to_the_ranks(signal))
+        return stopped_by(signal);
+      if (failure_ && failure_->exit_status == exit_by_signal + passed_signal_ && passed_signal_ != 0)
+        return stopped_by(passed_signal_);
+      if (failure_ &&
+          (!failure_->is_consequence || running_.empty() || Clock::now() - failed_at_ > grace_for_the_cause)) {
+        return {failure_->exit_status, failure_->message, false, false, failure_->exit_status > exit_by_signal};
+      }
+      if (running_.empty()) return {};
+      if (time_limit && Clock::now() - began > *time_limit) return {exit_failure, "timed out", false, true};
+      std::vector<pollfd> events = pmi_.descriptors();
+      events.insert(events.end(), {{signals_.descriptor(), POLLIN, 0}, {link_.descriptor(), POLLIN, 0}});
+      if (!has_ended_child()) poll(events.data(), events.size(), 100);
+    }
+  }
+
+ private:
+  static Outcome stopped_by(int signal) {
+    return {exit_by_signal + signal, std::string("stopped by signal: ") + strsignal(signal), true, false};
+  }
+
+  // Ranks that have offered to stop by themselves get one chance to.
+  bool leaves_to_the_ranks(int signal) {
+    if (!can_ranks_stop_ || signal == SIGHUP) return false;
+    if (passed_signal_ != 0) return Clock::now() - passed_at_ < duplicate_signal_window;
+    link_.ask_to_stop(signal);
+    passed_signal_ = signal;
+    passed_at_ = Clock::now();
+    util::print("stopping after this step; signal again to stop at once");
+    return true;
+  }
+
+  [[noreturn]] void run_rank(int rank, pid_t launcher, const std::function<int()>& body) const {
+    signals_.restore();
+    link_.become_rank();
+    pmi_.become_rank();
+    if (getppid() != launcher) _exit(exit_failure);
+    for (const char* name : {"RANK", "LOCAL_RANK"}) setenv(name, std::to_string(rank).c_str(), 1);
+    for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE"}) setenv(name, std::to_string(size_).c_str(), 1);
+    setenv("DRAWBAR_JOB", id_.c_str(), 1);
+    int status = exit_failure;
+    try {
+      status = body();
+    } catch (...) {
+      status = util::report_failure(std::current_exception());
+    }
+    std::fflush(nullptr);
+    _exit(status);
+  }
+
+  std::set<pid_t> find_orphans() const {
+    std::set<pid_t> orphans = own_children();
+    for (const pid_t pid : inherited_children_) orphans.erase(pid);
+    return orphans;
+  }
+
+  static bool has_ended_child() {
+    siginfo_t info{};
+    return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+  }
+
+  void read_reports() {
+    Failure failure;
+    while (link_.receive(failure)) {
+      if (failure.exit_status == 0) {
+        can_ranks_stop_ = true;
+        continue;
+      }
+      reported_.push_back(failure.rank);
+      if (size_ > 1 && failure.exit_status != exit_bad_input && !failure.is_consequence) {
+        failure.message = "rank " + std::to_string(failure.rank) + ": " + failure.message;
+      }
+      record(failure);
+    }
+  }
+
+  void reap() {
+    read_reports();
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      const auto ended = running_.extract(pid);
+      if (ended.empty()) continue;
+      const int rank = ended.mapped();
+      remove_openmp_marker(pid);
+      read_reports();
+      link_.announce_departure(rank);
+      if (status == 0 || std::ranges::count(reported_, rank) > 0) continue;
+      const std::string who = "rank " + std::to_string(rank);
+      if (WIFEXITED(status)) {
+        record({rank, WEXITSTATUS(status), false, who + " exited with status " + std::to_string(WEXITSTATUS(status))});
+      } else {
+        record({rank, exit_by_signal + WTERMSIG(status), false, who + " died: " + strsignal(WTERMSIG(status))});
+      }
+    }
+  }
+
+  // Keeps the first cause.
+  void record(const Failure& failure) {
+    if (failure_ && (!failure_->is_consequence || failure.is_consequence)) return;
+    failure_ = failure;
+    failed_at_ = Clock::now();
+  }
+
+  int size_;
+  std::string id_ = new_job_name();
+  std::set<pid_t> inherited_children_ = own_children();  // such as the tee of a shell's `2> >(tee log)`
+  Signals signals_;
+  distributed::LauncherLink link_;
+  PmiServer pmi_;
+  bool can_ranks_stop_ = false;
+  int passed_signal_ = 0;
+  Clock::time_point passed_at_;
+  std::map<pid_t, int> running_;
+  std::vector<int> reported_;
+  std::optional<Failure> failure_;
+  Clock::time_point failed_at_;
+};
+
+}  // namespace
+
+Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Seconds> time_limit) {
+  return Job(ranks, body).supervise(time_limit);
+}
+
+Outcome run_command(int ranks, const std::vector<std::string>& command) {
+  return run_ranks(ranks, [&]() -> int {
+    setenv("OMP_NUM_THREADS", std::to_string(std::max(1, base::usable_cores() / ranks)).c_str(), 0);
+    std::vector<std::string> words = command;
+    std::vector<char*> arguments(words.size() + 1);
+    std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+    execvp(arguments[0], arguments.data());
+    const std::string reason = std::strerror(errno);
+    throw InputError("cannot run " + util::quote(command[0]) + ": " + reason + "; give its path, as in ./program");
+  });
+}
+
+int conclude(const Outcome& outcome) {
+  if (outcome.exit_status != 0) util::print("error: " + outcome.message);
+  return outcome.exit_status;
+}
+
+}  // namespace drawbar::launcher
