@@ -20,9 +20,9 @@ set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF UNITY_BUILD ${DRAWBAR_UNITY} UNITY_BUILD_MODE GROUP)
 # Each file has a namespace of its own, so any can be compiled together. These groups need about the same headers.
 foreach(suite IN LISTS suites)
-  if(suite MATCHES "^(engine|nn)/")
+  if(suite MATCHES "^(engine|torch)/")
     set(group ${CMAKE_MATCH_1})
-  elseif(suite MATCHES "^(checkpoint|data|plugins|sdk|train)/")
+  elseif(suite MATCHES "^(api|checkpoint|data|plugins|sdk|train)/")
     set(group tensors)
   else()
     set(group commands)
@@ -78,8 +78,8 @@ endforeach()
 
 # The parity checks again, with the other transport.
 if(MPI_C_FOUND)
-  foreach(name engine/checkpoint engine/replicas engine/sparse engine/step engine/unit
-               nn/embedding_bag nn/moe train/moe train/parity)
+  foreach(name checkpoint/checkpoint engine/replicas engine/sparse engine/step engine/unit
+               torch/embedding_bag torch/moe train/moe train/parity)
     add_doctest(mpi/${name} drawbar_tests "--source-file=*/${name}_test.cpp")
     set_tests_properties(mpi/${name} PROPERTIES ENVIRONMENT "TEST_TRANSPORT=mpi;CUDA_VISIBLE_DEVICES=")
   endforeach()

@@ -1,4 +1,4 @@
-# The tokenizer and the trainer are clients like any other: they see only the installed headers.
+# The tokenizer and the trainer are clients like any other: of the library they see only the installed headers.
 drawbar_add_objects(drawbar_text -O2 text)
 target_include_directories(drawbar_text SYSTEM PRIVATE "${PCRE2_FOLDER}")
 target_link_libraries(drawbar_text PRIVATE "${PCRE2_LIBRARY}")

@@ -42,7 +42,7 @@ void NewFile::check(bool succeeded) const {
 
 void sync_folder(const std::filesystem::path& folder) {
   const int descriptor = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  // Some network file systems refuse this, and need it not.
+  // Some network file systems reject this, and do not need it.
   const int error = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL) ? 0 : errno;
   if (descriptor >= 0) close(descriptor);
   if (error != 0) throw Error(folder.string() + ": cannot write it: " + std::strerror(error));

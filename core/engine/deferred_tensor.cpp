@@ -2,7 +2,7 @@
 
 namespace drawbar {
 
-// One NaN stands for all elements. It outlasts a cast, and gives way to a value that the program fills in.
+// The placeholder is one NaN, expanded to the shape. It survives a cast, and is gone if the program writes values.
 DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make)
     : tensor_(std::move(parameter)), make_(std::move(make)) {
   if (tensor_.numel() > 1) {

@@ -46,7 +46,7 @@ double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& w
   }
   // Offloaded gradients may still be on their way.
   if (!on_host.empty()) tensor::wait_for(device);
-  // Where the ranks' sums meet is the same on all, even on one that has no slices.
+  // All ranks reduce on the model's device, even one without slices.
   const at::Tensor total = at::full({}, squares_on_host(on_host), at::dtype(at::kDouble).device(device));
   if (!on_gpu.empty()) total.add_(squares_on_gpu(on_gpu, device));
   world.all_reduce(total, Reduction::sum, "gradient norm");

@@ -6,7 +6,7 @@
 namespace drawbar::engine {
 
 // The L2 norm of the gradients of all ranks' primary slices. It is finite exactly if all their elements are.
-// It is the one place where a step waits for the model's device.
+// It waits for the model's device.
 double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device);
 
 // What brings that norm down to the limit. A limit of 0 is none.

@@ -32,7 +32,7 @@ class Optimizers {
   // After a checkpoint has been read into the shards.
   void copy_masters_to_weights();
 
-  // The rates from `set_learning_rate`, by the group's number, and the way to go on with saved ones.
+  // The rates set by `set_learning_rate`, by the group's number. `resume` restores saved ones.
   const std::map<std::string, double>& program_rates() const { return program_rates_; }
   void resume(int64_t updates, const std::map<std::string, double>& rates);
 

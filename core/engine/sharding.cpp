@@ -106,7 +106,7 @@ void Sharding::check_claims(const Set& set) const {
   const std::vector<SliceAddress> addresses = gather_addresses(slices_, set.parameters, set.replicas->group);
   if (const auto fault = find_coverage_fault(addresses, set.parameters, parameters))
     instance_.fail(DRAWBAR_FAILURE, *fault);
-  // No rank's slices overlap, so this many whole ones are all of them.
+  // A rank's slices do not overlap, so with this many whole ones, every rank has every parameter whole.
   const auto is_whole = [&](const SliceAddress& address) {
     return address.count == parameters[address.parameter].count();
   };

@@ -22,7 +22,7 @@ namespace {
 std::optional<int> counted_gpus;
 std::atomic<c10::DeviceIndex> taken_gpu = -1;
 
-// Nothing if there could be GPUs.
+// Why this build cannot use CUDA, or nothing if it can.
 std::optional<std::string> why_no_cuda() {
   if (!at::detail::getCUDAHooks().isBuilt())
     return "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";

@@ -21,7 +21,7 @@ void share_cores() {
 }
 
 void keep_freed_memory() {
-  // What start-up has freed would not be used again.
+  // Memory that start-up has freed goes back to the system, since no step will ask for it.
   malloc_trim(0);
   install_cpu_allocator();
   mallopt(M_MMAP_MAX, 0);

@@ -33,7 +33,7 @@ constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
                    "; restore it from a copy, or load an earlier checkpoint (--resume-from STEP)");
 }
 
-// Counts are multiplied and added to.
+// Bounded, so that arithmetic on counts cannot overflow.
 bool is_count(int64_t number) { return number >= 0 && number <= int64_t{1} << 56; }
 
 // Of the text after the checksum's own line. Line ends may have been converted.

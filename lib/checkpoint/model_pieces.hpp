@@ -9,7 +9,7 @@ namespace drawbar::checkpoint {
 
 inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
 
-// The bytes are LibTorch's own, so their number stands for their layout.
+// The state's format is LibTorch's, so its size serves as the schema.
 inline Piece random_piece(const tensor::RandomState& state, int rank) {
   const int64_t count = state.bytes.numel();
   return {"",

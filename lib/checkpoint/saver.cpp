@@ -35,7 +35,7 @@ std::string new_run_name() {
   return std::to_string(random()) + "-" + std::to_string(random());
 }
 
-// Each rank's buffers are its own. The first replica's also stand for all, should the ranks change.
+// Each rank saves its own buffers. A resume on another number of ranks uses the first replica's.
 std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, const std::deque<LocalTensor>& local_tensors,
                               int rank) {
   std::vector<Piece> pieces;

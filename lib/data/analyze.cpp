@@ -48,7 +48,7 @@ std::vector<int64_t> measure_all(size_t samples, const std::function<int64_t(siz
   return values;
 }
 
-// About a hundred rows, each of several.
+// The row lengths of the percentile file, which joins neighbouring values' rows into about a hundred.
 std::vector<int64_t> merge_rows(const std::vector<int64_t>& lengths) {
   const size_t joined = std::max<size_t>(1, lengths.size() / 100);
   std::vector<int64_t> merged((lengths.size() + joined - 1) / joined);

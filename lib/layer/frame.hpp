@@ -21,7 +21,7 @@ using InputMetas = std::vector<std::optional<InputMeta>>;
 
 class Frame : public host::Callbacks<Frame, drawbar_frame> {
  public:
-  // Without a group, the layer is alone.
+  // Without a group, the layer runs on one rank.
   Frame(const tensor::Communicator* group, bool is_training);
   Frame(Frame&&) = delete;
 

@@ -44,7 +44,7 @@ MoEImpl::MoEImpl(int64_t width, const ExpertSource& source, const Config& config
 
   gate_ = register_module("gate", torch::nn::Linear(torch::nn::LinearOptions(width, experts).bias(false)));
   const auto own = register_module("experts", std::make_shared<torch::nn::Module>("Experts"));
-  // Weak, so that no address comes twice, and yet the other ranks' experts are freed.
+  // Weak references keep the addresses unique, without keeping other ranks' experts alive.
   std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
   const auto make_apart = [&] {
     Expert expert = source();

@@ -20,9 +20,11 @@ inline void check(cudaError_t error) {
 // Four blocks on a multiprocessor keep its memory busy, and leave each thread 64 registers.
 template <class Kernel>
 __global__ void __launch_bounds__(block_threads, 4) run_grid(const __grid_constant__ Kernel kernel) {
+  // NOLINTNEXTLINE(misc-const-correctness): it is changed only if there are sums
   [[maybe_unused]] Sums<Kernel::sum_count> sums = kernel.run(blockIdx.x, static_cast<int>(threadIdx.x));
   if constexpr (Kernel::sum_count > 0) {
     constexpr unsigned warp = 32;
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays): shared memory takes no constructor
     __shared__ Sums<Kernel::sum_count> of_warp[block_threads / warp];
     for (double& sum : sums) {
       for (unsigned distance = warp / 2; distance > 0; distance /= 2) sum += __shfl_down_sync(~0U, sum, distance);

@@ -1,4 +1,4 @@
-"""Finds the files that a source file includes. Paths are relative to the project's root, which is the working folder."""
+"""Finds the files that a source file includes. Paths are relative to the working folder, the project's root."""
 
 import os
 import re

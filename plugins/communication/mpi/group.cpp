@@ -8,7 +8,7 @@
 namespace drawbar::communication {
 
 // Not file-local: the coroutine frame of `run` holds some, which GCC warns about in a unity build.
-struct Range {
+struct Range {  // NOLINT(misc-use-internal-linkage)
   int64_t first;
   int64_t length;
 };

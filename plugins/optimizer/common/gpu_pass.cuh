@@ -39,6 +39,7 @@ struct Update<Rule, std::index_sequence<slot...>> {
     share.for_each<pack>([&](auto elements) {
       const auto gradients = elements.load_gradient(range);
       auto masters = elements.load(range.master);
+      // NOLINTNEXTLINE(misc-const-correctness): it is changed only if the rule has state
       [[maybe_unused]] std::array<decltype(masters), sizeof...(slot)> state{elements.load(range.state[slot])...};
       for (size_t i = 0; i < masters.size(); ++i) rule(masters[i], gradients[i] * gradient_scale, state[slot][i]...);
       (elements.store(range.state[slot], state[slot]), ...);

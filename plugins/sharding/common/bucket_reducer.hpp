@@ -38,6 +38,7 @@ class BucketReducer {
   void reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool add, std::function<void()> finish = {});
 
   // Allocates one buffer for a flat parameter, and moves its weights there.
+  // It is not the transport's shared memory, which would save 1% of a step and raise the peak memory.
   drawbar_buffer place_weights(const FlatParameter& flat) const;
   void place_persistent_weights() { weights_ = place_weights(layout_.flats().back()); }
 

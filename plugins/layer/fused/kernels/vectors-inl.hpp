@@ -90,9 +90,10 @@ HWY_INLINE float row_max(Row values, int64_t count) {
 // Highway's own Exp would turn NaN into zero.
 HWY_INLINE Vector exponential(Vector x) {
   const Vector exponent = hn::Round(hn::Mul(x, splat(std::numbers::log2e_v<float>)));
-  // NOLINTNEXTLINE(modernize-use-std-numbers): ln 2 in two parts, so that the first product is exact
+  // NOLINTBEGIN(modernize-use-std-numbers): ln 2 in two parts, so that the first product is exact
   const Vector remainder =
       hn::NegMulAdd(exponent, splat(1.428606765e-6F), hn::NegMulAdd(exponent, splat(0.693145751953125F), x));
+  // NOLINTEND(modernize-use-std-numbers)
   Vector series = splat(1.F / 720);
   for (const float coefficient : {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1.F, 1.F})
     series = hn::MulAdd(series, remainder, splat(coefficient));

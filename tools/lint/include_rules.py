@@ -1,6 +1,6 @@
 """Checks that includes point down the layers of docs/architecture.md, and that private headers say what they are for.
 
-usage: layers.py FILE...
+usage: include_rules.py FILE...
 """
 
 import sys
@@ -37,6 +37,9 @@ TOOLS = {
 def allowed_for(file: Path) -> list[str]:
     """The folders and files that it may include."""
     top, folder = file.parts[0], "/".join(file.parts[:2])
+    if str(file) in CORE_HEADERS:
+        # NamedTensors lists a model's layers, though the core never looks at them.
+        return [*CORE_HEADERS, "include/drawbar/layer.hpp"]
     if folder in CORE:
         return ["sdk", *CORE_HEADERS, *CORE[: CORE.index(folder) + 1]]
     if folder in LIB:
@@ -51,7 +54,7 @@ def allowed_for(file: Path) -> list[str]:
 def faults_of(file: Path) -> Iterator[str]:
     allowed = allowed_for(file)
     if not allowed:
-        yield "its folder is in no layer; add it to tools/lint/layers.py"
+        yield "its folder is in no layer; add it to tools/lint/include_rules.py"
     for included in includes_of(file)[0]:
         if not any(included.is_relative_to(place) for place in allowed):
             yield f"it includes {included}, which is not below it; see docs/architecture.md"
