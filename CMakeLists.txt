@@ -29,10 +29,11 @@ include(cmake/Dependencies.cmake)
 include(cmake/Objects.cmake)
 
 add_subdirectory(sdk)
-add_subdirectory(plugins)
 add_subdirectory(core)
 add_subdirectory(lib)
 add_subdirectory(tools)
+# Ninja goes roughly in this order, and the many short jobs of the plugins keep all cores busy to the end.
+add_subdirectory(plugins)
 include(cmake/Install.cmake)
 if(NOT PROJECT_IS_TOP_LEVEL)
   # A program that links the library needs them to run.

@@ -40,7 +40,7 @@ endforeach()
 add_library(other_libtorch MODULE EXCLUDE_FROM_ALL programs/other_libtorch.c)
 set_target_properties(other_libtorch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/broken")
 
-add_custom_target(tests DEPENDS drawbar_tests drawbar_cli user_program frozen_program other_libtorch text_classifier)
+add_custom_target(tests DEPENDS drawbar_tests drawbar_programs user_program frozen_program other_libtorch text_classifier)
 
 # Plugins that are not shipped go to build/<folder>.
 function(add_test_plugin folder kind name source)

@@ -22,7 +22,13 @@ target_link_libraries(drawbar_tools PUBLIC drawbar_text drawbar_trainer drawbar_
 add_executable(drawbar_cli)
 set_target_properties(drawbar_cli PROPERTIES OUTPUT_NAME drawbar)
 target_link_libraries(drawbar_cli PRIVATE drawbar_commands drawbar_tools)
-add_dependencies(drawbar_cli drawbar_plugins drawbar_demo_text)
+add_dependencies(drawbar_cli drawbar_demo_text)
+
+# The command with every plugin, and with only those that `train` uses when it has no config.
+add_custom_target(drawbar_programs)
+add_dependencies(drawbar_programs drawbar_cli drawbar_plugins)
+add_custom_target(drawbar_demo)
+add_dependencies(drawbar_demo drawbar_cli drawbar_demo_plugins)
 
 # What `drawbar train` learns from when it is given no data.
 file(GLOB demo_docs CONFIGURE_DEPENDS ../README.md ../docs/*.md)
@@ -43,7 +49,7 @@ function(add_user_program name source level)
   add_executable(${name} EXCLUDE_FROM_ALL ${source})
   target_link_libraries(${name} PRIVATE Drawbar::drawbar CLI11::CLI11)
   drawbar_optimize(${name} ${level})
-  add_dependencies(${name} drawbar_cli)
+  add_dependencies(${name} drawbar_programs)
 endfunction()
 add_user_program(text_classifier examples/text_classifier.cpp -O0)
 

@@ -2,7 +2,7 @@
 add_executable(gpu_tests EXCLUDE_FROM_ALL commands.cpp engine.cpp grid.cpp)
 target_link_libraries(gpu_tests PRIVATE test_support)
 target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-add_dependencies(gpu_tests drawbar_cli optimizer_example layer_example text_classifier)
+add_dependencies(gpu_tests drawbar_programs optimizer_example layer_example text_classifier)
 add_dependencies(tests gpu_tests)
 
 add_doctest(gpu/anywhere gpu_tests --test-suite=anywhere)
