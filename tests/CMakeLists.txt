@@ -22,7 +22,7 @@ set_target_properties(drawbar_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF UN
 foreach(suite IN LISTS suites)
   if(suite MATCHES "^(engine|torch)/")
     set(group ${CMAKE_MATCH_1})
-  elseif(suite MATCHES "^(api|checkpoint|data|plugins|sdk|train)/")
+  elseif(suite MATCHES "^(api|checkpoint|data|plugins|report|sdk|train)/")
     set(group tensors)
   else()
     set(group commands)

@@ -8,7 +8,9 @@
 #include <array>
 #include <boost/dll/runtime_symbol_info.hpp>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <sstream>
 
 #include "drawbar/error.hpp"
@@ -112,10 +114,52 @@ Placement placement() {
   return place;
 }
 
+void refuse_unknown_launcher() {
+  if (std::ranges::any_of(launchers, [](const Launcher& launcher) { return variable(launcher.marker).has_value(); }))
+    return;
+  for (const auto& [name, fix] :
+       {std::pair{"PMI_SIZE", "set RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE for each"},
+        {"PET_NNODES", "start the program with `torchrun --no-python`, which reads the PET_ variables"}}) {
+    if (variable(name).value_or("1") == "1") continue;
+    throw InputError(
+        std::string(name) + " is " + util::quote(*variable(name)) +
+        ", so a launcher has started several processes, but none knows its place and each would train alone; " + fix +
+        ", or unset " + name + " to train alone");
+  }
+}
+
+std::optional<int> cpu_quota(const std::filesystem::path& mount, std::istream& memberships) {
+  std::optional<int> lowest;
+  // Each line is ID:CONTROLLERS:PATH. Version 2 of cgroups has no controllers there.
+  for (std::string id, controllers, path;
+       std::getline(std::getline(std::getline(memberships, id, ':'), controllers, ':'), path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    // The limits of all ancestors hold too. In a container, the mount itself is the container's group.
+    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
+      const std::filesystem::path folder = mount / controllers / group;
+      double quota = 0;
+      double period = 0;
+      if (controllers.empty()) {
+        std::ifstream(folder / "cpu.max") >> quota >> period;
+      } else {
+        std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+        std::ifstream(folder / "cpu.cfs_period_us") >> period;
+      }
+      if (quota > 0 && period > 0)
+        lowest = static_cast<int>(std::min<double>(lowest.value_or(INT32_MAX), std::ceil(quota / period)));
+      if (group.empty()) break;
+    }
+  }
+  return lowest;
+}
+
 int usable_cores() {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores)
-                                                          : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  const int allowed = sched_getaffinity(0, sizeof(cores), &cores) == 0
+                          ? CPU_COUNT(&cores)
+                          : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  std::ifstream memberships("/proc/self/cgroup");
+  return std::min(allowed, cpu_quota("/sys/fs/cgroup", memberships).value_or(allowed));
 }
 
 std::filesystem::path library_folder() {
@@ -129,6 +173,10 @@ std::filesystem::path util::shared_folder() { return base::library_folder().pare
 int rank() { return base::placement().rank; }
 int world_size() { return base::placement().size; }
 int local_world_size() { return base::placement().local_size; }
-bool is_launched() { return base::placement().is_launched; }
+
+bool is_launched() {
+  base::refuse_unknown_launcher();
+  return base::placement().is_launched;
+}
 
 }  // namespace drawbar

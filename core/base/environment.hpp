@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <istream>
 #include <optional>
 #include <string>
 
@@ -23,6 +24,13 @@ Placement placement();
 // Nothing if the variable is unset or empty.
 std::optional<std::string> variable(const char* name);
 
+// Throws InputError if the variables show several processes, but are of no launcher that `placement` knows.
+void refuse_unknown_launcher();
+
+// The cores' worth of time that cgroups allow, rounded up, if they limit it. `memberships` reads as /proc/self/cgroup.
+std::optional<int> cpu_quota(const std::filesystem::path& mount, std::istream& memberships);
+
+// By the affinity mask and that quota.
 int usable_cores();
 
 // Where libdrawbar lies. The plugins are in its subfolder "drawbar".

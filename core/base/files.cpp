@@ -1,5 +1,8 @@
 #include "drawbar/util/files.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <boost/locale/encoding_utf.hpp>
@@ -54,6 +57,13 @@ void require_utf8(std::string_view text, const std::string& name, int64_t first_
     if (utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text.end()))) continue;
     throw InputError(name + ":" + std::to_string(std::count(text.begin(), start, '\n') + first_line) +
                      ": this is not UTF-8; save the text in that encoding");
+  }
+}
+
+// Each is opened the wrong way round, so using it still fails.
+void reserve_standard_streams() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", descriptor == STDIN_FILENO ? O_WRONLY : O_RDONLY);
   }
 }
 

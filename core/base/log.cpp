@@ -6,6 +6,7 @@
 #include <iostream>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "drawbar/world.hpp"
@@ -15,11 +16,13 @@ namespace {
 
 bool are_notes_muted = false;
 
-void print_once(const std::string& line) {
-  static std::mutex mutex;
-  static std::set<std::string> printed;
-  const std::scoped_lock lock(mutex);
-  if (rank() == 0 && printed.insert(line).second) print(line);
+std::mutex log_mutex;
+std::vector<std::string> held_warnings;
+
+// Under log_mutex.
+bool is_new_line(const std::string& line) {
+  static std::set<std::string> seen;
+  return seen.insert(line).second;
 }
 
 }  // namespace
@@ -32,10 +35,24 @@ void print(std::string_view line) {
 void mute_notes() { are_notes_muted = true; }
 
 void note(const std::string& message) {
-  if (!are_notes_muted) print_once("note: " + message);
+  const std::scoped_lock lock(log_mutex);
+  if (!are_notes_muted && rank() == 0 && is_new_line("note: " + message)) print("note: " + message);
 }
 
-void warn(const std::string& message) { print_once("warning: " + message); }
+void warn(const std::string& message) {
+  const std::scoped_lock lock(log_mutex);
+  if (is_new_line(message)) rank() == 0 ? print("warning: " + message) : held_warnings.push_back(message);
+}
+
+std::vector<std::string> take_held_warnings() {
+  const std::scoped_lock lock(log_mutex);
+  return std::exchange(held_warnings, {});
+}
+
+void warn_for(int rank, const std::string& message) {
+  const std::scoped_lock lock(log_mutex);
+  if (is_new_line(message)) print("warning: rank " + std::to_string(rank) + ": " + message);
+}
 
 std::string quote(std::string_view text) {
   constexpr size_t longest = 200;

@@ -29,6 +29,7 @@ struct LocalTensor {
   bool is_part = false;  // the model lists it as a TensorPart, so other ranks may lack it
   std::vector<int64_t> whole_shape{};
   std::vector<int64_t> offsets{};
+  std::vector<int64_t> initial_shape = tensor.sizes().vec();  // the program may resize a buffer
 
   std::function<at::Tensor()> make{};  // gives its values, if it is a DeferredTensor
 

@@ -6,6 +6,14 @@
 #include "tensor/device.hpp"
 
 namespace drawbar::engine {
+namespace {
+
+drawbar_step earlier_by(int64_t updates, drawbar_step step) {
+  step.number -= updates;
+  return step;
+}
+
+}  // namespace
 
 OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters)
     : optimizer_(group.optimizer),
@@ -43,10 +51,8 @@ void OptimizerGroup::take_slices(const std::vector<Slice>& slices) {
   sums_ = SliceSums(sources, sum_count(), device);
 
   std::unordered_set<size_t> seen;
-  for (const OptimizerState::Entry& entry : state_.entries()) {
-    add_view(entry);
-    if (seen.insert(entry.slice.parameter).second) first_slices_.push_back(abi_slices_.back());
-  }
+  for (const OptimizerState::Entry& entry : state_.entries())
+    add_view(entry, seen.insert(entry.slice.parameter).second);
 }
 
 void OptimizerGroup::check_types(const Slice& slice) const {
@@ -58,9 +64,10 @@ void OptimizerGroup::check_types(const Slice& slice) const {
   }
 }
 
-void OptimizerGroup::add_view(const OptimizerState::Entry& entry) {
+void OptimizerGroup::add_view(const OptimizerState::Entry& entry, bool is_first) {
   const Slice& slice = entry.slice;
-  SliceView& view = views_.emplace_back(SliceView{&entry, tensor::staged_on(state_.device(), slice.gradient)});
+  SliceView& view =
+      views_.emplace_back(SliceView{&entry, tensor::staged_on(state_.device(), slice.gradient), is_first});
   for (const at::Tensor& slot : entry.slots) view.slots.push_back(slot.defined() ? slot.data_ptr<float>() : nullptr);
   view.abi = {sizeof(drawbar_slice),
               &entry.parameter->whole_description(),
@@ -70,12 +77,25 @@ void OptimizerGroup::add_view(const OptimizerState::Entry& entry) {
               entry.master.data_ptr<float>(),
               tensor::buffer_of(entry.weight),
               view.slots.data(),
-              sums_.of(abi_slices_.size()),
+              sums_.of(views_.size() - 1),
               slice.rows.defined() ? entry.parameter->tensor().size(1) : 0,
               nullptr,
               0};
-  abi_slices_.push_back(&view.abi);
   if (slice.rows.defined() || !view.gradient.is_same(slice.gradient)) fetched_.push_back(&view);
+}
+
+void OptimizerGroup::begin_update() {
+  // The program's own optimizer counts its steps itself, and must be called once.
+  const bool counts_itself = optimizer_.choice().instance != nullptr;
+  lists_.clear();
+  for (const SliceView& view : views_) {
+    const Parameter& parameter = *view.entry->parameter;
+    if (parameter.is_frozen) continue;
+    SliceList& list = lists_[counts_itself ? 0 : parameter.missed_updates];
+    list.views.push_back(&view);
+    list.slices.push_back(&view.abi);
+  }
+  fetch_gradients();
 }
 
 void OptimizerGroup::fetch_gradients() {
@@ -99,22 +119,28 @@ void OptimizerGroup::fetch_gradients() {
 void OptimizerGroup::measure(const drawbar_step& step, const at::Tensor& sums) {
   if (sum_count() == 0) return;
   sums_.clear();
-  optimizer_.measure(step, abi_slices_);
+  for (const auto& [missed, list] : lists_) optimizer_.measure(earlier_by(missed, step), list.slices);
   sums_.write_to(sums);
 }
 
 void OptimizerGroup::update(const drawbar_step& step, const at::Tensor& sums) {
   sums_.read_from(sums);
-  for (const drawbar_slice* first : first_slices_)
-    optimizer_.combine(step, *first->parameter, first->sums, first->state);
-  if (state_.device() == model_device_) return optimizer_.update(step, abi_slices_);
+  for (const auto& [missed, list] : lists_) {
+    const drawbar_step own = earlier_by(missed, step);
+    for (const SliceView* view : list.views) {
+      if (view->is_first) optimizer_.combine(own, *view->abi.parameter, view->abi.sums, view->abi.state);
+    }
+    state_.device() == model_device_ ? optimizer_.update(own, list.slices) : update_offloaded(own, list);
+  }
+}
 
-  // Offloaded: each chunk of weights goes to the GPU while the CPU updates the next.
+// Each chunk of weights goes to the GPU while the CPU updates the next.
+void OptimizerGroup::update_offloaded(const drawbar_step& step, const SliceList& list) {
   constexpr int64_t chunk = int64_t{1} << 22;
-  for (size_t first = 0, end = 0; first < views_.size(); first = end) {
-    for (int64_t count = 0; end < views_.size() && count < chunk; ++end) count += abi_slices_[end]->count;
-    optimizer_.update(step, std::span(abi_slices_).subspan(first, end - first));
-    for (size_t i = first; i < end; ++i) upload_weight(views_[i]);
+  for (size_t first = 0, end = 0; first < list.slices.size(); first = end) {
+    for (int64_t count = 0; end < list.slices.size() && count < chunk; ++end) count += list.slices[end]->count;
+    optimizer_.update(step, std::span(list.slices).subspan(first, end - first));
+    for (size_t i = first; i < end; ++i) upload_weight(*list.views[i]);
   }
 }
 

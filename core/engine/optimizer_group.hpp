@@ -19,10 +19,10 @@ class OptimizerGroup {
   void take_slices(const std::vector<Slice>& slices);
   const OptimizerState& state() const { return state_; }
 
-  // One step is fetch_gradients, measure, an all-reduce of `sums`, then update. `sums` has a row for each global
+  // One step is begin_update, measure, an all-reduce of `sums`, then update. `sums` has a row for each global
   // tensor, of at least `sum_count` doubles.
   int64_t sum_count() const { return static_cast<int64_t>(optimizer_.sum_count()); }
-  void fetch_gradients();
+  void begin_update();
   void measure(const drawbar_step& step, const at::Tensor& sums);
   void update(const drawbar_step& step, const at::Tensor& sums);
 
@@ -31,21 +31,29 @@ class OptimizerGroup {
   struct SliceView {
     const OptimizerState::Entry* entry;
     at::Tensor gradient;  // the slice's, or a copy on the state's device
+    bool is_first;        // of its parameter's slices on this rank
     std::vector<float*> slots{};
     drawbar_slice abi{};
   };
 
+  // The slices of a step whose parameters have missed equally many updates, and so have one step count.
+  struct SliceList {
+    std::vector<const SliceView*> views;
+    std::vector<const drawbar_slice*> slices;
+  };
+
+  void fetch_gradients();
+  void update_offloaded(const drawbar_step& step, const SliceList& list);
   void check_types(const Slice& slice) const;
-  void add_view(const OptimizerState::Entry& entry);
+  void add_view(const OptimizerState::Entry& entry, bool is_first);
   static void upload_weight(const SliceView& view);
 
   host::Optimizer optimizer_;
   OptimizerState state_;
   at::Device model_device_;
   std::deque<SliceView> views_;
-  std::vector<const drawbar_slice*> abi_slices_;
-  std::vector<const drawbar_slice*> first_slices_;  // one for each parameter
-  std::vector<SliceView*> fetched_;                 // those whose gradient is sparse, or a copy
+  std::map<int64_t, SliceList> lists_;  // by the missed updates
+  std::vector<SliceView*> fetched_;     // those whose gradient is sparse, or a copy
   SliceSums sums_;
 };
 

@@ -83,7 +83,7 @@ std::vector<StateShard> OptimizerState::shards_of(size_t parameter) const {
 void OptimizerState::list_shards(const Entry& entry, std::vector<StateShard>& shards) const {
   const LocalTensor& local = entry.parameter->local();
   const Slice& slice = entry.slice;
-  shards.push_back({&local, nullptr, "", slice.offset, entry.master, false, slice.is_primary});
+  shards.push_back({&local, nullptr, optimizer_->state_schema(), slice.offset, entry.master, false, slice.is_primary});
   for (size_t slot = 0; slot < entry.slots.size(); ++slot) {
     if (!entry.slots[slot].defined()) continue;
     const drawbar_slot& declared = optimizer_->slots()[slot];

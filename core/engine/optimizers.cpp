@@ -4,12 +4,21 @@
 
 #include <boost/algorithm/string/join.hpp>
 
+#include "drawbar/util/log.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 #include "tensor/services.hpp"
 
 namespace drawbar::engine {
+namespace {
+
+double rate_in(const host::Options& options) {
+  const host::Option* rate = host::find_option(options, "lr");
+  return rate != nullptr && rate->is_set ? rate->number : NAN;
+}
+
+}  // namespace
 
 Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
                        const Catalog& catalog, const Sharding& sharding, ProcessGroup world)
@@ -42,12 +51,42 @@ Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choi
 }
 
 void Optimizers::schedule() {
-  scheduled_.resize(groups_.size());
-  for (size_t i = 0; i < groups_.size(); ++i) {
-    scheduled_[i] = groups_[i].optimizer.options;
-    if (groups_[i].read_options) groups_[i].read_options(scheduled_[i]);
-    if (scheduler_) scheduler_->apply(updates_ + 1, static_cast<int64_t>(i), std::ssize(groups_), scheduled_[i]);
+  read_client_options();
+  scheduled_.clear();
+  for (size_t group = 0; group < groups_.size(); ++group)
+    scheduled_.push_back(scheduled(group, groups_[group].optimizer.options));
+  for (const auto& [group, config_rate] : config_rates_) warn_if_ignored(group, config_rate);
+}
+
+host::Options Optimizers::scheduled(size_t group, host::Options options) const {
+  if (scheduler_) scheduler_->apply(updates_ + 1, static_cast<int64_t>(group), std::ssize(groups_), options);
+  return options;
+}
+
+// A rate that the program has changed in its own optimizer counts as one from set_learning_rate.
+void Optimizers::read_client_options() {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (!groups_[group].read_options) continue;
+    host::Options& options = groups_[group].optimizer.options;
+    const double before = rate_in(options);
+    groups_[group].read_options(options);
+    if (std::isnan(before) || rate_in(options) == before) continue;
+    config_rates_.try_emplace(group, before);
+    program_rates_[std::to_string(group)] = rate_in(options);
   }
+}
+
+void Optimizers::warn_if_ignored(size_t group, double config_rate) const {
+  host::Options options = groups_[group].optimizer.options;
+  if (rate_in(options) == config_rate || learning_rate(group) == 0) return;
+  host::find_option(options, "lr")->number = config_rate;
+  if (rate_in(scheduled(group, options)) == learning_rate(group))
+    util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
+}
+
+const std::map<std::string, double>& Optimizers::program_rates() {
+  read_client_options();
+  return program_rates_;
 }
 
 void Optimizers::update(float gradient_scale) {
@@ -63,7 +102,7 @@ void Optimizers::update(float gradient_scale) {
     }
   };
   for (const WholeTensors& tensors : whole_tensors_) tensors.gather_gradients();
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.begin_update();
   if (sums_.numel() > 0) {
     sums_.zero_();
     run_phase(&OptimizerGroup::measure);
@@ -71,6 +110,7 @@ void Optimizers::update(float gradient_scale) {
   }
   run_phase(&OptimizerGroup::update);
   for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
+  for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.is_frozen ? 1 : 0;
 }
 
 void Optimizers::sync_user_edits() {
@@ -84,10 +124,7 @@ void Optimizers::sync_user_edits() {
   }
 }
 
-double Optimizers::learning_rate(size_t group) const {
-  const host::Option* rate = host::find_option(scheduled_[checked(group)], "lr");
-  return rate != nullptr && rate->is_set ? rate->number : NAN;
-}
+double Optimizers::learning_rate(size_t group) const { return rate_in(scheduled_[checked(group)]); }
 
 void Optimizers::set_learning_rate(double rate, size_t group) {
   host::Option* option = host::find_option(groups_[checked(group)].optimizer.options, "lr");

@@ -32,8 +32,8 @@ class Optimizers {
   // After a checkpoint has been read into the shards.
   void copy_masters_to_weights();
 
-  // The rates set by `set_learning_rate`, by the group's number. `resume` restores saved ones.
-  const std::map<std::string, double>& program_rates() const { return program_rates_; }
+  // The rates that the program has set, by the group's number. `resume` restores saved ones.
+  const std::map<std::string, double>& program_rates();
   void resume(int64_t updates, const std::map<std::string, double>& rates);
 
   // The name of a group that runs the program's own optimizer, whose state the engine cannot see, if there is one.
@@ -41,6 +41,9 @@ class Optimizers {
 
  private:
   size_t checked(size_t group) const;
+  host::Options scheduled(size_t group, host::Options options) const;
+  void read_client_options();
+  void warn_if_ignored(size_t group, double config_rate) const;
 
   Parameters* parameters_;
   const Sharding* sharding_;

@@ -95,6 +95,15 @@ void Parameter::refuse_lost_edit() const {
                 " is sharded, so a change to it is lost; make it within Engine::with_whole");
 }
 
+// torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
+void Parameter::refuse_mistyped_load() const {
+  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && tensor()._version() != seen_version_;
+  if (has_new_memory && tensor().element_size() == 2 && tensor().storage().nbytes() == 2 * tensor().nbytes())
+    throw Error("the parameter " + quote(name()) +
+                " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
+                "load before making the engine, or use Engine::load_weights");
+}
+
 void Parameter::assign(const at::Tensor& values) {
   flat_weight_.view(shape_).copy_(values);
   // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
@@ -124,6 +133,7 @@ void Parameter::bump_version() {
 bool Parameter::sync_user_edit() {
   if (!is_edited()) return false;
   refuse_lost_edit();
+  refuse_mistyped_load();
   if (tensor().sizes() != shape_)
     throw Error("the parameter " + quote(name()) + " has changed its shape; make a new Engine");
   assign(tensor().detach());
@@ -177,6 +187,14 @@ void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
       local->tensor.set_data(local->initial_values(device_));
       cast_untrained(*local);
     }
+  }
+}
+
+void Parameters::refuse_unfrozen() const {
+  for (const LocalTensor& local : local_tensors_) {
+    if (local.role != Role::frozen || !local.tensor.requires_grad() || local.tensor.numel() == 0) continue;
+    throw Error("the parameter " + quote(local.name()) + " was frozen when the engine was made, so it cannot be " +
+                "trained; to unfreeze it later, make the engine first and freeze it then");
   }
 }
 

@@ -54,12 +54,17 @@ class Parameter {
   GradientLayout layout = GradientLayout::dense;
   bool was_gathered_in_backward = false;
 
+  // It has not required a gradient in any backward of this step, so the update passes it over, as torch.optim's does.
+  bool is_frozen = false;
+  int64_t missed_updates = 0;
+
  private:
   bool aliases_flat_weight() const { return compute_type_ == weight_type_; }
   void assign(const at::Tensor& values);
   void swap_storage(void* data, std::shared_ptr<void> owner);
   bool is_edited() const;
   void refuse_lost_edit() const;
+  void refuse_mistyped_load() const;
   void bump_version();
 
   const LocalTensor* local_;
@@ -97,6 +102,9 @@ class Parameters {
 
   // Gives all replicas the first one's frozen parameters and buffers.
   void synchronize(const Catalog& catalog, bool casts_buffers);
+
+  // Throws if a parameter that was frozen at the start now requires a gradient, since it has no place in the plan.
+  void refuse_unfrozen() const;
 
   // Rounds a frozen parameter to the precision's types, and a buffer too if the settings ask for that.
   void cast_untrained(const LocalTensor& local) const;

@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "drawbar/util/log.hpp"
-#include "engine/gradient_hooks.hpp"
+#include "engine/autograd.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
@@ -120,9 +120,13 @@ void Sharding::check_claims(const Set& set) const {
 void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
   // Another engine's backward may have passed through this model, as in adversarial training.
   drop_gradients();
-  units_->close_all();
-  for (Parameter& parameter : parameters_->trainable())
+  units_->close_finished();
+  if (units_->has_calls()) units_->prepare_backward(Graph({loss}));
+  parameters_->refuse_unfrozen();
+  for (Parameter& parameter : parameters_->trainable()) {
     parameter.was_gathered_in_backward = parameter.flat_weight().defined();
+    parameter.is_frozen = (is_first || parameter.is_frozen) && !parameter.tensor().requires_grad();
+  }
   check(table_.backward_begin(instance_.get(), is_first ? 1 : 0, is_last ? 1 : 0));
   std::vector<bool> has_arrived(parameters_->size());
   const GradientHooks hooks(*parameters_, [&](size_t index) {
@@ -161,6 +165,7 @@ void Sharding::take_gradient(size_t index) {
 
 void Sharding::publish(bool is_after_load) {
   units_->close_all();
+  units_->forget_calls();
   check(table_.publish(instance_.get()));
   for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].refresh();
   for (SparseTable& table : tables_) table.publish(is_after_load);

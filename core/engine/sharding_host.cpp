@@ -115,7 +115,8 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
     if (add == 0) zero(to);
     return;
   }
-  if (gradient.is_sparse()) gradient = gradient.to_dense();
+  // In fp32, since a row may come thousands of times.
+  if (gradient.is_sparse()) gradient = gradient.to(at::kFloat).to_dense();
   gradient = gradient.contiguous();
   at::Tensor range = gradient.view(-1).narrow(0, offset, to.count);
   if (const int copies = planned_[static_cast<size_t>(parameter)].copies; copies > 1) range = range.div(copies);

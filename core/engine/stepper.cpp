@@ -66,12 +66,12 @@ bool Stepper::step(const PhaseListener& end_phase) {
                                    clipping_factor(progress_.gradient_norm, settings_->gradient_clipping));
   end_phase("norm");
 
+  optimizers_.sync_user_edits();
   optimizers_.schedule();
   progress_.was_skipped = precision_->should_skip(!std::isfinite(progress_.gradient_norm));
   if (progress_.was_skipped) {
     ++progress_.skipped_steps;
   } else {
-    optimizers_.sync_user_edits();
     optimizers_.update(static_cast<float>(to_mean * clipping));
     end_phase("optimizer");
     sharding_.publish();

@@ -1,6 +1,9 @@
 #include "engine/units.hpp"
 
+#include <ATen/core/grad_mode.h>
+
 #include "base/access.hpp"
+#include "engine/autograd.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -58,13 +61,13 @@ void Units::run_within(size_t unit, const std::function<void()>& work) {
 
 Unit::Tensors Units::run(size_t unit, const std::function<Unit::Tensors()>& work) {
   if (!listener_.enter) return work();
-  Call call{unit, ++clock_, 0};
+  Call call{unit, next_sequence_number(), 0};
   Unit::Tensors results;
   run_within(unit, [&] { results = work(); });
-  call.ended = ++clock_;
-  const auto hook = [units = weak_from_this(), call](const at::Tensor& /*gradient*/) {
-    if (const std::shared_ptr<Units> alive = units.lock()) alive->reach(call);
-  };
+  call.ended = next_sequence_number();
+  if (call.ended > call.began + 1) calls_.push_back(call);
+  // These serve the program's own calls of torch::autograd::grad too, which the engine cannot prepare.
+  const auto hook = [open = opener_of(call)](const at::Tensor& /*gradient*/) { open(); };
   for (const at::Tensor& result : results) {
     if (!result.defined() || !result.grad_fn()) continue;
     result.register_hook(hook);
@@ -85,22 +88,38 @@ void Units::run_with(const std::vector<size_t>& parameters, const std::function<
   wrapped();
 }
 
-// Autograd works from the latest operation to the earliest, so it is done with all calls that began after this one.
-void Units::reach(const Call& call) {
-  close_calls_after(call.ended);
-  if (std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
-  listener_.enter(call.unit, true);
-  in_backward_.push_back(call);
+void Units::prepare_backward(const Graph& graph) {
+  for (const Call& call : calls_)
+    graph.hook_last_node_between(call.began, call.ended, [open = opener_of(call)](auto& /*gradients*/) { open(); });
 }
 
-void Units::close_calls_after(int64_t time) {
+std::function<void()> Units::opener_of(const Call& call) {
+  return [units = weak_from_this(), call] {
+    if (const std::shared_ptr<Units> alive = units.lock()) alive->reach(call);
+  };
+}
+
+// Autograd works from the latest operation to the earliest, so it is done with all calls that began after this one.
+void Units::reach(const Call& call) {
+  close_calls_from(call.ended);
+  if (kept_open_.contains(call.unit) || std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
+  listener_.enter(call.unit, true);
+  at::GradMode::is_enabled() ? void(kept_open_.insert(call.unit)) : in_backward_.push_back(call);
+}
+
+void Units::close_calls_from(uint64_t time) {
   for (const Call& call : std::exchange(in_backward_, {}))
-    call.began > time ? listener_.exit(call.unit) : in_backward_.push_back(call);
+    call.began >= time ? listener_.exit(call.unit) : in_backward_.push_back(call);
+}
+
+void Units::close_finished() {
+  if (running_ > 0) throw Error("backward, step and loading cannot run within a unit or with_whole; call them outside");
+  close_calls_from(0);
 }
 
 void Units::close_all() {
-  if (running_ > 0) throw Error("backward, step and loading cannot run within a unit or with_whole; call them outside");
-  close_calls_after(0);
+  close_finished();
+  for (const size_t unit : std::exchange(kept_open_, {})) listener_.exit(unit);
 }
 
 }  // namespace drawbar::engine

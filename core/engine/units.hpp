@@ -2,10 +2,13 @@
 // and free them again. A unit is what FSDP calls one: a block whose parameters are gathered together.
 #pragma once
 
+#include <set>
+
 #include "engine/parameters.hpp"
 
 namespace drawbar::engine {
 
+class Graph;
 class Units;
 
 // What the copies of a public Unit share.
@@ -47,27 +50,41 @@ class Units : public std::enable_shared_from_this<Units> {
   // Calls `work` within a unit of each of these parameters.
   void run_with(const std::vector<size_t>& parameters, const std::function<void()>& work);
 
-  // Ends what backward has opened. Throws if a unit is still running.
+  // Before a backward through `graph`: has a unit opened also if backward enters it by a tensor that is not among its
+  // results, such as a loss that a module keeps in a member.
+  void prepare_backward(const Graph& graph);
+  bool has_calls() const { return !calls_.empty(); }
+
+  // Both end what backward has opened, and throw if a unit is still running. The first leaves those open that a second
+  // derivative needs.
+  void close_finished();
   void close_all();
 
+  // When the graphs that were built so far can no longer be used.
+  void forget_calls() { calls_.clear(); }
+
  private:
-  // One run of a unit's forward. The times are ticks of `clock_`.
+  // One run of a unit's forward. The times are autograd's sequence numbers.
   struct Call {
     size_t unit;
-    int64_t began;
-    int64_t ended;
+    uint64_t began;
+    uint64_t ended;
   };
 
   void run_within(size_t unit, const std::function<void()>& work);
+  std::function<void()> opener_of(const Call& call);
   void reach(const Call& call);
-  void close_calls_after(int64_t time);
+  void close_calls_from(uint64_t time);
 
   std::vector<Entry> entries_;
   bool recomputes_ = false;
   Listener listener_;
-  int64_t clock_ = 0;
   int running_ = 0;
+  std::vector<Call> calls_;  // that backward may reach
   std::vector<Call> in_backward_;
+
+  // A backward with create_graph makes new nodes that need the weights, so these units stay open until close_all.
+  std::set<size_t> kept_open_;
 };
 
 }  // namespace drawbar::engine

@@ -14,8 +14,8 @@ namespace drawbar::tensor {
 void share_cores() {
   const int local_ranks = base::placement().local_size;
   const int threads = at::get_num_threads();
-  if (local_ranks > 1 && !base::variable("OMP_NUM_THREADS"))
-    at::set_num_threads(std::clamp(base::usable_cores() / local_ranks, 1, threads));
+  const int share = std::clamp(base::usable_cores() / local_ranks, 1, threads);
+  if ((local_ranks > 1 || share < threads) && !base::variable("OMP_NUM_THREADS")) at::set_num_threads(share);
   // Asking for the threads has started OpenMP.
   base::remove_openmp_marker(getpid());
 }

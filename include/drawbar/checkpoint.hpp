@@ -27,7 +27,8 @@ struct Checkpoint {
   std::string user_json;
 };
 
-// From now on, the first SIGTERM or SIGINT only sets Engine::stop_signal, and a second ends the process.
+// From now on, SIGTERM, SIGINT and SIGHUP only set Engine::stop_signal, and a closed pipe does not end the process. A
+// second Ctrl-C ends it, and so does a SIGTERM or SIGINT that comes 5 seconds or more after the first.
 void catch_stop_signals();
 
 }  // namespace drawbar

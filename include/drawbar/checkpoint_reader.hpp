@@ -14,12 +14,16 @@ namespace drawbar {
 std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& folder,
                                                      const LoadOptions& options = {});
 
+// The folders of a run's checkpoints, in the order in which they were saved.
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+
 // Whether the folder is one checkpoint, whole or not, as opposed to the folder of a run.
 bool is_checkpoint(const std::filesystem::path& folder);
 
 struct CheckpointInfo : Checkpoint {
   std::string run;  // an id that all checkpoints of one run share
   int64_t global_batch_size;
+  uint64_t bytes;  // of its tensors' files
 };
 
 // Reads only the manifest.

@@ -49,7 +49,8 @@ struct EngineOptions {
 // then makes the same calls in the same order.
 //
 // The engine casts the parameters to the config's precision, and copies each parameter and buffer from the first rank
-// that holds it to the others. Parameters that require no gradient at that time stay frozen.
+// that holds it to the others. Parameters that require no gradient at that time stay frozen; the others can be frozen
+// and unfrozen between steps.
 class Engine {
  public:
   Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options = {});
@@ -156,7 +157,8 @@ class Engine {
   double gradient_norm() const;
   bool was_step_skipped() const;
 
-  // Replaces the rate in the group's options, from the next step on. A scheduler that has rates of its own ignores it.
+  // Replaces the rate in the group's options, from the next step on. A scheduler that has rates of its own ignores it,
+  // with a warning.
   void set_learning_rate(double rate, size_t group = 0);
 
   // The plugins in use, on one line. Rank 0 also prints it at start-up.

@@ -4,6 +4,7 @@
 namespace drawbar {
 
 // Whether a launcher such as `drawbar launch`, torchrun, mpirun or srun has started this process as a rank.
+// Throws InputError under a launcher that has started several processes without telling them their ranks.
 bool is_launched();
 
 // How many of the ranks run on this host.

@@ -31,8 +31,8 @@ class Unit {
   // Also knows the part's buffers, which a second run must not move, and the units within it.
   explicit Unit(const NamedTensors& part, Recompute recompute = Recompute::by_config);
 
-  // All replicas run the same units in the same order. Whatever needs a gradient goes in by `inputs`. `work` may be
-  // called again during backward, so it must not refer to anything that is gone by then.
+  // All replicas run the same units in the same order. `work` may be called again during backward, so it must not
+  // refer to anything that is gone or replaced by then.
   Tensors run(const Work& work, const Tensors& inputs) const;
 
  private:

@@ -17,6 +17,7 @@
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 #include "tensor/runtime.hpp"
+#include "torch/lookups.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
 
@@ -85,6 +86,8 @@ Engine::~Engine() = default;
 
 void Engine::backward(const at::Tensor& loss) {
   state_->reporter.end_phase(Reporter::program_phase);
+  if (loss.defined() && device().is_cpu() && compute_type() != at::kFloat)
+    nn::sum_lookups_in_fp32(engine::Graph({loss}));
   state_->stepper.backward(loss);
   state_->reporter.add_loss(loss);
   state_->reporter.end_phase("backward");
@@ -128,7 +131,9 @@ Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const Sa
 }
 
 std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
-  return state_->restorer.load_checkpoint(folder, options);
+  std::optional<Checkpoint> loaded = state_->restorer.load_checkpoint(folder, options);
+  state_->reporter.collect_warnings();
+  return loaded;
 }
 
 void Engine::save_weights(const std::filesystem::path& file) { state_->saver.save_weights(file); }

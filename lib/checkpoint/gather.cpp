@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
 #include "tensor/messages.hpp"
 
@@ -58,12 +59,23 @@ at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& p
   return whole;
 }
 
+std::vector<engine::GlobalTensor> current_tensors(const engine::Stepper& stepper) {
+  std::vector<engine::GlobalTensor> tensors = stepper.catalog().tensors();
+  util::Json resized = util::Json::array();
+  for (const engine::LocalTensor& local : stepper.parameters().local_tensors()) {
+    if (!local.is_part && !local.is_whole()) resized.push_back({local.id, local.tensor.sizes().vec()});
+  }
+  for (const util::Json& one : util::Json::parse(tensor::broadcast_text(stepper.world(), resized.dump(), "shapes")))
+    tensors.at(one[0]).shape = one[1].get<std::vector<int64_t>>();
+  return tensors;
+}
+
 // Summed as bytes, which works for every type.
-at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id) {
-  const engine::GlobalTensor& global = stepper.catalog().tensors()[id];
+at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global) {
   at::Tensor whole = at::zeros(global.shape, global.type);
   const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
-  if (local != nullptr && local->replicas->rank() == 0) local->part_of(whole).copy_(local->tensor.detach());
+  if (local != nullptr && local->replicas->rank() == 0)
+    (local->is_part ? local->part_of(whole) : whole).copy_(local->tensor.detach());
   if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
   return whole;
 }

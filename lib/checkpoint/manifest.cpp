@@ -8,12 +8,12 @@
 
 namespace drawbar::data {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Cluster, limits, first_batch, drawn)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SavedPosition, name, samples, samples_used, clusters)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SavedPosition, name, samples, samples_used, clusters, order)
 }  // namespace drawbar::data
 
 namespace drawbar::checkpoint {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Tensor, names, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Tensor, names, shape, initial_shape)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::File, bytes, checksum)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest, run, tag, user_json, steps, skipped_steps, global_batch,
                                                 precision, precision_state, rates, datasets, tensors, files)

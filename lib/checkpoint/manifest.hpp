@@ -14,6 +14,7 @@ struct Manifest {
   struct Tensor {
     std::vector<std::string> names;  // its pieces go by the first
     std::vector<int64_t> shape;
+    std::vector<int64_t> initial_shape{};  // as the model was built, if it has been resized since
   };
   struct File {
     uint64_t bytes = 0;

@@ -1,6 +1,8 @@
 // Names the engine's tensors as pieces of a checkpoint, alike for saving and loading.
 #pragma once
 
+#include <ATen/ops/full.h>
+
 #include "checkpoint/pieces.hpp"
 #include "engine/optimizer_state.hpp"
 #include "tensor/random_state.hpp"
@@ -23,15 +25,27 @@ inline Piece random_piece(const tensor::RandomState& state, int rank) {
 
 // Its values are a copy if the tensor is not contiguous.
 inline Piece piece_of(const engine::LocalTensor& local, const std::string& slot) {
-  return {
-      local.name(), slot, local.offsets, local.tensor.sizes().vec(), 0, local.tensor.detach().contiguous().view(-1)};
+  std::vector<int64_t> offsets = local.offsets;
+  offsets.resize(local.tensor.sizes().size());  // in case it has been resized
+  return {local.name(), slot, offsets, local.tensor.sizes().vec(), 0, local.tensor.detach().contiguous().view(-1)};
+}
+
+// It is stored only if it is not 0.
+inline Piece missed_updates_piece(const engine::Parameter& parameter) {
+  return {parameter.name(), "missed_updates", {}, {}, 0, at::full({1}, parameter.missed_updates, at::kLong)};
 }
 
 inline Piece piece_of(const engine::StateShard& shard) {
   const engine::LocalTensor& local = *shard.local;
-  const std::string slot = shard.slot != nullptr ? std::string("state.") + shard.slot : values_slot;
+  const std::string slot = shard.slot != nullptr ? std::string(state_prefix) + shard.slot : values_slot;
   if (shard.is_scalar) return {local.name(), slot, {}, {}, 0, shard.values, shard.schema};
-  return {local.name(), slot, local.offsets, local.tensor.sizes().vec(), shard.offset, shard.values, shard.schema};
+  return {local.name(),
+          slot,
+          local.offsets,
+          local.tensor.sizes().vec(),
+          shard.offset,
+          shard.values,
+          shard.slot != nullptr ? shard.schema : ""};
 }
 
 }  // namespace drawbar::checkpoint

@@ -89,6 +89,18 @@ std::optional<std::string> PieceReader::schema_of(const std::string& tensor, con
   return found != stored_.end() ? std::optional(found->second.piece.schema) : std::nullopt;
 }
 
+std::optional<std::string> PieceReader::state_schema_of(const std::string& tensor) const {
+  const auto found = stored_.lower_bound({tensor, std::string(state_prefix)});
+  if (found == stored_.end() || found->first.first != tensor || !found->first.second.starts_with(state_prefix))
+    return std::nullopt;
+  return found->second.piece.schema;
+}
+
+std::optional<Sizes> PieceReader::shape_of(const std::string& tensor, const std::string& slot) const {
+  const auto found = stored_.find({tensor, slot});
+  return found != stored_.end() ? std::optional(found->second.piece.shape) : std::nullopt;
+}
+
 bool PieceReader::holds(const Piece& wanted) const {
   const auto found = stored_.find({wanted.tensor, wanted.slot});
   return found != stored_.end() && is_same_box(found->second.piece, wanted);

@@ -11,6 +11,9 @@ namespace drawbar::checkpoint {
 // The slot of a parameter's or a buffer's own values.
 constexpr const char* values_slot = "values";
 
+// What the name of an optimizer's slot starts with.
+constexpr std::string_view state_prefix = "state.";
+
 // Consecutive elements of a box, in row-major order. The box is a rectangular part of one slot of a global tensor.
 struct Piece {
   std::string tensor;
@@ -35,6 +38,12 @@ class PieceReader {
 
   // Nothing if there is no such slot.
   std::optional<std::string> schema_of(const std::string& tensor, const std::string& slot) const;
+
+  // The schema of the optimizer state that is stored for the tensor, if there is any.
+  std::optional<std::string> state_schema_of(const std::string& tensor) const;
+
+  // The shape of the slot's box, for a tensor that is not stored in parts.
+  std::optional<std::vector<int64_t>> shape_of(const std::string& tensor, const std::string& slot) const;
 
   // Whether one stored piece is of that very box.
   bool holds(const Piece& wanted) const;

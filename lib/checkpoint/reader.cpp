@@ -10,11 +10,17 @@ std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path
   return checkpoint::RunFolder(folder).find(options.step, options.tag);
 }
 
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder) {
+  return checkpoint::RunFolder(folder).list();
+}
+
 bool is_checkpoint(const std::filesystem::path& folder) { return checkpoint::RunFolder(folder).is_one_checkpoint(); }
 
 CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder) {
   const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
-  return {{folder, manifest.steps, manifest.tag, manifest.user_json}, manifest.run, manifest.global_batch};
+  uint64_t bytes = 0;
+  for (const checkpoint::Manifest::File& file : manifest.files) bytes += file.bytes;
+  return {{folder, manifest.steps, manifest.tag, manifest.user_json}, manifest.run, manifest.global_batch, bytes};
 }
 
 struct CheckpointWeights::Files : checkpoint::PieceReader {};
@@ -25,7 +31,7 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : file
     checkpoint::verify_file(folder, manifest, file);
     files_->add_pieces(folder / checkpoint::file_name_of(file));
   }
-  for (const auto& [names, shape] : manifest.tensors) entries_.push_back({names, shape});
+  for (const auto& tensor : manifest.tensors) entries_.push_back({tensor.names, tensor.shape});
 }
 
 at::Tensor CheckpointWeights::read(const Entry& entry, at::ScalarType type) const {

@@ -1,5 +1,7 @@
 #include "checkpoint/restorer.hpp"
 
+#include <ATen/ops/empty.h>
+
 #include "checkpoint/model_pieces.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "config/choice.hpp"
@@ -17,6 +19,14 @@ using util::quote;
 // From each of the model's tensors to the name that it is stored under.
 using StoredNames = std::map<std::string, std::string>;
 
+// A buffer that the program had resized is resized again.
+bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local) {
+  if (stored.shape == whole.shape) return true;
+  if (local == nullptr || local->is_part || whole.role == engine::Role::trainable) return false;
+  return stored.shape == local->tensor.sizes() ||
+         (!stored.initial_shape.empty() && stored.initial_shape == whole.shape);
+}
+
 StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
                           const fs::path& source) {
   std::map<std::string, const Manifest::Tensor*> unused;
@@ -25,14 +35,15 @@ StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Mani
   }
   StoredNames names;
   std::vector<std::string> differences;
-  for (const engine::GlobalTensor& whole : catalog.tensors()) {
+  for (size_t id = 0; const engine::GlobalTensor& whole : catalog.tensors()) {
+    const LocalTensor* local = catalog.local_tensor(id++);
     const Manifest::Tensor* found = nullptr;
     for (const std::string& name : whole.names) {
       if (const auto entry = unused.extract(name); entry && found == nullptr) found = entry.mapped();
     }
     if (found == nullptr) {
       differences.push_back("it lacks " + quote(whole.names[0]));
-    } else if (found->shape != whole.shape) {
+    } else if (!fits(*found, whole, local)) {
       differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
                             util::show(whole.shape) + " here");
     } else {
@@ -45,6 +56,29 @@ StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Mani
       source.string() + ": it is of another model: " + differences[0] +
       (differences.size() > 1 ? ", and " + std::to_string(differences.size() - 1) + " more tensors differ" : "") +
       "; build the model that was saved");
+}
+
+// Tensors that are stored apart can be loaded into one tied tensor only if they are equal.
+void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
+                   const std::vector<Manifest::Tensor>& stored, const fs::path& source) {
+  const auto values_of = [&](const Manifest::Tensor& tensor) {
+    const at::Tensor values = at::empty({c10::multiply_integers(tensor.shape)}, at::kFloat);
+    reader.read({tensor.names[0], values_slot, std::vector<int64_t>(tensor.shape.size()), tensor.shape, 0, values});
+    return values.view(at::kInt);  // so that NaN equals NaN
+  };
+  for (const engine::GlobalTensor& whole : catalog.tensors()) {
+    if (whole.names.size() == 1) continue;
+    const Manifest::Tensor* first = nullptr;
+    for (const Manifest::Tensor& tensor : stored) {
+      if (std::ranges::find_first_of(tensor.names, whole.names) == tensor.names.end()) continue;
+      if (first == nullptr) {
+        first = &tensor;
+      } else if (tensor.shape != first->shape || !values_of(tensor).equal(values_of(*first))) {
+        throw InputError(source.string() + ": " + quote(first->names[0]) + " and " + quote(tensor.names[0]) +
+                         " differ there, but this model has them tied; untie them, or remove one from the file");
+      }
+    }
+  }
 }
 
 // The pieces of the masters, and perhaps of the optimizers' state, under their stored names.
@@ -68,18 +102,44 @@ void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, co
   }
 }
 
+// An optimizer without state, such as plain SGD, asks for no slot that `check_state` could miss.
+void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
+                         const fs::path& source) {
+  for (const engine::StateShard& shard : optimizers.shards()) {
+    const std::optional<std::string> saved = reader.state_schema_of(names.at(shard.local->name()));
+    if (!saved || *saved == shard.schema) continue;
+    throw InputError(source.string() + ": the optimizer state of " + quote(shard.local->name()) + " is of the kind " +
+                     quote(*saved) + ", but this run's optimizer is of the kind " + quote(shard.schema) +
+                     "; use the optimizer that was saved, or load only the weights");
+  }
+}
+
 // `rank` is given if each rank can have its own buffers back.
 void read_untrained(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names,
                     std::optional<int> rank) {
   for (const LocalTensor& local : parameters.local_tensors()) {
     if (local.role == engine::Role::trainable) continue;
     const std::string& name = names.at(local.name());
-    const bool has_own = rank && reader.holds(piece_of(local, slot_of_rank(*rank)));
-    Piece piece = piece_of(local, has_own ? slot_of_rank(*rank) : values_slot);
+    const bool has_own = rank && (local.is_part ? reader.holds(piece_of(local, slot_of_rank(*rank)))
+                                                : reader.shape_of(name, slot_of_rank(*rank)).has_value());
+    const std::string slot = has_own ? slot_of_rank(*rank) : values_slot;
+    if (const auto shape = reader.shape_of(name, slot); !local.is_part && shape && *shape != local.tensor.sizes())
+      local.tensor.set_data(at::empty(*shape, local.tensor.options()));
+    Piece piece = piece_of(local, slot);
     piece.tensor = name;
     reader.read(piece);
     local.tensor.detach().copy_(piece.values.view(local.tensor.sizes()));
     parameters.cast_untrained(local);
+  }
+}
+
+void read_missed_updates(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names) {
+  for (engine::Parameter& parameter : parameters.trainable()) {
+    parameter.missed_updates = 0;
+    Piece piece = missed_updates_piece(parameter);
+    piece.tensor = names.at(parameter.name());
+    if (reader.holds(piece)) reader.read(piece);
+    parameter.missed_updates = piece.values.item<int64_t>();
   }
 }
 
@@ -93,11 +153,12 @@ void read_random_state(const PieceReader& reader, int rank) {
   }
 }
 
-// Options that the plugin has gained since do not count.
+// Options that the plugin has gained since do not count. Nor does one that follows from the number of micro-batches.
 bool is_same_precision(const Manifest& manifest, const host::Choice& precision) {
-  const util::Json now = config::to_json(precision);
+  util::Json now = config::to_json(precision);
   util::Json saved = now;
   saved.merge_patch(util::parse_object(manifest.precision, "the checkpoint's precision"));
+  for (util::Json* one : {&saved, &now}) (*one)["params"].erase("accumulation");
   return saved == now;
 }
 
@@ -126,13 +187,16 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   const std::vector<Piece> pieces = trained_pieces(stepper_->optimizers(), names, !options.weights_only);
   run_and_gather(world, "checkpoint state", [&] {
     for (size_t file = 0; file < manifest.files.size(); ++file) reader.add_pieces(source / file_name_of(file));
+    refuse_untied(reader, stepper_->catalog(), manifest.tensors, source);
     check_state(reader, pieces, source);
+    if (!options.weights_only) refuse_unused_state(reader, stepper_->optimizers(), names, source);
     return "";
   });
   run_and_gather(world, "checkpoint values", [&] {
     for (const Piece& piece : pieces) reader.read(piece);
     read_untrained(reader, stepper_->parameters(), names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
+    if (!options.weights_only) read_missed_updates(reader, stepper_->parameters(), names);
     if (!options.weights_only && world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
     return "";
   });
@@ -169,6 +233,7 @@ void Restorer::load_weights(const fs::path& file) const {
     std::vector<Manifest::Tensor> stored;
     for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
     const StoredNames names = match_tensors(stepper_->catalog(), stored, file);
+    refuse_untied(reader, stepper_->catalog(), stored, file);
     for (const Piece& piece : trained_pieces(stepper_->optimizers(), names, false)) reader.read(piece);
     read_untrained(reader, stepper_->parameters(), names, std::nullopt);
     return "";

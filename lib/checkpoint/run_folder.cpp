@@ -55,8 +55,7 @@ std::vector<RunFolder::Entry> RunFolder::entries() const {
     const std::string name = entry.path().filename();
     std::smatch parts;
     if (entry.is_directory() && std::regex_match(name, parts, pattern))
-      found.push_back(
-          {entry, std::stoll(parts[1]), std::stoll(parts[2]), parts[3].matched || own_files_in(entry).empty()});
+      found.push_back({entry, std::stoll(parts[1]), std::stoll(parts[2]), parts[3].matched});
   }
   std::ranges::sort(found, std::greater(), &Entry::serial);
   return found;
@@ -72,6 +71,12 @@ std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::
   std::vector<std::string> others;
   for (const Entry& entry : entries()) {
     if (entry.is_draft) continue;
+    if (own_files_in(entry.folder).empty()) {
+      // Pruning leaves such a folder too, if it holds other files, but never as the latest.
+      if (others.empty() && fs::exists(entry.folder))
+        util::warn(entry.folder.string() + ": this checkpoint has lost its files, so it is passed over");
+      continue;
+    }
     const std::string own_tag = tag.empty() ? "" : manifest_if_whole(entry.folder).value_or(Manifest()).tag;
     if (step.value_or(entry.step) == entry.step && own_tag == tag) return entry.folder;
     others.push_back("step " + std::to_string(entry.step) + (own_tag.empty() ? "" : " " + util::quote(own_tag)));
@@ -79,6 +84,16 @@ std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::
   if (!step && tag.empty()) return std::nullopt;
   throw InputError(path_.string() + ": there is no checkpoint" + (step ? " of step " + std::to_string(*step) : "") +
                    (tag.empty() ? "" : " tagged " + util::quote(tag)) + "; it has " + util::listed(others));
+}
+
+std::vector<fs::path> RunFolder::list() const {
+  if (is_one_checkpoint()) return {path_};
+  std::vector<fs::path> folders;
+  for (const Entry& entry : entries()) {
+    if (!entry.is_draft && !own_files_in(entry.folder).empty()) folders.push_back(entry.folder);
+  }
+  std::ranges::reverse(folders);
+  return folders;
 }
 
 fs::path RunFolder::begin(const std::string& run, int64_t step) const {
@@ -114,12 +129,14 @@ fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
   return folder;
 }
 
-void RunFolder::prune(int keep, int64_t step) const {
+void RunFolder::prune(int keep, int64_t step, bool has_new_tag) const {
   std::set<std::string> tags;
   int untagged = 0;
   for (const Entry& entry : entries()) {
+    // Then only drafts can go, and no manifest need be read.
+    if (keep == 0 && !has_new_tag && !entry.is_draft) continue;
     if (fs::is_symlink(entry.folder)) continue;
-    if (!entry.is_draft) {
+    if (!entry.is_draft && !own_files_in(entry.folder).empty()) {
       // One that cannot be read is left for its owner to look at.
       const std::optional<Manifest> manifest = manifest_if_whole(entry.folder);
       if (!manifest || (manifest->tag.empty() ? keep == 0 || entry.step > step || ++untagged <= keep

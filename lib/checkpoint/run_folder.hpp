@@ -18,6 +18,9 @@ class RunFolder {
   // folder of one checkpoint stands for itself, also if that is damaged.
   std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
 
+  // The oldest first.
+  std::vector<std::filesystem::path> list() const;
+
   // Makes the folder that a checkpoint is written into. Throws InputError if the others are of another run.
   std::filesystem::path begin(const std::string& run, int64_t step) const;
 
@@ -26,7 +29,7 @@ class RunFolder {
 
   // Removes drafts, checkpoints whose tag has been used again, and all but the last `keep` without a tag, unless that
   // is 0. Those beyond `step` are from before the run went back, and stay until it has passed them.
-  void prune(int keep, int64_t step) const;
+  void prune(int keep, int64_t step, bool has_new_tag) const;
 
  private:
   struct Entry {

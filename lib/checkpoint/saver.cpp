@@ -36,14 +36,20 @@ std::string new_run_name() {
 }
 
 // Each rank saves its own buffers. A resume on another number of ranks uses the first replica's.
-std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, const std::deque<LocalTensor>& local_tensors,
-                              int rank) {
+std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank) {
   std::vector<Piece> pieces;
   for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(random_piece(state, rank));
   for (const engine::StateShard& shard : optimizers.shards()) {
     if (shard.is_primary) pieces.push_back(piece_of(shard));
   }
-  for (const LocalTensor& local : local_tensors) {
+  for (const engine::Parameter& parameter : parameters.trainable()) {
+    if (parameter.missed_updates > 0 && parameter.local().replicas->rank() == 0 && parameter.local().start == 0)
+      pieces.push_back(missed_updates_piece(parameter));
+  }
+  for (const LocalTensor& local : parameters.local_tensors()) {
+    if (local.is_part && local.tensor.sizes() != local.initial_shape)
+      throw InputError("the part " + util::quote(local.name()) +
+                       " has been resized, so it no longer fits the other ranks' parts; make a new Engine");
     const bool is_first = local.replicas->rank() == 0;
     if (local.role == Role::trainable || (local.role == Role::frozen && !is_first)) continue;
     pieces.push_back(piece_of(local, is_first ? values_slot : slot_of_rank(rank)));
@@ -66,8 +72,11 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .datasets = datasets_->save_positions(),
                     .tensors = {},
                     .files = {}};
-  for (const engine::GlobalTensor& global : stepper_->catalog().tensors())
-    manifest.tensors.push_back({global.names, global.shape});
+  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*stepper_)) {
+    const std::vector<int64_t>& initial = stepper_->catalog().tensors()[id++].shape;
+    manifest.tensors.push_back(
+        {global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>()});
+  }
   return manifest;
 }
 
@@ -75,8 +84,7 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
 std::string Saver::write_own_file(const fs::path& draft) const {
   const int own_rank = stepper_->world().rank();
   const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
-  const std::string checksum =
-      write_pieces(file, own_pieces(stepper_->optimizers(), stepper_->parameters().local_tensors(), own_rank));
+  const std::string checksum = write_pieces(file, own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank));
   return std::to_string(fs::file_size(file)) + " " + checksum;
 }
 
@@ -98,7 +106,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   // A failure to tidy up loses nothing.
   const auto prune = [&](int keep) {
     try {
-      if (world.rank() == 0) run.prune(keep, manifest.steps);
+      if (world.rank() == 0) run.prune(keep, manifest.steps, !options.tag.empty());
     } catch (const fs::filesystem_error& error) {
       util::warn(folder.string() + ": cannot remove an old checkpoint: " + error.what());
     }
@@ -120,7 +128,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
 
 void Saver::save_weights(const fs::path& file) const {
   stepper_->synchronize();
-  const std::vector<engine::GlobalTensor>& tensors = stepper_->catalog().tensors();
+  const std::vector<engine::GlobalTensor> tensors = current_tensors(*stepper_);
   std::vector<SafetensorsWriter::Heading> headings;
   for (const engine::GlobalTensor& global : tensors) {
     for (const std::string& name : global.names)
@@ -137,7 +145,7 @@ void Saver::save_weights(const fs::path& file) const {
   for (size_t id = 0; const engine::GlobalTensor& global : tensors) {
     const at::Tensor values = global.role == Role::trainable
                                   ? gather_trainable(*stepper_, global.names[0], std::nullopt)
-                                  : gather_untrained(*stepper_, id);
+                                  : gather_untrained(*stepper_, id, global);
     on_first_rank(
         [&] { std::ranges::for_each(global.names, [&](const std::string& /*name*/) { writer->append(values); }); });
     ++id;

@@ -17,6 +17,12 @@ constexpr size_t longest_key = 256;
 
 bool is_among(char c, std::string_view characters) { return characters.find(c) != std::string_view::npos; }
 
+// Configs are often copied out of a Python script.
+std::string as_json_word(const std::string& word) {
+  if (word == "True" || word == "False") return word == "True" ? "true" : "false";
+  return word == "None" ? "null" : word;
+}
+
 class Parser {
  public:
   Parser(std::string_view text, const std::string& name) : text_(util::decode_text(std::string(text))) {
@@ -153,7 +159,7 @@ class Parser {
     const std::string word = boost::trim_copy(std::string(rest().substr(0, rest().find_first_of(",]}#/\n"))));
     const std::string_view after = rest().substr(std::min(rest().size(), rest().find_first_of(",]}#/\n")));
     const bool is_fraction = after.starts_with('/') && !after.starts_with("//") && !after.starts_with("/*");
-    if (Json literal = Json::parse(word, nullptr, false); !literal.is_discarded() && !is_fraction) {
+    if (Json literal = Json::parse(as_json_word(word), nullptr, false); !literal.is_discarded() && !is_fraction) {
       consume(word.size());
       return literal;
     }

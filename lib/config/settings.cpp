@@ -174,7 +174,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   const bool is_on_host =
       settings.gpu_request && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
-  const PluginRequest precision = requested_precision(reader);
+  const PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = requests_buffer_cast(reader, precision);
   if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;

@@ -20,7 +20,7 @@ std::optional<PluginRequest> requested_scheduler(Reader& reader);
 // `gpus` are those that the host's ranks train on.
 PluginRequest requested_communication(Reader& reader, int gpus);
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host);
-PluginRequest requested_precision(Reader& reader);
+PluginRequest requested_precision(Reader& reader, int64_t micro_batches);
 
 // The "schedule_type" of the block at `path`. Nothing if the program is to give a function.
 std::optional<PluginRequest> requested_curriculum(const std::string& path, const std::string& type);

@@ -4,6 +4,32 @@
 #include "drawbar/util/log.hpp"
 
 namespace drawbar::data {
+namespace {
+
+OrderSettings order_settings(const config::Settings& settings, const LoaderOptions& options) {
+  std::vector<std::string> metrics;
+  for (const config::Curriculum& metric : settings.curricula.by_batch) {
+    if (options.follows_curriculum && metric.index_to_sample) metrics.push_back(metric.name);
+  }
+  OrderSettings order{{"shuffle", options.shuffle ? "true" : "false"},
+                      {"seed", std::to_string(options.seed)},
+                      {"dataloader_drop_last", settings.drops_last_batch ? "true" : "false"},
+                      {"curriculum_metrics", util::listed(metrics)},
+                      {"data_efficiency.seed", "unused"}};
+  if (options.follows_curriculum && !settings.curricula.by_batch.empty())
+    order["data_efficiency.seed"] = std::to_string(settings.curricula.seed);
+  return order;
+}
+
+void warn_of_changes(const OrderSettings& saved, const OrderSettings& now) {
+  for (const auto& [name, value] : saved) {
+    if (!now.contains(name) || now.at(name) == value) continue;
+    util::warn("the loader's " + util::quote(name) + " was " + util::quote(value) + " in the checkpoint and is now " +
+               util::quote(now.at(name)) + ", so the samples come in another order");
+  }
+}
+
+}  // namespace
 
 Datasets::Datasets(const config::Settings& settings, const CustomSchedules& custom)
     : settings_(&settings), schedules_(std::make_shared<Schedules>(settings.curricula, custom)) {}
@@ -19,7 +45,10 @@ std::unique_ptr<detail::SampleOrder> Datasets::sample_order(size_t samples, int 
     util::warn("the checkpoint's dataset had " + std::to_string(restored.mapped()) + " samples and this one has " +
                std::to_string(samples) + ", so it is read from its start");
   }
-  const Stream::Source source{samples, data_rank, position_in(options.name, samples), schedules_, finished_steps_};
+  const std::shared_ptr<Position>& position = position_in(options.name, samples);
+  const OrderSettings before = std::exchange(position->order, order_settings(*settings_, options));
+  if (restored) warn_of_changes(before, position->order);
+  const Stream::Source source{samples, data_rank, position, schedules_, finished_steps_};
   return std::make_unique<Stream>(source, *settings_, options);
 }
 
@@ -33,7 +62,8 @@ std::vector<SavedPosition> Datasets::save_positions() const {
   std::vector<SavedPosition> saved;
   saved.reserve(positions_.size());
   for (const auto& [key, position] : positions_)
-    saved.push_back({key.first, key.second, position->micro_batches * samples_in_micro_batch(), position->clusters});
+    saved.push_back({key.first, key.second, position->micro_batches * samples_in_micro_batch(), position->clusters,
+                     position->order});
   return saved;
 }
 
@@ -41,7 +71,8 @@ void Datasets::restore_positions(const std::vector<SavedPosition>& saved) {
   for (const auto& [key, position] : positions_) *position = {};
   for (const SavedPosition& dataset : saved) {
     restored_sizes_[dataset.name] = dataset.samples;
-    *position_in(dataset.name, dataset.samples) = {dataset.samples_used / samples_in_micro_batch(), dataset.clusters};
+    *position_in(dataset.name, dataset.samples) = {dataset.samples_used / samples_in_micro_batch(), dataset.clusters,
+                                                   dataset.order};
   }
 }
 

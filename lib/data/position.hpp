@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,10 +15,14 @@ struct Cluster {
   int64_t drawn = 0;
 };
 
+// The settings that decide the order of the samples, by name.
+using OrderSettings = std::map<std::string, std::string>;
+
 // How far a dataset has been used. It is the same on all ranks.
 struct Position {
   int64_t micro_batches = 0;        // handed out
   std::vector<Cluster> clusters{};  // as of the last global batch that was handed out whole
+  OrderSettings order{};            // of its latest loader
 };
 
 // A position as a checkpoint stores it: in samples, since a resumed run may have another micro-batch size.
@@ -26,6 +31,7 @@ struct SavedPosition {
   size_t samples = 0;
   int64_t samples_used = 0;
   std::vector<Cluster> clusters;
+  OrderSettings order;  // empty in checkpoints of the first release
 };
 
 }  // namespace drawbar::data

@@ -51,6 +51,12 @@ int32_t first_number_from(int link, int32_t otherwise) {
   return recv(link, &number, sizeof(number), MSG_PEEK | MSG_DONTWAIT) == sizeof(number) ? number : otherwise;
 }
 
+std::string out_of_memory(const std::string& kind) {
+  return "the run needs more " + kind +
+         " than it can get; lower the micro-batch or the context, raise the ZeRO stage, or take a smaller model "
+         "(`drawbar check --model` estimates the need)";
+}
+
 // A launched program needs no set-up of its own: it ends with its parent, and an uncaught exception is reported.
 [[gnu::constructor]] void adopt_launched_program() {
   // Nothing else ends torchrun's workers if it is killed.
@@ -72,6 +78,11 @@ Failure describe_failure(const std::exception_ptr& exception) {
     std::rethrow_exception(exception);
   } catch (const c10::Error& error) {
     failure.message = error.what_without_backtrace();
+    // LibTorch gives only a GPU's lack of memory a type of its own.
+    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) failure.message = out_of_memory("GPU memory");
+    if (failure.message.find("DefaultCPUAllocator") != std::string::npos) failure.message = out_of_memory("memory");
+  } catch (const std::bad_alloc&) {
+    failure.message = out_of_memory("memory");
   } catch (const std::exception& error) {
     failure.message = error.what();
     if (dynamic_cast<const InputError*>(&error) != nullptr) failure.exit_status = util::exit_bad_input;

@@ -24,7 +24,7 @@ Failure describe_failure(const std::exception_ptr& exception);
 // The first rank that the launcher saw exit, or -1.
 int32_t departed_rank();
 
-// Tells the launcher to pass a first SIGTERM or SIGINT on, instead of ending the run. It arrives as a Failure of status
+// Tells the launcher to pass a first stop signal on, instead of ending the run. It arrives as a Failure of status
 // 0.
 void offer_to_stop();
 

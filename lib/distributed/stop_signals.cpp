@@ -13,18 +13,40 @@ namespace drawbar {
 namespace {
 
 std::atomic<int> caught = 0;
+std::atomic<std::chrono::steady_clock::rep> caught_at = 0;
 
-void note_signal(int signal) {
-  if (caught.exchange(signal) != 0) _exit(util::exit_by_signal + signal);
+void note_signal(int signal, siginfo_t* info, void* /*context*/) {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  if (caught == 0) {
+    caught_at = now.count();
+    caught = signal;
+  } else if (distributed::is_second_request(signal, info->si_code,
+                                            now - std::chrono::steady_clock::duration(caught_at))) {
+    _exit(util::exit_by_signal + signal);
+  }
+}
+
+sighandler_t handler_of(int signal) {
+  struct sigaction present{};
+  sigaction(signal, nullptr, &present);
+  return present.sa_handler;
 }
 
 }  // namespace
 
+bool distributed::is_second_request(int signal, int code, std::chrono::steady_clock::duration since_first) {
+  return signal != SIGHUP && (code == SI_KERNEL || since_first >= repeat_window);
+}
+
 void catch_stop_signals() {
   struct sigaction action{};
-  action.sa_handler = note_signal;
-  action.sa_flags = SA_RESTART;
+  action.sa_sigaction = note_signal;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  // Under nohup it is ignored, and a program may use it for something else.
+  if (handler_of(SIGHUP) == SIG_DFL) sigaction(SIGHUP, &action, nullptr);
+  // Ctrl-C also ends the `tee` that reads our messages. Unlike SIG_IGN, a handler is not passed on to other programs.
+  if (handler_of(SIGPIPE) == SIG_DFL) std::signal(SIGPIPE, [](int /*signal*/) {});
   distributed::offer_to_stop();
 }
 

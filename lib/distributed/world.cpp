@@ -6,6 +6,7 @@
 #include "base/access.hpp"
 #include "base/environment.hpp"
 #include "distributed/launcher_link.hpp"
+#include "drawbar/util/files.hpp"
 #include "drawbar/util/json.hpp"
 #include "tensor/buffer.hpp"
 
@@ -64,6 +65,8 @@ ProcessGroup with_one_config(const tensor::Communicator& communicator, const con
 }  // namespace
 
 tensor::Communicator join_world(const host::Choice& transport, drawbar_device device) {
+  base::refuse_unknown_launcher();
+  util::reserve_standard_streams();
   const host::Instance instance(transport);
   if (const auto why = instance.plugin().why_unavailable()) instance.fail(DRAWBAR_BAD_INPUT, *why);
   static std::map<std::string, int> worlds_made;

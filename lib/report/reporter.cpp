@@ -9,6 +9,7 @@
 #include "drawbar/util/log.hpp"
 #include "report/timing_formats.hpp"
 #include "tensor/device.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::report {
 
@@ -18,6 +19,9 @@ Reporter::Reporter(const config::Settings& settings, const distributed::ProcessG
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
 Reporter::~Reporter() {
+  // No collective is safe here, since the other ranks may have failed.
+  for (const std::string& message : util::take_held_warnings())
+    util::print("warning: rank " + std::to_string(groups_->world.rank()) + ": " + message);
   if (std::uncaught_exceptions() == 0) print_breakdown();
 }
 
@@ -28,7 +32,22 @@ void Reporter::start() {
       return "";
     });
   }
+  collect_warnings();
   if (settings_->prints_breakdown) start_timing();
+}
+
+void Reporter::collect_warnings() const {
+  const ProcessGroup& world = groups_->world;
+  if (world.size() == 1) return;
+  std::string own;
+  for (const std::string& message : util::take_held_warnings()) own += message + '\0';
+  if (tensor::largest_of(world, std::ssize(own), "warnings") == 0) return;
+  for (int from = 0; const std::string& texts : tensor::gather_texts(world, own, "warnings")) {
+    std::istringstream messages(texts);
+    for (std::string message; world.rank() == 0 && std::getline(messages, message, '\0');)
+      util::warn_for(from, message);
+    ++from;
+  }
 }
 
 base::Timeline& Reporter::start_timing() {
@@ -50,6 +69,7 @@ void Reporter::add_loss(const at::Tensor& loss) {
 }
 
 void Reporter::report_step() {
+  collect_warnings();
   if (!settings_->monitors.empty()) write_monitors();
   ++steps_since_breakdown_;
   constexpr int64_t default_interval = 10;

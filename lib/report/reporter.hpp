@@ -21,6 +21,9 @@ class Reporter {
   // All ranks call: opens the monitors, and starts the clock.
   void start();
 
+  // All ranks call: rank 0 prints the warnings that only other ranks have had.
+  void collect_warnings() const;
+
   // Does nothing unless the steps are timed.
   void end_phase(const char* name);
 

@@ -1,12 +1,14 @@
 #include "torch/recompute.hpp"
 
-#include <torch/csrc/autograd/autograd.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <numeric>
 
-#include "engine/gradient_hooks.hpp"
+#include "engine/autograd.hpp"
 #include "tensor/random_state.hpp"
+#include "torch/lookups.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -14,50 +16,95 @@ namespace {
 using Tensors = Unit::Tensors;
 using torch::autograd::AutogradContext;
 
+struct AutocastState {
+  static constexpr std::array devices{at::kCPU, at::kCUDA};
+
+  static AutocastState current() {
+    AutocastState state;
+    for (size_t i = 0; i < devices.size(); ++i)
+      state.by_device.at(i) = {at::autocast::is_autocast_enabled(devices.at(i)),
+                               at::autocast::get_autocast_dtype(devices.at(i))};
+    return state;
+  }
+
+  void restore() const {
+    for (size_t i = 0; i < devices.size(); ++i) {
+      at::autocast::set_autocast_enabled(devices.at(i), by_device.at(i).first);
+      at::autocast::set_autocast_dtype(devices.at(i), by_device.at(i).second);
+    }
+    at::autocast::set_autocast_cache_enabled(caches);
+  }
+
+  std::array<std::pair<bool, at::ScalarType>, devices.size()> by_device{};
+  bool caches = at::autocast::is_autocast_cache_enabled();
+};
+
 struct SavedCall : torch::CustomClassHolder {
   std::shared_ptr<const engine::UnitState> unit;
   Unit::Work work;
-  std::vector<bool> is_present;  // of the inputs
+  size_t input_count = 0;
+  Tensors sources;  // stand-ins for all that needs a gradient: inputs, parameters, and what `work` has captured
   std::vector<tensor::RandomState> random_states = tensor::random_states();
-  Tensors first_results;  // until they are handed on
+  AutocastState autocast = AutocastState::current();
 
-  Tensors run(at::TensorList present) const {
-    Tensors inputs;
-    for (size_t next = 0; const bool is_there : is_present) inputs.push_back(is_there ? present[next++] : at::Tensor());
-    return work(inputs);
+  Tensors run(const Tensors& inputs) const {
+    const auto restore = c10::make_scope_exit([before = AutocastState::current()] { before.restore(); });
+    autocast.restore();
+    // A cached cast would make the two runs' graphs differ.
+    at::autocast::set_autocast_cache_enabled(false);
+    const at::AutoGradMode with_gradients(true);
+    Tensors results = work(inputs);
+    // So that each has a node of this run, even if it is an input.
+    for (at::Tensor& result : results) {
+      if (result.requires_grad()) result = result.layout() == at::kStrided ? result.alias() : result.clone();
+    }
+    return results;
+  }
+
+  // Runs again, and gives a gradient for each source.
+  Tensors gradients(const Tensors& inputs, const Tensors& result_gradients) const {
+    const uint64_t began = engine::next_sequence_number();
+    const Tensors results = [&] {
+      const tensor::RandomReplay replay(random_states);
+      return run(inputs);
+    }();
+    Tensors roots;
+    Tensors root_gradients;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!results[i].requires_grad() || !result_gradients.at(i).defined()) continue;
+      roots.push_back(results[i]);
+      root_gradients.push_back(result_gradients[i]);
+    }
+    if (roots.empty()) return Tensors(sources.size());
+    const engine::Graph graph(roots, began);
+    sum_lookups_in_fp32(graph);
+    if (const std::shared_ptr<engine::Units> units = unit->engine.lock()) units->prepare_backward(graph);
+    if (std::optional<Tensors> found = graph.gradients(sources, root_gradients)) return std::move(*found);
+    throw Error(
+        "a recomputed unit uses other tensors in its second run than in its first; capture them by value, or make them "
+        "inputs");
   }
 };
 
-// One for each of `sources`.
-Tensors gradients_of(const Tensors& results, const Tensors& result_gradients, const Tensors& sources) {
-  Tensors roots;
-  Tensors root_gradients;
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i].requires_grad() || !result_gradients.at(i).defined()) continue;
-    roots.push_back(results[i]);
-    root_gradients.push_back(result_gradients[i]);
-  }
-  Tensors gradients(sources.size());
-  if (roots.empty()) return gradients;
-  Tensors wanted;
-  std::ranges::copy_if(sources, std::back_inserter(wanted), &at::Tensor::requires_grad);
-  const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, false, false, true);
-  for (size_t i = 0, next = 0; i < sources.size(); ++i) {
-    if (sources[i].requires_grad()) gradients[i] = found[next++];
-  }
-  return gradients;
-}
+// What only `forward` needs. A struct hides the tensors from autograd.
+struct FirstRun {
+  Tensors inputs;
+  Tensors results;
+};
 
-// The parameters are inputs too, so that their gradients arrive in the outer backward, once each, as any others do.
+// The parameters are sources too, so that their gradients arrive in the outer backward, once each, as any others do.
 struct Recomputation : torch::autograd::Function<Recomputation> {
-  static Tensors forward(AutogradContext* context, at::TensorList sources,
-                         const c10::intrusive_ptr<SavedCall>& saved_call) {
-    context->save_for_backward(sources.vec());
+  static Tensors forward(AutogradContext* context, at::TensorList /*sources*/,
+                         const c10::intrusive_ptr<SavedCall>& saved_call, const FirstRun& first) {
+    // With the parameters, so that autograd refuses the graph once they have changed.
+    Tensors saved = first.inputs;
+    saved.insert(saved.end(), saved_call->unit->parameters.begin(), saved_call->unit->parameters.end());
+    context->save_for_backward(saved);
     context->saved_data["saved_call"] = c10::IValue::make_capsule(saved_call);
     context->set_materialize_grads(false);
     Tensors results;
     Tensors constants;
-    for (const at::Tensor& result : std::exchange(saved_call->first_results, {})) {
+    for (const at::Tensor& result : first.results) {
       results.push_back(result.detach());
       if (!result.requires_grad()) constants.push_back(results.back());
     }
@@ -66,27 +113,18 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& result_gradients) {
-    if (at::GradMode::is_enabled()) throw Error("a recomputed unit has no second derivative; leave create_graph off");
     const auto saved_call =
         c10::static_intrusive_pointer_cast<SavedCall>(context->saved_data["saved_call"].toCapsule());
-    const engine::UnitState& unit = *saved_call->unit;
-    Tensors sources = context->get_saved_variables();
-    sources.resize(sources.size() - unit.parameters.size());
-    for (at::Tensor& input : sources) input = input.detach().requires_grad_(input.requires_grad());
-    Tensors buffers_before(unit.buffers.size());
-    std::ranges::transform(unit.buffers, buffers_before.begin(),
-                           [](const at::Tensor& buffer) { return buffer.clone(); });
+    const Tensors& buffers = saved_call->unit->buffers;
+    Tensors inputs = context->get_saved_variables();
+    inputs.resize(saved_call->input_count);
+    Tensors buffers_before(buffers.size());
+    std::ranges::transform(buffers, buffers_before.begin(), [](const at::Tensor& buffer) { return buffer.clone(); });
 
-    const Tensors results = [&] {
-      const tensor::RandomReplay replay(saved_call->random_states);
-      const at::AutoGradMode with_gradients(true);
-      return saved_call->run(sources);
-    }();
-    sources.insert(sources.end(), unit.parameters.begin(), unit.parameters.end());
-    Tensors gradients = gradients_of(results, result_gradients, sources);
+    Tensors gradients = saved_call->gradients(inputs, result_gradients);
     // Behind autograd's back, since an earlier call may have saved the same buffer.
-    for (size_t i = 0; i < unit.buffers.size(); ++i) unit.buffers[i].variable_data().copy_(buffers_before[i]);
-    gradients.emplace_back();
+    for (size_t i = 0; i < buffers.size(); ++i) buffers[i].variable_data().copy_(buffers_before[i]);
+    gradients.resize(gradients.size() + 2);  // none for the last two arguments of `forward`
     return gradients;
   }
 };
@@ -97,26 +135,26 @@ Tensors run_with_recomputation(std::shared_ptr<const engine::UnitState> unit, Un
   const auto saved_call = c10::make_intrusive<SavedCall>();
   saved_call->unit = std::move(unit);
   saved_call->work = std::move(work);
-  Tensors sources;
-  for (const at::Tensor& input : inputs) {
-    saved_call->is_present.push_back(input.defined());
-    if (input.defined()) sources.push_back(input);
-  }
+  saved_call->input_count = inputs.size();
   const auto versions = [&] {
-    return std::accumulate(sources.begin(), sources.end(), int64_t{0},
-                           [](int64_t sum, const at::Tensor& input) { return sum + input._version(); });
+    return std::accumulate(inputs.begin(), inputs.end(), int64_t{0}, [](int64_t sum, const at::Tensor& input) {
+      return sum + (input.defined() ? input._version() : 0);
+    });
   };
   const int64_t versions_before = versions();
-  // With gradients, so that a tensor which leaves by another way, such as a loss kept in a member, still has its own.
-  saved_call->first_results = saved_call->run(sources);
+  // A view whose base has changed gets its node when it is first asked for, and that node is not this run's.
+  for (const at::Tensor& input : inputs) {
+    if (input.defined()) input.grad_fn();
+  }
+  const uint64_t began = engine::next_sequence_number();
+  // With gradients, which shows the sources. And a tensor that leaves by another way, such as a loss kept in a member,
+  // still has its own.
+  const FirstRun first{inputs, saved_call->run(inputs)};
   if (versions() != versions_before)
     throw Error("a recomputed unit changes its input in place, so it cannot run again; let it work on a copy");
-  sources.insert(sources.end(), saved_call->unit->parameters.begin(), saved_call->unit->parameters.end());
-  if (engine::depends_on_more_than(saved_call->first_results, sources))
-    throw Error(
-        "a recomputed unit uses a tensor that needs a gradient, but is neither an input nor one of its parameters; "
-        "make it one");
-  return Recomputation::apply(at::TensorList(sources), saved_call);
+  saved_call->sources = engine::Graph(first.results, began).inputs();
+  if (saved_call->sources.empty()) return first.results;
+  return Recomputation::apply(at::TensorList(saved_call->sources), saved_call, first);
 }
 
 }  // namespace drawbar::nn

@@ -14,6 +14,21 @@ constexpr const char* adam = "optimizer: {type: 'Adam'}";
 
 Config over(const std::string& transport) { return config_with(0, adam).set("communication.type", transport); }
 
+TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in both versions") {
+  const Scratch scratch;
+  const auto quota_of = [&](const std::string& memberships) {
+    std::istringstream lines(memberships);
+    return base::cpu_quota(scratch.path(), lines).value_or(0);
+  };
+  scratch.write("job/cpu.max", "250000 100000\n");
+  scratch.write("job/step/cpu.max", "max 100000\n");
+  scratch.write("cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+  scratch.write("cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  CHECK(quota_of("0::/job/step\n") == 3);
+  CHECK(quota_of("0::/other\n") == 0);
+  CHECK(quota_of("5:cpuset:/job\n4:cpu,cpuacct:/docker/abc\n") == 1);
+}
+
 TEST_CASE("a rank finds its place in the variables of each launcher") {
   const auto place_from = [](const std::map<std::string, std::string>& variables) {
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);

@@ -14,6 +14,11 @@ std::string refusal(const std::string& text) {
   return message_of<InputError>([&] { parsed(text); });
 }
 
+TEST_CASE("Python's True, False and None mean what JSON's words do, unless they are quoted") {
+  CHECK(config::parse_hjson("{'a': True, 'b': [False, None], 'c': 'None'}", "").root.dump() ==
+        R"({"a":true,"b":[false,null],"c":"None"})");
+}
+
 TEST_CASE("plain JSON reads as a JSON library reads it") {
   const std::string text =
       R"({"a": [1, -2.5e3, true, null, {"b": "x\n\u00e9\"\ud83d\ude00"}], "c": {}, "d": "http://x/*y*/#z"})";
@@ -32,8 +37,8 @@ TEST_CASE("files as people save them read like clean ones") {
 }
 
 TEST_CASE("an unquoted value that is no literal is a string to the end of its line") {
-  CHECK(parsed("{\na: True, # x\nb: .5\nc: 3 apples\nd: 1/2\n}") ==
-        Json{{"a", "True, # x"}, {"b", ".5"}, {"c", "3 apples"}, {"d", "1/2"}});
+  CHECK(parsed("{\na: Yes, # x\nb: .5\nc: 3 apples\nd: 1/2\n}") ==
+        Json{{"a", "Yes, # x"}, {"b", ".5"}, {"c", "3 apples"}, {"d", "1/2"}});
   CHECK(parsed("a:\n  '''\n  one\n   two\n  '''") == Json{{"a", "one\n two"}});
 }
 

@@ -146,12 +146,12 @@ TEST_CASE("a unit that ranks run unequally often, or a weight used outside its u
         has("\"head.weight\" was used outside its unit"));
 }
 
-TEST_CASE("a recomputed unit keeps no activations, and refuses a tensor that it was not given") {
-  const NamedTensors model = make_parameters({{1}, {1}});
+TEST_CASE("a recomputed unit keeps no activations") {
+  const NamedTensors model = make_parameters({{1}});
   const at::Tensor x = noise({1 << 18}, 0);
-  const auto kept_megabytes = [&](Recompute recompute, size_t used) {
+  const auto kept_megabytes = [&](Recompute recompute) {
     const auto work = [&](const Unit::Tensors& inputs) {
-      at::Tensor y = inputs[0].mul(model.parameters[used].second);
+      at::Tensor y = inputs[0].mul(model.parameters[0].second);
       for (int i = 0; i < 10; ++i) y = y.tanh();
       return Unit::Tensors{y.sum()};
     };
@@ -161,10 +161,8 @@ TEST_CASE("a recomputed unit keeps no activations, and refuses a tensor that it 
     loss.backward();
     return kept;
   };
-  CHECK(kept_megabytes(Recompute::never, 0) > 9.5);
-  CHECK(kept_megabytes(Recompute::always, 0) < 0.5);
-  CHECK(message_of<Error>([&] { kept_megabytes(Recompute::always, 1); }) ==
-        has("neither an input nor one of its parameters"));
+  CHECK(kept_megabytes(Recompute::never) > 9.5);
+  CHECK(kept_megabytes(Recompute::always) < 0.5);
 }
 
 // It keeps a loss in a member, and returns a view.

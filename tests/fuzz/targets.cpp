@@ -12,9 +12,11 @@
 #include "config/settings.hpp"
 #include "data/difficulty_index.hpp"
 #include "drawbar/util/files.hpp"
+#include "support/npy.hpp"
 #include "support/vocabularies.hpp"
 #include "text/json_lines.hpp"
 #include "text/tokenizer.hpp"
+#include "train/data_formats.hpp"
 #include "train/model_source.hpp"
 
 namespace drawbar::test {
@@ -129,6 +131,12 @@ std::string index_seed(const fs::path& folder) {
   return seed;
 }
 
+void parse_npy(const std::string& bytes, const fs::path& /*folder*/) {
+  const std::optional<train::TokenLayout> layout = train::read_npy_header(bytes, "tokens.npy");
+  expect(!layout || (layout->offset <= bytes.size() && (bytes.size() - layout->offset) % layout->width == 0),
+         "the array fills the file");
+}
+
 }  // namespace
 
 std::map<std::string, FuzzTarget> fuzz_targets(const fs::path& source, const fs::path& folder) {
@@ -149,6 +157,7 @@ std::map<std::string, FuzzTarget> fuzz_targets(const fs::path& source, const fs:
            {parse_model,
             {R"({"n_layer": 1, "n_head": 2, "n_embd": 8, "n_positions": 4, "vocab_size": 9, "eos_token_id": 8})" +
              std::string(divider) + R"({"weight_map": {"wte.weight": "a.safetensors"}})"}}},
+          {"npy", {parse_npy, {npy_bytes("<u2", "(2, 3)", "abcdefghijkl")}}},
           {"json_lines",
            {parse_json_lines,
             {R"({"text": "it's 日本語 \ud83d\ude00\t sheep 42<|endoftext|>", "n": [1]})"

@@ -1,4 +1,5 @@
 #include "data/index_file.hpp"
+#include "support/npy.hpp"
 #include "support/runs.hpp"
 
 namespace drawbar::test::data_test {
@@ -71,6 +72,47 @@ TEST_CASE("a folder of texts and token files of both widths train as the one tex
   for (const auto& [file, bytes] : {std::pair{"2.bin", 999U}, {"4.bin", 998U}}) {
     std::filesystem::resize_file(scratch / file, bytes);
     CHECK(refusal(file) == has("cut short"));
+  }
+}
+
+TEST_CASE("each form of one text gives its tokens, and other formats are refused by name") {
+  const Scratch scratch;
+  const auto widened = [](size_t width, const std::string& text = "sheep") {
+    std::string bytes;
+    for (const char token : text) bytes += token + std::string(width - 1, '\0');
+    return bytes;
+  };
+  const auto tokenize = [&](const std::string& data) {
+    return scratch.run("rm -f out.bin && drawbar tokenize --data " + data + " --out out.bin && cat out.bin");
+  };
+  scratch.write("wide.bin", widened(8));
+  scratch.write("long.npy", npy_bytes("<i8", "(5,)", widened(8)));
+  scratch.write("bytes.npy", npy_bytes("|u1", "(1, 5)", widened(1)));
+  scratch.write("utf16.txt", "\xFF\xFE" + widened(2));
+  scratch.write("linked/a.txt", "sh");
+  scratch.write("elsewhere/b.txt", "eep");
+  std::filesystem::create_symlink("../elsewhere", scratch / "linked/more");
+  for (const std::string data : {"wide.bin", "long.npy", "bytes.npy", "utf16.txt", "linked"})
+    CHECK_MESSAGE(tokenize(data).out == widened(2), data);
+
+  scratch.write("lines/train.json", "{\"text\": \"sheep\"}\n");
+  CHECK(tokenize("lines").out == widened(2, "sheep\n"));
+  scratch.write("sources/package.json", "{}");
+  CHECK(tokenize("sources").err == has("package.json: it is not JSON lines"));
+
+  scratch.run("gzip -c linked/a.txt > a.gz && tar -cf a.tar linked/a.txt && ln -s . elsewhere/loop");
+  scratch.write("floats.npy", npy_bytes("<f4", "(5,)", widened(4)));
+  scratch.write("short.npy", npy_bytes("<u2", "(6,)", widened(2)));
+  scratch.write("negative.npy", npy_bytes("|i1", "(1,)", "\x9C"));
+  for (const auto& [data, message] : {std::pair{"a.gz", "unpack it with gunzip"},
+                                      {"a.tar", "a tar archive"},
+                                      {"floats.npy", "holds no little-endian integers"},
+                                      {"short.npy", "is cut short"},
+                                      {"negative.npy", "the token -100"},
+                                      {"elsewhere", "leads to a folder that holds it"}}) {
+    const Result result = tokenize(data);
+    CHECK(result.status == 2);
+    CHECK(result.err == has(message));
   }
 }
 

@@ -81,6 +81,21 @@ TEST_CASE("each JSON line is a document that ends in the model's token") {
   CHECK(read_text(scratch / "few.bin") == std::string(reinterpret_cast<const char*>(expected.data()), 12));
 }
 
+TEST_CASE("a text gives the same tokens alone and as a folder's only file, and several texts each get an end") {
+  const Scratch scratch;
+  write_sheep_job(scratch);
+  const auto tokens_of = [&](const std::string& path) {
+    REQUIRE(scratch.run("rm -f t.bin; drawbar tokenize --model fresh --out t.bin --data " + path).status == 0);
+    return read_text(scratch / "t.bin");
+  };
+  scratch.write("texts/a.txt", "a sheep");
+  const std::string alone = tokens_of("texts/a.txt");
+  CHECK(tokens_of("texts") == alone);
+  scratch.write("texts/b.txt", "a sheep");
+  const std::string end{static_cast<char>(end_token % 256), static_cast<char>(end_token / 256)};
+  CHECK(tokens_of("texts") == alone + end + alone + end);
+}
+
 TEST_CASE("models and texts that cannot be used are refused with the reason") {
   const Scratch scratch;
   write_sheep_job(scratch);
@@ -104,6 +119,50 @@ TEST_CASE("models and texts that cannot be used are refused with the reason") {
     const Result result = scratch.run("drawbar " + arguments);
     CHECK_MESSAGE(result.status == 2, arguments);
     CHECK(result.err == has(message));
+  }
+}
+
+TEST_CASE("what a model's folder says of its sizes and tokens is honoured or refused") {
+  const Scratch scratch;
+  write_sheep_job(scratch);
+  const auto tokenize = [&] {
+    return scratch.run("rm -f out.bin && drawbar tokenize --model fresh --data one.jsonl --out out.bin && cat out.bin");
+  };
+  scratch.write("one.jsonl", R"({"text": "<u> sheep"})");
+  scratch.write("fresh/config.json", R"({"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16,
+                                         "max_position_embeddings": 12, "vocab_size": 265})");
+  scratch.write("fresh/tokenizer_config.json", R"({"eos_token": "<end>",
+      "added_tokens_decoder": {"263": {"content": "<u>"}, "264": {"content": "<end>"}}})");
+  const std::array<uint16_t, 3> expected{263, sheep_token, 264};
+  CHECK(tokenize().out == std::string(reinterpret_cast<const char*>(expected.data()), 6));
+
+  scratch.write("fresh/chat_template.jinja", "{{ messages }}");
+  const Result trained = scratch.run("drawbar train --model fresh --data lines.jsonl --steps 1 --out run");
+  // Two tables, a block of 12 w^2 + 13 w, and the last norm.
+  CHECK(trained.err == has(std::to_string((277 * 16) + (12 * 16 * 16) + (13 * 16) + 32) + " parameters"));
+  CHECK(trained.err == has("fresh has no weights"));
+  CHECK(scratch.run("drawbar export run model && cat model/chat_template.jinja").out == "{{ messages }}");
+  CHECK(scratch.run("echo >> fresh/tokenizer.json && drawbar train --model fresh --data lines.jsonl --out run --resume")
+            .err == has("other tokenizer files"));
+
+  json file = json::parse(read_text(scratch / "fresh/tokenizer.json"));
+  file["post_processor"] = json::parse(R"({"type": "TemplateProcessing", "single": [{"Sequence": {"id": "A"}}]})");
+  scratch.write("fresh/tokenizer.json", file.dump());
+  CHECK(tokenize().status == 0);
+  file["post_processor"]["single"].push_back({{"SpecialToken", {{"id", "<end>"}}}});
+  scratch.write("fresh/tokenizer.json", file.dump());
+  CHECK(tokenize().err == has(R"("post_processor" is "TemplateProcessing")"));
+
+  const SafetensorsFile source(scratch / "model/model.safetensors");
+  for (const int factor : {1, 2}) {
+    std::vector<SafetensorsWriter::Heading> headings{{"lm_head.weight", at::kFloat, {265, 16}}};
+    for (const auto& [name, entry] : source.entries()) headings.push_back({name, entry.type, entry.shape});
+    scratch.run("mkdir -p headed && cp model/*.json headed");
+    SafetensorsWriter writer(scratch / "headed/model.safetensors", headings, {});
+    writer.append(source.read("transformer.wte.weight").mul(factor));
+    for (const auto& [name, entry] : source.entries()) writer.append(source.read(name));
+    writer.publish();
+    CHECK(scratch.run("drawbar sample headed --prompt a --tokens 1").status == (factor == 1 ? 0 : 2));
   }
 }
 

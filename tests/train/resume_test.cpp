@@ -100,7 +100,10 @@ TEST_CASE("a first signal saves at the next step, and a second ends even a stall
   kill(pid, SIGCONT);
   kill(pid, SIGTERM);
   CHECK(eventually([&] { return read_text(scratch / ".err") == has("signal again"); }));
-  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  // A launcher that passes the signal on again does not end it.
+  kill(pid, SIGTERM);
+  std::this_thread::sleep_for(std::chrono::milliseconds(5100));
+  CHECK(count_of("error", read_text(scratch / ".err")) == 0);
   kill(pid, SIGTERM);
   CHECK(scratch.finish(pid).status == 128 + SIGTERM);
   CHECK(std::filesystem::is_empty(scratch / "run"));

@@ -37,7 +37,15 @@ int sample(const SampleRequest& request);
 
 int schema(bool is_markdown);
 
-int export_model(const std::filesystem::path& run, const std::filesystem::path& folder, std::optional<int64_t> step);
+int checkpoints(const std::filesystem::path& run);
+
+struct ExportRequest {
+  std::filesystem::path run;
+  std::filesystem::path folder;
+  std::optional<int64_t> step;
+  std::string type = "float32";  // or bfloat16, or float16
+};
+int export_model(const ExportRequest& request);
 
 int plugins(const std::optional<std::string>& name);
 

@@ -14,7 +14,7 @@ constexpr const char* run_key = "drawbar_run";
 constexpr const char* weights_key = "exported_by";
 
 // Only an earlier export of the same run may be replaced.
-void prepare(const fs::path& folder, const std::string& run, const util::Json& tokenizer) {
+void refuse_other_files(const fs::path& folder, const std::string& run, const util::Json& tokenizer) {
   const auto refuse_unless = [](const fs::path& file, const auto& is_own) {
     if (fs::exists(fs::symlink_status(file)) && !is_own(file))
       throw InputError(file.string() + ": it exists and is no earlier export of this run; name another folder");
@@ -30,8 +30,6 @@ void prepare(const fs::path& folder, const std::string& run, const util::Json& t
       return !tokenizer.contains(name) || fs::exists(folder / "config.json");
     });
   }
-  if (std::error_code error; !fs::create_directories(folder, error) && error)
-    throw InputError(folder.string() + ": cannot make this folder: " + error.message());
 }
 
 void write_text(const fs::path& path, const std::string& text) {
@@ -40,7 +38,28 @@ void write_text(const fs::path& path, const std::string& text) {
   file.publish();
 }
 
-void export_checkpoint(const fs::path& source, const fs::path& folder) {
+at::Tensor converted(const at::Tensor& values, const std::string& name, at::ScalarType type) {
+  at::Tensor result = values.to(type);
+  if (result.isinf().equal(values.isinf())) return result;
+  throw InputError(util::quote(name) + " has values beyond the range of --dtype; choose bfloat16 or float32");
+}
+
+// The user may have edited the config of an earlier export, so only the type in it is changed.
+void write_config(const fs::path& file, const util::Json& fresh, const std::string& type) {
+  util::Json config = fresh;
+  if (fs::exists(file)) {
+    if (train::load_model_config(file).get<std::string>("dtype").value_or("float32") == type) return;
+    config = util::parse_object(util::decode_text(util::read_file(file, "model's config", uint64_t{1} << 20U)), file);
+  }
+  config["dtype"] = type;
+  write_text(file, config.dump(2) + "\n");
+}
+
+void export_checkpoint(const fs::path& source, const ExportRequest& request) {
+  const fs::path& folder = request.folder;
+  const std::map<std::string, at::ScalarType> types{
+      {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
+  const at::ScalarType type = types.at(request.type);
   const CheckpointInfo saved = read_checkpoint_info(source);
   util::Json run = train::run_of(saved);
   util::Json model = run["model"];
@@ -48,24 +67,30 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
     throw InputError(source.string() +
                      ": Hugging Face's GPT-2 has no experts, so this model cannot be exported; go on with --resume");
   const CheckpointWeights stored(source);
-  prepare(folder, saved.run, run["tokenizer"]);
+  const train::FolderLock lock(folder, "MODEL_DIR");
+  refuse_other_files(folder, saved.run, run["tokenizer"]);
 
   std::vector<SafetensorsWriter::Heading> headings(stored.entries().size());
-  std::ranges::transform(stored.entries(), headings.begin(), [](const auto& tensor) {
-    return SafetensorsWriter::Heading{"transformer." + tensor.names[0], at::kFloat, tensor.shape};
+  std::ranges::transform(stored.entries(), headings.begin(), [&](const auto& tensor) {
+    return SafetensorsWriter::Heading{"transformer." + tensor.names[0], type, tensor.shape};
   });
   SafetensorsWriter weights(folder / "model.safetensors", headings, {{"format", "pt"}, {weights_key, "drawbar"}});
-  for (const CheckpointWeights::Entry& entry : stored.entries()) weights.append(stored.read(entry));
-  if (!fs::exists(folder / "config.json")) {
-    // GPT-2's own special tokens may lie outside this vocabulary.
-    model.update({{run_key, saved.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
-    if (run["special_tokens"].is_object()) model.update(run["special_tokens"]);
-    write_text(folder / "config.json", model.dump(2) + "\n");
-  }
+  for (const CheckpointWeights::Entry& entry : stored.entries())
+    weights.append(converted(stored.read(entry), entry.names[0], type));
+  // GPT-2's own special tokens may lie outside this vocabulary.
+  model.update({{run_key, saved.run}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
+  if (run["special_tokens"].is_object()) model.update(run["special_tokens"]);
+  write_config(folder / "config.json", model, request.type);
   // The names are not taken from the manifest, so none can lead outside the folder.
   for (const char* name : text::tokenizer_file_names) {
     if (run["tokenizer"].contains(name) && run["tokenizer"][name].is_string())
       write_text(folder / name, run["tokenizer"][name]);
+  }
+  for (const char* name : train::companion_file_names) {
+    // One that the user has edited since an earlier export stays.
+    if (run["companion_files"].contains(name) && run["companion_files"][name].is_string() &&
+        !fs::exists(fs::symlink_status(folder / name)))
+      write_text(folder / name, run["companion_files"][name]);
   }
   weights.publish();
   util::print("exported step " + std::to_string(saved.step) + " to " + folder.string());
@@ -73,13 +98,14 @@ void export_checkpoint(const fs::path& source, const fs::path& folder) {
 
 }  // namespace
 
-int export_model(const fs::path& run, const fs::path& folder, std::optional<int64_t> step) {
+int export_model(const ExportRequest& request) {
+  const fs::path& run = request.run;
   // A run that is still going may remove the checkpoint meanwhile.
   for (int tries_left = 20;; --tries_left) {
-    const std::optional<fs::path> source = find_checkpoint(run, {.step = step});
+    const std::optional<fs::path> source = find_checkpoint(run, {.step = request.step});
     if (!source) throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run");
     try {
-      export_checkpoint(*source, folder);
+      export_checkpoint(*source, request);
       return 0;
     } catch (const InputError&) {
       if (fs::exists(*source)) throw;

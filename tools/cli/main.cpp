@@ -7,6 +7,7 @@
 #include "conformance/conform.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/plugins.hpp"
+#include "drawbar/util/files.hpp"
 #include "drawbar/util/log.hpp"
 #include "launcher/launcher.hpp"
 #include "train/request.hpp"
@@ -20,6 +21,9 @@ using Action = std::function<int()>;
 CLI::Option* add_ranks(CLI::App& command, auto& ranks, const std::string& help) {
   return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, launcher::most_local_ranks));
 }
+
+// DeepSpeed's launcher and torch.distributed.launch pass it. They set LOCAL_RANK too, which is what counts.
+void accept_local_rank(CLI::App& command) { command.add_option("--local_rank,--local-rank")->group(""); }
 
 CLI::Range counts() { return {int64_t{1}, int64_t{1'000'000'000}}; }
 
@@ -53,10 +57,10 @@ CLI::Option* add_context(CLI::App& command, std::optional<int64_t>& context) {
 }
 
 void add_text_options(CLI::App& command, train::DataRequest& request) {
-  command.add_option("--data", request.data, "A text, JSON lines, a folder of those, or a .bin file of tokens")
+  command.add_option("--data", request.data, "A text, JSON lines, a folder of those, or a .bin or .npy file of tokens")
       ->type_name("PATH");
   command.add_option("--token-type", request.token_type, "What the data holds, if its name does not tell")
-      ->check(CLI::IsMember({"text", "jsonl", "uint16", "uint32"}));
+      ->check(CLI::IsMember({"text", "jsonl", "uint16", "uint32", "uint64"}));
   command.add_option("--text-field", request.text_field, "The key of the text in JSON lines")->capture_default_str();
   command.add_option("--model", request.model, "small, small-moe, medium, gpt2, or a Hugging Face GPT-2 folder")
       ->type_name("PRESET_OR_DIR")
@@ -75,9 +79,13 @@ Action define_train(CLI::App& command) {
   command.add_option("CONFIG", request->config, "A DeepSpeed config; without one, AdamW under ZeRO-2");
   add_data_options(command, *request);
   add_ranks(command, request->ranks, "Processes to train on: 1 with a CONFIG, else 2");
+  accept_local_rank(command);
   add_seed(command, request->seed, "For fresh weights, the data order and dropout");
   command.add_flag("--no-shuffle", request->keeps_order, "Take the samples in file order");
   add_config_options(command, *request);
+  command.add_option("--epochs", request->epochs, "Passes over the data, in place of --steps")
+      ->check(unless_finite_and_not_negative)
+      ->excludes("--steps");
   command
       .add_option_function<std::string>(
           "--device", [request](const std::string& name) { request->overrides.push_back("device=" + name); },
@@ -125,13 +133,22 @@ Action define_analyze(CLI::App& command) {
   return [request] { return analyze(*request); };
 }
 
+Action define_checkpoints(CLI::App& command) {
+  const auto run = std::make_shared<std::filesystem::path>();
+  command.add_option("RUN_DIR", *run, "The --out of a run")->required();
+  return [run] { return checkpoints(*run); };
+}
+
 Action define_export(CLI::App& command) {
-  const auto folders = std::make_shared<std::array<std::filesystem::path, 2>>();
-  const auto step = std::make_shared<std::optional<int64_t>>();
-  command.add_option("RUN_DIR", folders->at(0), "The --out of a run")->required();
-  command.add_option("MODEL_DIR", folders->at(1), "The folder to write")->required();
-  command.add_option("--step", *step, "The checkpoint of this step, instead of the latest");
-  return [folders, step] { return export_model(folders->at(0), folders->at(1), *step); };
+  const auto request = std::make_shared<ExportRequest>();
+  command.add_option("RUN_DIR", request->run, "The --out of a run")->required();
+  command.add_option("MODEL_DIR", request->folder, "The folder to write")->required();
+  command.add_option("--step", request->step, "The checkpoint of this step, instead of the latest");
+  const std::map<std::string, std::string> types{{"fp32", "float32"}, {"bf16", "bfloat16"}, {"fp16", "float16"}};
+  command.add_option("--dtype", request->type, "The type of the weights")
+      ->transform(CLI::CheckedTransformer(types))
+      ->capture_default_str();
+  return [request] { return export_model(*request); };
 }
 
 Action define_tokenize(CLI::App& command) {
@@ -225,6 +242,7 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "drawbar " DRAWBAR_VERSION ", plugin ABI " + std::to_string(DRAWBAR_ABI_MAJOR) +
                                         "." + std::to_string(DRAWBAR_ABI_MINOR));
   app.require_subcommand(0, 1);
+  accept_local_rank(app);
   std::map<const CLI::App*, Action> actions;
   const auto add = [&](const char* name, const char* help, Action (*define)(CLI::App&)) {
     CLI::App* command = app.add_subcommand(name, help);
@@ -238,6 +256,7 @@ int run(int argc, char** argv) {
   add("schema", "Print a JSON Schema of the config, for editors", define_schema);
   add("tokenize", "Write a corpus as a file of tokens", define_tokenize);
   add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
+  add("checkpoints", "List the checkpoints of a run", define_checkpoints);
   add("export", "Write a checkpoint as a Hugging Face model folder", define_export);
   add("sample", "Generate text with a model", define_sample);
   add("launch", "Run your own program on several ranks", define_launch);
@@ -262,6 +281,7 @@ int run(int argc, char** argv) {
 }  // namespace drawbar::cli
 
 int main(int argc, char** argv) {
+  drawbar::util::reserve_standard_streams();
   try {
     return drawbar::cli::run(argc, argv);
   } catch (...) {

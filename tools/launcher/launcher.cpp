@@ -21,6 +21,7 @@
 #include "base/environment.hpp"
 #include "base/openmp_marker.hpp"
 #include "distributed/launcher_link.hpp"
+#include "distributed/stop_signals.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
 #include "launcher/pmi_server.hpp"
@@ -39,16 +40,13 @@ using Seconds = std::chrono::duration<double>;
 // When a rank fails only because another is gone, that other rank gets this long to say why.
 constexpr Seconds grace_for_the_cause{1.0};
 
-// `timeout` and some schedulers send one request twice: to the process, and to its group.
-constexpr Seconds duplicate_signal_window{0.05};
-
 // Turns the signals that end a run, and the ends of children, into a readable descriptor.
 class Signals {
  public:
   Signals() {
     sigset_t caught;
     sigemptyset(&caught);
-    for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&caught, signal);
+    for (const int signal : {SIGINT, SIGTERM, SIGCHLD, SIGPIPE}) sigaddset(&caught, signal);
     struct sigaction hangup{};
     sigaction(SIGHUP, nullptr, &hangup);
     if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);  // ignored under nohup
@@ -69,12 +67,12 @@ class Signals {
 
   int descriptor() const { return descriptor_; }
 
-  // The signal that asks the run to end, or 0.
-  int take_request_to_end() const {
-    int request = 0;
+  // The signal that asks the run to end. Its number is 0 if there is none.
+  signalfd_siginfo take_request_to_end() const {
+    signalfd_siginfo request{};
     signalfd_siginfo info{};
     while (read(descriptor_, &info, sizeof(info)) == sizeof(info)) {
-      if (info.ssi_signo != SIGCHLD) request = static_cast<int>(info.ssi_signo);
+      if (info.ssi_signo != SIGCHLD && info.ssi_signo != SIGPIPE) request = info;
     }
     return request;
   }
@@ -146,7 +144,9 @@ class Job {
     while (true) {
       reap();
       pmi_.serve();
-      if (const int signal = signals_.take_request_to_end(); signal != 0 && !leaves_to_the_ranks(signal))
+      const signalfd_siginfo request = signals_.take_request_to_end();
+      if (const auto signal = static_cast<int>(request.ssi_signo);
+          signal != 0 && !leaves_to_the_ranks(signal, request.ssi_code))
         return stopped_by(signal);
       if (failure_ && failure_->exit_status == exit_by_signal + passed_signal_ && passed_signal_ != 0)
         return stopped_by(passed_signal_);
@@ -168,13 +168,14 @@ class Job {
   }
 
   // Ranks that have offered to stop by themselves get one chance to.
-  bool leaves_to_the_ranks(int signal) {
-    if (!can_ranks_stop_ || signal == SIGHUP) return false;
-    if (passed_signal_ != 0) return Clock::now() - passed_at_ < duplicate_signal_window;
+  bool leaves_to_the_ranks(int signal, int code) {
+    if (!can_ranks_stop_) return false;
+    if (passed_signal_ != 0) return !distributed::is_second_request(signal, code, Clock::now() - passed_at_);
     link_.ask_to_stop(signal);
     passed_signal_ = signal;
     passed_at_ = Clock::now();
-    util::print("stopping after this step; signal again to stop at once");
+    util::print("stopping after this step; to stop at once, press Ctrl-C again, or signal again in " +
+                std::to_string(distributed::repeat_window.count()) + " s");
     return true;
   }
 
@@ -271,6 +272,7 @@ Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Sec
 }
 
 Outcome run_command(int ranks, const std::vector<std::string>& command) {
+  base::refuse_unknown_launcher();
   return run_ranks(ranks, [&]() -> int {
     setenv("OMP_NUM_THREADS", std::to_string(std::max(1, base::usable_cores() / ranks)).c_str(), 0);
     std::vector<std::string> words = command;

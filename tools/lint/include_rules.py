@@ -22,7 +22,7 @@ CORE_HEADERS = [
 # What a tool may include beside its own folder, the installed headers and the ABI.
 TOOLS = {
     "tools/train": ["tools/text", "tools/launcher"],
-    "tools/launcher": ["core/base", "lib/distributed/launcher_link.hpp"],
+    "tools/launcher": ["core/base", "lib/distributed/launcher_link.hpp", "lib/distributed/stop_signals.hpp"],
     "tools/conformance": ["core", "lib", "sdk", "tools/launcher"],
     "tools/cli": [
         "tools/train",

@@ -74,7 +74,7 @@ bool Tokenizer::is_added(Token token) const {
 }
 
 std::optional<Token> Tokenizer::end_of_text() const {
-  const auto found = vocabulary_.added.find(end_of_text_name);
+  const auto found = vocabulary_.added.find(vocabulary_.end_of_text);
   return found == vocabulary_.added.end() ? std::nullopt : std::optional(found->second);
 }
 

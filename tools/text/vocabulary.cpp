@@ -54,8 +54,9 @@ class Parser {
 
   Vocabulary parse() && {
     const Json settings = open_json_if_there("tokenizer_config.json");
-    for (const char* key : {"add_prefix_space", "add_bos_token"}) require(settings, key, false);
+    for (const char* key : {"add_prefix_space", "add_bos_token", "add_eos_token"}) require(settings, key, false);
     files_->contains("tokenizer.json") ? parse_single_file() : parse_separate_files();
+    for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) add_special_tokens(name);
     return std::move(vocabulary_);
   }
 
@@ -87,6 +88,17 @@ class Parser {
            ", but Drawbar has only GPT-2's byte-level BPE; move the tokenizer's files away, and give --data as tokens");
   }
 
+  // GPT-2's post-processor changes only offsets. Others put tokens round each text.
+  void refuse_added_tokens(const Json& processor) const {
+    const Json& type = member(processor, "type");
+    const auto is_text = [](const Json& part) { return part.contains("Sequence"); };
+    if (type == "Sequence") {
+      for (const Json& part : member(processor, "processors")) refuse_added_tokens(part);
+    } else if (type != "TemplateProcessing" || !std::ranges::all_of(member(processor, "single"), is_text)) {
+      require({{"post_processor", type}}, "post_processor", "ByteLevel");
+    }
+  }
+
   void parse_single_file() {
     const Json file = open_json("tokenizer.json");
     const Json& model = member(file, "model");
@@ -97,6 +109,7 @@ class Parser {
             "ByteLevel");
     require(splitter, "add_prefix_space", false);
     require(splitter, "use_regex", true);
+    refuse_added_tokens(member(file, "post_processor"));
     require(model, "ignore_merges", false);
     if (member(model, "dropout") != 0) require(model, "dropout", nullptr);
     for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) require(model, key, "");
@@ -125,6 +138,7 @@ class Parser {
       if (!key.ends_with("_token") && key != "additional_special_tokens") continue;
       for (const Json& token : value.is_array() ? value : Json::array({value})) {
         if (!token.is_string() && !token.is_object()) continue;
+        if (key == "eos_token") vocabulary_.end_of_text = content_of(token);
         if (const auto found = ids_.find(content_of(token)); found != ids_.end())
           add_whole_token(found->first, found->second);
       }
@@ -146,7 +160,6 @@ class Parser {
     }
     const Json added = open_json_if_there("added_tokens.json");
     for (const auto& [name, id] : added.items()) add_whole_token(name, id);
-    for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) add_special_tokens(name);
   }
 
   Token spell(const Json& id, const std::string& name, std::string bytes) {
@@ -163,8 +176,13 @@ class Parser {
   void add_tokens(const Json& ids) {
     if (!ids.is_object()) damaged("it has no vocabulary");
     for (const auto& [name, id] : ids.items()) ids_[name] = spell(id, name, spelling_of(name));
-    for (size_t byte = 0; byte < vocabulary_.of_byte.size(); ++byte)
-      vocabulary_.of_byte.at(byte) = id_of(utf_to_utf<char>(letters_of_bytes().substr(byte, 1)));
+    for (size_t byte = 0; byte < vocabulary_.of_byte.size(); ++byte) {
+      const std::string letter = utf_to_utf<char>(letters_of_bytes().substr(byte, 1));
+      if (!ids_.contains(letter))
+        refuse("the vocabulary lacks the token " + quote(letter) + ", so it cannot spell all 256 bytes; train the " +
+               "tokenizer with the whole byte alphabet, or move its files away and give --data as tokens");
+      vocabulary_.of_byte.at(byte) = id_of(letter);
+    }
   }
 
   void add_whole_token(const std::string& name, const Json& id) {

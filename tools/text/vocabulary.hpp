@@ -16,7 +16,7 @@ using Token = uint32_t;
 // Their texts, by name.
 using TokenizerFiles = std::map<std::string, std::string>;
 
-constexpr std::array tokenizer_file_names{
+inline constexpr std::array tokenizer_file_names{
     "tokenizer.json",         "vocab.json", "merges.txt", "added_tokens.json", "tokenizer_config.json",
     "special_tokens_map.json"};
 
@@ -33,6 +33,7 @@ struct Vocabulary {
   std::array<Token, 256> of_byte{};
   std::unordered_map<uint64_t, Merge> merges;
   std::map<std::string, Token, std::less<>> added;  // these are found in the text before it is split into words
+  std::string end_of_text = end_of_text_name;       // or the "eos_token" that the files name
 };
 
 // Empty if there is no tokenizer. Both throw InputError.

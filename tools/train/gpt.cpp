@@ -3,6 +3,7 @@
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "train/tied_table.hpp"
 
@@ -47,17 +48,31 @@ Gpt::Affine Gpt::add_affine(const std::string& name, at::IntArrayRef weight_size
   return {add_parameter(name + ".weight", weight_sizes), add_parameter(name + ".bias", {weight_sizes.back()})};
 }
 
+at::Tensor Gpt::attend_with_cache(const at::Tensor& qkv_bt3c, size_t layer, Cache& cache) const {
+  const int64_t head_width = shape_.width / shape_.heads;
+  const at::Tensor qkv = qkv_bt3c[0].unflatten(1, {3, shape_.heads, head_width}).permute({1, 2, 0, 3});
+  if (layer == cache.blocks.size())
+    cache.blocks.push_back(qkv.new_empty({2, shape_.heads, shape_.context, head_width}));
+  const at::Tensor known = cache.blocks[layer].narrow(2, 0, cache.length + qkv.size(2));
+  known.slice(2, cache.length).copy_(qkv.slice(0, 1));
+  if (cache.length == 0) return fused_.causal_attention(qkv_bt3c, shape_.heads);
+  return at::scaled_dot_product_attention(qkv.slice(0, 0, 1), known.slice(0, 0, 1), known.slice(0, 1))
+      .reshape({1, 1, -1});
+}
+
 // The block's output, and then what its experts say of their routing.
-Unit::Tensors Gpt::run_block(const Block& block, bool is_training, const Unit::Tensors& inputs) const {
-  const auto project = [&](const Affine& layer, const at::Tensor& x) {
-    return fused_.project(x, layer.weight, layer.bias);
+Unit::Tensors Gpt::run_block(size_t layer, bool is_training, Cache* cache, const Unit::Tensors& inputs) const {
+  const Block& block = blocks_[layer];
+  const auto project = [&](const Affine& affine, const at::Tensor& x) {
+    return fused_.project(x, affine.weight, affine.bias);
   };
   const auto drop = [&](const at::Tensor& change) { return at::dropout(change, shape_.residual_dropout, is_training); };
   const at::Tensor& x_btc = inputs[0];
   const at::Tensor qkv_bt3c =
       project(block.attention_in, fused_.layer_norm(x_btc, block.attention_norm.weight, block.attention_norm.bias));
   const at::Tensor mixed_btc =
-      fused_.causal_attention(qkv_bt3c, shape_.heads, is_training ? shape_.attention_dropout : 0);
+      cache != nullptr ? attend_with_cache(qkv_bt3c, layer, *cache)
+                       : fused_.causal_attention(qkv_bt3c, shape_.heads, is_training ? shape_.attention_dropout : 0);
   const auto [normal_btc, y_btc] = fused_.add_and_normalize(drop(project(block.attention_out, mixed_btc)), x_btc,
                                                             block.mlp_norm.weight, block.mlp_norm.bias);
   if (!block.experts) {
@@ -70,17 +85,19 @@ Unit::Tensors Gpt::run_block(const Block& block, bool is_training, const Unit::T
 }
 
 at::Tensor Gpt::hidden_states(const at::Tensor& table, const at::Tensor& tokens_bt, bool is_training,
-                              std::vector<Routing>& routing) const {
+                              std::vector<Routing>& routing, Cache* cache) const {
+  const int64_t start = cache != nullptr ? cache->length : 0;
   const auto embed = [&](const Unit::Tensors& /*none*/) {
     // A sparse gradient spares a second copy of the table, but would make a GPU wait.
-    const at::Tensor sum_btc =
-        at::embedding(table, tokens_bt, -1, false, table.is_cpu()).add(position_table_.narrow(0, 0, tokens_bt.size(1)));
+    const at::Tensor sum_btc = at::embedding(table, tokens_bt, -1, false, table.is_cpu())
+                                   .add(position_table_.narrow(0, start, tokens_bt.size(1)));
     return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training)};
   };
   at::Tensor x_btc = tensors_.units.front().run(embed, {})[0];
-  for (size_t unit = 1; const Block& block : blocks_) {
+  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
+    const Block& block = blocks_[layer];
     const Unit::Tensors results =
-        tensors_.units[unit++].run(std::bind_front(&Gpt::run_block, this, std::cref(block), is_training), {x_btc});
+        tensors_.units[layer + 1].run(std::bind_front(&Gpt::run_block, this, layer, is_training, cache), {x_btc});
     x_btc = results[0];
     if (block.experts)
       routing.push_back({results[1], block.experts->auxiliary_weight, results[2], results[3].item<int64_t>()});
@@ -102,10 +119,11 @@ at::Tensor Gpt::loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, 
                   [&](const at::Tensor& normal) { return fused_.cross_entropy(normal, table.for_head, targets_bt); });
 }
 
-at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t) const {
+at::Tensor Gpt::next_token_logits(const at::Tensor& tokens_t, Cache& cache) const {
   std::vector<Routing> unused;
   const at::Tensor last_c =
-      hidden_states(token_table_, tokens_t.to(token_table_.device()).unsqueeze(0), false, unused)[0][-1];
+      hidden_states(token_table_, tokens_t.to(token_table_.device()).unsqueeze(0), false, unused, &cache)[0][-1];
+  cache.length += tokens_t.numel();
   return run_head(last_c, [&](const at::Tensor& normal) { return fused_.linear(normal, token_table_); })
       .to(at::kCPU, at::kFloat);
 }

@@ -28,7 +28,15 @@ class Gpt {
   // `routing` gets an entry for each block of experts.
   at::Tensor loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
                   std::vector<Routing>& routing) const;
-  at::Tensor next_token_logits(const at::Tensor& tokens_t) const;
+
+  // The keys and values of the tokens so far: for each block, 2 x heads x context x head width.
+  struct Cache {
+    int64_t length = 0;
+    std::vector<at::Tensor> blocks{};
+  };
+
+  // After the cache's tokens and then these, which it takes in. Unless it is empty, there must be just one.
+  at::Tensor next_token_logits(const at::Tensor& tokens_t, Cache& cache) const;
 
  private:
   struct Affine {
@@ -49,9 +57,10 @@ class Gpt {
   Affine add_affine(const std::string& name, at::IntArrayRef weight_sizes);
   void add_block(const std::string& prefix, bool has_experts, const Config& config);
 
-  Unit::Tensors run_block(const Block& block, bool is_training, const Unit::Tensors& inputs) const;
+  at::Tensor attend_with_cache(const at::Tensor& qkv_bt3c, size_t layer, Cache& cache) const;
+  Unit::Tensors run_block(size_t layer, bool is_training, Cache* cache, const Unit::Tensors& inputs) const;
   at::Tensor hidden_states(const at::Tensor& table, const at::Tensor& tokens_bt, bool is_training,
-                           std::vector<Routing>& routing) const;
+                           std::vector<Routing>& routing, Cache* cache = nullptr) const;
   at::Tensor run_head(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor& normal)>& head) const;
 
   ModelShape shape_;

@@ -25,6 +25,21 @@ using StoredTensors = std::map<std::string, StoredTensor>;
   throw InputError(file.string() + ": " + why + "; use the config.json that belongs to these weights");
 }
 
+// In chunks too small for LibTorch to start its threads, since the ranks may not have been forked yet.
+bool are_equal(const StoredTensor& a, const StoredTensor& b) {
+  constexpr int64_t chunk = 16384;
+  const std::vector<int64_t>& shape = a.file->entries().at(a.name).shape;
+  if (shape != b.file->entries().at(b.name).shape) return false;
+  const int64_t count = c10::multiply_integers(shape);
+  for (int64_t first = 0; first < count; first += chunk) {
+    const auto read = [&](const StoredTensor& one) {
+      return one.file->read(one.name, first, std::min(chunk, count - first)).to(at::kFloat).view(at::kInt);
+    };
+    if (!read(a).equal(read(b))) return false;
+  }
+  return true;
+}
+
 // By the model's names.
 StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
   constexpr std::string_view prefix = "transformer.";
@@ -39,7 +54,13 @@ StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
     }
   }
   // The tied table may be there under either name, or both.
-  if (auto head = stored.extract("lm_head.weight")) stored.emplace("wte.weight", head.mapped());
+  if (auto head = stored.extract("lm_head.weight")) {
+    const auto [table, is_new] = stored.emplace("wte.weight", head.mapped());
+    if (!is_new && !are_equal(table->second, head.mapped()))
+      throw InputError(
+          head.mapped().file->path().string() +
+          ": \"lm_head.weight\" differs from the embedding, and Drawbar's GPT-2 has the two tied; use another model");
+  }
   return stored;
 }
 

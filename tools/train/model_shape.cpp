@@ -26,6 +26,15 @@ class KeyReader {
     }
   }
 
+  // A size that `transformers` takes under two names.
+  std::optional<int64_t> size(const char* key, const char* alias, const char* range) {
+    const auto usual = given<int64_t>(key, range);
+    const auto other = given<int64_t>(alias, range);
+    if (usual && other && usual != other)
+      error(alias, util::quote(alias) + " is another name of " + util::quote(key) + ", and they differ; keep one");
+    return usual ? usual : other;
+  }
+
   void error(const char* key, const std::string& message) { errors_.push_back(config_->origin(key) + ": " + message); }
 
   void throw_errors() const {
@@ -56,10 +65,10 @@ ModelShape read_shape(const Config& config) {
 
   constexpr const char* sizes = "[1, 1048576]";
   ModelShape shape;
-  shape.layers = reader.given<int64_t>("n_layer", "[1, 1024]").value_or(shape.layers);
-  shape.heads = reader.given<int64_t>("n_head", sizes).value_or(shape.heads);
-  shape.width = reader.given<int64_t>("n_embd", "[1, 65536]").value_or(shape.width);
-  shape.context = reader.given<int64_t>("n_positions", sizes).value_or(shape.context);
+  shape.layers = reader.size("n_layer", "num_hidden_layers", "[1, 1024]").value_or(shape.layers);
+  shape.heads = reader.size("n_head", "num_attention_heads", sizes).value_or(shape.heads);
+  shape.width = reader.size("n_embd", "hidden_size", "[1, 65536]").value_or(shape.width);
+  shape.context = reader.size("n_positions", "max_position_embeddings", sizes).value_or(shape.context);
   shape.vocabulary = reader.given<int64_t>("vocab_size", sizes).value_or(shape.vocabulary);
   shape.inner = reader.given<int64_t>("n_inner", sizes).value_or(4 * shape.width);
   shape.norm_epsilon = reader.given<double>("layer_norm_epsilon", "(0, inf)").value_or(shape.norm_epsilon);

@@ -21,6 +21,11 @@ struct ModelShape {
   double attention_dropout = 0;
   double residual_dropout = 0;
   int64_t experts = 0;  // in every other block, unless the config says how many
+
+  // The elements of its matrices, without further experts.
+  int64_t weight_count() const {
+    return (layers * ((4 * width * width) + (2 * width * inner))) + ((vocabulary + context) * width);
+  }
 };
 
 // These read and write Hugging Face's config.json. They throw InputError for a model that is no GPT-2.

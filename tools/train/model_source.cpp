@@ -95,6 +95,12 @@ ModelSource read_model(const fs::path& folder) {
     if (id.is_number_unsigned() && id < source.shape.vocabulary && source.tokenizer->is_added(id))
       source.special_tokens[key] = id;
   }
+  for (const char* name : companion_file_names) {
+    if (!is_there(folder / name)) continue;
+    source.companion_files[name] =
+        util::decode_text(util::read_file(folder / name, "model's file", uint64_t{1} << 20U));
+    util::require_utf8(source.companion_files[name], folder / name);
+  }
   return source;
 }
 

@@ -8,6 +8,9 @@
 
 namespace drawbar::train {
 
+// Files that do not change training, and that an export carries over.
+inline constexpr std::array companion_file_names{"chat_template.jinja", "generation_config.json"};
+
 // What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
 struct ModelSource {
   ModelShape shape;
@@ -15,8 +18,9 @@ struct ModelSource {
   bool is_preset = false;
   std::vector<std::filesystem::path> weights{};
   std::shared_ptr<const text::Tokenizer> tokenizer = std::make_shared<text::Tokenizer>();
-  std::map<std::string, text::Token> special_tokens{};  // by their keys in config.json
-  int64_t context = 0;                                  // of the samples
+  std::map<std::string, text::Token> special_tokens{};   // by their keys in config.json
+  std::map<std::string, std::string> companion_files{};  // their texts, by name
+  int64_t context = 0;                                   // of the samples
 
   std::optional<text::Token> end_of_text() const;
 

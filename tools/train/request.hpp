@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "drawbar/config.hpp"
+#include "drawbar/resolved_config.hpp"
 #include "train/model_source.hpp"
 
 namespace drawbar::train {
@@ -40,6 +40,7 @@ struct Request : DataRequest, ConfigRequest {
   std::optional<std::filesystem::path> out;
   std::optional<int64_t> resume_from;
   std::optional<int> ranks;
+  std::optional<double> epochs;  // in place of `steps`
   bool resumes = false;
   int64_t save_every = 0;
   std::optional<int> keep;
@@ -60,7 +61,10 @@ struct Sampling {
 // and the config leaves open is filled in too.
 Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model);
 
+// That config resolved, before the number of steps is known. Only its scheduler depends on that.
+ResolvedConfig draft_config(const ConfigRequest& request, int ranks, const ModelSource& model);
+
 // Checks all input, then trains on the request's ranks. Returns the exit status.
-int run(const Request& request);
+int run(Request request);
 
 }  // namespace drawbar::train

@@ -1,11 +1,16 @@
 // Everything about a run that happens before its ranks start.
 #include <unistd.h>
 
+#include <cmath>
+#include <csignal>
+#include <utility>
+
 #include "drawbar/machine.hpp"
 #include "drawbar/resolved_config.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "launcher/launcher.hpp"
+#include "train/output_checks.hpp"
 #include "train/run_record.hpp"
 #include "train/trainer.hpp"
 
@@ -39,104 +44,82 @@ std::vector<std::string> length_curricula(const Config& config, const Config& re
 }
 
 void refuse_oversized(const ModelShape& shape, const std::string& name, int hosts) {
-  const int64_t block = (4 * shape.width * shape.width) + (2 * shape.width * shape.inner);
-  const int64_t bytes = 4 * ((shape.layers * block) + ((shape.vocabulary + shape.context) * shape.width));
+  const int64_t bytes = 4 * shape.weight_count();
   if (bytes / hosts <= sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) return;
   throw InputError(name + ": the weights alone take " + std::to_string(bytes >> 30) +
                    " GiB, more than this machine has; choose a smaller model");
 }
 
-void refuse_output_among_texts(const Request& request, const std::optional<std::filesystem::path>& output,
-                               const std::string& flag) {
-  const auto resolved = [](const auto& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  };
-  for (const auto& folder : {request.data, request.validation_data}) {
-    if (!output || !folder || !std::filesystem::is_directory(*folder)) continue;
-    // Hidden files are no part of the text, and ".." leads outside.
-    const std::string within = resolved(*output).lexically_relative(resolved(*folder));
-    if (within.starts_with('.') && within != ".") continue;
-    throw InputError(output->string() + ": " + flag + " would become part of the text in " + folder->string() +
-                     "; put it elsewhere");
-  }
+void require_room_for_checkpoint(const std::filesystem::path& out, const ModelShape& shape,
+                                 const ParameterBytes& bytes) {
+  // An fp32 weight is its own master.
+  const int64_t needed = shape.weight_count() * (bytes.optimizer_state + (bytes.weight == 4 ? 4 : 0));
+  std::error_code unknown;
+  const std::filesystem::space_info space = std::filesystem::space(out, unknown);
+  if (unknown || space.capacity == 0 || std::cmp_greater_equal(space.available, needed)) return;
+  throw InputError(out.string() + ": --out has " + std::to_string(space.available >> 20U) +
+                   " MiB free, and one checkpoint takes " + std::to_string((needed >> 20) + 1) +
+                   " MiB; make room, or name another folder");
 }
 
-void refuse_to_overwrite_input(const Request& request, const ModelSource& source, const std::filesystem::path& output,
-                               const std::string& flag) {
-  if (is_checkpoint(output.parent_path()))
-    throw InputError(output.string() + ": " + flag + " lies within a checkpoint; name another file");
-  std::vector inputs{request.config, request.data, request.validation_data};
-  inputs.insert(inputs.end(), source.weights.begin(), source.weights.end());
-  const std::filesystem::path model = request.model;
-  for (const char* name : {"config.json", "model.safetensors.index.json"}) inputs.emplace_back(model / name);
-  for (const char* name : text::tokenizer_file_names) inputs.emplace_back(model / name);
-  for (const auto& input : inputs) {
-    if (std::error_code absent; input && std::filesystem::equivalent(*input, output, absent))
-      throw InputError(output.string() + ": " + flag + " would overwrite an input of this run; name another file");
-  }
-}
-
-void refuse_monitors_among_texts(const Request& request, const Config& resolved) {
-  for (const std::string block : {"tensorboard", "csv_monitor"}) {
-    if (!resolved.has(block)) continue;
-    const std::filesystem::path folder = resolved.get<std::string>(block + ".output_path").value();
-    refuse_output_among_texts(request, folder / resolved.get<std::string>(block + ".job_name").value(),
-                              util::quote(block));
-  }
-}
-
-// It is written when the run ends, which is too late to learn that it cannot be.
-void check_trace_file(const Request& request, const ModelSource& source, const std::filesystem::path& file) {
-  refuse_to_overwrite_input(request, source, file, "--trace");
-  const std::filesystem::path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(file));
-  const bool is_taken =
-      request.metrics && whole == std::filesystem::weakly_canonical(std::filesystem::absolute(*request.metrics));
-  if (is_taken || (std::filesystem::exists(whole) && !std::filesystem::is_regular_file(whole)) ||
-      access(whole.parent_path().c_str(), W_OK) != 0)
-    throw InputError(file.string() +
-                     ": --trace cannot be written there; name a file of its own, in a folder that exists");
+// Rounded up, so that no sample is left out.
+int64_t steps_for(double epochs, const Corpus& corpus, int64_t global_batch, bool drops_last) {
+  const auto samples = static_cast<int64_t>(corpus.training.size());
+  const int64_t used = drops_last ? samples - (samples % global_batch) : samples;
+  const double steps = std::ceil(epochs * static_cast<double>(used) / static_cast<double>(global_batch));
+  if (steps < 1 || steps > 1e9) throw InputError("--epochs must come to between 1 and 1000000000 steps; change it");
+  util::note("--epochs comes to " + std::to_string(static_cast<int64_t>(steps)) + " steps");
+  return static_cast<int64_t>(steps);
 }
 
 }  // namespace
 
-int run(const Request& request) {
+int run(Request request) {
   const int ranks = count_ranks(request);
   ModelSource source = find_model(request.model, request.context);
   refuse_oversized(source.shape, request.model, is_launched() ? ranks / local_world_size() : 1);
-  refuse_output_among_texts(request, request.metrics, "--metrics");
-  refuse_output_among_texts(request, request.trace, "--trace");
-  refuse_output_among_texts(request, request.out, "--out");
+  refuse_outputs_among_texts(request);
   const RunOutput output(request);
   if (output.saved()) source.usual_batch = output.saved()->global_batch_size;
   const int64_t first_step = output.saved() ? output.saved()->step : 0;
 
   if (!is_launched()) count_gpus_before_fork();
+  const bool evaluates = !request.skips_evaluation || request.evaluate_every > 0;
+  // The config comes first, since the data may take long to read.
+  const ResolvedConfig checked = draft_config(request, ranks, source);
+  const Config draft = checked.config();
+  refuse_monitors_among_texts(request, draft);
+  checked.require_device();
+  checked.dry_run();
+  const int64_t global_batch = draft.get<int64_t>("train_batch_size").value();
+  const Corpus corpus = load_corpus(request, source, global_batch, evaluates);
+  if (request.epochs)
+    request.steps =
+        steps_for(*request.epochs, corpus, global_batch, draft.get<bool>("dataloader_drop_last").value_or(false));
   const Config config = complete_config(request, ranks, &source);
   const ResolvedConfig resolved(config, ranks, request.is_strict);
-  refuse_monitors_among_texts(request, resolved.config());
-  resolved.require_device();
   const bool has_weight_decay = resolved.optimizer_has_option("weight_decay");
   resolved.dry_run(has_weight_decay ? 2 : 1);
-  const Corpus corpus = load_corpus(request, source, resolved.config().get<int64_t>("train_batch_size").value(),
-                                    !request.skips_evaluation || request.evaluate_every > 0);
   const util::Json record = output.record_for(request, source, corpus);
   if (first_step >= request.steps) {
     util::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
                " steps already; raise --steps to go on");
     return 0;
   }
+  if (request.out && rank() == 0) require_room_for_checkpoint(*request.out, source.shape, resolved.parameter_bytes());
+  if (!source.is_preset && source.weights.empty() && !output.saved())
+    util::note(request.model + " has no weights, so training starts from fresh ones");
   const Job job{request,          config,
                 corpus,           source,
                 has_weight_decay, length_curricula(config, resolved.config()),
                 record,           output.saved() ? std::optional(output.saved()->folder) : std::nullopt};
   if (!source.weights.empty()) Gpt(source.shape, config).load(source.weights);
-  if (request.trace && rank() == 0) check_trace_file(request, source, *request.trace);
+  if (rank() == 0) check_report_files(request, source);
   std::optional<MetricsFile> metrics;
-  if (request.metrics && rank() == 0) {
-    refuse_to_overwrite_input(request, source, *request.metrics, "--metrics");
-    metrics.emplace(*request.metrics, first_step);
-  }
+  if (request.metrics && rank() == 0) metrics.emplace(*request.metrics, first_step);
 
+  // A reader of the messages that goes away must not change how the run ends.
+  if (request.out) std::signal(SIGPIPE, SIG_IGN);
   const auto train_rank = [&] {
     if (request.out) catch_stop_signals();
     Gpt model(source.shape, config);

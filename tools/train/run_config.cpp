@@ -81,10 +81,10 @@ void apply_flags(Config& config, const ConfigRequest& request) {
   set_rate(config, util::Json(*request.learning_rate).dump());
 }
 
-void resolve_autos(Config& config, const ConfigRequest& request) {
+void resolve_autos(Config& config, const ConfigRequest& request, bool announces) {
   for (const auto& [path, steps] : {std::pair{"scheduler.params.total_num_steps", request.steps},
                                     {"scheduler.params.warmup_num_steps", request.steps / 20}}) {
-    if (request.config && value_at(config, path) == "auto") {
+    if (announces && value_at(config, path) == "auto") {
       util::note(config.origin(path) + ": " + util::quote(path) + " is \"auto\", so it is " + std::to_string(steps) +
                  ", for --steps " + std::to_string(request.steps));
     }
@@ -114,9 +114,7 @@ void fit_to_model(Config& config, const ModelSource& model) {
   }
 }
 
-}  // namespace
-
-Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model) {
+Config completed(const ConfigRequest& request, int ranks, const ModelSource* model, bool announces_steps) {
   Config config = request.config ? Config::load(*request.config) : built_in_config(request, model);
   apply_overrides(config, request.overrides);
   if (model != nullptr && !config.has("optimizer")) {
@@ -124,11 +122,21 @@ Config complete_config(const ConfigRequest& request, int ranks, const ModelSourc
     set_default_optimizer(config, model);
   }
   apply_flags(config, request);
-  resolve_autos(config, request);
+  resolve_autos(config, request, announces_steps);
   if (model == nullptr) return config;
   choose_batch(config, request, ranks, *model);
   fit_to_model(config, *model);
   return config;
+}
+
+}  // namespace
+
+Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model) {
+  return completed(request, ranks, model, request.config.has_value());
+}
+
+ResolvedConfig draft_config(const ConfigRequest& request, int ranks, const ModelSource& model) {
+  return {completed(request, ranks, &model, false), ranks, request.is_strict};
 }
 
 }  // namespace drawbar::train

@@ -1,12 +1,5 @@
 #include "train/run_record.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
-#include <cstring>
-#include <thread>
-
 #include "drawbar/util/checksum.hpp"
 #include "drawbar/util/json.hpp"
 #include "drawbar/world.hpp"
@@ -17,24 +10,7 @@ namespace {
 namespace fs = std::filesystem;
 using util::Json;
 
-// The ranks of a killed run take a moment to go. A file system without locks gives no protection.
-std::shared_ptr<void> lock_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  std::shared_ptr<void> lock(nullptr, [descriptor](void* /*nothing*/) { close(descriptor); });
-  if (descriptor < 0 || access(folder.c_str(), W_OK) != 0)
-    throw InputError(folder.string() + ": cannot write to --out: " + (error ? error.message() : std::strerror(errno)) +
-                     "; name another folder");
-  for (int tries = 0; flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
-    if (tries == 200)
-      throw InputError(folder.string() + ": another run is writing here; stop it, or name another --out");
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return lock;
-}
-
-// Of a few samples, since all would take too long.
+// Of a few samples.
 std::string fingerprint_of(const Samples& samples) {
   constexpr size_t probes = 64;
   util::Checksum checksum;
@@ -45,13 +21,27 @@ std::string fingerprint_of(const Samples& samples) {
   return checksum.text();
 }
 
+// Of all tokens. Null if reading them would hold up the start by more than about a second.
+Json checksum_of(const Tokens& tokens) {
+  if (tokens.size() > size_t{1} << 28U) return nullptr;
+  util::Checksum checksum;
+  std::vector<int64_t> block;
+  for (size_t first = 0; first < tokens.size(); first += block.size()) {
+    block.resize(std::min(tokens.size() - first, size_t{1} << 16U));
+    tokens.read(first, block);
+    checksum.add(std::as_bytes(std::span(block)));
+  }
+  return checksum.text();
+}
+
 Json describe_run(const Request& request, const ModelSource& model, const Corpus& corpus) {
   return {{"model", as_hugging_face_config(model.shape)},
           {"context", model.context},
           {"seed", request.seed},
           {"keeps_order", request.keeps_order},
           {"samples", corpus.training.size()},
-          {"fingerprint", fingerprint_of(corpus.training)}};
+          {"fingerprint", fingerprint_of(corpus.training)},
+          {"text_checksum", request.out ? checksum_of(corpus.training.source()) : nullptr}};
 }
 
 // Takes a JSON pointer into the record.
@@ -60,7 +50,8 @@ std::string label_of(const std::string& key) {
                                                          {"/seed", "--seed"},
                                                          {"/keeps_order", "--no-shuffle"},
                                                          {"/samples", "the number of samples in --data"},
-                                                         {"/fingerprint", "the text's fingerprint"}};
+                                                         {"/fingerprint", "the text's fingerprint"},
+                                                         {"/text_checksum", "the text's checksum"}};
   return labels.contains(key) ? labels.at(key) : "the model's " + key.substr(key.rfind('/') + 1);
 }
 
@@ -76,12 +67,13 @@ Json run_of(const Checkpoint& saved) {
 Json with_tokenizer(Json run, const ModelSource& model) {
   if (!model.tokenizer->is_bytes())
     run.update({{"tokenizer", model.tokenizer->files()}, {"special_tokens", model.special_tokens}});
+  if (!model.companion_files.empty()) run["companion_files"] = model.companion_files;
   return run;
 }
 
 RunOutput::RunOutput(const Request& request) {
   if (!request.out) return;
-  if (rank() == 0) lock_ = lock_folder(*request.out);
+  if (rank() == 0) lock_.emplace(*request.out, "--out");
   const std::optional<fs::path> found = find_checkpoint(*request.out, {.step = request.resume_from});
   if (!found) return;
   if (found == request.out)
@@ -96,16 +88,27 @@ RunOutput::RunOutput(const Request& request) {
 Json RunOutput::record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const {
   constexpr int usual_keep = 3;
   Json run = describe_run(request, model, corpus);
-  if (saved_) refuse_other_run(run);
+  if (saved_) {
+    refuse_other_run(run);
+    refuse_other_tokenizer(request, model);
+  }
   run["keep"] = request.keep.value_or(saved_ ? run_of(*saved_).value("keep", usual_keep) : usual_keep);
   return run;
+}
+
+void RunOutput::refuse_other_tokenizer(const Request& request, const ModelSource& model) const {
+  const Json earlier = run_of(*saved_).value("tokenizer", Json());
+  if (earlier.is_null() ? model.tokenizer->is_bytes() : earlier == Json(model.tokenizer->files())) return;
+  throw InputError(saved_->folder.string() + ": it was trained with other tokenizer files than " + request.model +
+                   " has; give the same --model again, or an export of this run");
 }
 
 void RunOutput::refuse_other_run(const Json& run) const {
   const Json earlier = run_of(*saved_).flatten();
   const Json now = run.flatten();
   for (const auto& [key, value] : now.items()) {
-    if (earlier.value(key, Json()) == value) continue;
+    // The first release saved no checksum.
+    if (earlier.value(key, Json()) == value || (key == "/text_checksum" && !earlier.contains(key))) continue;
     throw InputError(saved_->folder.string() + ": it is of another run: " + label_of(key) + " was " +
                      util::show(earlier.value(key, Json())) + " and is now " + util::show(value) +
                      "; give the same again, or name another --out");

@@ -4,6 +4,7 @@
 #include "drawbar/checkpoint_reader.hpp"
 #include "drawbar/util/json.hpp"
 #include "train/corpus.hpp"
+#include "train/folder_lock.hpp"
 
 namespace drawbar::train {
 
@@ -13,7 +14,7 @@ util::Json run_of(const Checkpoint& saved);
 // An export needs the tokenizer, and the model's folder may be gone by then.
 util::Json with_tokenizer(util::Json run, const ModelSource& model);
 
-// The run's folder, held against other runs for as long as this or a copy lives.
+// The run's folder, held against other runs for as long as this lives.
 class RunOutput {
  public:
   // Throws InputError if the folder cannot be used as the request says.
@@ -27,9 +28,10 @@ class RunOutput {
   util::Json record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const;
 
  private:
+  void refuse_other_tokenizer(const Request& request, const ModelSource& model) const;
   void refuse_other_run(const util::Json& run) const;
 
-  std::shared_ptr<void> lock_;
+  std::optional<FolderLock> lock_;
   std::optional<CheckpointInfo> saved_;
 };
 

@@ -33,9 +33,12 @@ std::string sample_text(const Gpt& model, const ModelSource& source, std::vector
                         const Sampling& sampling) {
   const at::NoGradGuard no_gradients;
   const at::Generator generator = at::detail::createCPUGenerator(static_cast<uint64_t>(sampling.seed));
+  Gpt::Cache cache;
   for (int64_t made = 0; made < sampling.tokens; ++made) {
-    const at::Tensor window = at::tensor(tokens, at::kLong).slice(0, -source.context);
-    const at::Tensor logits = model.next_token_logits(window).slice(0, 0, source.tokenizer->size());
+    // Once the context is full, every token moves to another position, and so all are read again.
+    if (cache.length == source.context) cache.length = 0;
+    const at::Tensor unread = at::tensor(tokens, at::kLong).slice(0, cache.length == 0 ? -source.context : -1);
+    const at::Tensor logits = model.next_token_logits(unread, cache).slice(0, 0, source.tokenizer->size());
     if (!logits.isfinite().all().item<bool>()) {
       util::warn("the model gives numbers that are not finite, so its text ends here");
       break;

@@ -10,7 +10,12 @@ struct Fork : torch::autograd::Function<Fork> {
   using Tensors = std::vector<at::Tensor>;
 
   static Tensors forward(Context* /*context*/, const at::Tensor& table) { return {table.alias(), table.alias()}; }
-  static Tensors backward(Context* /*context*/, const Tensors& gradients) { return {gradients[1].add_(gradients[0])}; }
+  static Tensors backward(Context* /*context*/, const Tensors& gradients) {
+    // A sparse gradient has a row for each token, and 16 bits are too few to add up those of a frequent one.
+    const at::Tensor& rows = gradients[0];
+    const bool is_narrow = rows.is_sparse() && rows.element_size() == 2;
+    return {gradients[1].add_(is_narrow ? rows.to(at::kFloat).coalesce().to(rows.scalar_type()) : rows)};
+  }
 };
 
 }  // namespace

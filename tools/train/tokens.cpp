@@ -6,6 +6,7 @@
 
 #include "drawbar/error.hpp"
 #include "drawbar/util/files.hpp"
+#include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
 #include "text/json_lines.hpp"
 
@@ -14,39 +15,58 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A process may have only so many mappings.
-constexpr size_t most_mapped_files = 4096;
+// A process may have only so many descriptors.
+constexpr size_t most_open_files = 128;
 
 constexpr uint64_t most_encoded_bytes = uint64_t{2} << 30U;
 
 // The rest are checked as they are read.
 constexpr size_t tokens_checked_at_once = size_t{1} << 16U;
 
-uint32_t number_at(std::span<const std::byte> bytes, size_t index, size_t width) {
+std::string_view text_of(const util::MappedFile& mapping) {
+  return {reinterpret_cast<const char*>(mapping.bytes().data()), mapping.bytes().size()};
+}
+
+uint64_t number_at(std::span<const std::byte> bytes, size_t index, size_t width) {
   const std::byte* start = &bytes[index * width];
-  uint32_t number = 0;
-  for (size_t i = 0; i < width; ++i) number |= std::to_integer<uint32_t>(start[i]) << (8 * i);
+  uint64_t number = 0;
+  for (size_t i = 0; i < width; ++i) number |= std::to_integer<uint64_t>(start[i]) << (8 * i);
   return number;
 }
 
-// Such a file has no header. Read as uint32, two uint16 tokens nearly always make a number beyond any vocabulary.
+// Such a file has no header. Read as one number, two narrower tokens nearly always lie beyond any vocabulary.
 size_t guess_width(std::span<const std::byte> bytes, int64_t vocabulary) {
-  for (size_t i = 0; i < std::min(bytes.size() / 4, tokens_checked_at_once); ++i) {
-    if (std::cmp_greater_equal(number_at(bytes, i, 4), std::max<int64_t>(vocabulary, 65536))) return 2;
+  const auto fits = [&](size_t width) {
+    for (size_t i = 0; i < std::min(bytes.size() / width, tokens_checked_at_once); ++i) {
+      if (std::cmp_greater_equal(number_at(bytes, i, width), std::max<int64_t>(vocabulary, 65536))) return false;
+    }
+    return true;
+  };
+  if (!fits(4)) return 2;
+  return bytes.size() >= 8 && fits(8) ? 8 : 4;
+}
+
+// `above` are the folders on the way here, so that a link to one of them is not followed for ever.
+void list_files(const fs::path& folder, std::vector<fs::path> above, std::vector<fs::path>& files) {
+  if (std::ranges::count(above, fs::canonical(folder)) > 0)
+    throw InputError(folder.string() + ": this link leads to a folder that holds it; remove the link");
+  above.push_back(fs::canonical(folder));
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().filename().string().starts_with('.')) continue;
+    if (entry.is_directory()) {
+      list_files(entry, above, files);
+    } else if (entry.is_regular_file()) {
+      files.push_back(entry);
+    } else {
+      util::warn(entry.path().string() + ": it is a broken link or no regular file, so it is left out");
+    }
   }
-  return 4;
 }
 
 std::vector<fs::path> files_in(const fs::path& folder) {
   std::vector<fs::path> files;
   try {
-    for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
-      if (entry->path().filename().string().starts_with('.')) {
-        entry.disable_recursion_pending();
-      } else if (entry->is_regular_file()) {
-        files.push_back(entry->path());
-      }
-    }
+    list_files(folder, {}, files);
   } catch (const fs::filesystem_error& error) {
     throw InputError(folder.string() + ": cannot list its files: " + error.what());
   }
@@ -61,15 +81,23 @@ std::string type_for(const fs::path& path, const DataRequest& request) {
   if (path == request.data) return request.token_type;
   const std::string extension = extension_of(path);
   if (extension == ".txt") return "text";
-  const bool is_otherwise = extension == ".jsonl" || (extension == ".bin" && !request.token_type.starts_with("uint"));
+  const bool is_otherwise =
+      extension == ".jsonl" || extension == ".npy" || (extension == ".bin" && !request.token_type.starts_with("uint"));
   return is_otherwise ? "" : request.token_type;
 }
 
-// A folder of sources may hold other JSON.
-bool is_json_lines(const fs::path& file, const std::string& type, bool is_in_folder) {
+// A folder of sources may hold other JSON, so there a .json file must show the field on its first line.
+bool is_json_lines(const fs::path& file, std::string_view bytes, const DataRequest& request, bool is_in_folder) {
   const std::string extension = extension_of(file);
-  if (!type.empty()) return type == "jsonl";
-  return extension == ".jsonl" || extension == ".ndjson" || (extension == ".json" && !is_in_folder);
+  if (!request.token_type.empty()) return request.token_type == "jsonl";
+  if (extension != ".json") return extension == ".jsonl" || extension == ".ndjson";
+  if (!is_in_folder) return true;
+  const std::string content = util::decode_text(std::string(bytes));
+  const std::string line = content.substr(0, content.find('\n'));
+  if (util::Json::accept(line) && line.find(util::Json(request.text_field).dump()) != std::string::npos) return true;
+  util::warn(file.string() + ": it is not JSON lines with " + util::quote(request.text_field) +
+             ", so it is read as plain text");
+  return false;
 }
 
 // As Python reads text, and so as the model has seen it.
@@ -84,9 +112,11 @@ void unify_line_ends(std::string& text) {
 }
 
 // Each document ends with the model's separator, except a text that is the only one.
-std::vector<text::Token> encode(const fs::path& file, const std::string& flag, const DataRequest& request,
-                                const ModelSource& model, bool is_in_folder) {
-  std::string content = util::decode_text(util::read_file(file, "text for " + flag, most_encoded_bytes));
+std::vector<text::Token> encode(const fs::path& file, std::string_view bytes, const DataRequest& request,
+                                const ModelSource& model, bool has_lines, bool is_among_others) {
+  if (bytes.size() > most_encoded_bytes)
+    throw InputError(file.string() + ": it is larger than the limit of 2048 MiB for a text to encode; split it");
+  std::string content = util::decode_text(std::string(bytes));
   unify_line_ends(content);
   util::require_utf8(content, file);
   std::vector<text::Token> tokens;
@@ -94,9 +124,9 @@ std::vector<text::Token> encode(const fs::path& file, const std::string& flag, c
     model.tokenizer->encode(document, tokens);
     if (!document.empty()) tokens.push_back(model.separator());
   };
-  if (is_json_lines(file, request.token_type, is_in_folder)) {
+  if (has_lines) {
     text::for_each_json_line(content, file, request.text_field, add_document);
-  } else if (is_in_folder) {
+  } else if (is_among_others) {
     add_document(content);
   } else {
     model.tokenizer->encode(content, tokens);
@@ -109,15 +139,20 @@ std::vector<text::Token> encode(const fs::path& file, const std::string& flag, c
 Tokens::Tokens(const fs::path& path, std::string flag, DataRequest request, const ModelSource& model)
     : flag_(std::move(flag)), vocabulary_(model.shape.vocabulary), has_tokenizer_(!model.tokenizer->is_bytes()) {
   const std::string& type = request.token_type = type_for(path, request);
-  const bool holds_tokens = type.empty() ? path.extension() == ".bin" : type.starts_with("uint");
   if (std::error_code absent; fs::is_directory(path, absent)) {
     if (type.starts_with("uint"))
       throw InputError(path.string() + ": a folder is read as text; name the token file itself");
     add_folder(path, request, model);
-  } else if (!holds_tokens && (has_tokenizer_ || is_json_lines(path, type, false))) {
-    add_encoded(path, encode(path, flag_, request, model, false));
+  } else if (const util::MappedFile mapping = map(path);
+             const auto layout = type == "text" ? std::nullopt : read_npy_header(text_of(mapping), path)) {
+    add_token_file(path, mapping, *layout);
+  } else if (type.starts_with("uint")) {
+    add_token_file(path, mapping, {.width = std::stoul(type.substr(4)) / 8});
+  } else if (type.empty() && extension_of(path) == ".bin") {
+    refuse_binary_format(text_of(mapping), path);
+    add_token_file(path, mapping, {.width = guess_width(mapping.bytes(), vocabulary_)});
   } else {
-    add_flat_file(path, type);
+    add_text(path, mapping, request, model, Place::alone);
   }
   if (is_text() && !has_tokenizer_ && !model.weights.empty() && vocabulary_ > 256) {
     util::warn(request.model + ": it has no tokenizer, so " + flag_ +
@@ -128,35 +163,47 @@ Tokens::Tokens(const fs::path& path, std::string flag, DataRequest request, cons
 }
 
 std::string Tokens::kind() const {
-  if (!is_text()) return "uint" + std::to_string(8 * width_) + " tokens";
+  if (!is_text()) return (layout_->is_signed ? "int" : "uint") + std::to_string(8 * layout_->width) + " tokens";
   return has_tokenizer_ ? "tokens of text" : "bytes of text";
 }
 
 void Tokens::add_folder(const fs::path& folder, const DataRequest& request, const ModelSource& model) {
-  for (const fs::path& file : files_in(folder)) {
-    if (file.extension() == ".bin")
+  const std::vector<fs::path> files = files_in(folder);
+  for (const fs::path& file : files) {
+    if (extension_of(file) == ".bin")
       throw InputError(file.string() + ": a folder for " + flag_ +
                        " holds only text; name this token file itself, or move it away");
-    if (has_tokenizer_ || is_json_lines(file, request.token_type, true)) {
-      add_encoded(file, encode(file, flag_, request, model, true));
-    } else if (const size_t count = fs::file_size(file); count > 0) {
-      files_.push_back({file, size_, count, map(file)});
-      if (files_.size() > most_mapped_files) files_.back().mapping.reset();
-      size_ += count;
-    }
+    add_text(file, map(file), request, model, files.size() == 1 ? Place::only_in_folder : Place::among_others);
   }
 }
 
-void Tokens::add_flat_file(const fs::path& file, const std::string& type) {
-  const util::MappedFile mapping = map(file);
-  if (type.empty() && file.extension() == ".bin") width_ = guess_width(mapping.bytes(), vocabulary_);
-  if (type.starts_with("uint")) width_ = type == "uint16" ? 2 : 4;
-  if (mapping.bytes().size() % width_ != 0) {
-    throw InputError(file.string() + ": its size is no multiple of " + std::to_string(width_) +
+void Tokens::add_text(const fs::path& file, const util::MappedFile& mapping, const DataRequest& request,
+                      const ModelSource& model, Place place) {
+  const std::string_view bytes = text_of(mapping);
+  const bool is_declared = request.token_type == "text";
+  if (!is_declared) refuse_binary_format(bytes, file);
+  const bool has_lines = is_json_lines(file, bytes, request, place != Place::alone);
+  if (has_tokenizer_ || has_lines)
+    return add_encoded(file, encode(file, bytes, request, model, has_lines, place == Place::among_others));
+  if (has_utf16_mark(bytes)) return add_encoded(file, model.tokenizer->encode(util::decode_text(std::string(bytes))));
+  if (!is_declared && bytes.substr(0, 4096).find('\0') != std::string_view::npos)
+    util::warn(
+        file.string() +
+        ": it holds zero bytes, so it may be no UTF-8 text, but it is read as one; for tokens, set --token-type");
+  if (bytes.empty()) return;
+  files_.push_back({file, size_, bytes.size(), DataFile(file, mapping, files_.size() < most_open_files)});
+  size_ += bytes.size();
+}
+
+void Tokens::add_token_file(const fs::path& file, const util::MappedFile& mapping, TokenLayout layout) {
+  const size_t bytes = mapping.bytes().size() - layout.offset;
+  if (bytes % layout.width != 0) {
+    throw InputError(file.string() + ": its size is no multiple of " + std::to_string(layout.width) +
                      " bytes, so it is cut short or no token file; check it, and --token-type");
   }
-  size_ = mapping.bytes().size() / width_;
-  files_.push_back({file, 0, size_, mapping});
+  layout_ = layout;
+  size_ = bytes / layout.width;
+  files_.push_back({file, 0, size_, DataFile(file, mapping, true)});
 }
 
 void Tokens::add_encoded(const fs::path& file, std::vector<text::Token> tokens) {
@@ -186,12 +233,14 @@ void Tokens::read(size_t first, std::span<int64_t> out) const {
 }
 
 void Tokens::read_flat(const File& file, size_t start, std::span<int64_t> out) const {
-  const util::MappedFile mapping = file.mapping ? *file.mapping : map(file.path);
-  if (mapping.bytes().size() != file.count * width_)
-    throw InputError(file.path.string() + ": it has changed during the run");
+  const TokenLayout layout = layout_.value_or(TokenLayout());
+  std::vector<std::byte> bytes(out.size() * layout.width);
+  file.bytes.value().read(layout.offset + (start * layout.width), bytes);
   for (size_t i = 0; i < out.size(); ++i) {
-    out[i] = number_at(mapping.bytes(), start + i, width_);
-    if (out[i] < vocabulary_) continue;
+    const uint64_t number = number_at(bytes, i, layout.width);
+    const auto spare_bits = static_cast<unsigned>(layout.is_signed ? 64 - (8 * layout.width) : 0);
+    out[i] = static_cast<int64_t>(number << spare_bits) >> spare_bits;
+    if (out[i] >= 0 && out[i] < vocabulary_) continue;
     throw InputError(file.path.string() + ": " + flag_ + " holds the " + (is_text() ? "byte " : "token ") +
                      std::to_string(out[i]) + " at place " + std::to_string(start + i) +
                      ", but the model's vocab_size is " + std::to_string(vocabulary_) +

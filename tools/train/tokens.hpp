@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "drawbar/util/files.hpp"
+#include "train/data_file.hpp"
+#include "train/data_formats.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::train {
 
-// The tokens of a text, of JSON lines, of a folder of those, or of a flat file of uint16 or uint32. Files that hold
+// The tokens of a text, of JSON lines, of a folder of those, or of a .bin or .npy file of integers. Files that hold
 // their tokens as they are, as a text does its bytes, are not read whole.
 class Tokens {
  public:
@@ -17,23 +19,27 @@ class Tokens {
   Tokens(const std::filesystem::path& path, std::string flag, DataRequest request, const ModelSource& model);
 
   size_t size() const { return size_; }
-  bool is_text() const { return width_ == 1; }
+  bool is_text() const { return !layout_; }
   std::string kind() const;
 
   // Throws InputError for a token that is not in the vocabulary. Several threads may call at once.
   void read(size_t first, std::span<int64_t> out) const;
 
  private:
+  enum class Place : uint8_t { alone, only_in_folder, among_others };
+
   struct File {
     std::filesystem::path path;
     size_t first;
     size_t count;
-    std::optional<util::MappedFile> mapping{};  // none if it is mapped for each read
-    std::vector<text::Token> encoded{};         // in place of the file's bytes
+    std::optional<DataFile> bytes{};
+    std::vector<text::Token> encoded{};  // in place of those
   };
 
   void add_folder(const std::filesystem::path& folder, const DataRequest& request, const ModelSource& model);
-  void add_flat_file(const std::filesystem::path& file, const std::string& type);
+  void add_text(const std::filesystem::path& file, const util::MappedFile& mapping, const DataRequest& request,
+                const ModelSource& model, Place place);
+  void add_token_file(const std::filesystem::path& file, const util::MappedFile& mapping, TokenLayout layout);
   void add_encoded(const std::filesystem::path& file, std::vector<text::Token> tokens);
   void read_flat(const File& file, size_t start, std::span<int64_t> out) const;
   util::MappedFile map(const std::filesystem::path& file) const { return {file, "text for " + flag_}; }
@@ -41,7 +47,7 @@ class Tokens {
   std::string flag_;
   int64_t vocabulary_;
   bool has_tokenizer_;
-  size_t width_ = 1;
+  std::optional<TokenLayout> layout_;  // of a token file
   size_t size_ = 0;
   std::vector<File> files_;
 };

@@ -1,11 +1,17 @@
 #include "train/trainer.hpp"
 
 #include <ATen/Context.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
+
+#include <cmath>
+#include <numeric>
 
 #include "drawbar/util/failure.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "train/progress.hpp"
+#include "train/read_ahead.hpp"
 #include "train/run_record.hpp"
 #include "train/sample.hpp"
 #include "train/step_meter.hpp"
@@ -54,19 +60,115 @@ bool is_evaluation_due(const Request& request, int64_t step) {
          (request.evaluate_every > 0 && step % request.evaluate_every == 0);
 }
 
-// Returns the signal that the run is to stop for, or 0.
-int save_if_due(const Job& job, Engine& engine) {
-  const Request& request = job.request;
-  if (!request.out) return 0;
-  const bool is_last = engine.steps() == request.steps;
-  const int signal = is_last ? 0 : engine.stop_signal();
-  if (!is_last && signal == 0 && (request.save_every == 0 || engine.steps() % request.save_every != 0)) return 0;
+bool is_save_due(const Request& request, int64_t step) {
+  return step == request.steps || (request.save_every > 0 && step % request.save_every == 0);
+}
+
+void save(const Job& job, Engine& engine, const StepRecord& record, bool is_stopping) {
+  // While the loss is not finite, the weights may be ruined, so no earlier checkpoint is removed.
+  const int keep = std::isfinite(record.loss) ? job.record["keep"].get<int>() : 0;
   const Checkpoint saved = engine.save_checkpoint(
-      *request.out, {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = job.record["keep"]});
-  if (engine.rank() == 0 && (is_last || signal != 0))
-    util::print("saved " + saved.folder.string() + (is_last ? "" : "; go on with --resume"));
+      job.request.out.value(), {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep});
+  if (engine.rank() == 0 && (is_stopping || engine.steps() == job.request.steps))
+    util::print("saved " + saved.folder.string() + (is_stopping ? "; go on with --resume" : ""));
   // The first rank to exit ends the others.
-  if (signal != 0) engine.world().barrier("stop");
+  if (is_stopping) engine.world().barrier("stop");
+}
+
+// Returns the signal that the run is to stop for, or 0.
+int save_if_due(const Job& job, Engine& engine, const StepRecord& record) {
+  if (!job.request.out) return 0;
+  const int signal = engine.steps() == job.request.steps ? 0 : engine.stop_signal();
+  if (signal != 0 || is_save_due(job.request, engine.steps())) save(job, engine, record, signal != 0);
+  return signal;
+}
+
+// A rank that cannot read its data is about to throw.
+void save_if_data_fails(const Job& job, Engine& engine, const StepRecord& record, bool fails_here) {
+  const at::Tensor fails = at::scalar_tensor(fails_here ? 1 : 0, at::kLong);
+  engine.world().all_reduce(fails, Reduction::max, "next batch");
+  if (fails.item<int64_t>() != 0) save(job, engine, record, true);
+}
+
+// An overflow that the precision plugin has skipped leaves the weights as they were. This does not.
+bool has_ruined_weights(const StepRecord& record) {
+  return !record.was_skipped && !(std::isfinite(record.loss) && std::isfinite(record.gradient_norm));
+}
+
+[[noreturn]] void fail_as_diverged(const Job& job, const Engine& engine) {
+  engine.world().barrier("diverged");
+  throw Error("the run has diverged: at step " + std::to_string(engine.steps()) +
+              " the loss or its gradient is not finite; lower the rate" +
+              (job.request.out ? ", and go on from an earlier checkpoint with --resume-from" : ""));
+}
+
+at::Tensor loss_of(const Gpt& model, const at::Tensor& samples, bool is_training, std::vector<Routing>& routing) {
+  return model.loss(samples.slice(1, 0, -1), samples.slice(1, 1), is_training, routing);
+}
+
+// Nothing if a stop signal cuts it short, since a scheduler will not wait for its end.
+std::optional<double> validation_loss(const Job& job, const Gpt& model, Engine& engine, const StepRecord& record) {
+  struct Stopped : std::exception {};
+  const auto read = [&](const std::vector<size_t>& indices) {
+    std::vector<at::Tensor> samples;
+    std::exception_ptr fault;
+    try {
+      for (const size_t index : indices) samples.push_back(job.corpus.validation.get(index));
+    } catch (const InputError&) {
+      fault = std::current_exception();
+    }
+    if (job.request.out && record.step != job.request.steps) save_if_data_fails(job, engine, record, fault != nullptr);
+    if (fault) std::rethrow_exception(fault);
+    return engine.prepare(at::stack(samples));
+  };
+  const auto began = std::chrono::steady_clock::now();
+  bool is_announced = false;
+  const auto measure = [&](const at::Tensor& samples) {
+    if (job.request.out && engine.stop_signal() != 0) throw Stopped();
+    if (engine.rank() == 0 && std::chrono::steady_clock::now() - began > std::chrono::seconds(2) &&
+        !std::exchange(is_announced, true))
+      util::print("validating on " + std::to_string(job.corpus.validation.size()) + " samples");
+    std::vector<Routing> unused;
+    return loss_of(model, samples, false, unused);
+  };
+  std::vector<size_t> indices(job.corpus.validation.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  try {
+    return engine.evaluate(indices, measure, read);
+  } catch (const Stopped&) {
+    return std::nullopt;
+  }
+}
+
+// With checkpoints to save, the run is worth more than its metrics.
+void write_metrics(const Job& job, const StepRecord& record, MetricsFile*& metrics) {
+  try {
+    if (metrics != nullptr) metrics->write(record);
+  } catch (const std::exception& fault) {
+    if (!job.request.out) throw;
+    util::warn(std::string(fault.what()) + "; the run goes on without them");
+    metrics = nullptr;
+  }
+}
+
+// Evaluates, reports and saves. Returns the signal that the run is to stop for, or 0.
+int finish_step(const Job& job, const Gpt& model, Engine& engine, StepRecord record,
+                const std::function<void(const StepRecord&)>& report) {
+  const bool is_last = record.step == job.request.steps;
+  if (has_ruined_weights(record)) {
+    report(record);
+    fail_as_diverged(job, engine);
+  }
+  // The final evaluation may be long, and the weights must not be lost if it is cut short.
+  const bool saves_first = is_last && !job.request.skips_evaluation;
+  if (saves_first) save_if_due(job, engine, record);
+  if (is_evaluation_due(job.request, record.step)) record.validation_loss = validation_loss(job, model, engine, record);
+  report(record);
+  int signal = saves_first ? 0 : save_if_due(job, engine, record);
+  if (saves_first && !record.validation_loss) signal = engine.stop_signal();
+  if (job.request.trace && (signal != 0 || is_last)) engine.save_trace(*job.request.trace);
+  if (is_last && !(std::isfinite(record.loss) && std::isfinite(record.validation_loss.value_or(0))))
+    fail_as_diverged(job, engine);
   return signal;
 }
 
@@ -99,7 +201,7 @@ void start_or_resume(const Job& job, const Gpt& model, Engine& engine) {
   if (engine.rank() == 0) util::print("resumed from " + job.resumed->string());
 }
 
-// Each new token reruns the model, so a large one gets a shorter sample. The model may need all ranks.
+// A large model gets a shorter sample. The model may need all ranks.
 void print_sample(const Job& job, const Gpt& model) {
   const int64_t length = std::clamp<int64_t>(400'000'000 / model.parameter_count(), 16, 160);
   const std::vector<int64_t> prompt{job.corpus.training.tokens_of(0)[0]};
@@ -113,40 +215,36 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
   const Request& request = job.request;
   Engine engine(model.tensors(), job.config, decay_only_matrices(job, model));
   start_or_resume(job, model, engine);
-  const bool is_rank_zero = engine.rank() == 0;
-
-  const auto loss_of = [&](const at::Tensor& samples, bool is_training, std::vector<Routing>& routing) {
-    return model.loss(samples.slice(1, 0, -1), samples.slice(1, 1), is_training, routing);
-  };
-  const auto validation_loss_of = [&](const at::Tensor& samples) {
-    std::vector<Routing> unused;
-    return loss_of(samples, false, unused);
-  };
-  const LoaderOptions endless{
-      .shuffle = !request.keeps_order, .seed = static_cast<uint64_t>(request.seed), .epochs = 0, .prefetch = 0};
+  ReadAhead training(job.corpus.training);
+  const LoaderOptions endless{.shuffle = !request.keeps_order,
+                              .seed = static_cast<uint64_t>(request.seed),
+                              .epochs = 0,
+                              .prefetch = request.out ? static_cast<int>(engine.accumulation_steps()) : 0};
+  const int64_t samples_in_step = engine.micro_batch_size() * engine.accumulation_steps();
+  const int64_t first_step = engine.steps();
   Progress progress(request.steps, engine.global_batch_size());
+  const auto report = [&](const StepRecord& record) {
+    if (engine.rank() != 0) return;
+    write_metrics(job, record, metrics);
+    progress.show(record);
+  };
   if (request.trace) engine.start_trace();
   StepMeter meter;
   for (const at::Tensor& samples :
-       engine.loader(job.corpus.training, endless).post_process(std::bind_front(cut_to_length, job.length_curricula))) {
+       engine.loader(training, endless).post_process(std::bind_front(cut_to_length, job.length_curricula))) {
     std::vector<Routing> routing;
-    const at::Tensor loss = loss_of(samples, true, routing);
+    const at::Tensor loss = loss_of(model, samples, true, routing);
     engine.backward(with_auxiliary_losses(loss, routing));
     meter.add_micro_batch(loss, routing);
     if (!engine.step()) continue;
 
-    StepRecord record = meter.finish(engine, samples.size(1) - 1);
-    // The final evaluation may be long, and the weights must not be lost if it is cut short.
-    const bool saves_first = record.step == request.steps && !request.skips_evaluation;
-    if (saves_first) save_if_due(job, engine);
-    if (is_evaluation_due(request, record.step))
-      record.validation_loss = engine.evaluate(job.corpus.validation, validation_loss_of);
-    if (is_rank_zero && metrics != nullptr) metrics->write(record);
-    if (is_rank_zero) progress.show(record);
-    const int signal = saves_first ? 0 : save_if_due(job, engine);
-    if (request.trace && (signal != 0 || record.step == request.steps)) engine.save_trace(*request.trace);
+    const StepRecord record = meter.finish(engine, samples.size(1) - 1);
+    const int signal = finish_step(job, model, engine, record, report);
     if (signal != 0) return util::exit_by_signal + signal;
-    if (record.step == request.steps) break;
+    if (engine.steps() == request.steps) break;
+    if (request.out && !is_save_due(request, engine.steps()))
+      save_if_data_fails(job, engine, record,
+                         training.fails_within((engine.steps() - first_step + 1) * samples_in_step));
     meter = {};
   }
   if (job.corpus.training.source().is_text()) print_sample(job, model);

@@ -19,6 +19,9 @@ std::string decode_text(std::string bytes);
 // Throws InputError, which names the line, unless the text is UTF-8.
 void require_utf8(std::string_view text, const std::string& name, int64_t first_line = 1);
 
+// If stdin, stdout or stderr is closed, occupies its descriptor, so that messages cannot land in a file that gets it.
+void reserve_standard_streams();
+
 // Where the SDK and the other files of this installation are.
 std::filesystem::path shared_folder();
 

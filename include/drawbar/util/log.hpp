@@ -4,15 +4,18 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace drawbar::util {
 
 // One line on stderr, replacing any progress bar there.
 void print(std::string_view line);
 
-// Printed by rank 0 alone, and each text once.
+// Printed by rank 0 alone, and each text once. Other ranks hold their warnings until an engine brings them to rank 0.
 void note(const std::string& message);
 void warn(const std::string& message);
+std::vector<std::string> take_held_warnings();
+void warn_for(int rank, const std::string& message);
 
 // Drops all later notes; warnings are still printed.
 void mute_notes();

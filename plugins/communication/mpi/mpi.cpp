@@ -47,9 +47,11 @@ class Mpi : public PolledGroups<MpiProcessGroup> {
   // MPI makes progress only inside its calls, so this sleeps only after a long wait, and briefly.
   void wait(Group& group, drawbar_ticket ticket) {
     auto last_progress = Clock::now();
+    SuspensionDetector suspension;
     while (!group.is_done(ticket)) {
       if (advance()) last_progress = Clock::now();
-      const Seconds idle = Clock::now() - last_progress;
+      const auto now = Clock::now();
+      const Seconds idle = now - suspension.running_since(last_progress, now);
       if (idle > exit_grace_period || idle > timeout_) check_peers(group, idle);
       if (idle > Seconds(0.2)) {
         std::this_thread::sleep_for(std::chrono::microseconds(100));

@@ -51,9 +51,10 @@ void unlink_shared_memory() {
 template <class Work>
 void run_or_exit(const drawbar_world& world, Seconds timeout, const Work& work) {
   const std::jthread watchdog([&](const std::stop_token& done) {
+    SuspensionDetector suspension;
     for (const auto began = Clock::now(); !done.stop_requested();
          std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
-      if (Clock::now() - began <= timeout) continue;
+      if (const auto now = Clock::now(); now - suspension.running_since(began, now) <= timeout) continue;
       std::fprintf(stderr, "error: rank %d waited for the others to start MPI until the timeout\n", world.rank);
       _exit(1);
     }

@@ -12,7 +12,7 @@ void HangDetector::check(const NcclProcessGroup& group, Clock::time_point checke
   const GroupContext& context = group.context();
   if (!group.is_busy() || context.size() == 1) return;
   const int own = context.world_rank(context.rank);
-  const Seconds idle = checked_at - group.last_progress();
+  const Seconds idle = checked_at - suspension_.running_since(group.last_progress(), checked_at);
   if (idle > exit_grace_period / 10 && departed_ < 0) {
     departed_ = departed_rank_();
     departure_seen_at_ = Clock::now();

@@ -15,6 +15,7 @@ class HangDetector {
  private:
   Seconds timeout_;
   int32_t (*departed_rank_)();
+  SuspensionDetector suspension_;
   int departed_ = -1;
   Clock::time_point departure_seen_at_;
 };

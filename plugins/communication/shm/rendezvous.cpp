@@ -115,7 +115,8 @@ class Rendezvous {
   }
 
   void check_deadline() const {
-    if (Clock::now() - began_ < timeout_) return;
+    const auto now = Clock::now();
+    if (now - suspension_.running_since(began_, now) < timeout_) return;
     throw sdk::Error("timed out waiting for all " + std::to_string(world_.size) +
                      " ranks to start; raise communication.params.timeout_s if they are only slow");
   }
@@ -124,6 +125,7 @@ class Rendezvous {
   Address address_;
   Seconds timeout_;
   Clock::time_point began_ = Clock::now();
+  mutable SuspensionDetector suspension_;
 };
 
 }  // namespace

@@ -52,6 +52,7 @@ class SharedMemory : public PolledGroups<Group> {
     const Seconds spin_time(has_own_core_ ? 20e-6 : 0);
     const Seconds yield_time(has_own_core_ ? 2e-3 : 20e-6);
     auto last_progress = Clock::now();
+    SuspensionDetector suspension;
     const auto try_advance = [&] {
       if (!advance()) return false;
       last_progress = Clock::now();
@@ -61,6 +62,7 @@ class SharedMemory : public PolledGroups<Group> {
     while (!group.is_done(ticket)) {
       const auto checked_at = Clock::now();
       if (try_advance()) continue;
+      last_progress = suspension.running_since(last_progress, checked_at);
       const Seconds idle = checked_at - last_progress;
       if (idle > liveness_interval) check_peers(group, last_progress, checked_at);
       if (idle > yield_time) {

@@ -3,15 +3,23 @@
 #include <omp.h>
 
 #include <drawbar/sdk/plugin.hpp>
-#include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "lru_cache.hpp"
 #include "rows.hpp"
 
 namespace drawbar::fused {
 namespace {
 
-constexpr size_t max_cached_primitives = 1024;
+// A primitive's generated code takes most of a megabyte.
+constexpr size_t fewest_cached_primitives = 24;
+constexpr size_t most_cached_primitives = 1024;
+
+dnnl::engine make_engine() {
+  // oneDNN's own cache would keep the primitives that this plugin's has dropped. LibTorch has another copy of oneDNN.
+  dnnl::set_primitive_cache_capacity(0);
+  return {dnnl::engine::kind::cpu, 0};
+}
 
 dnnl::memory::desc describe(const Matrix& matrix, int64_t batch, bool is_batched) {
   const auto type = matrix.values.is_bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
@@ -88,11 +96,11 @@ drawbar_buffer buffer_of(const Matrix& matrix) {
 
 void matmul_onednn(const Matmul& op) {
   // A primitive may run only on the thread that created it.
-  static thread_local const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  static thread_local const dnnl::engine engine = make_engine();
   static thread_local dnnl::stream stream(engine);
-  static thread_local std::map<decltype(cache_key(op)), CachedPrimitive> cache;
-  if (cache.size() > max_cached_primitives) cache.clear();
-  cache.try_emplace(cache_key(op), engine, op).first->second.run(stream, op);
+  static thread_local LruCache<decltype(cache_key(op)), CachedPrimitive> cache(fewest_cached_primitives,
+                                                                               most_cached_primitives);
+  cache.get(cache_key(op), engine, op).run(stream, op);
   stream.wait();
 }
 
