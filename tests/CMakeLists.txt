@@ -60,6 +60,7 @@ endforeach()
 add_dependencies(benchmarks optimizer_example)
 add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
 add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
+add_test_plugin(broken optimizer extended broken/extended.c)
 # The one fault that lies in how a plugin is linked.
 add_test_plugin(broken scheduler leaky broken/leaky.c)
 set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)

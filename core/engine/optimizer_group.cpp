@@ -6,53 +6,28 @@
 #include "tensor/device.hpp"
 
 namespace drawbar::engine {
-namespace {
-
-drawbar_step earlier_by(int64_t updates, drawbar_step step) {
-  step.number -= updates;
-  return step;
-}
-
-}  // namespace
 
 OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters)
-    : optimizer_(group.optimizer),
-      state_(optimizer_, parameters, group.parameters),
-      model_device_(parameters.device()) {
-  if (!model_device_.is_cpu() && !host::updates_on_gpu(group.optimizer.plugin)) {
+    : parameters_(&parameters), optimizer_(group.optimizer), state_(optimizer_, parameters, group.parameters) {
+  if (!parameters.device().is_cpu() && !host::updates_on_gpu(group.optimizer.plugin)) {
     util::note(
         "the optimizer " + group.optimizer.plugin.name() +
         " runs on the CPU only, so its state stays in host memory, and gradients and weights are copied in each step");
   }
-  for (const size_t index : group.parameters) {
-    const Parameter& parameter = parameters[index];
-    if (needs_whole(index) && (!parameter.local().is_whole() || parameter.layout == GradientLayout::lazy_sparse)) {
-      throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
-                       " needs all of " + util::quote(parameter.name()) +
-                       " at once, but it comes in parts; put it in a group with another optimizer");
-    }
-  }
+  for (const size_t index : group.parameters) check_needs(index);
 }
 
-void OptimizerGroup::take_slices(const std::vector<Slice>& slices) {
-  std::vector<Slice> own;
-  at::Device device = host::updates_on_gpu(optimizer_.choice().plugin) ? model_device_ : at::kCPU;
-  for (const Slice& slice : slices) {
-    if (!state_.has(slice.parameter)) continue;
-    check_types(slice);
-    if (slice.gradient.is_cpu() || slice.weight.is_cpu()) device = at::kCPU;
-    own.push_back(slice);
-  }
-  state_.allocate(own, device);
-
-  std::vector<SliceSums::Source> sources;
-  for (const OptimizerState::Entry& entry : state_.entries())
-    sources.push_back({static_cast<int64_t>(entry.parameter->local().id), entry.slice.is_primary});
-  sums_ = SliceSums(sources, sum_count(), device);
-
-  std::unordered_set<size_t> seen;
-  for (const OptimizerState::Entry& entry : state_.entries())
-    add_view(entry, seen.insert(entry.slice.parameter).second);
+// The offsets of a tensor-parallel part do not say where in the whole an element lies, and sparse gradients are rows.
+void OptimizerGroup::check_needs(size_t index) const {
+  const Parameter& parameter = (*parameters_)[index];
+  const drawbar_needs& needs = state_.needs(index);
+  const bool fits_parts = needs.whole == 0 && needs.alignment == 1 && needs.extra_sums == 0;
+  const bool fits_rows = parameter.layout != GradientLayout::lazy_sparse ||
+                         (needs.whole == 0 && parameter.tensor().size(1) % needs.alignment == 0);
+  if (fits_rows && (fits_parts || parameter.local().is_whole())) return;
+  throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() + " needs " +
+                   (needs.whole != 0 ? "all" : "rows or blocks") + " of " + util::quote(parameter.name()) +
+                   " at once, but it comes in parts; put it in a group with another optimizer");
 }
 
 void OptimizerGroup::check_types(const Slice& slice) const {
@@ -64,44 +39,76 @@ void OptimizerGroup::check_types(const Slice& slice) const {
   }
 }
 
-void OptimizerGroup::add_view(const OptimizerState::Entry& entry, bool is_first) {
-  const Slice& slice = entry.slice;
-  SliceView& view =
-      views_.emplace_back(SliceView{&entry, tensor::staged_on(state_.device(), slice.gradient), is_first});
-  for (const at::Tensor& slot : entry.slots) view.slots.push_back(slot.defined() ? slot.data_ptr<float>() : nullptr);
-  view.abi = {sizeof(drawbar_slice),
-              &entry.parameter->whole_description(),
-              entry.parameter->local().start + slice.offset,
-              slice.count(),
-              tensor::buffer_of(view.gradient),
-              entry.master.data_ptr<float>(),
-              tensor::buffer_of(entry.weight),
-              view.slots.data(),
-              sums_.of(views_.size() - 1),
-              slice.rows.defined() ? entry.parameter->tensor().size(1) : 0,
-              nullptr,
-              0};
-  if (slice.rows.defined() || !view.gradient.is_same(slice.gradient)) fetched_.push_back(&view);
+const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<Slice>& slices) {
+  std::vector<Slice> own;
+  at::Device device = host::updates_on_gpu(optimizer_.choice().plugin) ? parameters_->device() : at::kCPU;
+  for (const Slice& slice : slices) {
+    if (!state_.has(slice.parameter)) continue;
+    check_types(slice);
+    if (slice.gradient.is_cpu() || slice.weight.is_cpu()) device = at::kCPU;
+    own.push_back(slice);
+  }
+  return state_.allocate_masters(own, device);
 }
 
-void OptimizerGroup::begin_update() {
-  // The program's own optimizer counts its steps itself, and must be called once.
-  const bool counts_itself = optimizer_.choice().instance != nullptr;
-  lists_.clear();
-  for (const SliceView& view : views_) {
-    const Parameter& parameter = *view.entry->parameter;
-    if (parameter.is_frozen) continue;
-    SliceList& list = lists_[counts_itself ? 0 : parameter.missed_updates];
-    list.views.push_back(&view);
-    list.slices.push_back(&view.abi);
+void OptimizerGroup::View::point_at(const at::Tensor& weight, const at::Tensor& master) {
+  abi.gradient = tensor::buffer_of(gradient);
+  abi.weight = tensor::buffer_of(weight);
+  abi.master = master.scalar_type() == at::kFloat ? master.data_ptr<float>() : nullptr;
+}
+
+void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const std::vector<Range>& blocks,
+                                const std::vector<int64_t>& totals) {
+  std::vector<Range> ranges;
+  std::unordered_set<size_t> seen;
+  const auto add_view = [&](const Range& range) -> View& {
+    ranges.push_back(range);
+    View& view = views_.emplace_back(View{&(*parameters_)[range.parameter]});
+    view.abi.struct_size = sizeof(drawbar_slice);
+    view.abi.parameter = &view.parameter->whole_description();
+    view.abi.offset = view.parameter->local().start + range.offset;
+    view.abi.count = range.count;
+    if (seen.insert(range.parameter).second) firsts_.push_back(&view);
+    return view;
+  };
+  for (const MasterSlice& slice : slices) {
+    if (!state_.has(slice.parameter)) continue;
+    View& view = add_view({slice.parameter, slice.offset, slice.count(), slice.is_primary});
+    view.slice = slice;
+    view.gradient = tensor::staged_on(state_.device(), slice.gradient);
+    view.point_at(slice.staged, slice.master);
+    view.abi.row_width = slice.rows.defined() ? view.parameter->tensor().size(1) : 0;
+    slices_.push_back(&view);
+    if (slice.rows.defined() || !view.gradient.is_same(slice.gradient)) fetched_.push_back(&view);
   }
-  fetch_gradients();
+  for (const Range& block : blocks) {
+    if (state_.has(block.parameter)) blocks_[{block.parameter, block.offset}] = &add_view(block);
+  }
+  for (size_t i = 0; const std::vector<at::Tensor>& slots : state_.allocate_slots(ranges)) {
+    View& view = views_[i++];
+    for (const at::Tensor& slot : slots)
+      view.slots.push_back(slot.defined() ? static_cast<float*>(slot.data_ptr()) : nullptr);
+    view.abi.state = view.slots.data();
+  }
+  make_sums(ranges, totals);
+}
+
+void OptimizerGroup::make_sums(const std::vector<Range>& ranges, const std::vector<int64_t>& totals) {
+  std::map<int64_t, std::vector<size_t>> by_sum_count;
+  for (size_t i = 0; i < ranges.size(); ++i)
+    by_sum_count[optimizer_.sum_count() + state_.needs(ranges[i].parameter).extra_sums].push_back(i);
+  for (const auto& [sum_count, members] : by_sum_count) {
+    std::vector<SliceSums::Source> sources;
+    for (const size_t i : members) sources.push_back({totals[views_[i].parameter->local().id], ranges[i].is_primary});
+    const SliceSums& sums = sums_.emplace_back(sources, sum_count, state_.device());
+    for (size_t row = 0; const size_t i : members) views_[i].abi.sums = sums.of(row++);
+  }
 }
 
 void OptimizerGroup::fetch_gradients() {
   bool has_copied = false;
-  for (SliceView* view : fetched_) {
-    const Slice& slice = view->entry->slice;
+  for (View* view : fetched_) {
+    const Slice& slice = view->slice;
     if (slice.rows.defined()) {
       // A sparse gradient has other rows, and other memory, in each step.
       view->gradient = slice.gradient.to(state_.device());
@@ -113,44 +120,87 @@ void OptimizerGroup::fetch_gradients() {
       has_copied = true;
     }
   }
-  if (has_copied) tensor::wait_for(model_device_);
+  if (has_copied) tensor::wait_for(parameters_->device());
 }
 
-void OptimizerGroup::measure(const drawbar_step& step, const at::Tensor& sums) {
-  if (sum_count() == 0) return;
-  sums_.clear();
-  for (const auto& [missed, list] : lists_) optimizer_.measure(earlier_by(missed, step), list.slices);
-  sums_.write_to(sums);
-}
-
-void OptimizerGroup::update(const drawbar_step& step, const at::Tensor& sums) {
-  sums_.read_from(sums);
-  for (const auto& [missed, list] : lists_) {
-    const drawbar_step own = earlier_by(missed, step);
-    for (const SliceView* view : list.views) {
-      if (view->is_first) optimizer_.combine(own, *view->abi.parameter, view->abi.sums, view->abi.state);
-    }
-    state_.device() == model_device_ ? optimizer_.update(own, list.slices) : update_offloaded(own, list);
+// A parameter that was frozen for a time has had fewer steps than the others.
+void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
+                                         const std::function<void(const drawbar_step&, const Views&)>& work) const {
+  // The program's own optimizer counts its steps itself, and must be called once.
+  const bool counts_itself = optimizer_.choice().instance != nullptr;
+  std::map<int64_t, Views> by_count;
+  for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
+    const int64_t count = step.number - (counts_itself ? 0 : view->parameter->missed_updates);
+    if (count > 0 && (includes_frozen || !view->parameter->is_frozen)) by_count[count].push_back(view);
+  }
+  for (const auto& [count, alike] : by_count) {
+    step.number = count;
+    work(step, alike);
   }
 }
 
-// Each chunk of weights goes to the GPU while the CPU updates the next.
-void OptimizerGroup::update_offloaded(const drawbar_step& step, const SliceList& list) {
-  constexpr int64_t chunk = int64_t{1} << 22;
-  for (size_t first = 0, end = 0; first < list.slices.size(); first = end) {
-    for (int64_t count = 0; end < list.slices.size() && count < chunk; ++end) count += list.slices[end]->count;
-    optimizer_.update(step, std::span(list.slices).subspan(first, end - first));
-    for (size_t i = first; i < end; ++i) upload_weight(*list.views[i]);
+void OptimizerGroup::run_on(const Views& views, Phase phase, const drawbar_step& step) const {
+  for_each_step_count(views, step, phase == Phase::evaluation, [&](const drawbar_step& own, const Views& alike) {
+    std::vector<const drawbar_slice*> slices(alike.size());
+    std::ranges::transform(alike, slices.begin(), [](const View* view) { return &view->abi; });
+    if (phase == Phase::measure) return optimizer_.measure(own, slices);
+    phase == Phase::update ? optimizer_.update(own, slices) : optimizer_.write_evaluation_weights(own, slices);
+  });
+}
+
+void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
+  if (phase == Phase::measure || state_.device() == parameters_->device()) return run_on(slices_, phase, step);
+
+  // Offloaded: each chunk of weights goes to the GPU while the CPU updates the next.
+  constexpr int64_t chunk_size = int64_t{1} << 22;
+  for (auto next = slices_.begin(); next != slices_.end();) {
+    Views chunk;
+    for (int64_t count = 0; next != slices_.end() && count < chunk_size; ++next)
+      count += chunk.emplace_back(*next)->abi.count;
+    run_on(chunk, phase, step);
+    for (const View* view : chunk) upload_weight(*view, phase == Phase::evaluation);
   }
 }
 
-void OptimizerGroup::upload_weight(const SliceView& view) {
-  const Slice& slice = view.entry->slice;
-  const at::Tensor& updated = view.entry->weight;
-  if (updated.is_same(slice.weight)) return;
-  if (!slice.rows.defined()) return tensor::transfer(slice.weight, updated);
+void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<Range>& blocks,
+                         const std::vector<GatheredBlocks::Values>& values) {
+  const drawbar_type weight_type = parameters_->types().weight;
+  Views views;
+  std::vector<std::array<at::Tensor, 3>> staged;  // the gathered master, the plugin's, and the weight
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    if (!state_.has(blocks[i].parameter)) continue;
+    View* view = views.emplace_back(blocks_.at({blocks[i].parameter, blocks[i].offset}));
+    view->gradient = values[i].gradient.to(state_.device());
+    const at::Tensor master = values[i].master.to(state_.device());
+    const at::Tensor weight = master.to(tensor::scalar_type(weight_type));
+    staged.push_back(
+        {values[i].master, host::has_master(state_.needs(blocks[i].parameter), weight_type) ? master : weight, weight});
+    view->point_at(weight, staged.back()[1]);
+  }
+  run_on(views, phase, step);
+  for (const auto& [gathered, master, weight] : staged) gathered.copy_(master);
+  for (View* view : views) view->gradient.reset();
+}
+
+void OptimizerGroup::upload_weight(const View& view, bool has_all_rows) {
+  const MasterSlice& slice = view.slice;
+  if (slice.staged.device() == slice.weight.device()) return;
+  if (has_all_rows || !slice.rows.defined()) return tensor::transfer(slice.weight, slice.staged);
   const std::array shape{slice.count() / view.abi.row_width, view.abi.row_width};
-  tensor::write_rows(slice.weight.view(shape), {slice.rows, updated.view(shape).index_select(0, slice.rows)});
+  tensor::write_rows(slice.weight.view(shape), {slice.rows, slice.staged.view(shape).index_select(0, slice.rows)});
+}
+
+void OptimizerGroup::clear_sums() const { std::ranges::for_each(sums_, &SliceSums::clear); }
+
+void OptimizerGroup::write_sums(const at::Tensor& totals, const at::Tensor& model_totals) const {
+  for (const SliceSums& sums : sums_) sums.write_to(totals, model_totals);
+}
+
+void OptimizerGroup::combine(const drawbar_step& step, const at::Tensor& totals) const {
+  for (const SliceSums& sums : sums_) sums.read_from(totals);
+  for_each_step_count(firsts_, step, false, [&](const drawbar_step& own, const Views& alike) {
+    for (const View* view : alike) optimizer_.combine(own, *view->abi.parameter, view->abi.sums, view->abi.state);
+  });
 }
 
 }  // namespace drawbar::engine

@@ -1,60 +1,71 @@
-// Steps one parameter group: shows this rank's slices to the optimizer plugin, and runs the phases of its update.
+// Steps one parameter group: shows this rank's ranges to the optimizer plugin, and runs the phases of its update.
 #pragma once
 
+#include "engine/gathered_blocks.hpp"
 #include "engine/groups.hpp"
-#include "engine/optimizer_state.hpp"
 #include "engine/slice_sums.hpp"
 
 namespace drawbar::engine {
 
 class OptimizerGroup {
  public:
+  enum class Phase : uint8_t { measure, update, evaluation };
+
   OptimizerGroup(const Group& group, const Parameters& parameters);
   OptimizerGroup(OptimizerGroup&&) = delete;
 
-  bool needs_whole(size_t parameter) const { return state_.needs(parameter).whole != 0; }
-
-  // Once: takes those of the slices that are of its parameters. Their state goes on the model's device, unless a slice
-  // is offloaded or the plugin runs on the CPU only.
-  void take_slices(const std::vector<Slice>& slices);
+  const host::Optimizer& optimizer() const { return optimizer_; }
   const OptimizerState& state() const { return state_; }
 
-  // One step is begin_update, measure, an all-reduce of `sums`, then update. `sums` has a row for each global
-  // tensor, of at least `sum_count` doubles.
-  int64_t sum_count() const { return static_cast<int64_t>(optimizer_.sum_count()); }
-  void begin_update();
-  void measure(const drawbar_step& step, const at::Tensor& sums);
-  void update(const drawbar_step& step, const at::Tensor& sums);
+  // Once each, in this order; both pass over other groups' parameters. The state goes on the model's device, unless a
+  // slice is offloaded or the plugin runs on the CPU only. `totals` has the start of each global tensor's totals.
+  const std::vector<MasterSlice>& make_masters(const std::vector<Slice>& slices);
+  void make_slots(const std::vector<MasterSlice>& slices, const std::vector<Range>& blocks,
+                  const std::vector<int64_t>& totals);
+
+  // Before a step's first phase.
+  void fetch_gradients();
+
+  // A phase runs on the slices, and then on each set of gathered blocks.
+  void run(Phase phase, const drawbar_step& step);
+  void run(Phase phase, const drawbar_step& step, const std::vector<Range>& blocks,
+           const std::vector<GatheredBlocks::Values>& values);
+
+  // A round is clear_sums, the measure phase, write_sums, an all-reduce of the totals, and combine.
+  void clear_sums() const;
+  void write_sums(const at::Tensor& totals, const at::Tensor& model_totals) const;
+  void combine(const drawbar_step& step, const at::Tensor& totals) const;
 
  private:
-  // An entry of the state as the plugin gets it.
-  struct SliceView {
-    const OptimizerState::Entry* entry;
-    at::Tensor gradient;  // the slice's, or a copy on the state's device
-    bool is_first;        // of its parameter's slices on this rank
+  // A range as the plugin gets it.
+  struct View {
+    const Parameter* parameter;
+    MasterSlice slice{};    // empty for a gathered block
+    at::Tensor gradient{};  // the slice's, or a copy on the state's device
     std::vector<float*> slots{};
     drawbar_slice abi{};
-  };
 
-  // The slices of a step whose parameters have missed equally many updates, and so have one step count.
-  struct SliceList {
-    std::vector<const SliceView*> views;
-    std::vector<const drawbar_slice*> slices;
+    void point_at(const at::Tensor& weight, const at::Tensor& master);
   };
+  using Views = std::vector<View*>;
 
-  void fetch_gradients();
-  void update_offloaded(const drawbar_step& step, const SliceList& list);
+  void check_needs(size_t index) const;
   void check_types(const Slice& slice) const;
-  void add_view(const OptimizerState::Entry& entry, bool is_first);
-  static void upload_weight(const SliceView& view);
+  void make_sums(const std::vector<Range>& ranges, const std::vector<int64_t>& totals);
+  void for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
+                           const std::function<void(const drawbar_step&, const Views&)>& work) const;
+  void run_on(const Views& views, Phase phase, const drawbar_step& step) const;
+  static void upload_weight(const View& view, bool has_all_rows);
 
+  const Parameters* parameters_;
   host::Optimizer optimizer_;
   OptimizerState state_;
-  at::Device model_device_;
-  std::deque<SliceView> views_;
-  std::map<int64_t, SliceList> lists_;  // by the missed updates
-  std::vector<SliceView*> fetched_;     // those whose gradient is sparse, or a copy
-  SliceSums sums_;
+  std::deque<View> views_;
+  Views slices_;
+  Views fetched_;                                       // those of them whose gradient is sparse, or a copy
+  Views firsts_;                                        // one for each parameter
+  std::map<std::pair<size_t, int64_t>, View*> blocks_;  // by parameter and offset
+  std::vector<SliceSums> sums_;
 };
 
 }  // namespace drawbar::engine

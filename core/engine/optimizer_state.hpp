@@ -1,4 +1,4 @@
-// Stores the fp32 master weights and the optimizer's state, for this rank's slices of one parameter group.
+// Stores the fp32 master weights and the optimizer's state, for this rank's share of one parameter group.
 #pragma once
 
 #include <map>
@@ -8,44 +8,59 @@
 
 namespace drawbar::engine {
 
-// One flat array of the store: the master or one slot of one slice.
+// A slice with its master.
+struct MasterSlice : Slice {
+  at::Tensor staged;  // `weight`, or a copy of it on the state's device
+  at::Tensor master;  // `staged` itself if that is fp32, or if the optimizer wants no master
+
+  // The part from the parameter's element `first` on.
+  MasterSlice part(int64_t first, int64_t length) const;
+
+  void copy_master_to_weight() const { weight.copy_(staged.copy_(master)); }
+};
+
+// Elements of a parameter that this rank's optimizer updates as one.
+struct Range {
+  size_t parameter;
+  int64_t offset;
+  int64_t count;
+  bool is_primary;
+};
+
+// One flat array of the store: the master of one slice, or one slot of one range.
 struct StateShard {
   const LocalTensor* local;
   const char* slot;    // null for the master
   const char* schema;  // the optimizer's state_schema
-  int64_t offset;      // within the local tensor
+  int64_t offset;      // within the local tensor, or within `own_shape`
   at::Tensor values;
-  bool is_scalar;   // the slot has one value for the whole parameter
   bool is_primary;  // over all ranks, the primary shards hold each value once
+
+  // Of a slot that does not have a value for each element. It is empty for a single value.
+  std::optional<std::vector<int64_t>> own_shape{};
 };
 
 class OptimizerState {
  public:
-  struct Entry {
-    Slice slice;
-    const Parameter* parameter;
-    at::Tensor weight;              // the slice's, or a copy on the state's device
-    at::Tensor master;              // `weight` itself if that is fp32
-    std::vector<at::Tensor> slots;  // undefined where the parameter does not use one
-  };
-
   // Asks the optimizer what each parameter needs. Nothing is allocated yet.
   OptimizerState(const host::Optimizer& optimizer, const Parameters& parameters, const std::vector<size_t>& members);
 
   bool has(size_t parameter) const { return members_.contains(parameter); }
   const drawbar_needs& needs(size_t parameter) const { return members_.at(parameter).needs; }
-  std::vector<drawbar_slot> slots_of(size_t parameter) const;
 
-  // Once: makes a master from the weight, and zeroed slots, for each slice.
-  void allocate(const std::vector<Slice>& slices, at::Device device);
+  // The names of the slots that the parameter uses, with their `own_shape`.
+  std::map<std::string, std::optional<std::vector<int64_t>>> slots_of(size_t parameter) const;
+
+  // Once each, in this order. Masters start as the weights, and slots as zeros. The second gives each range's slots,
+  // which are undefined where the parameter does not use one.
+  const std::vector<MasterSlice>& allocate_masters(const std::vector<Slice>& slices, at::Device device);
+  std::vector<std::vector<at::Tensor>> allocate_slots(const std::vector<Range>& ranges);
   at::Device device() const { return device_; }
-  const std::vector<Entry>& entries() const { return entries_; }
 
   // These are views, so a checkpoint can be read into them.
   std::vector<StateShard> shards() const;
-  std::vector<StateShard> shards_of(size_t parameter) const;
-
-  void copy_masters_to_weights() const;
+  const std::vector<StateShard>& shards_of(size_t parameter) const { return members_.at(parameter).shards; }
+  const std::vector<MasterSlice>& masters() const { return masters_; }
 
   // After the program has written to a parameter.
   void copy_weight_to_masters(size_t parameter) const;
@@ -54,18 +69,18 @@ class OptimizerState {
   struct Member {
     const Parameter* parameter;
     drawbar_needs needs;
-    std::vector<size_t> entries{};
+    std::vector<size_t> masters{};
+    std::vector<StateShard> shards{};
   };
 
-  std::vector<at::Tensor> allocate_array(const std::vector<Slice>& slices, size_t array_number,
-                                         const std::function<bool(const Slice&)>& is_wanted) const;
-  void allocate_slot(const std::vector<Slice>& slices, size_t slot);
-  void list_shards(const Entry& entry, std::vector<StateShard>& shards) const;
+  std::vector<at::Tensor> allocate_array(const std::vector<int64_t>& counts, drawbar_type type,
+                                         size_t array_number) const;
+  std::optional<std::vector<int64_t>> own_shape(const Member& member, size_t slot) const;
 
   const host::Optimizer* optimizer_;
   at::Device device_ = at::kCPU;
   std::map<size_t, Member> members_;
-  std::vector<Entry> entries_;
+  std::vector<MasterSlice> masters_;
 };
 
 }  // namespace drawbar::engine

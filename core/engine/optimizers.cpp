@@ -1,145 +1,148 @@
 #include "engine/optimizers.hpp"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <boost/algorithm/string/join.hpp>
 
-#include "drawbar/util/log.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 #include "tensor/services.hpp"
 
 namespace drawbar::engine {
-namespace {
 
-double rate_in(const host::Options& options) {
-  const host::Option* rate = host::find_option(options, "lr");
-  return rate != nullptr && rate->is_set ? rate->number : NAN;
-}
-
-}  // namespace
-
-Optimizers::Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-                       const Catalog& catalog, const Sharding& sharding, ProcessGroup world)
+Optimizers::Optimizers(const std::vector<Group>& groups, const std::optional<host::Choice>& scheduler,
+                       Parameters& parameters, const Catalog& catalog, const std::vector<Slice>& slices,
+                       ProcessGroup world)
     : parameters_(&parameters),
-      sharding_(&sharding),
       world_(std::move(world)),
-      groups_(std::move(groups)),
-      scheduler_(scheduler),
+      options_(groups, scheduler),
       optimizer_of_(parameters.size()) {
-  int64_t sum_count = 0;
-  for (const Group& group : groups_) {
+  std::vector<MasterSlice> masters;
+  for (const Group& group : groups) {
     OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters);
     for (const size_t index : group.parameters) optimizer_of_[index] = &optimizer;
-    sum_count = std::max(sum_count, optimizer.sum_count());
+    std::ranges::copy(optimizer.make_masters(slices), std::back_inserter(masters));
+    rounds_ = std::max(rounds_, optimizer.optimizer().rounds());
+    has_evaluation_weights_ = has_evaluation_weights_ || optimizer.optimizer().has_evaluation_weights();
   }
-  sums_ = at::zeros({std::ssize(catalog.tensors()), tensor::largest_of(world_, sum_count, "optimizer sums")},
-                    at::dtype(at::kDouble).device(parameters.device()));
+  rounds_ = tensor::largest_of(world_, rounds_, "optimizer rounds");
+  has_evaluation_weights_ = tensor::largest_of(world_, has_evaluation_weights_ ? 1 : 0, "evaluation weights") != 0;
 
-  std::vector<Slice> slices = sharding.slices();
   for (const ReplicaGroup& replicas : catalog.replicas()) {
-    std::vector<size_t> wanted = parameters.held_by(replicas);
-    std::erase_if(wanted, [&](size_t index) { return !optimizer_of_[index]->needs_whole(index); });
-    if (wanted.empty()) continue;
-    whole_tensors_.emplace_back(wanted, parameters, replicas.group,
-                                at::dtype(tensor::scalar_type(parameters.types().weight)).device(parameters.device()),
-                                tensor::scalar_type(parameters.types().accumulation), slices);
+    std::map<size_t, drawbar_needs> in_blocks;
+    for (const size_t index : parameters.held_by(replicas)) {
+      const drawbar_needs& needs = state_of(index).needs(index);
+      if (needs.whole != 0 || needs.alignment > 1) in_blocks.emplace(index, needs);
+    }
+    if (!in_blocks.empty())
+      std::ranges::move(GatheredBlocks::plan(in_blocks, parameters, replicas.group, masters),
+                        std::back_inserter(gathered_));
   }
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.take_slices(slices);
-  schedule();
+  std::vector<Range> blocks;
+  for (const GatheredBlocks& some : gathered_) std::ranges::copy(some.own(), std::back_inserter(blocks));
+  const std::vector<int64_t> totals = lay_out_totals(catalog);
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.make_slots(masters, blocks, totals);
 }
 
-void Optimizers::schedule() {
-  read_client_options();
-  scheduled_.clear();
-  for (size_t group = 0; group < groups_.size(); ++group)
-    scheduled_.push_back(scheduled(group, groups_[group].optimizer.options));
-  for (const auto& [group, config_rate] : config_rates_) warn_if_ignored(group, config_rate);
-}
+// Returns where each global tensor's totals start. Only its holders know how many it has.
+std::vector<int64_t> Optimizers::lay_out_totals(const Catalog& catalog) {
+  std::vector<int64_t> starts(catalog.tensors().size());
+  for (size_t index = 0; index < parameters_->size(); ++index)
+    starts[(*parameters_)[index].local().id] =
+        optimizer_of_[index]->optimizer().sum_count() + state_of(index).needs(index).extra_sums;
+  world_.all_reduce(at::from_blob(starts.data(), {std::ssize(starts)}, at::kLong), Reduction::max, "optimizer sums");
+  int64_t end = 0;
+  for (int64_t& start : starts) start = std::exchange(end, end + start);
 
-host::Options Optimizers::scheduled(size_t group, host::Options options) const {
-  if (scheduler_) scheduler_->apply(updates_ + 1, static_cast<int64_t>(group), std::ssize(groups_), options);
-  return options;
-}
-
-// A rate that the program has changed in its own optimizer counts as one from set_learning_rate.
-void Optimizers::read_client_options() {
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    if (!groups_[group].read_options) continue;
-    host::Options& options = groups_[group].optimizer.options;
-    const double before = rate_in(options);
-    groups_[group].read_options(options);
-    if (std::isnan(before) || rate_in(options) == before) continue;
-    config_rates_.try_emplace(group, before);
-    program_rates_[std::to_string(group)] = rate_in(options);
+  for (size_t group = 0; group < optimizers_.size(); ++group) {
+    const host::Optimizer& optimizer = optimizers_[group].optimizer();
+    if (optimizer.model_state_count() == 0 || model_states_.contains(optimizer.state_schema())) continue;
+    model_states_[optimizer.state_schema()] = {
+        group, end, at::zeros({static_cast<int64_t>(optimizer.model_state_count())}, at::kDouble)};
+    end += optimizer.sum_count();
   }
+  totals_ = at::zeros({end}, at::dtype(at::kDouble).device(parameters_->device()));
+  return starts;
 }
 
-void Optimizers::warn_if_ignored(size_t group, double config_rate) const {
-  host::Options options = groups_[group].optimizer.options;
-  if (rate_in(options) == config_rate || learning_rate(group) == 0) return;
-  host::find_option(options, "lr")->number = config_rate;
-  if (rate_in(scheduled(group, options)) == learning_rate(group))
-    util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
+const Optimizers::ModelState* Optimizers::model_state_of(size_t group) const {
+  const auto found = model_states_.find(optimizers_[group].optimizer().state_schema());
+  return found != model_states_.end() ? &found->second : nullptr;
 }
 
-const std::map<std::string, double>& Optimizers::program_rates() {
-  read_client_options();
-  return program_rates_;
+at::Tensor Optimizers::model_totals_of(size_t group) const {
+  const ModelState* state = model_state_of(group);
+  if (state == nullptr) return totals_.narrow(0, 0, 0);
+  return totals_.narrow(0, state->first_total, optimizers_[state->first_group].optimizer().sum_count());
+}
+
+void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
+                           const std::function<void(const drawbar_step&)>& work) const {
+  if (round >= optimizers_[group].optimizer().rounds()) return;
+  const host::OptionView options(options_.of(group));
+  const drawbar_device device = tensor::abi_device(optimizers_[group].state().device());
+  const ModelState* state = model_state_of(group);
+  work({sizeof(drawbar_step), &tensor::services(), updates_, options.get(), gradient_scale, device,
+        tensor::current_stream(device), round, state != nullptr ? state->values.const_data_ptr<double>() : nullptr});
 }
 
 void Optimizers::update(float gradient_scale) {
   ++updates_;
-  const auto run_phase = [&](auto phase) {
-    for (size_t i = 0; i < optimizers_.size(); ++i) {
-      const host::OptionView options(scheduled_[i]);
-      const drawbar_device device = tensor::abi_device(optimizers_[i].state().device());
-      const drawbar_step step{
-          sizeof(drawbar_step),          &tensor::services(), updates_, options.get(), gradient_scale, device,
-          tensor::current_stream(device)};
-      (optimizers_[i].*phase)(step, sums_);
-    }
-  };
-  for (const WholeTensors& tensors : whole_tensors_) tensors.gather_gradients();
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.begin_update();
-  if (sums_.numel() > 0) {
-    sums_.zero_();
-    run_phase(&OptimizerGroup::measure);
-    world_.all_reduce(sums_, Reduction::sum, "optimizer sums");
-  }
-  run_phase(&OptimizerGroup::update);
-  for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
+  for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
+  run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
   for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.is_frozen ? 1 : 0;
+}
+
+void Optimizers::run_round(int64_t round, float gradient_scale) {
+  const auto for_each_group = [&](const auto& work) {
+    for (size_t group = 0; group < optimizers_.size(); ++group)
+      with_step(group, round, gradient_scale, [&](const drawbar_step& step) { work(group, step); });
+  };
+  if (totals_.numel() > 0) {
+    totals_.zero_();
+    for_each_group([&](size_t group, const drawbar_step& /*step*/) { optimizers_[group].clear_sums(); });
+    run_phase(OptimizerGroup::Phase::measure, round, gradient_scale);
+    for_each_group([&](size_t group, const drawbar_step& /*step*/) {
+      optimizers_[group].write_sums(totals_, model_totals_of(group));
+    });
+    world_.all_reduce(totals_, Reduction::sum, "optimizer sums");
+  }
+  for_each_group([&](size_t group, const drawbar_step& step) {
+    if (const ModelState* state = model_state_of(group); state != nullptr && state->first_group == group) {
+      const at::Tensor totals = model_totals_of(group).cpu();
+      optimizers_[group].optimizer().combine_model(step, totals.const_data_ptr<double>(),
+                                                   state->values.data_ptr<double>());
+    }
+    optimizers_[group].combine(step, totals_);
+  });
+}
+
+void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gradient_scale) {
+  for (size_t group = 0; group < optimizers_.size(); ++group)
+    with_step(group, round, gradient_scale, [&](const drawbar_step& step) { optimizers_[group].run(phase, step); });
+  for (const GatheredBlocks& blocks : gathered_) {
+    const std::vector<GatheredBlocks::Values> values = blocks.gather();
+    for (size_t group = 0; group < optimizers_.size(); ++group) {
+      with_step(group, round, gradient_scale,
+                [&](const drawbar_step& step) { optimizers_[group].run(phase, step, blocks.own(), values); });
+    }
+    if (phase != OptimizerGroup::Phase::measure) blocks.scatter(values);
+  }
 }
 
 void Optimizers::sync_user_edits() {
   for (size_t index = 0; index < parameters_->size(); ++index) {
-    Parameter& parameter = (*parameters_)[index];
-    if (!parameter.sync_user_edit()) continue;
-    state_of(index).copy_weight_to_masters(index);
-    for (const Slice& slice : sharding_->slices()) {
-      if (slice.parameter == index) slice.weight.copy_(parameter.flat_weight().narrow(0, slice.offset, slice.count()));
-    }
+    if ((*parameters_)[index].sync_user_edit()) state_of(index).copy_weight_to_masters(index);
   }
-}
-
-double Optimizers::learning_rate(size_t group) const { return rate_in(scheduled_[checked(group)]); }
-
-void Optimizers::set_learning_rate(double rate, size_t group) {
-  host::Option* option = host::find_option(groups_[checked(group)].optimizer.options, "lr");
-  if (option == nullptr || std::isnan(learning_rate(group)))
-    throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
-  if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
-  config_rates_.try_emplace(group, option->number);
-  option->number = program_rates_[std::to_string(group)] = rate;
-  if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
 
 std::string Optimizers::summary() const {
   std::vector<std::string> names;
-  for (const Group& group : groups_) {
-    const std::string name = group.optimizer.label();
+  for (const OptimizerGroup& group : optimizers_) {
+    const std::string name = group.optimizer().choice().label();
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
   return boost::join(names, " + ");
@@ -152,31 +155,28 @@ std::vector<StateShard> Optimizers::shards() const {
   return all;
 }
 
+std::map<std::string, at::Tensor> Optimizers::model_states() const {
+  std::map<std::string, at::Tensor> states;
+  for (const auto& [schema, state] : model_states_) states.emplace(schema, state.values);
+  return states;
+}
+
 void Optimizers::copy_masters_to_weights() {
-  for (const OptimizerGroup& optimizer : optimizers_) optimizer.state().copy_masters_to_weights();
-  for (const WholeTensors& tensors : whole_tensors_) tensors.scatter_weights();
+  for (const OptimizerGroup& optimizer : optimizers_)
+    std::ranges::for_each(optimizer.state().masters(), &MasterSlice::copy_master_to_weight);
 }
 
 void Optimizers::resume(int64_t updates, const std::map<std::string, double>& rates) {
   updates_ = updates;
-  for (const auto& [group, rate] : config_rates_) set_learning_rate(rate, group);
-  program_rates_.clear();
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
-      set_learning_rate(rate->second, group);
-  }
+  options_.restore_program_rates(rates);
   schedule();
 }
 
 std::optional<std::string> Optimizers::opaque_group() const {
-  const auto found =
-      std::ranges::find_if(groups_, [](const Group& group) { return group.optimizer.instance != nullptr; });
-  return found != groups_.end() ? std::optional(found->optimizer.origin) : std::nullopt;
-}
-
-size_t Optimizers::checked(size_t group) const {
-  if (group < groups_.size()) return group;
-  throw Error("there is no parameter group " + std::to_string(group) + "; there are " + std::to_string(groups_.size()));
+  for (const OptimizerGroup& group : optimizers_) {
+    if (group.optimizer().choice().instance != nullptr) return group.optimizer().choice().origin;
+  }
+  return std::nullopt;
 }
 
 }  // namespace drawbar::engine

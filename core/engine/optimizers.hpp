@@ -1,64 +1,77 @@
-// The update of all parameter groups, under one learning-rate scheduler.
+// The update of all parameter groups: rounds of sums over the ranks, and then the new weights.
 #pragma once
 
+#include "engine/group_options.hpp"
 #include "engine/optimizer_group.hpp"
-#include "engine/sharding.hpp"
-#include "engine/whole_tensors.hpp"
-#include "host/scheduler.hpp"
 
 namespace drawbar::engine {
 
 class Optimizers {
  public:
-  Optimizers(std::vector<Group> groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
-             const Catalog& catalog, const Sharding& sharding, ProcessGroup world);
+  // All ranks call.
+  Optimizers(const std::vector<Group>& groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
+             const Catalog& catalog, const std::vector<Slice>& slices, ProcessGroup world);
+
+  GroupOptions& options() { return options_; }
+  const GroupOptions& options() const { return options_; }
 
   // Works out every group's options for the next update.
-  void schedule();
+  void schedule() { options_.schedule(updates_ + 1); }
 
   // Updates this rank's slices from their gradients times `gradient_scale`.
   void update(float gradient_scale);
 
+  // Whether an optimizer on any rank has other weights for evaluation. The second writes them over the masters and the
+  // slices' weights; all ranks call.
+  bool has_evaluation_weights() const { return has_evaluation_weights_; }
+  void write_evaluation_weights() { run_phase(OptimizerGroup::Phase::evaluation, 0, 1); }
+
   // Brings the masters in line with weights that the program has changed.
   void sync_user_edits();
 
-  double learning_rate(size_t group) const;
-  void set_learning_rate(double rate, size_t group);
   std::string summary() const;
 
   std::vector<StateShard> shards() const;
   const OptimizerState& state_of(size_t parameter) const { return optimizer_of_[parameter]->state(); }
 
-  // After a checkpoint has been read into the shards.
+  // The state of the whole model, by the optimizers' schema. A checkpoint can be read into it.
+  std::map<std::string, at::Tensor> model_states() const;
+
+  // After the masters have been overwritten.
   void copy_masters_to_weights();
 
-  // The rates that the program has set, by the group's number. `resume` restores saved ones.
-  const std::map<std::string, double>& program_rates();
+  // `rates` are those of GroupOptions::program_rates.
   void resume(int64_t updates, const std::map<std::string, double>& rates);
 
   // The name of a group that runs the program's own optimizer, whose state the engine cannot see, if there is one.
   std::optional<std::string> opaque_group() const;
 
  private:
-  size_t checked(size_t group) const;
-  host::Options scheduled(size_t group, host::Options options) const;
-  void read_client_options();
-  void warn_if_ignored(size_t group, double config_rate) const;
+  struct ModelState {
+    size_t first_group;
+    int64_t first_total;
+    at::Tensor values;
+  };
+
+  std::vector<int64_t> lay_out_totals(const Catalog& catalog);
+  void with_step(size_t group, int64_t round, float gradient_scale,
+                 const std::function<void(const drawbar_step&)>& work) const;
+  void run_phase(OptimizerGroup::Phase phase, int64_t round, float gradient_scale);
+  void run_round(int64_t round, float gradient_scale);
+  const ModelState* model_state_of(size_t group) const;
+  at::Tensor model_totals_of(size_t group) const;
 
   Parameters* parameters_;
-  const Sharding* sharding_;
   ProcessGroup world_;
-
-  std::vector<Group> groups_;
-  std::optional<host::Scheduler> scheduler_;
-  std::vector<host::Options> scheduled_;
+  GroupOptions options_;
   std::deque<OptimizerGroup> optimizers_;
   std::vector<OptimizerGroup*> optimizer_of_;  // by parameter
-  std::vector<WholeTensors> whole_tensors_;
-  at::Tensor sums_;
+  std::vector<GatheredBlocks> gathered_;
+  std::map<std::string, ModelState> model_states_;
+  at::Tensor totals_;  // of the sums: each global tensor's, and then the model's
+  int64_t rounds_ = 1;
+  bool has_evaluation_weights_ = false;
   int64_t updates_ = 0;
-  std::map<std::string, double> program_rates_;  // by the group's number
-  std::map<size_t, double> config_rates_;        // the rates that those have replaced
 };
 
 }  // namespace drawbar::engine

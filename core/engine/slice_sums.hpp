@@ -7,32 +7,31 @@
 
 namespace drawbar::engine {
 
-// The order of additions is fixed, and nothing here waits for a GPU.
+// For slices that have equally many sums. The order of additions is fixed, and nothing here waits for a GPU.
 class SliceSums {
  public:
   struct Source {
-    int64_t tensor;  // its row among the totals
+    int64_t total;  // where its tensor's totals start, in the flat array of all
     bool is_primary;
   };
 
-  SliceSums() = default;
   SliceSums(const std::vector<Source>& slices, int64_t sum_count, at::Device device);
 
   double* of(size_t slice) const { return sums_.data_ptr<double>() + (static_cast<int64_t>(slice) * sums_.size(1)); }
 
   void clear() const { sums_.zero_(); }
 
-  // Writes this rank's part of its tensors' totals.
-  void write_to(const at::Tensor& totals) const;
+  // Writes this rank's part of its tensors' totals, and adds the first of each tensor's to `model_totals`.
+  void write_to(const at::Tensor& totals, const at::Tensor& model_totals) const;
 
   // Gives each slice the totals of its tensor.
   void read_from(const at::Tensor& totals) const;
 
  private:
-  at::Tensor sums_;       // a row for each slice, and one of zeros
-  at::Tensor tensor_of_;  // by slice
-  at::Tensor tensors_;    // those with a primary slice here
-  at::Tensor terms_;      // for each of them: its primary slices, filled up with the row of zeros
+  at::Tensor sums_;           // a row for each slice, and one of zeros
+  at::Tensor slice_totals_;   // by slice: its `total`
+  at::Tensor tensor_totals_;  // the same, for each tensor with a primary slice here
+  at::Tensor terms_;          // for each of those: its primary slices, filled up with the row of zeros
 };
 
 }  // namespace drawbar::engine

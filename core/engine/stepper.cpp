@@ -1,6 +1,7 @@
 #include "engine/stepper.hpp"
 
 #include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <bit>
 
@@ -31,7 +32,7 @@ Parameters& prepared_for_sharding(Parameters& parameters, const std::vector<Grou
 }  // namespace
 
 Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Parameters& parameters,
-                 std::vector<Group> groups, const NamedTensors& model, const tensor::Communicator& world,
+                 const std::vector<Group>& groups, const NamedTensors& model, const tensor::Communicator& world,
                  const ModelParallel& layout)
     : settings_(&settings),
       precision_(&precision),
@@ -40,11 +41,15 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       catalog_(parameters.local_tensors(), world, layout),
       sharding_(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog_, settings), catalog_,
                 Units::attach(model.units, parameters, settings.recomputes), world),
-      optimizers_(std::move(groups), settings.scheduler, parameters, catalog_, sharding_, world_),
+      optimizers_(groups, settings.scheduler, parameters, catalog_, sharding_.slices(), world_),
       progress_{.loss_scale = precision.loss_scale()} {}
 
 void Stepper::backward(const at::Tensor& loss) {
   if (awaits_step_) throw Error("backward was called twice without a step between; add the losses and call it once");
+  if (weights_ != Weights::training)
+    throw Error(
+        "backward was called while the model has its evaluation weights; let an evaluation end without an exception "
+        "first");
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
@@ -98,15 +103,40 @@ void Stepper::with_whole(const std::vector<at::Tensor>& parameters, const std::f
   });
 }
 
+void Stepper::with_evaluation_weights(const std::function<void()>& work) {
+  if (!optimizers_.has_evaluation_weights() || shows_evaluation_weights()) return work();
+  if (awaits_step_) throw Error("the evaluation weights cannot be used between backward and step");
+  tensor::wait_for(parameters_->device());
+  optimizers_.sync_user_edits();
+  std::vector<std::pair<at::Tensor, at::Tensor>> masters;
+  for (const StateShard& shard : optimizers_.shards()) {
+    if (shard.slot == nullptr) masters.emplace_back(shard.values, shard.values.clone());
+  }
+  {
+    const auto restore = c10::make_scope_exit([&] {
+      weights_ = Weights::left_from_evaluation;
+      for (const auto& [master, saved] : masters) master.copy_(saved);
+    });
+    weights_ = Weights::evaluation;
+    optimizers_.write_evaluation_weights();
+    sharding_.publish(true);
+    work();
+    tensor::wait_for(parameters_->device());
+  }
+  publish_masters();
+}
+
 void Stepper::synchronize() {
   if (awaits_step_ || micro_batch_ != 0)
     throw Error("saving and loading work only between steps; wait until step returns true");
   sharding_.units().close_all();
   tensor::wait_for(parameters_->device());  // which may still be reading offloaded weights
+  if (weights_ == Weights::left_from_evaluation) publish_masters();
   optimizers_.sync_user_edits();
 }
 
 void Stepper::publish_masters() {
+  weights_ = Weights::training;
   optimizers_.copy_masters_to_weights();
   sharding_.publish(true);
 }

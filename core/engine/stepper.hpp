@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/optimizers.hpp"
+#include "engine/sharding.hpp"
 #include "engine/step_settings.hpp"
 #include "host/precision.hpp"
 
@@ -24,8 +25,9 @@ class Stepper {
   };
 
   // All ranks call. Shards the parameters and allocates the optimizer's state. The first three must outlive it.
-  Stepper(const StepSettings& settings, host::Precision& precision, Parameters& parameters, std::vector<Group> groups,
-          const NamedTensors& model, const tensor::Communicator& world, const ModelParallel& layout);
+  Stepper(const StepSettings& settings, host::Precision& precision, Parameters& parameters,
+          const std::vector<Group>& groups, const NamedTensors& model, const tensor::Communicator& world,
+          const ModelParallel& layout);
 
   // Engine's functions of the same names say what these do.
   void backward(const at::Tensor& loss);
@@ -33,14 +35,16 @@ class Stepper {
   double clip_grad_norm(double max_norm);
   bool has_overflow() const;
   void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
+  void with_evaluation_weights(const std::function<void()>& work);
 
   // Before saving or loading: throws within a step, and makes the masters current.
   void synchronize();
+  bool shows_evaluation_weights() const { return weights_ == Weights::evaluation; }
 
   // After the masters have been overwritten: gives every rank's model the weights that follow from them.
   void publish_masters();
 
-  // Goes on counting from a checkpoint. `rates` are those of Optimizers::program_rates.
+  // Goes on counting from a checkpoint. `rates` are those of GroupOptions::program_rates.
   void resume(int64_t steps, int64_t skipped_steps, const std::map<std::string, double>& rates);
 
   const Progress& progress() const { return progress_; }
@@ -68,6 +72,10 @@ class Stepper {
   Catalog catalog_;
   Sharding sharding_;
   Optimizers optimizers_;
+
+  // Which weights the model has. After an exception no collective is safe, so then only the masters are put back.
+  enum class Weights : uint8_t { training, evaluation, left_from_evaluation };
+  Weights weights_ = Weights::training;
 
   Progress progress_;
   int64_t micro_batch_ = 0;  // within the step

@@ -17,28 +17,46 @@ inline bool updates_on_gpu(const Plugin& optimizer) {
          optimizer.table<drawbar_optimizer>().update_slices != nullptr;
 }
 
+inline bool has_master(const drawbar_needs& needs, drawbar_type weight) {
+  return weight != DRAWBAR_BF16 || needs.no_master == 0;
+}
+
 // An optimizer plugin of either level, driven with slices. For a basic one it cuts the slices into tiles,
 // converts the types and shares the tiles among the threads.
 class Optimizer {
  public:
   using Slices = std::span<const drawbar_slice* const>;
 
-  explicit Optimizer(Choice choice);
+  // The conformance checks join several tiles into one, to see that their length changes nothing.
+  explicit Optimizer(Choice choice, int64_t joined_tiles = 1);
 
   const Choice& choice() const { return instance_.choice(); }
-  const std::vector<drawbar_slot>& slots() const { return slots_; }
-  size_t sum_count() const { return static_cast<size_t>(table_.sum_count); }
+  const std::vector<drawbar_slot>& slots() const { return slots_; }  // each with its type filled in
   const char* state_schema() const { return table_.state_schema; }
+  int64_t sum_count() const { return table_.sum_count; }
+  int64_t rounds() const { return std::max(table_.rounds, 1); }
+  size_t model_state_count() const { return static_cast<size_t>(table_.model_state_count); }
   bool is_basic() const { return table_.update_tile != nullptr; }
   bool is_lazy() const { return instance_.plugin().can(DRAWBAR_OPTIMIZER_SPARSE); }
+  bool measures() const { return is_basic() ? table_.measure_tile != nullptr : table_.measure_slices != nullptr; }
+  bool has_evaluation_weights() const { return table_.evaluation_weights != nullptr; }
   bool takes(drawbar_type type) const;
+
+  // With an alignment of 1 to the parameter's count. Throws InputError if the plugin asks for something impossible.
   drawbar_needs needs(const drawbar_parameter& parameter) const;
 
-  // The three phases of a step; see abi/optimizer.h.
+  // How many values a slot has for that many elements, which start at a block.
+  int64_t value_count(size_t slot, const drawbar_needs& needs, int64_t elements) const;
+
+  // The phases of a step; see abi/optimizer.h.
   void measure(const drawbar_step& step, Slices slices) const;
+  void combine_model(const drawbar_step& step, const double* totals, double* state) const;
   void combine(const drawbar_step& step, const drawbar_parameter& parameter, const double* totals,
                float* const* state) const;
   void update(const drawbar_step& step, Slices slices) const;
+
+  // Overwrites the masters and the weights.
+  void write_evaluation_weights(const drawbar_step& step, Slices slices) const;
 
  private:
   struct Tile {
@@ -46,15 +64,17 @@ class Optimizer {
     int64_t first;
     int64_t count;
     int64_t gradient_first;
+    int64_t first_block;
   };
-  using TileFunction = decltype(drawbar_optimizer::update_tile);
+  enum class Phase : uint8_t { measure, update, evaluation };
 
   std::vector<Tile> cut_into_tiles(Slices slices) const;
-  void run_tile(TileFunction function, const drawbar_step& step, const Tile& tile, double* sums) const;
+  void run_tile(Phase phase, const drawbar_step& step, const Tile& tile, double* sums) const;
 
   Instance instance_;
   drawbar_optimizer table_;
   std::vector<drawbar_slot> slots_;
+  int64_t joined_tiles_;
 };
 
 }  // namespace drawbar::host

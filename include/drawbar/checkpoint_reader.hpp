@@ -29,7 +29,7 @@ struct CheckpointInfo : Checkpoint {
 // Reads only the manifest.
 CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
 
-// A checkpoint's parameters and buffers.
+// A checkpoint's parameters and buffers. If the optimizer has other weights for evaluation, it is those.
 class CheckpointWeights {
  public:
   struct Entry {

@@ -168,8 +168,13 @@ class Engine {
   // on all ranks. All ranks call.
   void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
 
+  // Calls `work` while the model has the weights that its optimizer wants evaluated, such as the average of a
+  // schedule-free one. Most optimizers have no others. `evaluate` and `save_weights` do this themselves. All ranks
+  // call.
+  void with_evaluation_weights(const std::function<void()>& work);
+
   // Put together from all ranks, so all must call, also those that hold no part of it. A slot is named by the
-  // optimizer, as "exp_avg" is by Adam.
+  // optimizer, as "exp_avg" is by Adam. Both are in fp32, and a slot that is not per element is flat.
   at::Tensor master_weight(const std::string& parameter) const;
   at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
 

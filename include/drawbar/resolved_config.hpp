@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "drawbar/config.hpp"
 
@@ -16,7 +17,14 @@ struct ParameterBytes {
   int64_t weight;
   int64_t compute;  // the model has a copy of the weight if this differs
   int64_t gradient;
-  int64_t optimizer_state;  // with the master
+};
+
+// What the optimizer needs for one parameter, on all ranks together.
+struct StateBytes {
+  int64_t sharded = 0;     // with the master
+  int64_t replicated = 0;  // on each rank that updates a part of it
+  int64_t gathered = 0;    // on one rank, while it updates all of the parameter at once
+  int64_t saved = 0;       // in a checkpoint, with the weights
 };
 
 // A config with every key checked, every default filled in and every plugin loaded.
@@ -36,8 +44,10 @@ class ResolvedConfig {
   // False also if the config names no optimizer.
   bool optimizer_has_option(std::string_view name) const;
 
-  // The config must name an optimizer.
   ParameterBytes parameter_bytes() const;
+
+  // The config must name an optimizer.
+  StateBytes state_bytes(const std::string& parameter, const std::vector<int64_t>& shape) const;
 
   // Throws InputError if the config asks for a GPU and this machine has none.
   void require_device() const;

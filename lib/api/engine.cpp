@@ -43,7 +43,7 @@ struct Engine::State {
         device(device_for(settings)),
         precision(settings.precision),
         parameters(model, precision.types(tensor::abi_device(device)), device),
-        parameter_groups(nn::form_groups(options.groups, parameters, config, settings.sharding.plugin)),
+        parameter_groups(nn::form_groups(options.groups, parameters, config, settings)),
         process_groups(settings, device, options.model_parallel),
         stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
                 options.model_parallel) {
@@ -118,7 +118,9 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
   const auto end_evaluation =
       c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
   state_->reporter.end_phase(Reporter::program_phase);
-  const double mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure);
+  double mean = 0;
+  with_evaluation_weights(
+      [&] { mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
   state_->reporter.end_phase("evaluation");
   return mean;
 }
@@ -136,7 +138,9 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
   return loaded;
 }
 
-void Engine::save_weights(const std::filesystem::path& file) { state_->saver.save_weights(file); }
+void Engine::save_weights(const std::filesystem::path& file) {
+  with_evaluation_weights([&] { state_->saver.save_weights(file); });
+}
 void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
 
 void Engine::start_trace() { state_->reporter.start_trace(); }
@@ -162,9 +166,9 @@ double Engine::loss_scale() const { return state_->stepper.progress().loss_scale
 double Engine::gradient_norm() const { return state_->stepper.progress().gradient_norm; }
 bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }
 
-double Engine::learning_rate(size_t group) const { return state_->stepper.optimizers().learning_rate(group); }
+double Engine::learning_rate(size_t group) const { return state_->stepper.optimizers().options().learning_rate(group); }
 void Engine::set_learning_rate(double rate, size_t group) {
-  state_->stepper.optimizers().set_learning_rate(rate, group);
+  state_->stepper.optimizers().options().set_learning_rate(rate, group);
 }
 
 std::string Engine::summary() const {
@@ -175,6 +179,10 @@ std::string Engine::summary() const {
 
 void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work) {
   state_->stepper.with_whole(parameters, work);
+}
+
+void Engine::with_evaluation_weights(const std::function<void()>& work) {
+  state_->stepper.with_evaluation_weights(work);
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {

@@ -29,17 +29,36 @@ bool ResolvedConfig::optimizer_has_option(std::string_view name) const {
 }
 
 ParameterBytes ResolvedConfig::parameter_bytes() const {
-  if (!settings_->optimizer) throw Error("parameter_bytes: the config names no optimizer");
   const drawbar_types types = host::Precision(settings_->precision).types({DRAWBAR_CPU, 0});
-  const host::Optimizer optimizer(*settings_->optimizer);
-  constexpr std::array<int64_t, 2> shape{1024, 1024};
+  return {drawbar_type_bytes(types.weight), drawbar_type_bytes(types.compute), drawbar_type_bytes(types.accumulation)};
+}
+
+StateBytes ResolvedConfig::state_bytes(const std::string& parameter, const std::vector<int64_t>& shape) const {
+  if (!settings_->optimizer) throw Error("state_bytes: the config names no optimizer");
+  const auto named = std::ranges::find_if(settings_->named_groups,
+                                          [&](const auto& group) { return group.first.matches({parameter}); });
+  const host::Optimizer optimizer(named != settings_->named_groups.end() ? named->second : *settings_->optimizer);
+  const drawbar_types types = host::Precision(settings_->precision).types({DRAWBAR_CPU, 0});
+  const int64_t count = c10::multiply_integers(shape);
   const drawbar_needs needs =
-      optimizer.needs({sizeof(drawbar_parameter), "weight", shape.data(), 2, shape[0] * shape[1]});
-  int64_t arrays = types.weight != DRAWBAR_FP32 ? 1 : 0;
-  for (size_t slot = 0; slot < optimizer.slots().size(); ++slot)
-    arrays += optimizer.slots()[slot].extent == DRAWBAR_PER_ELEMENT && host::uses_slot(needs, slot) ? 1 : 0;
-  return {drawbar_type_bytes(types.weight), drawbar_type_bytes(types.compute), drawbar_type_bytes(types.accumulation),
-          arrays * drawbar_type_bytes(DRAWBAR_FP32)};
+      optimizer.needs({sizeof(drawbar_parameter), parameter.c_str(), shape.data(), std::ssize(shape), count});
+
+  StateBytes bytes;
+  for (size_t slot = 0; slot < optimizer.slots().size(); ++slot) {
+    const drawbar_slot& declared = optimizer.slots()[slot];
+    const bool is_replicated = declared.extent == DRAWBAR_PER_PARAMETER && needs.whole == 0;
+    (is_replicated ? bytes.replicated : bytes.sharded) +=
+        optimizer.value_count(slot, needs, count) * drawbar_type_bytes(declared.type);
+  }
+  const bool has_master = host::has_master(needs, types.weight);
+  const int64_t master = count * drawbar_type_bytes(has_master ? drawbar_type{DRAWBAR_FP32} : types.weight);
+  bytes.saved = bytes.sharded + bytes.replicated + (master * (optimizer.has_evaluation_weights() ? 2 : 1));
+  if (has_master && types.weight != DRAWBAR_FP32) bytes.sharded += master;
+  // The totals, and a slice's own share of them.
+  bytes.replicated += 2 * needs.extra_sums * drawbar_type_bytes(DRAWBAR_FP64);
+  if (needs.whole != 0)
+    bytes.gathered = count * (drawbar_type_bytes(DRAWBAR_FP32) + drawbar_type_bytes(types.accumulation));
+  return bytes;
 }
 
 void ResolvedConfig::require_device() const {
@@ -57,6 +76,8 @@ void ResolvedConfig::dry_run(int64_t group_count) const {
   // Without a number of experts, only the program knows what fits.
   if (settings.moe && host::find_option(settings.moe->options, "num_experts")->is_set)
     const host::Instance moe(*settings.moe);
+  for (const auto& [group, choice] : settings.named_groups) const host::Instance of_group(choice);
+  if (settings.optimizer) state_bytes("layers.0.weight", {256, 256});
   const std::optional<host::Instance> optimizer(settings.optimizer);
   const std::optional<host::Scheduler> scheduler(settings.scheduler);
   for (int64_t group = 0; group < group_count && optimizer && scheduler; ++group) {

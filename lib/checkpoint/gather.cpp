@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <ranges>
+
 #include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
 #include "tensor/messages.hpp"
@@ -9,14 +11,13 @@
 namespace drawbar::checkpoint {
 namespace {
 
-bool is_scalar_slot(const std::vector<drawbar_slot>& slots, const std::string& slot, const std::string& parameter) {
-  std::vector<std::string> names;
-  for (const drawbar_slot& declared : slots) {
-    if (declared.name == slot) return declared.extent == DRAWBAR_PER_PARAMETER;
-    names.emplace_back(declared.name);
-  }
+using Shape = std::optional<std::vector<int64_t>>;
+
+Shape shape_of_slot(const std::map<std::string, Shape>& slots, const std::string& slot, const std::string& parameter) {
+  if (slots.contains(slot)) return slots.at(slot);
+  const auto names = std::views::keys(slots);
   throw Error("the parameter " + util::quote(parameter) + " has no optimizer state " + util::quote(slot) + "; it has " +
-              util::listed(names));
+              util::listed(std::vector(names.begin(), names.end())));
 }
 
 // This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
@@ -24,14 +25,14 @@ at::Tensor primary_part(const engine::Stepper& stepper, const engine::LocalTenso
                         const std::optional<std::string>& slot) {
   const size_t index = stepper.parameters().index_of(local.tensor).value();
   const engine::OptimizerState& state = stepper.optimizers().state_of(index);
-  const bool is_scalar = slot && is_scalar_slot(state.slots_of(index), *slot, local.name());
+  const Shape own_shape = slot ? shape_of_slot(state.slots_of(index), *slot, local.name()) : std::nullopt;
   at::Tensor part =
-      at::zeros(is_scalar ? at::IntArrayRef() : local.tensor.sizes(), at::dtype(at::kFloat).device(state.device()));
+      at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
   for (const engine::StateShard& shard : state.shards_of(index)) {
     const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
     if (is_wanted && shard.is_primary) part.view(-1).narrow(0, shard.offset, shard.values.numel()).copy_(shard.values);
   }
-  if (is_scalar || local.is_whole()) return part;
+  if (own_shape || local.is_whole()) return part;
   at::Tensor whole = at::zeros(local.whole_shape, part.options());
   local.part_of(whole).copy_(part);
   return whole;
@@ -50,11 +51,14 @@ at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& p
   at::Tensor whole;
   if (const engine::LocalTensor* local = catalog.local_tensor(*id))
     whole = primary_part(stepper, *local, slot).to(device);
-  // Only a rank that holds the parameter knows whether the slot is a scalar.
-  const bool is_scalar = tensor::largest_of(stepper.world(), whole.defined() ? whole.dim() : 0, tag) == 0;
-  if (!whole.defined())
+  // Only a rank that holds the parameter knows the slot's shape.
+  const int64_t dimensions = tensor::largest_of(stepper.world(), whole.defined() ? whole.dim() : 0, tag);
+  const int64_t count = tensor::largest_of(stepper.world(), whole.defined() ? whole.numel() : 0, tag);
+  if (!whole.defined()) {
     whole =
-        at::zeros(is_scalar ? at::IntArrayRef() : catalog.tensors()[*id].shape, at::dtype(at::kFloat).device(device));
+        at::zeros(dimensions > 1 ? catalog.tensors()[*id].shape : std::vector(static_cast<size_t>(dimensions), count),
+                  at::dtype(at::kFloat).device(device));
+  }
   stepper.world().all_reduce(whole, Reduction::sum, tag);
   return whole;
 }

@@ -38,14 +38,13 @@ inline Piece missed_updates_piece(const engine::Parameter& parameter) {
 inline Piece piece_of(const engine::StateShard& shard) {
   const engine::LocalTensor& local = *shard.local;
   const std::string slot = shard.slot != nullptr ? std::string(state_prefix) + shard.slot : values_slot;
-  if (shard.is_scalar) return {local.name(), slot, {}, {}, 0, shard.values, shard.schema};
-  return {local.name(),
-          slot,
-          local.offsets,
-          local.tensor.sizes().vec(),
-          shard.offset,
-          shard.values,
-          shard.slot != nullptr ? shard.schema : ""};
+  const std::vector<int64_t> shape = shard.own_shape.value_or(local.tensor.sizes().vec());
+  const std::vector<int64_t> offsets = shard.own_shape ? std::vector<int64_t>(shape.size()) : local.offsets;
+  return {local.name(), slot, offsets, shape, shard.offset, shard.values, shard.slot != nullptr ? shard.schema : ""};
+}
+
+inline Piece model_state_piece(const std::string& schema, const at::Tensor& values) {
+  return {"", "model." + schema, {0}, {values.numel()}, 0, values, schema};
 }
 
 }  // namespace drawbar::checkpoint

@@ -11,6 +11,9 @@ namespace drawbar::checkpoint {
 // The slot of a parameter's or a buffer's own values.
 constexpr const char* values_slot = "values";
 
+// The slot of the weights to evaluate and export, if the optimizer has others than it trains.
+constexpr const char* evaluation_slot = "evaluation";
+
 // What the name of an optimizer's slot starts with.
 constexpr std::string_view state_prefix = "state.";
 
@@ -41,6 +44,11 @@ class PieceReader {
 
   // The schema of the optimizer state that is stored for the tensor, if there is any.
   std::optional<std::string> state_schema_of(const std::string& tensor) const;
+
+  // The slot with the tensor's weights for any use but going on with the run.
+  const char* final_slot_of(const std::string& tensor) const {
+    return stored_.contains({tensor, evaluation_slot}) ? evaluation_slot : values_slot;
+  }
 
   // The shape of the slot's box, for a tensor that is not stored in parts.
   std::optional<std::vector<int64_t>> shape_of(const std::string& tensor, const std::string& slot) const;

@@ -36,8 +36,8 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : file
 
 at::Tensor CheckpointWeights::read(const Entry& entry, at::ScalarType type) const {
   const at::Tensor values = at::empty({c10::multiply_integers(entry.shape)}, type);
-  files_->read(
-      {entry.names.at(0), checkpoint::values_slot, std::vector<int64_t>(entry.shape.size()), entry.shape, 0, values});
+  files_->read({entry.names.at(0), files_->final_slot_of(entry.names.at(0)), std::vector<int64_t>(entry.shape.size()),
+                entry.shape, 0, values});
   return values.view(entry.shape);
 }
 

@@ -82,11 +82,17 @@ void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
 }
 
 // The pieces of the masters, and perhaps of the optimizers' state, under their stored names.
-std::vector<Piece> trained_pieces(const engine::Optimizers& optimizers, const StoredNames& names, bool with_state) {
+std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optimizers& optimizers,
+                                  const StoredNames& names, bool with_state) {
   std::vector<Piece> pieces;
   for (const engine::StateShard& shard : optimizers.shards()) {
-    if (with_state || shard.slot == nullptr)
-      pieces.emplace_back(piece_of(shard)).tensor = names.at(shard.local->name());
+    if (!with_state && shard.slot != nullptr) continue;
+    Piece& piece = pieces.emplace_back(piece_of(shard));
+    piece.tensor = names.at(shard.local->name());
+    if (!with_state) piece.slot = reader.final_slot_of(piece.tensor);
+  }
+  for (const auto& [schema, values] : optimizers.model_states()) {
+    if (with_state) pieces.push_back(model_state_piece(schema, values));
   }
   return pieces;
 }
@@ -94,11 +100,25 @@ std::vector<Piece> trained_pieces(const engine::Optimizers& optimizers, const St
 void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, const fs::path& source) {
   for (const Piece& piece : pieces) {
     const std::optional<std::string> schema = reader.schema_of(piece.tensor, piece.slot);
-    if (schema == piece.schema) continue;
+    if (schema == piece.schema || !piece.slot.starts_with(state_prefix)) continue;
     throw InputError(source.string() + ": the optimizer of " + quote(piece.tensor) + " needs " + quote(piece.slot) +
                      " of the kind " + quote(piece.schema) + ", but " +
                      (schema ? "that is of the kind " + quote(*schema) : "there is none") +
                      "; use the optimizer that was saved, or load only the weights");
+  }
+}
+
+// The size of such a slot may follow from the optimizer's options.
+void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
+                      const fs::path& source) {
+  for (const engine::StateShard& shard : optimizers.shards()) {
+    if (!shard.own_shape) continue;
+    const Piece piece = piece_of(shard);
+    const std::vector<int64_t> saved = reader.shape_of(names.at(piece.tensor), piece.slot).value();
+    if (saved == piece.shape) continue;
+    throw InputError(source.string() + ": " + quote(piece.slot) + " of " + quote(piece.tensor) + " has the shape " +
+                     util::show(saved) + " there and " + util::show(piece.shape) +
+                     " here; use the optimizer's options that were saved, or load only the weights");
   }
 }
 
@@ -162,10 +182,16 @@ bool is_same_precision(const Manifest& manifest, const host::Choice& precision) 
   return saved == now;
 }
 
+void prepare_to_load(engine::Stepper& stepper) {
+  if (stepper.shows_evaluation_weights())
+    throw Error("nothing can be loaded while the model has its evaluation weights");
+  stepper.synchronize();
+}
+
 }  // namespace
 
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
-  stepper_->synchronize();
+  prepare_to_load(*stepper_);
   const ProcessGroup& world = stepper_->world();
   const fs::path source = distributed::run_on_first(world, "checkpoint folder", [&] {
     return RunFolder(folder).find(options.step, options.tag).value_or("").string();
@@ -184,12 +210,15 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     return "";
   });
   PieceReader reader;
-  const std::vector<Piece> pieces = trained_pieces(stepper_->optimizers(), names, !options.weights_only);
+  std::vector<Piece> pieces;
   run_and_gather(world, "checkpoint state", [&] {
     for (size_t file = 0; file < manifest.files.size(); ++file) reader.add_pieces(source / file_name_of(file));
     refuse_untied(reader, stepper_->catalog(), manifest.tensors, source);
+    pieces = trained_pieces(reader, stepper_->optimizers(), names, !options.weights_only);
+    if (options.weights_only) return "";
     check_state(reader, pieces, source);
-    if (!options.weights_only) refuse_unused_state(reader, stepper_->optimizers(), names, source);
+    check_slot_sizes(reader, stepper_->optimizers(), names, source);
+    refuse_unused_state(reader, stepper_->optimizers(), names, source);
     return "";
   });
   run_and_gather(world, "checkpoint values", [&] {
@@ -227,14 +256,14 @@ void Restorer::resume(const Manifest& manifest) const {
 }
 
 void Restorer::load_weights(const fs::path& file) const {
-  stepper_->synchronize();
+  prepare_to_load(*stepper_);
   run_and_gather(stepper_->world(), "weights file", [&] {
     PieceReader reader;
     std::vector<Manifest::Tensor> stored;
     for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
     const StoredNames names = match_tensors(stepper_->catalog(), stored, file);
     refuse_untied(reader, stepper_->catalog(), stored, file);
-    for (const Piece& piece : trained_pieces(stepper_->optimizers(), names, false)) reader.read(piece);
+    for (const Piece& piece : trained_pieces(reader, stepper_->optimizers(), names, false)) reader.read(piece);
     read_untrained(reader, stepper_->parameters(), names, std::nullopt);
     return "";
   });

@@ -42,6 +42,9 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
   for (const engine::StateShard& shard : optimizers.shards()) {
     if (shard.is_primary) pieces.push_back(piece_of(shard));
   }
+  for (const auto& [schema, values] : optimizers.model_states()) {
+    if (rank == 0) pieces.push_back(model_state_piece(schema, values));
+  }
   for (const engine::Parameter& parameter : parameters.trainable()) {
     if (parameter.missed_updates > 0 && parameter.local().replicas->rank() == 0 && parameter.local().start == 0)
       pieces.push_back(missed_updates_piece(parameter));
@@ -57,6 +60,21 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
   return pieces;
 }
 
+// So that an export needs no plugin. All ranks call.
+std::vector<Piece> evaluation_pieces(engine::Stepper& stepper) {
+  std::vector<Piece> pieces;
+  if (!stepper.optimizers().has_evaluation_weights()) return pieces;
+  stepper.with_evaluation_weights([&] {
+    for (const engine::StateShard& shard : stepper.optimizers().shards()) {
+      if (shard.slot != nullptr || !shard.is_primary) continue;
+      Piece& piece = pieces.emplace_back(piece_of(shard));
+      piece.slot = evaluation_slot;
+      piece.values = piece.values.clone();
+    }
+  });
+  return pieces;
+}
+
 }  // namespace
 
 Manifest Saver::make_manifest(const SaveOptions& options) const {
@@ -68,7 +86,7 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .global_batch = stepper_->batch().global,
                     .precision = config::to_json(stepper_->precision().choice()).dump(),
                     .precision_state = stepper_->precision().save(),
-                    .rates = stepper_->optimizers().program_rates(),
+                    .rates = stepper_->optimizers().options().program_rates(),
                     .datasets = datasets_->save_positions(),
                     .tensors = {},
                     .files = {}};
@@ -81,15 +99,19 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
 }
 
 // Returns the file's size and checksum, with a space between.
-std::string Saver::write_own_file(const fs::path& draft) const {
+std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces) const {
   const int own_rank = stepper_->world().rank();
   const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
-  const std::string checksum = write_pieces(file, own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank));
+  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank), std::back_inserter(pieces));
+  const std::string checksum = write_pieces(file, pieces);
   return std::to_string(fs::file_size(file)) + " " + checksum;
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+  if (stepper_->shows_evaluation_weights())
+    throw Error("a checkpoint cannot be saved while the model has its evaluation weights");
   stepper_->synchronize();
+  const std::vector<Piece> evaluation = evaluation_pieces(*stepper_);
   const ProcessGroup& world = stepper_->world();
   if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");
   Manifest manifest = make_manifest(options);
@@ -112,7 +134,8 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
     }
   };
   try {
-    for (const std::string& file : run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft); }))
+    for (const std::string& file :
+         run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, evaluation); }))
       manifest.files.push_back({std::stoull(file), file.substr(file.find(' ') + 1)});
     const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
       std::string published = RunFolder::publish(draft, manifest);

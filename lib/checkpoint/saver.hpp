@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/manifest.hpp"
+#include "checkpoint/pieces.hpp"
 #include "data/datasets.hpp"
 #include "drawbar/checkpoint.hpp"
 #include "engine/stepper.hpp"
@@ -21,7 +22,7 @@ class Saver {
 
  private:
   Manifest make_manifest(const SaveOptions& options) const;
-  std::string write_own_file(const std::filesystem::path& draft) const;
+  std::string write_own_file(const std::filesystem::path& draft, std::vector<Piece> pieces) const;
 
   engine::Stepper* stepper_;
   const data::Datasets* datasets_;

@@ -166,6 +166,8 @@ Settings resolve(const Config& config, int ranks, bool strict) {
     return choice;
   };
   settings.optimizer = chosen(requested_optimizer(reader));
+  const std::vector<NamedGroup> named_groups = read_named_groups(reader);
+  if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");
   settings.scheduler = chosen(requested_scheduler(reader));
   // A config for GPUs may be checked where there are none.
   const int gpus = settings.gpu_request ? gpu_count() : 0;
@@ -186,6 +188,9 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   report_unsupported_keys(reader);
   reader.finish();
   reader.diagnostics().report(strict);
+  for (const NamedGroup& group : named_groups)
+    settings.named_groups.emplace_back(group,
+                                       resolve_group_optimizer(config, group.type, group.params.dump(), group.origin));
   add_deepspeed_switches(json);
   settings.json = json.dump(2, ' ', false, Json::error_handler_t::replace);
   return settings;

@@ -5,6 +5,7 @@
 
 #include "config/curricula.hpp"
 #include "config/diagnostics.hpp"
+#include "config/named_groups.hpp"
 #include "drawbar/config.hpp"
 #include "engine/step_settings.hpp"
 
@@ -27,6 +28,7 @@ struct Settings : engine::StepSettings {
   int64_t steps_per_print = 0;  // 0 is never
   std::vector<Monitor> monitors;
   std::optional<host::Choice> optimizer;
+  std::vector<std::pair<NamedGroup, host::Choice>> named_groups;
   std::optional<host::Choice> moe;
   Curricula curricula;
   host::Choice communication;

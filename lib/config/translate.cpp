@@ -95,6 +95,13 @@ void imply_muon_rates(Reader& reader, PluginRequest& request) {
   request.implied = {{"adam_lr", 3e-4}, {"lr", reader.value(request.params + ".muon_lr")}};
 }
 
+// torch writes its default as [null, 0.001], where null stands for fp32's epsilon.
+void fill_adafactor_eps(Reader& reader, PluginRequest& request) {
+  const Json& eps = reader.value(request.params + ".eps");
+  if (eps.is_array() && eps.size() == 2 && eps[0].is_null() && eps[1].is_number() && eps[1] >= 0)
+    request.forced["eps"] = {double{std::numeric_limits<float>::epsilon()}, eps[1]};
+}
+
 using Translation = std::pair<const char*, const char*>;
 constexpr std::array scheduler_plugins{Translation{"WarmupLR", "warmup_lr"},
                                        Translation{"WarmupDecayLR", "warmup_decay_lr"},
@@ -144,7 +151,8 @@ std::vector<std::string> type_names_of(const std::string& kind, const std::strin
   }
   if (kind != "optimizer") return names;
   if (plugin == "fused_adam") names.insert(names.end(), {"Adam", "AdamW"});
-  for (const char* name : {"Lamb", "Lion", "SGD", "Adagrad", "Muon"}) {
+  for (const char* name :
+       {"Lamb", "Lion", "SGD", "Adagrad", "Muon", "Adafactor", "AdamW8bit", "Prodigy", "ScheduleFreeAdamW"}) {
     if (boost::iequals(name, plugin)) names.emplace_back(name);
   }
   return names;
@@ -169,8 +177,10 @@ std::optional<PluginRequest> requested_optimizer(Reader& reader) {
   if (is_deepspeed_name(request->kind, request->name)) select_adam(reader, *request, offloads);
   const bool is_adam = is_among(request->name, {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw"});
   if (is_adam) request->mode = is_decay_decoupled(reader, *request) ? "decoupled decay" : "L2 decay";
-  if (is_adam || is_among(request->name, {"lamb", "lion", "sgd", "adagrad", "muon", "sparse_adam"}))
+  if (is_adam || is_among(request->name, {"lamb", "lion", "sgd", "adagrad", "muon", "sparse_adam", "adafactor",
+                                          "adamw8bit", "schedulefreeadamw"}))
     read_foreign_optimizer_params(reader, *request);
+  if (request->name == "adafactor") fill_adafactor_eps(reader, *request);
   if (request->name == "muon") imply_muon_rates(reader, *request);
   return request;
 }

@@ -79,8 +79,8 @@ void Reporter::report_step() {
   if (settings_->steps_per_print > 0) {
     std::ostringstream line;
     line << "step " << progress.steps << ": skipped " << progress.skipped_steps << ", lr "
-         << stepper_->optimizers().learning_rate(0) << ", gradient norm " << progress.gradient_norm << ", loss scale "
-         << progress.loss_scale;
+         << stepper_->optimizers().options().learning_rate(0) << ", gradient norm " << progress.gradient_norm
+         << ", loss scale " << progress.loss_scale;
     util::print(line.str());
   }
   print_breakdown();
@@ -91,7 +91,7 @@ void Reporter::write_monitors() {
   groups_->data_parallel.all_reduce(loss_sum_, Reduction::sum, "monitors");
   const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
   Figures figures{{"train_loss", loss_sum_.item<double>() / terms},
-                  {"lr", stepper_->optimizers().learning_rate(0)},
+                  {"lr", stepper_->optimizers().options().learning_rate(0)},
                   {"grad_norm", progress.gradient_norm}};
   if (stepper_->parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)
     figures.emplace_back("loss_scale", progress.loss_scale);

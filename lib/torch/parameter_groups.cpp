@@ -1,6 +1,6 @@
 #include "torch/parameter_groups.hpp"
 
-#include "config/settings.hpp"
+#include "config/hjson.hpp"
 #include "drawbar/util/log.hpp"
 #include "torch/client_optimizer.hpp"
 
@@ -42,19 +42,60 @@ class Grouping {
   std::vector<std::optional<size_t>> group_of_;
 };
 
+// A group that runs the config's optimizer, with the program's changes to its options.
+struct OpenGroup {
+  size_t index;
+  std::string params;
+};
+
+// The config's group has the last word. Another optimizer gets those of the program's options that it has.
+host::Choice refined(const Config& config, const config::NamedGroup& named, const host::Choice& alone,
+                     const OpenGroup& open) {
+  util::Json params = util::Json::object();
+  const util::Json inherited = open.params.empty() ? params : config::parse_hjson(open.params, named.origin).root;
+  for (const auto& [key, value] : inherited.items()) {
+    if (host::find_option(alone.options, key) != nullptr) params[key] = value;
+  }
+  params.update(named.params);
+  return config::resolve_group_optimizer(config, named.type, params.dump(), named.origin);
+}
+
+// Moves the parameters that the config's groups name into new groups at the end.
+void split_by_name(std::vector<engine::Group>& groups, const std::vector<OpenGroup>& open_groups,
+                   const engine::Parameters& parameters, const Config& config, const config::Settings& settings) {
+  for (const auto& entry : settings.named_groups) {
+    const config::NamedGroup& named = entry.first;
+    const auto is_named = [&](size_t index) { return named.matches(parameters[index].local().names); };
+    const size_t groups_before = groups.size();
+    for (const OpenGroup& open : open_groups) {
+      std::vector<size_t> taken;
+      std::ranges::copy_if(groups[open.index].parameters, std::back_inserter(taken), is_named);
+      std::erase_if(groups[open.index].parameters, is_named);
+      if (!taken.empty())
+        groups.push_back({.parameters = taken, .optimizer = refined(config, named, entry.second, open)});
+    }
+    if (groups.size() == groups_before)
+      util::warn(named.origin + " takes no parameter; its patterns must match all of a name, such as " +
+                 util::quote(parameters[0].name()));
+  }
+}
+
 }  // namespace
 
 std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted, const engine::Parameters& parameters,
-                                       const Config& config, const host::Plugin& sharding) {
+                                       const Config& config, const config::Settings& settings) {
   if (parameters.size() == 0) throw InputError("the model has no parameter that requires a gradient");
   Grouping grouping(parameters);
+  std::vector<OpenGroup> open_groups;
   for (const ParameterGroup& given : wanted) {
     const std::string name = "parameter group " + std::to_string(grouping.groups().size());
     if (!given.client) {
+      if (given.optimizer.empty()) open_groups.push_back({grouping.groups().size(), given.params});
       grouping.add(given.parameters,
                    {.optimizer = config::resolve_group_optimizer(config, given.optimizer, given.params, name)});
     } else if (given.parameters.empty() && given.optimizer.empty() && given.params.empty()) {
-      for (const auto& [tensors, group] : groups_of_client(given.client, parameters, config, sharding, name))
+      for (const auto& [tensors, group] :
+           groups_of_client(given.client, parameters, config, settings.sharding.plugin, name))
         grouping.add(tensors, group);
     } else {
       throw InputError(name +
@@ -63,11 +104,13 @@ std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted
   }
 
   std::vector<engine::Group> groups = grouping.groups();
-  const std::vector<size_t> rest = grouping.left_over();
-  if (rest.empty()) return groups;
-  const std::string who =
-      wanted.empty() ? "the model" : util::quote(parameters[rest[0]].name()) + ", which is in no group";
-  groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
+  if (const std::vector<size_t> rest = grouping.left_over(); !rest.empty()) {
+    const std::string who =
+        wanted.empty() ? "the model" : util::quote(parameters[rest[0]].name()) + ", which is in no group";
+    open_groups.push_back({groups.size(), ""});
+    groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
+  }
+  split_by_name(groups, open_groups, parameters, config, settings);
   return groups;
 }
 

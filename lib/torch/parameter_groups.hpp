@@ -1,6 +1,7 @@
-// Turns the program's ParameterGroups into the engine's groups, each with its optimizer plugin.
+// Turns the program's and the config's parameter groups into the engine's groups, each with its optimizer plugin.
 #pragma once
 
+#include "config/settings.hpp"
 #include "drawbar/engine.hpp"
 #include "engine/groups.hpp"
 
@@ -8,6 +9,6 @@ namespace drawbar::nn {
 
 // Puts each trainable parameter into exactly one group.
 std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted, const engine::Parameters& parameters,
-                                       const Config& config, const host::Plugin& sharding);
+                                       const Config& config, const config::Settings& settings);
 
 }  // namespace drawbar::nn

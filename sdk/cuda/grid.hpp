@@ -4,7 +4,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <drawbar/abi/base.h>
+#include <drawbar/abi/random.h>
 
 #include <array>
 #include <cstring>
@@ -16,7 +16,7 @@ namespace drawbar::cuda {
 constexpr int block_threads = 256;
 constexpr int64_t block_elements = 8192;
 constexpr int most_ranges = 160;
-constexpr int max_slots = 3;
+constexpr int max_slots = 4;
 constexpr uintptr_t load_bytes = 16;
 
 template <int count>
@@ -32,6 +32,8 @@ struct Range {
   int64_t count = 0;
   drawbar_type gradient_type = DRAWBAR_FP32;
   drawbar_type weight_type = DRAWBAR_FP32;
+  uint32_t random_key = 0;  // both as in abi/random.h
+  uint32_t offset = 0;
 
   DRAWBAR_HOST_DEVICE bool is_aligned() const {
     uintptr_t bits = reinterpret_cast<uintptr_t>(gradient) | reinterpret_cast<uintptr_t>(master) |
@@ -115,8 +117,19 @@ struct Elements {
     return load(static_cast<const float*>(range.gradient));
   }
 
-  DRAWBAR_HOST_DEVICE void store_weights(const Range& range, const Floats& masters) const {
-    store(range.master, masters);
+  DRAWBAR_HOST_DEVICE Floats load_weights(const Range& range) const {
+    return range.master != nullptr ? load(range.master) : load(static_cast<const __nv_bfloat16*>(range.weight));
+  }
+
+  // Without a master, they are rounded stochastically.
+  DRAWBAR_HOST_DEVICE void store_weights(const Range& range, Floats masters) const {
+    for (size_t i = 0; i < size && range.master == nullptr; ++i) {
+      const auto index = range.offset + static_cast<uint32_t>(first) + static_cast<uint32_t>(i);
+      const uint32_t bits =
+          uint32_t{drawbar_round_stochastically(masters[i], drawbar_random_bits(range.random_key, index))} << 16U;
+      memcpy(&masters[i], &bits, sizeof(bits));
+    }
+    if (range.master != nullptr) store(range.master, masters);
     if (range.weight_type == DRAWBAR_BF16) store(static_cast<__nv_bfloat16*>(range.weight), masters);
     if (range.weight_type == DRAWBAR_FP16) store(static_cast<__half*>(range.weight), masters);
   }

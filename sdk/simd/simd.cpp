@@ -1,5 +1,7 @@
 #include "simd/simd.hpp"
 
+#include <drawbar/abi/random.h>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "simd/simd.cpp"
 #include <hwy/foreach_target.h>
@@ -140,6 +142,14 @@ HWY_EXPORT(vector_width);
 
 void widen(const drawbar_buffer& from, float scale, float* to) { HWY_DYNAMIC_DISPATCH(widen)(from, scale, to); }
 void narrow(const float* from, const drawbar_buffer& to) { HWY_DYNAMIC_DISPATCH(narrow)(from, to); }
+void narrow_stochastically(const float* from, const drawbar_buffer& to, uint32_t key, int64_t first) {
+  auto* rounded = static_cast<uint16_t*>(to.data);
+  vectorized([=, count = to.count] {
+    auto index = static_cast<uint32_t>(first);
+    for (int64_t i = 0; i < count; ++i)
+      rounded[i] = drawbar_round_stochastically(from[i], drawbar_random_bits(key, index++));
+  });
+}
 void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to) {
   HWY_DYNAMIC_DISPATCH(sum)(sources.data(), sources.size(), to);
 }

@@ -17,6 +17,9 @@ void widen(const drawbar_buffer& from, float scale, float* to);
 // to[i] = from[i], rounded to nearest even
 void narrow(const float* from, const drawbar_buffer& to);
 
+// The same to bf16, rounded stochastically. `key` and `first`, the index of the first element, are as in abi/random.h.
+void narrow_stochastically(const float* from, const drawbar_buffer& to, uint32_t key, int64_t first);
+
 // to[i] = the sum in fp32, in their order, of the sources' values of that type. `to` may be one of them.
 void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to);
 

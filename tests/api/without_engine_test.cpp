@@ -29,8 +29,8 @@ TEST_CASE("a resolved config has the batch worked out, and knows what a paramete
   CHECK(resolved.optimizer_has_option("betas"));
   CHECK(!resolved.optimizer_has_option("momentum"));
   const ParameterBytes bytes = resolved.parameter_bytes();
-  CHECK(std::vector{bytes.weight, bytes.compute, bytes.gradient, bytes.optimizer_state} ==
-        std::vector<int64_t>{2, 4, 2, 12});
+  CHECK(std::vector{bytes.weight, bytes.compute, bytes.gradient} == std::vector<int64_t>{2, 4, 2});
+  CHECK(resolved.state_bytes("weight", {5, 2}).sharded == 10 * 12);
 }
 
 TEST_CASE("a plugin is described by its file") {

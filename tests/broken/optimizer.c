@@ -1,5 +1,6 @@
 /* A fused SGD with momentum, for fp32 and bf16. */
 #include <drawbar/abi/optimizer.h>
+#include <drawbar/abi/random.h>
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -28,6 +29,8 @@ typedef struct {
   float momentum;
   float scale;
   int truncates;
+  int rounds_at_random;
+  int counts_from_slice;
   int64_t tasks_begun;
 } Pass;
 
@@ -53,12 +56,30 @@ static float gradient_at(const Pass* pass, const drawbar_slice* slice, int64_t i
   return value * pass->scale;
 }
 
-static void write_weight(const Pass* pass, const drawbar_slice* slice, int64_t i) {
+static void move_weight(const Pass* pass, const drawbar_slice* slice, int64_t i, float change) {
+  uint16_t* halves = slice->weight.data;
+  uint32_t bits = slice->master != NULL ? 0 : (uint32_t)halves[i] << 16U;
+  float weight = 0;
+  memcpy(&weight, &bits, sizeof(bits));
+  weight = slice->master != NULL ? (slice->master[i] -= change) : weight - change;
   if (slice->weight.type != DRAWBAR_BF16) return;
-  uint32_t bits = 0;
-  memcpy(&bits, &slice->master[i], sizeof(bits));
+  memcpy(&bits, &weight, sizeof(bits));
   if (!pass->truncates) bits += 0x7FFFU + ((bits >> 16U) & 1U);
-  ((uint16_t*)slice->weight.data)[i] = (uint16_t)(bits >> 16U);
+  halves[i] = (uint16_t)(bits >> 16U);
+  if (!pass->rounds_at_random) return;
+  const uint32_t index = (uint32_t)(pass->counts_from_slice ? i : slice->offset + i);
+  halves[i] = drawbar_round_stochastically(
+      weight, drawbar_random_bits(drawbar_random_key(0, pass->step->number, slice->parameter), index));
+}
+
+static int has_no_master(void) {
+  return has_fault("rightly_no_master") || has_fault("rounds_to_nearest") || has_fault("bits_by_slice");
+}
+
+static void describe_needs(void* instance, const drawbar_parameter* parameter, drawbar_needs* needs) {
+  (void)instance;
+  (void)parameter;
+  needs->no_master = has_no_master();
 }
 
 static float slice_factor(Pass* pass, const drawbar_slice* slice, int64_t index) {
@@ -70,6 +91,11 @@ static float slice_factor(Pass* pass, const drawbar_slice* slice, int64_t index)
   if (has_fault("zero_division")) return squares > 0 ? 1 : 1 / squares;
   if (has_fault("task_order")) return __atomic_fetch_add(&pass->tasks_begun, 1, __ATOMIC_RELAXED) == index ? 1 : 0.5F;
   if (has_fault("large_tensors")) return slice->count > 1 << 18 ? NAN : 1;
+  if (has_fault("climbs_when_large")) return slice->parameter->count > 1 << 20 ? -1 : 1;
+  if (has_fault("climbs_late")) return pass->step->number > 700 ? -1 : 1;
+  if (has_fault("counter_wraps")) return 255 / (float)(uint8_t)pass->step->number;
+  if (has_fault("needs_dimensions")) return slice->parameter->shape[0] > 0 ? 1 : 0;
+  if (has_fault("rightly_tiny_steps")) return 1e-9F;
   if (has_fault("rank_dependence")) return getenv("RANK")[0] == '1' ? 2 : 1;
   return 1;
 }
@@ -83,8 +109,11 @@ static void update_rows(const Pass* pass, const drawbar_slice* slice) {
     if (has_fault("lazy_narrow") && i % width >= 1024) continue;
     const int64_t at = (slice->rows[i / width] * width) + (i % width);
     slice->state[0][at] = (pass->momentum * slice->state[0][at]) + gradient_at(pass, slice, i);
-    slice->master[at] -= pass->lr * slice->state[0][at];
-    if (!has_fault("lazy_stale_weight")) write_weight(pass, slice, at);
+    if (has_fault("lazy_stale_weight")) {
+      slice->master[at] -= pass->lr * slice->state[0][at];
+    } else {
+      move_weight(pass, slice, at, pass->lr * slice->state[0][at]);
+    }
   }
 }
 
@@ -99,9 +128,13 @@ static void update_slice(void* context, int64_t index) {
   const int64_t count = has_fault("no_tail") ? slice->count / 8 * 8 : slice->count;
   for (int64_t i = 0; i < count; ++i) {
     slice->state[0][i] = (pass->momentum * slice->state[0][i]) + gradient_at(pass, slice, i);
-    slice->master[i] -= rate * slice->state[0][i];
-    write_weight(pass, slice, i);
+    move_weight(pass, slice, i, rate * slice->state[0][i]);
   }
+  for (int64_t i = 0; i < count && has_fault("blocks_by_slice") && slice->parameter->count > 4096; i += 256)
+    slice->state[0][i] = 0;
+  if (has_fault("overrun_on_one_row") && slice->parameter->dimensions == 2 && slice->parameter->shape[0] == 1 &&
+      count > 1)
+    slice->state[0][count] = 0;
   if (has_fault("write_past_end")) slice->state[0][count] = 0;
   if (has_fault("read_past_end")) (void)((volatile float*)slice->master)[count];
   if (has_fault("write_to_gradient")) memset(slice->gradient.data, 0, 2);
@@ -116,6 +149,8 @@ static drawbar_status update(void* instance, const drawbar_step* step, const dra
                (float)step->options[MOMENTUM]->number,
                has_fault("no_scale") ? 1 : step->gradient_scale,
                has_fault("truncation"),
+               has_no_master() && !has_fault("rounds_to_nearest"),
+               has_fault("bits_by_slice"),
                0};
   if (has_fault("crash")) raise(SIGSEGV);
   if (has_fault("hang")) pause();
@@ -137,8 +172,11 @@ __attribute__((constructor)) static void on_load(void) {
 }
 
 const drawbar_plugin* drawbar_plugin_entry(void) {
-  static drawbar_optimizer table = {
-      .struct_size = sizeof(drawbar_optimizer), .state_schema = "broken/1", .slots = slots, .update_slices = update};
+  static drawbar_optimizer table = {.struct_size = sizeof(drawbar_optimizer),
+                                    .state_schema = "broken/1",
+                                    .slots = slots,
+                                    .update_slices = update,
+                                    .describe_needs = describe_needs};
   static const drawbar_plugin sound = {
       DRAWBAR_PLUGIN_HEADER,
       .kind = "optimizer",

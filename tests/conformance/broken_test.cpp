@@ -13,10 +13,13 @@ struct Fault {
   const char* name;
   const char* check;  // which must fail
   const char* detail = "";
+  const char* fix = "";
 };
 
 std::string broken(const std::string& kind) {
-  return "'" + (build_folder() / "broken" / (kind + "_broken.so")).string() + "'";
+  return "'" +
+         (build_folder() / "broken" / (kind == "extended" ? "optimizer_extended.so" : kind + "_broken.so")).string() +
+         "'";
 }
 
 Json conform(const Scratch& scratch, const std::string& kind, const std::string& fault) {
@@ -29,8 +32,9 @@ Json conform(const Scratch& scratch, const std::string& kind, const std::string&
   return report;
 }
 
-// Without a fault the plugin passes, each fault fails its check, and no check of the kind is left unproven.
-void prove(const std::string& kind, const std::vector<Fault>& faults) {
+// Without a fault the plugin passes, and each fault fails its check. Returns the checks that no fault
+// has proven.
+std::set<std::string> unproven(const std::string& kind, const std::vector<Fault>& faults) {
   const Scratch scratch;
   const Json sound = conform(scratch, kind, "none");
   REQUIRE_MESSAGE(sound["passed"] == true, sound.dump(1));
@@ -45,44 +49,91 @@ void prove(const std::string& kind, const std::vector<Fault>& faults) {
     CHECK(check->at("status") == "fail");
     CHECK(check->at("detail").get<std::string>() == has(fault.detail));
     CHECK_FALSE(check->at("fix").get<std::string>().empty());
+    CHECK(check->at("fix").get<std::string>() == has(fault.fix));
     proven.insert(fault.check);
   }
-  for (const Json& check : sound["checks"]) CHECK_MESSAGE(proven.contains(check["name"]), check["name"].dump());
+  std::set<std::string> rest;
+  for (const Json& check : sound["checks"]) {
+    if (!proven.contains(check["name"])) rest.insert(check["name"]);
+  }
+  return rest;
+}
+
+void prove(const std::string& kind, const std::vector<Fault>& faults,
+           const std::set<std::string>& proven_elsewhere = {}) {
+  CHECK(unproven(kind, faults) == proven_elsewhere);
 }
 
 TEST_CASE("each broken optimizer fails the right check") {
-  prove("optimizer", {{"newer_major", "descriptor", "it is built for ABI 2.0 and this Drawbar has ABI 1.0"},
-                      {"newer_minor", "descriptor", "it is built for ABI 1.1"},
-                      {"unknown_kind", "descriptor", "its kind is \"toaster\""},
-                      {"other_name", "descriptor", "rename it to optimizer_other.so"},
-                      {"no_update", "descriptor", "one of update_tile and update_slices"},
-                      {"bad_default", "descriptor", "option \"momentum\" has the default 2"},
-                      {"crash_on_load", "descriptor", "it crashed"},
-                      {"crash", "update", "Segmentation fault"},
-                      {"hang", "update", "it hung"},
-                      {"exit", "update", "it ended the process"},
-                      {"no_effect", "update", "no weight changed"},
-                      {"unguarded_option", "options", "with momentum = 0"},
-                      {"static_state", "determinism"},
-                      {"write_past_end", "bounds", "it wrote outside the state"},
-                      {"read_past_end", "bounds", "it crashed"},
-                      {"write_to_gradient", "bounds", "it wrote to the gradient"},
-                      {"slice_norm", "slices"},
-                      {"faint_slice_norm", "slices"},
-                      {"rare_slice_norm", "slices"},
-                      {"no_tail", "lengths"},
-                      {"task_order", "threads"},
-                      {"rank_dependence", "ranks"},
-                      {"instance_state", "state"},
-                      {"truncation", "types", "rounded to nearest even"},
-                      {"no_scale", "scale"},
-                      {"fixed_rate", "schedule", "\"lr\""},
-                      {"static_options", "instances"},
-                      {"zero_division", "zeros"},
-                      {"large_tensors", "large"},
-                      {"lazy_narrow", "full_rows", "element 1024 of parameter 1"},
-                      {"lazy_decay", "absent_rows", "in step 3"},
-                      {"lazy_stale_weight", "cut_rows", "rounded"}});
+  prove("optimizer",
+        {{"newer_major", "descriptor", "it is built for ABI 2.1 and this Drawbar has ABI 1.1"},
+         {"newer_minor", "descriptor", "it is built for ABI 1.2"},
+         {"unknown_kind", "descriptor", "its kind is \"toaster\""},
+         {"other_name", "descriptor", "rename it to optimizer_other.so"},
+         {"no_update", "descriptor", "one of update_tile and update_slices"},
+         {"bad_default", "descriptor", "option \"momentum\" has the default 2"},
+         {"crash_on_load", "descriptor", "it crashed"},
+         {"crash", "update", "Segmentation fault"},
+         {"hang", "update", "it hung"},
+         {"exit", "update", "it ended the process"},
+         {"no_effect", "update", "no weight changed"},
+         {"unguarded_option", "options", "with momentum = 0"},
+         {"static_state", "determinism"},
+         {"write_past_end", "bounds", "it wrote outside the state"},
+         {"read_past_end", "bounds", "it crashed"},
+         {"write_to_gradient", "bounds", "it wrote to the gradient"},
+         {"slice_norm", "slices"},
+         {"faint_slice_norm", "slices"},
+         {"rare_slice_norm", "slices"},
+         {"no_tail", "lengths"},
+         {"task_order", "threads"},
+         {"rank_dependence", "ranks"},
+         {"instance_state", "state"},
+         {"truncation", "types", "rounded to nearest even"},
+         {"no_scale", "scale"},
+         {"fixed_rate", "schedule", "\"lr\""},
+         {"static_options", "instances"},
+         {"zero_division", "zeros"},
+         {"large_tensors", "large"},
+         {"lazy_narrow", "full_rows", "element 1024 of parameter 1"},
+         {"lazy_decay", "absent_rows", "in step 3"},
+         {"lazy_stale_weight", "cut_rows", "rounded"},
+         {"needs_dimensions", "shapes", R"(in step 1, on "logit_scale" [])"},
+         {"overrun_on_one_row", "bounds", R"(of "score.weight" [1,17])"},
+         {"counter_wraps", "long", R"(of "lm_head.bias" [64] is inf or NaN after step 256)"},
+         {"climbs_when_large", "descent", "[33,32771] moves up its gradient"},
+         {"climbs_late", "descent", "in step 1101"},
+         {"blocks_by_slice", "slices", "after step 2, element 64 of", "multiples of 256"},
+         {"rounds_to_nearest", "rounding", "% of the way"},
+         {"bits_by_slice", "rounding", "in slices, without a master"}},
+        {"groups", "evaluation"});
+}
+
+TEST_CASE("each fault in the use of ABI 1.1 fails the right check") {
+  unproven("extended",
+           {{"unknown_type", "descriptor", R"(give the slot "steps" one of the types)"},
+            {"many_rounds", "descriptor", "give rounds of"},
+            {"no_alignment", "descriptor", R"(gives 0 as the alignment for the per-block slot "block_sizes")"},
+            {"negative_size", "descriptor", R"(gives -1 as the count of the slot "columns")"},
+            {"huge_size", "descriptor", R"(as the count of the slot "columns")"},
+            {"few_sums", "update", "it wrote outside the sums"},
+            {"small_slot", "bounds", R"(it wrote outside the state "columns")"},
+            {"bytes_as_floats", "bounds", R"(it wrote outside the state "steps")"},
+            {"model_overrun", "bounds", "it wrote outside the model's state"},
+            {"moves_in_measure", "bounds", "measure changed a weight"},
+            {"column_by_tile", "slices", "", "`offset`"},
+            {"column_by_long_tile", "slices", "with longer tiles", "`offset`"},
+            {"rounds_in_instance", "ranks"},
+            {"model_in_instance", "groups"},
+            {"evaluation_by_tile", "evaluation", "in slices, for evaluation"},
+            {"evaluation_writes", "evaluation", "changed the state"}});
+}
+
+TEST_CASE("right optimizers pass although their steps are tiny or they have no master") {
+  for (const char* variant : {"rightly_tiny_steps", "rightly_no_master"}) {
+    const Json report = conform(Scratch(), "optimizer", variant);
+    CHECK_MESSAGE(report["passed"] == true, report.dump(1));
+  }
 }
 
 TEST_CASE("each broken scheduler fails the right check") {

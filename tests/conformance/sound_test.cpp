@@ -21,9 +21,11 @@ TEST_CASE("every shipped plugin and every example passes") {
   CHECK(plugins >= 40);
 }
 
-TEST_CASE("the layers pass in each of their modes") {
+TEST_CASE("the layers and optimizers pass in each of their modes") {
   for (const std::string arguments :
-       {"moe --params '{num_experts: 4, min_capacity: 1, noisy_gate_policy: \"RSample\"}'",
+       {"fused_adam --params '{stochastic_rounding: true}'", "adamw8bit --params '{stochastic_rounding: true}'",
+        "prodigy --params '{slice_p: 11, growth_rate: 1.5}'",
+        "moe --params '{num_experts: 4, min_capacity: 1, noisy_gate_policy: \"RSample\"}'",
         "moe --params '{num_experts: 4, k: 2, capacity_factor: 0.7}'",
         "moe --params '{num_experts: 5, k: 3, capacity_factor: 0.7}'",
         "fused --params '{approximate: \"tanh\", kept_logits: 0}'",
@@ -40,6 +42,7 @@ TEST_CASE("against passes for the same formula, and fails for another") {
   CHECK(same.status == 0);
   CHECK(same.out == has("pass  against"));
   CHECK(same.out == has("million elements a second"));
+  CHECK(same.out == has("12 bytes of state an element with the master; fused_adam has"));
   const Result other = scratch.run("drawbar conform cpu_adam --against torch_adam");
   CHECK(other.status == 1);
   CHECK(other.out == has("FAIL  against        against torch_adam with weight_decay = 0.1"));

@@ -71,8 +71,9 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
   }
 
   TEST_CASE("the plugins for GPUs pass their conformance checks") {
-    for (const std::string plugin : {"fused_adam", "lamb", "sgd", "sgd --params '{momentum: 0.9, nesterov: true}'",
-                                     "lion", "adagrad", "torch_adamw", "nccl"}) {
+    for (const std::string plugin :
+         {"fused_adam", "lamb", "sgd", "sgd --params '{momentum: 0.9, nesterov: true}'", "lion", "adagrad", "adamw8bit",
+          "fused_adam --params '{stochastic_rounding: true}'", "torch_adamw", "nccl"}) {
       const Result result = Scratch().run(drawbar() + "conform " + plugin);
       CHECK_MESSAGE(result.status == 0, result.out, result.err);
       CHECK(result.out == has(plugin == "nccl" && gpus() == 1 ? "skip  gpu" : "pass  gpu"));

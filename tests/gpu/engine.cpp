@@ -29,6 +29,7 @@ struct Setup {
     config.set("communication.type", device == "cpu" ? "shm" : transport)
         .set("zero_optimization.reduce_bucket_size", "9000");
     if (precision == "fp16") config.set("precision.params.initial_scale_power", "4");
+    if (optimizer == "prodigy") config.set("optimizer.params.d0", "0.1");
     if (optimizer == "sgd") config.set("optimizer.params.momentum", "0.9");
     return offloads ? config.set("zero_optimization.offload_optimizer.device", "cpu") : config;
   }
@@ -127,8 +128,8 @@ Tensors train_table(const Setup& setup, const std::string& device, torch::nn::Em
 TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
   TEST_CASE("each optimizer gives the CPU's weights, in each precision and at each stage") {
     on_ranks(1, [] {
-      for (const char* optimizer :
-           {"fused_adam", "lamb", "sgd", "lion", "adagrad", "torch_adamw", "cpu_adam", "muon", "example"}) {
+      for (const char* optimizer : {"fused_adam", "lamb", "sgd", "lion", "adagrad", "torch_adamw", "cpu_adam", "muon",
+                                    "example", "adamw8bit", "adafactor", "prodigy"}) {
         for (const char* precision : {"fp32", "bf16", "fp16"}) {
           for (int stage = 0; stage < stage_count; ++stage)
             compare_devices({optimizer, precision, stage, false, "nccl"});

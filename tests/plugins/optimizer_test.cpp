@@ -156,8 +156,9 @@ TEST_CASE("Muon iterates in 16 bits where the device has them") {
                             nullptr,
                             0};
   const host::OptionView options(choice.options);
-  host::Optimizer(choice).update({sizeof(drawbar_step), &services, 1, options.get(), 1, {DRAWBAR_CPU, 0}, nullptr},
-                                 std::array{&slice});
+  host::Optimizer(choice).update(
+      {sizeof(drawbar_step), &services, 1, options.get(), 1, {DRAWBAR_CPU, 0}, nullptr, 0, nullptr},
+      std::array{&slice});
   CHECK(largest_difference(master, reference.weight) < 0.03);
   CHECK(master.equal(weight.to(at::kFloat)));
 }

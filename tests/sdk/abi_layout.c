@@ -8,6 +8,7 @@
 #include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/plugin.h>
 #include <drawbar/abi/precision.h>
+#include <drawbar/abi/random.h>
 #include <drawbar/abi/scheduler.h>
 #include <drawbar/abi/sharding.h>
 
@@ -187,6 +188,7 @@ PIN(drawbar_layer, operations, 8);
 PIN(drawbar_slot, struct_size, 0);
 PIN(drawbar_slot, name, 8);
 PIN(drawbar_slot, extent, 16);
+PIN(drawbar_slot, type, 24);
 
 PIN(drawbar_step, struct_size, 0);
 PIN(drawbar_step, host, 8);
@@ -195,6 +197,8 @@ PIN(drawbar_step, options, 24);
 PIN(drawbar_step, gradient_scale, 32);
 PIN(drawbar_step, device, 36);
 PIN(drawbar_step, stream, 48);
+PIN(drawbar_step, round, 56);
+PIN(drawbar_step, model_state, 64);
 
 PIN(drawbar_tile, struct_size, 0);
 PIN(drawbar_tile, parameter, 8);
@@ -221,6 +225,10 @@ PIN(drawbar_slice, row_count, 136);
 PIN(drawbar_needs, struct_size, 0);
 PIN(drawbar_needs, whole, 8);
 PIN(drawbar_needs, unused_slots, 12);
+PIN(drawbar_needs, alignment, 16);
+PIN(drawbar_needs, extra_sums, 24);
+PIN(drawbar_needs, slot_counts, 32);
+PIN(drawbar_needs, no_master, 160);
 
 PIN(drawbar_optimizer, struct_size, 0);
 PIN(drawbar_optimizer, state_schema, 8);
@@ -232,6 +240,10 @@ PIN(drawbar_optimizer, update_slices, 48);
 PIN(drawbar_optimizer, measure_slices, 56);
 PIN(drawbar_optimizer, combine, 64);
 PIN(drawbar_optimizer, describe_needs, 72);
+PIN(drawbar_optimizer, rounds, 80);
+PIN(drawbar_optimizer, model_state_count, 84);
+PIN(drawbar_optimizer, combine_model, 88);
+PIN(drawbar_optimizer, evaluation_weights, 96);
 
 PIN(drawbar_types, struct_size, 0);
 PIN(drawbar_types, weight, 8);

@@ -8,12 +8,13 @@ TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ra
   const Scratch scratch;
   write_tiny_job(scratch);
   scratch.write("c.json", R"({"train_batch_size": 6, "zero_optimization": {"reduce_bucket_size": 1000}})");
-  for (const std::string optimizer : {"cpu_adam", "torch_adam", "torch_adamw", "lamb", "sgd", "adagrad", "muon"}) {
+  for (const std::string optimizer :
+       {"cpu_adam", "torch_adam", "torch_adamw", "lamb", "sgd", "adagrad", "muon", "adafactor", "schedulefreeadamw"}) {
+    const bool takes_small_steps = optimizer == "sgd" || optimizer == "lamb" || optimizer == "adafactor";
     const auto run = [&](int stage, int ranks) {
-      return train(scratch,
-                   "c.json --model tiny --data text.txt --steps 20 --no-eval --set optimizer.type=" + optimizer +
-                       " --set optimizer.params.lr=" + (optimizer == "sgd" || optimizer == "lamb" ? "0.05" : "0.005") +
-                       at_stage(stage) + " --ranks " + std::to_string(ranks));
+      return train(scratch, "c.json --model tiny --data text.txt --steps 20 --no-eval --set optimizer.type=" +
+                                optimizer + " --set optimizer.params.lr=" + (takes_small_steps ? "0.05" : "0.005") +
+                                at_stage(stage) + " --ranks " + std::to_string(ranks));
     };
     const Metrics alone = run(0, 1);
     CHECK_MESSAGE(alone.back()["loss"] < alone[0]["loss"].get<double>() - 0.2, optimizer);

@@ -13,3 +13,5 @@ dependencies:
   - pip
   - pip:
       - deepspeed==0.19.6
+      - prodigyopt==1.1.2
+      - schedulefree==1.4.1

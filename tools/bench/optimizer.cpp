@@ -16,11 +16,11 @@ constexpr int64_t elements = int64_t{64} << 20;
 // Reading a value waits for all that a GPU has been given.
 void wait_for(const at::Tensor& tensor) { tensor.detach().view(-1)[0].item(); }
 
-double step_seconds(drawbar::Config config, const std::string& optimizer, int64_t tensors, int64_t length) {
+double step_seconds(drawbar::Config config, const std::string& optimizer, int64_t tensors, at::IntArrayRef shape) {
   drawbar::NamedTensors model;
   std::vector<at::Tensor> weights;
   for (int64_t i = 0; i < tensors; ++i) {
-    weights.push_back(torch::rand({length}).requires_grad_());
+    weights.push_back(torch::rand(shape).requires_grad_());
     model.parameters.emplace_back(std::to_string(i), weights.back());
   }
   drawbar::Engine engine(model, config.set("optimizer.type", optimizer));
@@ -61,6 +61,11 @@ int main(int argc, char** argv) {
   report("Adam, ms", 1e3 * step_seconds(config, "AdamW", 1, elements));
   report("bandwidth, GB/s", bandwidth(torch::hasCUDA() ? at::kCUDA : at::kCPU) / 1e9);
   report("Lamb, ms", 1e3 * step_seconds(config, "Lamb", 1, elements));
+  for (const std::string name : {"AdamW8bit", "Adafactor", "ScheduleFreeAdamW", "Prodigy"})
+    report(name + ", ms", 1e3 * step_seconds(config, name, 16, {2048, 2048}));
+  report("Adam without a master, ms",
+         1e3 * step_seconds(drawbar::Config(config).set("optimizer.params.stochastic_rounding", "true"), "AdamW", 1,
+                            elements));
   if (argc > 1) report("basic optimizer, ms", 1e3 * step_seconds(config, "example", 1, elements));
   report("10,000 tensors of 768, ms", 1e3 * step_seconds(config, "AdamW", 10'000, 768));
   report("one tensor as large, ms", 1e3 * step_seconds(config, "AdamW", 1, int64_t{10'000} * 768));

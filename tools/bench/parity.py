@@ -9,8 +9,10 @@ import itertools
 import json
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from runs import DEMO_TEXT, PEERS, adamw_config, train
@@ -24,7 +26,20 @@ SIZE_KEYS = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size")
 MODELS = {"small": (4, 4, 128, 64, 256), "odd": (3, 7, 77, 37, 257)}
 
 
-def reference_run(peer: ModuleType, sizes: dict[str, int], text: Path, folder: Path) -> list[tuple[float, float]]:
+def load_peer(folder: Path) -> ModuleType:
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(folder))
+    return importlib.import_module("gpt")
+
+
+def reference_run(
+    peer: ModuleType,
+    sizes: dict[str, int],
+    text: Path,
+    folder: Path,
+    make_optimizer: Callable[..., Any],
+    **options: object,
+) -> list[tuple[float, float]]:
     """Saves a fresh model into the folder, then returns the loss and gradient norm of each of its steps."""
     torch.manual_seed(0)
     model = peer.GPT(*sizes.values())
@@ -34,7 +49,9 @@ def reference_run(peer: ModuleType, sizes: dict[str, int], text: Path, folder: P
     matrices = [p for p in model.parameters() if p.dim() >= 2]
     vectors = [p for p in model.parameters() if p.dim() < 2]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3)
+    optimizer = make_optimizer(groups, **options)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     tokens = torch.frombuffer(bytearray(text.read_bytes()), dtype=torch.uint8)
     steps = []
     for step in range(STEPS):
@@ -62,14 +79,13 @@ def read_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = read_arguments()
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, str(args.peers))
-    peer = importlib.import_module("gpt")
+    peer = load_peer(args.peers)
 
     failures = 0
     for name, sizes in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            expected = reference_run(peer, dict(zip(SIZE_KEYS, sizes, strict=True)), args.text, Path(folder))
+            shape = dict(zip(SIZE_KEYS, sizes, strict=True))
+            expected = reference_run(peer, shape, args.text, Path(folder), torch.optim.AdamW, lr=1e-3)
             for stage, ranks, accumulation in itertools.product((0, 1, 2, 3), (1, 2, 3), (1, 2)):
                 config = adamw_config(BATCH, stage, accumulation=accumulation)
                 config["zero_optimization"]["stage3_param_persistence_threshold"] = 0

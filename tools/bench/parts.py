@@ -28,10 +28,20 @@ ROW_GROUPS = [
     {
         "Adam, ms": "Adam, ms",
         "Adam's lower bound, ms": "its bytes at the memory bandwidth",
-        "DeepSpeed: Adam": "DeepSpeed's CPUAdam",
+        "peer: DeepSpeedCPUAdam": "DeepSpeed's CPUAdam",
+        "Adam without a master, ms": "without a master",
+        "AdamW8bit, ms": "AdamW8bit",
         "Lamb, ms": "Lamb",
         "scaled basic optimizer, ms": "the SDK's basic optimizer",
     },
+    *(
+        {f"{name}, ms": f"{name}, ms", f"peer: {name}": reference}
+        for name, reference in (
+            ("Adafactor", "torch.optim.Adafactor"),
+            ("ScheduleFreeAdamW", "the package schedulefree"),
+            ("Prodigy", "the package prodigyopt"),
+        )
+    ),
     {
         "one tensor as large, ms": "Adam on one tensor of 7,680,000, ms",
         "10,000 tensors of 768, ms": "on 10,000 tensors of 768",
@@ -85,8 +95,8 @@ def measure_once(precision: str, peers: Path | None) -> dict[str, float]:
     if peers:
         layers = results_in(run_peer(peers / "layers.py", [precision]))
         results |= {f"DeepSpeed: {name}": value for name, value in layers.items()}
-        adam = re.findall(r"DeepSpeedCPUAdam: .*write-back (\d+) ms", run_peer(optimizer_script(peers), [], ranks=1))
-        results["DeepSpeed: Adam"] = float(adam[0])
+        lines = re.findall(r"(\w+): .*write-back (\d+) ms", run_peer(optimizer_script(peers), [], ranks=1))
+        results |= {f"peer: {name}": float(milliseconds) for name, milliseconds in lines}
     return results
 
 

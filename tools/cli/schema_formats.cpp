@@ -90,6 +90,13 @@ Json json_schema(const std::vector<PluginInfo>& plugins) {
   node_at(schema, "plugin_paths") = {{"description", "folders to search for plugins first"},
                                      {"type", {"array", "string"}},
                                      {"items", {{"type", "string"}}}};
+  const Json group{{"names", {{"type", {"array", "string"}}, {"items", {{"type", "string"}}}}},
+                   {"type", {{"type", "string"}}},
+                   {"params", {{"type", "object"}}}};
+  node_at(schema, "optimizer.groups") = {
+      {"description", "parameter groups, by patterns for the parameters' names"},
+      {"type", "array"},
+      {"items", {{"properties", group}, {"required", {"names"}}, {"additionalProperties", false}}}};
   const config::KeyReference reference = config::key_reference(plugins);
   const config::UnsupportedKeys& unsupported = reference.unsupported;
   for (const auto& [paths, fate] : {std::pair{unsupported.tuning, "tunes DeepSpeed, and has no effect here"},

@@ -61,6 +61,11 @@ inline void expect(bool condition, const std::string& otherwise) {
   if (!condition) throw Error(otherwise);
 }
 
+// For the report, should the running check fail: where it has got to if it crashes or hangs, and a better fix than its
+// usual one.
+void note_position(const std::string& position);
+void suggest_fix(const std::string& fix);
+
 std::string show_number(double value);
 
 // Parts of the descriptor check's remark. The process that lists the checks never loads the plugin, and learns from
@@ -74,6 +79,7 @@ Check exports_check(const Subject& subject);
 Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise);
 
 std::vector<Check> optimizer_checks(const Subject& subject);
+std::vector<Check> optimizer_extension_checks(const Subject& subject);
 std::vector<Check> sparse_checks(const Subject& subject);
 Check optimizer_gpu_check(const Subject& subject);
 Check against_check(const Subject& subject, const std::filesystem::path& other);

@@ -5,6 +5,7 @@
 #include "base/spelling.hpp"
 #include "config/option_check.hpp"
 #include "conformance/check.hpp"
+#include "conformance/optimizer_rig.hpp"
 #include "drawbar/util/log.hpp"
 #include "host/elf.hpp"
 #include "host/search.hpp"
@@ -40,6 +41,7 @@ Check descriptor_check(const Subject& subject) {
       if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
     }
     const host::Instance with_its_defaults(subject.choice());
+    if (plugin.kind() == "optimizer") const OptimizerRig with_its_needs(subject.choice(), usual_workload().shapes);
     if (const auto why = plugin.why_unavailable()) throw Skipped(*why);
     const bool is_lazy = plugin.kind() == "optimizer" && plugin.can(DRAWBAR_OPTIMIZER_SPARSE);
     return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "") +

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <fstream>
 #include <iostream>
+#include <mutex>
 
 #include "config/hjson.hpp"
 #include "conformance/check.hpp"
@@ -37,7 +38,20 @@ struct SharedState {
   std::atomic<int> finished_ranks;
   std::atomic<bool> was_skipped;
   std::array<char, 512> remark;
+  std::array<char, 512> position;
+  std::array<char, 512> fix;
 };
+
+// Set in the processes that run a check.
+SharedState* running_check = nullptr;
+
+void tell_runner(std::array<char, 512> SharedState::* field, const std::string& text) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (running_check == nullptr || rank() != 0) return;
+  std::array<char, 512>& letters = running_check->*field;
+  letters.at(text.copy(letters.data(), letters.size() - 1)) = '\0';
+}
 
 class CheckRunner {
  public:
@@ -74,7 +88,7 @@ class CheckRunner {
       if (outcome.exit_status == 0) continue;
       result.verdict = Verdict::fail;
       result.detail = (ranks > 1 ? "on " + std::to_string(ranks) + " ranks: " : "") + outcome.message;
-      result.fix = check.fix;
+      result.fix = shared_->fix[0] != '\0' ? shared_->fix.data() : check.fix;
 
       if (check.is_gate || outcome.was_interrupted) reason_to_skip_ = "not run, since " + check.name + " failed";
       const bool is_refusal = report_.results.size() == 1 && outcome.exit_status == util::exit_bad_input;
@@ -88,10 +102,11 @@ class CheckRunner {
   launcher::Outcome run_on(int ranks, const Check& check) const {
     shared_->finished_ranks = 0;
     shared_->was_skipped = false;
-    shared_->remark = {};
+    shared_->remark = shared_->position = shared_->fix = {};
     const auto body = [&] {
       dup2(STDERR_FILENO, STDOUT_FILENO);  // a plugin's own prints must not end up in the report
       util::mute_notes();
+      running_check = shared_.get();
       std::string remark;
       try {
         remark = check.run();
@@ -99,7 +114,7 @@ class CheckRunner {
         remark = reason.what();
         shared_->was_skipped = true;
       }
-      if (rank() == 0) remark.copy(shared_->remark.data(), shared_->remark.size() - 1);
+      tell_runner(&SharedState::remark, remark);
       ++shared_->finished_ranks;
       return 0;
     };
@@ -107,6 +122,8 @@ class CheckRunner {
     if (outcome.timed_out)
       outcome.message = "it hung: no result within " + show_number(timeout_) + " s (see --timeout)";
     if (outcome.has_crashed) outcome.message = "it crashed: " + outcome.message;
+    if ((outcome.timed_out || outcome.has_crashed) && shared_->position[0] != '\0')
+      outcome.message += std::string(", ") + shared_->position.data();
     if (outcome.exit_status == 0 && shared_->finished_ranks < ranks)
       outcome = {util::exit_failure, "it ended the process"};
     return outcome;
@@ -129,6 +146,7 @@ std::vector<Check> checks_of(const std::string& kind, const std::string& remark,
   if (kind == "sharding") return sharding_checks(subject);
   const bool is_optimizer = kind == "optimizer";
   std::vector<Check> checks = is_optimizer ? optimizer_checks(subject) : communication_checks(subject);
+  if (is_optimizer) std::ranges::copy(optimizer_extension_checks(subject), std::back_inserter(checks));
   if (remark.find(lazy_remark) != std::string::npos) {
     std::ranges::copy(sparse_checks(subject), std::back_inserter(checks));
   } else if (remark.ends_with(cuda_remark)) {
@@ -159,6 +177,9 @@ void write_report(const std::optional<fs::path>& file, const std::string& text) 
 }
 
 }  // namespace
+
+void note_position(const std::string& position) { tell_runner(&SharedState::position, position); }
+void suggest_fix(const std::string& fix) { tell_runner(&SharedState::fix, fix); }
 
 int run(const Request& request) {
   const Subject subject(find_file(request.name_or_file), config::parse_hjson(request.params, "--params").root);

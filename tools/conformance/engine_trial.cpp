@@ -12,8 +12,7 @@ NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const V
                         bool has_units) {
   NamedTensors model;
   for (size_t i = 0; i < shapes.size(); ++i) {
-    model.parameters.emplace_back("p" + std::to_string(i),
-                                  at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_());
+    model.parameters.emplace_back(name_of(shapes, i), at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_());
     if (has_units && i > 0)
       model.units.emplace_back(Unit::Tensors{model.parameters[i - 1].second, model.parameters[i].second});
     if (!has_experts || i % 2 != 0) continue;

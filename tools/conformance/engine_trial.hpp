@@ -1,12 +1,12 @@
 // A test fixture that runs a plugin inside a real engine, with given gradients instead of a model.
 #pragma once
 
-#include "conformance/optimizer_rig.hpp"
+#include "conformance/samples.hpp"
 #include "drawbar/engine.hpp"
 
 namespace drawbar::conformance {
 
-// A real engine on parameters "p0", "p1", ..., which is handed its gradients. With experts, odd and even ranks each
+// A real engine on parameters of these shapes, which is handed its gradients. With experts, odd and even ranks each
 // have their own of every other parameter, from the first on. With units, each two neighbours form one.
 class EngineTrial {
  public:

@@ -7,6 +7,7 @@
 
 #include "drawbar/error.hpp"
 #include "simd/simd.hpp"
+#include "tensor/buffer.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -21,7 +22,9 @@ GuardedBuffer::GuardedBuffer(drawbar_type type, int64_t count, Placing placing) 
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const auto element = static_cast<size_t>(drawbar_type_bytes(type));
   const size_t bytes = static_cast<size_t>(count) * element;
-  const size_t usable = (bytes + (3 * guard_bytes) + page - 1) / page * page;
+  // Room to use it as floats by mistake, so that the guard bytes name that fault before a crash hides it.
+  const size_t room = std::max(bytes, static_cast<size_t>(count) * sizeof(float));
+  const size_t usable = (room + (3 * guard_bytes) + page - 1) / page * page;
   void* mapped = mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) throw Error("out of memory");
   mapping_ = {static_cast<std::byte*>(mapped), [=](std::byte* start) { munmap(start, usable + page); }};
@@ -45,7 +48,11 @@ void GuardedBuffer::write(std::span<const float> values) const { simd::narrow(va
 
 std::vector<float> GuardedBuffer::read() const {
   std::vector<float> values(static_cast<size_t>(buffer_.count));
-  simd::widen(buffer_, 1, values.data());
+  if (buffer_.type == DRAWBAR_FP32) {
+    std::copy_n(floats(), values.size(), values.begin());
+  } else {
+    tensor::view_of({values.data(), buffer_.count, DRAWBAR_FP32, buffer_.device}).copy_(tensor::view_of(buffer_));
+  }
   return values;
 }
 

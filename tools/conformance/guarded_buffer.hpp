@@ -16,7 +16,7 @@ enum class Placing : uint8_t {
   before_hole,  // ending where an unmapped page begins, so that even a read beyond it crashes
 };
 
-// Zeroed fp32, bf16 or fp16 elements, with a known pattern on both sides.
+// Zeroed elements, with a known pattern on both sides.
 class GuardedBuffer {
  public:
   GuardedBuffer(drawbar_type type, int64_t count, Placing placing);
@@ -26,6 +26,9 @@ class GuardedBuffer {
   std::span<std::byte> with_guards() const { return {before_.data(), after_.data() + after_.size()}; }
   bool are_guards_whole() const;
 
+  std::span<std::byte> bytes() const { return {before_.data() + before_.size(), after_.data()}; }
+
+  // The first is for fp32, bf16 and fp16.
   void write(std::span<const float> values) const;
   std::vector<float> read() const;
 

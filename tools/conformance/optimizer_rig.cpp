@@ -2,20 +2,19 @@
 
 #include <atomic>
 #include <cmath>
-#include <numeric>
-#include <random>
 #include <thread>
 
 #include "conformance/check.hpp"
 #include "conformance/gpu_copies.hpp"
+#include "drawbar/util/log.hpp"
 #include "tensor/device.hpp"
 #include "tensor/services.hpp"
 
 namespace drawbar::conformance {
 namespace {
 
-int64_t count_of(const std::vector<int64_t>& shape) {
-  return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+std::span<double> doubles_in(const GuardedBuffer& buffer) {
+  return {static_cast<double*>(buffer.get().data), static_cast<size_t>(buffer.get().count)};
 }
 
 void run_in_order(int64_t count, void (*task)(void*, int64_t), void* context) {
@@ -41,75 +40,62 @@ int32_t only_fp32(drawbar_device /*device*/, drawbar_type type) { return type ==
 
 }  // namespace
 
-Values sample_values(const std::vector<std::vector<int64_t>>& shapes, uint32_t seed) {
-  std::minstd_rand random(seed + 1);
-  random.discard(4);
-  Values all;
-  for (const auto& shape : shapes) {
-    std::vector<float>& values = all.emplace_back(count_of(shape));
-    for (size_t i = 0; i < values.size(); ++i) {
-      const size_t largest = 8 + (i * 55 / values.size());
-      values[i] = (static_cast<float>(random() % ((2 * largest) + 1)) - static_cast<float>(largest)) / 64;
-    }
-  }
-  return all;
-}
-
-OptimizerRig::OptimizerRig(const host::Choice& choice, Arrangement arrangement, const Values& weights)
-    : optimizer_(choice),
+OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangement arrangement,
+                           const std::optional<Values>& weights, const std::vector<std::string>& names)
+    : optimizer_(choice, arrangement.joined_tiles),
       options_(choice.options),
+      shapes_(std::move(shapes)),
       arrangement_(std::move(arrangement)),
-      services_(tensor::services()) {
+      services_(tensor::services()),
+      model_state_(DRAWBAR_FP64, static_cast<int64_t>(optimizer_.model_state_count()), arrangement_.placing) {
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));
   services_.has_fast_matmul = only_fp32;
-  size_t next_cut = 0;
-  for (const std::vector<int64_t>& shape : arrangement_.shapes) {
+  const Values values = weights ? *weights : first_weights(shapes_);
+  for (const Shape& shape : shapes_) {
     const size_t index = parameters_.size();
     const int64_t count = count_of(shape);
-    Parameter& parameter = parameters_.emplace_back("p" + std::to_string(index));
+    Parameter& parameter = parameters_.emplace_back(names.empty() ? name_of(shapes_, index) : names[index]);
     parameter.description = {sizeof(drawbar_parameter), parameter.name.c_str(), shape.data(), std::ssize(shape), count};
-    const bool stays_whole = arrangement_.cuts.empty() || optimizer_.needs(parameter.description).whole != 0;
+    parameter.needs = optimizer_.needs(parameter.description);
+    const int64_t block = arrangement_.cuts.empty() || parameter.needs.whole != 0 ? count : parameter.needs.alignment;
+    size_t next_cut = 0;
     for (int64_t offset = 0, length = 0; offset < count; offset += length) {
-      length = stays_whole ? count : std::min(count - offset, arrangement_.cuts[next_cut++ % arrangement_.cuts.size()]);
+      const int64_t wanted = block == count ? count : arrangement_.cuts[next_cut++ % arrangement_.cuts.size()];
+      length = std::min(count - offset, (wanted + block - 1) / block * block);
       add_piece(index, offset,
-                std::span(weights[index]).subspan(static_cast<size_t>(offset), static_cast<size_t>(length)));
+                std::span(values[index]).subspan(static_cast<size_t>(offset), static_cast<size_t>(length)));
     }
   }
 }
 
 void OptimizerRig::add_piece(size_t index, int64_t offset, std::span<const float> weights) {
   const int64_t count = std::ssize(weights);
-  const auto buffer = [&](drawbar_type type) { return GuardedBuffer(type, count, arrangement_.placing); };
-  const GuardedBuffer master = buffer(DRAWBAR_FP32);
-  const Piece* previous = offset > 0 ? &pieces_.back() : nullptr;
-  Piece& piece =
-      pieces_.emplace_back(index, buffer(arrangement_.gradient_type), master,
-                           arrangement_.weight_type == DRAWBAR_FP32 ? master : buffer(arrangement_.weight_type));
+  const drawbar_needs& needs = parameters_[index].needs;
+  const auto buffer = [&](drawbar_type type, int64_t size) { return GuardedBuffer(type, size, arrangement_.placing); };
+  const GuardedBuffer weight = buffer(arrangement_.weight_type, count);
+  const bool has_master = host::has_master(needs, arrangement_.weight_type);
+  Piece& piece = pieces_.emplace_back(
+      index, buffer(arrangement_.gradient_type, count), weight,
+      has_master && arrangement_.weight_type != DRAWBAR_FP32 ? buffer(DRAWBAR_FP32, count) : weight,
+      buffer(DRAWBAR_FP64, optimizer_.sum_count() + needs.extra_sums));
   piece.master.write(weights);
   piece.weight.write(weights);
-
-  const drawbar_parameter& description = parameters_[index].description;
   for (size_t slot = 0; slot < optimizer_.slots().size(); ++slot) {
     std::optional<GuardedBuffer>& state = piece.state.emplace_back();
-    if (optimizer_.slots()[slot].extent == DRAWBAR_PER_ELEMENT) {
-      state = buffer(DRAWBAR_FP32);
-    } else {
-      state = previous != nullptr ? previous->state[slot] : GuardedBuffer(DRAWBAR_FP32, 1, arrangement_.placing);
-    }
-    if (!host::uses_slot(optimizer_.needs(description), slot)) state.reset();
+    if (host::uses_slot(needs, slot))
+      state = buffer(optimizer_.slots()[slot].type, optimizer_.value_count(slot, needs, count));
     piece.state_data.push_back(state ? state->floats() : nullptr);
   }
-  piece.sums.resize(optimizer_.sum_count());
   piece.slice = {sizeof(drawbar_slice),
-                 &description,
+                 &parameters_[index].description,
                  offset,
                  count,
                  piece.gradient.get(),
-                 piece.master.floats(),
+                 has_master ? piece.master.floats() : nullptr,
                  piece.weight.get(),
                  piece.state_data.data(),
-                 piece.sums.data(),
+                 doubles_in(piece.sums).data(),
                  0,
                  nullptr,
                  0};
@@ -146,29 +132,57 @@ void OptimizerRig::load_rows(const Values& gradients, const std::function<bool(i
   }
 }
 
+drawbar_step OptimizerRig::step_with(const host::OptionView& options) const {
+  return {sizeof(drawbar_step),
+          &services_,
+          steps_,
+          options.get(),
+          arrangement_.gradient_scale,
+          arrangement_.device,
+          tensor::current_stream(arrangement_.device),
+          0,
+          doubles_in(model_state_).data()};
+}
+
 void OptimizerRig::step() {
+  ++steps_;
+  note_position("in step " + std::to_string(steps_) +
+                (shapes_.size() == 1 ? ", on " + describe_parameter(shapes_, 0) : ""));
   const host::OptionView options(options_);
-  const drawbar_step step{sizeof(drawbar_step),
-                          &services_,
-                          ++steps_,
-                          options.get(),
-                          arrangement_.gradient_scale,
-                          arrangement_.device,
-                          tensor::current_stream(arrangement_.device)};
-  for (Parameter& parameter : parameters_) parameter.totals.assign(optimizer_.sum_count(), 0);
-  for (Piece& piece : pieces_) std::ranges::fill(piece.sums, 0);
-  if (optimizer_.sum_count() > 0) run_phase(&host::Optimizer::measure, step);
+  for (drawbar_step step = step_with(options); step.round < optimizer_.rounds(); ++step.round) run_round(step);
+  run_phase(&host::Optimizer::update, step_with(options));
+}
+
+void OptimizerRig::advance(uint32_t steps) {
+  for (uint32_t done = 0; done < steps; ++done) {
+    load_gradients(gradients_at(shapes_, static_cast<uint32_t>(steps_) + 1));
+    step();
+  }
+}
+
+void OptimizerRig::run_round(const drawbar_step& step) {
+  for (const Piece& piece : pieces_) std::ranges::fill(doubles_in(piece.sums), 0);
+  if (optimizer_.measures()) {
+    // Looking costs time, so only where the buffers are placed to show faults.
+    const std::optional<Values> before =
+        arrangement_.placing == Placing::before_hole ? std::optional(masters()) : std::nullopt;
+    run_phase(&host::Optimizer::measure, step);
+    if (before)
+      expect_close(masters(), *before, 0, "measure changed a weight: in step " + std::to_string(steps_), shapes_);
+  }
+  std::vector<std::vector<double>> totals(parameters_.size());
+  std::vector<double> model_totals(static_cast<size_t>(optimizer_.sum_count()));
   for (const Piece& piece : pieces_) {
-    std::vector<double>& totals = parameters_[piece.parameter].totals;
-    std::ranges::transform(totals, piece.sums, totals.begin(), std::plus());
+    const std::span sums = doubles_in(piece.sums);
+    totals[piece.parameter].resize(sums.size());
+    for (std::vector<double>* to : {&totals[piece.parameter], &model_totals})
+      std::ranges::transform(*to, sums, to->begin(), std::plus());
   }
-  for (Piece& piece : pieces_) {
-    const Parameter& parameter = parameters_[piece.parameter];
-    std::ranges::copy(parameter.totals, piece.sums.begin());
-    if (piece.slice.offset == 0)
-      optimizer_.combine(step, parameter.description, parameter.totals.data(), piece.state_data.data());
+  optimizer_.combine_model(step, model_totals.data(), doubles_in(model_state_).data());
+  for (const Piece& piece : pieces_) {
+    std::ranges::copy(totals[piece.parameter], doubles_in(piece.sums).begin());
+    optimizer_.combine(step, *piece.slice.parameter, piece.slice.sums, piece.slice.state);
   }
-  run_phase(&host::Optimizer::update, step);
 }
 
 // On a GPU it works on copies of the buffers, guards included.
@@ -182,16 +196,15 @@ void OptimizerRig::run_phase(void (host::Optimizer::*phase)(const drawbar_step&,
   };
   std::deque<std::pair<drawbar_slice, std::vector<float*>>> copied;
   std::vector<const drawbar_slice*> slices;
-  for (Piece& piece : pieces_) {
+  for (const Piece& piece : pieces_) {
     auto& [slice, state] = copied.emplace_back(piece.slice, std::vector<float*>());
     for (const auto& values : piece.state)
       state.push_back(values ? static_cast<float*>(copy_of(*values).data) : nullptr);
     slice.gradient = copy_of(piece.gradient);
-    slice.master = static_cast<float*>(copy_of(piece.master).data);
+    if (slice.master != nullptr) slice.master = static_cast<float*>(copy_of(piece.master).data);
     slice.weight = copy_of(piece.weight);
     slice.state = state.data();
-    if (!piece.sums.empty())
-      slice.sums = static_cast<double*>(copies.of(std::as_writable_bytes(std::span(piece.sums)), slice.sums));
+    slice.sums = static_cast<double*>(copy_of(piece.sums).data);
     slices.push_back(&slice);
   }
   (optimizer_.*phase)(step, slices);
@@ -200,19 +213,24 @@ void OptimizerRig::run_phase(void (host::Optimizer::*phase)(const drawbar_step&,
 
 void OptimizerRig::resume_from(const OptimizerRig& other) {
   steps_ = other.steps_;
+  std::ranges::copy(other.model_state_.bytes(), model_state_.bytes().begin());
   for (size_t i = 0; i < pieces_.size(); ++i) {
     const Piece& saved = other.pieces_[i];
     pieces_[i].master.write(saved.master.read());
     pieces_[i].weight.write(saved.master.read());
     for (size_t slot = 0; slot < saved.state.size(); ++slot) {
-      if (saved.state[slot]) pieces_[i].state[slot].value().write(saved.state[slot]->read());
+      if (saved.state[slot])
+        std::ranges::copy(saved.state[slot]->bytes(), pieces_[i].state[slot].value().bytes().begin());
     }
   }
 }
 
 Values OptimizerRig::masters() const {
   Values all(parameters_.size());
-  for (const Piece& piece : pieces_) std::ranges::copy(piece.master.read(), std::back_inserter(all[piece.parameter]));
+  for (const Piece& piece : pieces_) {
+    const std::vector<float> values = piece.master.read();
+    all[piece.parameter].insert(all[piece.parameter].end(), values.begin(), values.end());
+  }
   return all;
 }
 
@@ -224,28 +242,74 @@ Values OptimizerRig::state(size_t slot) const {
   return all;
 }
 
-void OptimizerRig::expect_finite() const {
-  const auto is_finite = [](const GuardedBuffer& buffer) {
-    return std::ranges::all_of(buffer.read(), [](float x) { return std::isfinite(x); });
-  };
+std::vector<std::byte> OptimizerRig::all_state() const {
+  std::vector<std::byte> all;
   for (const Piece& piece : pieces_) {
-    expect(is_finite(piece.master), "a weight is inf or NaN after step " + std::to_string(steps_));
-    for (size_t slot = 0; slot < piece.state.size(); ++slot) {
-      expect(!piece.state[slot] || is_finite(*piece.state[slot]),
-             std::string("the slot ") + optimizer_.slots()[slot].name + " holds inf or NaN");
+    for (const auto& state : piece.state) {
+      if (state) all.insert(all.end(), state->bytes().begin(), state->bytes().end());
     }
+  }
+  return all;
+}
+
+int64_t OptimizerRig::state_bytes() const {
+  int64_t bytes = std::ssize(all_state());
+  for (const Piece& piece : pieces_)
+    bytes += piece.master.floats() != piece.weight.floats() ? std::ssize(piece.master.bytes()) : 0;
+  return bytes;
+}
+
+Values OptimizerRig::evaluation_weights() {
+  const Values training = masters();
+  const std::vector<std::byte> before = all_state();
+  const host::OptionView options(options_);
+  optimizer_.write_evaluation_weights(step_with(options), slices_);
+  expect(all_state() == before, "evaluation_weights changed the state, after step " + std::to_string(steps_));
+  expect_finite();
+  expect_guards_whole();
+  Values weights = masters();
+  for (const Piece& piece : pieces_) {
+    for (const GuardedBuffer* buffer : {&piece.master, &piece.weight})
+      buffer->write(std::span(training[piece.parameter]).subspan(static_cast<size_t>(piece.slice.offset)));
+  }
+  return weights;
+}
+
+void OptimizerRig::expect_of(const Piece& piece, bool condition, std::string_view fault) const {
+  if (condition) return;
+  throw Error(std::string(fault) + " in step " + std::to_string(steps_) + ", in the slice of elements " +
+              std::to_string(piece.slice.offset) + " to " + std::to_string(piece.slice.offset + piece.slice.count - 1) +
+              " of " + describe_parameter(shapes_, piece.parameter));
+}
+
+// Only the weights, since a slot may hold bytes that are no floats.
+void OptimizerRig::expect_finite() const {
+  for (const Piece& piece : pieces_) {
+    const std::vector<float> weights = piece.master.read();
+    const auto found = std::ranges::find_if(weights, [](float weight) { return !std::isfinite(weight); });
+    if (found == weights.end()) continue;
+    throw Error("element " + std::to_string(piece.slice.offset + (found - weights.begin())) + " of " +
+                describe_parameter(shapes_, piece.parameter) + " is inf or NaN after step " + std::to_string(steps_));
   }
 }
 
 void OptimizerRig::expect_guards_whole() const {
+  expect(model_state_.are_guards_whole(), "it wrote outside the model's state in step " + std::to_string(steps_));
   for (const Piece& piece : pieces_) {
-    const std::string outside = " of a slice of " + std::to_string(piece.slice.count) + " elements";
-    expect(piece.master.are_guards_whole() && piece.weight.are_guards_whole(),
-           "it wrote outside the weights" + outside);
-    expect(piece.gradient.are_guards_whole() && piece.gradient.read() == piece.loaded_gradient,
-           "it wrote to the gradient" + outside);
-    for (const auto& state : piece.state)
-      expect(!state || state->are_guards_whole(), "it wrote outside the state" + outside);
+    expect_of(piece, piece.master.are_guards_whole() && piece.weight.are_guards_whole(),
+              "it wrote outside the weights");
+    expect_of(piece, piece.gradient.are_guards_whole() && piece.gradient.read() == piece.loaded_gradient,
+              "it wrote to the gradient");
+    expect_of(piece, piece.sums.are_guards_whole(), "it wrote outside the sums");
+    for (size_t slot = 0; const auto& state : piece.state) {
+      const char* name = optimizer_.slots()[slot++].name;
+      if (!state || state->are_guards_whole()) continue;
+      suggest_fix("the slot has " + std::to_string(state->get().count) + " values of " +
+                  std::to_string(drawbar_type_bytes(state->get().type)) +
+                  " bytes here; stay within them, also in a vector loop's tail, or declare its type, extent or "
+                  "needs->slot_counts otherwise");
+      expect_of(piece, false, "it wrote outside the state " + util::quote(name));
+    }
   }
 }
 
@@ -253,19 +317,8 @@ void OptimizerRig::expect_weights_rounded() const {
   for (const Piece& piece : pieces_) {
     const GuardedBuffer rounded(arrangement_.weight_type, piece.slice.count, Placing::aligned);
     rounded.write(piece.master.read());
-    expect(piece.weight.read() == rounded.read(), "a 16-bit weight is not its master rounded to nearest even");
-  }
-}
-
-void expect_close(const Values& actual, const Values& expected, double tolerance, const std::string& when) {
-  for (size_t parameter = 0; parameter < expected.size(); ++parameter) {
-    for (size_t i = 0; i < expected[parameter].size(); ++i) {
-      const double is = actual[parameter][i];
-      const double should_be = expected[parameter][i];
-      if (std::abs(is - should_be) <= tolerance * (1 + std::abs(should_be))) continue;
-      throw Error(when + ", element " + std::to_string(i) + " of parameter " + std::to_string(parameter) + " ends at " +
-                  show_number(is) + " instead of " + show_number(should_be));
-    }
+    expect_of(piece, piece.weight.read() == rounded.read(),
+              "a 16-bit weight is not its master rounded to nearest even");
   }
 }
 

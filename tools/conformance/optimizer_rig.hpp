@@ -6,20 +6,19 @@
 #include <optional>
 
 #include "conformance/guarded_buffer.hpp"
+#include "conformance/samples.hpp"
 #include "host/optimizer.hpp"
 
 namespace drawbar::conformance {
-
-// One list of numbers for each parameter.
-using Values = std::vector<std::vector<float>>;
 
 // How the host runs parallel tasks. A dependence on their order may not show on threads, but always does backwards.
 enum class Tasks : uint8_t { in_order, backwards, on_threads };
 
 // How a rig holds its parameters. None of it may change an optimizer's result.
 struct Arrangement {
-  std::vector<std::vector<int64_t>> shapes{{48, 64}, {2048}, {8, 2, 4, 4}};
-  std::vector<int64_t> cuts{};  // slice lengths, taken in turn; none leaves parameters whole
+  // Slice lengths, taken in turn and rounded up to what the plugin needs; none leaves parameters whole.
+  std::vector<int64_t> cuts{};
+  int64_t joined_tiles = 1;
   Placing placing = Placing::aligned;
   drawbar_type gradient_type = DRAWBAR_FP32;
   drawbar_type weight_type = DRAWBAR_FP32;
@@ -28,14 +27,13 @@ struct Arrangement {
   drawbar_device device{DRAWBAR_CPU, 0};
 };
 
-// Multiples of 1/64 below 1 in size, which every type holds exactly and sums without rounding. Their size drifts
-// along a parameter, so that the norm of a part differs from that of the whole.
-Values sample_values(const std::vector<std::vector<int64_t>>& shapes, uint32_t seed);
-
-// Drives an optimizer as the engine does, but on guarded buffers and with no model or ranks.
+// Drives an optimizer as the engine does, but on guarded buffers and with no model or ranks. Each slice has its own
+// copy of the per-parameter state, as if it were on a rank of its own.
 class OptimizerRig {
  public:
-  OptimizerRig(const host::Choice& choice, Arrangement arrangement, const Values& weights);
+  // Without `weights`, they are those of first_weights, and without `names`, those of name_of.
+  OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangement arrangement = {},
+               const std::optional<Values>& weights = {}, const std::vector<std::string>& names = {});
   OptimizerRig(OptimizerRig&&) = delete;
 
   // What the next steps get; a scheduler would change these.
@@ -47,11 +45,18 @@ class OptimizerRig {
   void load_rows(const Values& gradients, const std::function<bool(int64_t row)>& is_used);
   void step();
 
-  // Takes over the weights, slots and step count of a rig with the same arrangement, and nothing else.
+  // That many steps, with the gradients of gradients_at.
+  void advance(uint32_t steps = 1);
+
+  // Takes over the weights, state and step count of a rig with the same arrangement, and nothing else.
   void resume_from(const OptimizerRig& other);
 
   Values masters() const;
   Values state(size_t slot) const;
+  int64_t state_bytes() const;  // with the masters, if they are not the weights
+
+  // Throws if getting them changes the state.
+  Values evaluation_weights();
 
   // Each throws if the plugin broke that rule.
   void expect_finite() const;
@@ -62,37 +67,41 @@ class OptimizerRig {
   struct Parameter {
     std::string name;
     drawbar_parameter description{};
-    std::vector<double> totals{};
+    drawbar_needs needs{};
   };
   struct Piece {
     size_t parameter;
     GuardedBuffer gradient;
-    GuardedBuffer master;
     GuardedBuffer weight;
+    GuardedBuffer master;  // `weight` itself if that is fp32, or if the plugin wants no master
+    GuardedBuffer sums;
     std::vector<std::optional<GuardedBuffer>> state{};
     std::vector<float*> state_data{};
-    std::vector<double> sums{};
     std::vector<float> loaded_gradient{};
     std::vector<int64_t> rows{};
     drawbar_slice slice{};
   };
 
   void add_piece(size_t index, int64_t offset, std::span<const float> weights);
-
+  drawbar_step step_with(const host::OptionView& options) const;
+  void run_round(const drawbar_step& step);
   void run_phase(void (host::Optimizer::*phase)(const drawbar_step&, host::Optimizer::Slices) const,
                  const drawbar_step& step);
+  std::vector<std::byte> all_state() const;
+
+  // Throws unless the condition holds, with the step and the slice.
+  void expect_of(const Piece& piece, bool condition, std::string_view fault) const;
 
   host::Optimizer optimizer_;
   host::Options options_;
+  Shapes shapes_;
   Arrangement arrangement_;
   drawbar_host services_;
   std::deque<Parameter> parameters_;
   std::deque<Piece> pieces_;
   std::vector<const drawbar_slice*> slices_;
+  GuardedBuffer model_state_;
   int64_t steps_ = 0;
 };
-
-// Throws, naming the first element that differs by more than `tolerance` times (1 + its size).
-void expect_close(const Values& actual, const Values& expected, double tolerance, const std::string& when);
 
 }  // namespace drawbar::conformance

@@ -8,16 +8,15 @@ namespace {
 constexpr uint32_t sparse_steps = 12;
 
 // One narrow table, and one whose rows are longer than any block or tile. The cuts fall between the rows of both.
-Arrangement tables() { return {.shapes = {{23, 7}, {9, 1043}}}; }
-constexpr int64_t cut = 2086;
+Shapes tables() { return {{500, 7}, {9, 1043}}; }
 
 // None in every fourth step.
 bool is_used(uint32_t step, int64_t row) { return step % 4 != 3 && (row + step) % 3 != 0 && row != 5; }
 
 Values sparse_result_of(const host::Choice& choice, const Arrangement& arrangement, bool (*uses)(uint32_t, int64_t)) {
-  OptimizerRig rig(choice, arrangement, sample_values(arrangement.shapes, 0));
+  OptimizerRig rig(choice, tables(), arrangement);
   for (uint32_t step = 1; step <= sparse_steps; ++step) {
-    const Values gradients = sample_values(arrangement.shapes, step);
+    const Values gradients = sample_values(tables(), step);
     uses == nullptr ? rig.load_gradients(gradients)
                     : rig.load_rows(gradients, [&](int64_t row) { return uses(step, row); });
     rig.step();
@@ -28,8 +27,8 @@ Values sparse_result_of(const host::Choice& choice, const Arrangement& arrangeme
 }
 
 void check_full_rows(const host::Choice& choice) {
-  expect_close(sparse_result_of(choice, tables(), [](uint32_t, int64_t) { return true; }),
-               sparse_result_of(choice, tables(), nullptr), 1e-6, "with a sparse gradient that has every row");
+  expect_close(sparse_result_of(choice, {}, [](uint32_t, int64_t) { return true; }),
+               sparse_result_of(choice, {}, nullptr), 1e-6, "with a sparse gradient that has every row");
 }
 
 // The weights and each slot, with zeros in the rows that the step uses.
@@ -40,7 +39,7 @@ std::vector<Values> absent_rows(const OptimizerRig& rig, const std::vector<drawb
   }
   for (Values& values : all) {
     for (size_t table = 0; table < values.size(); ++table) {
-      const int64_t width = tables().shapes[table][1];
+      const int64_t width = tables()[table][1];
       for (int64_t element = 0; float& value : values[table]) value = is_used(step, element++ / width) ? 0 : value;
     }
   }
@@ -49,10 +48,10 @@ std::vector<Values> absent_rows(const OptimizerRig& rig, const std::vector<drawb
 
 void check_absent_rows(const host::Choice& choice) {
   const std::vector<drawbar_slot> slots = host::Optimizer(choice).slots();
-  OptimizerRig rig(choice, tables(), sample_values(tables().shapes, 0));
+  OptimizerRig rig(choice, tables());
   for (uint32_t step = 1; step <= sparse_steps; ++step) {
     const std::vector<Values> before = absent_rows(rig, slots, step);
-    rig.load_rows(sample_values(tables().shapes, step), [&](int64_t row) { return is_used(step, row); });
+    rig.load_rows(sample_values(tables(), step), [&](int64_t row) { return is_used(step, row); });
     rig.step();
     expect(absent_rows(rig, slots, step) == before,
            "in step " + std::to_string(step) + ", a row without a gradient changed its weights or state");
@@ -60,12 +59,12 @@ void check_absent_rows(const host::Choice& choice) {
 }
 
 void check_cut_rows(const host::Choice& choice) {
-  Arrangement arrangement = tables();
-  arrangement.cuts = {35, 7, cut, cut, cut, cut, cut, cut};
+  Arrangement arrangement;
+  arrangement.cuts = {1043, 2086};
   arrangement.placing = Placing::before_hole;
   arrangement.gradient_scale = 0x1p-4F;
   if (host::Optimizer(choice).takes(DRAWBAR_BF16)) arrangement.gradient_type = arrangement.weight_type = DRAWBAR_BF16;
-  expect_close(sparse_result_of(choice, arrangement, is_used), sparse_result_of(choice, tables(), is_used), 1e-6,
+  expect_close(sparse_result_of(choice, arrangement, is_used), sparse_result_of(choice, {}, is_used), 1e-6,
                "with the tables cut into slices");
 }
 

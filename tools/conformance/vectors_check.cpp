@@ -11,6 +11,7 @@ namespace {
 
 struct Vectors {
   Json params;
+  std::string name;
   std::vector<int64_t> shape;
   std::vector<float> weights;
   Values gradients;  // by step
@@ -51,6 +52,7 @@ Vectors read_vectors(const std::filesystem::path& file) {
 
   Vectors vectors;
   vectors.weights = reader.value("weights").get<std::vector<float>>();
+  vectors.name = reader.given<std::string>("name", nullptr).value_or("p0");
   vectors.shape = read_shape(reader, vectors.weights.size());
   vectors.gradients = read_lists(reader, "gradients", vectors.weights.size());
   vectors.expected = read_lists(reader, "expected", vectors.weights.size());
@@ -69,7 +71,7 @@ Vectors read_vectors(const std::filesystem::path& file) {
 
 Check vectors_check(const Subject& subject, const std::filesystem::path& vectors) {
   const auto run = [subject, given = read_vectors(vectors)] {
-    OptimizerRig rig(subject.choice(given.params), {.shapes = {given.shape}}, {given.weights});
+    OptimizerRig rig(subject.choice(given.params), {given.shape}, {}, Values{given.weights}, {given.name});
     const size_t unchecked = given.gradients.size() - given.expected.size();
     for (size_t step = 0; step < given.gradients.size(); ++step) {
       rig.load_gradients({given.gradients[step]});

@@ -1,6 +1,6 @@
 #include "train/memory.hpp"
 
-#include "drawbar/nn/fused_operations.hpp"
+#include "train/gpt.hpp"
 
 namespace drawbar::train {
 namespace {
@@ -9,6 +9,19 @@ namespace {
 constexpr double runtime_megabytes = 160;
 
 }  // namespace
+
+StateBytes state_bytes_of(const ModelShape& shape, const ResolvedConfig& resolved) {
+  ModelShape dense = shape;
+  dense.experts = 0;
+  const Gpt model(dense, Config::parse("{}"));
+  StateBytes all;
+  for (const auto& [name, tensor] : model.tensors().parameters) {
+    const StateBytes own = resolved.state_bytes(name, tensor.sizes().vec());
+    all = {all.sharded + own.sharded, all.replicated + own.replicated, std::max(all.gathered, own.gathered),
+           all.saved + own.saved};
+  }
+  return all;
+}
 
 double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage) {
   const ModelShape& shape = model.shape;
@@ -29,7 +42,10 @@ double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolv
   const double weights =
       stage < 3 ? held * gathered_bytes : (share * real(bytes.weight)) + ((table + (2 * block)) * gathered_bytes);
   const double gradients = (stage < 2 ? held : share) * real(bytes.gradient);
-  const double state = (stage < 1 ? held : share) * real(bytes.optimizer_state);
+  const StateBytes of_dense = state_bytes_of(shape, resolved);
+  // The slots of whole tensors are shared out at every stage. Beside them, a plugin has copies of its own.
+  const double state = ((stage < 1 && of_dense.gathered == 0 ? held : share) / dense * real(of_dense.sharded)) +
+                       (held / dense * real(of_dense.replicated)) + (2 * real(of_dense.gathered));
 
   const double tokens = real(config.get<int64_t>("train_micro_batch_size_per_gpu").value() * model.context);
   // Attention keeps its weights if they are one block, and with dropout, LibTorch keeps three tensors of that size.

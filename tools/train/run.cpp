@@ -10,6 +10,7 @@
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "launcher/launcher.hpp"
+#include "train/memory.hpp"
 #include "train/output_checks.hpp"
 #include "train/run_record.hpp"
 #include "train/trainer.hpp"
@@ -50,16 +51,19 @@ void refuse_oversized(const ModelShape& shape, const std::string& name, int host
                    " GiB, more than this machine has; choose a smaller model");
 }
 
-void require_room_for_checkpoint(const std::filesystem::path& out, const ModelShape& shape,
-                                 const ParameterBytes& bytes) {
-  // An fp32 weight is its own master.
-  const int64_t needed = shape.weight_count() * (bytes.optimizer_state + (bytes.weight == 4 ? 4 : 0));
+void require_room_for_checkpoint(const std::filesystem::path& out, int64_t needed) {
   std::error_code unknown;
   const std::filesystem::space_info space = std::filesystem::space(out, unknown);
   if (unknown || space.capacity == 0 || std::cmp_greater_equal(space.available, needed)) return;
   throw InputError(out.string() + ": --out has " + std::to_string(space.available >> 20U) +
                    " MiB free, and one checkpoint takes " + std::to_string((needed >> 20) + 1) +
                    " MiB; make room, or name another folder");
+}
+
+// With the config's own groups, only the engine knows how many there are.
+void check_scheduler_groups(const Config& config, const ResolvedConfig& resolved, bool has_weight_decay) {
+  if (config.has("optimizer.groups")) return resolved.dry_run();
+  resolved.dry_run(has_weight_decay ? 2 : 1);
 }
 
 // Rounded up, so that no sample is left out.
@@ -99,14 +103,15 @@ int run(Request request) {
   const Config config = complete_config(request, ranks, &source);
   const ResolvedConfig resolved(config, ranks, request.is_strict);
   const bool has_weight_decay = resolved.optimizer_has_option("weight_decay");
-  resolved.dry_run(has_weight_decay ? 2 : 1);
+  check_scheduler_groups(config, resolved, has_weight_decay);
   const util::Json record = output.record_for(request, source, corpus);
   if (first_step >= request.steps) {
     util::note(output.saved()->folder.string() + " has " + std::to_string(first_step) +
                " steps already; raise --steps to go on");
     return 0;
   }
-  if (request.out && rank() == 0) require_room_for_checkpoint(*request.out, source.shape, resolved.parameter_bytes());
+  if (request.out && rank() == 0)
+    require_room_for_checkpoint(*request.out, state_bytes_of(source.shape, resolved).saved);
   if (!source.is_preset && source.weights.empty() && !output.saved())
     util::note(request.model + " has no weights, so training starts from fresh ones");
   const Job job{request,          config,

@@ -83,11 +83,10 @@ int save_if_due(const Job& job, Engine& engine, const StepRecord& record) {
   return signal;
 }
 
-// A rank that cannot read its data is about to throw.
-void save_if_data_fails(const Job& job, Engine& engine, const StepRecord& record, bool fails_here) {
-  const at::Tensor fails = at::scalar_tensor(fails_here ? 1 : 0, at::kLong);
-  engine.world().all_reduce(fails, Reduction::max, "next batch");
-  if (fails.item<int64_t>() != 0) save(job, engine, record, true);
+bool holds_on_any_rank(const Engine& engine, bool holds_here) {
+  const at::Tensor holds = at::scalar_tensor(holds_here ? 1 : 0, at::kLong);
+  engine.world().all_reduce(holds, Reduction::max, "next batch");
+  return holds.item<int64_t>() != 0;
 }
 
 // An overflow that the precision plugin has skipped leaves the weights as they were. This does not.
@@ -109,16 +108,17 @@ at::Tensor loss_of(const Gpt& model, const at::Tensor& samples, bool is_training
 // Nothing if a stop signal cuts it short, since a scheduler will not wait for its end.
 std::optional<double> validation_loss(const Job& job, const Gpt& model, Engine& engine, const StepRecord& record) {
   struct Stopped : std::exception {};
+  struct Unreadable : std::exception {};
+  std::exception_ptr fault;
   const auto read = [&](const std::vector<size_t>& indices) {
     std::vector<at::Tensor> samples;
-    std::exception_ptr fault;
     try {
       for (const size_t index : indices) samples.push_back(job.corpus.validation.get(index));
     } catch (const InputError&) {
+      if (!job.request.out || record.step == job.request.steps) throw;
       fault = std::current_exception();
     }
-    if (job.request.out && record.step != job.request.steps) save_if_data_fails(job, engine, record, fault != nullptr);
-    if (fault) std::rethrow_exception(fault);
+    if (job.request.out && holds_on_any_rank(engine, fault != nullptr)) throw Unreadable();
     return engine.prepare(at::stack(samples));
   };
   const auto began = std::chrono::steady_clock::now();
@@ -137,6 +137,10 @@ std::optional<double> validation_loss(const Job& job, const Gpt& model, Engine& 
     return engine.evaluate(indices, measure, read);
   } catch (const Stopped&) {
     return std::nullopt;
+  } catch (const Unreadable&) {
+    save(job, engine, record, true);
+    if (fault) std::rethrow_exception(fault);
+    throw PeerError("another rank cannot read the validation data");
   }
 }
 
@@ -242,12 +246,13 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
     const int signal = finish_step(job, model, engine, record, report);
     if (signal != 0) return util::exit_by_signal + signal;
     if (engine.steps() == request.steps) break;
-    if (request.out && !is_save_due(request, engine.steps()))
-      save_if_data_fails(job, engine, record,
-                         training.fails_within((engine.steps() - first_step + 1) * samples_in_step));
+    // The loader then throws, on the rank that cannot read.
+    if (request.out && !is_save_due(request, engine.steps()) &&
+        holds_on_any_rank(engine, training.fails_within((engine.steps() - first_step + 1) * samples_in_step)))
+      save(job, engine, record, true);
     meter = {};
   }
-  if (job.corpus.training.source().is_text()) print_sample(job, model);
+  if (job.corpus.training.source().is_text()) engine.with_evaluation_weights([&] { print_sample(job, model); });
   return 0;
 }
 

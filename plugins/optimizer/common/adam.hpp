@@ -43,13 +43,22 @@ struct Adam {
       weight_decay_option("0"),
       sdk::flag("adam_w_mode", true, "decay the weights directly (AdamW), not through the gradient (L2)"),
       bias_correction_option,
+      stochastic_rounding_option,
   };
+
+  explicit Adam(const sdk::Setup& setup) : has_no_master(setup.options.flag("stochastic_rounding")) {}
+
+  void describe_needs(const drawbar_parameter& /*parameter*/, drawbar_needs& needs) const {
+    needs.no_master = has_no_master ? 1 : 0;
+  }
 
   static void update(const sdk::Step& step, sdk::Slices slices) {
     const BiasCorrection correction(step, step.options.flag("bias_correction"));
     fused_pass<0, 1>(step, slices,
                      adam_rule(step, step.options.number("lr"), step.options.flag("adam_w_mode"), correction));
   }
+
+  bool has_no_master;
 };
 
 }  // namespace drawbar::optimizer

@@ -3,6 +3,8 @@
 // plain scalar code, so the same source serves every vector width and the GPU.
 #pragma once
 
+#include <drawbar/abi/random.h>
+
 #include <cstdlib>
 #include <drawbar/sdk/optimizer.hpp>
 #include <utility>
@@ -16,7 +18,7 @@ namespace drawbar::optimizer {
 constexpr uint64_t all_types = DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | cuda_if_built;
 
 inline GpuStep for_gpu(const sdk::Step& step, sdk::Slices slices) {
-  return {slices.data(), slices.size(), step.gradient_scale, step.device, step.stream};
+  return {slices.data(), slices.size(), step.gradient_scale, step.device, step.stream, step.number};
 }
 
 // A range of one slice's gradient. Unless that is sparse, it is the same range of the weights and the state.
@@ -63,14 +65,35 @@ inline void write_weight(const Chunk& block) {
   simd::narrow(slice.master + block.first, drawbar_subrange(slice.weight, block.first, block.count));
 }
 
+// Calls change(the block's weights in fp32), and stores them. Without a master they are rounded stochastically, with
+// the key of the block's parameter.
+template <class Change>
+void change_weights(const Chunk& block, uint32_t key, const Change& change) {
+  const drawbar_slice& slice = *block.slice;
+  if (slice.master != nullptr) {
+    change(slice.master + block.first);
+    return write_weight(block);
+  }
+  alignas(64) std::array<float, block_size> weights;
+  const drawbar_buffer stored = drawbar_subrange(slice.weight, block.first, block.count);
+  simd::widen(stored, 1, weights.data());
+  change(weights.data());
+  simd::narrow_stochastically(weights.data(), stored, key, slice.offset + block.first);
+}
+
+inline uint32_t rounding_key(const sdk::Step& step, const drawbar_slice& slice) {
+  return slice.master == nullptr ? drawbar_random_key(0, step.number, slice.parameter) : 0;
+}
+
 // Calls rule(array[i]...) for each i, in vector code.
 template <class Rule, class... Element>
 void apply_rule(const Rule& rule, int64_t count, Element*... array) {
-  simd::vectorized([=] {
-    const Rule local = rule;  // cannot alias the arrays, so its constants stay in registers
+  // Copies cannot alias the arrays, not even those of bytes, so they stay in registers.
+  const auto loop = [](const Rule own_rule, int64_t length, Element*... values) {
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) local(array[i]...);
-  });
+    for (int64_t i = 0; i < length; ++i) own_rule(values[i]...);
+  };
+  simd::vectorized([&] { loop(rule, count, array...); });
 }
 
 // Calls visit(range of the weights, its gradient) for each row, or part of one, in a block of a sparse gradient. Rows
@@ -91,23 +114,31 @@ void for_each_row(const Chunk& block, const float* gradient, const Visit& visit)
   }
 }
 
-// The rule gets the listed slots as its state.
+// On the CPU, with rule_for(slice) as each slice's rule. A rule gets the listed slots as its state.
+template <size_t... slot, class RuleFor>
+void fused_pass_by_slice(const sdk::Step& step, sdk::Slices slices, const RuleFor& rule_for) {
+  const std::vector<Chunk> chunks = chunks_of(slices);
+  sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
+    const drawbar_slice& slice = *chunks[index].slice;
+    const auto rule = rule_for(slice);
+    const auto update = [&, key = rounding_key(step, slice)](const Chunk& range, const float* gradient) {
+      change_weights(range, key, [&](float* weights) {
+        apply_rule(rule, range.count, weights, gradient, (slice.state[slot] + range.first)...);
+      });
+    };
+    for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
+      slice.row_width == 0 ? update(block, gradient) : for_each_row<slot...>(block, gradient, update);
+    });
+  });
+}
+
+// With one rule for all, on any device.
 template <size_t... slot, class Rule>
 void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
   if constexpr (cuda_if_built != 0) {
     if (step.device.type == DRAWBAR_CUDA) return gpu_pass<sizeof...(slot)>(for_gpu(step, slices), rule);
   }
-  const auto update = [&](const Chunk& range, const float* gradient) {
-    const drawbar_slice& slice = *range.slice;
-    apply_rule(rule, range.count, slice.master + range.first, gradient, (slice.state[slot] + range.first)...);
-    write_weight(range);
-  };
-  const std::vector<Chunk> chunks = chunks_of(slices);
-  sdk::parallel_for(*step.host, chunks.size(), [&](size_t index) {
-    for_each_gradient_block(chunks[index], step.gradient_scale, [&](const Chunk& block, const float* gradient) {
-      block.slice->row_width == 0 ? update(block, gradient) : for_each_row<slot...>(block, gradient, update);
-    });
-  });
+  fused_pass_by_slice<slot...>(step, slices, [&](const drawbar_slice& /*slice*/) { return rule; });
 }
 
 }  // namespace drawbar::optimizer

@@ -22,7 +22,9 @@ void run_on_slices(const GpuStep& step, size_t slot_count, const Work& work) {
                  .sums = slice.sums,
                  .count = slice.count,
                  .gradient_type = slice.gradient.type,
-                 .weight_type = slice.weight.type};
+                 .weight_type = slice.weight.type,
+                 .random_key = drawbar_random_key(0, step.number, slice.parameter),
+                 .offset = static_cast<uint32_t>(slice.offset)};
     for (size_t slot = 0; slot < slot_count; ++slot) ranges[i].state.at(slot) = slice.state[slot];
   }
   cuda::run_pass(cuda::Stream(step.device, step.stream), ranges, work);
@@ -38,7 +40,7 @@ struct Update<Rule, std::index_sequence<slot...>> {
   DRAWBAR_HOST_DEVICE cuda::Sums<0> operator()(const cuda::Range& range, const cuda::Share& share) const {
     share.for_each<pack>([&](auto elements) {
       const auto gradients = elements.load_gradient(range);
-      auto masters = elements.load(range.master);
+      auto masters = elements.load_weights(range);
       // NOLINTNEXTLINE(misc-const-correctness): it is changed only if the rule has state
       [[maybe_unused]] std::array<decltype(masters), sizeof...(slot)> state{elements.load(range.state[slot])...};
       for (size_t i = 0; i < masters.size(); ++i) rule(masters[i], gradients[i] * gradient_scale, state[slot][i]...);

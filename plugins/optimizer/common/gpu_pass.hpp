@@ -19,6 +19,7 @@ struct GpuStep {
   float gradient_scale;
   drawbar_device device;
   void* stream;
+  int64_t number;
 };
 
 // Runs a rule with `slot_count` state tensors on the GPU. Each kernels.cu instantiates it for its own rule.

@@ -30,6 +30,9 @@ inline float float_option(const sdk::Step& step, std::string_view name) {
 constexpr drawbar_option bias_correction_option =
     sdk::flag("bias_correction", true, "correct the averages for starting at zero");
 
+constexpr drawbar_option stochastic_rounding_option = sdk::flag(
+    "stochastic_rounding", false, "with bf16 weights, keep no fp32 master, and round each new weight at random");
+
 inline Betas betas_of(const sdk::Step& step) {
   const std::span<const double> betas = step.options.numbers("betas");
   return {static_cast<float>(betas[0]), static_cast<float>(betas[1]), static_cast<float>(1 - betas[0]),

@@ -6,6 +6,7 @@ namespace {
 struct CpuAdam : Adam {
   static constexpr sdk::About about{"cpu_adam", DRAWBAR_VERSION, "Adam and AdamW with their state in host memory",
                                     all_types};
+  using Adam::Adam;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@ namespace {
 
 struct FusedAdam : Adam {
   static constexpr sdk::About about{"fused_adam", DRAWBAR_VERSION, "Adam and AdamW in one pass over memory", all_types};
+  using Adam::Adam;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "plugin.h"
 
-/* Each is DRAWBAR_FP32, DRAWBAR_BF16 or DRAWBAR_FP16. Masters and optimizer state are always fp32. */
+/* Each is DRAWBAR_FP32, DRAWBAR_BF16 or DRAWBAR_FP16. Masters are always fp32. */
 typedef struct drawbar_types {
   size_t struct_size;
   drawbar_type weight;       /* weights are stored and sent in it, and gradients are rounded to it */

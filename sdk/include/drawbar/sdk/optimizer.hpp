@@ -6,6 +6,10 @@
 //   static constexpr int32_t sum_count,  with a `measure` of the same form as `update`
 //   void combine(const Step&, const drawbar_parameter&, const double* totals, float* const* state) const
 //   void describe_needs(const drawbar_parameter&, drawbar_needs&) const
+//   static constexpr int32_t rounds
+//   static constexpr int32_t model_state_count,  with
+//     void combine_model(const Step&, const double* totals, double* state) const
+//   void evaluation_weights(const Step&, const drawbar_tile&) const
 // Members may be static. Only the fused `update` and `measure` may throw.
 #pragma once
 
@@ -23,7 +27,9 @@ struct Step {
         options(step->options),
         gradient_scale(step->gradient_scale),
         device(step->device),
-        stream(step->stream) {}
+        stream(step->stream),
+        round(step->round),
+        model_state(step->model_state) {}
 
   const drawbar_host* host;
   int64_t number;
@@ -31,10 +37,25 @@ struct Step {
   float gradient_scale;
   drawbar_device device;
   void* stream;
+  int64_t round;
+  const double* model_state;
 };
 
-constexpr drawbar_slot per_element(const char* name) { return {sizeof(drawbar_slot), name, DRAWBAR_PER_ELEMENT}; }
-constexpr drawbar_slot per_parameter(const char* name) { return {sizeof(drawbar_slot), name, DRAWBAR_PER_PARAMETER}; }
+constexpr drawbar_slot per_element(const char* name, drawbar_type type = DRAWBAR_FP32) {
+  return {sizeof(drawbar_slot), name, DRAWBAR_PER_ELEMENT, 0, type};
+}
+constexpr drawbar_slot per_parameter(const char* name, drawbar_type type = DRAWBAR_FP32) {
+  return {sizeof(drawbar_slot), name, DRAWBAR_PER_PARAMETER, 0, type};
+}
+constexpr drawbar_slot per_block(const char* name, drawbar_type type = DRAWBAR_FP32) {
+  return {sizeof(drawbar_slot), name, DRAWBAR_PER_BLOCK, 0, type};
+}
+
+// The values of a slot that is not fp32.
+template <class Value>
+Value* values_of(float* const* state, size_t slot) {
+  return static_cast<Value*>(static_cast<void*>(state[slot]));
+}
 
 namespace detail {
 // NOLINTBEGIN(bugprone-exception-escape): where the ABI has no status, an exception ends the process
@@ -76,6 +97,18 @@ inline constexpr drawbar_optimizer optimizer_table = [] {
   if constexpr (requires { &Plugin::describe_needs; }) {
     table.describe_needs = [](void* instance, const drawbar_parameter* parameter, drawbar_needs* needs) noexcept {
       self<const Plugin>(instance).describe_needs(*parameter, *needs);
+    };
+  }
+  if constexpr (requires { Plugin::rounds; }) table.rounds = Plugin::rounds;
+  if constexpr (requires { Plugin::model_state_count; }) {
+    table.model_state_count = Plugin::model_state_count;
+    table.combine_model = [](void* instance, const drawbar_step* step, const double* totals, double* state) noexcept {
+      self<const Plugin>(instance).combine_model(Step(step), totals, state);
+    };
+  }
+  if constexpr (requires { &Plugin::evaluation_weights; }) {
+    table.evaluation_weights = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
+      self<const Plugin>(instance).evaluation_weights(Step(step), *tile);
     };
   }
   return table;

@@ -39,7 +39,8 @@ class Stream {
       point_to_host_view(range.gradient);
       point_to_host_view(range.master);
       point_to_host_view(range.weight);
-      if (Kernel::sum_count > 0 || range.state.back() != nullptr) point_to_host_view(range.sums);
+      if (Kernel::sum_count > 0 || (range.state[2] != nullptr && range.state[3] == nullptr))
+        point_to_host_view(range.sums);
       for (float*& values : range.state) point_to_host_view(values);
     }
     enqueue([=] {

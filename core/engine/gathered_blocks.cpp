@@ -1,0 +1,164 @@
+#include "engine/gathered_blocks.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <ranges>
+
+#include "tensor/buffer.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+// From a parameter and an element to something that starts there.
+template <class Value>
+using ByStart = std::map<std::pair<size_t, int64_t>, Value>;
+
+// The lengths of the blocks to gather. A `whole` parameter is among them even if it is not cut, which shares out the
+// work.
+ByStart<int64_t> cut_blocks(const std::vector<SliceAddress>& addresses, const std::map<size_t, drawbar_needs>& needs,
+                            const Parameters& parameters) {
+  ByStart<int64_t> blocks;
+  for (const SliceAddress& address : addresses) {
+    const int64_t count = parameters[address.parameter].count();
+    const drawbar_needs& wanted = needs.at(address.parameter);
+    for (const int64_t cut : {address.offset, address.offset + address.count}) {
+      const int64_t start = cut / wanted.alignment * wanted.alignment;
+      if (wanted.whole != 0) {
+        blocks[{address.parameter, 0}] = count;
+      } else if (cut != start && cut != count) {
+        blocks[{address.parameter, start}] = std::min(wanted.alignment, count - start);
+      }
+    }
+  }
+  return blocks;
+}
+
+// What is left of the slices. A block that overlaps a slice starts in it, or is the last one to start before it.
+std::vector<MasterSlice> outside(const ByStart<int64_t>& blocks, const std::vector<MasterSlice>& slices) {
+  std::vector<MasterSlice> rest;
+  for (const MasterSlice& slice : slices) {
+    const int64_t end = slice.offset + slice.count();
+    int64_t first = slice.offset;
+    auto block = blocks.lower_bound({slice.parameter, first});
+    if (block != blocks.begin() && std::prev(block)->first.first == slice.parameter) --block;
+    for (; block != blocks.end() && block->first < std::pair(slice.parameter, end); ++block) {
+      const int64_t start = block->first.second;
+      if (start > first) rest.push_back(slice.part(first, start - first));
+      first = std::max(first, start + block->second);
+    }
+    if (first < end) rest.push_back(slice.part(first, end - first));
+  }
+  return rest;
+}
+
+}  // namespace
+
+std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_needs>& needs,
+                                                 const Parameters& parameters, const ProcessGroup& replicas,
+                                                 std::vector<MasterSlice>& slices) {
+  const auto held = std::views::keys(needs);
+  const std::vector<SliceAddress> addresses =
+      gather_addresses({slices.begin(), slices.end()}, {held.begin(), held.end()}, replicas);
+  std::multimap<size_t, SliceAddress> addresses_of;
+  for (const SliceAddress& address : addresses) addresses_of.emplace(address.parameter, address);
+  ByStart<const MasterSlice*> own_slices;
+  for (const MasterSlice& slice : slices) own_slices[{slice.parameter, slice.offset}] = &slice;
+
+  const ByStart<int64_t> lengths = cut_blocks(addresses, needs, parameters);
+  std::vector<Range> blocks;
+  for (const auto& [start, length] : lengths) blocks.push_back({start.first, start.second, length, true});
+  std::ranges::stable_sort(blocks, std::greater(), &Range::count);
+
+  // The largest first, each to the rank with the least so far.
+  const int64_t most_at_once = int64_t{1} << (parameters.device().is_cpu() ? 20 : 24);
+  std::vector<int64_t> loads(static_cast<size_t>(replicas.size()));
+  std::vector<int64_t> loads_at_once = loads;
+  std::vector<GatheredBlocks> all;
+  for (const Range& block : blocks) {
+    const auto idlest = static_cast<size_t>(std::ranges::min_element(loads) - loads.begin());
+    if (all.empty() || (loads_at_once[idlest] > 0 && loads_at_once[idlest] + block.count > most_at_once)) {
+      all.push_back({parameters, replicas});
+      std::ranges::fill(loads_at_once, 0);
+    }
+    loads[idlest] += block.count;
+    loads_at_once[idlest] += block.count;
+
+    GatheredBlocks& last = all.back();
+    const auto owner = static_cast<int>(idlest);
+    for (auto [entry, end] = addresses_of.equal_range(block.parameter); entry != end; ++entry) {
+      const SliceAddress& address = entry->second;
+      const int64_t first = std::max(address.offset, block.offset);
+      const int64_t count = std::min(address.offset + address.count, block.offset + block.count) - first;
+      if (count > 0 && owner == replicas.rank())
+        last.owned_parts_.push_back({last.own_.size(), first - block.offset, count, address.rank, address.is_primary});
+      if (count > 0 && address.rank == replicas.rank())
+        last.held_parts_.push_back({own_slices.at({block.parameter, address.offset})->part(first, count), owner});
+    }
+    if (owner == replicas.rank()) last.own_.push_back(block);
+  }
+  slices = outside(lengths, slices);
+  return all;
+}
+
+std::vector<GatheredBlocks::Values> GatheredBlocks::gather() const {
+  const at::TensorOptions options = at::dtype(at::kFloat).device(parameters_->device());
+  const at::ScalarType gradient_type = tensor::scalar_type(parameters_->types().accumulation);
+  std::vector<Values> blocks;
+  blocks.reserve(own_.size());
+  for (const Range& block : own_)
+    blocks.push_back({at::empty({block.count}, options.dtype(gradient_type)), at::empty({block.count}, options)});
+  for (const bool is_gradient : {true, false}) {
+    ByRank outgoing = no_parts();
+    ByRank incoming = no_parts();
+    for (const auto& [slice, owner] : held_parts_) {
+      if (slice.is_primary) outgoing[static_cast<size_t>(owner)].push_back(is_gradient ? slice.gradient : slice.master);
+    }
+    for (const OwnedPart& part : owned_parts_) {
+      const at::Tensor& whole = is_gradient ? blocks[part.block].gradient : blocks[part.block].master;
+      if (part.is_primary)
+        incoming[static_cast<size_t>(part.holder)].push_back(whole.narrow(0, part.first, part.count));
+    }
+    exchange(outgoing, incoming, is_gradient ? gradient_type : at::kFloat,
+             is_gradient ? "gradients of blocks" : "weights of blocks");
+  }
+  return blocks;
+}
+
+void GatheredBlocks::scatter(const std::vector<Values>& blocks) const {
+  ByRank outgoing = no_parts();
+  ByRank incoming = no_parts();
+  for (const OwnedPart& part : owned_parts_)
+    outgoing[static_cast<size_t>(part.holder)].push_back(blocks[part.block].master.narrow(0, part.first, part.count));
+  for (const auto& [slice, owner] : held_parts_) incoming[static_cast<size_t>(owner)].push_back(slice.master);
+  exchange(outgoing, incoming, at::kFloat, "new weights of blocks");
+  for (const HeldPart& part : held_parts_) part.slice.copy_master_to_weight();
+}
+
+// A rank's own parts are copied directly, and the others travel packed in one buffer.
+void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at::ScalarType type,
+                              const std::string& tag) const {
+  const auto own = static_cast<size_t>(replicas_.rank());
+  for (size_t i = 0; i < outgoing[own].size(); ++i) incoming[own][i].copy_(outgoing[own][i]);
+  if (replicas_.size() == 1) return;
+  const auto for_each_part = [&](const ByRank& parts, const auto& visit) {
+    int64_t first = 0;
+    for (size_t rank = 0; rank < parts.size(); ++rank) {
+      for (const at::Tensor& part : rank == own ? std::span<const at::Tensor>() : parts[rank])
+        visit(rank, part, std::exchange(first, first + part.numel()));
+    }
+    return first;
+  };
+  std::vector<int64_t> counts(outgoing.size());
+  const int64_t total = for_each_part(
+      outgoing, [&](size_t rank, const at::Tensor& part, int64_t /*first*/) { counts[rank] += part.numel(); });
+  const at::Tensor packed = at::empty({total}, at::dtype(type).device(parameters_->device()));
+  for_each_part(outgoing, [&](size_t /*rank*/, const at::Tensor& part, int64_t first) {
+    packed.narrow(0, first, part.numel()).copy_(part);
+  });
+  const at::Tensor received = replicas_.all_to_all(packed, counts, tag).first;
+  for_each_part(incoming, [&](size_t /*rank*/, const at::Tensor& part, int64_t first) {
+    part.copy_(received.narrow(0, first, part.numel()));
+  });
+}
+
+}  // namespace drawbar::engine

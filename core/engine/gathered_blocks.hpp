@@ -1,0 +1,59 @@
+// An optimizer may need some blocks of a parameter in one piece: all of a matrix for Muon, or 256 elements for 8-bit
+// Adam. The sharding plugin cuts where it likes, so each block that it has cut is gathered on one rank, its owner.
+#pragma once
+
+#include "engine/optimizer_state.hpp"
+
+namespace drawbar::engine {
+
+// Blocks that are gathered at once. The owner keeps a block's slots, and the slices keep its masters. So a whole block
+// exists only while the optimizer works on it.
+class GatheredBlocks {
+ public:
+  // All replicas call. `needs` are those of the parameters that they hold. The parts that lie in gathered blocks are
+  // taken out of `slices`. Each result is small enough to be held at once.
+  static std::vector<GatheredBlocks> plan(const std::map<size_t, drawbar_needs>& needs, const Parameters& parameters,
+                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices);
+
+  // The blocks that this rank owns.
+  const std::vector<Range>& own() const { return own_; }
+
+  // One for each of those, on the model's device.
+  struct Values {
+    at::Tensor gradient;
+    at::Tensor master;  // in fp32
+  };
+
+  // All replicas call both. The second writes the slices' masters and weights.
+  std::vector<Values> gather() const;
+  void scatter(const std::vector<Values>& blocks) const;
+
+ private:
+  // A part of a block that this rank owns, and the rank that has it as a slice.
+  struct OwnedPart {
+    size_t block;
+    int64_t first;  // within the block
+    int64_t count;
+    int holder;
+    bool is_primary;
+  };
+  struct HeldPart {
+    MasterSlice slice;
+    int owner;
+  };
+  using ByRank = std::vector<std::vector<at::Tensor>>;
+
+  GatheredBlocks(const Parameters& parameters, ProcessGroup replicas)
+      : parameters_(&parameters), replicas_(std::move(replicas)) {}
+
+  void exchange(const ByRank& outgoing, const ByRank& incoming, at::ScalarType type, const std::string& tag) const;
+  ByRank no_parts() const { return ByRank(static_cast<size_t>(replicas_.size())); }
+
+  const Parameters* parameters_;
+  ProcessGroup replicas_;
+  std::vector<Range> own_;
+  std::vector<OwnedPart> owned_parts_;  // both lists are in one order on all ranks
+  std::vector<HeldPart> held_parts_;
+};
+
+}  // namespace drawbar::engine

@@ -1,0 +1,86 @@
+#include "engine/group_options.hpp"
+
+#include "drawbar/util/log.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+double rate_in(const host::Options& options) {
+  const host::Option* rate = host::find_option(options, "lr");
+  return rate != nullptr && rate->is_set ? rate->number : NAN;
+}
+
+}  // namespace
+
+GroupOptions::GroupOptions(std::vector<Group> groups, const std::optional<host::Choice>& scheduler)
+    : groups_(std::move(groups)), scheduler_(scheduler) {
+  schedule(1);
+}
+
+void GroupOptions::schedule(int64_t update) {
+  update_ = update;
+  read_client_options();
+  scheduled_.clear();
+  for (size_t group = 0; group < groups_.size(); ++group)
+    scheduled_.push_back(scheduled(group, groups_[group].optimizer.options));
+  for (const auto& [group, config_rate] : config_rates_) warn_if_ignored(group, config_rate);
+}
+
+host::Options GroupOptions::scheduled(size_t group, host::Options options) const {
+  if (scheduler_) scheduler_->apply(update_, static_cast<int64_t>(group), std::ssize(groups_), options);
+  return options;
+}
+
+// A rate that the program has changed in its own optimizer counts as one from set_learning_rate.
+void GroupOptions::read_client_options() {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (!groups_[group].read_options) continue;
+    host::Options& options = groups_[group].optimizer.options;
+    const double before = rate_in(options);
+    groups_[group].read_options(options);
+    if (std::isnan(before) || rate_in(options) == before) continue;
+    config_rates_.try_emplace(group, before);
+    program_rates_[std::to_string(group)] = rate_in(options);
+  }
+}
+
+void GroupOptions::warn_if_ignored(size_t group, double config_rate) const {
+  host::Options options = groups_[group].optimizer.options;
+  if (rate_in(options) == config_rate || learning_rate(group) == 0) return;
+  host::find_option(options, "lr")->number = config_rate;
+  if (rate_in(scheduled(group, options)) == learning_rate(group))
+    util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
+}
+
+const std::map<std::string, double>& GroupOptions::program_rates() {
+  read_client_options();
+  return program_rates_;
+}
+
+double GroupOptions::learning_rate(size_t group) const { return rate_in(scheduled_[checked(group)]); }
+
+void GroupOptions::set_learning_rate(double rate, size_t group) {
+  host::Option* option = host::find_option(groups_[checked(group)].optimizer.options, "lr");
+  if (option == nullptr || std::isnan(learning_rate(group)))
+    throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
+  if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
+  config_rates_.try_emplace(group, option->number);
+  option->number = program_rates_[std::to_string(group)] = rate;
+  if (groups_[group].write_rate) groups_[group].write_rate(rate);
+}
+
+void GroupOptions::restore_program_rates(const std::map<std::string, double>& rates) {
+  for (const auto& [group, rate] : config_rates_) set_learning_rate(rate, group);
+  program_rates_.clear();
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
+      set_learning_rate(rate->second, group);
+  }
+}
+
+size_t GroupOptions::checked(size_t group) const {
+  if (group < groups_.size()) return group;
+  throw Error("there is no parameter group " + std::to_string(group) + "; there are " + std::to_string(groups_.size()));
+}
+
+}  // namespace drawbar::engine

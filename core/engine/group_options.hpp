@@ -1,0 +1,40 @@
+// Each parameter group's options for the next update: the config's, as the program and the scheduler have changed them.
+#pragma once
+
+#include <map>
+
+#include "engine/groups.hpp"
+#include "host/scheduler.hpp"
+
+namespace drawbar::engine {
+
+class GroupOptions {
+ public:
+  GroupOptions(std::vector<Group> groups, const std::optional<host::Choice>& scheduler);
+
+  // Works out the options for the update of that number, from 1.
+  void schedule(int64_t update);
+  const host::Options& of(size_t group) const { return scheduled_[group]; }
+
+  double learning_rate(size_t group) const;
+  void set_learning_rate(double rate, size_t group);
+
+  // The rates that the program has set, by the group's number.
+  const std::map<std::string, double>& program_rates();
+  void restore_program_rates(const std::map<std::string, double>& rates);
+
+ private:
+  size_t checked(size_t group) const;
+  host::Options scheduled(size_t group, host::Options options) const;
+  void read_client_options();
+  void warn_if_ignored(size_t group, double config_rate) const;
+
+  std::vector<Group> groups_;
+  std::optional<host::Scheduler> scheduler_;
+  int64_t update_ = 1;
+  std::vector<host::Options> scheduled_;
+  std::map<std::string, double> program_rates_;
+  std::map<size_t, double> config_rates_;  // the rates that those have replaced
+};
+
+}  // namespace drawbar::engine
