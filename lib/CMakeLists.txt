@@ -21,12 +21,14 @@ foreach(objects drawbar_lib_config drawbar_lib_engine drawbar_lib_torch)
 endforeach()
 add_library(Drawbar::drawbar ALIAS drawbar)
 # Programs keep compiling against later releases, but must be compiled again.
-set_target_properties(drawbar PROPERTIES SOVERSION ${PROJECT_VERSION})
+if(NOT SKBUILD)
+  set_target_properties(drawbar PROPERTIES SOVERSION ${PROJECT_VERSION})
+endif()
 target_compile_features(drawbar PUBLIC cxx_std_20)
 target_include_directories(drawbar PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(drawbar
   PUBLIC $<BUILD_INTERFACE:drawbar_torch> Threads::Threads
-  PRIVATE drawbar_simd OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  PRIVATE drawbar_simd OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} rt)
 if(DRAWBAR_HAS_CUDA)
   target_link_libraries(drawbar PRIVATE drawbar_squares)
   # Its copy of the CUDA runtime must not take the place of LibTorch's.

@@ -14,6 +14,7 @@ endforeach()
 foreach(objects drawbar_launcher drawbar_commands)
   target_link_libraries(${objects} PRIVATE drawbar_private_headers)
 endforeach()
+target_link_libraries(drawbar_launcher PUBLIC rt)
 
 # What the tests share with the command.
 add_library(drawbar_tools STATIC)

@@ -83,6 +83,8 @@ std::string job_name(const Launcher& launcher) {
   return "mpi-" + variable("PMIX_NAMESPACE").value_or(std::to_string(mpich_proxy()));
 }
 
+std::optional<Placement> given_placement;
+
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
@@ -92,6 +94,7 @@ std::optional<std::string> variable(const char* name) {
 }
 
 Placement placement() {
+  if (given_placement) return *given_placement;
   constexpr int most_ranks = 1 << 20;
   const auto* found =
       std::ranges::find_if(launchers, [](const Launcher& launcher) { return variable(launcher.marker).has_value(); });
@@ -115,6 +118,7 @@ Placement placement() {
 }
 
 void refuse_unknown_launcher() {
+  if (given_placement) return;
   if (std::ranges::any_of(launchers, [](const Launcher& launcher) { return variable(launcher.marker).has_value(); }))
     return;
   for (const auto& [name, fix] :
@@ -170,8 +174,15 @@ std::filesystem::path library_folder() {
 
 std::filesystem::path util::shared_folder() { return base::library_folder().parent_path() / "share/drawbar"; }
 
+void set_placement(int rank, int size, int local_rank, int local_size, const std::string& job) {
+  if (rank < 0 || rank >= size || local_rank < 0 || local_rank >= local_size || local_size > size)
+    throw InputError("set_placement: each rank must be below its size, and the local size at most the whole");
+  base::given_placement = {rank, size, local_rank, local_size, job, true};
+}
+
 int rank() { return base::placement().rank; }
 int world_size() { return base::placement().size; }
+int local_rank() { return base::placement().local_rank; }
 int local_world_size() { return base::placement().local_size; }
 
 bool is_launched() {

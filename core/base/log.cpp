@@ -19,6 +19,11 @@ bool are_notes_muted = false;
 std::mutex log_mutex;
 std::vector<std::string> held_warnings;
 
+std::function<void(std::string_view)>& log_sink() {
+  static std::function<void(std::string_view)> sink;
+  return sink;
+}
+
 // Under log_mutex.
 bool is_new_line(const std::string& line) {
   static std::set<std::string> seen;
@@ -27,7 +32,10 @@ bool is_new_line(const std::string& line) {
 
 }  // namespace
 
+void set_log_sink(std::function<void(std::string_view)> sink) { log_sink() = std::move(sink); }
+
 void print(std::string_view line) {
+  if (log_sink()) return log_sink()(line);
   // One write, so that the lines of different ranks do not mix.
   std::cerr << ((isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "") + std::string(line) + "\n");
 }

@@ -4,7 +4,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace drawbar::engine {
@@ -67,6 +69,14 @@ GradientHooks::~GradientHooks() {
 
 uint64_t next_sequence_number() { return at::sequence_number::get_and_increment(); }
 
+bool has_node_after(const at::Tensor& tensor, uint64_t sequence_number) {
+  return tensor.defined() && tensor.grad_fn() && tensor.grad_fn()->sequence_nr() > sequence_number;
+}
+
+void at_end_of_backward(std::function<void()> work) {
+  autograd::Engine::get_default_engine().queue_callback(std::move(work));
+}
+
 Graph::Graph(const std::vector<at::Tensor>& roots, std::optional<uint64_t> since) : roots_(roots) {
   // A leaf's node has the highest number that there is.
   const auto is_within = [&, now = next_sequence_number()](const Node& node) {
@@ -91,6 +101,17 @@ void Graph::hook_nodes_named(std::string_view name, const Hook& hook, bool only_
     const Node* first = node->num_outputs() > 0 ? node->next_edge(0).function.get() : nullptr;
     const bool is_wanted = !only_on_leaves || (first != nullptr && first->num_outputs() == 0);
     if (is_wanted && node->name() == name) node->add_pre_hook(std::make_unique<NodeHook>(hook));
+  }
+}
+
+void Graph::hook_embeddings(const std::function<void(const at::Tensor&, at::Tensor&)>& hook) const {
+  for (Node* node : nodes_) {
+    const auto* lookup = dynamic_cast<const autograd::generated::EmbeddingBackward0*>(node);
+    if (lookup == nullptr) continue;
+    node->add_pre_hook(std::make_unique<NodeHook>([hook, lookup](std::vector<at::Tensor>& gradients) {
+      // Under activation checkpointing they can be unpacked only once.
+      hook(lookup->indices_.has_hooks() ? at::Tensor() : lookup->indices_.unpack(), gradients[0]);
+    }));
   }
 }
 

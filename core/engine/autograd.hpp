@@ -31,6 +31,12 @@ class GradientHooks {
 // A new sequence number. Autograd numbers its nodes as they are made, and runs them from the highest to the lowest.
 uint64_t next_sequence_number();
 
+// Whether the tensor's gradient goes to a node that was made after that number was taken.
+bool has_node_after(const at::Tensor& tensor, uint64_t sequence_number);
+
+// From within a backward: has `work` called when that one ends, which may be nested in another.
+void at_end_of_backward(std::function<void()> work);
+
 // The nodes that a backward from some tensors would run.
 class Graph {
  public:
@@ -39,7 +45,8 @@ class Graph {
   // With `since`, only those that this thread has made after taking that sequence number.
   explicit Graph(const std::vector<at::Tensor>& roots, std::optional<uint64_t> since = std::nullopt);
 
-  // Hooks run just before their node, and may change the gradients that it gets.
+  // Hooks run just before their node, and may change the gradients that it gets. The indices may be undefined.
+  void hook_embeddings(const std::function<void(const at::Tensor& indices, at::Tensor& gradient)>& hook) const;
   void hook_nodes_named(std::string_view name, const Hook& hook, bool only_on_leaves) const;
   void hook_last_node_between(uint64_t began, uint64_t ended, const Hook& hook) const;
 

@@ -153,11 +153,18 @@ std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
   for (const auto& [name, tensor] : model.buffers) {
     if (tensor.defined()) add(name, tensor, Role::buffer);
   }
+  const auto local_of = [&](const at::Tensor& tensor, const std::string& what) -> LocalTensor& {
+    const auto found = seen.find(tensor.unsafeGetTensorImpl());
+    if (found == seen.end()) throw InputError(what + " is neither a parameter nor a buffer of the model");
+    return *found->second;
+  };
+  for (const at::Tensor& tensor : model.frozen) {
+    LocalTensor& local = local_of(tensor, "a frozen tensor");
+    local.role = std::max(local.role, Role::frozen);
+    local.is_left_alone = true;
+  }
   for (const TensorPart& part : model.parts) {
-    if (!part.tensor.defined()) continue;
-    const auto found = seen.find(part.tensor.unsafeGetTensorImpl());
-    if (found == seen.end()) throw InputError("a part is neither a parameter nor a buffer of the model");
-    place_in_whole(*found->second, part);
+    if (part.tensor.defined()) place_in_whole(local_of(part.tensor, "a part"), part);
   }
   for (const DeferredTensor& deferred : model.deferred) {
     const auto found = seen.find(deferred.tensor().unsafeGetTensorImpl());

@@ -31,6 +31,9 @@ struct LocalTensor {
   std::vector<int64_t> offsets{};
   std::vector<int64_t> initial_shape = tensor.sizes().vec();  // the program may resize a buffer
 
+  at::ScalarType initial_type = tensor.scalar_type();
+  bool is_left_alone = false;  // the model lists it as frozen
+
   std::function<at::Tensor()> make{};  // gives its values, if it is a DeferredTensor
 
   // The Catalog fills these in.

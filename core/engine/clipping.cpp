@@ -4,9 +4,8 @@
 
 namespace drawbar::engine {
 
-double Stepper::current_gradient_norm() const {
-  if (has_step_gradients())
-    return unscale() * pending_clipping_ * global_gradient_norm(sharding_.slices(), world_, parameters_->device());
+double Stepper::current_gradient_norm() {
+  if (has_step_gradients()) return unscale() * pending_clipping_ * reduce_and_take_norm();
   if (awaits_step_ || micro_batch_ > 0)
     throw Error("a step's gradients are complete only after its last backward; ask then");
   std::vector<Slice> given;
@@ -19,7 +18,7 @@ double Stepper::current_gradient_norm() const {
   return global_gradient_norm(given, world_, parameters_->device());
 }
 
-bool Stepper::has_overflow() const { return !std::isfinite(current_gradient_norm()); }
+bool Stepper::has_overflow() { return !std::isfinite(current_gradient_norm()); }
 
 double Stepper::clip_grad_norm(double max_norm) {
   if (!(max_norm > 0)) throw Error("clip_grad_norm: the maximum must be above 0");

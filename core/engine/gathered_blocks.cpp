@@ -55,7 +55,7 @@ std::vector<MasterSlice> outside(const ByStart<int64_t>& blocks, const std::vect
 
 std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_needs>& needs,
                                                  const Parameters& parameters, const ProcessGroup& replicas,
-                                                 std::vector<MasterSlice>& slices) {
+                                                 std::vector<MasterSlice>& slices, Mode mode) {
   const auto held = std::views::keys(needs);
   const std::vector<SliceAddress> addresses =
       gather_addresses({slices.begin(), slices.end()}, {held.begin(), held.end()}, replicas);
@@ -70,8 +70,9 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
   std::ranges::stable_sort(blocks, std::greater(), &Range::count);
 
   // The largest first, each to the rank with the least so far.
-  const int64_t most_at_once = int64_t{1} << (parameters.device().is_cpu() ? 20 : 24);
-  std::vector<int64_t> loads(static_cast<size_t>(replicas.size()));
+  const int64_t few = int64_t{1} << (parameters.device().is_cpu() ? 20 : 24);
+  const int64_t most_at_once = mode == Mode::few_at_once ? few : INT64_MAX;
+  std::vector<int64_t> loads(mode == Mode::all_on_first_rank ? 1 : static_cast<size_t>(replicas.size()));
   std::vector<int64_t> loads_at_once = loads;
   std::vector<GatheredBlocks> all;
   for (const Range& block : blocks) {

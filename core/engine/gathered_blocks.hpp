@@ -10,10 +10,12 @@ namespace drawbar::engine {
 // exists only while the optimizer works on it.
 class GatheredBlocks {
  public:
+  enum class Mode : uint8_t { few_at_once, all_at_once, all_on_first_rank };
+
   // All replicas call. `needs` are those of the parameters that they hold. The parts that lie in gathered blocks are
-  // taken out of `slices`. Each result is small enough to be held at once.
+  // taken out of `slices`. Each result is held at once.
   static std::vector<GatheredBlocks> plan(const std::map<size_t, drawbar_needs>& needs, const Parameters& parameters,
-                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices);
+                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices, Mode mode);
 
   // The blocks that this rank owns.
   const std::vector<Range>& own() const { return own_; }

@@ -21,13 +21,16 @@ void GroupOptions::schedule(int64_t update) {
   update_ = update;
   read_client_options();
   scheduled_.clear();
-  for (size_t group = 0; group < groups_.size(); ++group)
-    scheduled_.push_back(scheduled(group, groups_[group].optimizer.options));
+  for (size_t group = 0; group < groups_.size(); ++group) scheduled_.push_back(at_update(group, update));
   for (const auto& [group, config_rate] : config_rates_) warn_if_ignored(group, config_rate);
 }
 
-host::Options GroupOptions::scheduled(size_t group, host::Options options) const {
-  if (scheduler_) scheduler_->apply(update_, static_cast<int64_t>(group), std::ssize(groups_), options);
+host::Options GroupOptions::at_update(size_t group, int64_t update) const {
+  return scheduled(group, choice_of(group).options, update);
+}
+
+host::Options GroupOptions::scheduled(size_t group, host::Options options, int64_t update) const {
+  if (scheduler_) scheduler_->apply(update, static_cast<int64_t>(group), std::ssize(groups_), options);
   return options;
 }
 
@@ -48,7 +51,7 @@ void GroupOptions::warn_if_ignored(size_t group, double config_rate) const {
   host::Options options = groups_[group].optimizer.options;
   if (rate_in(options) == config_rate || learning_rate(group) == 0) return;
   host::find_option(options, "lr")->number = config_rate;
-  if (rate_in(scheduled(group, options)) == learning_rate(group))
+  if (rate_in(scheduled(group, options, update_)) == learning_rate(group))
     util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
 }
 

@@ -16,6 +16,16 @@ class GroupOptions {
   void schedule(int64_t update);
   const host::Options& of(size_t group) const { return scheduled_[group]; }
 
+  // What they would be at any update.
+  host::Options at_update(size_t group, int64_t update) const;
+
+  // With the options that the scheduler starts from. For "lr", use set_learning_rate.
+  const host::Choice& choice_of(size_t group) const { return groups_[checked(group)].optimizer; }
+  const std::vector<size_t>& parameters_of(size_t group) const { return groups_[checked(group)].parameters; }
+  void set_options(size_t group, host::Options options) {
+    groups_[checked(group)].optimizer.options = std::move(options);
+  }
+
   double learning_rate(size_t group) const;
   void set_learning_rate(double rate, size_t group);
 
@@ -25,7 +35,7 @@ class GroupOptions {
 
  private:
   size_t checked(size_t group) const;
-  host::Options scheduled(size_t group, host::Options options) const;
+  host::Options scheduled(size_t group, host::Options options, int64_t update) const;
   void read_client_options();
   void warn_if_ignored(size_t group, double config_rate) const;
 

@@ -1,6 +1,6 @@
 #include "engine/norm.hpp"
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <drawbar/sdk/plugin.hpp>
@@ -38,7 +38,8 @@ at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Devi
 
 }  // namespace
 
-double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device) {
+double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device,
+                            std::span<double> counts) {
   std::vector<drawbar_buffer> on_host;
   std::vector<drawbar_buffer> on_gpu;
   for (const Slice& slice : own) {
@@ -47,10 +48,14 @@ double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& w
   // Offloaded gradients may still be on their way.
   if (!on_host.empty()) tensor::wait_for(device);
   // All ranks reduce on the model's device, even one without slices.
-  const at::Tensor total = at::full({}, squares_on_host(on_host), at::dtype(at::kDouble).device(device));
-  if (!on_gpu.empty()) total.add_(squares_on_gpu(on_gpu, device));
-  world.all_reduce(total, Reduction::sum, "gradient norm");
-  return std::sqrt(total.item<double>());
+  std::vector<double> terms(counts.begin(), counts.end());
+  terms.push_back(squares_on_host(on_host));
+  const at::Tensor totals = tensor::upload(at::tensor(terms, at::kDouble), device);
+  if (!on_gpu.empty()) totals[-1].add_(squares_on_gpu(on_gpu, device));
+  world.all_reduce(totals, Reduction::sum, "gradient norm");
+  const at::Tensor results = totals.cpu();
+  std::copy_n(results.const_data_ptr<double>(), counts.size(), counts.begin());
+  return std::sqrt(results.const_data_ptr<double>()[counts.size()]);
 }
 
 }  // namespace drawbar::engine

@@ -1,9 +1,8 @@
 #include "engine/optimizer_state.hpp"
 
-#include <ATen/ops/where.h>
-
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
+#include "tensor/edits.hpp"
 
 namespace drawbar::engine {
 
@@ -109,13 +108,21 @@ std::vector<StateShard> OptimizerState::shards() const {
   return all;
 }
 
+bool OptimizerState::may_be_edited(size_t parameter) const {
+  const Member& member = members_.at(parameter);
+  const at::Tensor& weight = member.parameter->flat_weight();
+  return weight.defined() && std::ranges::any_of(member.masters, [&](size_t index) {
+           const MasterSlice& slice = masters_[index];
+           return !tensor::are_known_equal(weight.narrow(0, slice.offset, slice.count()), slice.master);
+         });
+}
+
 void OptimizerState::copy_weight_to_masters(size_t parameter) const {
   const Member& member = members_.at(parameter);
   for (const size_t index : member.masters) {
     const MasterSlice& slice = masters_[index];
     const at::Tensor edited = member.parameter->flat_weight().narrow(0, slice.offset, slice.count()).to(device_);
-    // Elements that were left alone keep the master's extra digits.
-    slice.master.copy_(at::where(slice.master.to(edited.scalar_type()).eq(edited), slice.master, edited));
+    tensor::take_edit(slice.master, edited);
     slice.staged.copy_(edited);
     slice.weight.copy_(edited);
   }

@@ -62,6 +62,9 @@ class OptimizerState {
   const std::vector<StateShard>& shards_of(size_t parameter) const { return members_.at(parameter).shards; }
   const std::vector<MasterSlice>& masters() const { return masters_; }
 
+  // Whether a parameter's weight may no longer be its masters, rounded.
+  bool may_be_edited(size_t parameter) const;
+
   // After the program has written to a parameter.
   void copy_weight_to_masters(size_t parameter) const;
 

@@ -5,6 +5,7 @@
 
 #include <boost/algorithm/string/join.hpp>
 
+#include "engine/whole_masters.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
@@ -12,12 +13,12 @@
 
 namespace drawbar::engine {
 
-Optimizers::Optimizers(const std::vector<Group>& groups, const std::optional<host::Choice>& scheduler,
-                       Parameters& parameters, const Catalog& catalog, const std::vector<Slice>& slices,
-                       ProcessGroup world)
-    : parameters_(&parameters),
+Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& settings, Parameters& parameters,
+                       const Catalog& catalog, const std::vector<Slice>& slices, ProcessGroup world)
+    : settings_(&settings),
+      parameters_(&parameters),
       world_(std::move(world)),
-      options_(groups, scheduler),
+      options_(groups, settings.scheduler),
       optimizer_of_(parameters.size()) {
   std::vector<MasterSlice> masters;
   for (const Group& group : groups) {
@@ -37,13 +38,21 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const std::optional<hos
       if (needs.whole != 0 || needs.alignment > 1) in_blocks.emplace(index, needs);
     }
     if (!in_blocks.empty())
-      std::ranges::move(GatheredBlocks::plan(in_blocks, parameters, replicas.group, masters),
+      std::ranges::move(GatheredBlocks::plan(in_blocks, parameters, replicas.group, masters, gathering_mode(replicas)),
                         std::back_inserter(gathered_));
   }
   std::vector<Range> blocks;
   for (const GatheredBlocks& some : gathered_) std::ranges::copy(some.own(), std::back_inserter(blocks));
   const std::vector<int64_t> totals = lay_out_totals(catalog);
   for (OptimizerGroup& optimizer : optimizers_) optimizer.make_slots(masters, blocks, totals);
+}
+
+GatheredBlocks::Mode Optimizers::gathering_mode(const ReplicaGroup& replicas) const {
+  if (!settings_->external_optimizer) return GatheredBlocks::Mode::few_at_once;
+  if (!settings_->external_optimizer->couples_tensors) return GatheredBlocks::Mode::all_at_once;
+  if (replicas.group.size() == world_.size()) return GatheredBlocks::Mode::all_on_first_rank;
+  throw InputError(
+      "the optimizer must see all parameters at once, but no rank holds all experts; use an optimizer plugin");
 }
 
 // Returns where each global tensor's totals start. Only its holders know how many it has.
@@ -90,9 +99,13 @@ void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
 
 void Optimizers::update(float gradient_scale) {
   ++updates_;
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
-  for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
-  run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
+  if (settings_->external_optimizer) {
+    run_on_whole_masters(gathered_, *parameters_, gradient_scale, settings_->external_optimizer->step);
+  } else {
+    for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
+    for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
+    run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
+  }
   for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.is_frozen ? 1 : 0;
 }
 
@@ -134,9 +147,14 @@ void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gra
 }
 
 void Optimizers::sync_user_edits() {
-  for (size_t index = 0; index < parameters_->size(); ++index) {
-    if ((*parameters_)[index].sync_user_edit()) state_of(index).copy_weight_to_masters(index);
-  }
+  for (size_t index = 0; index < parameters_->size(); ++index) sync_user_edit(index, settings_->finds_untracked_writes);
+}
+
+void Optimizers::sync_user_edit(size_t parameter, bool finds_untracked_writes) {
+  const OptimizerState& state = state_of(parameter);
+  if ((*parameters_)[parameter].sync_user_edit(finds_untracked_writes) ||
+      (finds_untracked_writes && state.may_be_edited(parameter)))
+    state.copy_weight_to_masters(parameter);
 }
 
 std::string Optimizers::summary() const {
@@ -145,7 +163,7 @@ std::string Optimizers::summary() const {
     const std::string name = group.optimizer().choice().label();
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
-  return boost::join(names, " + ");
+  return names.empty() ? "none" : boost::join(names, " + ");
 }
 
 std::vector<StateShard> Optimizers::shards() const {

@@ -3,13 +3,14 @@
 
 #include "engine/group_options.hpp"
 #include "engine/optimizer_group.hpp"
+#include "engine/step_settings.hpp"
 
 namespace drawbar::engine {
 
 class Optimizers {
  public:
-  // All ranks call.
-  Optimizers(const std::vector<Group>& groups, const std::optional<host::Choice>& scheduler, Parameters& parameters,
+  // All ranks call. The settings must outlive it.
+  Optimizers(const std::vector<Group>& groups, const StepSettings& settings, Parameters& parameters,
              const Catalog& catalog, const std::vector<Slice>& slices, ProcessGroup world);
 
   GroupOptions& options() { return options_; }
@@ -17,6 +18,8 @@ class Optimizers {
 
   // Works out every group's options for the next update.
   void schedule() { options_.schedule(updates_ + 1); }
+
+  host::Options upcoming_options(size_t group) const { return options_.at_update(group, updates_ + 1); }
 
   // Updates this rank's slices from their gradients times `gradient_scale`.
   void update(float gradient_scale);
@@ -28,6 +31,10 @@ class Optimizers {
 
   // Brings the masters in line with weights that the program has changed.
   void sync_user_edits();
+  void sync_user_edit(size_t parameter, bool finds_untracked_writes);
+
+  // The blocks that are gathered for their owners.
+  const std::vector<GatheredBlocks>& gathered_blocks() const { return gathered_; }
 
   std::string summary() const;
 
@@ -53,6 +60,7 @@ class Optimizers {
     at::Tensor values;
   };
 
+  GatheredBlocks::Mode gathering_mode(const ReplicaGroup& replicas) const;
   std::vector<int64_t> lay_out_totals(const Catalog& catalog);
   void with_step(size_t group, int64_t round, float gradient_scale,
                  const std::function<void(const drawbar_step&)>& work) const;
@@ -61,6 +69,7 @@ class Optimizers {
   const ModelState* model_state_of(size_t group) const;
   at::Tensor model_totals_of(size_t group) const;
 
+  const StepSettings* settings_;
   Parameters* parameters_;
   ProcessGroup world_;
   GroupOptions options_;

@@ -3,9 +3,7 @@
 #include <map>
 
 #include "drawbar/util/log.hpp"
-#include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -13,10 +11,6 @@ namespace {
 using util::quote;
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
-
-drawbar_parameter description_of(const std::string& name, const std::vector<int64_t>& shape) {
-  return {sizeof(drawbar_parameter), name.c_str(), shape.data(), std::ssize(shape), c10::multiply_integers(shape)};
-}
 
 void check_trainable(const std::string& name, const at::Tensor& tensor) {
   const auto refuse = [&](const char* why) { return InputError("the parameter " + quote(name) + " " + why); };
@@ -37,111 +31,11 @@ void refuse_aliases(const std::deque<Parameter>& parameters) {
   }
 }
 
-// For a small tensor, LibTorch's dispatch costs more than the copy.
-void copy_flat(const at::Tensor& from, const at::Tensor& to) {
-  constexpr int64_t most_for_one_thread = 32768;
-  const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
-  if (is_plain && to.numel() == from.numel() && to.numel() <= most_for_one_thread) {
-    simd::widen(tensor::buffer_of(from), 1, to.mutable_data_ptr<float>());
-  } else {
-    to.detach().copy_(from.view(to.sizes()));
-  }
-}
-
 }  // namespace
 
-Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type)
-    : local_(&local),
-      weight_type_(weight_type),
-      compute_type_(compute_type),
-      shape_(tensor().sizes().vec()),
-      description_(description_of(name(), shape_)),
-      whole_description_(description_of(name(), local.whole_shape)) {}
-
-void Parameter::place(const at::Tensor& flat) {
-  flat_weight_ = flat;
-  assign(local_->initial_values(flat.device()));
-}
-
-// Autograd has saved views of the tensor, so it is their common storage that changes.
-void Parameter::swap_storage(void* data, std::shared_ptr<void> owner) {
-  tensor().storage().set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
-      data, [owner = std::move(owner)](void* /*data*/) {}, tensor().device()));
-  seen_data_ = data;
-}
-
-void Parameter::withdraw() {
-  flat_weight_.reset();
-  refuse_lost_edit();
-  const std::shared_ptr<void> absent = tensor::nan_pages(tensor().nbytes(), tensor().device());
-  swap_storage(absent.get(), absent);
-}
-
-void Parameter::restore(const at::Tensor& flat) {
-  refuse_lost_edit();
-  flat_weight_ = flat;
-  was_gathered_in_backward = true;
-  const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
-  swap_storage(values->data_ptr(), values);
-}
-
-bool Parameter::is_edited() const {
-  return tensor().const_data_ptr() != seen_data_ || tensor()._version() != seen_version_;
-}
-
-void Parameter::refuse_lost_edit() const {
-  if (!flat_weight_.defined() && is_edited())
-    throw Error("the parameter " + quote(name()) +
-                " is sharded, so a change to it is lost; make it within Engine::with_whole");
-}
-
-// torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
-void Parameter::refuse_mistyped_load() const {
-  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && tensor()._version() != seen_version_;
-  if (has_new_memory && tensor().element_size() == 2 && tensor().storage().nbytes() == 2 * tensor().nbytes())
-    throw Error("the parameter " + quote(name()) +
-                " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
-                "load before making the engine, or use Engine::load_weights");
-}
-
-void Parameter::assign(const at::Tensor& values) {
-  flat_weight_.view(shape_).copy_(values);
-  // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
-  tensor().set_data(aliases_flat_weight() ? tensor::wrap_memory(flat_weight_.data_ptr(), shape_, flat_weight_.options(),
-                                                                std::make_shared<at::Tensor>(flat_weight_))
-                                          : flat_weight_.view(shape_).to(compute_type_));
-  seen_data_ = tensor().const_data_ptr();
-  seen_version_ = tensor()._version();
-}
-
-void Parameter::refresh() {
-  if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, tensor());
-  bump_version();
-}
-
-void Parameter::refresh_rows(const tensor::Rows& rows) {
-  if (!aliases_flat_weight()) tensor::write_rows(tensor().detach(), rows);
-  bump_version();
-}
-
-// Autograd then refuses a graph that was built on the old values.
-void Parameter::bump_version() {
-  tensor().unsafeGetTensorImpl()->bump_version();
-  seen_version_ = tensor()._version();
-}
-
-bool Parameter::sync_user_edit() {
-  if (!is_edited()) return false;
-  refuse_lost_edit();
-  refuse_mistyped_load();
-  if (tensor().sizes() != shape_)
-    throw Error("the parameter " + quote(name()) + " has changed its shape; make a new Engine");
-  assign(tensor().detach());
-  return true;
-}
-
-Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device)
-    : types_(types), device_(device), local_tensors_(local_tensors_of(model)) {
+Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device, bool keeps_mixed_types)
+    : types_(types), frozen_type_(types.weight), device_(device), local_tensors_(local_tensors_of(model)) {
+  if (keeps_mixed_types) look_for_mixed_types();
   for (const LocalTensor& local : local_tensors_) {
     const std::string owner = module_of(local.name());
     if (local.role == Role::buffer && local.name() == owner + "running_mean" &&
@@ -154,14 +48,33 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
     if (local.role == Role::frozen) continue;
     check_trainable(local.name(), local.tensor);
     index = trainable_.size();
-    trainable_.emplace_back(local, tensor::scalar_type(types.weight), compute_type_of(local.name()));
+    trainable_.emplace_back(local, tensor::scalar_type(types_.weight), compute_type_of(local));
   }
   refuse_aliases(trainable_);
 }
 
-// Running statistics stay in fp32, and batch normalization wants its parameters in their type.
-at::ScalarType Parameters::compute_type_of(const std::string& name) const {
-  return batch_norms_.contains(module_of(name)) ? at::kFloat : tensor::scalar_type(types_.compute);
+// The trainable parameters are stored in one type. That is fp32 if most of their elements come in it, as adapters do.
+void Parameters::look_for_mixed_types() {
+  std::array<int64_t, 2> all{};  // the elements in 16 bits, and in more
+  std::array<int64_t, 2> trained{};
+  for (const LocalTensor& local : local_tensors_) {
+    if (local.role == Role::buffer || !local.tensor.is_floating_point()) continue;
+    const size_t kind = local.tensor.element_size() > 2 ? 1 : 0;
+    all.at(kind) += local.tensor.numel();
+    trained.at(kind) += local.role == Role::trainable ? local.tensor.numel() : 0;
+  }
+  is_mixed_ = all[0] > 0 && all[1] > 0;
+  if (is_mixed_ && trained[1] > trained[0]) types_.weight = types_.accumulation = types_.reduction = DRAWBAR_FP32;
+}
+
+at::ScalarType Parameters::compute_type_of(const LocalTensor& local) const {
+  // Running statistics stay in fp32, and batch normalization wants its parameters in their type.
+  if (batch_norms_.contains(module_of(local.name()))) return at::kFloat;
+  if (is_mixed_ && local.role != Role::buffer) {
+    if (c10::elementSize(local.initial_type) > 2) return at::kFloat;
+    if (frozen_type_ == DRAWBAR_FP32) return local.initial_type;
+  }
+  return tensor::scalar_type(types_.compute);
 }
 
 std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char* holder) const {
@@ -192,7 +105,8 @@ void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
 
 void Parameters::refuse_unfrozen() const {
   for (const LocalTensor& local : local_tensors_) {
-    if (local.role != Role::frozen || !local.tensor.requires_grad() || local.tensor.numel() == 0) continue;
+    if (local.role != Role::frozen || local.is_left_alone || !local.tensor.requires_grad() || local.tensor.numel() == 0)
+      continue;
     throw Error("the parameter " + quote(local.name()) + " was frozen when the engine was made, so it cannot be " +
                 "trained; to unfreeze it later, make the engine first and freeze it then");
   }
@@ -200,9 +114,10 @@ void Parameters::refuse_unfrozen() const {
 
 void Parameters::cast_untrained(const LocalTensor& local) const {
   const bool is_due = local.role == Role::frozen || (casts_buffers_ && !batch_norms_.contains(module_of(local.name())));
-  if (is_due && local.tensor.is_floating_point())
-    local.tensor.set_data(
-        local.tensor.detach().to(tensor::scalar_type(types_.weight)).to(compute_type_of(local.name())));
+  if (!is_due || !local.tensor.is_floating_point()) return;
+  const at::ScalarType type = compute_type_of(local);
+  const bool keeps_own_type = is_mixed_ && local.role == Role::frozen && type == local.initial_type;
+  local.tensor.set_data(local.tensor.detach().to(keeps_own_type ? type : tensor::scalar_type(frozen_type_)).to(type));
 }
 
 }  // namespace drawbar::engine

@@ -1,4 +1,4 @@
-// The model's parameters as training sees them: where their weights live, and in which types.
+// The model's parameters as training sees them: which are trained, and in which types.
 #pragma once
 
 #include <drawbar/abi/precision.h>
@@ -6,82 +6,15 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "engine/catalog.hpp"
-#include "tensor/rows.hpp"
+#include "engine/parameter.hpp"
 
 namespace drawbar::engine {
-
-// How a gradient gets to the optimizer.
-enum class GradientLayout : uint8_t {
-  dense,
-  sparse,       // travels as rows and values; the optimizer gets it as a dense gradient
-  lazy_sparse,  // travels the same way; the optimizer gets only those rows
-};
-
-// A trainable, non-empty tensor of the model.
-class Parameter {
- public:
-  Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type);
-  Parameter(Parameter&&) = delete;
-
-  const LocalTensor& local() const { return *local_; }
-  const std::string& name() const { return local_->name(); }
-  const at::Tensor& tensor() const { return local_->tensor; }
-  int64_t count() const { return description_.count; }
-  const drawbar_parameter& description() const { return description_; }
-  const drawbar_parameter& whole_description() const { return whole_description_; }
-
-  // The whole weight in the sharding plugin's memory, flat and in the weight type. The ABI calls it the weight's home.
-  // Undefined before `place`, and between `withdraw` and `restore`.
-  const at::Tensor& flat_weight() const { return flat_weight_; }
-  bool is_placed() const { return seen_data_ != nullptr; }
-
-  // All replicas call. Moves the initial values into `flat`. The model's tensor becomes a view of it, or a copy if the
-  // compute type is another than the weight type.
-  void place(const at::Tensor& flat);
-
-  // ZeRO-3 frees the weight and gathers it again with these. In between, the tensor and its views read as NaN.
-  void withdraw();
-  void restore(const at::Tensor& flat);
-
-  // After the flat weight has changed: updates the model's copy, if it has one.
-  void refresh();
-  void refresh_rows(const tensor::Rows& rows);
-
-  // If the program has written to the tensor since the last call, copies it to the flat weight and returns true.
-  bool sync_user_edit();
-
-  GradientLayout layout = GradientLayout::dense;
-  bool was_gathered_in_backward = false;
-
-  // It has not required a gradient in any backward of this step, so the update passes it over, as torch.optim's does.
-  bool is_frozen = false;
-  int64_t missed_updates = 0;
-
- private:
-  bool aliases_flat_weight() const { return compute_type_ == weight_type_; }
-  void assign(const at::Tensor& values);
-  void swap_storage(void* data, std::shared_ptr<void> owner);
-  bool is_edited() const;
-  void refuse_lost_edit() const;
-  void refuse_mistyped_load() const;
-  void bump_version();
-
-  const LocalTensor* local_;
-  at::ScalarType weight_type_;
-  at::ScalarType compute_type_;
-  std::vector<int64_t> shape_;
-  drawbar_parameter description_;
-  drawbar_parameter whole_description_;
-  at::Tensor flat_weight_;
-  const void* seen_data_ = nullptr;
-  int64_t seen_version_ = 0;
-};
 
 // A model's tensors, sorted by what training does with them. Making it changes none of them.
 class Parameters {
  public:
-  Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device);
+  // EngineOptions says what the last does.
+  Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device, bool keeps_mixed_types);
 
   // Where the model is to be.
   at::Device device() const { return device_; }
@@ -110,9 +43,12 @@ class Parameters {
   void cast_untrained(const LocalTensor& local) const;
 
  private:
-  at::ScalarType compute_type_of(const std::string& name) const;
+  void look_for_mixed_types();
+  at::ScalarType compute_type_of(const LocalTensor& local) const;
 
   drawbar_types types_;
+  drawbar_type frozen_type_;  // the precision's weight type
+  bool is_mixed_ = false;
   at::Device device_;
   bool casts_buffers_ = false;
   std::deque<LocalTensor> local_tensors_;

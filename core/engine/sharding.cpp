@@ -6,6 +6,7 @@
 #include "drawbar/util/log.hpp"
 #include "engine/autograd.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::engine {
 
@@ -51,6 +52,7 @@ Sharding::Sharding(const host::Choice& choice, Parameters& parameters, const Cat
            tensor::abi_device(parameters.device())};
   check(table_.plan(instance_.get(), &plan_));
   slices_ = host_.end_planning();
+  dense_slices_ = slices_.size();
   for (const Set& set : sets_) check_claims(set);
   for (const SparseTable& table : tables_) {
     if (table.slice().count() > 0) slices_.push_back(table.slice());
@@ -117,50 +119,84 @@ void Sharding::check_claims(const Set& set) const {
   }
 }
 
-void Sharding::backward(const at::Tensor& loss, bool is_first, bool is_last) {
-  // Another engine's backward may have passed through this model, as in adversarial training.
-  drop_gradients();
+void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph) {
   units_->close_finished();
   if (units_->has_calls()) units_->prepare_backward(Graph({loss}));
   parameters_->refuse_unfrozen();
   for (Parameter& parameter : parameters_->trainable()) {
     parameter.was_gathered_in_backward = parameter.flat_weight().defined();
-    parameter.is_frozen = (is_first || parameter.is_frozen) && !parameter.tensor().requires_grad();
+    parameter.is_frozen = (gradients_ == Gradients::none || parameter.is_frozen) && !parameter.tensor().requires_grad();
   }
-  check(table_.backward_begin(instance_.get(), is_first ? 1 : 0, is_last ? 1 : 0));
-  std::vector<bool> has_arrived(parameters_->size());
-  const GradientHooks hooks(*parameters_, [&](size_t index) {
-    if (has_arrived[index]) {
-      throw Error("the gradient of " + util::quote((*parameters_)[index].name()) +
-                  " was finished twice in one backward; use the parameter in only one nested backward pass");
-    }
-    has_arrived[index] = true;
-    take_gradient(index);
-  });
   // On this thread, so that a GPU's operations and the CPU's come in one order on all ranks.
   const c10::AutogradState before = c10::AutogradState::get_tls_state();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
-  // No error, since one rank's batch may rightly use no parameter.
-  loss.requires_grad() ? loss.backward()
-                       : util::warn("a loss does not depend on any parameter, so its gradients are zero");
+  const auto run_autograd = [&] {
+    // No error, since one rank's batch may rightly use no parameter.
+    loss.requires_grad() ? loss.backward({}, retains_graph)
+                         : util::warn("a loss does not depend on any parameter, so its gradients are zero");
+  };
+  hand_over(run_autograd, is_last);
+}
+
+void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last) {
+  // This also drops what another engine's backward has left, as in adversarial training.
+  for (Parameter& parameter : parameters_->trainable())
+    parameter.tensor().mutable_grad() = std::exchange(parameter.gradient, {});
+  // To the plugin, a backward after the last begins a new step.
+  if (is_reduced()) tensor::wait_for(parameters_->device());
+  for (size_t i = 0; i < dense_slices_ && is_reduced(); ++i) earlier_sums_.push_back(slices_[i].gradient.clone());
+  check(table_.backward_begin(instance_.get(), gradients_ != Gradients::partial ? 1 : 0, is_last ? 1 : 0));
+  gradients_ = Gradients::partial;
+
+  std::vector<bool> has_arrived(parameters_->size());
+  {
+    const GradientHooks hooks(*parameters_, [&](size_t index) {
+      if (!has_arrived[index]) take_gradient(index);
+      has_arrived[index] = true;
+    });
+    run_autograd();
+  }
   units_->close_all();
+  for (const ShardingHost::Planned& planned : host_.planned()) {
+    Parameter& parameter = (*parameters_)[planned.index];
+    if (!has_arrived[planned.index]) parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+  }
   check(table_.backward_end(instance_.get()));
   for (SparseTable& table : tables_) {
     table.take_gradient();
     if (is_last) table.reduce();
   }
-  drop_gradients();
+  for (Parameter& parameter : parameters_->trainable())
+    parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+  if (!is_last) return;
+  if (!earlier_sums_.empty()) tensor::wait_for(parameters_->device());
+  for (size_t i = 0; const at::Tensor& sum : std::exchange(earlier_sums_, {})) slices_[i++].gradient.add_(sum);
+  gradients_ = Gradients::reduced;
 }
 
 void Sharding::take_gradient(size_t index) {
-  const Parameter& parameter = (*parameters_)[index];
+  Parameter& parameter = (*parameters_)[index];
   if (!parameter.was_gathered_in_backward) {
     throw Error("the parameter " + util::quote(parameter.name()) +
                 " was used outside its unit, where it has no values; " +
                 "use it within a unit that lists it, or take it out of all units");
   }
-  if (plan_indices_[index]) check(table_.gradient_ready(instance_.get(), *plan_indices_[index]));
+  parameter.has_had_gradient = true;
+  if (!plan_indices_[index]) return;
+  parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+  check(table_.gradient_ready(instance_.get(), *plan_indices_[index]));
+}
+
+bool Sharding::has_late_gradients() const {
+  return std::ranges::any_of(parameters_->trainable(),
+                             [](const Parameter& parameter) { return parameter.gradient.defined(); });
+}
+
+void Sharding::end_step() {
+  gradients_ = Gradients::none;
+  for (Parameter& parameter : parameters_->trainable()) parameter.has_had_gradient = false;
+  std::ranges::for_each(tables_, &SparseTable::end_step);
 }
 
 void Sharding::publish(bool is_after_load) {
@@ -169,10 +205,6 @@ void Sharding::publish(bool is_after_load) {
   check(table_.publish(instance_.get()));
   for (const ShardingHost::Planned& planned : host_.planned()) (*parameters_)[planned.index].refresh();
   for (SparseTable& table : tables_) table.publish(is_after_load);
-}
-
-void Sharding::drop_gradients() {
-  for (const Parameter& parameter : parameters_->trainable()) parameter.tensor().mutable_grad().reset();
 }
 
 }  // namespace drawbar::engine

@@ -17,8 +17,21 @@ class Sharding {
 
   const std::vector<Slice>& slices() const { return slices_; }
 
-  // Runs autograd on one micro-batch, handing over each gradient as it is finished.
-  void backward(const at::Tensor& loss, bool is_first, bool is_last);
+  // Runs autograd, and hands over each gradient as it is finished. Some plugins reduce only in the backward that is
+  // said to be a step's last. More may follow all the same.
+  void backward(const at::Tensor& loss, bool is_last, bool retains_graph);
+
+  // Whether the slices hold the sums over all ranks, and whether this rank has gradients that are not in those.
+  bool is_reduced() const { return gradients_ == Gradients::reduced; }
+  bool has_late_gradients() const;
+
+  // All ranks call. It is a last backward with no gradients but the late ones.
+  void reduce() {
+    hand_over([] {}, true);
+  }
+
+  // The next backward starts from zero.
+  void end_step();
 
   // Brings the slices' new weights to the model, on all ranks. After a load, every row of a sparse table is sent.
   void publish(bool is_after_load = false);
@@ -38,10 +51,10 @@ class Sharding {
 
   void add_set(const ReplicaGroup& replicas);
   void add_units();
+  void hand_over(const std::function<void()>& run_autograd, bool is_last);
   void take_gradient(size_t index);
   void check_claims(const Set& set) const;
   void check(drawbar_status status) { host_.check(instance_, status); }
-  void drop_gradients();
 
   Parameters* parameters_;
   drawbar_types types_;
@@ -58,6 +71,11 @@ class Sharding {
   drawbar_sharding table_;
   std::deque<SparseTable> tables_;
   std::vector<Slice> slices_;
+  size_t dense_slices_ = 0;  // they come first
+
+  enum class Gradients : uint8_t { none, partial, reduced };
+  Gradients gradients_ = Gradients::none;
+  std::vector<at::Tensor> earlier_sums_;  // by slice, if a backward has followed the last
 };
 
 }  // namespace drawbar::engine

@@ -1,6 +1,7 @@
 #include "engine/sharding_host.hpp"
 
 #include <ATen/ops/empty.h>
+#include <malloc.h>
 
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
@@ -42,6 +43,8 @@ ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned,
 std::vector<Slice> ShardingHost::end_planning() {
   is_planning_ = false;
   tensor::wait_for(device_);
+  // The model's first memory goes back to the system before the optimizer's state is allocated.
+  malloc_trim(0);
   return std::move(slices_);
 }
 
@@ -109,7 +112,7 @@ void ShardingHost::claim(const drawbar_claim* given) {
 }
 
 void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {
-  at::Tensor& gradient = parameter_with(parameter, offset, to.count).tensor().mutable_grad();
+  at::Tensor& gradient = parameter_with(parameter, offset, to.count).gradient;
   const at::Tensor target = tensor_of(to);
   if (!gradient.defined()) {
     if (add == 0) zero(to);
@@ -125,7 +128,7 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
   tensor::transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
 }
 
-void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).tensor().mutable_grad().reset(); }
+void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).gradient.reset(); }
 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
   const drawbar_collective collective = tensor::read_collective(given);

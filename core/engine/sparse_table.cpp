@@ -72,6 +72,7 @@ Rows SparseTable::own_sum() {
 void SparseTable::reduce() {
   const ProcessGroup& group = replicas_->group;
   const Rows own = own_sum();
+  micro_batches_ = {own};  // in case another backward follows
   const std::span numbers(own.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(own.numbers.numel()));
   const auto rows_before = [&](int rank) { return std::ranges::lower_bound(numbers, first_row_of(rank)); };
   std::vector<int64_t> counts(static_cast<size_t>(group.size()));

@@ -20,6 +20,8 @@ class SparseTable {
   // After a step's last backward: leaves the sum over micro-batches and replicas in the slice.
   void reduce();
 
+  void end_step() { micro_batches_.clear(); }
+
   // After a step, or after a change to any of the rows.
   void publish(bool has_all_changed);
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "drawbar/external_optimizer.hpp"
 #include "host/instance.hpp"
 
 namespace drawbar::engine {
@@ -23,6 +24,11 @@ struct StepSettings {
   bool recomputes = false;  // the default for units
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
+
+  // As in EngineOptions.
+  std::optional<ExternalOptimizer> external_optimizer;
+  bool finds_untracked_writes = false;
+  bool skips_unused_parameters = false;
 };
 
 }  // namespace drawbar::engine

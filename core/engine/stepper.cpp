@@ -1,7 +1,6 @@
 #include "engine/stepper.hpp"
 
 #include <ATen/core/grad_mode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <bit>
 
@@ -41,32 +40,36 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       catalog_(parameters.local_tensors(), world, layout),
       sharding_(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog_, settings), catalog_,
                 Units::attach(model.units, parameters, settings.recomputes), world),
-      optimizers_(groups, settings.scheduler, parameters, catalog_, sharding_.slices(), world_),
-      progress_{.loss_scale = precision.loss_scale()} {}
+      optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_),
+      progress_{.loss_scale = precision.loss_scale()} {
+  sharding_.units().before_leaving(
+      [this](size_t index) { optimizers_.sync_user_edit(index, settings_->finds_untracked_writes); });
+}
 
-void Stepper::backward(const at::Tensor& loss) {
-  if (awaits_step_) throw Error("backward was called twice without a step between; add the losses and call it once");
-  if (weights_ != Weights::training)
-    throw Error(
-        "backward was called while the model has its evaluation weights; let an evaluation end without an exception "
-        "first");
+void Stepper::backward(const at::Tensor& loss, bool retains_graph) {
+  if (training_masters_)
+    throw Error("backward was called while the model has its evaluation weights; switch them off first");
+  if (pending_clipping_ != 1)
+    throw Error("backward was called after clip_grad_norm; clip after the step's last backward");
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
   const double factor = precision_->loss_scale() / early_divisor(terms_of_mean(*settings_));
-  sharding_.backward(loss.to(at::kFloat).mul(factor), is_first_micro_batch(), is_last_micro_batch());
+  sharding_.backward(loss.to(at::kFloat).mul(factor), is_accumulation_boundary(), retains_graph);
   awaits_step_ = true;
 }
 
 bool Stepper::step(const PhaseListener& end_phase) {
-  if (!awaits_step_) throw Error("step was called without Engine::backward before it");
+  const bool ends_short_window = micro_batch_ > 0 && boundary_ == true;
+  if (!awaits_step_ && !ends_short_window) throw Error("step was called without Engine::backward before it");
   awaits_step_ = false;
-  micro_batch_ = (micro_batch_ + 1) % batch().accumulation;
+  micro_batch_ = is_accumulation_boundary() ? 0 : micro_batch_ + 1;
   if (micro_batch_ != 0) return false;
 
   progress_.loss_scale = precision_->loss_scale();
   const double to_mean = unscale();
-  progress_.gradient_norm = to_mean * global_gradient_norm(sharding_.slices(), world_, parameters_->device());
+  progress_.gradient_norm = to_mean * reduce_and_take_norm();
+  sharding_.end_step();
   const double clipping = std::min(std::exchange(pending_clipping_, 1),
                                    clipping_factor(progress_.gradient_norm, settings_->gradient_clipping));
   end_phase("norm");
@@ -91,52 +94,41 @@ double Stepper::unscale() const {
   return early_divisor(terms) / (static_cast<double>(terms) * precision_->loss_scale());
 }
 
-void Stepper::with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work) {
-  std::vector<size_t> indices;
-  for (const at::Tensor& parameter : parameters) {
-    if (const auto index = parameters_->index_of(parameter, "the list for with_whole")) indices.push_back(*index);
+double Stepper::reduce_and_take_norm() {
+  if (!sharding_.is_reduced()) sharding_.reduce();
+  // The ranks that have had a gradient of each global tensor, and then those with late gradients.
+  const bool counts_users = settings_->skips_unused_parameters;
+  std::vector<double> counts(counts_users ? catalog_.tensors().size() : 0);
+  for (const Parameter& parameter : parameters_->trainable()) {
+    if (counts_users && parameter.has_had_gradient) counts[parameter.local().id] = 1;
   }
-  sharding_.units().run_with(indices, [&] {
-    const at::NoGradGuard no_gradients;
-    work();
-    optimizers_.sync_user_edits();
-  });
+  counts.push_back(sharding_.has_late_gradients() ? 1 : 0);
+  const double norm = global_gradient_norm(sharding_.slices(), world_, parameters_->device(), counts);
+  for (Parameter& parameter : parameters_->trainable()) {
+    if (counts_users) parameter.is_frozen = counts[parameter.local().id] == 0;
+  }
+  if (counts.back() == 0) return norm;
+  sharding_.reduce();
+  return reduce_and_take_norm();
 }
 
-void Stepper::with_evaluation_weights(const std::function<void()>& work) {
-  if (!optimizers_.has_evaluation_weights() || shows_evaluation_weights()) return work();
-  if (awaits_step_) throw Error("the evaluation weights cannot be used between backward and step");
-  tensor::wait_for(parameters_->device());
-  optimizers_.sync_user_edits();
-  std::vector<std::pair<at::Tensor, at::Tensor>> masters;
-  for (const StateShard& shard : optimizers_.shards()) {
-    if (shard.slot == nullptr) masters.emplace_back(shard.values, shard.values.clone());
-  }
-  {
-    const auto restore = c10::make_scope_exit([&] {
-      weights_ = Weights::left_from_evaluation;
-      for (const auto& [master, saved] : masters) master.copy_(saved);
-    });
-    weights_ = Weights::evaluation;
-    optimizers_.write_evaluation_weights();
-    sharding_.publish(true);
-    work();
-    tensor::wait_for(parameters_->device());
-  }
-  publish_masters();
+double Stepper::finish_gradients() {
+  if (!awaits_step_ && micro_batch_ == 0) throw Error("there are no gradients now; ask between backward and step");
+  reduce_and_take_norm();
+  return unscale() * pending_clipping_;
 }
 
 void Stepper::synchronize() {
   if (awaits_step_ || micro_batch_ != 0)
-    throw Error("saving and loading work only between steps; wait until step returns true");
+    throw Error(
+        "saving and loading work only between steps; wait until a step has ended, or end it early by setting the "
+        "accumulation boundary");
   sharding_.units().close_all();
   tensor::wait_for(parameters_->device());  // which may still be reading offloaded weights
-  if (weights_ == Weights::left_from_evaluation) publish_masters();
   optimizers_.sync_user_edits();
 }
 
 void Stepper::publish_masters() {
-  weights_ = Weights::training;
   optimizers_.copy_masters_to_weights();
   sharding_.publish(true);
 }

@@ -30,16 +30,28 @@ class Stepper {
           const ModelParallel& layout);
 
   // Engine's functions of the same names say what these do.
-  void backward(const at::Tensor& loss);
+  void backward(const at::Tensor& loss, bool retains_graph);
   bool step(const PhaseListener& end_phase);
+  void set_accumulation_boundary(std::optional<bool> is_boundary) { boundary_ = is_boundary; }
+  bool is_accumulation_boundary() const { return boundary_.value_or(micro_batch_ + 1 >= batch().accumulation); }
   double clip_grad_norm(double max_norm);
-  bool has_overflow() const;
-  void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
-  void with_evaluation_weights(const std::function<void()>& work);
+  bool has_overflow();
+  void gather(const std::vector<at::Tensor>& parameters);
+  void release(const std::vector<at::Tensor>& parameters);
+  void use_evaluation_weights(bool on);
+  void with_masters(const std::function<void()>& work);
+
+  // Calls `work` with the evaluation weights, or the training weights. After an exception they stay, since no
+  // collective is safe then.
+  void with_weights(bool for_evaluation, const std::function<void()>& work);
+
+  // All ranks call. Has the slices hold the sums of this step's gradients so far, and returns what turns those into the
+  // gradients that a step would use before its own clipping.
+  double finish_gradients();
+  const std::vector<Slice>& slices() const { return sharding_.slices(); }
 
   // Before saving or loading: throws within a step, and makes the masters current.
   void synchronize();
-  bool shows_evaluation_weights() const { return weights_ == Weights::evaluation; }
 
   // After the masters have been overwritten: gives every rank's model the weights that follow from them.
   void publish_masters();
@@ -48,7 +60,6 @@ class Stepper {
   void resume(int64_t steps, int64_t skipped_steps, const std::map<std::string, double>& rates);
 
   const Progress& progress() const { return progress_; }
-  bool is_first_micro_batch() const { return micro_batch_ == 0; }
   const Batch& batch() const { return settings_->batch; }
   const ProcessGroup& world() const { return world_; }
   const Catalog& catalog() const { return catalog_; }
@@ -61,9 +72,10 @@ class Stepper {
   // What the summed gradients must be multiplied by to give their mean.
   double unscale() const;
 
-  bool is_last_micro_batch() const { return micro_batch_ + 1 == batch().accumulation; }
-  bool has_step_gradients() const { return awaits_step_ && is_last_micro_batch(); }
-  double current_gradient_norm() const;
+  bool has_step_gradients() const { return awaits_step_ && is_accumulation_boundary(); }
+  double reduce_and_take_norm();
+  double current_gradient_norm();
+  std::vector<size_t> indices_of(const std::vector<at::Tensor>& parameters) const;
 
   const StepSettings* settings_;
   host::Precision* precision_;
@@ -73,12 +85,12 @@ class Stepper {
   Sharding sharding_;
   Optimizers optimizers_;
 
-  // Which weights the model has. After an exception no collective is safe, so then only the masters are put back.
-  enum class Weights : uint8_t { training, evaluation, left_from_evaluation };
-  Weights weights_ = Weights::training;
+  // While the model has its evaluation weights: each master, and the values to give it back.
+  std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> training_masters_;
 
   Progress progress_;
   int64_t micro_batch_ = 0;  // within the step
+  std::optional<bool> boundary_;
   bool awaits_step_ = false;
   double pending_clipping_ = 1;  // from clip_grad_norm; the update applies it
 };

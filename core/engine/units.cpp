@@ -23,6 +23,7 @@ std::string name_for(const std::vector<size_t>& members, const Parameters& param
 
 std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
   auto attached = std::make_shared<Units>();
+  attached->parameters_ = &parameters;
   attached->recomputes_ = recomputes;
   for (const Unit& unit : units) {
     UnitState& state = Access::state_of(unit);
@@ -40,52 +41,52 @@ std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Param
   return attached;
 }
 
-void Units::run_within(size_t unit, const std::function<void()>& work) {
+uint64_t Units::enter(size_t unit) {
+  if (!listener_.enter) return 0;
   listener_.enter(unit, false);
   ++running_;
-  std::exception_ptr failure;
-  try {
-    work();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  --running_;
-  // The first cause is the one to report.
-  try {
-    listener_.exit(unit);
-  } catch (...) {
-    if (!failure) throw;
-  }
-  if (failure) std::rethrow_exception(failure);
+  return next_sequence_number();
 }
 
-Unit::Tensors Units::run(size_t unit, const std::function<Unit::Tensors()>& work) {
-  if (!listener_.enter) return work();
-  Call call{unit, next_sequence_number(), 0};
-  Unit::Tensors results;
-  run_within(unit, [&] { results = work(); });
-  call.ended = next_sequence_number();
+void Units::leave(size_t unit) {
+  if (!listener_.enter) return;
+  --running_;
+  std::ranges::for_each(entries_[unit].parameters, sync_);
+  listener_.exit(unit);
+}
+
+Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
+  if (!listener_.enter) return results;
+  for (at::Tensor& result : results) {
+    const auto is_source = [&](size_t index) { return result.is_alias_of((*parameters_)[index].tensor()); };
+    // A view of a weight would lose its values.
+    if (result.defined() && result.has_storage() && std::ranges::any_of(entries_[unit].parameters, is_source))
+      result = result.clone();
+  }
+  const Call call{unit, began, next_sequence_number()};
+  leave(unit);
   if (call.ended > call.began + 1) calls_.push_back(call);
   // These serve the program's own calls of torch::autograd::grad too, which the engine cannot prepare.
   const auto hook = [open = opener_of(call)](const at::Tensor& /*gradient*/) { open(); };
   for (const at::Tensor& result : results) {
-    if (!result.defined() || !result.grad_fn()) continue;
+    if (!has_node_after(result, began)) continue;
     result.register_hook(hook);
     // After an in-place change to a view, backward goes straight to its base.
-    if (result.is_view() && result._base().grad_fn()) at::Tensor(result._base()).register_hook(hook);
+    if (result.is_view() && has_node_after(at::Tensor(result._base()), began))
+      at::Tensor(result._base()).register_hook(hook);
   }
   return results;
 }
 
-void Units::run_with(const std::vector<size_t>& parameters, const std::function<void()>& work) {
-  std::function<void()> wrapped = work;
+std::vector<size_t> Units::units_of(const std::vector<size_t>& parameters) const {
+  std::vector<size_t> units;
   std::unordered_set<size_t> wanted(parameters.begin(), parameters.end());
   for (size_t unit = 0; unit < entries_.size() && listener_.enter; ++unit) {
     const size_t before = wanted.size();
     for (const size_t index : entries_[unit].parameters) wanted.erase(index);
-    if (wanted.size() < before) wrapped = [this, unit, inner = std::move(wrapped)] { run_within(unit, inner); };
+    if (wanted.size() < before) units.push_back(unit);
   }
-  wrapped();
+  return units;
 }
 
 void Units::prepare_backward(const Graph& graph) {
@@ -101,20 +102,25 @@ std::function<void()> Units::opener_of(const Call& call) {
 
 // Autograd works from the latest operation to the earliest, so it is done with all calls that began after this one.
 void Units::reach(const Call& call) {
-  close_calls_from(call.ended);
+  close_calls(call.ended);
   if (kept_open_.contains(call.unit) || std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
   listener_.enter(call.unit, true);
-  at::GradMode::is_enabled() ? void(kept_open_.insert(call.unit)) : in_backward_.push_back(call);
+  if (at::GradMode::is_enabled()) return void(kept_open_.insert(call.unit));
+  in_backward_.push_back(call);
+  // No later backward would close it if this is a nested one, as in PyTorch's reentrant checkpointing.
+  at_end_of_backward([units = shared_from_this(), time = call.began] { units->close_calls(time, time); });
 }
 
-void Units::close_calls_from(uint64_t time) {
+void Units::close_calls(uint64_t first_time, uint64_t last_time) {
   for (const Call& call : std::exchange(in_backward_, {}))
-    call.began >= time ? listener_.exit(call.unit) : in_backward_.push_back(call);
+    call.began >= first_time&& call.began <= last_time ? listener_.exit(call.unit) : in_backward_.push_back(call);
 }
 
 void Units::close_finished() {
-  if (running_ > 0) throw Error("backward, step and loading cannot run within a unit or with_whole; call them outside");
-  close_calls_from(0);
+  if (running_ > 0)
+    throw Error(
+        "backward, step and loading cannot run within a unit, or while parameters are gathered; call them outside");
+  close_calls(0);
 }
 
 void Units::close_all() {

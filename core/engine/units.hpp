@@ -44,11 +44,18 @@ class Units : public std::enable_shared_from_this<Units> {
   bool recomputes() const { return recomputes_; }
   void report_to(Listener listener) { listener_ = std::move(listener); }
 
-  // Calls `work` within the unit, and has the unit opened again when backward reaches its results.
-  Unit::Tensors run(size_t unit, const std::function<Unit::Tensors()>& work);
+  // Told of each parameter while it is still whole, so that a write to it is not lost.
+  void before_leaving(std::function<void(size_t parameter)> sync) { sync_ = std::move(sync); }
 
-  // Calls `work` within a unit of each of these parameters.
-  void run_with(const std::vector<size_t>& parameters, const std::function<void()>& work);
+  // Unit's functions of the same names say what these do. `began` is what `enter` gave.
+  uint64_t enter(size_t unit);
+  Unit::Tensors leave(size_t unit, uint64_t began, Unit::Tensors results);
+
+  // For a use that backward does not go through.
+  void leave(size_t unit);
+
+  // A unit of each of these parameters, unless the sharding plugin does not care about units.
+  std::vector<size_t> units_of(const std::vector<size_t>& parameters) const;
 
   // Before a backward through `graph`: has a unit opened also if backward enters it by a tensor that is not among its
   // results, such as a loss that a module keeps in a member.
@@ -71,14 +78,15 @@ class Units : public std::enable_shared_from_this<Units> {
     uint64_t ended;
   };
 
-  void run_within(size_t unit, const std::function<void()>& work);
   std::function<void()> opener_of(const Call& call);
   void reach(const Call& call);
-  void close_calls_from(uint64_t time);
+  void close_calls(uint64_t first_time, uint64_t last_time = UINT64_MAX);
 
+  const Parameters* parameters_ = nullptr;
   std::vector<Entry> entries_;
   bool recomputes_ = false;
   Listener listener_;
+  std::function<void(size_t parameter)> sync_;
   int running_ = 0;
   std::vector<Call> calls_;  // that backward may reach
   std::vector<Call> in_backward_;

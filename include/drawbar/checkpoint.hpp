@@ -2,15 +2,30 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace drawbar {
+
+struct Checkpoint {
+  std::filesystem::path folder;
+  int64_t step;
+  std::string tag;
+  std::string user_json;
+  std::map<std::string, std::string> attachments{};  // of a load: those that it asked for and found
+};
 
 struct SaveOptions {
   std::string tag{};        // a later checkpoint with the same tag replaces this one
   std::string user_json{};  // the program's own state, which comes back as it is
   int keep = 0;             // how many checkpoints without a tag stay in the folder; 0 is all
+
+  // Any bytes of this rank's, by name. No two ranks may use one name.
+  std::map<std::string, std::string_view> attachments{};
 };
 
 // The latest checkpoint, unless a step or a tag is given.
@@ -18,13 +33,11 @@ struct LoadOptions {
   std::optional<int64_t> step{};
   std::string tag{};
   bool weights_only = false;  // and buffers; the steps, the optimizer's state and all else stay as they are
-};
 
-struct Checkpoint {
-  std::filesystem::path folder;
-  int64_t step;
-  std::string tag;
-  std::string user_json;
+  std::vector<std::string> attachments{};  // the names of those that this rank wants, whichever rank has saved them
+
+  // Called on each rank before anything is changed. A text that is not empty refuses the checkpoint, and says why.
+  std::function<std::string(const Checkpoint&)> check{};
 };
 
 // From now on, SIGTERM, SIGINT and SIGHUP only set Engine::stop_signal, and a closed pipe does not end the process. A

@@ -38,8 +38,9 @@ class Config {
   template <class Value>
   std::optional<Value> get(std::string_view key_path, const char* range = nullptr) const;
 
-  // A value or block as it was written, as JSON. It is "null" if the key is missing.
-  std::string json(std::string_view key_path) const;
+  // A value or block as it was written, as JSON. It is "null" if the key is missing, and all of the config without a
+  // key.
+  std::string json(std::string_view key_path = "") const;
 
   // For messages: where the key or its nearest block was written, such as "config.json:7". Without a key, the name.
   std::string origin(std::string_view key_path = "") const;

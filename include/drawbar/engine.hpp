@@ -11,6 +11,7 @@
 
 #include "drawbar/checkpoint.hpp"
 #include "drawbar/config.hpp"
+#include "drawbar/external_optimizer.hpp"
 #include "drawbar/loader.hpp"
 #include "drawbar/model.hpp"
 #include "drawbar/process_group.hpp"
@@ -43,6 +44,23 @@ struct EngineOptions {
 
   // For the curricula whose "schedule_type" is "custom".
   CustomSchedules schedules{};
+
+  // It runs all groups, whose `params` may give "lr" and "betas" for the config's scheduler to start from.
+  std::optional<ExternalOptimizer> external_optimizer{};
+
+  // Also finds writes through `.data`, which autograd does not see. That takes a pass over the weights in each step.
+  bool finds_untracked_writes = false;
+
+  // Passes over a parameter that has had no gradient on any rank, as torch.optim does. Else its gradient is zero.
+  bool skips_unused_parameters = false;
+
+  // If the model has parameters in both 16 bits and fp32, such as fp32 adapters on a bf16 base, each stays so.
+  bool keeps_mixed_types = false;
+};
+
+struct BackwardOptions {
+  bool is_divided = false;  // the loss has been divided by the accumulation steps already
+  bool retains_graph = false;
 };
 
 // Trains a model on all ranks. Every rank makes one, from the same config and a model of the same shape, and
@@ -66,11 +84,17 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  // Once for each micro-batch, with its mean loss, unscaled.
+  // For each micro-batch, with its mean loss, unscaled. Further calls before `step` add their gradients.
   void backward(const at::Tensor& loss);
+  void backward(const at::Tensor& loss, const BackwardOptions& options);
 
-  // After each backward. Updates the weights if that was the last micro-batch of a step, and says whether it was.
+  // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was.
   bool step();
+
+  // Says from now on whether a micro-batch is the last of its step; with nothing, the engine counts again. Gradients
+  // are divided by the config's accumulation steps all the same.
+  void set_accumulation_boundary(std::optional<bool> is_boundary);
+  bool is_accumulation_boundary() const;
 
   // Between a step's last backward and `step`, these work on that step's gradients. At any other time they work on the
   // parameters' `.grad`, taken as already summed over the ranks. All ranks call, and get the same answer.
@@ -95,6 +119,9 @@ class Engine {
   auto loader(Dataset&& dataset, const LoaderOptions& options = {}) {
     return loader(std::forward<Dataset>(dataset), default_collation(), options);
   }
+
+  // What a loader over that many samples is built on.
+  std::unique_ptr<SampleOrder> sample_order(size_t samples, const LoaderOptions& options = {});
 
   // The mean over the whole dataset of `measure`, which returns a batch's mean as a tensor. Each sample counts
   // once, on one rank. It runs without gradients, and a model that was given as a module is in evaluation mode.
@@ -125,6 +152,10 @@ class Engine {
   void save_weights(const std::filesystem::path& file);
   void load_weights(const std::filesystem::path& file);
 
+  // Shows what `save_weights` would write, a tensor at a time, with all its names. All ranks call, and all get it.
+  void for_each_weight(
+      const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
+
   // A Chrome trace of all ranks, from the first call to the second. All ranks call.
   void start_trace();
   void save_trace(const std::filesystem::path& file);
@@ -138,7 +169,8 @@ class Engine {
   int rank() const { return world().rank(); }
   int world_size() const { return world().size(); }
   at::Device device() const;
-  at::ScalarType compute_type() const;
+  at::ScalarType precision_type() const;  // that the config names
+  at::ScalarType compute_type() const;    // the same, or fp32 on a CPU that is faster in that
 
   int64_t global_batch_size() const;
   int64_t micro_batch_size() const;
@@ -161,6 +193,19 @@ class Engine {
   // with a warning.
   void set_learning_rate(double rate, size_t group = 0);
 
+  // The trainable parameters of each group, with those that the config's "optimizer.groups" has split off.
+  std::vector<std::vector<at::Tensor>> group_parameters() const;
+
+  // As JSON objects. The first gives a group's options for the next step, as the scheduler has them. The second changes
+  // some, from the next step on; a checkpoint keeps only "lr".
+  std::string optimizer_options(size_t group = 0) const;
+  void set_optimizer_options(const std::string& params, size_t group = 0);
+
+  // For an external optimizer: the parameters that this rank owns. `with_masters` calls `work` while these are as in a
+  // step, but without gradients. It may change them. All ranks call.
+  std::vector<at::Tensor> owned_parameters() const;
+  void with_masters(const std::function<void()>& work);
+
   // The plugins in use, on one line. Rank 0 also prints it at start-up.
   std::string summary() const;
 
@@ -168,15 +213,26 @@ class Engine {
   // on all ranks. All ranks call.
   void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
 
-  // Calls `work` while the model has the weights that its optimizer wants evaluated, such as the average of a
-  // schedule-free one. Most optimizers have no others. `evaluate` and `save_weights` do this themselves. All ranks
-  // call.
-  void with_evaluation_weights(const std::function<void()>& work);
+  // Its two ends, which leave gradients switched on. With a `source`, all ranks get that rank's values, except of a
+  // TensorPart. A view that is taken in between keeps the values that it had at the end.
+  void gather(const std::vector<at::Tensor>& parameters);
+  void release(const std::vector<at::Tensor>& parameters, std::optional<int> source = {});
+
+  // False for a parameter that is sharded just now.
+  bool has_values(const at::Tensor& parameter) const;
+
+  // Gives the model the weights that its optimizer wants evaluated, such as the average of a schedule-free one, or
+  // those for training again. Most optimizers have no others. `evaluate` and `save_weights` do this themselves. All
+  // ranks call.
+  void use_evaluation_weights(bool on);
 
   // Put together from all ranks, so all must call, also those that hold no part of it. A slot is named by the
   // optimizer, as "exp_avg" is by Adam. Both are in fp32, and a slot that is not per element is flat.
   at::Tensor master_weight(const std::string& parameter) const;
   at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
+
+  // The same for the mean gradient, between `backward` and `step`. It is unscaled, and from before the step's clipping.
+  at::Tensor gradient(const std::string& parameter);
 
  private:
   struct State;
@@ -209,7 +265,6 @@ class Engine {
   };
   DefaultCollation default_collation() const { return {device(), compute_type()}; }
 
-  std::unique_ptr<detail::SampleOrder> sample_order(size_t samples, const LoaderOptions& options);
   double mean_over(size_t samples, const std::function<at::Tensor(const detail::Indices&)>& measure);
 
   std::unique_ptr<State> state_;

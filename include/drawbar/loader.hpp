@@ -31,25 +31,29 @@ struct LoaderOptions {
   bool follows_curriculum = true;  // that of "data_efficiency"; switch it off for other data than the training set
 };
 
-namespace detail {
-
-using Indices = std::vector<size_t>;
-
-// Which samples this rank trains on next.
+// Which samples this rank trains on next, for a program that loads them itself. Made by Engine::sample_order.
 class SampleOrder {
  public:
   SampleOrder() = default;
   SampleOrder(SampleOrder&&) = delete;
   virtual ~SampleOrder() = default;
 
+  // A pass goes on from the last micro-batch that was used, to the end of the epoch.
   virtual void begin_pass() = 0;
 
-  // The micro-batch that lies `ahead` of the next unused one, unless that is beyond the pass.
-  virtual std::optional<Indices> peek(size_t ahead) = 0;
+  // The micro-batches of the first pass. A later one may be a step shorter, since epochs are laid end to end.
+  virtual int64_t pass_length() const = 0;
 
-  // Marks the next micro-batch as used, and returns its difficulties.
+  // The micro-batch that lies `ahead` of the next unused one, unless that is beyond the pass.
+  virtual std::optional<std::vector<size_t>> peek(size_t ahead) = 0;
+
+  // Marks the next micro-batch as used, and returns its difficulties. It must have been peeked at.
   virtual Difficulties advance() = 0;
 };
+
+namespace detail {
+
+using Indices = std::vector<size_t>;
 
 // A thread that runs jobs in order. Its end waits for the running job and drops the rest.
 class Worker {
@@ -165,7 +169,7 @@ class Loader {
   friend class Engine;
   using Make = std::function<Batch(const detail::Indices&)>;
 
-  Loader(std::unique_ptr<detail::SampleOrder> order, Make make, int prefetch)
+  Loader(std::unique_ptr<SampleOrder> order, Make make, int prefetch)
       : order_(std::move(order)),
         make_(std::make_shared<Make>(std::move(make))),
         prefetch_(prefetch > 0 ? static_cast<size_t>(prefetch) : 0),
@@ -188,7 +192,7 @@ class Loader {
     current_.emplace(post_process_ ? post_process_(std::move(batch), difficulties) : std::move(batch));
   }
 
-  std::unique_ptr<detail::SampleOrder> order_;
+  std::unique_ptr<SampleOrder> order_;
   std::shared_ptr<Make> make_;
   std::function<Batch(Batch, const Difficulties&)> post_process_;
   size_t prefetch_;

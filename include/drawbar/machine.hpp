@@ -7,7 +7,8 @@ namespace drawbar {
 // Throws InputError under a launcher that has started several processes without telling them their ranks.
 bool is_launched();
 
-// How many of the ranks run on this host.
+// This rank's place among those of its host, and how many they are.
+int local_rank();
 int local_world_size();
 
 // The GPUs that this process can train on. Asking starts CUDA's driver, which a forked child then cannot use.

@@ -55,6 +55,7 @@ struct NamedTensors {
   std::vector<Layer> layers{};  // those that are spread over ranks, in one order on all
   std::vector<Unit> units{};
   std::vector<DeferredTensor> deferred{};
+  std::vector<at::Tensor> frozen{};  // parameters that are not trained, even if they require a gradient
 
   // Adds all of that for a module and its children, with `prefix` before each name.
   void add(const torch::nn::Module& module, const std::string& prefix = "");

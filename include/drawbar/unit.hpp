@@ -35,6 +35,11 @@ class Unit {
   // refer to anything that is gone or replaced by then.
   Tensors run(const Work& work, const Tensors& inputs) const;
 
+  // The two ends of `run`, without recomputation. Pass `leave` what `enter` gave and the work's results, also after a
+  // failure. It gives them back, with a copy in place of any view of a parameter.
+  uint64_t enter() const;
+  Tensors leave(uint64_t entry, Tensors results) const;
+
  private:
   friend detail::Access;
   std::shared_ptr<engine::UnitState> state_;

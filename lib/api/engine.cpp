@@ -4,10 +4,12 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "api/runtime.hpp"
 #include "base/access.hpp"
 #include "checkpoint/gather.hpp"
 #include "checkpoint/restorer.hpp"
 #include "checkpoint/saver.hpp"
+#include "config/choice.hpp"
 #include "data/evaluation.hpp"
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
@@ -16,15 +18,33 @@
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
-#include "tensor/runtime.hpp"
+#include "torch/group_changes.hpp"
 #include "torch/lookups.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
+#include "torch/tidy_up.hpp"
 
 namespace drawbar {
 namespace {
 
 using report::Reporter;
+
+config::Settings settings_for(const Config& config, const EngineOptions& options) {
+  config::Settings settings = config::resolve(config, options.model_parallel.data_size());
+  settings.external_optimizer = options.external_optimizer;
+  settings.finds_untracked_writes = options.finds_untracked_writes;
+  settings.skips_unused_parameters = options.skips_unused_parameters;
+  return settings;
+}
+
+// A model that lists its parameters as frozen is meant to run forward only.
+std::vector<engine::Group> groups_for(const NamedTensors& model, const engine::Parameters& parameters,
+                                      const Config& config, const config::Settings& settings,
+                                      const EngineOptions& options) {
+  if (parameters.size() > 0) return nn::form_groups(options.groups, parameters, config, settings);
+  if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");
+  return {};
+}
 
 at::Device device_for(const config::Settings& settings) {
   if (!settings.gpu_request) return at::kCPU;
@@ -38,12 +58,12 @@ at::Device device_for(const config::Settings& settings) {
 // changed.
 struct Engine::State {
   State(const NamedTensors& model, const Config& config, const EngineOptions& options)
-      : settings(config::resolve(config, options.model_parallel.data_size())),
+      : settings(settings_for(config, options)),
         datasets(settings, options.schedules),
         device(device_for(settings)),
         precision(settings.precision),
-        parameters(model, precision.types(tensor::abi_device(device)), device),
-        parameter_groups(nn::form_groups(options.groups, parameters, config, settings)),
+        parameters(model, precision.types(tensor::abi_device(device)), device, options.keeps_mixed_types),
+        parameter_groups(groups_for(model, parameters, config, settings, options)),
         process_groups(settings, device, options.model_parallel),
         stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
                 options.model_parallel) {
@@ -51,6 +71,7 @@ struct Engine::State {
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
   }
 
+  std::optional<runtime::MemoryCache> memory_cache;  // the last to end
   config::Settings settings;
   data::Datasets datasets;
   at::Device device;
@@ -68,9 +89,9 @@ struct Engine::State {
 };
 
 Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
-  tensor::share_cores();
+  runtime::share_cores();
   state_ = std::make_unique<State>(model, config, options);
-  tensor::keep_freed_memory();
+  state_->memory_cache.emplace();
   util::note(summary());
   state_->reporter.start();
 }
@@ -84,11 +105,17 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
-void Engine::backward(const at::Tensor& loss) {
+void Engine::backward(const at::Tensor& loss) { backward(loss, {}); }
+
+void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
+  if (state_->parameter_groups.empty())
+    throw Error("backward was called, but this engine has nothing to train; give it an optimizer");
+  if (options.is_divided && loss.defined())
+    return backward(loss.to(at::kFloat).mul(accumulation_steps()), {.retains_graph = options.retains_graph});
   state_->reporter.end_phase(Reporter::program_phase);
   if (loss.defined() && device().is_cpu() && compute_type() != at::kFloat)
     nn::sum_lookups_in_fp32(engine::Graph({loss}));
-  state_->stepper.backward(loss);
+  state_->stepper.backward(loss, options.retains_graph);
   state_->reporter.add_loss(loss);
   state_->reporter.end_phase("backward");
 }
@@ -100,10 +127,15 @@ bool Engine::step() {
   return true;
 }
 
+void Engine::set_accumulation_boundary(std::optional<bool> is_boundary) {
+  state_->stepper.set_accumulation_boundary(is_boundary);
+}
+bool Engine::is_accumulation_boundary() const { return state_->stepper.is_accumulation_boundary(); }
+
 double Engine::clip_grad_norm(double max_norm) { return state_->stepper.clip_grad_norm(max_norm); }
 bool Engine::has_overflow() const { return state_->stepper.has_overflow(); }
 
-std::unique_ptr<detail::SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
+std::unique_ptr<SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
   return state_->datasets.sample_order(samples, data_group().rank(), options);
 }
 
@@ -119,15 +151,16 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
       c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
   state_->reporter.end_phase(Reporter::program_phase);
   double mean = 0;
-  with_evaluation_weights(
-      [&] { mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
+  state_->stepper.with_weights(
+      true, [&] { mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
   state_->reporter.end_phase("evaluation");
   return mean;
 }
 
 Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options) {
   state_->reporter.end_phase(Reporter::program_phase);
-  Checkpoint saved = state_->saver.save_checkpoint(folder, options);
+  Checkpoint saved{};
+  state_->stepper.with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
   state_->reporter.end_phase("checkpoint");
   return saved;
 }
@@ -139,8 +172,14 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
 }
 
 void Engine::save_weights(const std::filesystem::path& file) {
-  with_evaluation_weights([&] { state_->saver.save_weights(file); });
+  state_->stepper.with_weights(true, [&] { state_->saver.save_weights(file); });
 }
+
+void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
+  state_->stepper.optimizers().sync_user_edits();
+  state_->stepper.with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->stepper, visit); });
+}
+
 void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
 
 void Engine::start_trace() { state_->reporter.start_trace(); }
@@ -154,6 +193,9 @@ const ProcessGroup& Engine::world() const { return state_->process_groups.world;
 const ProcessGroup& Engine::data_group() const { return state_->process_groups.data_parallel; }
 const ProcessGroup& Engine::tensor_group() const { return state_->process_groups.tensor_parallel; }
 at::Device Engine::device() const { return state_->device; }
+at::ScalarType Engine::precision_type() const {
+  return tensor::scalar_type(state_->precision.types(tensor::abi_device(device())).weight);
+}
 at::ScalarType Engine::compute_type() const { return tensor::scalar_type(state_->parameters.types().compute); }
 
 int64_t Engine::global_batch_size() const { return state_->settings.batch.global; }
@@ -171,18 +213,73 @@ void Engine::set_learning_rate(double rate, size_t group) {
   state_->stepper.optimizers().options().set_learning_rate(rate, group);
 }
 
+std::vector<std::vector<at::Tensor>> Engine::group_parameters() const {
+  std::vector<std::vector<at::Tensor>> groups;
+  for (const engine::Group& group : state_->parameter_groups) {
+    groups.emplace_back();
+    for (const size_t index : group.parameters) groups.back().push_back(state_->parameters[index].tensor());
+  }
+  return groups;
+}
+
+std::string Engine::optimizer_options(size_t group) const {
+  host::Choice choice = state_->stepper.optimizers().options().choice_of(group);
+  choice.options = state_->stepper.optimizers().upcoming_options(group);
+  return config::to_json(choice)["params"].dump();
+}
+
+void Engine::set_optimizer_options(const std::string& params, size_t group) {
+  nn::change_options(state_->stepper.optimizers(), state_->parameters, group, params);
+}
+
+std::vector<at::Tensor> Engine::owned_parameters() const {
+  std::vector<at::Tensor> owned;
+  if (!state_->settings.external_optimizer) return owned;
+  for (const engine::GatheredBlocks& blocks : state_->stepper.optimizers().gathered_blocks()) {
+    for (const engine::Range& block : blocks.own()) owned.push_back(state_->parameters[block.parameter].tensor());
+  }
+  return owned;
+}
+
+void Engine::with_masters(const std::function<void()>& work) { state_->stepper.with_masters(work); }
+
 std::string Engine::summary() const {
   const drawbar_types& types = state_->parameters.types();
   return config::summarize(state_->settings, state_->stepper.optimizers().summary()) +
-         (types.compute != types.weight ? " (computed in fp32)" : "");
+         (types.compute == DRAWBAR_FP32 && types.weight != DRAWBAR_FP32 ? " (computed in fp32)" : "");
 }
 
 void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work) {
-  state_->stepper.with_whole(parameters, work);
+  gather(parameters);
+  try {
+    const at::NoGradGuard no_gradients;
+    work();
+  } catch (...) {
+    nn::tidy_up_and_rethrow([&] { release(parameters); });
+  }
+  release(parameters);
 }
 
-void Engine::with_evaluation_weights(const std::function<void()>& work) {
-  state_->stepper.with_evaluation_weights(work);
+void Engine::gather(const std::vector<at::Tensor>& parameters) { state_->stepper.gather(parameters); }
+
+void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<int> source) {
+  for (const engine::LocalTensor& local : state_->parameters.local_tensors()) {
+    const auto is_it = [&](const at::Tensor& tensor) { return tensor.is_same(local.tensor); };
+    if (source && !local.is_part && std::ranges::any_of(parameters, is_it))
+      world().broadcast(local.tensor.variable_data(), *source, local.name());
+  }
+  state_->stepper.release(parameters);
+}
+
+bool Engine::has_values(const at::Tensor& parameter) const {
+  const std::optional<size_t> index = state_->parameters.index_of(parameter, "the call of has_values");
+  return !index || state_->parameters[*index].flat_weight().defined();
+}
+
+void Engine::use_evaluation_weights(bool on) { state_->stepper.use_evaluation_weights(on); }
+
+at::Tensor Engine::gradient(const std::string& parameter) {
+  return checkpoint::gather_gradient(state_->stepper, parameter);
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {

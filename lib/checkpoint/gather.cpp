@@ -20,37 +20,67 @@ Shape shape_of_slot(const std::map<std::string, Shape>& slots, const std::string
               util::listed(std::vector(names.begin(), names.end())));
 }
 
-// This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
-at::Tensor primary_part(const engine::Stepper& stepper, const engine::LocalTensor& local,
-                        const std::optional<std::string>& slot) {
-  const size_t index = stepper.parameters().index_of(local.tensor).value();
-  const engine::OptimizerState& state = stepper.optimizers().state_of(index);
-  const Shape own_shape = slot ? shape_of_slot(state.slots_of(index), *slot, local.name()) : std::nullopt;
-  at::Tensor part =
-      at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
-  for (const engine::StateShard& shard : state.shards_of(index)) {
-    const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
-    if (is_wanted && shard.is_primary) part.view(-1).narrow(0, shard.offset, shard.values.numel()).copy_(shard.values);
-  }
-  if (own_shape || local.is_whole()) return part;
+at::Tensor within_whole(const engine::LocalTensor& local, const at::Tensor& part) {
+  if (local.is_whole()) return part;
   at::Tensor whole = at::zeros(local.whole_shape, part.options());
   local.part_of(whole).copy_(part);
   return whole;
 }
 
-}  // namespace
+// This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
+at::Tensor primary_state(const engine::Stepper& stepper, size_t index, const std::optional<std::string>& slot) {
+  const engine::LocalTensor& local = stepper.parameters()[index].local();
+  const engine::OptimizerState& state = stepper.optimizers().state_of(index);
+  const Shape own_shape = slot ? shape_of_slot(state.slots_of(index), *slot, local.name()) : std::nullopt;
+  const at::Tensor part =
+      at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
+  for (const engine::StateShard& shard : state.shards_of(index)) {
+    const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
+    if (is_wanted && shard.is_primary) part.view(-1).narrow(0, shard.offset, shard.values.numel()).copy_(shard.values);
+  }
+  return own_shape ? part : within_whole(local, part);
+}
 
-at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& parameter,
-                            const std::optional<std::string>& slot) {
+// The same for the gradient.
+at::Tensor primary_gradient(const engine::Stepper& stepper, size_t index) {
+  const engine::LocalTensor& local = stepper.parameters()[index].local();
+  const at::Tensor part = at::zeros(local.tensor.sizes(), local.tensor.options().dtype(at::kFloat));
+  for (const engine::Slice& slice : stepper.slices()) {
+    if (slice.parameter != index || !slice.is_primary) continue;
+    const at::Tensor range = part.view(-1).narrow(0, slice.offset, slice.count());
+    const at::Tensor values = slice.gradient.to(part.options());
+    if (slice.rows.defined()) {
+      range.view({-1, part.size(1)})
+          .index_copy_(0, slice.rows.to(part.device()), values.view({slice.rows.numel(), part.size(1)}));
+    } else {
+      range.copy_(values);
+    }
+  }
+  return within_whole(local, part);
+}
+
+// Summed as bytes, which works for every type.
+at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global) {
+  at::Tensor whole = at::zeros(global.shape, global.type);
+  const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
+  if (local != nullptr && local->replicas->rank() == 0)
+    (local->is_part ? local->part_of(whole) : whole).copy_(local->tensor.detach());
+  if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
+  return whole;
+}
+
+// The sum of what `own_part` gives on the ranks that hold the parameter.
+at::Tensor sum_over_holders(const engine::Stepper& stepper, const std::string& parameter, const std::string& what,
+                            const std::function<at::Tensor(size_t index)>& own_part) {
   const engine::Catalog& catalog = stepper.catalog();
   const std::optional<size_t> id = catalog.find(parameter);
   if (!id || catalog.tensors()[*id].role != engine::Role::trainable)
     throw Error("the model has no trainable parameter " + util::quote(parameter));
-  const std::string tag = slot.value_or("master") + " of " + parameter;
+  const std::string tag = what + " of " + parameter;
   const at::Device device = stepper.parameters().device();
   at::Tensor whole;
   if (const engine::LocalTensor* local = catalog.local_tensor(*id))
-    whole = primary_part(stepper, *local, slot).to(device);
+    whole = own_part(stepper.parameters().index_of(local->tensor).value()).to(device);
   // Only a rank that holds the parameter knows the slot's shape.
   const int64_t dimensions = tensor::largest_of(stepper.world(), whole.defined() ? whole.dim() : 0, tag);
   const int64_t count = tensor::largest_of(stepper.world(), whole.defined() ? whole.numel() : 0, tag);
@@ -63,6 +93,31 @@ at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& p
   return whole;
 }
 
+}  // namespace
+
+at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& parameter,
+                            const std::optional<std::string>& slot) {
+  return sum_over_holders(stepper, parameter, slot.value_or("master"),
+                          [&](size_t index) { return primary_state(stepper, index, slot); });
+}
+
+at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter) {
+  const double factor = stepper.finish_gradients();
+  return sum_over_holders(stepper, parameter, "gradient",
+                          [&](size_t index) { return primary_gradient(stepper, index); })
+      .mul_(factor);
+}
+
+void for_each_whole_tensor(const engine::Stepper& stepper,
+                           const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
+  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(stepper)) {
+    visit(global.names, global.role == engine::Role::trainable
+                            ? gather_trainable(stepper, global.names[0], std::nullopt)
+                            : gather_untrained(stepper, id, global));
+    ++id;
+  }
+}
+
 std::vector<engine::GlobalTensor> current_tensors(const engine::Stepper& stepper) {
   std::vector<engine::GlobalTensor> tensors = stepper.catalog().tensors();
   util::Json resized = util::Json::array();
@@ -72,16 +127,6 @@ std::vector<engine::GlobalTensor> current_tensors(const engine::Stepper& stepper
   for (const util::Json& one : util::Json::parse(tensor::broadcast_text(stepper.world(), resized.dump(), "shapes")))
     tensors.at(one[0]).shape = one[1].get<std::vector<int64_t>>();
   return tensors;
-}
-
-// Summed as bytes, which works for every type.
-at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global) {
-  at::Tensor whole = at::zeros(global.shape, global.type);
-  const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
-  if (local != nullptr && local->replicas->rank() == 0)
-    (local->is_part ? local->part_of(whole) : whole).copy_(local->tensor.detach());
-  if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
-  return whole;
 }
 
 }  // namespace drawbar::checkpoint

@@ -12,7 +12,12 @@ at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& p
 // The catalog's tensors, with the shapes that they now have on rank 0. A program may resize a buffer.
 std::vector<engine::GlobalTensor> current_tensors(const engine::Stepper& stepper);
 
-// A frozen parameter or a buffer, by its index and entry in that list.
-at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global);
+// A trainable parameter's gradient in this step so far, as the step would use it before clipping.
+at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter);
+
+// Each of those tensors in turn, a trainable one as its master.
+void for_each_whole_tensor(
+    const engine::Stepper& stepper,
+    const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
 
 }  // namespace drawbar::checkpoint

@@ -1,6 +1,7 @@
 // Names the engine's tensors as pieces of a checkpoint, alike for saving and loading.
 #pragma once
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 
 #include "checkpoint/pieces.hpp"
@@ -41,6 +42,15 @@ inline Piece piece_of(const engine::StateShard& shard) {
   const std::vector<int64_t> shape = shard.own_shape.value_or(local.tensor.sizes().vec());
   const std::vector<int64_t> offsets = shard.own_shape ? std::vector<int64_t>(shape.size()) : local.offsets;
   return {local.name(), slot, offsets, shape, shard.offset, shard.values, shard.slot != nullptr ? shard.schema : ""};
+}
+
+inline std::string attachment_slot(const std::string& name) { return "attachment." + name; }
+
+// It borrows the bytes.
+inline Piece attachment_piece(const std::string& name, std::string_view bytes) {
+  return {"",  attachment_slot(name),
+          {0}, {std::ssize(bytes)},
+          0,   at::from_blob(const_cast<char*>(bytes.data()), {std::ssize(bytes)}, at::kByte)};
 }
 
 inline Piece model_state_piece(const std::string& schema, const at::Tensor& values) {

@@ -182,9 +182,19 @@ bool is_same_precision(const Manifest& manifest, const host::Choice& precision) 
   return saved == now;
 }
 
+std::map<std::string, std::string> read_attachments(const PieceReader& reader, const std::vector<std::string>& names) {
+  std::map<std::string, std::string> found;
+  for (const std::string& name : names) {
+    const auto shape = reader.shape_of("", attachment_slot(name));
+    if (!shape) continue;
+    found[name].resize(static_cast<size_t>(c10::multiply_integers(*shape)));
+    reader.read(attachment_piece(name, found[name]));
+  }
+  return found;
+}
+
 void prepare_to_load(engine::Stepper& stepper) {
-  if (stepper.shows_evaluation_weights())
-    throw Error("nothing can be loaded while the model has its evaluation weights");
+  stepper.use_evaluation_weights(false);
   stepper.synchronize();
 }
 
@@ -211,9 +221,13 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   });
   PieceReader reader;
   std::vector<Piece> pieces;
+  Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
   run_and_gather(world, "checkpoint state", [&] {
     for (size_t file = 0; file < manifest.files.size(); ++file) reader.add_pieces(source / file_name_of(file));
     refuse_untied(reader, stepper_->catalog(), manifest.tensors, source);
+    loaded.attachments = read_attachments(reader, options.attachments);
+    if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
+      throw InputError(source.string() + ": " + why);
     pieces = trained_pieces(reader, stepper_->optimizers(), names, !options.weights_only);
     if (options.weights_only) return "";
     check_state(reader, pieces, source);
@@ -231,7 +245,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   });
   stepper_->publish_masters();
   if (!options.weights_only) resume(manifest);
-  return Checkpoint{source, manifest.steps, manifest.tag, manifest.user_json};
+  return loaded;
 }
 
 void Restorer::check_resumable(const Manifest& manifest, const fs::path& source) const {

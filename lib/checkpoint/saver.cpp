@@ -25,6 +25,7 @@ constexpr size_t most_user_bytes = size_t{64} << 20U;
 void check_options(const SaveOptions& options) {
   if (options.keep < 0) throw InputError("SaveOptions::keep cannot be negative");
   util::require_utf8(options.tag, "SaveOptions::tag");
+  for (const auto& [name, bytes] : options.attachments) util::require_utf8(name, "the name of an attachment");
   if (options.user_json.size() > most_user_bytes ||
       (!options.user_json.empty() && !util::Json::accept(options.user_json)))
     throw InputError("SaveOptions::user_json must be JSON of at most 64 MiB");
@@ -64,7 +65,7 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
 std::vector<Piece> evaluation_pieces(engine::Stepper& stepper) {
   std::vector<Piece> pieces;
   if (!stepper.optimizers().has_evaluation_weights()) return pieces;
-  stepper.with_evaluation_weights([&] {
+  stepper.with_weights(true, [&] {
     for (const engine::StateShard& shard : stepper.optimizers().shards()) {
       if (shard.slot != nullptr || !shard.is_primary) continue;
       Piece& piece = pieces.emplace_back(piece_of(shard));
@@ -108,10 +109,9 @@ std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> piec
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
-  if (stepper_->shows_evaluation_weights())
-    throw Error("a checkpoint cannot be saved while the model has its evaluation weights");
   stepper_->synchronize();
-  const std::vector<Piece> evaluation = evaluation_pieces(*stepper_);
+  std::vector<Piece> extras = evaluation_pieces(*stepper_);
+  for (const auto& [name, bytes] : options.attachments) extras.push_back(attachment_piece(name, bytes));
   const ProcessGroup& world = stepper_->world();
   if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");
   Manifest manifest = make_manifest(options);
@@ -135,7 +135,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   };
   try {
     for (const std::string& file :
-         run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, evaluation); }))
+         run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }))
       manifest.files.push_back({std::stoull(file), file.substr(file.find(' ') + 1)});
     const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
       std::string published = RunFolder::publish(draft, manifest);
@@ -165,14 +165,9 @@ void Saver::save_weights(const fs::path& file) const {
     });
   };
   on_first_rank([&] { writer.emplace(file, headings, std::map<std::string, std::string>{{"format", "pt"}}); });
-  for (size_t id = 0; const engine::GlobalTensor& global : tensors) {
-    const at::Tensor values = global.role == Role::trainable
-                                  ? gather_trainable(*stepper_, global.names[0], std::nullopt)
-                                  : gather_untrained(*stepper_, id, global);
-    on_first_rank(
-        [&] { std::ranges::for_each(global.names, [&](const std::string& /*name*/) { writer->append(values); }); });
-    ++id;
-  }
+  for_each_whole_tensor(*stepper_, [&](const std::vector<std::string>& names, const at::Tensor& values) {
+    on_first_rank([&] { std::ranges::for_each(names, [&](const std::string& /*name*/) { writer->append(values); }); });
+  });
   on_first_rank([&] { writer->publish(); });
 }
 

@@ -54,7 +54,8 @@ template std::optional<double> Config::get(std::string_view, const char*) const;
 template std::optional<std::string> Config::get(std::string_view, const char*) const;
 
 std::string Config::json(std::string_view key_path) const {
-  return document_->at(key_path).dump(-1, ' ', false, util::Json::error_handler_t::replace);
+  return (key_path.empty() ? document_->root : document_->at(key_path))
+      .dump(-1, ' ', false, util::Json::error_handler_t::replace);
 }
 
 std::string Config::origin(std::string_view key_path) const { return document_->origin_of(key_path); }

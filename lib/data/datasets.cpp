@@ -38,8 +38,7 @@ const std::shared_ptr<Position>& Datasets::position_in(const std::string& name, 
   return positions_.try_emplace({name, samples}, std::make_shared<Position>()).first->second;
 }
 
-std::unique_ptr<detail::SampleOrder> Datasets::sample_order(size_t samples, int data_rank,
-                                                            const LoaderOptions& options) {
+std::unique_ptr<SampleOrder> Datasets::sample_order(size_t samples, int data_rank, const LoaderOptions& options) {
   const auto restored = restored_sizes_.extract(options.name);
   if (restored && !positions_.contains({options.name, samples})) {
     util::warn("the checkpoint's dataset had " + std::to_string(restored.mapped()) + " samples and this one has " +

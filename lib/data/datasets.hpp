@@ -14,7 +14,7 @@ class Datasets {
   Datasets(const config::Settings& settings, const CustomSchedules& custom);
 
   // For a new loader, which goes on from where the last one of that name and size stopped.
-  std::unique_ptr<detail::SampleOrder> sample_order(size_t samples, int data_rank, const LoaderOptions& options);
+  std::unique_ptr<SampleOrder> sample_order(size_t samples, int data_rank, const LoaderOptions& options);
 
   // The curricula follow this count.
   void set_finished_steps(int64_t steps) { *finished_steps_ = steps; }

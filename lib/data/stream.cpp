@@ -33,10 +33,13 @@ Stream::Stream(Source source, const config::Settings& settings, const LoaderOpti
 void Stream::begin_pass() {
   own_position_ = source_.position->micro_batches;
   draws_.clear();
-  const int64_t epoch = own_position_ / batch_.accumulation * batch_.global / epoch_length_;
+  end_ = end_of_pass_from(own_position_ / batch_.accumulation * batch_.global / epoch_length_);
+}
+
+int64_t Stream::end_of_pass_from(int64_t epoch) const {
   const int64_t epochs = options_.epochs.value();
   const bool is_endless = epochs == 0 || epochs > (INT64_MAX / 2 / epoch_length_) - epoch;
-  end_ = is_endless ? INT64_MAX
+  return is_endless ? INT64_MAX
                     : (((epoch + epochs) * epoch_length_) + batch_.global - 1) / batch_.global * batch_.accumulation;
 }
 
@@ -44,7 +47,7 @@ std::optional<detail::Indices> Stream::peek(size_t ahead) {
   if (source_.position->micro_batches != own_position_) {
     throw Error("two loaders over datasets of " + std::to_string(source_.samples) +
                 " samples are in use at once, or a checkpoint was loaded during a loop; give each loader its own "
-                "LoaderOptions::name, and load before the loop");
+                "name, and load before the loop");
   }
   const int64_t micro_batch = own_position_ + static_cast<int64_t>(ahead);
   if (micro_batch >= end_) return std::nullopt;

@@ -10,7 +10,7 @@ namespace drawbar::data {
 
 // An endless series of global batches, of which a rank gets its share. So no batch is ever short, and none depends on
 // the number of ranks. They are the epochs laid end to end, unless a curriculum picks the samples.
-class Stream final : public detail::SampleOrder {
+class Stream final : public SampleOrder {
  public:
   struct Source {
     size_t samples;
@@ -23,6 +23,7 @@ class Stream final : public detail::SampleOrder {
   Stream(Source source, const config::Settings& settings, const LoaderOptions& options);
 
   void begin_pass() override;
+  int64_t pass_length() const override { return end_of_pass_from(0); }
   std::optional<detail::Indices> peek(size_t ahead) override;
   Difficulties advance() override;
 
@@ -32,6 +33,7 @@ class Stream final : public detail::SampleOrder {
     std::vector<Cluster> clusters_after;
   };
 
+  int64_t end_of_pass_from(int64_t epoch) const;
   size_t sample_at(int64_t place);
 
   Source source_;

@@ -65,7 +65,7 @@ void Reporter::end_phase(const char* name) {
 void Reporter::add_loss(const at::Tensor& loss) {
   if (settings_->monitors.empty()) return;
   const at::Tensor own = loss.detach().to(stepper_->parameters().device(), at::kDouble).reshape({1});
-  loss_sum_ = stepper_->is_first_micro_batch() ? own.clone() : loss_sum_.add(own);
+  loss_sum_ = loss_sum_.defined() ? loss_sum_.add(own) : own.clone();
 }
 
 void Reporter::report_step() {
@@ -90,7 +90,7 @@ void Reporter::write_monitors() {
   const engine::Stepper::Progress& progress = stepper_->progress();
   groups_->data_parallel.all_reduce(loss_sum_, Reduction::sum, "monitors");
   const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
-  Figures figures{{"train_loss", loss_sum_.item<double>() / terms},
+  Figures figures{{"train_loss", std::exchange(loss_sum_, {}).item<double>() / terms},
                   {"lr", stepper_->optimizers().options().learning_rate(0)},
                   {"grad_norm", progress.gradient_norm}};
   if (stepper_->parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)

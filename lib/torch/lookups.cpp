@@ -1,5 +1,7 @@
 #include "torch/lookups.hpp"
 
+#include <ATen/ops/zeros_like.h>
+
 #include "drawbar/util/log.hpp"
 
 namespace drawbar::nn {
@@ -17,6 +19,19 @@ void widen(std::vector<at::Tensor>& gradients) {
   if (is_narrow(gradients[0])) gradients[0] = gradients[0].to(at::kFloat);
 }
 
+// Moves the sum for each row to its first lookup. That saves making the whole table's gradient in fp32.
+void sum_repeated_rows(const at::Tensor& indices, at::Tensor& gradient) {
+  if (!is_narrow(gradient)) return;
+  const at::Tensor wide = gradient.to(at::kFloat);
+  if (!indices.defined() || wide.numel() == 0) return void(gradient = wide);
+  const at::Tensor places = indices.flatten().to(at::kLong, false, true);
+  std::unordered_map<int64_t, int64_t> first_lookups;
+  for (int64_t lookup = 0; int64_t& place : std::span(places.data_ptr<int64_t>(), static_cast<size_t>(places.numel())))
+    place = first_lookups.try_emplace(place, lookup++).first->second;
+  const at::Tensor rows = wide.reshape({places.numel(), -1});
+  gradient = at::zeros_like(rows).index_add_(0, places, rows).to(gradient.scalar_type()).view(gradient.sizes());
+}
+
 void warn_if_many(const std::vector<at::Tensor>& gradients) {
   const at::Tensor& rows = gradients[0];
   if (!is_narrow(rows) || rows.dim() == 0 || rows.numel() < many_lookups * rows.size(-1)) return;
@@ -28,7 +43,7 @@ void warn_if_many(const std::vector<at::Tensor>& gradients) {
 }  // namespace
 
 void sum_lookups_in_fp32(const engine::Graph& graph) {
-  graph.hook_nodes_named("EmbeddingBackward0", widen, false);
+  graph.hook_embeddings(sum_repeated_rows);
   // These are also used on activations, whose rows seldom repeat.
   for (const char* name : {"IndexSelectBackward0", "GatherBackward0"}) graph.hook_nodes_named(name, widen, true);
   for (const char* name : {"EmbeddingBagBackward0", "IndexBackward0"}) graph.hook_nodes_named(name, warn_if_many, true);

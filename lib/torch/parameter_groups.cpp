@@ -3,6 +3,7 @@
 #include "config/hjson.hpp"
 #include "drawbar/util/log.hpp"
 #include "torch/client_optimizer.hpp"
+#include "torch/external_optimizer.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -80,11 +81,28 @@ void split_by_name(std::vector<engine::Group>& groups, const std::vector<OpenGro
   }
 }
 
+std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wanted,
+                                           const engine::Parameters& parameters, const config::Settings& settings) {
+  if (!settings.named_groups.empty())
+    util::warn("the program has its own optimizer, so \"optimizer.groups\" has no effect");
+  Grouping grouping(parameters);
+  for (const ParameterGroup& given : wanted) {
+    const std::string name = "parameter group " + std::to_string(grouping.groups().size());
+    if (given.client || !given.optimizer.empty())
+      throw InputError(name + ": an external optimizer runs all groups; name no other");
+    grouping.add(given.parameters, {.optimizer = external_choice(given.params, name)});
+  }
+  if (const std::vector<size_t> rest = grouping.left_over(); !rest.empty())
+    throw InputError(util::quote(parameters[rest[0]].name()) +
+                     " is in no group of the external optimizer; add it to one, or freeze it");
+  return grouping.groups();
+}
+
 }  // namespace
 
 std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted, const engine::Parameters& parameters,
                                        const Config& config, const config::Settings& settings) {
-  if (parameters.size() == 0) throw InputError("the model has no parameter that requires a gradient");
+  if (settings.external_optimizer) return external_groups(wanted, parameters, settings);
   Grouping grouping(parameters);
   std::vector<OpenGroup> open_groups;
   for (const ParameterGroup& given : wanted) {

@@ -4,6 +4,7 @@
 
 #include "base/access.hpp"
 #include "torch/recompute.hpp"
+#include "torch/tidy_up.hpp"
 
 namespace drawbar {
 namespace {
@@ -37,10 +38,25 @@ Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
   const std::shared_ptr<engine::Units> units = state_->engine.lock();
   const bool recomputes =
       state_->recompute == Recompute::by_config ? units && units->recomputes() : state_->recompute == Recompute::always;
-  const auto call = [&] {
-    return recomputes && at::GradMode::is_enabled() ? nn::run_with_recomputation(state_, work, inputs) : work(inputs);
-  };
-  return units ? units->run(state_->index, call) : call();
+  const uint64_t entry = enter();
+  Tensors results;
+  try {
+    results =
+        recomputes && at::GradMode::is_enabled() ? nn::run_with_recomputation(state_, work, inputs) : work(inputs);
+  } catch (...) {
+    nn::tidy_up_and_rethrow([&] { leave(entry, {}); });
+  }
+  return leave(entry, std::move(results));
+}
+
+uint64_t Unit::enter() const {
+  const std::shared_ptr<engine::Units> units = state_->engine.lock();
+  return units ? units->enter(state_->index) : 0;
+}
+
+Unit::Tensors Unit::leave(uint64_t entry, Tensors results) const {
+  const std::shared_ptr<engine::Units> units = state_->engine.lock();
+  return units ? units->leave(state_->index, entry, std::move(results)) : results;
 }
 
 }  // namespace drawbar

@@ -94,7 +94,7 @@ TEST_CASE("two datasets of one size keep their own positions by name, and are no
     return outer;
   };
   CHECK(nested("validation") == Numbers{0, 2, 4});
-  CHECK(message_of<Error>([&] { nested(""); }) == has("give each loader its own LoaderOptions::name"));
+  CHECK(message_of<Error>([&] { nested(""); }) == has("give each loader its own name"));
 }
 
 TEST_CASE("prefetching runs on another thread, and its exceptions reach the loop") {

@@ -195,7 +195,40 @@ TEST_CASE("misuse gets an error that says what to do") {
   CHECK(message_of<Error>([&] { engine.step(); }) == has("without Engine::backward"));
   CHECK(message_of<Error>([&] { engine.backward(weight); }) == has("take the mean first"));
   engine.backward(weight.sum());
-  CHECK(message_of<Error>([&] { engine.backward(weight.sum()); }) == has("add the losses"));
+  engine.clip_grad_norm(1e-3);
+  CHECK(message_of<Error>([&] { engine.backward(weight.sum()); }) == has("clip after the step's last backward"));
+}
+
+TEST_CASE("gradients add up alike however the program marks the end of a step") {
+  on_each_stage(2, [](int stage) {
+    const NamedTensors model = make_parameters({{37, 11}});
+    Engine engine(model, unclipped(stage).set("gradient_accumulation_steps", "4"));
+    const auto backward = [&](int64_t seed, const BackwardOptions& options = {}) {
+      engine.backward(loss_with_gradients(model, [&](size_t) { return summable({37, 11}, (2 * seed) + rank()); }),
+                      options);
+    };
+    const auto mean_of = [](int64_t seed) {
+      return summable({37, 11}, 2 * seed).add(summable({37, 11}, (2 * seed) + 1)).div(2);
+    };
+    const auto check_step = [&](const at::Tensor& expected) {
+      CHECK(engine.step());
+      CHECK(engine.optimizer_state("p0", "exp_avg").equal(expected));
+    };
+
+    // Twice after the boundary, with a look at the gradient between.
+    engine.set_accumulation_boundary(true);
+    backward(1);
+    CHECK(engine.gradient("p0").equal(mean_of(1).div(4)));
+    backward(2, {.is_divided = true});
+    check_step(mean_of(1).div(4).add(mean_of(2)));
+
+    // A short window, which is known only after its last micro-batch.
+    engine.set_accumulation_boundary(std::nullopt);
+    backward(3);
+    CHECK(!engine.step());
+    engine.set_accumulation_boundary(true);
+    check_step(mean_of(3).div(4));
+  });
 }
 
 }  // namespace

@@ -215,9 +215,11 @@ TEST_CASE("evaluation and saved weights use the average, and leave the training 
     engine.save_weights(scratch / "weights");
     CHECK(largest_difference(SafetensorsFile(scratch / "weights").read("p3"), expected[3].slow) < 1e-6);
 
-    message_of<Error>([&] { engine.with_evaluation_weights([] { throw Error("cut short"); }); });
+    engine.use_evaluation_weights(true);
     CHECK(message_of<Error>([&] { take_steps(engine, model, 5); }) == has("has its evaluation weights"));
     engine.save_checkpoint(scratch / "run");
+    CHECK(error_against(expected[3].slow) < 1e-6);
+    engine.load_checkpoint(scratch / "run");
     CHECK(error_against(training) == 0);
   });
 }

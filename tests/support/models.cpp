@@ -7,9 +7,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "api/cpu_allocator.hpp"
 #include "drawbar/world.hpp"
 #include "support/scratch.hpp"
-#include "tensor/cpu_allocator.hpp"
 
 namespace drawbar::test {
 
@@ -41,7 +41,7 @@ at::Tensor loss_with_gradients(const NamedTensors& model, const std::function<at
 
 double heap_megabytes() {
   const struct mallinfo2 heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd + tensor::large_block_bytes()) / 1048576;
+  return static_cast<double>(heap.uordblks + heap.hblkhd + runtime::large_block_bytes()) / 1048576;
 }
 
 double largest_difference(const at::Tensor& a, const at::Tensor& b) {

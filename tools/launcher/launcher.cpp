@@ -1,8 +1,10 @@
 #include "launcher/launcher.hpp"
 
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -265,6 +267,17 @@ class Job {
   Clock::time_point failed_at_;
 };
 
+// It is 0 if there is no network.
+uint16_t free_loopback_port() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof(address);
+  const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (bind(probe, generic, size) == 0) getsockname(probe, generic, &size);
+  close(probe);
+  return ntohs(address.sin_port);
+}
+
 }  // namespace
 
 Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Seconds> time_limit) {
@@ -273,7 +286,12 @@ Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Sec
 
 Outcome run_command(int ranks, const std::vector<std::string>& command) {
   base::refuse_unknown_launcher();
+  const std::string port = std::to_string(free_loopback_port());
   return run_ranks(ranks, [&]() -> int {
+    // For torch.distributed.
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    setenv("MASTER_PORT", port.c_str(), 1);
+    setenv("GLOO_SOCKET_IFNAME", "lo", 0);
     setenv("OMP_NUM_THREADS", std::to_string(std::max(1, base::usable_cores() / ranks)).c_str(), 0);
     std::vector<std::string> words = command;
     std::vector<char*> arguments(words.size() + 1);

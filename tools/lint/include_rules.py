@@ -16,7 +16,17 @@ LIB = ["lib/config", "lib/distributed", "lib/report", "lib/data", "lib/checkpoin
 # The installed headers that the core implements. The others are the library's.
 CORE_HEADERS = [
     f"include/drawbar/{name}.hpp"
-    for name in ("detail", "error", "machine", "model", "model_parallel", "process_group", "unit", "world")
+    for name in (
+        "detail",
+        "error",
+        "external_optimizer",
+        "machine",
+        "model",
+        "model_parallel",
+        "process_group",
+        "unit",
+        "world",
+    )
 ] + ["include/drawbar/util/files.hpp", "include/drawbar/util/log.hpp"]
 
 # What a tool may include beside its own folder, the installed headers and the ABI.
@@ -48,7 +58,7 @@ def allowed_for(file: Path) -> list[str]:
         return ["sdk", f"{folder}/common", "/".join(file.parts[:3])]
     if top == "tools":
         return ["include", "sdk/include", folder, *TOOLS.get(folder, [])]
-    return {"include": ["include"], "sdk": ["sdk"], "tests": ["."]}.get(top, [])
+    return {"include": ["include"], "python": ["include", "python"], "sdk": ["sdk"], "tests": ["."]}.get(top, [])
 
 
 def faults_of(file: Path) -> Iterator[str]:

@@ -252,7 +252,8 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
       save(job, engine, record, true);
     meter = {};
   }
-  if (job.corpus.training.source().is_text()) engine.with_evaluation_weights([&] { print_sample(job, model); });
+  engine.use_evaluation_weights(true);
+  if (job.corpus.training.source().is_text()) print_sample(job, model);
   return 0;
 }
 

@@ -1,6 +1,7 @@
 // Messages on stderr, and helpers for writing them.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,9 @@ namespace drawbar::util {
 
 // One line on stderr, replacing any progress bar there.
 void print(std::string_view line);
+
+// From now on `sink` gets each line in place of stderr, unless it is empty. No other thread may be printing.
+void set_log_sink(std::function<void(std::string_view line)> sink);
 
 // Printed by rank 0 alone, and each text once. Other ranks hold their warnings until an engine brings them to rank 0.
 void note(const std::string& message);

@@ -43,7 +43,8 @@ std::string Signature::describe() const {
 void Signature::expect_same(int rank, const Signature& other, int other_rank) const {
   if (*this == other) return;
   throw sdk::Error("the ranks called different collectives: rank " + std::to_string(rank) + " is in " + describe() +
-                   ", but rank " + std::to_string(other_rank) + " is in " + other.describe());
+                   ", but rank " + std::to_string(other_rank) + " is in " + other.describe() +
+                   "; make all ranks run the same units, layers and collectives in the same order");
 }
 
 void Signature::expect_count(int sender, int64_t sent, int receiver, int64_t expected) const {

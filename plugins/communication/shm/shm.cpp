@@ -18,8 +18,9 @@ class SharedMemory : public PolledGroups<Group> {
   explicit SharedMemory(const sdk::Setup& setup) : timeout_(setup.options.number("timeout_s")) {}
 
   Group& join(const drawbar_world& world) {
-    sdk::require(world.local_size == world.size,
-                 R"(all ranks must be on one host; for several, set "communication.type" to "mpi")");
+    sdk::require(
+        world.local_size == world.size,
+        R"(all ranks must be on one host; for several, set "communication.type" to "mpi", or in Python to "c10d")");
     sdk::require(world.size <= max_ranks, "at most " + std::to_string(max_ranks) + " ranks can share a host");
     departed_rank_ = world.departed_rank;
     cpu_set_t cores;

@@ -114,7 +114,8 @@ typedef struct drawbar_plan {
 
 /* Events come in this order: plan, then for each step { for each micro-batch { backward_begin,
  * gradient_ready..., backward_end }, and publish unless the step was skipped }. A load is followed by a publish too.
- * Units are entered and left at any time after plan, and none is open at backward_end or publish. */
+ * If the program goes on after a step's last micro-batch, the host keeps the sums and begins again, as after a skipped
+ * step. Units are entered and left at any time after plan, and none is open at backward_end or publish. */
 typedef struct drawbar_sharding {
   size_t struct_size;
 

@@ -1,15 +1,21 @@
-#include "tensor/runtime.hpp"
+#include "api/runtime.hpp"
 
 #include <ATen/Parallel.h>
 #include <malloc.h>
 
+#include <atomic>
 #include <climits>
 
+#include "api/cpu_allocator.hpp"
 #include "base/environment.hpp"
 #include "base/openmp_marker.hpp"
-#include "tensor/cpu_allocator.hpp"
 
-namespace drawbar::tensor {
+namespace drawbar::runtime {
+namespace {
+
+std::atomic<int> memory_caches = 0;
+
+}  // namespace
 
 void share_cores() {
   const int local_ranks = base::placement().local_size;
@@ -20,7 +26,8 @@ void share_cores() {
   base::remove_openmp_marker(getpid());
 }
 
-void keep_freed_memory() {
+MemoryCache::MemoryCache() {
+  ++memory_caches;
   // Memory that start-up has freed goes back to the system, since no step will ask for it.
   malloc_trim(0);
   install_cpu_allocator();
@@ -28,4 +35,14 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, INT_MAX);
 }
 
-}  // namespace drawbar::tensor
+MemoryCache::~MemoryCache() {
+  const bool is_last = --memory_caches == 0;
+  trim_cpu_allocator(is_last);
+  malloc_trim(0);
+  if (!is_last) return;
+  // glibc's defaults.
+  mallopt(M_MMAP_MAX, 65536);
+  mallopt(M_TRIM_THRESHOLD, 128 * 1024);
+}
+
+}  // namespace drawbar::runtime

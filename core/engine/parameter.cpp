@@ -1,0 +1,136 @@
+#include "engine/parameter.hpp"
+
+#include "drawbar/util/log.hpp"
+#include "simd/simd.hpp"
+#include "tensor/buffer.hpp"
+#include "tensor/edits.hpp"
+#include "tensor/nan_pages.hpp"
+
+namespace drawbar::engine {
+namespace {
+
+drawbar_parameter description_of(const std::string& name, const std::vector<int64_t>& shape) {
+  return {sizeof(drawbar_parameter), name.c_str(), shape.data(), std::ssize(shape), c10::multiply_integers(shape)};
+}
+
+// For a small tensor, LibTorch's dispatch costs more than the copy.
+void copy_flat(const at::Tensor& from, const at::Tensor& to) {
+  constexpr int64_t most_for_one_thread = 32768;
+  const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
+  if (is_plain && to.numel() == from.numel() && to.numel() <= most_for_one_thread) {
+    simd::widen(tensor::buffer_of(from), 1, to.mutable_data_ptr<float>());
+  } else {
+    to.detach().copy_(from.view(to.sizes()));
+  }
+}
+
+}  // namespace
+
+Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type)
+    : local_(&local),
+      weight_type_(weight_type),
+      compute_type_(compute_type),
+      shape_(tensor().sizes().vec()),
+      description_(description_of(name(), shape_)),
+      whole_description_(description_of(name(), local.whole_shape)) {}
+
+void Parameter::place(const at::Tensor& flat) {
+  flat_weight_ = flat;
+  const at::Tensor weight = flat.view(shape_).copy_(local_->initial_values(flat.device()));
+  // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
+  use(aliases_flat_weight()
+          ? tensor::wrap_memory(flat.data_ptr(), shape_, flat.options(), std::make_shared<at::Tensor>(flat))
+          : weight.to(compute_type_));
+}
+
+void Parameter::use(at::Tensor data) {
+  data_ = std::move(data);
+  tensor().set_data(data_);
+  seen_data_ = data_.const_data_ptr();
+  seen_version_ = tensor()._version();
+}
+
+// Autograd has saved views of the tensor, so it is their common storage that changes.
+void Parameter::swap_storage(void* data, std::shared_ptr<void> owner) {
+  data_.storage().set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [owner = std::move(owner)](void* /*data*/) {}, tensor().device()));
+  seen_data_ = data;
+}
+
+void Parameter::withdraw() {
+  flat_weight_.reset();
+  gathered_.reset();
+  refuse_lost_edit();
+  const std::shared_ptr<void> absent = tensor::nan_pages(tensor().nbytes(), tensor().device());
+  swap_storage(absent.get(), absent);
+}
+
+void Parameter::restore(const at::Tensor& flat) {
+  refuse_lost_edit();
+  flat_weight_ = flat;
+  was_gathered_in_backward = true;
+  const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
+  swap_storage(values->data_ptr(), gathered_ = values);
+}
+
+// The same memory under another storage, which `withdraw` leaves alone.
+void Parameter::begin_snapshot() {
+  if (snapshots_++ > 0 || !gathered_) return;
+  data_before_snapshot_ = data_;
+  use(tensor::wrap_memory(data_.data_ptr(), shape_, data_.options(), gathered_));
+}
+
+void Parameter::end_snapshot() {
+  if (--snapshots_ == 0 && data_before_snapshot_.defined()) use(std::exchange(data_before_snapshot_, {}));
+}
+
+bool Parameter::is_edited() const {
+  return tensor().const_data_ptr() != seen_data_ || tensor()._version() != seen_version_;
+}
+
+void Parameter::refuse_lost_edit() const {
+  if (!flat_weight_.defined() && is_edited())
+    throw Error("the parameter " + util::quote(name()) +
+                " is sharded, so a change to it is lost; make it within Engine::with_whole");
+}
+
+// torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
+void Parameter::refuse_mistyped_load() const {
+  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && tensor()._version() != seen_version_;
+  if (has_new_memory && tensor().element_size() == 2 && tensor().storage().nbytes() == 2 * tensor().nbytes())
+    throw Error("the parameter " + util::quote(name()) +
+                " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
+                "load before making the engine, or use Engine::load_weights");
+}
+
+void Parameter::refresh() {
+  if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, data_);
+  bump_version();
+}
+
+void Parameter::refresh_rows(const tensor::Rows& rows) {
+  if (!aliases_flat_weight()) tensor::write_rows(data_, rows);
+  bump_version();
+}
+
+// Autograd then refuses a graph that was built on the old values.
+void Parameter::bump_version() {
+  tensor().unsafeGetTensorImpl()->bump_version();
+  seen_version_ = tensor()._version();
+}
+
+bool Parameter::sync_user_edit(bool compares) {
+  if (!is_edited() && (!compares || !flat_weight_.defined() || tensor::are_known_equal(data_, flat_weight_)))
+    return false;
+  refuse_lost_edit();
+  refuse_mistyped_load();
+  if (tensor().sizes() != shape_)
+    throw Error("the parameter " + util::quote(name()) + " has changed its shape; make a new Engine");
+  if (tensor().const_data_ptr() != flat_weight_.const_data_ptr())
+    tensor::take_edit(flat_weight_, tensor().detach().flatten().to(flat_weight_.device()));
+  if (!aliases_flat_weight()) copy_flat(flat_weight_, data_);
+  use(data_);
+  return true;
+}
+
+}  // namespace drawbar::engine

@@ -1,0 +1,90 @@
+// One trainable parameter: where its weight lives, and what the model's tensor points at.
+#pragma once
+
+#include "engine/catalog.hpp"
+#include "tensor/rows.hpp"
+
+namespace drawbar::engine {
+
+// How a gradient gets to the optimizer.
+enum class GradientLayout : uint8_t {
+  dense,
+  sparse,       // travels as rows and values; the optimizer gets it as a dense gradient
+  lazy_sparse,  // travels the same way; the optimizer gets only those rows
+};
+
+// A trainable, non-empty tensor of the model.
+class Parameter {
+ public:
+  Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type);
+  Parameter(Parameter&&) = delete;
+
+  const LocalTensor& local() const { return *local_; }
+  const std::string& name() const { return local_->name(); }
+  const at::Tensor& tensor() const { return local_->tensor; }
+  int64_t count() const { return description_.count; }
+  const drawbar_parameter& description() const { return description_; }
+  const drawbar_parameter& whole_description() const { return whole_description_; }
+
+  // The whole weight in the sharding plugin's memory, flat and in the weight type. The ABI calls it the weight's home.
+  // Undefined before `place`, and between `withdraw` and `restore`.
+  const at::Tensor& flat_weight() const { return flat_weight_; }
+  bool is_placed() const { return seen_data_ != nullptr; }
+
+  // All replicas call. Moves the initial values into `flat`. The model's tensor becomes a view of it, or a copy if the
+  // compute type is another than the weight type.
+  void place(const at::Tensor& flat);
+
+  // ZeRO-3 frees the weight and gathers it again with these. In between, the tensor and its views read as NaN.
+  void withdraw();
+  void restore(const at::Tensor& flat);
+
+  // After the flat weight has changed: updates the model's copy, if it has one.
+  void refresh();
+  void refresh_rows(const tensor::Rows& rows);
+
+  // Views that the program takes between these two keep their values when the weight is withdrawn.
+  void begin_snapshot();
+  void end_snapshot();
+
+  // If the program has written to the tensor since the last call, copies it to the flat weight and returns true.
+  // Autograd does not see a write through `.data`; `compares` finds that too, if the tensor is a copy.
+  bool sync_user_edit(bool compares);
+
+  GradientLayout layout = GradientLayout::dense;
+  bool was_gathered_in_backward = false;
+
+  // What the sharding plugin reads, in a backward. After one, what came too late for that: nested backward passes, as
+  // in PyTorch's reentrant checkpointing, may finish a gradient several times.
+  at::Tensor gradient;
+  bool has_had_gradient = false;  // in this step, on this rank
+
+  // It is frozen or unused in this step, so the update passes it over, as torch.optim's does.
+  bool is_frozen = false;
+  int64_t missed_updates = 0;
+
+ private:
+  bool aliases_flat_weight() const { return compute_type_ == weight_type_; }
+  void use(at::Tensor data);
+  void swap_storage(void* data, std::shared_ptr<void> owner);
+  bool is_edited() const;
+  void refuse_lost_edit() const;
+  void refuse_mistyped_load() const;
+  void bump_version();
+
+  const LocalTensor* local_;
+  at::ScalarType weight_type_;
+  at::ScalarType compute_type_;
+  std::vector<int64_t> shape_;
+  drawbar_parameter description_;
+  drawbar_parameter whole_description_;
+  at::Tensor flat_weight_;
+  at::Tensor data_;  // what the model's tensor points at
+  at::Tensor data_before_snapshot_;
+  int snapshots_ = 0;
+  std::shared_ptr<void> gathered_;  // owns the memory of `data_` between `restore` and `withdraw`
+  const void* seen_data_ = nullptr;
+  int64_t seen_version_ = 0;
+};
+
+}  // namespace drawbar::engine
