@@ -10,8 +10,8 @@ TEST_CASE("every shipped plugin and every example passes") {
   int plugins = 0;
   for (const char* folder : {"lib/drawbar", "examples"}) {
     for (const fs::directory_entry& file : fs::directory_iterator(build_folder() / folder)) {
-      // tests/gpu and tests/nccl have the checks that need a GPU.
-      if (file.path().stem() == "communication_nccl") continue;
+      // tests/gpu and tests/nccl have the checks that need a GPU, and tests/python those that need Python.
+      if (file.path().stem() == "communication_nccl" || file.path().stem() == "communication_c10d") continue;
       const Result result = scratch.run("drawbar conform '" + file.path().string() + "'");
       CHECK_MESSAGE(result.status == 0, file.path(), "\n", result.out, result.err);
       CHECK(result.out == has(" passed, 0 failed, " + std::to_string(count_of("skip  gpu", result.out)) + " skipped"));
@@ -52,9 +52,10 @@ TEST_CASE("against passes for the same formula, and fails for another") {
 TEST_CASE("vectors pass when they are the formula's, fail when not, and are refused when they do not fit") {
   const Scratch scratch;
   const auto with_expected = [&](const std::string& expected) {
-    scratch.write("v.json",
-                  "{params: {lr: 0.5, momentum: 0.5}, weights: [1, 2], gradients: [[1, 0], [1, 4]],\nexpected: " +
-                      expected + "}");
+    scratch.write(
+        "v.json",
+        "{name: \"w\", params: {lr: 0.5, momentum: 0.5}, weights: [1, 2], gradients: [[1, 0], [1, 4]],\nexpected: " +
+            expected + "}");
     return scratch.run("drawbar conform sgd --vectors v.json");
   };
   CHECK(with_expected("[[0.5, 2], [-0.25, 0]]").status == 0);

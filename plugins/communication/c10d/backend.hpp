@@ -1,0 +1,28 @@
+// Gets backends from torch.distributed, and starts the ABI's collectives on them. LibTorch has no headers to make a
+// Gloo backend with, so Drawbar's Python package registers an operator that does.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "communication/common/request.hpp"
+#include "communication/common/waiting.hpp"
+
+namespace drawbar::communication {
+
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+struct Backends {
+  Backend for_host;
+  Backend for_gpu;  // null unless the model is on one
+};
+
+bool can_make_backends();
+
+// All members call. `key` is the same on those, and differs from that of every other group of the job.
+Backends make_backends(const std::string& key, int rank, int size, Seconds timeout, drawbar_device device);
+
+// Null if there is nothing to move.
+Work start_on(c10d::Backend& backend, const Request& request, at::Device device);
+
+}  // namespace drawbar::communication

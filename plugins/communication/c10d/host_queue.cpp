@@ -1,0 +1,104 @@
+#include "host_queue.hpp"
+
+namespace drawbar::communication {
+
+HostQueue::HostQueue(Backend backend, std::vector<int> members)
+    : state_(std::make_shared<State>(std::move(backend), std::move(members))),
+      thread_([state = state_] { serve(*state); }) {}
+
+HostQueue::~HostQueue() {
+  std::unique_lock lock(state_->mutex);
+  state_->is_closed = true;
+  state_->changed.notify_all();
+  state_->changed.wait(lock, [&] { return !state_->uses_buffers; });
+  // Nothing can end a wait for a rank that never comes.
+  const bool may_be_waiting = !state_->requests.empty() && !state_->failure;
+  lock.unlock();
+  may_be_waiting ? thread_.detach() : thread_.join();
+}
+
+int64_t HostQueue::enqueue(Request request) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->requests.push_back(std::move(request));
+  state_->changed.notify_all();
+  return state_->finished + std::ssize(state_->requests) - 1;
+}
+
+bool HostQueue::is_done(int64_t number) const {
+  const std::scoped_lock lock(state_->mutex);
+  if (number >= state_->finished && state_->failure) std::rethrow_exception(state_->failure);
+  return number < state_->finished;
+}
+
+void HostQueue::wait(int64_t number) const {
+  std::unique_lock lock(state_->mutex);
+  state_->changed.wait(lock, [&] { return number < state_->finished || state_->failure; });
+  if (number >= state_->finished) std::rethrow_exception(state_->failure);
+}
+
+void HostQueue::serve(State& state) {
+  std::unique_lock lock(state.mutex);
+  while (!state.failure) {
+    state.changed.wait(lock, [&] { return !state.requests.empty() || state.is_closed; });
+    if (state.is_closed) return;
+    const Request& request = state.requests.front();
+    lock.unlock();
+    const std::exception_ptr failure = run(state, request);
+    lock.lock();
+    state.failure = failure;
+    state.uses_buffers = false;
+    state.requests.pop_front();
+    state.finished += failure ? 0 : 1;
+    state.changed.notify_all();
+  }
+}
+
+std::exception_ptr HostQueue::run(State& state, const Request& request) {
+  try {
+    compare_with_peers(state, request);
+    {
+      const std::scoped_lock lock(state.mutex);
+      if (state.is_closed) return nullptr;
+      state.uses_buffers = true;
+    }
+    if (const Work work = start_on(*state.backend, request, at::kCPU)) work->wait();
+    return nullptr;
+  } catch (const sdk::Error&) {
+    return std::current_exception();
+  } catch (const std::exception& error) {
+    const std::string cause = error.what();
+    const std::string waited = "rank " + std::to_string(state.members[static_cast<size_t>(state.backend->getRank())]) +
+                               " waited in " + request.signature.describe();
+    if (cause.find("Timed out") != std::string::npos)
+      return std::make_exception_ptr(
+          sdk::Error(waited + " until the timeout; raise communication.params.timeout_s if a rank is only slow"));
+    return std::make_exception_ptr(
+        sdk::Error(waited + ", but another rank has ended or cannot be reached: " + cause.substr(0, cause.find('\n')),
+                   DRAWBAR_PEER_FAILURE));
+  }
+}
+
+void HostQueue::compare_with_peers(const State& state, const Request& request) {
+  struct Handshake {
+    Signature signature;
+    int64_t count;  // of an all-to-all: the elements that the sender has for the receiver
+  };
+  std::vector<Handshake> own(state.members.size(), {request.signature, 0});
+  for (size_t member = 0; member < request.send_counts.size(); ++member)
+    own[member].count = request.send_counts[member];
+  std::vector<Handshake> theirs = own;
+  const auto bytes = static_cast<int64_t>(own.size() * sizeof(Handshake));
+  at::Tensor output = at::from_blob(theirs.data(), {bytes}, at::kByte);
+  at::Tensor input = at::from_blob(own.data(), {bytes}, at::kByte);
+  std::vector<int64_t> equal_parts;
+  state.backend->alltoall_base(output, input, equal_parts, equal_parts)->wait();
+
+  const int rank = state.members[static_cast<size_t>(state.backend->getRank())];
+  for (size_t member = 0; member < theirs.size(); ++member) {
+    request.signature.expect_same(rank, theirs[member].signature, state.members[member]);
+    if (!request.receive_counts.empty())
+      request.signature.expect_count(state.members[member], theirs[member].count, rank, request.receive_counts[member]);
+  }
+}
+
+}  // namespace drawbar::communication

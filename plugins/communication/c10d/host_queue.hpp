@@ -1,0 +1,47 @@
+// Runs a group's collectives on host memory in order, on a thread of its own. Before each, the ranks compare what they
+// have called, since Gloo would abort or hang if that differs.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "backend.hpp"
+
+namespace drawbar::communication {
+
+class HostQueue {
+ public:
+  // `members` are the world's ranks, for messages.
+  HostQueue(Backend backend, std::vector<int> members);
+  HostQueue(HostQueue&&) = delete;
+  ~HostQueue();
+
+  // Collectives are numbered from 0. The last two throw if one has failed.
+  int64_t enqueue(Request request);
+  bool is_done(int64_t number) const;
+  void wait(int64_t number) const;
+
+ private:
+  // The thread keeps it alive.
+  struct State {
+    Backend backend;
+    std::vector<int> members;
+    std::mutex mutex{};
+    std::condition_variable changed{};
+    std::deque<Request> requests{};
+    int64_t finished = 0;
+    std::exception_ptr failure{};
+    bool uses_buffers = false;
+    bool is_closed = false;
+  };
+
+  static void serve(State& state);
+  static void compare_with_peers(const State& state, const Request& request);
+  static std::exception_ptr run(State& state, const Request& request);
+
+  std::shared_ptr<State> state_;
+  std::thread thread_;
+};
+
+}  // namespace drawbar::communication
