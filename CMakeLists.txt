@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
+if(SKBUILD)
+  include(python/toolchain.cmake)
+endif()
 project(Drawbar VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DRAWBAR_TESTS "Define the targets `tests` and `benchmarks`" ${PROJECT_IS_TOP_LEVEL})
@@ -25,6 +28,7 @@ add_compile_definitions(DRAWBAR_VERSION="${PROJECT_VERSION}")
 add_link_options(LINKER:--disable-new-dtags)
 
 include(cmake/Cuda.cmake)
+include(cmake/Python.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Objects.cmake)
 
@@ -32,6 +36,9 @@ add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(lib)
 add_subdirectory(tools)
+if(DRAWBAR_PYTHON)
+  add_subdirectory(python)
+endif()
 # Ninja goes roughly in this order, and the many short jobs of the plugins keep all cores busy to the end.
 add_subdirectory(plugins)
 include(cmake/Install.cmake)

@@ -1,10 +1,12 @@
 # A CUDA LibTorch would look for this machine's GPUs, and add its own flags for nvcc.
 set(TORCH_CUDA_ARCH_LIST 8.0)
 set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
-find_package(Torch REQUIRED)
+if(NOT SKBUILD)
+  find_package(Torch REQUIRED)
+endif()
 set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
-if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.15)
-  message(FATAL_ERROR "Drawbar needs LibTorch 2.10 to 2.14, but found ${Torch_VERSION} in ${Torch_DIR}. "
+if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.17)
+  message(FATAL_ERROR "Drawbar needs LibTorch 2.10 to 2.16, but found ${Torch_VERSION} in ${Torch_DIR}. "
                       "Point CMAKE_PREFIX_PATH at another, or use tools/dev.")
 endif()
 
@@ -45,6 +47,11 @@ if(NOT PROJECT_IS_TOP_LEVEL)
   target_link_options(drawbar_torch INTERFACE ${search_paths})
 endif()
 
+# A wheel lies beside torch, and holds the other libraries itself.
+if(SKBUILD)
+  set(dependency_folders "$ORIGIN/../../torch/lib")
+else()
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
 # An installed tree looks in its own lib first, so it also works when unpacked into another environment.
 set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib" ${dependency_folders})
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)

@@ -86,6 +86,21 @@ if(MPI_C_FOUND)
   endforeach()
 endif()
 
+# Every rank runs the tests in python/ranks. The others start their own processes.
+if(DRAWBAR_PYTHON)
+  add_dependencies(tests drawbar_python)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" python/*_test.py)
+  foreach(file IN LISTS files)
+    string(REPLACE "_test.py" "" name "${file}")
+    set(launcher "")
+    if(file MATCHES "/ranks/")
+      set(launcher $<TARGET_FILE:drawbar_cli> launch --ranks 3 --)
+    endif()
+    add_test(NAME ${name} COMMAND ${launcher} "${DRAWBAR_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 50 ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;CUDA_VISIBLE_DEVICES=")
+  endforeach()
+endif()
+
 # The longest start first.
 set_tests_properties(conformance/broken conformance/sound train/optimizers release/install PROPERTIES COST 100)
 

@@ -6,9 +6,12 @@ namespace drawbar::test::frozen_test {
 namespace {
 
 TEST_CASE("the frozen files have not changed") {
-  const Result files = Scratch().run("cd '" + source_folder().string() +
-                                     "/tests' && find frozen fixtures -type f | LC_ALL=C sort | xargs cat");
-  CHECK(util::Checksum().add(files.out).text() == "de9fe055b74a6a0a");
+  const auto checksum_of = [](const std::string& folders) {
+    const std::string command = "find " + folders + " -type f | LC_ALL=C sort | xargs cat";
+    return util::Checksum().add(Scratch().run("cd '" + source_folder().string() + "/tests' && " + command).out).text();
+  };
+  CHECK(checksum_of("frozen fixtures/checkpoint-1 fixtures/run-1") == "de9fe055b74a6a0a");
+  CHECK(checksum_of("fixtures/python-1") == "7370c5a15c1d6595");
 }
 
 TEST_CASE("a program written against the first release runs on two ranks") {

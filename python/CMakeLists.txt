@@ -1,0 +1,39 @@
+# The package is laid out in build/python as it is in a wheel, with links to its sources.
+set(package "${PROJECT_BINARY_DIR}/python/drawbar")
+configure_file(_build.py.in "${package}/_build.py" @ONLY)
+file(GLOB sources CONFIGURE_DEPENDS drawbar/*.py drawbar/*.pyi drawbar/py.typed)
+foreach(source IN LISTS sources ITEMS "${PROJECT_BINARY_DIR}/bin" "${PROJECT_BINARY_DIR}/lib")
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+endforeach()
+
+drawbar_add_objects(drawbar_binding -O1 src)
+target_link_libraries(drawbar_binding PUBLIC Drawbar::drawbar "${python_torch_libraries}/libtorch_python.so")
+target_include_directories(drawbar_binding SYSTEM PRIVATE "${python_pybind11_headers}" "${python_python_headers}")
+set_target_properties(drawbar_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+add_library(drawbar_module MODULE)
+target_link_libraries(drawbar_module PRIVATE drawbar_binding)
+set_target_properties(drawbar_module PROPERTIES
+  PREFIX "" OUTPUT_NAME _C SUFFIX "${python_module_suffix}" LIBRARY_OUTPUT_DIRECTORY "${package}" INSTALL_RPATH "$ORIGIN/lib")
+
+# The command line as a library, so that `conform` can run inside Python for the plugin c10d.
+add_library(drawbar_command MODULE)
+target_link_libraries(drawbar_command PRIVATE drawbar_commands drawbar_tools)
+
+add_custom_target(drawbar_python)
+add_dependencies(drawbar_python drawbar_module drawbar_command drawbar_programs)
+
+if(NOT SKBUILD)
+  return()
+endif()
+install(TARGETS drawbar_module DESTINATION .)
+install(TARGETS drawbar_command DESTINATION lib)
+install(FILES "${package}/_build.py" DESTINATION .)
+# A wheel cannot hold links, so each library goes in once, under the name that it is loaded by.
+get_target_property(sorting_location hwy::hwy_contrib LOCATION)
+foreach(library "${highway_location}" "${sorting_location}" "${PCRE2_LIBRARY}")
+  file(REAL_PATH "${library}" file)
+  string(REGEX MATCH "lib[^/]*\\.so\\.[0-9]+" name "${file}")
+  install(PROGRAMS "${file}" DESTINATION lib RENAME "${name}")
+endforeach()

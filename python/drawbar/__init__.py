@@ -1,0 +1,45 @@
+"""Trains any PyTorch model on many ranks from a DeepSpeed config. docs/python.md is the manual.
+
+The names in __all__ are the API. Modules whose names start with an underscore may change.
+"""
+
+# First, since the compiled module would crash on another torch.
+from drawbar import _torch_check  # noqa: F401  # isort: skip
+
+from drawbar._build import VERSION
+from drawbar._C import catch_stop_signals
+from drawbar._distributed import init_distributed
+from drawbar._engine import Engine
+from drawbar._errors import Error, InputError, PeerError
+from drawbar._full_values import (
+    GatheredParameters,
+    safe_get_full_fp32_param,
+    safe_get_full_grad,
+    safe_get_full_optimizer_state,
+)
+from drawbar._initialize import initialize
+from drawbar._layers import EmbeddingBag1D, MoE
+from drawbar._loader import Loader
+from drawbar._log import send_messages_to_logging as _send_messages_to_logging
+from drawbar._units import set_z3_leaf_modules
+
+__version__ = VERSION
+__all__ = [
+    "EmbeddingBag1D",
+    "Engine",
+    "Error",
+    "GatheredParameters",
+    "InputError",
+    "Loader",
+    "MoE",
+    "PeerError",
+    "catch_stop_signals",
+    "init_distributed",
+    "initialize",
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "set_z3_leaf_modules",
+]
+
+_send_messages_to_logging()

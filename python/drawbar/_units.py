@@ -1,0 +1,61 @@
+"""Chooses a model's units: the modules whose parameters ZeRO-3 gathers together."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+_LEAF_MARK = "_is_drawbar_leaf"
+
+
+def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
+    """Has each module of these classes gathered whole, so that ranks may take different paths within it."""
+    classes = list(leaf_module_classes)
+    types = tuple(one for one in classes if isinstance(one, type))
+    leaves = [module for module in model.modules() if isinstance(module, types) or type(module).__name__ in classes]
+    for module in leaves:
+        setattr(module, _LEAF_MARK, True)
+    return leaves
+
+
+def has_forward(module: nn.Module) -> bool:
+    """One of its own in Python, which can be wrapped."""
+    is_opaque = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    return not is_opaque and type(module).forward is not nn.Module.forward
+
+
+def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+    """A parameter that is also registered outside all units is left out, since it is needed there too."""
+    units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
+    outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
+    return {unit: [p for p in unit.parameters() if id(p) not in outside] for unit in units}
+
+
+def _size_of(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
+
+
+def _units_within(module: nn.Module, model_size: int, is_repeated: bool) -> Iterator[nn.Module]:
+    if has_forward(module) and getattr(module, _LEAF_MARK, False):
+        yield module
+        return
+    holds_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    # What torch.compile has wrapped stands in the wrapper's place.
+    passes_on = is_repeated and "_orig_mod" in module._modules
+    inner = [
+        unit
+        for name, child in module.named_children()
+        # Ranks may each run other experts.
+        if "expert" not in name and not isinstance(child, torch.jit.ScriptModule)
+        for unit in _units_within(child, model_size, holds_list or passes_on)
+    ]
+    # A backbone in a Sequential is no repeated block.
+    is_backbone = bool(inner) and 2 * _size_of(module) > model_size
+    yield from [module] if is_repeated and has_forward(module) and not is_backbone else inner
+
+
+def _modules_outside(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+    if module not in units:
+        yield module
+        for child in module.children():
+            yield from _modules_outside(child, units)

@@ -1,0 +1,105 @@
+// The engine, with its checkpoints and its order of samples.
+#include "drawbar/engine.hpp"
+
+#include <unistd.h>
+
+#include "binding.hpp"
+
+namespace drawbar::python {
+namespace {
+
+using Groups = std::vector<std::tuple<std::vector<at::Tensor>, std::string, std::string>>;
+using Attachments = std::map<std::string, py::bytes>;
+
+std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& config, const Groups& groups,
+                                    const ModelParallel& layout, const CustomSchedules& schedules,
+                                    const std::function<void()>& external_step, bool couples_tensors) {
+  const py::gil_scoped_release others_may_run;
+  EngineOptions options{.model_parallel = layout,
+                        .schedules = schedules,
+                        .finds_untracked_writes = true,
+                        .skips_unused_parameters = true,
+                        .keeps_mixed_types = true};
+  for (const auto& [parameters, optimizer, params] : groups) options.groups.push_back({parameters, optimizer, params});
+  if (external_step) options.external_optimizer = {external_step, couples_tensors};
+  // The copy in a forked data worker shares the ranks' memory, and must leave it alone.
+  return {new Engine(model, config, options), [process = getpid()](const Engine* engine) {
+            if (getpid() == process) delete engine;
+          }};
+}
+
+std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
+                           const Attachments& attachments) {
+  SaveOptions options{.tag = tag, .keep = keep};
+  for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
+  const py::gil_scoped_release others_may_run;
+  return engine.save_checkpoint(folder, options).folder;
+}
+
+std::optional<std::filesystem::path> load(Engine& engine, const std::filesystem::path& folder, const std::string& tag,
+                                          bool weights_only, const std::vector<std::string>& names,
+                                          const std::function<std::string(const Attachments&)>& read) {
+  const auto check = [&](const Checkpoint& checkpoint) {
+    const py::gil_scoped_acquire gil;
+    return read({checkpoint.attachments.begin(), checkpoint.attachments.end()});
+  };
+  const std::optional<Checkpoint> loaded =
+      engine.load_checkpoint(folder, {.tag = tag, .weights_only = weights_only, .attachments = names, .check = check});
+  return loaded ? std::optional(loaded->folder) : std::nullopt;
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<SampleOrder>(module, "SampleOrder")
+      .def("begin_pass", &SampleOrder::begin_pass)
+      .def("pass_length", &SampleOrder::pass_length)
+      .def("peek", &SampleOrder::peek, WithoutGil())
+      .def("advance", &SampleOrder::advance, WithoutGil());
+
+  const auto backward = [](Engine& engine, const at::Tensor& loss, bool is_divided, bool retains_graph) {
+    engine.backward(loss, {is_divided, retains_graph});
+  };
+  const auto sample_order = [](Engine& engine, size_t samples, bool shuffle, uint64_t seed, const std::string& name,
+                               bool follows_curriculum) {
+    return engine.sample_order(
+        samples, {.shuffle = shuffle, .seed = seed, .name = name, .follows_curriculum = follows_curriculum});
+  };
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
+      .def(py::init(&make_engine))
+      .def("backward", backward, WithoutGil())
+      .def("step", &Engine::step, WithoutGil())
+      .def("set_accumulation_boundary", &Engine::set_accumulation_boundary)
+      .def("is_accumulation_boundary", &Engine::is_accumulation_boundary)
+      .def("sample_order", sample_order, WithoutGil())
+      .def("save_checkpoint", save)
+      .def("load_checkpoint", load, WithoutGil())
+      .def("for_each_weight", &Engine::for_each_weight, WithoutGil())
+      .def("stop_signal", &Engine::stop_signal, WithoutGil())
+      .def("device", &Engine::device)
+      .def("precision_type", &Engine::precision_type)
+      .def("compute_type", &Engine::compute_type)
+      .def("global_batch_size", &Engine::global_batch_size)
+      .def("micro_batch_size", &Engine::micro_batch_size)
+      .def("accumulation_steps", &Engine::accumulation_steps)
+      .def("sequence_length", &Engine::sequence_length)
+      .def("steps", &Engine::steps)
+      .def("skipped_steps", &Engine::skipped_steps)
+      .def("loss_scale", &Engine::loss_scale)
+      .def("gradient_norm", &Engine::gradient_norm)
+      .def("was_step_skipped", &Engine::was_step_skipped)
+      .def("group_parameters", &Engine::group_parameters)
+      .def("optimizer_options", &Engine::optimizer_options)
+      .def("set_optimizer_options", &Engine::set_optimizer_options)
+      .def("owned_parameters", &Engine::owned_parameters)
+      .def("with_masters", &Engine::with_masters, WithoutGil())
+      .def("gather", &Engine::gather, WithoutGil())
+      .def("release", &Engine::release, WithoutGil())
+      .def("has_values", &Engine::has_values)
+      .def("use_evaluation_weights", &Engine::use_evaluation_weights, WithoutGil())
+      .def("master_weight", &Engine::master_weight, WithoutGil())
+      .def("optimizer_state", &Engine::optimizer_state, WithoutGil())
+      .def("gradient", &Engine::gradient, WithoutGil());
+}
+
+}  // namespace drawbar::python

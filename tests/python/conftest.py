@@ -1,0 +1,28 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import drawbar
+
+sys.dont_write_bytecode = True
+sys.path.insert(0, str(Path(__file__).parent))
+os.environ.update(GLOO_SOCKET_IFNAME="lo", PYTHONDONTWRITEBYTECODE="1")
+
+
+@pytest.fixture(autouse=True)
+def default_group():
+    drawbar.init_distributed()
+
+
+@pytest.fixture
+def shared_folder():
+    """The same on all ranks."""
+    with tempfile.TemporaryDirectory() as own:
+        folder = [own]
+        dist.broadcast_object_list(folder)
+        yield Path(folder[0])
+        dist.barrier()

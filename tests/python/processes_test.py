@@ -1,0 +1,155 @@
+"""Whole programs: how they start, stop, fail and resume."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from optimizers import FOREIGN
+from support import Regression, assert_close, regression_batches, seeded, sgd, start, train, train_alone
+
+import drawbar
+
+HERE = Path(__file__).parent
+PACKAGE = Path(drawbar.__file__).parent
+LOOP = [sys.executable, HERE / "programs/loop.py"]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{PACKAGE.parent}{os.pathsep}{HERE}", "OMP_NUM_THREADS": "1"}
+
+
+def launch(ranks):
+    return [PACKAGE / "bin/drawbar", "launch", f"--ranks={ranks}", "--"]
+
+
+@contextlib.contextmanager
+def started(command, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        list(map(str, command)), env=ENVIRONMENT | variables, start_new_session=True, **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(command):
+    with started(command) as process:
+        out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, out + err
+    return out, err
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def variables_of(rank, address, port, **more):
+    return {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": address, "MASTER_PORT": port, **more}
+
+
+def check_losses(out):
+    reference = seeded(Regression)
+    assert_close(
+        json.loads(out.splitlines()[-1]), train_alone(reference, sgd(reference.parameters()), regression_batches())
+    )
+
+
+def test_plain_python(tmp_path):
+    check_losses(run([*LOOP, "plain", tmp_path])[0])
+
+
+def test_torchrun(tmp_path):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    out, err = run([*torchrun, "--nproc-per-node=2", LOOP[1], "plain", tmp_path])
+    check_losses(out)
+    assert "communication shm" in err
+
+
+def test_the_programs_own_group_under_the_packages_launcher(tmp_path):
+    check_losses(run([sys.executable, "-m", "drawbar", *launch(2)[1:], *LOOP, "own_group", tmp_path])[0])
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and iproute2")
+def test_two_hosts_take_c10d(tmp_path):
+    hosts = [f"drawbar-{os.getpid()}-{number}" for number in (0, 1)]
+    with contextlib.ExitStack() as stack:
+        for host in hosts:
+            if subprocess.run(["ip", "netns", "add", host], check=False).returncode != 0:
+                pytest.skip("this machine allows no network namespace")
+            stack.callback(run, ["ip", "netns", "delete", host])
+        run(["ip", "link", "add", "wire", "netns", hosts[0], "type", "veth", "peer", "wire", "netns", hosts[1]])
+        ranks = []
+        for rank, host in enumerate(hosts):
+            for words in f"address add 10.0.0.{rank + 1}/24 dev wire", "link set lo up", "link set wire up":
+                run(["ip", "-n", host, *words.split()])
+        for rank, host in enumerate(hosts):
+            variables = variables_of(rank, "10.0.0.1", "29500", GLOO_SOCKET_IFNAME="wire")
+            ranks.append(
+                stack.enter_context(started(["ip", "netns", "exec", host, *LOOP, "plain", tmp_path], **variables))
+            )
+        out, err = ranks[0].communicate(timeout=300)
+        assert [rank.wait(60) for rank in ranks] == [0, 0], err
+    check_losses(out)
+    assert "communication c10d" in err
+
+
+def test_c10d_passes_its_conformance_checks():
+    out, _ = run([sys.executable, "-m", "drawbar", "conform", "c10d"])
+    assert "11 passed, 0 failed" in out
+
+
+def test_foreign_optimizers_resume_on_other_ranks(tmp_path):
+    for ranks, stage, last_step in (3, 3, 3), (2, 1, 6), (1, 0, 9):
+        run([*launch(ranks), sys.executable, HERE / "programs/resume.py", tmp_path, stage, last_step])
+
+
+@pytest.mark.parametrize("mode", ["fail", "fail_c10d"])
+def test_an_exception_ends_the_other_rank_without_any_launcher(mode, tmp_path):
+    port = free_port()
+    with (
+        started([*LOOP, mode, tmp_path], **variables_of(0, "127.0.0.1", port)) as first,
+        started([*LOOP, mode, tmp_path], **variables_of(1, "127.0.0.1", port)) as second,
+    ):
+        assert "ZeroDivisionError: the cause" in second.communicate(timeout=300)[1]
+        assert "drawbar.PeerError" in first.communicate(timeout=30)[1]
+        assert (first.returncode, second.returncode) == (1, 1)
+
+
+@pytest.mark.parametrize("mode", ["endless", "stop"])
+def test_ctrl_c(mode, tmp_path):
+    with started([*launch(2), *LOOP, mode, tmp_path]) as job:
+        assert "running\n" in job.stdout
+        os.killpg(job.pid, signal.SIGINT)
+        _, err = job.communicate(timeout=60)
+    assert (job.returncode == 0) == any(tmp_path.iterdir()) == (mode == "stop"), err
+
+
+def test_another_torch_is_one_line_with_the_fix():
+    with started([sys.executable, "-c", "import torch; torch.__version__ = '2.9.0'; import drawbar"]) as process:
+        last_line = process.communicate()[1].splitlines()[-1]
+    assert process.returncode == 1
+    assert last_line.startswith("ImportError: Drawbar is built for torch 2.") and "pip install" in last_line
+
+
+def test_a_checkpoint_of_the_first_format_resumes():
+    """Two ranks saved it at stage 3, after 3 steps."""
+    make, batches, reference = FOREIGN["RMSprop"][0], regression_batches(6), seeded(Regression)
+    expected = train_alone(reference, make(reference.parameters()), batches)
+    engine = start(seeded(Regression, 9), 0, make)
+    assert engine.load_checkpoint(HERE.parent / "fixtures/python-1")[1] == {"epoch": 7}
+    assert_close(train(engine, batches[3:]), expected[3:])
