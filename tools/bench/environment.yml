@@ -12,6 +12,8 @@ dependencies:
   - matplotlib-base=3
   - pip
   - pip:
+      - accelerate==1.16.0
       - deepspeed==0.19.6
       - prodigyopt==1.1.2
       - schedulefree==1.4.1
+      - transformers==5.9.0
