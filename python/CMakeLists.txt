@@ -1,7 +1,14 @@
 # The package is laid out in build/python as it is in a wheel, with links to its sources.
 set(package "${PROJECT_BINARY_DIR}/python/drawbar")
 configure_file(_build.py.in "${package}/_build.py" @ONLY)
-file(GLOB sources CONFIGURE_DEPENDS drawbar/*.py drawbar/*.pyi drawbar/py.typed)
+file(GLOB sources CONFIGURE_DEPENDS drawbar/*.py drawbar/*.pyi drawbar/py.typed drawbar/_deepspeed)
+# The stand-in finds the package from its own place, so its folder is a real one.
+file(GLOB stand_in CONFIGURE_DEPENDS drawbar/_stand_in/[a-z]*)
+file(MAKE_DIRECTORY "${package}/_stand_in")
+foreach(source IN LISTS stand_in)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK "${source}" "${package}/_stand_in/${name}" SYMBOLIC)
+endforeach()
 foreach(source IN LISTS sources ITEMS "${PROJECT_BINARY_DIR}/bin" "${PROJECT_BINARY_DIR}/lib")
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)

@@ -113,9 +113,9 @@ std::map<std::string, Gathered> gather_parts(const std::vector<LocalTensor*>& pa
 
 at::Tensor LocalTensor::initial_values(at::Device device) const {
   const at::TensorOptions options = tensor.options().device(device);
-  const at::Tensor source = make && replicas->rank() == 0 ? make() : tensor;
-  at::Tensor values =
-      make && replicas->rank() != 0 ? tensor.new_empty(tensor.sizes(), options) : source.detach().to(options);
+  const bool makes = make && (is_made_by_all || replicas->rank() == 0);
+  const at::Tensor source = makes ? make() : tensor;
+  at::Tensor values = make && !makes ? tensor.new_empty(tensor.sizes(), options) : source.detach().to(options);
   if (values.sizes() != tensor.sizes())
     throw Error("the values made for " + quote(name()) + " have another shape than it has");
   // An expanded tensor cannot be written to.
@@ -168,7 +168,9 @@ std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
   }
   for (const DeferredTensor& deferred : model.deferred) {
     const auto found = seen.find(deferred.tensor().unsafeGetTensorImpl());
-    if (found != seen.end()) found->second->make = deferred.make();
+    if (found == seen.end()) continue;
+    found->second->make = deferred.make();
+    found->second->is_made_by_all = deferred.is_collective();
   }
   return local_tensors;
 }

@@ -35,6 +35,7 @@ struct LocalTensor {
   bool is_left_alone = false;  // the model lists it as frozen
 
   std::function<at::Tensor()> make{};  // gives its values, if it is a DeferredTensor
+  bool is_made_by_all = false;
 
   // The Catalog fills these in.
   const ProcessGroup* replicas = nullptr;  // the ranks that hold the same part

@@ -2,9 +2,12 @@
 
 namespace drawbar {
 
-// The placeholder is one NaN, expanded to the shape. It survives a cast, and is gone if the program writes values.
 DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make)
-    : tensor_(std::move(parameter)), make_(std::move(make)) {
+    : DeferredTensor(std::move(parameter), std::move(make), false) {}
+
+// The placeholder is one NaN, expanded to the shape. It survives a cast, and is gone if the program writes values.
+DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make, bool is_collective)
+    : tensor_(std::move(parameter)), make_(std::move(make)), is_collective_(is_collective) {
   if (tensor_.numel() > 1) {
     tensor_.set_data(tensor_.new_full({}, NAN).expand(tensor_.sizes()));
   } else {

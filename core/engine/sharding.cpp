@@ -119,14 +119,29 @@ void Sharding::check_claims(const Set& set) const {
   }
 }
 
-void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph) {
-  units_->close_finished();
-  if (units_->has_calls()) units_->prepare_backward(Graph({loss}));
+void Sharding::prepare_parameters() {
   parameters_->refuse_unfrozen();
   for (Parameter& parameter : parameters_->trainable()) {
     parameter.was_gathered_in_backward = parameter.flat_weight().defined();
     parameter.is_frozen = (gradients_ == Gradients::none || parameter.is_frozen) && !parameter.tensor().requires_grad();
   }
+}
+
+void Sharding::take_gradients(double factor, bool is_last) {
+  prepare_parameters();
+  for (Parameter& parameter : parameters_->trainable()) {
+    if (!parameter.tensor().grad().defined()) continue;
+    const at::Tensor given = parameter.tensor().grad().detach().mul(factor);
+    parameter.gradient = parameter.gradient.defined() ? parameter.gradient.add(given) : given;
+    parameter.has_had_gradient = true;
+  }
+  hand_over([] {}, is_last);
+}
+
+void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph) {
+  units_->close_finished();
+  if (units_->has_calls()) units_->prepare_backward(Graph({loss}));
+  prepare_parameters();
   // On this thread, so that a GPU's operations and the CPU's come in one order on all ranks.
   const c10::AutogradState before = c10::AutogradState::get_tls_state();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
@@ -195,7 +210,11 @@ bool Sharding::has_late_gradients() const {
 
 void Sharding::end_step() {
   gradients_ = Gradients::none;
-  for (Parameter& parameter : parameters_->trainable()) parameter.has_had_gradient = false;
+  earlier_sums_.clear();
+  for (Parameter& parameter : parameters_->trainable()) {
+    parameter.has_had_gradient = false;
+    parameter.gradient.reset();
+  }
   std::ranges::for_each(tables_, &SparseTable::end_step);
 }
 

@@ -21,6 +21,9 @@ class Sharding {
   // said to be a step's last. More may follow all the same.
   void backward(const at::Tensor& loss, bool is_last, bool retains_graph);
 
+  // The same for the gradients that are in the parameters' `.grad`, times `factor`.
+  void take_gradients(double factor, bool is_last);
+
   // Whether the slices hold the sums over all ranks, and whether this rank has gradients that are not in those.
   bool is_reduced() const { return gradients_ == Gradients::reduced; }
   bool has_late_gradients() const;
@@ -51,6 +54,7 @@ class Sharding {
 
   void add_set(const ReplicaGroup& replicas);
   void add_units();
+  void prepare_parameters();
   void hand_over(const std::function<void()>& run_autograd, bool is_last);
   void take_gradient(size_t index);
   void check_claims(const Set& set) const;

@@ -41,22 +41,45 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       sharding_(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog_, settings), catalog_,
                 Units::attach(model.units, parameters, settings.recomputes), world),
       optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_),
-      progress_{.loss_scale = precision.loss_scale()} {
+      progress_{.loss_scale = precision.loss_scale()},
+      divisor_(early_divisor(terms_of_mean(settings))) {
   sharding_.units().before_leaving(
       [this](size_t index) { optimizers_.sync_user_edit(index, settings_->finds_untracked_writes); });
 }
 
-void Stepper::backward(const at::Tensor& loss, bool retains_graph) {
+void Stepper::refuse_gradients_now() const {
   if (training_masters_)
     throw Error("backward was called while the model has its evaluation weights; switch them off first");
   if (pending_clipping_ != 1)
     throw Error("backward was called after clip_grad_norm; clip after the step's last backward");
+}
+
+void Stepper::backward(const at::Tensor& loss, bool retains_graph) {
+  refuse_gradients_now();
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
-  const double factor = precision_->loss_scale() / early_divisor(terms_of_mean(*settings_));
+  const double factor = precision_->loss_scale() / divisor_;
   sharding_.backward(loss.to(at::kFloat).mul(factor), is_accumulation_boundary(), retains_graph);
   awaits_step_ = true;
+}
+
+void Stepper::take_gradients() {
+  refuse_gradients_now();
+  sharding_.take_gradients(1 / divisor_, is_accumulation_boundary());
+  awaits_step_ = true;
+}
+
+void Stepper::discard_gradients() {
+  sharding_.end_step();
+  divisor_ = early_divisor(terms_of_mean(*settings_));
+  pending_clipping_ = 1;
+}
+
+void Stepper::abandon_step() {
+  discard_gradients();
+  awaits_step_ = false;
+  micro_batch_ = 0;
 }
 
 bool Stepper::step(const PhaseListener& end_phase) {
@@ -69,9 +92,9 @@ bool Stepper::step(const PhaseListener& end_phase) {
   progress_.loss_scale = precision_->loss_scale();
   const double to_mean = unscale();
   progress_.gradient_norm = to_mean * reduce_and_take_norm();
-  sharding_.end_step();
-  const double clipping = std::min(std::exchange(pending_clipping_, 1),
-                                   clipping_factor(progress_.gradient_norm, settings_->gradient_clipping));
+  const double clipping =
+      std::min(pending_clipping_, clipping_factor(progress_.gradient_norm, settings_->gradient_clipping));
+  discard_gradients();  // the slices keep them until the next backward
   end_phase("norm");
 
   optimizers_.sync_user_edits();
@@ -90,8 +113,7 @@ bool Stepper::step(const PhaseListener& end_phase) {
 }
 
 double Stepper::unscale() const {
-  const int64_t terms = terms_of_mean(*settings_);
-  return early_divisor(terms) / (static_cast<double>(terms) * precision_->loss_scale());
+  return divisor_ / (static_cast<double>(terms_of_mean(*settings_)) * precision_->loss_scale());
 }
 
 double Stepper::reduce_and_take_norm() {
@@ -113,16 +135,20 @@ double Stepper::reduce_and_take_norm() {
 }
 
 double Stepper::finish_gradients() {
-  if (!awaits_step_ && micro_batch_ == 0) throw Error("there are no gradients now; ask between backward and step");
+  if (!is_within_step()) throw Error("there are no gradients now; ask between backward and step");
   reduce_and_take_norm();
   return unscale() * pending_clipping_;
 }
 
+void Stepper::average_gradients() {
+  finish_gradients();
+  const auto terms = static_cast<double>(terms_of_mean(*settings_));
+  if (divisor_ == terms) return;
+  for (const Slice& slice : slices()) slice.gradient.mul_(divisor_ / terms);
+  divisor_ = terms;
+}
+
 void Stepper::synchronize() {
-  if (awaits_step_ || micro_batch_ != 0)
-    throw Error(
-        "saving and loading work only between steps; wait until a step has ended, or end it early by setting the "
-        "accumulation boundary");
   sharding_.units().close_all();
   tensor::wait_for(parameters_->device());  // which may still be reading offloaded weights
   optimizers_.sync_user_edits();

@@ -31,6 +31,8 @@ class Stepper {
 
   // Engine's functions of the same names say what these do.
   void backward(const at::Tensor& loss, bool retains_graph);
+  void take_gradients();
+  void discard_gradients();
   bool step(const PhaseListener& end_phase);
   void set_accumulation_boundary(std::optional<bool> is_boundary) { boundary_ = is_boundary; }
   bool is_accumulation_boundary() const { return boundary_.value_or(micro_batch_ + 1 >= batch().accumulation); }
@@ -48,9 +50,14 @@ class Stepper {
   // All ranks call. Has the slices hold the sums of this step's gradients so far, and returns what turns those into the
   // gradients that a step would use before its own clipping.
   double finish_gradients();
+  // The same, and the sums become the means times the loss scale.
+  void average_gradients();
   const std::vector<Slice>& slices() const { return sharding_.slices(); }
 
-  // Before saving or loading: throws within a step, and makes the masters current.
+  bool is_within_step() const { return awaits_step_ || micro_batch_ != 0; }
+  void abandon_step();
+
+  // Before saving or loading: makes the masters current.
   void synchronize();
 
   // After the masters have been overwritten: gives every rank's model the weights that follow from them.
@@ -72,6 +79,7 @@ class Stepper {
   // What the summed gradients must be multiplied by to give their mean.
   double unscale() const;
 
+  void refuse_gradients_now() const;
   bool has_step_gradients() const { return awaits_step_ && is_accumulation_boundary(); }
   double reduce_and_take_norm();
   double current_gradient_norm();
@@ -89,6 +97,7 @@ class Stepper {
   std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> training_masters_;
 
   Progress progress_;
+  double divisor_;           // that this step's gradients have been divided by
   int64_t micro_batch_ = 0;  // within the step
   std::optional<bool> boundary_;
   bool awaits_step_ = false;

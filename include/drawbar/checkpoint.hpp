@@ -26,6 +26,10 @@ struct SaveOptions {
 
   // Any bytes of this rank's, by name. No two ranks may use one name.
   std::map<std::string, std::string_view> attachments{};
+
+  bool excludes_frozen = false;     // parameters that were frozen at the start; only a load that is not strict takes it
+  bool allows_within_step = false;  // that step's gradients are not saved, and a resume begins it again
+  bool allows_other_runs = false;   // in the folder
 };
 
 // The latest checkpoint, unless a step or a tag is given.
@@ -38,6 +42,10 @@ struct LoadOptions {
 
   // Called on each rank before anything is changed. A text that is not empty refuses the checkpoint, and says why.
   std::function<std::string(const Checkpoint&)> check{};
+
+  bool is_strict = true;            // else tensors that only the model or only the checkpoint has are passed over
+  bool restarts_optimizer = false;  // its state starts from zero, and all else is resumed
+  bool allows_other_batch = false;  // with a warning, unless the checkpoint has a loader's position
 };
 
 // From now on, SIGTERM, SIGINT and SIGHUP only set Engine::stop_signal, and a closed pipe does not end the process. A

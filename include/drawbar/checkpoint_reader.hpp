@@ -29,12 +29,14 @@ struct CheckpointInfo : Checkpoint {
 // Reads only the manifest.
 CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
 
-// A checkpoint's parameters and buffers. If the optimizer has other weights for evaluation, it is those.
+// The parameters and buffers that a checkpoint holds. If the optimizer has other weights for evaluation, it is those.
 class CheckpointWeights {
  public:
   struct Entry {
     std::vector<std::string> names;  // several if it is tied
     std::vector<int64_t> shape;
+    at::ScalarType type = at::kFloat;  // as it is stored
+    bool is_frozen = false;            // false also where the checkpoint does not say
   };
 
   // Verifies the checksums of all its files.

@@ -88,6 +88,13 @@ class Engine {
   void backward(const at::Tensor& loss);
   void backward(const at::Tensor& loss, const BackwardOptions& options);
 
+  // In place of `backward`: takes the parameters' `.grad` as the gradients of a micro-batch's loss times
+  // `next_loss_scale()`, and empties them. All ranks call.
+  void take_gradients();
+
+  // Forgets this step's gradients so far. Its micro-batches still count. All ranks call.
+  void discard_gradients();
+
   // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was.
   bool step();
 
@@ -143,8 +150,8 @@ class Engine {
     return prepared(std::move(batch), device(), compute_type());
   }
 
-  // All ranks call these four, between steps, and a failure throws on all. `folder` holds the checkpoints of one run.
-  // A load gives nothing if there is none yet.
+  // All ranks call these four, and a failure throws on all. `folder` holds the checkpoints of one run. Save between
+  // steps. A load gives nothing if there is no checkpoint yet, and else gives up a step that is under way.
   Checkpoint save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options = {});
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options = {});
 
@@ -188,6 +195,8 @@ class Engine {
   double loss_scale() const;
   double gradient_norm() const;
   bool was_step_skipped() const;
+
+  double next_loss_scale() const;
 
   // Replaces the rate in the group's options, from the next step on. A scheduler that has rates of its own ignores it,
   // with a warning.
@@ -233,6 +242,16 @@ class Engine {
 
   // The same for the mean gradient, between `backward` and `step`. It is unscaled, and from before the step's clipping.
   at::Tensor gradient(const std::string& parameter);
+
+  // These change the three. The values have the shape of this rank's tensor. All ranks call, with the same values
+  // where they hold the same tensor.
+  void set_master_weight(const at::Tensor& parameter, const at::Tensor& values);
+  void set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values);
+  void set_gradient(const at::Tensor& parameter, const at::Tensor& values);
+
+  // Between `backward` and `step`: each parameter whose dense gradient this rank has whole, as at stage 0, with a view
+  // of that. It is the mean times `next_loss_scale()`, and the step uses what is written to it. All ranks call.
+  std::vector<std::pair<at::Tensor, at::Tensor>> gradient_views();
 
  private:
   struct State;

@@ -33,10 +33,13 @@ struct LookupTable {
 // A parameter that has only a shape until an engine asks for its first values. So a model need not fit on one rank.
 class DeferredTensor {
  public:
-  // Frees the parameter's values. `make` is called once, on one of the ranks that hold it.
+  // Frees the parameter's values. `make` is called once, on one of the ranks that hold it, or if it is collective, on
+  // all of those.
   DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make);
+  DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make, bool is_collective);
 
   const at::Tensor& tensor() const { return tensor_; }
+  bool is_collective() const { return is_collective_; }
 
   // Empty once the parameter has values.
   std::function<at::Tensor()> make() const;
@@ -44,6 +47,7 @@ class DeferredTensor {
  private:
   at::Tensor tensor_;
   std::function<at::Tensor()> make_;
+  bool is_collective_;
 };
 
 // All that an engine needs to know of a model. A tensor that appears under several names is tied.

@@ -27,6 +27,12 @@ struct StateBytes {
   int64_t saved = 0;       // in a checkpoint, with the weights
 };
 
+// What a scheduler changes in an optimizer's options.
+struct Rates {
+  double lr;
+  std::vector<double> betas{};
+};
+
 // A config with every key checked, every default filled in and every plugin loaded.
 class ResolvedConfig {
  public:
@@ -48,6 +54,12 @@ class ResolvedConfig {
 
   // The config must name an optimizer.
   StateBytes state_bytes(const std::string& parameter, const std::vector<int64_t>& shape) const;
+
+  // What the scheduler makes of a group's own rates at a step, which counts from 1.
+  Rates rates(int64_t step, const Rates& own, int64_t group = 0, int64_t group_count = 1) const;
+
+  // What "curriculum_learning" says for a step, which counts from 1. It must name a plugin.
+  int64_t difficulty(int64_t step) const;
 
   // Throws InputError if the config asks for a GPU and this machine has none.
   void require_device() const;

@@ -9,6 +9,7 @@
 #include "checkpoint/gather.hpp"
 #include "checkpoint/restorer.hpp"
 #include "checkpoint/saver.hpp"
+#include "checkpoint/scatter.hpp"
 #include "config/choice.hpp"
 #include "data/evaluation.hpp"
 #include "distributed/stop_signals.hpp"
@@ -120,6 +121,13 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   state_->reporter.end_phase("backward");
 }
 
+void Engine::take_gradients() {
+  if (state_->parameter_groups.empty()) throw Error("this engine has nothing to train; give it an optimizer");
+  state_->stepper.take_gradients();
+}
+
+void Engine::discard_gradients() { state_->stepper.discard_gradients(); }
+
 bool Engine::step() {
   if (!state_->stepper.step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
   state_->datasets.set_finished_steps(steps());
@@ -207,6 +215,7 @@ int64_t Engine::skipped_steps() const { return state_->stepper.progress().skippe
 double Engine::loss_scale() const { return state_->stepper.progress().loss_scale; }
 double Engine::gradient_norm() const { return state_->stepper.progress().gradient_norm; }
 bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }
+double Engine::next_loss_scale() const { return state_->precision.loss_scale(); }
 
 double Engine::learning_rate(size_t group) const { return state_->stepper.optimizers().options().learning_rate(group); }
 void Engine::set_learning_rate(double rate, size_t group) {
@@ -289,6 +298,25 @@ at::Tensor Engine::master_weight(const std::string& parameter) const {
 
 at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
   return checkpoint::gather_trainable(state_->stepper, parameter, slot);
+}
+
+void Engine::set_master_weight(const at::Tensor& parameter, const at::Tensor& values) {
+  // The edit gives the master the rounded values, so the exact ones come last.
+  if (values.numel() == parameter.numel())
+    with_whole({parameter}, [&] { parameter.copy_(values.reshape(parameter.sizes())); });
+  checkpoint::scatter_trainable(state_->stepper, parameter, std::nullopt, values);
+}
+
+void Engine::set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values) {
+  checkpoint::scatter_trainable(state_->stepper, parameter, slot, values);
+}
+
+void Engine::set_gradient(const at::Tensor& parameter, const at::Tensor& values) {
+  checkpoint::scatter_gradient(state_->stepper, parameter, values);
+}
+
+std::vector<std::pair<at::Tensor, at::Tensor>> Engine::gradient_views() {
+  return checkpoint::gradient_views(state_->stepper);
 }
 
 }  // namespace drawbar

@@ -61,6 +61,19 @@ StateBytes ResolvedConfig::state_bytes(const std::string& parameter, const std::
   return bytes;
 }
 
+Rates ResolvedConfig::rates(int64_t step, const Rates& own, int64_t group, int64_t group_count) const {
+  if (!settings_->scheduler) return own;
+  host::Options options{{"lr", true, own.lr, "", {}}, {"betas", true, 0, "", own.betas}};
+  host::Scheduler(*settings_->scheduler).apply(step, group, group_count, options);
+  return {options[0].number, options[1].numbers};
+}
+
+int64_t ResolvedConfig::difficulty(int64_t step) const {
+  const std::optional<config::Curriculum>& curriculum = settings_->curricula.by_step;
+  if (!curriculum || !curriculum->schedule) throw Error("difficulty: \"curriculum_learning\" names no plugin");
+  return host::Curriculum(*curriculum->schedule, curriculum->lowest, curriculum->highest)(step);
+}
+
 void ResolvedConfig::require_device() const {
   if (settings_->gpu_request) tensor::require_gpu(*settings_->gpu_request);
 }

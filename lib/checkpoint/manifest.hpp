@@ -15,6 +15,8 @@ struct Manifest {
     std::vector<std::string> names;  // its pieces go by the first
     std::vector<int64_t> shape;
     std::vector<int64_t> initial_shape{};  // as the model was built, if it has been resized since
+    bool is_frozen = false;
+    bool is_left_out = false;  // its values are in no file
   };
   struct File {
     uint64_t bytes = 0;

@@ -101,6 +101,11 @@ std::optional<Sizes> PieceReader::shape_of(const std::string& tensor, const std:
   return found != stored_.end() ? std::optional(found->second.piece.shape) : std::nullopt;
 }
 
+at::ScalarType PieceReader::type_of(const std::string& tensor) const {
+  const auto found = stored_.find({tensor, values_slot});
+  return found != stored_.end() ? found->second.file->read(found->second.key, 0, 0).scalar_type() : at::kFloat;
+}
+
 bool PieceReader::holds(const Piece& wanted) const {
   const auto found = stored_.find({wanted.tensor, wanted.slot});
   return found != stored_.end() && is_same_box(found->second.piece, wanted);

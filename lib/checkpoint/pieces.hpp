@@ -53,6 +53,9 @@ class PieceReader {
   // The shape of the slot's box, for a tensor that is not stored in parts.
   std::optional<std::vector<int64_t>> shape_of(const std::string& tensor, const std::string& slot) const;
 
+  // Of the tensor's values; fp32 if it has none.
+  at::ScalarType type_of(const std::string& tensor) const;
+
   // Whether one stored piece is of that very box.
   bool holds(const Piece& wanted) const;
 

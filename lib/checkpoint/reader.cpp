@@ -31,7 +31,10 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : file
     checkpoint::verify_file(folder, manifest, file);
     files_->add_pieces(folder / checkpoint::file_name_of(file));
   }
-  for (const auto& tensor : manifest.tensors) entries_.push_back({tensor.names, tensor.shape});
+  for (const auto& tensor : manifest.tensors) {
+    if (tensor.is_left_out) continue;
+    entries_.push_back({tensor.names, tensor.shape, files_->type_of(tensor.names[0]), tensor.is_frozen});
+  }
 }
 
 at::Tensor CheckpointWeights::read(const Entry& entry, at::ScalarType type) const {

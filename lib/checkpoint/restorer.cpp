@@ -16,7 +16,7 @@ using distributed::run_and_gather;
 using engine::LocalTensor;
 using util::quote;
 
-// From each of the model's tensors to the name that it is stored under.
+// From each of the model's tensors to the name that it is stored under, if it is.
 using StoredNames = std::map<std::string, std::string>;
 
 // A buffer that the program had resized is resized again.
@@ -28,9 +28,14 @@ bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, con
 }
 
 StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
-                          const fs::path& source) {
+                          const fs::path& source, bool is_strict) {
   std::map<std::string, const Manifest::Tensor*> unused;
   for (const Manifest::Tensor& tensor : stored) {
+    if (tensor.is_left_out && is_strict) {
+      throw InputError(source.string() + ": it was saved without frozen parameters, such as " + quote(tensor.names[0]) +
+                       "; give the model their values, and make the load not strict (load_module_strict=False)");
+    }
+    if (tensor.is_left_out) continue;
     for (const std::string& name : tensor.names) unused[name] = &tensor;
   }
   StoredNames names;
@@ -42,7 +47,7 @@ StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Mani
       if (const auto entry = unused.extract(name); entry && found == nullptr) found = entry.mapped();
     }
     if (found == nullptr) {
-      differences.push_back("it lacks " + quote(whole.names[0]));
+      if (is_strict) differences.push_back("it lacks " + quote(whole.names[0]));
     } else if (!fits(*found, whole, local)) {
       differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
                             util::show(whole.shape) + " here");
@@ -50,7 +55,9 @@ StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Mani
       names[whole.names[0]] = found->names[0];
     }
   }
-  for (const auto& [name, tensor] : unused) differences.push_back("this model has no " + quote(name));
+  for (const auto& [name, tensor] : unused) {
+    if (is_strict || names.empty()) differences.push_back("this model has no " + quote(name));
+  }
   if (differences.empty()) return names;
   throw InputError(
       source.string() + ": it is of another model: " + differences[0] +
@@ -70,7 +77,7 @@ void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
     if (whole.names.size() == 1) continue;
     const Manifest::Tensor* first = nullptr;
     for (const Manifest::Tensor& tensor : stored) {
-      if (std::ranges::find_first_of(tensor.names, whole.names) == tensor.names.end()) continue;
+      if (tensor.is_left_out || std::ranges::find_first_of(tensor.names, whole.names) == tensor.names.end()) continue;
       if (first == nullptr) {
         first = &tensor;
       } else if (tensor.shape != first->shape || !values_of(tensor).equal(values_of(*first))) {
@@ -86,7 +93,7 @@ std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optim
                                   const StoredNames& names, bool with_state) {
   std::vector<Piece> pieces;
   for (const engine::StateShard& shard : optimizers.shards()) {
-    if (!with_state && shard.slot != nullptr) continue;
+    if ((!with_state && shard.slot != nullptr) || !names.contains(shard.local->name())) continue;
     Piece& piece = pieces.emplace_back(piece_of(shard));
     piece.tensor = names.at(shard.local->name());
     if (!with_state) piece.slot = reader.final_slot_of(piece.tensor);
@@ -112,7 +119,7 @@ void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, co
 void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
                       const fs::path& source) {
   for (const engine::StateShard& shard : optimizers.shards()) {
-    if (!shard.own_shape) continue;
+    if (!shard.own_shape || !names.contains(shard.local->name())) continue;
     const Piece piece = piece_of(shard);
     const std::vector<int64_t> saved = reader.shape_of(names.at(piece.tensor), piece.slot).value();
     if (saved == piece.shape) continue;
@@ -126,6 +133,7 @@ void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optim
 void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
                          const fs::path& source) {
   for (const engine::StateShard& shard : optimizers.shards()) {
+    if (!names.contains(shard.local->name())) continue;
     const std::optional<std::string> saved = reader.state_schema_of(names.at(shard.local->name()));
     if (!saved || *saved == shard.schema) continue;
     throw InputError(source.string() + ": the optimizer state of " + quote(shard.local->name()) + " is of the kind " +
@@ -138,7 +146,7 @@ void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& op
 void read_untrained(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names,
                     std::optional<int> rank) {
   for (const LocalTensor& local : parameters.local_tensors()) {
-    if (local.role == engine::Role::trainable) continue;
+    if (local.role == engine::Role::trainable || !names.contains(local.name())) continue;
     const std::string& name = names.at(local.name());
     const bool has_own = rank && (local.is_part ? reader.holds(piece_of(local, slot_of_rank(*rank)))
                                                 : reader.shape_of(name, slot_of_rank(*rank)).has_value());
@@ -155,11 +163,25 @@ void read_untrained(const PieceReader& reader, engine::Parameters& parameters, c
 
 void read_missed_updates(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names) {
   for (engine::Parameter& parameter : parameters.trainable()) {
+    if (!names.contains(parameter.name())) continue;
     parameter.missed_updates = 0;
     Piece piece = missed_updates_piece(parameter);
     piece.tensor = names.at(parameter.name());
     if (reader.holds(piece)) reader.read(piece);
     parameter.missed_updates = piece.values.item<int64_t>();
+  }
+}
+
+// Of the parameters that have not had their state loaded. Each counts as having missed all updates.
+void restart_state(engine::Stepper& stepper, const StoredNames& loaded, int64_t updates) {
+  for (const engine::StateShard& shard : stepper.optimizers().shards()) {
+    if (shard.slot != nullptr && !loaded.contains(shard.local->name())) shard.values.zero_();
+  }
+  for (engine::Parameter& parameter : stepper.parameters().trainable()) {
+    if (!loaded.contains(parameter.name())) parameter.missed_updates = updates;
+  }
+  for (const auto& [schema, values] : stepper.optimizers().model_states()) {
+    if (loaded.empty()) values.zero_();
   }
 }
 
@@ -207,13 +229,14 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     return RunFolder(folder).find(options.step, options.tag).value_or("").string();
   });
   if (source.empty()) return std::nullopt;
+  const bool with_state = !options.weights_only && !options.restarts_optimizer;
 
   Manifest manifest;
   StoredNames names;
   run_and_gather(world, "checkpoint files", [&] {
     manifest = read_manifest(source);
-    names = match_tensors(stepper_->catalog(), manifest.tensors, source);
-    if (!options.weights_only) check_resumable(manifest, source);
+    names = match_tensors(stepper_->catalog(), manifest.tensors, source, options.is_strict);
+    if (!options.weights_only) check_resumable(manifest, source, options);
     for (auto file = static_cast<size_t>(world.rank()); file < manifest.files.size();
          file += static_cast<size_t>(world.size()))
       verify_file(source, manifest, file);
@@ -228,18 +251,21 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
       throw InputError(source.string() + ": " + why);
-    pieces = trained_pieces(reader, stepper_->optimizers(), names, !options.weights_only);
-    if (options.weights_only) return "";
+    pieces = trained_pieces(reader, stepper_->optimizers(), names, with_state);
+    if (!with_state) return "";
     check_state(reader, pieces, source);
     check_slot_sizes(reader, stepper_->optimizers(), names, source);
     refuse_unused_state(reader, stepper_->optimizers(), names, source);
     return "";
   });
+  stepper_->abandon_step();
   run_and_gather(world, "checkpoint values", [&] {
     for (const Piece& piece : pieces) reader.read(piece);
     read_untrained(reader, stepper_->parameters(), names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
-    if (!options.weights_only) read_missed_updates(reader, stepper_->parameters(), names);
+    if (with_state) read_missed_updates(reader, stepper_->parameters(), names);
+    if (!options.weights_only)
+      restart_state(*stepper_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
     if (!options.weights_only && world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
     return "";
   });
@@ -248,12 +274,16 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   return loaded;
 }
 
-void Restorer::check_resumable(const Manifest& manifest, const fs::path& source) const {
+void Restorer::check_resumable(const Manifest& manifest, const fs::path& source, const LoadOptions& options) const {
   if (const int64_t batch = stepper_->batch().global; manifest.global_batch != batch) {
-    throw InputError(source.string() + ": it was trained with a global batch of " +
-                     std::to_string(manifest.global_batch) + ", and this run has " + std::to_string(batch) +
-                     "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
-                     ", with ranks that divide it, or start a new run from the weights");
+    const std::string difference = source.string() + ": it was trained with a global batch of " +
+                                   std::to_string(manifest.global_batch) + ", and this run has " +
+                                   std::to_string(batch);
+    if (!options.allows_other_batch || !manifest.datasets.empty()) {
+      throw InputError(difference + "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
+                       ", with ranks that divide it, or start a new run from the weights");
+    }
+    util::warn(difference);
   }
   if (const auto group = stepper_->optimizers().opaque_group())
     throw InputError(*group + ": a checkpoint holds no state for the client's own optimizer; load only the weights");
@@ -275,8 +305,9 @@ void Restorer::load_weights(const fs::path& file) const {
     PieceReader reader;
     std::vector<Manifest::Tensor> stored;
     for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
-    const StoredNames names = match_tensors(stepper_->catalog(), stored, file);
+    const StoredNames names = match_tensors(stepper_->catalog(), stored, file, true);
     refuse_untied(reader, stepper_->catalog(), stored, file);
+    stepper_->abandon_step();
     for (const Piece& piece : trained_pieces(reader, stepper_->optimizers(), names, false)) reader.read(piece);
     read_untrained(reader, stepper_->parameters(), names, std::nullopt);
     return "";

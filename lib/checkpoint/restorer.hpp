@@ -15,7 +15,7 @@ class Restorer {
   void load_weights(const std::filesystem::path& file) const;
 
  private:
-  void check_resumable(const Manifest& manifest, const std::filesystem::path& source) const;
+  void check_resumable(const Manifest& manifest, const std::filesystem::path& source, const LoadOptions& options) const;
   void resume(const Manifest& manifest) const;
 
   engine::Stepper* stepper_;

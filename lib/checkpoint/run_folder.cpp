@@ -1,6 +1,7 @@
 #include "checkpoint/run_folder.hpp"
 
 #include <algorithm>
+#include <boost/algorithm/string/trim.hpp>
 #include <regex>
 #include <set>
 
@@ -43,7 +44,28 @@ std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
   }
 }
 
+void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (!entry.path().string().ends_with("_model_states.pt")) continue;
+    throw InputError(
+        folder.string() +
+        ": DeepSpeed wrote this checkpoint, and Drawbar cannot resume it; with DeepSpeed itself, run the "
+        "zero_to_fp32.py that lies beside it, and load the result into the model before making the engine");
+  }
+}
+
 }  // namespace
+
+std::optional<fs::path> RunFolder::subfolder_for(const std::string& tag) const {
+  if (!fs::is_directory(path_) || !entries().empty()) return std::nullopt;
+  refuse_checkpoint_of_deepspeed(path_);
+  if (!tag.empty()) return fs::is_directory(path_ / tag) ? std::optional(path_ / tag) : std::nullopt;
+  const fs::path latest = path_ / "latest";
+  if (!fs::is_regular_file(latest)) return std::nullopt;
+  const fs::path named = path_ / boost::trim_copy(util::decode_text(util::read_file(latest, "latest tag", 4096)));
+  if (fs::is_directory(named) && !fs::equivalent(named, path_)) return named;
+  throw InputError(latest.string() + ": it names no subfolder; write the tag of a checkpoint into it");
+}
 
 std::vector<RunFolder::Entry> RunFolder::entries() const {
   static const std::regex pattern(R"((\d{6,15})-step-(\d{1,18})(\.part)?)");
@@ -68,6 +90,11 @@ bool RunFolder::is_one_checkpoint() const {
 
 std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
   if (!step && tag.empty() && is_one_checkpoint()) return path_;
+  if (const std::optional<fs::path> subfolder = subfolder_for(tag)) {
+    if (const RunFolder inner(*subfolder); !inner.list().empty()) return inner.find(step, "");
+    refuse_checkpoint_of_deepspeed(*subfolder);
+    throw InputError(subfolder->string() + ": it holds no whole checkpoint; load another tag");
+  }
   std::vector<std::string> others;
   for (const Entry& entry : entries()) {
     if (entry.is_draft) continue;
@@ -102,7 +129,7 @@ fs::path RunFolder::begin(const std::string& run, int64_t step) const {
   for (const Entry& entry : earlier) {
     const std::optional<Manifest> manifest = entry.is_draft ? std::nullopt : manifest_if_whole(entry.folder);
     if (!manifest) continue;
-    if (manifest->run == run) break;
+    if (run.empty() || manifest->run == run) break;
     throw InputError(path_.string() +
                      ": it holds the checkpoints of another run; load one of them first, or save to another folder");
   }

@@ -15,13 +15,14 @@ class RunFolder {
   bool is_one_checkpoint() const;
 
   // The latest checkpoint of that step and tag, where given. Nothing if neither is given and there is none. The
-  // folder of one checkpoint stands for itself, also if that is damaged.
+  // folder of one checkpoint stands for itself, also if that is damaged. In DeepSpeed's layout, it is the one in the
+  // subfolder that the tag or the file `latest` names.
   std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
 
   // The oldest first.
   std::vector<std::filesystem::path> list() const;
 
-  // Makes the folder that a checkpoint is written into. Throws InputError if the others are of another run.
+  // Makes the folder that a checkpoint is written into. Throws InputError if the others are not of `run`, if given.
   std::filesystem::path begin(const std::string& run, int64_t step) const;
 
   // Writes the manifest, and returns the checkpoint's folder.
@@ -38,6 +39,8 @@ class RunFolder {
     int64_t step;
     bool is_draft;
   };
+
+  std::optional<std::filesystem::path> subfolder_for(const std::string& tag) const;
 
   // The latest first.
   std::vector<Entry> entries() const;

@@ -31,13 +31,21 @@ void check_options(const SaveOptions& options) {
     throw InputError("SaveOptions::user_json must be JSON of at most 64 MiB");
 }
 
+void refuse_within_step(const engine::Stepper& stepper) {
+  if (!stepper.is_within_step()) return;
+  throw Error(
+      "saving works only between steps; wait until a step has ended, or end it early by setting the accumulation "
+      "boundary");
+}
+
 std::string new_run_name() {
   std::random_device random;
   return std::to_string(random()) + "-" + std::to_string(random());
 }
 
 // Each rank saves its own buffers. A resume on another number of ranks uses the first replica's.
-std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank) {
+std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank,
+                              bool with_frozen) {
   std::vector<Piece> pieces;
   for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(random_piece(state, rank));
   for (const engine::StateShard& shard : optimizers.shards()) {
@@ -55,7 +63,7 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
       throw InputError("the part " + util::quote(local.name()) +
                        " has been resized, so it no longer fits the other ranks' parts; make a new Engine");
     const bool is_first = local.replicas->rank() == 0;
-    if (local.role == Role::trainable || (local.role == Role::frozen && !is_first)) continue;
+    if (local.role == Role::trainable || (local.role == Role::frozen && !(is_first && with_frozen))) continue;
     pieces.push_back(piece_of(local, is_first ? values_slot : slot_of_rank(rank)));
   }
   return pieces;
@@ -93,22 +101,27 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .files = {}};
   for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*stepper_)) {
     const std::vector<int64_t>& initial = stepper_->catalog().tensors()[id++].shape;
-    manifest.tensors.push_back(
-        {global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>()});
+    manifest.tensors.push_back({global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>(),
+                                global.role == Role::frozen, options.excludes_frozen && global.role == Role::frozen});
+  }
+  for (data::SavedPosition& dataset : manifest.datasets) {
+    if (stepper_->is_within_step()) dataset.samples_used -= dataset.samples_used % manifest.global_batch;
   }
   return manifest;
 }
 
 // Returns the file's size and checksum, with a space between.
-std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces) const {
+std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces, bool with_frozen) const {
   const int own_rank = stepper_->world().rank();
   const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
-  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank), std::back_inserter(pieces));
+  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank, with_frozen),
+                    std::back_inserter(pieces));
   const std::string checksum = write_pieces(file, pieces);
   return std::to_string(fs::file_size(file)) + " " + checksum;
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+  if (!options.allows_within_step) refuse_within_step(*stepper_);
   stepper_->synchronize();
   std::vector<Piece> extras = evaluation_pieces(*stepper_);
   for (const auto& [name, bytes] : options.attachments) extras.push_back(attachment_piece(name, bytes));
@@ -123,7 +136,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
       throw InputError(*group +
                        ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or "
                        "save_weights");
-    return world.rank() == 0 ? run.begin(run_, manifest.steps).string() : "";
+    return world.rank() == 0 ? run.begin(options.allows_other_runs ? "" : run_, manifest.steps).string() : "";
   })[0];
   // A failure to tidy up loses nothing.
   const auto prune = [&](int keep) {
@@ -134,8 +147,8 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
     }
   };
   try {
-    for (const std::string& file :
-         run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }))
+    for (const std::string& file : run_and_gather(
+             world, "checkpoint files", [&] { return write_own_file(draft, extras, !options.excludes_frozen); }))
       manifest.files.push_back({std::stoull(file), file.substr(file.find(' ') + 1)});
     const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
       std::string published = RunFolder::publish(draft, manifest);
@@ -150,6 +163,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
 }
 
 void Saver::save_weights(const fs::path& file) const {
+  refuse_within_step(*stepper_);
   stepper_->synchronize();
   const std::vector<engine::GlobalTensor> tensors = current_tensors(*stepper_);
   std::vector<SafetensorsWriter::Heading> headings;

@@ -22,7 +22,7 @@ class Saver {
 
  private:
   Manifest make_manifest(const SaveOptions& options) const;
-  std::string write_own_file(const std::filesystem::path& draft, std::vector<Piece> pieces) const;
+  std::string write_own_file(const std::filesystem::path& draft, std::vector<Piece> pieces, bool with_frozen) const;
 
   engine::Stepper* stepper_;
   const data::Datasets* datasets_;

@@ -6,6 +6,7 @@ The names in __all__ are the API. Modules whose names start with an underscore m
 # First, since the compiled module would crash on another torch.
 from drawbar import _torch_check  # noqa: F401  # isort: skip
 
+from drawbar._as_deepspeed import as_deepspeed
 from drawbar._build import VERSION
 from drawbar._C import catch_stop_signals
 from drawbar._distributed import init_distributed
@@ -33,6 +34,7 @@ __all__ = [
     "Loader",
     "MoE",
     "PeerError",
+    "as_deepspeed",
     "catch_stop_signals",
     "init_distributed",
     "initialize",

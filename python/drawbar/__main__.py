@@ -32,6 +32,8 @@ def main() -> None:
     words = [str(PACKAGE / "bin/drawbar"), *sys.argv[1:]]
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
+    if words[1:2] == ["as-deepspeed"]:
+        os.environ["DRAWBAR_PYTHON"] = sys.executable
     # That plugin gets its process groups from Python.
     if words[1:2] == ["conform"] and any(word == "c10d" or word.endswith("_c10d.so") for word in words):
         sys.exit(run_within_python(words))

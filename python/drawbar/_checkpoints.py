@@ -28,8 +28,12 @@ class Checkpoints:
     groups: LiveGroups | None
     foreign: ForeignOptimizer | None
     scheduler: Any
+    # As DeepSpeed: saves within a step and over another run, and resumes with another batch size.
+    is_lenient: bool = False
 
-    def save(self, engine: _C.Engine, folder: str, tag: str, client_state: dict[str, Any], keep: int) -> str:
+    def save(
+        self, engine: _C.Engine, folder: str, tag: str, client_state: dict[str, Any], keep: int, excludes_frozen: bool
+    ) -> str:
         self.model.refuse_new_parameters()
         self.model.follow_new_buffers()
         if self.groups:
@@ -48,12 +52,14 @@ class Checkpoints:
                 "extra_state": self.model.extra_state(),
                 "new_buffers": self.model.new_buffers(),
             }
-        return str(engine.save_checkpoint(folder, tag, keep, {name: _pack(value) for name, value in values.items()}))
+        packed = {name: _pack(value) for name, value in values.items()}
+        return str(engine.save_checkpoint(folder, tag, keep, packed, excludes_frozen, self.is_lenient))
 
     def load(
-        self, engine: _C.Engine, folder: str, tag: str, resumes: bool, with_scheduler: bool
+        self, engine: _C.Engine, folder: str, options: _C.LoadOptions, with_scheduler: bool
     ) -> tuple[str | None, dict[str, Any] | None]:
-        resumes = resumes and self.groups is not None
+        options.weights_only = options.weights_only or self.groups is None
+        with_state = not options.weights_only and not options.restarts_optimizer
         found: dict[str, Any] = {}
 
         def read(attachments: Mapping[str, bytes]) -> str:
@@ -63,21 +69,25 @@ class Checkpoints:
                         found[name] = torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
                 except pickle.UnpicklingError as error:
                     return f'"{name}" holds {_unsafe_classes_in(packed) or error}; if you trust it, {FIX}'
-            return self._why_refused(found.get(ENGINE_STATE, {}), resumes)
+            return self._why_refused(found.get(ENGINE_STATE, {}), with_state)
 
         self.model.follow_new_buffers()
-        names = [ENGINE_STATE, CLIENT_STATE, *(self._state_names() if resumes else [])]
-        if (loaded := engine.load_checkpoint(folder, tag, not resumes, names, read)) is None:
+        if self.groups:
+            self.groups.send_changes(engine)
+        options.attachments = [ENGINE_STATE, CLIENT_STATE, *(self._state_names() if with_state else [])]
+        options.allows_other_batch = self.is_lenient
+        if (loaded := engine.load_checkpoint(folder, options, read)) is None:
             return None, None
         # A C++ program's checkpoint has none of this.
         saved = found.get(ENGINE_STATE, {})
         self.model.set_extra_state(saved.get("extra_state", {}))
         self.model.set_new_buffers(saved.get("new_buffers", {}), engine.device())
-        if resumes and self.foreign:
+        if with_state and self.foreign:
             self.foreign.load([found.get(name) for name in self._state_names()], saved["optimizer_common"])
-        if resumes and self.groups:
-            self.groups.restore(engine, saved["options"] if saved and with_scheduler else self.groups.changes)
-        if resumes and with_scheduler and saved.get("scheduler") and self.scheduler is not None:
+        if not options.weights_only and self.groups:
+            fits = with_scheduler and len(saved.get("options", [])) == len(self.groups.changes)
+            self.groups.restore(engine, saved["options"] if fits else self.groups.changes)
+        if not options.weights_only and with_scheduler and saved.get("scheduler") and self.scheduler is not None:
             self.scheduler.load_state_dict(saved["scheduler"])
         return str(loaded), found.get(CLIENT_STATE, {})
 

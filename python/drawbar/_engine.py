@@ -63,7 +63,7 @@ class Engine(nn.Module):
         grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
         units = {unit: (_C.Unit(list(tensors)), tensors) for unit, tensors in choose_units(module).items()}
-        described = self._model.describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
+        described = self._describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
         described.units = [unit for unit, _ in units.values()]
         external = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
         native = _C.Engine(described, config, grouping.groups, layout, self._schedules.late_bound(), *external)
@@ -83,7 +83,8 @@ class Engine(nn.Module):
 
         if foreign:
             foreign.attach(native, self._sharded)
-        self.optimizer, self._groups = grouping.go_live(native)
+        self._optimizer, self._groups = grouping.go_live(native)
+        self.optimizer = self._optimizer
         is_function = callable(scheduler) and not hasattr(scheduler, "step")
         self._own_scheduler = scheduler(self.optimizer) if is_function else scheduler
         has_plugin = self.optimizer is not None and config.has("scheduler.type")
@@ -133,7 +134,7 @@ class Engine(nn.Module):
         if not self._native.step():
             return
         # The second keeps torch's schedulers from warning that the optimizer has not stepped.
-        vars(self.optimizer).update(overflow=self._native.was_step_skipped(), _opt_called=True)
+        vars(self._optimizer).update(overflow=self._native.was_step_skipped(), _opt_called=True)
         self._groups.show_schedule(self._native)
         if self._own_scheduler is None or self._native.was_step_skipped():
             return
@@ -181,7 +182,7 @@ class Engine(nn.Module):
 
     def get_lr(self) -> list[float]:
         """Of the next step."""
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+        return [group["lr"] for group in self._optimizer.param_groups] if self._optimizer else []
 
     def stop_signal(self) -> int:
         """The signal that has asked any rank to stop, or 0. See drawbar.catch_stop_signals. All ranks call."""
@@ -272,9 +273,12 @@ class Engine(nn.Module):
         client_state: Mapping[str, Any] | None = None,
         *,
         keep: int = 0,
+        exclude_frozen_parameters: bool = False,
     ) -> str:
         """Returns the checkpoint's folder. Of those without a tag, the last `keep` stay; 0 is all. All ranks call."""
-        return self._checkpoints.save(self._native, os.fspath(save_dir), _tag_of(tag), dict(client_state or {}), keep)
+        return self._checkpoints.save(
+            self._native, os.fspath(save_dir), _tag_of(tag), dict(client_state or {}), keep, exclude_frozen_parameters
+        )
 
     def load_checkpoint(
         self,
@@ -285,14 +289,11 @@ class Engine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Returns the checkpoint's folder and its client state, or None twice if there is none. All ranks call.
-
-        A checkpoint holds the whole model, so `load_module_strict` changes nothing.
-        """
-        resumes = load_optimizer_states and not load_module_only
-        return self._checkpoints.load(
-            self._native, os.fspath(load_dir), _tag_of(tag), resumes, load_lr_scheduler_states
-        )
+        """Returns the checkpoint's folder and its client state, or None twice if there is none. All ranks call."""
+        options = _C.LoadOptions()
+        options.tag, options.is_strict, options.weights_only = _tag_of(tag), load_module_strict, load_module_only
+        options.restarts_optimizer = not load_optimizer_states
+        return self._checkpoints.load(self._native, os.fspath(load_dir), options, load_lr_scheduler_states)
 
     def destroy(self) -> None:
         """Frees the engine's memory now, as deleting it does. Weights that ZeRO-3 has sharded go with it."""
@@ -303,6 +304,9 @@ class Engine(nn.Module):
         if self._native_or_none is None:
             raise Error("this engine has been destroyed, or a later one has taken over its model")
         return self._native_or_none
+
+    def _describe(self, trained: list[Tensor], layout: _C.ModelParallel) -> _C.NamedTensors:
+        return self._model.describe(trained, layout)
 
     def _prepared(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

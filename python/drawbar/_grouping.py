@@ -11,7 +11,7 @@ from drawbar._config import to_json
 from drawbar._errors import Error, InputError
 from drawbar._foreign import ForeignOptimizer
 from drawbar._param_groups import LiveGroups, PluginOptimizer, options_of
-from drawbar._stock import translate
+from drawbar._stock import StepRefusal, translate
 
 
 class Grouping:
@@ -55,6 +55,7 @@ class Grouping:
         keys = self._live_keys or [options_of(engine, number).keys() for number in range(len(optimizer.param_groups))]
         vars(optimizer)["overflow"] = False
         if not self.foreign:
+            optimizer.register_step_pre_hook(StepRefusal(engine))
             optimizer.register_load_state_dict_pre_hook(_refuse_state)
             optimizer.register_state_dict_pre_hook(_warn_of_partial_state)
         live = LiveGroups(optimizer, list(keys), self._is_scheduled)

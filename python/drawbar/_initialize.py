@@ -41,18 +41,18 @@ def initialize(
     checked = read_config(sources[0])
     init_distributed(distributed_port=distributed_port)
 
-    _take_from_earlier_engines(model)
+    take_from_earlier_engines(model)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(wanted)
-    _adapt(checked, has_own_scheduler=lr_scheduler is not None)
+    adapt(checked, has_own_scheduler=lr_scheduler is not None)
     engine = Engine(model, checked, optimizer, wanted, lr_scheduler, layout_of(mpu))
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
-def _adapt(config: _C.Config, has_own_scheduler: bool) -> None:
+def adapt(config: _C.Config, has_own_scheduler: bool) -> None:
     if has_own_scheduler and config.has("scheduler"):
         _C.note("the program's own scheduler takes the place of the config's")
         config.set("scheduler", "null")
@@ -63,7 +63,7 @@ def _adapt(config: _C.Config, has_own_scheduler: bool) -> None:
         config.set("communication.type", "c10d")
 
 
-def _take_from_earlier_engines(model: nn.Module) -> None:
+def take_from_earlier_engines(model: nn.Module) -> None:
     """Sharded values exist only in their engine, so it hands them over, and ends."""
     for parameter in filter(is_sharded, model.parameters()):
         if earlier := engine_of(parameter):

@@ -9,6 +9,7 @@ import torch
 from drawbar import _C
 from drawbar._config import to_json
 from drawbar._errors import Error
+from drawbar._stock import STEP_REFUSAL
 
 Options = dict[str, Any]
 
@@ -23,7 +24,7 @@ class PluginOptimizer(torch.optim.Optimizer):
         self.defaults = options_of(engine, 0)
 
     def step(self, closure: Any = None) -> NoReturn:
-        raise Error("the engine runs this optimizer; call engine.step() in place of optimizer.step()")
+        raise Error(STEP_REFUSAL)
 
 
 class PluginScheduler:

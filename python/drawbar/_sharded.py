@@ -96,6 +96,9 @@ class ShardedModel:
                 if self._uses[id(parameter)] == 0:
                     parameter.__class__ = self._classes[type(parameter)]
 
+    def guarded_classes(self) -> Iterable[type]:
+        return self._classes.values()
+
     def unwrap(self) -> None:
         for module, forward in self._own_forwards.items():
             del module.__dict__["forward"]

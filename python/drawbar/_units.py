@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-_LEAF_MARK = "_is_drawbar_leaf"
+LEAF_MARK = "_is_drawbar_leaf"
 
 
 def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
@@ -14,7 +14,7 @@ def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | s
     types = tuple(one for one in classes if isinstance(one, type))
     leaves = [module for module in model.modules() if isinstance(module, types) or type(module).__name__ in classes]
     for module in leaves:
-        setattr(module, _LEAF_MARK, True)
+        setattr(module, LEAF_MARK, True)
     return leaves
 
 
@@ -36,7 +36,7 @@ def _size_of(module: nn.Module) -> int:
 
 
 def _units_within(module: nn.Module, model_size: int, is_repeated: bool) -> Iterator[nn.Module]:
-    if has_forward(module) and getattr(module, _LEAF_MARK, False):
+    if has_forward(module) and getattr(module, LEAF_MARK, False):
         yield module
         return
     holds_list = isinstance(module, nn.ModuleList | nn.Sequential)

@@ -29,22 +29,24 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& con
 }
 
 std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
-                           const Attachments& attachments) {
-  SaveOptions options{.tag = tag, .keep = keep};
+                           const Attachments& attachments, bool excludes_frozen, bool is_lenient) {
+  SaveOptions options{.tag = tag,
+                      .keep = keep,
+                      .excludes_frozen = excludes_frozen,
+                      .allows_within_step = is_lenient,
+                      .allows_other_runs = is_lenient};
   for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
   const py::gil_scoped_release others_may_run;
   return engine.save_checkpoint(folder, options).folder;
 }
 
-std::optional<std::filesystem::path> load(Engine& engine, const std::filesystem::path& folder, const std::string& tag,
-                                          bool weights_only, const std::vector<std::string>& names,
+std::optional<std::filesystem::path> load(Engine& engine, const std::filesystem::path& folder, LoadOptions options,
                                           const std::function<std::string(const Attachments&)>& read) {
-  const auto check = [&](const Checkpoint& checkpoint) {
+  options.check = [&](const Checkpoint& checkpoint) {
     const py::gil_scoped_acquire gil;
     return read({checkpoint.attachments.begin(), checkpoint.attachments.end()});
   };
-  const std::optional<Checkpoint> loaded =
-      engine.load_checkpoint(folder, {.tag = tag, .weights_only = weights_only, .attachments = names, .check = check});
+  const std::optional<Checkpoint> loaded = engine.load_checkpoint(folder, options);
   return loaded ? std::optional(loaded->folder) : std::nullopt;
 }
 
@@ -68,6 +70,8 @@ void bind_engine(py::module_& module) {
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&make_engine))
       .def("backward", backward, WithoutGil())
+      .def("take_gradients", &Engine::take_gradients, WithoutGil())
+      .def("discard_gradients", &Engine::discard_gradients)
       .def("step", &Engine::step, WithoutGil())
       .def("set_accumulation_boundary", &Engine::set_accumulation_boundary)
       .def("is_accumulation_boundary", &Engine::is_accumulation_boundary)
@@ -86,6 +90,7 @@ void bind_engine(py::module_& module) {
       .def("steps", &Engine::steps)
       .def("skipped_steps", &Engine::skipped_steps)
       .def("loss_scale", &Engine::loss_scale)
+      .def("next_loss_scale", &Engine::next_loss_scale)
       .def("gradient_norm", &Engine::gradient_norm)
       .def("was_step_skipped", &Engine::was_step_skipped)
       .def("group_parameters", &Engine::group_parameters)
@@ -99,7 +104,11 @@ void bind_engine(py::module_& module) {
       .def("use_evaluation_weights", &Engine::use_evaluation_weights, WithoutGil())
       .def("master_weight", &Engine::master_weight, WithoutGil())
       .def("optimizer_state", &Engine::optimizer_state, WithoutGil())
-      .def("gradient", &Engine::gradient, WithoutGil());
+      .def("gradient", &Engine::gradient, WithoutGil())
+      .def("set_master_weight", &Engine::set_master_weight, WithoutGil())
+      .def("set_optimizer_state", &Engine::set_optimizer_state, WithoutGil())
+      .def("set_gradient", &Engine::set_gradient, WithoutGil())
+      .def("gradient_views", &Engine::gradient_views, WithoutGil());
 }
 
 }  // namespace drawbar::python

@@ -26,6 +26,10 @@ void bind_model(py::module_& module) {
       .def_readwrite("units", &NamedTensors::units)
       .def("add_table", [](NamedTensors& model, const at::Tensor& weight,
                            bool is_sparse) { model.tables.push_back({weight, is_sparse}); })
+      .def("defer",
+           [](NamedTensors& model, const at::Tensor& parameter, const std::function<at::Tensor()>& gather) {
+             model.deferred.emplace_back(parameter, gather, true);
+           })
       .def("add_part",
            [](NamedTensors& model, const at::Tensor& tensor, const std::vector<int64_t>& whole_shape,
               const std::vector<int64_t>& offsets) { model.parts.push_back({tensor, whole_shape, offsets}); });

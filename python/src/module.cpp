@@ -4,6 +4,7 @@
 PYBIND11_MODULE(_C, module) {
   drawbar::python::bind_process(module);
   drawbar::python::bind_model(module);
+  drawbar::python::bind_checkpoints(module);
   drawbar::python::bind_engine(module);
   drawbar::python::bind_layers(module);
 }

@@ -6,6 +6,7 @@
 #include "drawbar/config.hpp"
 #include "drawbar/machine.hpp"
 #include "drawbar/model_parallel.hpp"
+#include "drawbar/resolved_config.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 
@@ -66,6 +67,17 @@ void bind_process(py::module_& module) {
       .def("set", [](Config& config, const std::string& key, const std::string& value) { config.set(key, value); })
       .def("has", &Config::has)
       .def("json", &Config::json);
+
+  const auto rates = [](const ResolvedConfig& config, int64_t step, double lr, const std::vector<double>& betas,
+                        int64_t group, int64_t group_count) {
+    Rates scheduled = config.rates(step, {lr, betas}, group, group_count);
+    return std::pair(scheduled.lr, std::move(scheduled.betas));
+  };
+  py::class_<ResolvedConfig>(module, "ResolvedConfig")
+      .def(py::init<Config, int>())
+      .def("json", &ResolvedConfig::json)
+      .def("rates", rates)
+      .def("difficulty", &ResolvedConfig::difficulty);
 
   py::class_<ModelParallel>(module, "ModelParallel")
       .def(py::init())

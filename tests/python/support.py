@@ -11,6 +11,8 @@ import drawbar
 
 BATCH = 6
 STAGES = (0, 2, 3)
+SGD = {"type": "SGD", "params": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}}
+SGD_ARGUMENTS = {"learning_rate": 0.05, "weight_decay": 0.1}  # the same for transformers
 
 
 def config_for(stage, **more):
@@ -41,7 +43,7 @@ def loss_of(output):
 
 def sgd(parameters):
     """Adam would hide a wrong scale."""
-    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.1)
+    return torch.optim.SGD(parameters, **SGD["params"])
 
 
 def train_alone(model, optimizer, batches, scheduler=None):

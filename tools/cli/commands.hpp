@@ -47,6 +47,8 @@ struct ExportRequest {
 };
 int export_model(const ExportRequest& request);
 
+int as_deepspeed(std::vector<std::string> words);
+
 int plugins(const std::optional<std::string>& name);
 
 int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder, bool has_kernel);

@@ -179,17 +179,24 @@ Action define_schema(CLI::App& command) {
   return [markdown] { return schema(markdown->count() > 0); };
 }
 
+// Taken as leftovers, since an option of CLI11 would read an argument like [1,2] as a list.
+std::vector<std::string> program_of(const CLI::App& command) {
+  std::vector<std::string> words = command.remaining();
+  if (!words.empty() && words.front() == "--") words.erase(words.begin());
+  if (words.empty()) throw InputError("no program is given; write: " + command.get_usage());
+  return words;
+}
+
 Action define_launch(CLI::App& command) {
   const auto ranks = std::make_shared<int>(1);
   add_ranks(command, *ranks, "Processes to start")->required();
-  // Taken as leftovers, since an option of CLI11 would read an argument like [1,2] as a list.
   command.prefix_command()->usage("drawbar launch --ranks N -- PROGRAM ARGS...");
-  return [ranks, &command] {
-    std::vector<std::string> words = command.remaining();
-    if (!words.empty() && words.front() == "--") words.erase(words.begin());
-    if (words.empty()) throw InputError("no program is given; write: drawbar launch --ranks N -- PROGRAM ARGS");
-    return launcher::conclude(launcher::run_command(*ranks, words));
-  };
+  return [ranks, &command] { return launcher::conclude(launcher::run_command(*ranks, program_of(command))); };
+}
+
+Action define_as_deepspeed(CLI::App& command) {
+  command.prefix_command()->usage("drawbar as-deepspeed PROGRAM ARGS...");
+  return [&command] { return as_deepspeed(program_of(command)); };
 }
 
 Action define_plugins(CLI::App& command) {
@@ -260,6 +267,7 @@ int run(int argc, char** argv) {
   add("export", "Write a checkpoint as a Hugging Face model folder", define_export);
   add("sample", "Generate text with a model", define_sample);
   add("launch", "Run your own program on several ranks", define_launch);
+  add("as-deepspeed", "Run a DeepSpeed job on Drawbar", define_as_deepspeed);
   add("plugins", "List the plugins, or show one's options", define_plugins);
   add("new-plugin", "Write a working plugin to start from", define_new_plugin);
   add("conform", "Run the conformance tests on a plugin", define_conform);

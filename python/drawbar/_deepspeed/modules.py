@@ -1,0 +1,201 @@
+"""The table of DeepSpeed's modules and their names. Any other name fails with a line that says so."""
+
+import functools
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from drawbar._build import VERSION
+from drawbar._deepspeed import (
+    accelerator,
+    checkpointing,
+    comm,
+    config,
+    data,
+    launcher,
+    leaf_modules,
+    lr_schedules,
+    moe,
+    ops,
+    tensor_fragment,
+    utils,
+    zero,
+    zero_to_fp32,
+)
+from drawbar._deepspeed.engine import DeepSpeedEngine
+from drawbar._deepspeed.errors import UsageError, lacking
+from drawbar._deepspeed.initialize import initialize
+from drawbar._deepspeed.optimizer import DeepSpeedOptimizer
+from drawbar._deepspeed.partition import ZeroParamStatus
+
+DEEPSPEED_VERSION = (0, 19, 6)
+
+Names = dict[str, Any]
+
+
+def _take(module: ModuleType, names: str) -> Names:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+def _matching(module: ModuleType, part: str) -> Names:
+    return {name: value for name, value in vars(module).items() if part in name and not name.startswith("_")}
+
+
+def _lack(feature: str, names: str, *advice: str) -> Names:
+    return {name: lacking(name, feature, *advice) for name in names.split()}
+
+
+_version = ".".join(map(str, DEEPSPEED_VERSION))
+_accelerator = _take(accelerator, "get_accelerator is_current_accelerator_supported")
+_comm = {
+    **_take(dist, "ProcessGroup ReduceOp is_available is_initialized new_group destroy_process_group"),
+    **_take(dist, "get_rank get_world_size get_global_rank barrier monitored_barrier send recv isend irecv"),
+    **_take(dist, "all_reduce reduce reduce_scatter reduce_scatter_tensor broadcast broadcast_object_list"),
+    **_take(dist, "all_gather all_gather_object all_gather_into_tensor gather scatter all_to_all all_to_all_single"),
+    **_take(comm, "init_distributed get_local_rank get_world_group get_all_ranks_from_group"),
+    "inference_all_reduce": dist.all_reduce,
+    "allgather_fn": dist.all_gather_into_tensor,
+    "reduce_scatter_fn": dist.reduce_scatter_tensor,
+}
+_groups = {
+    "_get_data_parallel_group": comm.data_parallel_group,
+    "_get_data_parallel_rank": comm.data_parallel_rank,
+    "_get_data_parallel_world_size": comm.data_parallel_world_size,
+    "_get_model_parallel_world_size": comm.model_parallel_world_size,
+}
+_zero = {
+    **_take(zero, "Init GatheredParameters register_external_parameter"),
+    "MiCS_Init": zero.Init,
+    "ZeroParamStatus": ZeroParamStatus,
+}
+_leaves = _matching(leaf_modules, "leaf_module")
+_fragments = _matching(tensor_fragment, "safe_")
+_logging = _take(utils, "logger log_dist")
+_loaders = _take(data, "DeepSpeedDataLoader RepeatingLoader")
+_checkpointing = _take(checkpointing, "checkpoint configure is_configured reset")
+_optimizer_names = {f"{name.upper()}_OPTIMIZER": name for name in ("adagrad", "adam", "adamw", "lamb", "lion", "muon")}
+_builders = {name: type(name, (ops.OpBuilder,), {"NAME": op}) for name, (op, _) in ops.BUILDERS.items()}
+_pipeline = _lack("pipeline parallelism", "PipelineModule PipelineEngine LayerSpec TiedLayerSpec", "use ZeRO-3")
+_inference = _lack("inference engine", "init_inference InferenceEngine DeepSpeedHybridEngine")
+_one_bit = _lack("1-bit optimizers", "OnebitAdam OnebitLamb ZeroOneAdam", "use Adam or Lamb")
+# Programs name these to tell DeepSpeed's code paths apart. No object is of them.
+_paths = functools.partial(_lack, "optimizer class for one stage or precision")
+_internals = functools.partial(_lack, "such internals")
+
+MODULES: dict[str, Names] = {
+    "": {
+        "__version__": _version,
+        **dict(zip(("__version_major__", "__version_minor__", "__version_patch__"), DEEPSPEED_VERSION, strict=True)),
+        "__git_hash__": "unknown",
+        "__git_branch__": "unknown",
+        "__drawbar_version__": VERSION,
+        "initialize": initialize,
+        "init_distributed": comm.init_distributed,
+        "DeepSpeedEngine": DeepSpeedEngine,
+        "DeepSpeedOptimizer": DeepSpeedOptimizer,
+        "DeepSpeedConfigError": UsageError,
+        **_take(config, "add_config_arguments DeepSpeedConfig"),
+        **_accelerator,
+        **_logging,
+        **_pipeline,
+        **_inference,
+        **_lack("automatic tensor parallelism", "tp_model_init", "use ZeRO-3"),
+    },
+    "accelerator": _accelerator,
+    "accelerator.real_accelerator": _accelerator,
+    "checkpoint.utils": _take(utils, "clone_tensors_for_torch_save") | _internals("get_model_ckpt_name_for_rank"),
+    "checkpointing": _checkpointing | {"non_reentrant_checkpoint": checkpointing.checkpoint},
+    "comm": _comm,
+    "comm.comm": _comm,
+    "git_version_info": {
+        "version": _version,
+        "torch_info": {"version": torch.__version__, "cuda_version": "0.0", "nccl_version": "0.0"},
+    },
+    "launcher.runner": {"main": launcher.main, "DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    "moe.layer": {"MoE": moe.MoE},
+    "moe.utils": _matching(moe, "moe_") | _matching(moe, "split_params"),
+    "ops": {"__compatible_ops__": dict(ops.BUILDERS.values())},
+    "ops.adagrad": _take(ops, "DeepSpeedCPUAdagrad"),
+    "ops.adam": _take(ops, "FusedAdam DeepSpeedCPUAdam"),
+    "ops.adam.cpu_adam": _take(ops, "DeepSpeedCPUAdam"),
+    "ops.adam.fused_adam": _take(ops, "FusedAdam"),
+    "ops.lamb": _take(ops, "FusedLamb"),
+    "ops.lion": _take(ops, "FusedLion DeepSpeedCPULion"),
+    "ops.op_builder": _builders,
+    "pipe": _pipeline,
+    "runtime": {"DeepSpeedOptimizer": DeepSpeedOptimizer},
+    "runtime.activation_checkpointing.checkpointing": _checkpointing
+    | {"non_reentrant_checkpoint": checkpointing.checkpoint},
+    "runtime.bf16_optimizer": _paths("BF16_Optimizer"),
+    "runtime.config": _optimizer_names
+    | {"DeepSpeedConfig": config.DeepSpeedConfig, "DeepSpeedConfigError": UsageError},
+    "runtime.data_pipeline.curriculum_scheduler": _take(data, "CurriculumScheduler"),
+    "runtime.dataloader": _loaders,
+    "runtime.engine": _optimizer_names | {"DeepSpeedEngine": DeepSpeedEngine},
+    "runtime.fp16.fused_optimizer": _paths("FP16_Optimizer"),
+    "runtime.fp16.onebit": _one_bit,
+    "runtime.fp16.unfused_optimizer": _paths("FP16_UnfusedOptimizer"),
+    "runtime.lr_schedules": lr_schedules.NAMES,
+    "runtime.pipe": _pipeline,
+    "runtime.pipe.engine": _pipeline,
+    "runtime.pipe.module": _pipeline,
+    "runtime.precision_config": _take(config, "get_bfloat16_config"),
+    "runtime.utils": _take(utils, "see_memory_usage"),
+    "runtime.zero": _zero,
+    "runtime.zero.config": _take(config, "DeepSpeedZeroConfig"),
+    # The units that Drawbar chooses hold their experts whole, so it needs none by default.
+    "runtime.zero.leaf_module_config": {f"DEFAULT_LEAF_MODULE_{key.upper()}": [] for key in config.LEAF_MODULE_KEYS},
+    "runtime.zero.partition_parameters": {
+        **_zero,
+        **_internals("MultipleAllGatherHandles"),
+        "partitioned_param_data_shape": [0],
+    },
+    "runtime.zero.stage3": _paths("DeepSpeedZeroOptimizer_Stage3"),
+    "runtime.zero.stage_1_and_2": _paths("DeepSpeedZeroOptimizer"),
+    "runtime.zero.utils": {"ZeRORuntimeException": UsageError},
+    "utils": _logging | _fragments | _leaves | _take(data, "RepeatingLoader"),
+    "utils.groups": _groups,
+    "utils.logging": _logging,
+    "utils.tensor_fragment": _fragments,
+    "utils.torch": _take(utils, "required_torch_version"),
+    "utils.zero_to_fp32": _matching(zero_to_fp32, "zero_checkpoint") | _take(zero_to_fp32, "to_torch_tensor main"),
+    "zero": _zero,
+}
+
+
+def _not_there(name: str) -> str:
+    return f"Drawbar's stand-in for DeepSpeed has no {name}; do without it, or without `drawbar as-deepspeed`"
+
+
+class _Refuser:
+    """Every module that there is, is in sys.modules, so only the others get here."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name.startswith("deepspeed."):
+            # With a `name`, `from deepspeed import x` would replace this message by its own.
+            raise ModuleNotFoundError(_not_there(name))
+
+
+def _refuse_attribute(module: str, name: str) -> NoReturn:
+    raise AttributeError(_not_there(f"{module}.{name}"))
+
+
+def _module_named(name: str) -> ModuleType:
+    if name not in sys.modules:
+        parent, _, own = name.rpartition(".")
+        sys.modules[name] = module = ModuleType(name)
+        module.__spec__, module.__path__ = ModuleSpec(name, None, is_package=True), []
+        setattr(_module_named(parent), own, module)
+    vars(sys.modules[name])["__getattr__"] = functools.partial(_refuse_attribute, name)
+    return sys.modules[name]
+
+
+def install(package: ModuleType) -> None:
+    for path, names in MODULES.items():
+        vars(_module_named(f"{package.__name__}.{path}".rstrip("."))).update(names)
+    sys.meta_path.insert(0, _Refuser())  # type: ignore[arg-type]

@@ -1,0 +1,43 @@
+"""The small helpers of deepspeed.utils and its like."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from drawbar._deepspeed.accelerator import get_accelerator
+
+logger = logging.getLogger("DeepSpeed")
+logger.addHandler(logging.StreamHandler())
+logger.setLevel(logging.WARNING)
+logger.propagate = False
+
+
+def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
+    """On those ranks, or with -1 on all."""
+    if not dist.is_initialized() or {-1, dist.get_rank()} & set(ranks or ()):
+        logger.log(level, message)
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    if force and (not dist.is_initialized() or dist.get_rank() == 0):
+        now, peak = get_accelerator().memory_allocated(), get_accelerator().max_memory_allocated()
+        print(f"{message}: {now / 2**30:.2f} GiB in use, {peak / 2**30:.2f} GiB at most")
+
+
+def required_torch_version(min_version: object = None, max_version: object = None) -> bool:
+    version = torch.__version__
+    return bool((not min_version or version >= str(min_version)) and (not max_version or version <= str(max_version)))
+
+
+def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
+    if isinstance(item, Tensor):
+        return item.detach().to(device, copy=True)
+    if isinstance(item, Mapping):
+        return type(item)({key: clone_tensors_for_torch_save(value, device) for key, value in item.items()})  # type: ignore[call-arg]
+    if type(item) in (list, tuple):
+        return type(item)(clone_tensors_for_torch_save(value, device) for value in item)
+    return item

@@ -1,0 +1,113 @@
+"""A checkpoint's weights in fp32, without an engine or ranks."""
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from drawbar import _C
+from drawbar._errors import InputError
+
+# It is written beside the checkpoints, where DeepSpeed's users look for it.
+SCRIPT = '''#!/usr/bin/env python3
+"""Writes the latest checkpoint as plain fp32 weights: python zero_to_fp32.py . OUTPUT_DIR"""
+import drawbar
+
+drawbar.as_deepspeed()
+from deepspeed.utils.zero_to_fp32 import *
+
+if __name__ == "__main__":
+    main()
+'''
+
+Folder = str | os.PathLike[str]
+
+
+class StoredTensor:
+    """Its values are read by `contiguous()`."""
+
+    def __init__(self, weights: _C.CheckpointWeights, entry: _C.CheckpointEntry) -> None:
+        self._weights, self._entry = weights, entry
+        self.shape = torch.Size(entry.shape)
+        self.dtype = torch.float32 if entry.type.is_floating_point else entry.type
+
+    def contiguous(self) -> Tensor:
+        return self._weights.read(self._entry, self.dtype)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, Any]:
+    options = _C.LoadOptions()
+    options.tag = "" if tag is None else str(tag)
+    if (folder := _C.find_checkpoint(os.fspath(checkpoint_dir), options)) is None:
+        raise InputError(f"{checkpoint_dir}: it holds no checkpoint; name the folder that has the file `latest`")
+    weights = _C.CheckpointWeights(folder)
+    stored: dict[str, Any] = {}
+    for entry in weights.entries():
+        if not (exclude_frozen_parameters and entry.is_frozen):
+            stored |= dict.fromkeys(entry.names, StoredTensor(weights, entry))
+    return stored if lazy_mode else to_torch_tensor(stored)
+
+
+def to_torch_tensor(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Tied tensors stay tied."""
+    values = {id(stored): stored.contiguous() for stored in dict.fromkeys(state_dict.values())}
+    return {name: values[id(stored)] for name, stored in state_dict.items()}
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: Folder,
+    output_dir: Folder,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: object = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Writes files that transformers can load, and holds one of them in memory at a time."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    stored = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode=True)
+    pattern = "model{suffix}.safetensors" if safe_serialization else "pytorch_model{suffix}.bin"
+    split = split_state_dict_into_shards_factory(
+        stored,
+        get_storage_size=lambda one: math.prod(one.shape) * one.dtype.itemsize,
+        get_storage_id=id,
+        filename_pattern=pattern,
+        max_shard_size=max_shard_size or 2**62,
+    )
+    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    for file, names in split.filename_to_tensors.items():
+        if safe_serialization:
+            from safetensors.torch import save_file
+
+            save_file({name: stored[name].contiguous() for name in names}, Path(output_dir, file), {"format": "pt"})
+        else:
+            torch.save(to_torch_tensor({name: stored[name] for name in names}), Path(output_dir, file))
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        Path(output_dir, pattern.format(suffix="") + ".index.json").write_text(json.dumps(index, indent=2))
+
+
+def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: Folder, tag: object = None) -> nn.Module:
+    model.cpu().load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Writes a checkpoint as plain fp32 weights.")
+    parser.add_argument("checkpoint_dir")
+    parser.add_argument("output_dir")
+    parser.add_argument("--max_shard_size", default="5GB")
+    parser.add_argument("--safe_serialization", action="store_true")
+    parser.add_argument("-t", "--tag")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")

@@ -1,0 +1,207 @@
+"""transformers' Trainer, Accelerate, peft and TRL, on the stand-in for DeepSpeed, match one PyTorch process."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import BATCH, SGD, SGD_ARGUMENTS, Regression, assert_close, assert_same_weights, regression_batches, seeded, sgd, train_alone
+
+import drawbar
+
+drawbar.as_deepspeed()
+
+import accelerate
+import datasets
+import peft
+import tokenizers
+import transformers as hf
+import trl
+from accelerate.state import AcceleratorState
+from accelerate.utils import DummyOptim, DummyScheduler
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+LLAMA = hf.LlamaConfig(**SIZES, tie_word_embeddings=True, initializer_range=0.2, use_cache=False)
+T5 = hf.T5Config(vocab_size=37, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
+T5.decoder_start_token_id = 0
+ROWS = seeded(lambda: torch.randint(3, 37, (5 * BATCH, 8)))
+LABELS = ROWS.index_fill(1, torch.tensor(0), -100)
+SAMPLES = [{"input_ids": row, "labels": label} for row, label in zip(ROWS, LABELS, strict=True)]
+BATCHES = [{"input_ids": x, "labels": y} for x, y in zip(ROWS.split(BATCH), LABELS.split(BATCH), strict=True)]
+ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.0}  # with that eps, a wrong scale shows
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    yield
+    unset_hf_deepspeed_config()
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def auto_config(stage, **more):
+    batch = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+    zero = {"stage": stage, "reduce_bucket_size": "auto", "stage3_gather_16bit_weights_on_model_save": True}
+    zero["stage3_param_persistence_threshold"] = 0
+    return {**dict.fromkeys(batch, "auto"), "bf16": {"enabled": "auto"}, "zero_optimization": zero, **more}
+
+
+def arguments(folder, config, kind=hf.TrainingArguments, **more):
+    options = {
+        **{"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "logging_steps": 1},
+        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH // dist.get_world_size()},
+        **{"max_steps": 4, "train_sampling_strategy": "sequential", "save_strategy": "no", "max_grad_norm": 0.0},
+        **{"per_device_eval_batch_size": BATCH // dist.get_world_size()},
+        **{"learning_rate": ADAMW["lr"], "adam_epsilon": ADAMW["eps"], "lr_scheduler_type": "constant"},
+    }
+    return kind(str(folder / "out"), deepspeed=config, **options | more)
+
+
+def saved(folder, kind, config):
+    model = seeded(lambda: kind.from_config(config))
+    model.save_pretrained(folder / "base", is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    return model
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def train_reference(model, steps=4):
+    return train_alone(model, torch.optim.AdamW(model.parameters(), **ADAMW), BATCHES[:steps])
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_trainer_trains_evaluates_resumes_and_saves(stage, shared_folder):
+    reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    expected = train_reference(reference)
+    optimizer = {
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")}
+    }
+
+    def make_trainer(steps):
+        config = auto_config(stage, **optimizer if stage % 2 else {})
+        args = arguments(shared_folder, config, max_steps=steps, save_strategy="steps", save_steps=2)
+        model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
+        assert (model.lm_head.weight.numel() == 0) == (stage == 3)
+        return hf.Trainer(model, args, train_dataset=SAMPLES, eval_dataset=SAMPLES[-BATCH:])
+
+    make_trainer(2).train()
+    trainer = make_trainer(4)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.model_wrapped.zero_optimization_stage() == stage
+    assert_close(logged(trainer, "loss"), expected)
+    assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
+    trainer.save_model(shared_folder / "tuned")
+    dist.barrier()
+    unset_hf_deepspeed_config()
+    assert_close(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "tuned").state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_best_adapter_is_loaded_at_the_end(stage, shared_folder):
+    def with_lora(model):
+        return seeded(lambda: peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"])))
+
+    reference = with_lora(saved(shared_folder, hf.AutoModelForCausalLM, LLAMA))
+    train_reference(reference, steps=1)
+    each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "age", "greater_is_better": False}
+    args = arguments(shared_folder, auto_config(stage), gradient_checkpointing=True, **each_step, **best)
+    model = with_lora(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base"))
+    data = {"train_dataset": SAMPLES, "eval_dataset": SAMPLES[:BATCH]}
+    trainer = hf.Trainer(model, args, compute_metrics=lambda _: {"age": trainer.state.global_step}, **data)
+    trainer.train()
+    assert_same_weights(trainer.model_wrapped, reference)
+
+
+def test_seq2seq_trainer_generates_at_stage_3(shared_folder):
+    reference = saved(shared_folder, hf.AutoModelForSeq2SeqLM, T5)
+    expected = train_reference(reference)
+    generation = {"predict_with_generate": True, "generation_max_length": 6}
+    args = arguments(shared_folder, auto_config(3), hf.Seq2SeqTrainingArguments, **generation)
+    trainer = hf.Seq2SeqTrainer(
+        hf.AutoModelForSeq2SeqLM.from_pretrained(shared_folder / "base"), args, train_dataset=SAMPLES
+    )
+    trainer.model_accepts_loss_kwargs = False  # T5 takes the count of tokens, and ignores it
+    trainer.train()
+    assert_close(logged(trainer, "loss"), expected)
+    predicted = trainer.predict(SAMPLES[:BATCH]).predictions
+    unset_hf_deepspeed_config()
+    assert predicted[:, :6].tolist() == reference.eval().generate(ROWS[:BATCH], max_length=6).tolist()
+
+
+def test_accelerate_with_dummies_and_a_second_model():
+    def plugin(stage, **more):
+        config = {"train_micro_batch_size_per_gpu": BATCH // dist.get_world_size(), "gradient_clipping": 0}
+        return accelerate.DeepSpeedPlugin(config | {"zero_optimization": {"stage": stage}} | more)
+
+    reference = seeded(Regression)
+    optimizer = torch.optim.AdamW(reference.parameters(), **ADAMW)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, max(0, step - 1) / 2))
+    train_alone(reference, optimizer, regression_batches(), schedule)
+
+    warmup = {"warmup_min_lr": "auto", "warmup_max_lr": "auto", "warmup_num_steps": "auto", "warmup_type": "linear"}
+    blocks = {
+        "optimizer": {"type": "AdamW", "params": ADAMW | {"lr": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": warmup},
+    }
+    accelerate.PartialState(cpu=True)
+    accelerator = accelerate.Accelerator(deepspeed_plugins={"student": plugin(2, **blocks), "teacher": plugin(3)})
+    model = seeded(Regression)
+    dummy = DummyOptim(model.parameters(), lr=ADAMW["lr"])
+    model, *_ = accelerator.prepare(model, dummy, DummyScheduler(dummy, warmup_num_steps=2))
+    accelerator.state.select_deepspeed_plugin("teacher")
+    teacher = accelerator.prepare(seeded(Regression, 3))
+    for batch in regression_batches():
+        assert_close(teacher(**batch), seeded(Regression, 3)(**batch))
+        own = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
+        accelerator.backward(model(**own))
+    assert_same_weights(model, reference)
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{number}>": number for number in range(37)}, "<0>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
+
+
+def test_trl_sft_at_stage_3(shared_folder):
+    expected = train_reference(saved(shared_folder, hf.AutoModelForCausalLM, LLAMA))
+    args = arguments(shared_folder, auto_config(3), trl.SFTConfig, shuffle_dataset=False)
+    data = datasets.Dataset.from_dict({"input_ids": ROWS.tolist(), "labels": LABELS.tolist()})
+    trainer = trl.SFTTrainer(str(shared_folder / "base"), args, train_dataset=data, processing_class=tokenizer())
+    trainer.train()
+    assert_close(logged(trainer, "loss"), expected)
+    with trl.models.unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as whole:
+        assert whole.model.layers[0].mlp.up_proj.weight.isfinite().all()
+
+
+def test_trl_dpo_at_stage_3(shared_folder):
+    def log_probability(model, columns):
+        rows = torch.cat([ROWS[:, :2], ROWS[:, columns], torch.full((len(ROWS), 1), 2)], 1)
+        return model(rows).logits[:, 1:-1].log_softmax(2).gather(2, rows[:, 2:, None]).sum((1, 2))
+
+    def margin(model):
+        return log_probability(model, slice(2, 5)) - log_probability(model, slice(5, 8))
+
+    reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    first = margin(reference).detach()
+    optimizer, expected = sgd(reference.parameters()), []
+    for step in range(4):
+        optimizer.zero_grad()
+        loss = -torch.nn.functional.logsigmoid(0.1 * (margin(reference) - first)).split(BATCH)[step].mean()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert abs(expected[-1] - math.log(2)) > 1e-3
+
+    parts = {"prompt": ROWS[:, :2], "chosen": ROWS[:, 2:5], "rejected": ROWS[:, 5:]}
+    texts = {key: ["".join(f" <{token}>" for token in row) for row in rows.tolist()] for key, rows in parts.items()}
+    args = arguments(shared_folder, auto_config(3, optimizer=SGD), trl.DPOConfig, **SGD_ARGUMENTS)
+    model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
+    data = datasets.Dataset.from_dict(texts)
+    trainer = trl.DPOTrainer(model, None, args, train_dataset=data, processing_class=tokenizer())
+    trainer.train()
+    assert_close(logged(trainer, "loss"), expected)
