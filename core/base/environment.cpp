@@ -106,10 +106,11 @@ Placement placement() {
     throw InputError(std::string(launcher.size) + " is set but " + launcher.rank +
                      " is not; unset it, or start the program with `drawbar launch`");
   }
-  place.local_size =
-      &launcher == &launchers.back()
-          ? tasks_on_this_node(launcher.local_size, place.size)
-          : number_in(variable(launcher.local_size) ? launcher.local_size : "LOCAL_SIZE", place.size, 1, place.size);
+  // DeepSpeed's variable counts the host's devices, of which a job may use fewer.
+  const auto devices = [&] { return std::min(place.size, number_in("LOCAL_SIZE", place.size, 1, most_ranks)); };
+  place.local_size = &launcher == &launchers.back()  ? tasks_on_this_node(launcher.local_size, place.size)
+                     : variable(launcher.local_size) ? number_in(launcher.local_size, place.size, 1, place.size)
+                                                     : devices();
   place.local_rank = number_in(launcher.local_rank, place.rank % place.local_size, 0, place.local_size - 1);
   place.job = job_name(launcher);
   // A lone task of Slurm's may be a shell, in which people start ranks of their own.

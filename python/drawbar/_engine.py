@@ -82,7 +82,7 @@ class Engine(nn.Module):
         self._input_type = native.compute_type() if native.precision_type() != torch.float32 else None
 
         if foreign:
-            foreign.attach(native, self._sharded)
+            foreign.attach(native, self._sharded, self._model.sparse_tables())
         self._optimizer, self._groups = grouping.go_live(native)
         self.optimizer = self._optimizer
         is_function = callable(scheduler) and not hasattr(scheduler, "step")

@@ -25,8 +25,9 @@ class ForeignOptimizer:
         self.owned: list[Tensor] = []
         self._sharded: ShardedModel | None = None
 
-    def attach(self, engine: _C.Engine, sharded: ShardedModel | None) -> None:
+    def attach(self, engine: _C.Engine, sharded: ShardedModel | None, sparse_tables: set[Tensor]) -> None:
         """All ranks call."""
+        self._sparse_tables = sparse_tables
         self._engine, self._sharded, self.owned = weakref.ref(engine), sharded, engine.owned_parameters()
         if _C.world_size() > 1:
             where = (
@@ -41,6 +42,10 @@ class ForeignOptimizer:
                 setattr(self.optimizer, name, lambda method=method: self._on_masters(lambda: method(self.optimizer)))
 
     def step(self) -> None:
+        # The engine's sums are dense, and the optimizer expects what autograd would have given it.
+        for table in filter(self._sparse_tables.__contains__, self.owned):
+            if table.grad is not None:
+                table.grad = table.grad.to_sparse(1)
         if self.owned:
             self._unguarded(self.optimizer.step)
 

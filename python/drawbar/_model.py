@@ -58,6 +58,10 @@ class Model:
                 described.add_part(parameter, shape, offsets)
         return described
 
+    def sparse_tables(self) -> set[Tensor]:
+        tables = (module for module in self.module.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+        return {table.weight for table in tables if table.sparse and "weight" in table._parameters}
+
     def fit_buffers(self, device: torch.device, dtype: torch.dtype | None) -> None:
         """After the engine has moved and cast the parameters. It does not know the buffers that are not persistent."""
         computes_in_fp32 = not any(p.dtype in _16_BIT_TYPES for p in self.module.parameters())

@@ -38,6 +38,7 @@ TEST_CASE("a rank finds its place in the variables of each launcher") {
   };
   CHECK(place_from({{"RANK", "5"}, {"WORLD_SIZE", "8"}, {"LOCAL_RANK", "1"}, {"LOCAL_SIZE", "4"}}) ==
         std::vector{5, 8, 1, 4, 1});
+  CHECK(place_from({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"LOCAL_SIZE", "4"}}) == std::vector{1, 2, 1, 2, 1});
   CHECK(place_from({{"OMPI_COMM_WORLD_RANK", "2"},
                     {"OMPI_COMM_WORLD_SIZE", "3"},
                     {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},

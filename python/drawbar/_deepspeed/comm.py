@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from drawbar import _C, _distributed
 from drawbar._deepspeed.accelerator import get_accelerator
@@ -50,6 +51,11 @@ def get_world_group() -> Any:
 
 def get_all_ranks_from_group(group: Any = None) -> list[int]:
     return dist.get_process_group_ranks(group)
+
+
+def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    """Flat, since Gloo is stricter about shapes than NCCL."""
+    return dist.all_gather_into_tensor(output_tensor.view(-1), tensor.reshape(-1), group, async_op)
 
 
 def use_mpu(mpu: Any) -> None:

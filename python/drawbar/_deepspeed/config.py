@@ -1,6 +1,7 @@
 """Takes a config as DeepSpeed's callers write it, and shows what the engine has made of it."""
 
 import argparse
+import enum
 import json
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from drawbar import _C
 from drawbar._config import ConfigSource, read_config
 from drawbar._deepspeed.errors import UsageError
+from drawbar._deepspeed.utils import logger
 from drawbar._errors import InputError
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -62,6 +64,19 @@ def get_bfloat16_config(param_dict: Mapping[str, Any]) -> SimpleNamespace:
     return SimpleNamespace(enabled=named_type(read(param_dict)) == torch.bfloat16)
 
 
+class OffloadDeviceEnum(str, enum.Enum):
+    none = "none"
+    cpu = "cpu"
+    nvme = "nvme"
+
+
+class ZeroStageEnum(enum.IntEnum):
+    disabled = 0
+    optimizer_states = 1
+    gradients = 2
+    weights = 3
+
+
 class DeepSpeedZeroConfig(SimpleNamespace):
     """The block "zero_optimization". Keys are attributes, without "stage3_" in front."""
 
@@ -69,8 +84,12 @@ class DeepSpeedZeroConfig(SimpleNamespace):
         keys = {key.removeprefix("stage3_").replace("fp16", "16bit"): value for key, value in block.items()}
         defaults = {"stage": 0, "gather_16bit_weights_on_model_save": False}
         super().__init__(**defaults | {key: value for key, value in keys.items() if value != "auto"})
+        if block.get("elastic_checkpoint") and block.get("stage") == 3:
+            logger.warning("elastic checkpointing is deprecated and needless: any checkpoint loads on other ranks")
         for key in "offload_optimizer", "offload_param":
             setattr(self, key, SimpleNamespace(**{"device": "none"} | block[key]) if block.get(key) else None)
+        device = self.offload_optimizer.device if self.offload_optimizer else "none"
+        self.offloads_optimizer = bool(block.get("cpu_offload")) or device != "none"
         leaves = {key: (block.get("leaf_module") or {}).get(key) or [] for key in LEAF_MODULE_KEYS}
         self.leaf_module = SimpleNamespace(
             **{key: [value] if isinstance(value, str) else value for key, value in leaves.items()}
@@ -94,6 +113,12 @@ class DeepSpeedConfig:
         self.zero_optimization_stage = self.zero_config.stage = stages.get(self.resolved["sharding"]["type"], 0)
         self.zero_enabled = self.zero_optimization_stage > 0
         self.fp16_enabled, self.bfloat16_enabled = (self.resolved[half]["enabled"] for half in ("fp16", "bf16"))
+
+    def _configure_train_batch_size(self) -> None:
+        """After a program has set some of the three, works out the others."""
+        keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+        batch = json.loads(resolve(read({key: getattr(self, key) for key in keys}), self.world_size).json())
+        vars(self).update({key: batch[key] for key in keys})
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("resolved", ()):

@@ -19,10 +19,14 @@ from drawbar._deepspeed.config import DeepSpeedConfig
 from drawbar._deepspeed.data import DeepSpeedDataLoader
 from drawbar._deepspeed.errors import UsageError, refuse
 from drawbar._deepspeed.getters import ConfigGetters
+from drawbar._deepspeed.gradients import ShownGradients, requiring_gradients
 from drawbar._deepspeed.lr_schedules import Schedule
 from drawbar._deepspeed.optimizer import DeepSpeedOptimizer, HookHolder
 from drawbar._deepspeed.partition import ZeroParamStatus, is_split, mark, partitions
+from drawbar._deepspeed.utils import logger, replace_file
+from drawbar._distributed import from_all_ranks
 from drawbar._engine import Engine
+from drawbar._errors import Error
 from drawbar._sharded import is_sharded
 
 EPOCH = "drawbar.epoch"  # in the client state: the whole passes of the engine's loader
@@ -50,9 +54,10 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         self.micro_steps = 0
         self.basic_optimizer = self._optimizer
         self._checkpoints.is_lenient = True
-        self._boundary: bool | None = None
-        self._is_in_no_sync = self._has_run_backward = self._was_step_applied = False
-        self._shown: list[tuple[Tensor, Tensor, Tensor]] = []  # parameters, with their gradients and their `.grad`
+        self._boundary: bool | None = None if self.managed_gradient_accumulation() else False
+        self._is_in_no_sync = self._was_step_applied = False
+        self._micro_batch: set[str] = set()  # the calls that it has seen
+        self._shown = ShownGradients()
 
         kinds = {one.kind for one in inspect.signature(self.module.forward).parameters.values()}
         self._knows_seqlen |= inspect.Parameter.VAR_KEYWORD in kinds
@@ -67,14 +72,19 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         if self.zero_optimization_stage() == 3:
             self._look_like_stage_3()
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._micro_batch.add("forward")
+        return super().forward(*args, **kwargs)
+
     def backward(  # type: ignore[override]
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
         self._require_optimizer("backward")
-        self._hide_gradients()
+        self._shown.hide()
         self._native.set_accumulation_boundary(False if self._is_in_no_sync else self._boundary)
-        super().backward(loss, retain_graph, scale_wrt_gas)
-        self._has_run_backward = True
+        with requiring_gradients(self._must_be_used()):
+            super().backward(loss, retain_graph, scale_wrt_gas)
+        self._micro_batch.add("backward")
         self._show_gradients()
         self._native.set_accumulation_boundary(self._boundary)
         return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
@@ -82,18 +92,24 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     def scale(self, loss: Tensor) -> Tensor:
         """For a loop that calls the result's own backward."""
         self._require_optimizer("scale")
+        if loss.numel() != 1:
+            raise UsageError("scale takes a loss of one element; take the mean first")
+        self._micro_batch.add("scale")
         return loss.float() * self._native.next_loss_scale()
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         self._require_optimizer("step")
         if self._is_in_no_sync:
             raise UsageError("step was called within no_sync; call it after that context")
-        self._hide_gradients()
-        if not self._has_run_backward:
-            self._native.take_gradients()
-        self._has_run_backward = False
+        self._shown.hide()
+        if not self.managed_gradient_accumulation():
+            self._native.set_accumulation_boundary(True)
+        if "backward" not in self._micro_batch:
+            self._take_plain_gradients()
+        self._micro_batch.clear()
         applied = self.global_steps - self.skipped_steps
         super().step(lr_kwargs)
+        self._native.set_accumulation_boundary(self._boundary)
         self._was_step_applied = self.global_steps - self.skipped_steps > applied
         self.micro_steps += 1
 
@@ -102,12 +118,14 @@ class DeepSpeedEngine(ConfigGetters, Engine):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """From stage 2 on, DeepSpeed's gradients have left `.grad` and so stay, which loops rely on."""
-        self._shown = []
+        self._shown.hide()
         self.module.zero_grad()
         if self.zero_optimization_stage() < 2:
             self._native.discard_gradients()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        if not self.managed_gradient_accumulation():
+            raise UsageError('without "managed_gradient_accumulation", `step` ends a step; leave the boundary alone')
         self._boundary = is_boundary
         super().set_gradient_accumulation_boundary(is_boundary)
 
@@ -131,7 +149,7 @@ class DeepSpeedEngine(ConfigGetters, Engine):
 
     def destroy(self) -> None:
         """Clients go on using the model, or even the engine. So its memory is freed with the last reference."""
-        self._hide_gradients()
+        self._shown.hide()
 
     def compile(self, backend: Any = "inductor", compile_kwargs: Mapping[str, Any] | None = None) -> None:
         self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
@@ -189,6 +207,13 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        if not save_dir:
+            raise UsageError("save_checkpoint needs a folder as `save_dir`")
+        if len(set(names := from_all_ranks(name))) > 1:
+            if str(self._given("checkpoint", "tag_validation")).lower() == "fail":
+                raise UsageError(f"the ranks give the tags {sorted(set(names))}; give all the same")
+            _C.warn("the ranks give different tags, and the checkpoint gets that of rank 0")
+        name = names[0]
         if not name or Path(name).is_absolute() or ".." in Path(name).parts:
             raise UsageError(f'the tag "{name}" names no subfolder of {save_dir}; choose another')
         state = dict(client_state or {})
@@ -197,11 +222,10 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         super().save_checkpoint(Path(save_dir, name), name, state, exclude_frozen_parameters=exclude_frozen_parameters)
         if self.global_rank == 0:
             if not (script := Path(save_dir, "zero_to_fp32.py")).exists():
-                _replace(script, lambda file: file.write_text(zero_to_fp32.SCRIPT))
-                with contextlib.suppress(OSError):  # some shared file systems have no modes
-                    script.chmod(script.stat().st_mode | 0o111)
+                replace_file(script, lambda file: file.write_text(zero_to_fp32.SCRIPT))
+                self._change_recovery_script_permissions(script)
             if save_latest:
-                _replace(Path(save_dir, "latest"), lambda file: file.write_text(name))
+                replace_file(Path(save_dir, "latest"), lambda file: file.write_text(name))
         dist.barrier()
         return True
 
@@ -217,14 +241,14 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     ) -> tuple[str | None, dict[str, Any] | None]:
         if custom_load_fn is not None:
             refuse("custom_load_fn", "take the weights from zero_to_fp32, and load them before initialize")
-        self._hide_gradients()
+        self._shown.hide()
         choices = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         folder, state = super().load_checkpoint(load_dir, tag, *choices)
         if state is None:
             _C.warn(f"{load_dir}: it holds no checkpoint, so nothing is loaded")
             return None, None
         epoch = state.pop(EPOCH, 0)
-        self._has_run_backward = False
+        self._micro_batch.clear()
         if not load_module_only:
             self.micro_steps = self.global_steps * self.gradient_accumulation_steps()
             if sampler := self._sampler():
@@ -247,7 +271,7 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     ) -> bool:
         if (state := self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)) is not None:
             Path(save_dir).mkdir(parents=True, exist_ok=True)
-            _replace(Path(save_dir, save_filename), lambda file: torch.save(state, file))
+            replace_file(Path(save_dir, save_filename), lambda file: torch.save(state, file))
         dist.barrier()
         return True
 
@@ -277,33 +301,33 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         if self._optimizer is None:
             raise UsageError(f"{call} was called, but this engine has nothing to train; give it an optimizer")
 
-    def _show_gradients(self) -> None:
-        """At stage 0, a step's gradients are in `.grad` after its last backward, to be read or changed."""
-        if self.zero_optimization_stage() == 0 and self.is_gradient_accumulation_boundary():
-            self._shown = [(p, view, view.to(p)) for p, view in self._native.gradient_views()]
-            for parameter, _, shown in self._shown:
-                parameter.grad = shown
+    def _must_be_used(self) -> dict[Tensor, str]:
+        if self._given("zero_optimization", "ignore_unused_parameters") is not False:
+            return {}
+        return {p: self._name_of(p) for p in self.module.parameters() if self._trains(p) and p.requires_grad}
 
-    def _hide_gradients(self) -> None:
-        for parameter, view, shown in self._shown:
-            if parameter.grad is None:
-                view.zero_()
-            elif parameter.grad is not shown or (shown is not view and shown._version > 0):
-                view.copy_(parameter.grad.detach())
-            parameter.grad = None
-        self._shown = []
+    def _show_gradients(self) -> None:
+        if self.zero_optimization_stage() == 0 and self._native.is_accumulation_boundary():
+            self._shown.show(self._native)
+
+    def _take_plain_gradients(self) -> None:
+        """Those from the loss's own backward."""
+        if self._micro_batch & {"forward", "scale"} == {"forward"} and self._native.next_loss_scale() != 1:
+            raise Error("the loss has not been scaled; call engine.backward(loss), or engine.scale(loss).backward()")
+        self._native.take_gradients()
+        self._micro_batch.add("take")
 
     def _collect_gradients(self) -> bool:
         """Has the engine hold all of this step's gradients so far, and says whether there are any."""
         if self._shown:
-            self._hide_gradients()
+            self._shown.hide()
             self._show_gradients()
-        elif not self._has_run_backward and any(
+        elif "backward" not in self._micro_batch and any(
             p.grad is not None for p in self.module.parameters() if self._trains(p)
         ):
-            self._native.take_gradients()
-            self._has_run_backward = True
-        return self._has_run_backward or self.micro_steps % self.gradient_accumulation_steps() != 0
+            self._take_plain_gradients()
+        is_within_step = self.managed_gradient_accumulation() and self.micro_steps % self.gradient_accumulation_steps()
+        return bool(self._micro_batch & {"backward", "take"} or is_within_step)
 
     def _sampler(self) -> DistributedSampler[Any] | None:
         sampler = getattr(self.training_dataloader, "data_sampler", None)
@@ -314,6 +338,12 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         frozen = {name for name, parameter in named if not parameter.requires_grad}
         return {name: value for name, value in state.items() if name not in frozen}
 
+    def _change_recovery_script_permissions(self, script: Folder) -> None:
+        try:
+            os.chmod(script, os.stat(script).st_mode | 0o111)
+        except OSError as error:  # some shared file systems have no modes
+            logger.info(f"{script}: cannot make it executable: {error}")
+
     def _get_optimizer_ckpt_name(self, *_: Any) -> str:
         refuse("file for the optimizer alone", "a checkpoint has one file for each rank")
 
@@ -321,12 +351,3 @@ class DeepSpeedEngine(ConfigGetters, Engine):
 def _take_values(parameter: Tensor) -> Tensor:
     values: Tensor = partitions.pop(parameter).take_values(parameter)
     return values
-
-
-def _replace(file: Path, write: Callable[[Path], object]) -> None:
-    """So that a crash leaves the old file or the new one."""
-    draft = file.with_name(file.name + ".part")
-    write(draft)
-    with draft.open("rb") as written:
-        os.fsync(written)
-    draft.replace(file)

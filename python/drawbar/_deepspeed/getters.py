@@ -52,6 +52,9 @@ class ConfigGetters:
     def gradient_clipping(self) -> float:
         return float(self._config.gradient_clipping)
 
+    def managed_gradient_accumulation(self) -> bool:
+        return self._given("managed_gradient_accumulation") is not False
+
     def steps_per_print(self) -> int | None:
         return self._config.resolved.get("steps_per_print")
 

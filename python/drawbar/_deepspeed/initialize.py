@@ -44,7 +44,7 @@ def initialize(
     if mesh_param is not None:
         refuse("sequence parallelism", "leave `mesh_param` out")
     if hasattr(lr_scheduler, "step") and not isinstance(optimizer, Optimizer):
-        raise UsageError("`lr_scheduler` is bound to an optimizer that is not given; pass that, or a function of one")
+        _C.warn("`lr_scheduler` changes an optimizer that is not given; pass that too, or a function that makes one")
     checked = configs.read(_source_of(args, config if config is not None else config_params))
     as_given = configs.value_at(checked, "")
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
@@ -60,6 +60,7 @@ def initialize(
     lr_scheduler = _torch_class(checked, "scheduler", torch_schedulers, lr_scheduler)
     if get_accelerator().device_name() == "cpu" and not checked.has("device"):
         checked.set("device", "cpu")
+    checked.set("managed_gradient_accumulation", "null")  # DeepSpeedEngine sees to that
     _choose_precision(checked, model)
     settings = configs.DeepSpeedConfig(checked, mpu)
     settings._param_dict = as_given
@@ -80,7 +81,7 @@ def initialize(
     engine = DeepSpeedEngine(settings, mpu, collate_fn, model, checked, optimizer, groups, lr_scheduler, layout)
 
     if plugin and engine.basic_optimizer:
-        give_class_of_plugin(engine.basic_optimizer, plugin["type"])
+        give_class_of_plugin(engine.basic_optimizer, plugin["type"], settings.zero_config.offloads_optimizer)
         for group, own in zip(engine.basic_optimizer.param_groups, labels, strict=False):
             group.update(own)
     if training_data is not None:

@@ -64,7 +64,7 @@ class Schedule:
 
     def _write(self) -> None:
         for group, (lr, betas) in zip(self.optimizer.param_groups, self._rates(), strict=True):
-            group["lr"] = lr
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], torch.Tensor) else lr
             if betas and getattr(self, "cycle_momentum", False):
                 group["betas"] = tuple(betas)
 
@@ -100,6 +100,9 @@ class WarmupDecayLR(WarmupLR):
 class WarmupCosineLR(Schedule):
     PLUGIN = "warmup_cosine_lr"
     ARGUMENTS = ("total_num_steps", "warmup_min_ratio", "warmup_num_steps", "cos_min_ratio", "warmup_type")
+
+    def get_lr_ratio(self) -> float:
+        return self._plugin.rates(self.last_batch_iteration + 2, 1.0, [], 0, 1)[0]
 
 
 SCHEDULES = {one.PLUGIN: one for one in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)}

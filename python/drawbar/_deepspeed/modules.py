@@ -55,10 +55,10 @@ _comm = {
     **_take(dist, "ProcessGroup ReduceOp is_available is_initialized new_group destroy_process_group"),
     **_take(dist, "get_rank get_world_size get_global_rank barrier monitored_barrier send recv isend irecv"),
     **_take(dist, "all_reduce reduce reduce_scatter reduce_scatter_tensor broadcast broadcast_object_list"),
-    **_take(dist, "all_gather all_gather_object all_gather_into_tensor gather scatter all_to_all all_to_all_single"),
-    **_take(comm, "init_distributed get_local_rank get_world_group get_all_ranks_from_group"),
+    **_take(dist, "all_gather all_gather_object gather scatter all_to_all all_to_all_single"),
+    **_take(comm, "init_distributed get_local_rank get_world_group get_all_ranks_from_group all_gather_into_tensor"),
     "inference_all_reduce": dist.all_reduce,
-    "allgather_fn": dist.all_gather_into_tensor,
+    "allgather_fn": comm.all_gather_into_tensor,
     "reduce_scatter_fn": dist.reduce_scatter_tensor,
 }
 _groups = {
@@ -68,13 +68,13 @@ _groups = {
     "_get_model_parallel_world_size": comm.model_parallel_world_size,
 }
 _zero = {
-    **_take(zero, "Init GatheredParameters register_external_parameter"),
+    **_take(zero, "Init GatheredParameters register_external_parameter unwrap_model_for_generation"),
     "MiCS_Init": zero.Init,
     "ZeroParamStatus": ZeroParamStatus,
 }
 _leaves = _matching(leaf_modules, "leaf_module")
 _fragments = _matching(tensor_fragment, "safe_")
-_logging = _take(utils, "logger log_dist")
+_logging = _take(utils, "logger log_dist set_log_level_from_string")
 _loaders = _take(data, "DeepSpeedDataLoader RepeatingLoader")
 _checkpointing = _take(checkpointing, "checkpoint configure is_configured reset")
 _optimizer_names = {f"{name.upper()}_OPTIMIZER": name for name in ("adagrad", "adam", "adamw", "lamb", "lion", "muon")}
@@ -117,12 +117,14 @@ MODULES: dict[str, Names] = {
     },
     "launcher.runner": {"main": launcher.main, "DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
     "moe.layer": {"MoE": moe.MoE},
+    "moe.sharded_moe": _internals("top1gating top2gating topkgating _route_slots _sparse_encode _sparse_decode"),
     "moe.utils": _matching(moe, "moe_") | _matching(moe, "split_params"),
     "ops": {"__compatible_ops__": dict(ops.BUILDERS.values())},
     "ops.adagrad": _take(ops, "DeepSpeedCPUAdagrad"),
     "ops.adam": _take(ops, "FusedAdam DeepSpeedCPUAdam"),
     "ops.adam.cpu_adam": _take(ops, "DeepSpeedCPUAdam"),
     "ops.adam.fused_adam": _take(ops, "FusedAdam"),
+    "ops.aio": {"AsyncIOBuilder": _builders["AsyncIOBuilder"]},
     "ops.lamb": _take(ops, "FusedLamb"),
     "ops.lion": _take(ops, "FusedLion DeepSpeedCPULion"),
     "ops.op_builder": _builders,
@@ -130,6 +132,7 @@ MODULES: dict[str, Names] = {
     "runtime": {"DeepSpeedOptimizer": DeepSpeedOptimizer},
     "runtime.activation_checkpointing.checkpointing": _checkpointing
     | {"non_reentrant_checkpoint": checkpointing.checkpoint},
+    "runtime.base_optimizer": dict.fromkeys(("DeepSpeedOptimizer", "ZeROOptimizer"), DeepSpeedOptimizer),
     "runtime.bf16_optimizer": _paths("BF16_Optimizer"),
     "runtime.config": _optimizer_names
     | {"DeepSpeedConfig": config.DeepSpeedConfig, "DeepSpeedConfigError": UsageError},
@@ -144,11 +147,13 @@ MODULES: dict[str, Names] = {
     "runtime.pipe.engine": _pipeline,
     "runtime.pipe.module": _pipeline,
     "runtime.precision_config": _take(config, "get_bfloat16_config"),
+    "runtime.swap_tensor": {"MIN_SWAPPABLE_BYTES": 1 << 20},
     "runtime.utils": _take(utils, "see_memory_usage"),
     "runtime.zero": _zero,
-    "runtime.zero.config": _take(config, "DeepSpeedZeroConfig"),
+    "runtime.zero.config": _take(config, "DeepSpeedZeroConfig ZeroStageEnum"),
     # The units that Drawbar chooses hold their experts whole, so it needs none by default.
     "runtime.zero.leaf_module_config": {f"DEFAULT_LEAF_MODULE_{key.upper()}": [] for key in config.LEAF_MODULE_KEYS},
+    "runtime.zero.offload_config": _take(config, "OffloadDeviceEnum"),
     "runtime.zero.partition_parameters": {
         **_zero,
         **_internals("MultipleAllGatherHandles"),

@@ -144,10 +144,10 @@ _CLASS_OF_PLUGIN: dict[str, type[optim.Optimizer]] = {
 }
 
 
-def give_class_of_plugin(optimizer: optim.Optimizer, plugin: str) -> None:
+def give_class_of_plugin(optimizer: optim.Optimizer, plugin: str, is_offloaded: bool) -> None:
     """The config's optimizer gets the class that DeepSpeed would have made."""
     if plugin in _CLASS_OF_PLUGIN:
-        optimizer.__class__ = _CLASS_OF_PLUGIN[plugin]
+        optimizer.__class__ = DeepSpeedCPULion if plugin == "lion" and is_offloaded else _CLASS_OF_PLUGIN[plugin]
         optimizer._patch_step_function()
     if "adam_w_mode" in optimizer.defaults:
         vars(optimizer)["adam_w_mode"] = optimizer.defaults["adam_w_mode"]

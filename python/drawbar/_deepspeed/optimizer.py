@@ -46,6 +46,9 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.zero_grad()
 
+    def needs_scaler(self) -> bool:
+        return self._engine.fp16_enabled()
+
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
 

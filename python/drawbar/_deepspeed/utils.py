@@ -1,7 +1,10 @@
 """The small helpers of deepspeed.utils and its like."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import os
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +19,26 @@ logger.setLevel(logging.WARNING)
 logger.propagate = False
 
 
+def replace_file(file: Path, write: Callable[[Path], object]) -> None:
+    """A crash leaves the old file or the new one, and so do several ranks that write it at once."""
+    draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}.part")
+    try:
+        write(draft)
+        with draft.open("rb") as written:
+            os.fsync(written)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
     """On those ranks, or with -1 on all."""
     if not dist.is_initialized() or {-1, dist.get_rank()} & set(ranks or ()):
         logger.log(level, message)
+
+
+def set_log_level_from_string(level: str) -> None:
+    logger.setLevel(level.upper())
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

@@ -181,6 +181,10 @@ class GatheredParameters(_full_values.GatheredParameters):
         super().__exit__(failure)
 
 
+def unwrap_model_for_generation(model: nn.Module) -> GatheredParameters:
+    return GatheredParameters(model.parameters())
+
+
 def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
     """Only checks: the engine gathers a parameter wherever a forward uses it."""
     if not isinstance(parameter, nn.Parameter):

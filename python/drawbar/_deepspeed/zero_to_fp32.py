@@ -1,6 +1,7 @@
 """A checkpoint's weights in fp32, without an engine or ranks."""
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from drawbar import _C
+from drawbar._deepspeed.utils import replace_file
 from drawbar._errors import InputError
 
 # It is written beside the checkpoints, where DeepSpeed's users look for it.
@@ -83,15 +85,19 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     )
     Path(output_dir).mkdir(parents=True, exist_ok=True)
     for file, names in split.filename_to_tensors.items():
-        if safe_serialization:
-            from safetensors.torch import save_file
-
-            save_file({name: stored[name].contiguous() for name in names}, Path(output_dir, file), {"format": "pt"})
-        else:
-            torch.save(to_torch_tensor({name: stored[name] for name in names}), Path(output_dir, file))
+        part = {name: stored[name] for name in names}
+        replace_file(Path(output_dir, file), functools.partial(_write, part, safe_serialization))
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         Path(output_dir, pattern.format(suffix="") + ".index.json").write_text(json.dumps(index, indent=2))
+
+
+def _write(stored: dict[str, Any], as_safetensors: bool, file: Path) -> None:
+    if not as_safetensors:
+        return torch.save(to_torch_tensor(stored), file)
+    from safetensors.torch import save_file
+
+    save_file({name: one.contiguous() for name, one in stored.items()}, file, {"format": "pt"})
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: Folder, tag: object = None) -> nn.Module:

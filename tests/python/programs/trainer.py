@@ -18,7 +18,12 @@ class Model(Regression):
 folder, steps = sys.argv[-2], int(sys.argv[-1])
 args = hf.TrainingArguments(
     folder,
-    deepspeed={"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": 0, "optimizer": SGD, "zero_optimization": {"stage": 3}},
+    deepspeed={
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_clipping": 0,
+        "optimizer": SGD,
+        "zero_optimization": {"stage": 3},
+    },
     per_device_train_batch_size=BATCH // int(os.environ["WORLD_SIZE"]),
     **{"max_steps": steps, "save_steps": steps, "logging_steps": 1, "lr_scheduler_type": "constant"},
     **{"train_sampling_strategy": "sequential", "use_cpu": True, "report_to": "none", "disable_tqdm": True},

@@ -113,6 +113,22 @@ def test_a_loop_may_call_the_losss_own_backward(stage, precision):
     assert_same_weights(engine, reference, 5e-3 if precision else 1e-4)
 
 
+def test_an_unscaled_backward_is_refused_in_fp16():
+    engine = start(Regression(), 2, fp16={"enabled": True})
+    engine(**{key: value.half() for key, value in regression_batches()[0].items()}).backward()
+    with pytest.raises(drawbar.Error, match="has not been scaled"):
+        engine.step()
+
+
+def test_without_managed_accumulation_every_step_updates():
+    engine = start(seeded(Regression), 1, gradient_accumulation_steps=2, managed_gradient_accumulation=False)
+    for batch in regression_batches():
+        for half in halves(batch):
+            engine.backward(engine(**own_share(half)))
+        engine.step()
+    assert_same_weights(engine, trained_alone()[0])
+
+
 def test_at_stage_0_the_step_uses_what_is_in_grad():
     def edit(model):
         assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.2
@@ -371,6 +387,29 @@ def test_experts_train_alike_on_any_number_of_ranks():
         assert len(engine.optimizer.param_groups[1]["params"]) == 2 * 3 // ep_size
         losses.append(train(engine, regression_batches()))
     assert_close(*losses)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_an_optimizer_of_ones_own_gets_sparse_gradients(stage):
+    class Sparse(torch.optim.SparseAdam):
+        pass
+
+    class Lookup(nn.Embedding):
+        def forward(self, rows):
+            return super().forward(rows).square().mean()
+
+    batches = [{"rows": rows} for rows in seeded(lambda: torch.randint(20, (4, BATCH)))]
+    reference = seeded(lambda: Lookup(20, 3, sparse=True))
+    train_alone(reference, Sparse(reference.parameters(), 0.1), batches)
+    engine = start(seeded(lambda: Lookup(20, 3, sparse=True)), stage, lambda tensors: Sparse(tensors, 0.1))
+    train(engine, batches)
+    assert_same_weights(engine, reference)
+
+
+def test_unused_parameters_are_refused_on_request():
+    engine = start(Built(), 2, zero_optimization={"stage": 2, "ignore_unused_parameters": False})
+    with pytest.raises(AssertionError, match='"extra" got no gradient'):
+        train(engine, regression_batches())
 
 
 def test_what_drawbar_lacks_says_so():

@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from support import BATCH, SGD, SGD_ARGUMENTS, Regression, assert_close, assert_same_weights, regression_batches, seeded, sgd, train_alone
+from support import (
+    BATCH,
+    SGD,
+    SGD_ARGUMENTS,
+    Regression,
+    assert_close,
+    assert_same_weights,
+    regression_batches,
+    seeded,
+    sgd,
+    train_alone,
+)
 
 import drawbar
 
