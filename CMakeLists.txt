@@ -27,8 +27,8 @@ add_compile_definitions(DRAWBAR_VERSION="${PROJECT_VERSION}")
 # An RPATH, unlike a RUNPATH, wins over LD_LIBRARY_PATH, where another LibTorch may lie.
 add_link_options(LINKER:--disable-new-dtags)
 
-include(cmake/Cuda.cmake)
 include(cmake/Python.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Objects.cmake)
 

@@ -30,6 +30,13 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(DRAWBAR_HAS_CUDA ON)
 
+# find_package(Torch) does this for any other build.
+if(SKBUILD)
+  add_library(c10_cuda SHARED IMPORTED)
+  set_target_properties(c10_cuda PROPERTIES
+    IMPORTED_LOCATION "${python_torch_libraries}/libc10_cuda.so" INTERFACE_INCLUDE_DIRECTORIES "${CUDAToolkit_INCLUDE_DIRS}")
+endif()
+
 find_path(NCCL_INCLUDE_FOLDER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS "${CUDAToolkit_LIBRARY_DIR}" "${CUDAToolkit_BIN_DIR}/../lib64")
 if(NCCL_INCLUDE_FOLDER AND NCCL_LIBRARY)

@@ -8,7 +8,7 @@ if(NOT DRAWBAR_PYTHON)
 endif()
 execute_process(COMMAND "${DRAWBAR_PYTHON}" -E "${PROJECT_SOURCE_DIR}/python/target_python.py"
   OUTPUT_VARIABLE answers COMMAND_ERROR_IS_FATAL ANY)
-foreach(key torch_release torch_headers torch_libraries pybind11_headers python_headers module_suffix)
+foreach(key torch_release torch_headers torch_libraries pybind11_headers nccl_folder python_headers module_suffix)
   string(JSON python_${key} GET "${answers}" ${key})
 endforeach()
 if(NOT SKBUILD)
@@ -25,3 +25,9 @@ set_target_properties(torch PROPERTIES
   INTERFACE_LINK_LIBRARIES "${python_torch_libraries}/libtorch_cpu.so;${python_torch_libraries}/libc10.so"
   INTERFACE_LINK_OPTIONS LINKER:--allow-shlib-undefined
   INTERFACE_COMPILE_DEFINITIONS USE_DISTRIBUTED)
+
+# A process can hold only one NCCL, so the plugin gets torch's.
+list(APPEND CMAKE_PREFIX_PATH "${python_nccl_folder}")
+if(NOT EXISTS "${python_torch_libraries}/libc10_cuda.so")
+  set(DRAWBAR_CUDA OFF CACHE STRING "")
+endif()

@@ -23,6 +23,7 @@ def describe() -> dict[str, str]:
         "torch_headers": str(headers),
         "torch_libraries": str(torch / "lib"),
         "pybind11_headers": str(own_pybind11),
+        "nccl_folder": str(torch.parent / "nvidia/nccl"),
         "python_headers": sysconfig.get_path("include"),
         "module_suffix": sysconfig.get_config_var("EXT_SUFFIX"),
     }

@@ -46,7 +46,7 @@ double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& w
     if (slice.is_primary) (slice.gradient.is_cpu() ? on_host : on_gpu).push_back(tensor::buffer_of(slice.gradient));
   }
   // Offloaded gradients may still be on their way.
-  if (!on_host.empty()) tensor::wait_for(device);
+  if (std::ranges::any_of(own, [](const Slice& slice) { return slice.gradient.is_cpu(); })) tensor::wait_for(device);
   // All ranks reduce on the model's device, even one without slices.
   std::vector<double> terms(counts.begin(), counts.end());
   terms.push_back(squares_on_host(on_host));

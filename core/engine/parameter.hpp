@@ -57,6 +57,7 @@ class Parameter {
   // What the sharding plugin reads, in a backward. After one, what came too late for that: nested backward passes, as
   // in PyTorch's reentrant checkpointing, may finish a gradient several times.
   at::Tensor gradient;
+  bool takes_gradient = false;    // in this backward, the plugin has neither got it nor dropped it
   bool has_had_gradient = false;  // in this step, on this rank
 
   // It is frozen or unused in this step, so the update passes it over, as torch.optim's does.

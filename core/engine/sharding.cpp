@@ -156,26 +156,24 @@ void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph
 
 void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last) {
   // This also drops what another engine's backward has left, as in adversarial training.
-  for (Parameter& parameter : parameters_->trainable())
+  for (Parameter& parameter : parameters_->trainable()) {
     parameter.tensor().mutable_grad() = std::exchange(parameter.gradient, {});
+    parameter.takes_gradient = true;
+  }
   // To the plugin, a backward after the last begins a new step.
   if (is_reduced()) tensor::wait_for(parameters_->device());
   for (size_t i = 0; i < dense_slices_ && is_reduced(); ++i) earlier_sums_.push_back(slices_[i].gradient.clone());
   check(table_.backward_begin(instance_.get(), gradients_ != Gradients::partial ? 1 : 0, is_last ? 1 : 0));
   gradients_ = Gradients::partial;
 
-  std::vector<bool> has_arrived(parameters_->size());
   {
-    const GradientHooks hooks(*parameters_, [&](size_t index) {
-      if (!has_arrived[index]) take_gradient(index);
-      has_arrived[index] = true;
-    });
+    const GradientHooks hooks(*parameters_, [&](size_t index) { take_gradient(index); });
     run_autograd();
   }
   units_->close_all();
   for (const ShardingHost::Planned& planned : host_.planned()) {
     Parameter& parameter = (*parameters_)[planned.index];
-    if (!has_arrived[planned.index]) parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+    if (parameter.takes_gradient) parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   }
   check(table_.backward_end(instance_.get()));
   for (SparseTable& table : tables_) {
@@ -198,7 +196,7 @@ void Sharding::take_gradient(size_t index) {
                 "use it within a unit that lists it, or take it out of all units");
   }
   parameter.has_had_gradient = true;
-  if (!plan_indices_[index]) return;
+  if (!plan_indices_[index] || !std::exchange(parameter.takes_gradient, false)) return;
   parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   check(table_.gradient_ready(instance_.get(), *plan_indices_[index]));
 }

@@ -128,7 +128,11 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
   tensor::transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
 }
 
-void ShardingHost::drop_gradient(int64_t parameter) { parameter_with(parameter, 0, 0).gradient.reset(); }
+void ShardingHost::drop_gradient(int64_t parameter) {
+  Parameter& dropped = parameter_with(parameter, 0, 0);
+  dropped.gradient.reset();
+  dropped.takes_gradient = false;
+}
 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
   const drawbar_collective collective = tensor::read_collective(given);

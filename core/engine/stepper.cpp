@@ -43,8 +43,9 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_),
       progress_{.loss_scale = precision.loss_scale()},
       divisor_(early_divisor(terms_of_mean(settings))) {
+  if (settings.finds_untracked_writes && !parameters.device().is_cpu()) checksums_.emplace().remember(parameters);
   sharding_.units().before_leaving(
-      [this](size_t index) { optimizers_.sync_user_edit(index, settings_->finds_untracked_writes); });
+      [this](size_t index) { optimizers_.sync_user_edit(index, settings_->finds_untracked_writes && !checksums_); });
 }
 
 void Stepper::refuse_gradients_now() const {
@@ -91,13 +92,14 @@ bool Stepper::step(const PhaseListener& end_phase) {
 
   progress_.loss_scale = precision_->loss_scale();
   const double to_mean = unscale();
+  if (checksums_) checksums_->start_comparing(*parameters_);
   progress_.gradient_norm = to_mean * reduce_and_take_norm();
   const double clipping =
       std::min(pending_clipping_, clipping_factor(progress_.gradient_norm, settings_->gradient_clipping));
   discard_gradients();  // the slices keep them until the next backward
   end_phase("norm");
 
-  optimizers_.sync_user_edits();
+  sync_user_edits();
   optimizers_.schedule();
   progress_.was_skipped = precision_->should_skip(!std::isfinite(progress_.gradient_norm));
   if (progress_.was_skipped) {
@@ -108,8 +110,15 @@ bool Stepper::step(const PhaseListener& end_phase) {
     sharding_.publish();
     end_phase("weights");
   }
+  if (checksums_) checksums_->remember(*parameters_);
   ++progress_.steps;
   return true;
+}
+
+void Stepper::sync_user_edits() {
+  if (!checksums_) return optimizers_.sync_user_edits();
+  for (size_t index = 0; index < parameters_->size(); ++index) optimizers_.sync_user_edit(index, false);
+  for (const size_t index : checksums_->changed()) optimizers_.sync_user_edit(index, true);
 }
 
 double Stepper::unscale() const {

@@ -2,6 +2,7 @@
 // Start reading the core here.
 #pragma once
 
+#include "engine/checksums.hpp"
 #include "engine/optimizers.hpp"
 #include "engine/sharding.hpp"
 #include "engine/step_settings.hpp"
@@ -80,6 +81,7 @@ class Stepper {
   double unscale() const;
 
   void refuse_gradients_now() const;
+  void sync_user_edits();
   bool has_step_gradients() const { return awaits_step_ && is_accumulation_boundary(); }
   double reduce_and_take_norm();
   double current_gradient_norm();
@@ -92,6 +94,7 @@ class Stepper {
   Catalog catalog_;
   Sharding sharding_;
   Optimizers optimizers_;
+  std::optional<WeightChecksums> checksums_;  // if untracked writes are looked for on a GPU
 
   // While the model has its evaluation weights: each master, and the values to give it back.
   std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> training_masters_;

@@ -13,8 +13,10 @@
 #include <ATen/Parallel.h>
 
 #include "base/environment.hpp"
+#include "drawbar/device.hpp"
 #include "drawbar/error.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/copy_stream.hpp"
 
 namespace drawbar {
 namespace {
@@ -67,6 +69,15 @@ int gpu_count() {
   return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
 }
 
+bool has_own_gpu() {
+  const auto has_any = [](std::initializer_list<const char*> names) {
+    return std::ranges::any_of(names, [](const char* name) { return base::variable(name).has_value(); });
+  };
+  if (gpu_count() != 1 || base::placement().local_size == 1) return gpu_count() >= base::placement().local_size;
+  return has_any({"SLURM_PROCID", "KUBERNETES_SERVICE_HOST", "CUDA_VISIBLE_DEVICES"}) &&
+         !has_any({"DRAWBAR_JOB", "TORCHELASTIC_RUN_ID", "CROSS_RANK"});
+}
+
 void count_gpus_before_fork() {
   if (why_no_cuda() || counted_gpus) return;
   const pid_t child = fork();
@@ -82,6 +93,15 @@ void tensor::require_gpu(const std::string& request) {
   throw InputError(request + ", but " +
                    why_no_cuda().value_or("CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") +
                    ", or use the device \"cpu\"");
+}
+
+at::Tensor to_device(const at::Tensor& tensor, at::Device device) {
+  const bool is_plain = tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.requires_grad();
+  if (!tensor.is_cpu() || !device.is_cuda() || !is_plain || !tensor.is_contiguous()) return tensor.to(device);
+  const at::Tensor pinned = tensor::empty_on_host(tensor.numel(), tensor.scalar_type(), device).view(tensor.sizes());
+  const at::Tensor moved = at::empty(tensor.sizes(), tensor.options().device(device));
+  tensor::copy_across(moved, pinned.copy_(tensor));
+  return moved;
 }
 
 void* tensor::current_stream(drawbar_device device) {
@@ -101,7 +121,9 @@ at::Device take_gpu() {
 at::Device rank_device() { return taken_gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, taken_gpu); }
 
 void wait_for(at::Device device) {
-  if (!device.is_cpu()) stream_of(device).synchronize();
+  if (device.is_cpu()) return;
+  join_copies(device);
+  stream_of(device).synchronize();
 }
 
 at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner) {
@@ -120,17 +142,28 @@ at::Tensor upload(const at::Tensor& numbers, at::Device device) {
   return pinned.copy_(numbers).to(device, numbers.scalar_type(), true);
 }
 
+namespace {
+
+at::Tensor copy_on(at::Device gpu, const at::Tensor& pinned) {
+  const at::Tensor copy = at::empty(pinned.sizes(), at::dtype(pinned.dtype()).device(gpu));
+  copy_across(copy, pinned.contiguous());
+  return copy;
+}
+
+}  // namespace
+
 // LibTorch might convert or add on the CPU, at once, so only plain copies cross over.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
   if (!add && is_plain_copy(to, from)) {
     copy_bytes(to, from);
   } else if (to.device() == from.device()) {
     add ? to.add_(from) : to.copy_(from);
+  } else if (!add && to.dtype() == from.dtype() && to.is_contiguous() && from.is_contiguous()) {
+    copy_across(to, from);
   } else if (from.is_cpu()) {
-    !add&& to.dtype() == from.dtype() ? void(to.copy_(from, true))
-                                      : transfer(to, from.to(to.device(), from.scalar_type(), true), add);
+    transfer(to, copy_on(to.device(), from), add);
   } else {
-    to.copy_(add ? to.to(from.device(), to.scalar_type(), true).add_(from) : from.to(to.scalar_type()), true);
+    transfer(to, add ? copy_on(from.device(), to).add_(from) : from.to(to.scalar_type()).contiguous());
   }
 }
 

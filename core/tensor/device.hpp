@@ -20,7 +20,7 @@ at::Device take_gpu();
 // The GPU from `take_gpu`, or else the CPU.
 at::Device rank_device();
 
-// Returns when all that the current stream has been given is done. Does nothing for the CPU.
+// Returns when all that the current stream has been given, and every transfer, is done. Does nothing for the CPU.
 void wait_for(at::Device device);
 
 // Uninitialized host memory, which is pinned if `partner` is a GPU, so that copies between them need not wait.
@@ -32,7 +32,8 @@ at::Tensor staged_on(at::Device device, const at::Tensor& values);
 // A copy of these numbers on a device, made without waiting for it.
 at::Tensor upload(const at::Tensor& numbers, at::Device device);
 
-// to = from, or to += from, between any types and memories. If a GPU takes part, it is only put on its stream.
+// to = from, or to += from, between any types and memories. If a GPU takes part, it is only enqueued, and host memory
+// must be contiguous.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add = false);
 
 }  // namespace drawbar::tensor

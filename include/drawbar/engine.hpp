@@ -11,6 +11,7 @@
 
 #include "drawbar/checkpoint.hpp"
 #include "drawbar/config.hpp"
+#include "drawbar/device.hpp"
 #include "drawbar/external_optimizer.hpp"
 #include "drawbar/loader.hpp"
 #include "drawbar/model.hpp"
@@ -259,7 +260,7 @@ class Engine {
   template <class Batch>
   static Batch prepared(Batch batch, at::Device device, at::ScalarType type) {
     if constexpr (std::is_same_v<Batch, at::Tensor>) {
-      batch = batch.to(device, batch.is_floating_point() ? type : batch.scalar_type());
+      batch = to_device(batch, device).to(batch.is_floating_point() ? type : batch.scalar_type());
     } else if constexpr (requires { batch.begin(); }) {
       for (auto& item : batch) item = prepared(std::move(item), device, type);
     } else {

@@ -14,6 +14,10 @@ int local_world_size();
 // The GPUs that this process can train on. Asking starts CUDA's driver, which a forked child then cannot use.
 int gpu_count();
 
+// Whether each rank of this host has a GPU to itself, as NCCL needs. A rank that sees only one counts as having its own
+// under Slurm or Kubernetes or with CUDA_VISIBLE_DEVICES, unless one launcher has given all ranks the same variables.
+bool has_own_gpu();
+
 // For a program that is going to fork its ranks: counts the GPUs in a child process, and `gpu_count` reuses the answer.
 void count_gpus_before_fork();
 

@@ -170,9 +170,10 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");
   settings.scheduler = chosen(requested_scheduler(reader));
   // A config for GPUs may be checked where there are none.
-  const int gpus = settings.gpu_request ? gpu_count() : 0;
-  settings.communication = chosen(requested_communication(reader, settings.gpu_request && gpus == 0 ? INT32_MAX : gpus))
-                               .value_or(host::Choice());
+  const bool takes_nccl = settings.gpu_request && (gpu_count() == 0 || has_own_gpu());
+  if (settings.gpu_request && !takes_nccl && reader.document().at("communication.type").is_null())
+    reader.note("", R"(ranks share a GPU, so they go without NCCL; if they do not, set "communication.type")");
+  settings.communication = chosen(requested_communication(reader, takes_nccl)).value_or(host::Choice());
   const bool is_on_host =
       settings.gpu_request && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
@@ -199,7 +200,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
 host::Choice resolve_host_transport() {
   const Config config = Config::parse("{}", "the ranks' first contact");
   Reader reader(Access::document_of(config));
-  const std::optional<host::Choice> choice = choose(reader, host::Search(), requested_communication(reader, 0));
+  const std::optional<host::Choice> choice = choose(reader, host::Search(), requested_communication(reader, false));
   report_errors(reader);
   return choice.value();
 }

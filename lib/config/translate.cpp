@@ -201,12 +201,10 @@ std::optional<PluginRequest> requested_scheduler(Reader& reader) {
   return request;
 }
 
-// NCCL refuses two ranks on one GPU.
-PluginRequest requested_communication(Reader& reader, int gpus) {
+PluginRequest requested_communication(Reader& reader, bool takes_nccl) {
   const base::Placement place = base::placement();
   const char* for_host_memory = place.local_size < place.size ? "mpi" : "shm";
-  return named_or_implied(reader, "communication", gpus >= place.local_size ? "nccl" : for_host_memory,
-                          "communication");
+  return named_or_implied(reader, "communication", takes_nccl ? "nccl" : for_host_memory, "communication");
 }
 
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host) {

@@ -18,7 +18,7 @@ std::optional<PluginRequest> requested_optimizer(Reader& reader);
 std::optional<PluginRequest> requested_scheduler(Reader& reader);
 
 // `gpus` are those that the host's ranks train on.
-PluginRequest requested_communication(Reader& reader, int gpus);
+PluginRequest requested_communication(Reader& reader, bool takes_nccl);
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host);
 PluginRequest requested_precision(Reader& reader, int64_t micro_batches);
 

@@ -37,7 +37,9 @@ void share_by_store(c10d::TCPStore& store, int rank, std::span<uint8_t> bytes) {
 void bootstrap_broadcast(std::span<uint8_t> bytes) {
   const base::Placement place = base::placement();
   if (place.size == 1) return;
-  if (const auto address = base::variable("MASTER_ADDR"); address && place.local_size < place.size)
+  // Ranks that each see one GPU may be in containers of their own, whatever their variables say.
+  const bool may_be_apart = place.local_size < place.size || (gpu_count() == 1 && has_own_gpu());
+  if (const auto address = base::variable("MASTER_ADDR"); address && may_be_apart)
     return share_by_store(store_at(*address, place.rank), place.rank, bytes);
   const drawbar_buffer buffer{bytes.data(), std::ssize(bytes), DRAWBAR_UINT8, {DRAWBAR_CPU, 0}};
   join_world(config::resolve_host_transport()).run(tensor::collective(DRAWBAR_BROADCAST, "first message", {}, buffer));

@@ -1,5 +1,6 @@
 #include "drawbar/nn/fused_operations.hpp"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/gelu.h>
@@ -10,6 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "drawbar/error.hpp"
+#include "layer/chunked_head.hpp"
 #include "tensor/cpu_features.hpp"
 
 namespace drawbar::nn {
@@ -96,6 +98,14 @@ at::Tensor FusedOperations::cross_entropy(const at::Tensor& x, const at::Tensor&
                                           const at::Tensor& targets) const {
   if (takes(x, {table})) {
     const at::Tensor losses = layer_->apply("cross_entropy", {x, table, targets}, at::GradMode::is_enabled())[0];
+    return losses.sum().div(targets.ne(ignored_target).sum());
+  }
+  const bool is_plain = options_.uses_plugin && x.dim() > 0 && x.numel() > 0 && table.dim() == 2 &&
+                        x.dtype() == table.dtype() && targets.numel() == x.numel() / x.size(-1) &&
+                        !at::autocast::is_autocast_enabled(x.device().type());
+  if (is_plain && (x.is_cuda() || targets.numel() * table.size(0) > options_.kept_logits)) {
+    const at::Tensor losses =
+        chunked_cross_entropy(x.reshape({-1, x.size(-1)}), table, targets.flatten(), options_.kept_logits);
     return losses.sum().div(targets.ne(ignored_target).sum());
   }
   const at::Tensor logits = at::linear(x, table).reshape({-1, table.size(0)});

@@ -69,7 +69,9 @@ void Reporter::add_loss(const at::Tensor& loss) {
 }
 
 void Reporter::report_step() {
-  collect_warnings();
+  // That waits for the other ranks, which would keep a CPU from running ahead of its GPU.
+  constexpr int64_t interval_on_gpu = 100;
+  if (stepper_->parameters().device().is_cpu() || stepper_->progress().steps % interval_on_gpu == 1) collect_warnings();
   if (!settings_->monitors.empty()) write_monitors();
   ++steps_since_breakdown_;
   constexpr int64_t default_interval = 10;

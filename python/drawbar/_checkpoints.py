@@ -30,6 +30,7 @@ class Checkpoints:
     scheduler: Any
     # As DeepSpeed: saves within a step and over another run, and resumes with another batch size.
     is_lenient: bool = False
+    keeps_each_ranks_state: bool = False  # its client state
 
     def save(
         self, engine: _C.Engine, folder: str, tag: str, client_state: dict[str, Any], keep: int, excludes_frozen: bool
@@ -40,8 +41,9 @@ class Checkpoints:
             self.groups.send_changes(engine)
         parts, common = self.foreign.save() if self.foreign else ([], {})
         values = dict(zip(self._state_names(), parts, strict=True))
+        if _C.rank() == 0 or self.keeps_each_ranks_state:
+            values[_own_client_state()] = client_state
         if _C.rank() == 0:
-            values[CLIENT_STATE] = client_state
             values[ENGINE_STATE] = {
                 "format": FORMAT,
                 "optimizer": self.foreign.name if self.foreign else None,
@@ -74,7 +76,12 @@ class Checkpoints:
         self.model.follow_new_buffers()
         if self.groups:
             self.groups.send_changes(engine)
-        options.attachments = [ENGINE_STATE, CLIENT_STATE, *(self._state_names() if with_state else [])]
+        options.attachments = [
+            ENGINE_STATE,
+            CLIENT_STATE,
+            _own_client_state(),
+            *(self._state_names() if with_state else []),
+        ]
         options.allows_other_batch = self.is_lenient
         if (loaded := engine.load_checkpoint(folder, options, read)) is None:
             return None, None
@@ -89,7 +96,7 @@ class Checkpoints:
             self.groups.restore(engine, saved["options"] if fits else self.groups.changes)
         if not options.weights_only and with_scheduler and saved.get("scheduler") and self.scheduler is not None:
             self.scheduler.load_state_dict(saved["scheduler"])
-        return str(loaded), found.get(CLIENT_STATE, {})
+        return str(loaded), found.get(_own_client_state(), found.get(CLIENT_STATE, {}))
 
     def _state_names(self) -> list[str]:
         if not self.foreign or not self.foreign.owned:
@@ -110,6 +117,10 @@ class Checkpoints:
         if resumes and saved and self.groups and len(saved["options"]) != len(self.groups.changes):
             return f"its optimizer has {len(saved['options'])} groups, and this run's {len(self.groups.changes)}{fix}"
         return ""
+
+
+def _own_client_state() -> str:
+    return f"{CLIENT_STATE}.{_C.rank()}" if _C.rank() > 0 else CLIENT_STATE
 
 
 def _also_safe() -> list[Any]:

@@ -59,7 +59,7 @@ def _make_default_group(backend: str | None, port: int, timeout: timedelta | Non
     if _C.gpu_count() > 0:
         torch.cuda.set_device(_C.local_rank() % _C.gpu_count())
     # NCCL refuses two ranks on one GPU.
-    backend = backend or ("cpu:gloo,cuda:nccl" if _C.gpu_count() >= _C.local_world_size() else "gloo")
+    backend = backend or ("cpu:gloo,cuda:nccl" if _C.has_own_gpu() else "gloo")
     place: dict[str, Any] = {"rank": _C.rank(), "world_size": _C.world_size(), "timeout": timeout}
     if not _C.is_launched() or _C.world_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), **place)

@@ -311,7 +311,8 @@ class Engine(nn.Module):
     def _prepared(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.to(self.device, self._input_type if value.is_floating_point() else None)
+        moved = value if value.device == self.device else _C.to_device(value, self.device)
+        return moved.to(self.device, self._input_type if value.is_floating_point() else None)
 
     def _name_of(self, parameter: Tensor) -> str:
         return self._model.names[id(parameter)]
@@ -331,7 +332,7 @@ class Engine(nn.Module):
 
     def _hand_back_weights(self) -> None:
         """Leaves the module as a plain one. The gathered memory outlives the engine."""
-        self._gather(list(self.module.parameters()))
+        self._gather([tensor for tensor in self._model.tensors().values() if id(tensor) in self._model.names])
         if self._sharded:
             self._sharded.unwrap()
         self.destroy()

@@ -58,7 +58,7 @@ def adapt(config: _C.Config, has_own_scheduler: bool) -> None:
         config.set("scheduler", "null")
     if config.json("activation_checkpointing.enabled") == "true":
         _C.warn('"activation_checkpointing.enabled" has no effect in Python; use torch.utils.checkpoint in the model')
-    has_own_gpu = _C.gpu_count() >= _C.local_world_size() and config.json("device") != '"cpu"'
+    has_own_gpu = _C.has_own_gpu() and config.json("device") != '"cpu"'
     if not config.has("communication.type") and (has_own_gpu or _C.local_world_size() < _C.world_size()):
         config.set("communication.type", "c10d")
 

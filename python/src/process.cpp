@@ -4,6 +4,7 @@
 #include "binding.hpp"
 #include "drawbar/checkpoint.hpp"
 #include "drawbar/config.hpp"
+#include "drawbar/device.hpp"
 #include "drawbar/machine.hpp"
 #include "drawbar/model_parallel.hpp"
 #include "drawbar/resolved_config.hpp"
@@ -59,6 +60,8 @@ void bind_process(py::module_& module) {
   module.def("local_rank", local_rank);
   module.def("local_world_size", local_world_size);
   module.def("gpu_count", gpu_count);
+  module.def("has_own_gpu", has_own_gpu);
+  module.def("to_device", to_device, WithoutGil());
   module.def("set_placement", set_placement);
 
   py::class_<Config>(module, "Config")

@@ -1,4 +1,4 @@
-// Sums of squares on a GPU, for the gradient norm and the overflow check.
+// Sums of squares on a GPU, for the gradient norm and the overflow check; and checksums.
 #pragma once
 
 #include <drawbar/abi/base.h>
@@ -10,5 +10,8 @@ namespace drawbar::cuda {
 // Adds the sum of each buffer's squares to its own double in `sums`. All are on one GPU. It is summed in double
 // precision, so it is finite exactly if every element is.
 void add_squares(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream);
+
+// The same with a sum in which each value has a weight by its place, so that nearly any change to a buffer shows.
+void add_checksums(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream);
 
 }  // namespace drawbar::cuda

@@ -38,6 +38,18 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
     check_same_course(crowded.metrics, on_cpu.metrics, 1e-4);
   }
 
+  TEST_CASE("ranks that each see one GPU get NCCL, and else are told why not" * doctest::skip(host_waits == nullptr)) {
+    const Scratch scratch;
+    scratch.write("config.json", R"({"train_batch_size": 4})");
+    const auto checked = [&](const std::string& variables) {
+      return scratch.run("STAND_IN_GPUS=1 " + variables + " drawbar check config.json --ranks 4 2>&1").out;
+    };
+    CHECK(checked("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_LOCALID=1") ==
+          has("communication nccl"));
+    CHECK(checked("KUBERNETES_SERVICE_HOST=x RANK=1 WORLD_SIZE=4") == has("communication nccl"));
+    CHECK(checked("TORCHELASTIC_RUN_ID=x CUDA_VISIBLE_DEVICES=0 RANK=1 WORLD_SIZE=4") == has("ranks share a GPU"));
+  }
+
   TEST_CASE("experts that are spread over two ranks get the CPU's losses") {
     const Scratch scratch;
     scratch.write("short.txt", counting_text(200));

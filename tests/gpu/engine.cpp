@@ -2,6 +2,8 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/rmsprop.h>
 
+#include <thread>
+
 #include "drawbar/nn/embedding_bag_1d.hpp"
 #include "drawbar/world.hpp"
 #include "gpu/gpu.hpp"
@@ -177,6 +179,93 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
+  TEST_CASE("a batch reaches the GPU without a wait") {
+    on_ranks(1, [] {
+      const Engine engine(make_model(), Setup{.precision = "fp32"}.on("cuda"));
+      const at::Tensor batch = noise({5'000'001}, 1);  // more than one copy takes
+      const long before = host_waits != nullptr ? host_waits() : 0;
+      const at::Tensor moved = engine.prepare(batch);
+      CHECK((host_waits == nullptr || host_waits() == before));
+      CHECK(moved.cpu().equal(batch));
+    });
+  }
+
+  TEST_CASE("a write through data() is found without a second wait, also with offload") {
+    on_ranks(1, [] {
+      for (const bool offloads : {false, true}) {
+        const auto run = [&](const std::string& device) {
+          const NamedTensors model = make_model();
+          Engine engine(model, Setup{.offloads = offloads}.on(device), {.finds_untracked_writes = true});
+          take_steps(engine, model, 1);
+          model.parameters[2].second.data().neg_();
+          take_steps(engine, model, 2);
+          const Tensors gradients = gradients_for(engine, model, 0);
+          const long before = host_waits != nullptr ? host_waits() : 0;
+          while (engine.steps() < 3) feed(engine, model, gradients);
+          if (host_waits != nullptr && device == "cuda") CHECK(host_waits() - before == (offloads ? 2 : 1));
+          return outcome_of(engine, model, at::kBFloat16);
+        };
+        check_close(run("cuda"), run("cpu"));
+      }
+    });
+  }
+
+  TEST_CASE("ZeRO-3 launches in one order on ranks that get other gradients, or get them late") {
+    for (const std::string& transport : transports()) {
+      on_ranks(2, [&] {
+        const auto run = [&](const std::string& device) {
+          NamedTensors model = make_parameters({{50}, {50}, {50}, {50}, {50}, {50}});
+          const auto weight = [&](size_t index) { return model.parameters[index].second; };
+          for (size_t i = 0; i < 6; i += 2) model.units.emplace_back(Tensors{weight(i), weight(i + 1)});
+          Engine engine(model, Setup{"sgd", "fp32", 3, false, transport}.on(device));
+          while (engine.steps() < 2) {
+            Tensors x{engine.prepare(summable({50}, rank()))};
+            // The last unit's first call has its gradients ready only after the units between.
+            for (const size_t unit : std::array<size_t, 4>{2, 0, 1, 2}) {
+              const auto layer = [&](const Tensors& in) {
+                const at::Tensor scaled = in[0].mul(weight(2 * unit)).tanh();
+                return Tensors{rank() == 0 ? scaled.add(weight((2 * unit) + 1)) : scaled};
+              };
+              x = model.units[unit].run(layer, x);
+            }
+            engine.backward(x[0].sum());
+            engine.step();
+          }
+          return outcome_of(engine, model, at::kFloat);
+        };
+        check_close(run("cuda"), run("cpu"), 1e-5);
+        if (nccl_launches == nullptr || transport != "nccl") return;
+        std::vector<long> launches;
+        nccl_launches(launches);
+        const at::Tensor own = at::tensor(launches, at::kLong);
+        const at::Tensor first = own.clone();
+        Engine(make_model(), Setup().on("cpu")).world().broadcast(first, 0);
+        CHECK(own.equal(first));
+      });
+    }
+  }
+
+  TEST_CASE("few buckets are in flight, and ZeRO-3 gathers a large unit ahead" * doctest::skip(peak_bytes == nullptr)) {
+    on_ranks(2, [] {
+      constexpr int64_t count = 8000;
+      constexpr long bytes = 4 * count;
+      NamedTensors model = make_parameters(std::vector<std::vector<int64_t>>(24, {count}));
+      for (const auto& named : model.parameters) model.units.emplace_back(Tensors{named.second});
+      Config config = Setup{"sgd", "fp32", 3, false, "nccl"}.on("cuda");
+      Engine engine(model, config.set("zero_optimization.stage3_prefetch_bucket_size", "10"));
+      const Tensors gradients = gradients_for(engine, model, 0);
+      feed(engine, model, gradients);
+      peak_bytes();
+      // Rank 0's reductions cannot finish meanwhile.
+      if (rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      feed(engine, model, gradients);
+      CHECK(peak_bytes() < 12 * bytes);
+      for (const size_t unit : std::array<size_t, 2>{0, 1})
+        model.units[unit].run([](const Tensors& none) { return none; }, {});
+      CHECK(peak_bytes() >= bytes);
+    });
+  }
+
   TEST_CASE("a checkpoint goes from a GPU to offload to the CPU and back") {
     const Scratch scratch;
     on_ranks(2, [&] {
@@ -252,6 +341,27 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
         return Tensors{output, inputs[0].grad()};
       };
       check_close(run({at::kCUDA, 0}), run(at::kCPU));
+    });
+  }
+}
+
+// NCCL tells hosts apart by that variable, so this lets two ranks share one GPU, and meet over loopback.
+TEST_SUITE("nccl" * doctest::skip(gpus() == 0)) {
+  TEST_CASE("two ranks get the CPU's weights through NCCL, also on one GPU") {
+    on_ranks(2, [] {
+      if (gpus() == 1) setenv("NCCL_HOSTID", ("host-" + std::to_string(rank())).c_str(), 1);
+      setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+      for (int run = 0; run < 2 * stage_count; ++run)
+        compare_devices({"fused_adam", "fp32", run / 2, run % 2 == 1, "nccl"});
+    });
+  }
+}
+
+TEST_SUITE("kernels" * doctest::skip(gpus() == 0)) {
+  TEST_CASE("each kernel gives the CPU's weights, in a run that is short enough for compute-sanitizer") {
+    on_ranks(1, [] {
+      for (const char* optimizer : {"fused_adam", "lamb", "sgd", "lion", "adagrad", "adamw8bit"})
+        compare_devices({optimizer, "bf16", 2, false, "shm"});
     });
   }
 }

@@ -17,6 +17,10 @@ inline int gpus() {
 // Null on a real GPU.
 inline auto* const host_waits = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "stand_in_host_waits"));
 
+inline auto* const nccl_launches =
+    reinterpret_cast<void (*)(std::vector<long>&)>(dlsym(RTLD_DEFAULT, "stand_in_copy_launches"));
+inline auto* const peak_bytes = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "stand_in_take_peak_bytes"));
+
 // A folder for plugin_paths. On the stand-in, it has the plugins whose kernels run on the CPU.
 inline std::string kernel_folder() {
   return build_folder() / (host_waits != nullptr ? "stand_in/plugins" : "lib/drawbar");

@@ -157,6 +157,27 @@ TEST_CASE("groups move independently, even while the host is elsewhere") {
   });
 }
 
+TEST_CASE("kernels are launched in the order of the calls, also if a rank is late to connect") {
+  on_ranks(2, [](const drawbar_world& world) {
+    Transport transport(600, 0);
+    transport.join(world);
+    drawbar_group* other = transport.split({0, 1});
+    const DeviceArray first(world.rank, {1});
+    const DeviceArray second(world.rank, {10});
+    transport.run(second.sum(), other);
+    second.read();
+    const auto before = std::ssize(stand_in_launches());
+    if (world.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    const drawbar_ticket early = transport.start(first.sum());
+    transport.run(second.sum(), other);
+    transport.wait(early);
+    CHECK(first.read() == Floats{2});
+    // One kernel each, since these are not checked.
+    const std::vector<long> launches = stand_in_launches();
+    CHECK(std::vector(launches.begin() + before, launches.end()) == std::vector<long>{0, 1});
+  });
+}
+
 TEST_CASE("more collectives than a stream is given at once all finish") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);

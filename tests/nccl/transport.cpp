@@ -17,9 +17,11 @@ const drawbar_plugin& nccl_plugin() {
   return *reinterpret_cast<decltype(&drawbar_plugin_entry)>(dlsym(library, "drawbar_plugin_entry"))();
 }
 
-Transport::Transport(double timeout_s) {
+Transport::Transport(double timeout_s, double checked_collectives) {
   const drawbar_value timeout{sizeof(drawbar_value), "timeout_s", 1, timeout_s, nullptr, nullptr, 0};
-  const std::array<const drawbar_value*, 2> options{&timeout, nullptr};
+  const drawbar_value checked{
+      sizeof(drawbar_value), "checked_collectives", 1, checked_collectives, nullptr, nullptr, 0};
+  const std::array<const drawbar_value*, 3> options{&timeout, &checked, nullptr};
   const drawbar_setup setup{sizeof(drawbar_setup), nullptr, options.data()};
   sdk::check(nccl_plugin().create(&setup, &instance_));
 }

@@ -14,7 +14,7 @@ const drawbar_plugin& nccl_plugin();
 // An instance of the plugin. A failed call throws sdk::Error. A call without a group uses the world group.
 class Transport {
  public:
-  explicit Transport(double timeout_s = 600);
+  explicit Transport(double timeout_s = 600, double checked_collectives = 1000);
   explicit Transport(const drawbar_world& world, double timeout_s = 600) : Transport(timeout_s) { join(world); }
   Transport(Transport&&) = delete;
   ~Transport() { destroy_(instance_); }

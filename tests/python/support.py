@@ -32,7 +32,7 @@ def own_share(batch):
 
 
 def mean_over_ranks(loss):
-    total = loss.detach().double()
+    total = loss.detach().double().cpu()
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
 

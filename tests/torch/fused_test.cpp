@@ -1,5 +1,6 @@
 #include "drawbar/nn/fused.hpp"
 
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
 
@@ -135,6 +136,21 @@ TEST_CASE("the head matches LibTorch whether it keeps all, some or none of its l
               {{rows, 6}, {classes, 6}}, 0.7);
     }
   });
+}
+
+TEST_CASE("so does the chunked head, which serves where the plugin cannot") {
+  const nn::FusedOperations fused(no_config(), {.kept_logits = 100});
+  const at::Tensor targets = at::randint(21, {150}, at::kLong);
+  targets[70] = -100;
+  const Tensors inputs{at::randn({150, 6}, at::kDouble).requires_grad_(),
+                       at::randn({21, 6}, at::kDouble).requires_grad_()};
+  const at::Tensor chunked = fused.cross_entropy(inputs[0], inputs[1], targets);
+  const at::Tensor whole = at::cross_entropy_loss(at::linear(inputs[0], inputs[1]), targets);
+  CHECK(chunked.grad_fn()->name() != whole.grad_fn()->name());
+  CHECK(chunked.allclose(whole, 1e-12));
+  const Tensors expected = torch::autograd::grad({whole.mul(3)}, inputs);
+  for (size_t i = 0; const at::Tensor& gradient : torch::autograd::grad({chunked.mul(3)}, inputs))
+    CHECK(gradient.allclose(expected[i++], 1e-10, 1e-13));
 }
 
 TEST_CASE("NaN is never swallowed, and large scores do not overflow") {

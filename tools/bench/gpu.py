@@ -1,86 +1,122 @@
-"""Times Drawbar and eager PyTorch in turn on one GPU, in bf16: the optimizer's step, and a whole step of gpt2."""
+"""Times Drawbar and eager PyTorch in turn on one GPU, in bf16: the optimizer's step, and a whole step of a Llama."""
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from runs import BUILD, WARM_UP_STEPS, adamw_config, output_of, results_in, train
+from transformers import AutoModelForCausalLM, LlamaConfig
 
-ELEMENTS = 64 << 20
+import drawbar
+
+WARM_UP_STEPS, TIMED_STEPS = 3, 10
+# Of an element: the norm reads its gradient; the update reads that again, reads and writes three fp32 arrays, and
+# writes the weight. The search for writes through `.data` is Drawbar's own cost, and is not counted.
 ADAM_BYTES = 30
-LAYERS, HEADS, WIDTH, CONTEXT, VOCABULARY = 12, 12, 768, 128, 50257
+LLAMA_1B = {
+    "num_hidden_layers": 22,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+}
+TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "vocab_size": 256}
 
 
-def median_ms(work: Callable[[], None], repeats: int) -> float:
+def median_ms(work: Callable[[], object], before: Callable[[], object] = tuple) -> float:
     times = []
-    for _ in range(WARM_UP_STEPS + repeats):
+    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
+        before()
+        wait()
         began = time.perf_counter()
         work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        wait()
         times.append(time.perf_counter() - began)
     return 1e3 * statistics.median(times[WARM_UP_STEPS:])
 
 
-def torch_adam_ms(repeats: int) -> float:
-    """In fp32 throughout, which spares it the casts that Drawbar's step includes."""
-    weight = torch.nn.Parameter(torch.rand(ELEMENTS))
-    weight.grad = torch.rand(ELEMENTS)
-    optimizer = torch.optim.AdamW([weight], fused=True)
+def wait() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def engine_for(model: Any, **more: Any) -> Any:
+    config = {
+        "train_batch_size": 1,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 2},
+    }
+    return drawbar.initialize(model=model, config=config | more)[0]
+
+
+def torch_step(model: Any, optimizer: Any) -> None:
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+
+
+def compare_adam(elements: int, device: str) -> None:
+    def make_model() -> Any:
+        return torch.nn.ParameterList(torch.rand(elements // 16, device=device) for _ in range(16))
+
+    source, target = torch.zeros(2, elements, device=device)
+    bandwidth = 2 * source.nbytes / median_ms(lambda: target.copy_(source)) / 1e6
+    # In fp32 throughout, which spares it the casts that Drawbar's step includes.
+    model = make_model()
+    sum(p.sum() for p in model).backward()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    peer = median_ms(lambda: torch_step(model, optimizer))
+    engine = engine_for(make_model())
+    own = median_ms(engine.step, before=lambda: engine.backward(sum(p.sum() for p in engine.module)))
+    print(f"Adam: {own:.2f} ms, {ADAM_BYTES * elements / own / 1e6 / bandwidth:.0%} of {bandwidth:.0f} GB/s")
+    print(f"torch's fused AdamW with clipping: {peer:.2f} ms, a ratio of {peer / own:.2f}")
+
+
+def llama_step(shape: dict[str, int], tokens: Any, engine_config: dict[str, Any] | None) -> tuple[float, float]:
+    """Its milliseconds, and the GPU's peak in GiB."""
+    gc.collect()
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    with tokens.device:
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape, use_cache=False))
+    engine = None if engine_config is None else engine_for(model, **engine_config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> None:
-        torch.nn.utils.clip_grad_norm_([weight], 1.0)
-        optimizer.step()
-
-    return median_ms(step, repeats)
-
-
-def torch_gpt2_ms(batch: int, repeats: int) -> float:
-    nn = torch.nn
-    tokens, positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-    block = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0, nn.GELU("tanh"), batch_first=True, norm_first=True)
-    blocks = nn.TransformerEncoder(block, LAYERS, nn.LayerNorm(WIDTH), enable_nested_tensor=False)
-    weights = list(nn.ModuleList([tokens, positions, blocks]).parameters())
-    optimizer = torch.optim.AdamW(weights, fused=True)
-    samples = torch.randint(256, (batch, CONTEXT + 1))
-    future = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
-
-    def step() -> None:
-        with torch.autocast(samples.device.type, torch.bfloat16):
-            hidden = blocks(tokens(samples[:, :-1]) + positions.weight, future, is_causal=True)
-            logits = nn.functional.linear(hidden, tokens.weight)
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), samples[:, 1:].flatten())
+        if engine is not None:
+            engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+            engine.step()
+            return
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
+        torch_step(model, optimizer)
         optimizer.zero_grad()
 
-    return median_ms(step, repeats)
+    return median_ms(step), torch.cuda.max_memory_allocated() / 2**30 if tokens.is_cuda else float("nan")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cpu tries the script out where there is no GPU")
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=20)
-    args = parser.parse_args()
-    torch.set_default_device(args.device)
-    print(torch.cuda.get_device_name() if args.device == "cuda" else "No GPU", "with torch", torch.__version__)
+    parser.add_argument("--rehearse", action="store_true", help="try the script out on the CPU, at a tiny size")
+    rehearses = parser.parse_args().rehearse
+    device = "cpu" if rehearses else "cuda"
+    print("No GPU" if rehearses else torch.cuda.get_device_name(), "with torch", torch.__version__)
+    compare_adam(1 << (16 if rehearses else 30), device)
+    shape, tokens = TINY if rehearses else LLAMA_1B, torch.randint(256, (8, 16 if rehearses else 1024), device=device)
+    peer_ms, peer_peak = llama_step(shape, tokens, None)
+    print(f"Llama, eager PyTorch: {peer_ms:.1f} ms in {peer_peak:.1f} GiB")
+    for name, config in ENGINES.items():
+        ms, peak = llama_step(shape, tokens, config)
+        print(f"Llama, {name}: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
 
-    ours = results_in(output_of([str(BUILD / "bin/bench_optimizer")]))
-    adam, bandwidth, peer = ours["Adam, ms"], ours["bandwidth, GB/s"], torch_adam_ms(args.repeats)
-    share = ADAM_BYTES * ELEMENTS / (adam * 1e6) / bandwidth
-    print(f"Adam: {adam:.3f} ms, {share:.0%} of {bandwidth:.0f} GB/s (target 85%); Lamb: {ours['Lamb, ms']:.3f} ms")
-    print(f"torch's fused AdamW with clipping: {peer:.3f} ms, a ratio of {peer / adam:.2f} (target above 1)")
 
-    config = adamw_config(args.batch, stage=2, precision="bf16")
-    metrics = train(config, model="gpt2", device=args.device, steps=WARM_UP_STEPS + args.repeats)
-    step = statistics.median(float(line["step_ms"]) for line in metrics[WARM_UP_STEPS:])
-    peer = torch_gpt2_ms(args.batch, args.repeats)
-    print(f"gpt2: {step:.1f} ms; eager PyTorch: {peer:.1f} ms, a ratio of {peer / step:.2f} (target above 1)")
-
+ENGINES: dict[str, dict[str, Any]] = {"Drawbar": {}}
 
 if __name__ == "__main__":
     main()

@@ -13,7 +13,7 @@ struct FusedOptions {
   // How many logits `cross_entropy` keeps for backward. It works out the others again, a chunk at a time.
   int64_t kept_logits = int64_t{1} << 24;
 
-  // The plugin has no second derivatives. Switch it off for a loss that is made of gradients.
+  // The plugin and the chunked loss head have no second derivatives. Switch them off for a loss of gradients.
   bool uses_plugin = true;
 };
 

@@ -1,6 +1,6 @@
 #include "communicator.hpp"
 
-#include <future>
+#include <mutex>
 #include <thread>
 
 namespace drawbar::communication {
@@ -12,19 +12,11 @@ ncclResult_t state_of(ncclComm_t handle) {
   return result == ncclSuccess ? state : result;
 }
 
-void close_in_order(const std::vector<ncclComm_t>& handles, Seconds timeout) {
-  const auto began = Clock::now();
-  for (ncclComm_t handle : handles) {
-    const ncclResult_t result = ncclCommFinalize(handle);
-    const bool has_begun = result == ncclSuccess || result == ncclInProgress;
-    while (has_begun && state_of(handle) == ncclInProgress && Clock::now() - began < timeout)
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    if (has_begun && state_of(handle) == ncclSuccess) {
-      ncclCommDestroy(handle);
-    } else {
-      ncclCommAbort(handle);
-    }
-  }
+// Says whether it has freed the communicator.
+bool free_if_finalized(ncclComm_t handle) {
+  const ncclResult_t state = state_of(handle);
+  if (state != ncclInProgress) state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle);
+  return state != ncclInProgress;
 }
 
 }  // namespace
@@ -73,24 +65,17 @@ void Communicator::abort_all(const std::vector<Communicator*>& all) {
   ncclGroupEnd();
 }
 
-// An abort could free memory that a slower rank still uses. ncclCommDestroy does not, but may block until that rank
-// comes.
-void Communicator::close_all(const std::vector<Communicator*>& all, int gpu, Seconds grace_period, Seconds timeout) {
-  std::vector<ncclComm_t> handles;
+// An abort could free memory that a slower rank still uses, and ncclCommDestroy would block until that rank comes.
+void Communicator::close_all(const std::vector<Communicator*>& all, Seconds grace_period) {
+  static std::mutex mutex;
+  static std::vector<ncclComm_t> closing;
+  const std::scoped_lock lock(mutex);
   for (Communicator* one : all) {
-    if (one->handle_ != nullptr) handles.push_back(std::exchange(one->handle_, nullptr));
+    if (one->handle_ == nullptr) continue;
+    ncclCommFinalize(closing.emplace_back(std::exchange(one->handle_, nullptr)));
   }
-  if (handles.empty()) return;
-  std::packaged_task<void()> closing([=] {
-    cudaSetDevice(gpu);
-    close_in_order(handles, timeout);
-  });
-  const std::future<void> closed = closing.get_future();
-  std::thread thread(std::move(closing));
-  if (closed.wait_for(grace_period) == std::future_status::ready) {
-    thread.join();
-  } else {
-    thread.detach();
+  for (const auto began = Clock::now(); !closing.empty() && Clock::now() - began < grace_period;) {
+    if (std::erase_if(closing, free_if_finalized) == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 

@@ -36,8 +36,9 @@ class Communicator {
   // Stops their kernels and frees them. Parents must come before their children.
   static void abort_all(const std::vector<Communicator*>& all);
 
-  // Destroys idle communicators together with the other ranks. After `grace_period`, that goes on in the background.
-  static void close_all(const std::vector<Communicator*>& all, int gpu, Seconds grace_period, Seconds timeout);
+  // Destroys idle communicators together with the other ranks. What is left after `grace_period` waits for the next
+  // call, or the end of the process.
+  static void close_all(const std::vector<Communicator*>& all, Seconds grace_period);
 
  private:
   ncclComm_t handle_;

@@ -22,23 +22,24 @@ drawbar_ticket NcclProcessGroup::add(std::unique_ptr<Work> work) {
   return first_ticket_ + std::ssize(works_) - 1;
 }
 
-void NcclProcessGroup::poll_finished() {
+// An idle group is not asked for errors, since a member that has done its part may have left.
+void NcclProcessGroup::poll() {
   while (finished_ < works_.size() && works_[finished_]->has_finished()) {
     ++finished_;
     last_progress_ = Clock::now();
   }
+  if (is_busy() && context_.communicator.is_ready()) is_initializing_ = false;
 }
 
-// An idle group is not asked for errors, since a member that has done its part may have left.
-void NcclProcessGroup::advance() {
-  poll_finished();
-  while (is_busy() && context_.communicator.is_ready()) {
-    is_initializing_ = false;
-    if (!has_more_to_enqueue() || enqueued_ - finished_ >= max_in_flight) return;
+bool NcclProcessGroup::enqueue_next() {
+  while (context_.communicator.is_ready() && enqueued_ - finished_ < max_in_flight) {
     if (enqueued_ == finished_) last_progress_ = Clock::now();
     works_[enqueued_]->enqueue_next_phase();
-    if (works_[enqueued_]->is_enqueued()) ++enqueued_;
+    if (!works_[enqueued_]->is_enqueued()) continue;
+    ++enqueued_;
+    return true;
   }
+  return false;
 }
 
 void NcclProcessGroup::retire_finished() {

@@ -22,9 +22,12 @@ class NcclProcessGroup {
   bool is_initializing() const { return is_initializing_; }
 
   drawbar_ticket add(std::unique_ptr<Work> work);
+  int64_t started() const { return first_ticket_ + std::ssize(works_); }
 
-  // Makes what progress it can. It touches none of the caller's host memory, so the watchdog's thread may call it.
-  void advance();
+  // Neither touches the caller's host memory, so the watchdog's thread may call them. The first notes what has
+  // finished. The second goes on with the oldest work that is not on the stream, and says whether it now is.
+  void poll();
+  bool enqueue_next();
 
   // Copies out the results of finished collectives, and frees their staging buffers.
   void retire_finished();
@@ -41,8 +44,6 @@ class NcclProcessGroup {
   Clock::time_point last_progress() const { return last_progress_; }
 
  private:
-  void poll_finished();
-
   GroupContext context_;
   bool is_initializing_ = false;
   std::deque<std::unique_ptr<Work>> works_;

@@ -13,11 +13,17 @@ class Nccl {
 
   static constexpr sdk::About about{"nccl", DRAWBAR_VERSION, "collectives through NCCL, with one GPU for each rank",
                                     DRAWBAR_TAKES_CUDA};
-  static constexpr std::array options{timeout_option};
+  static constexpr std::array options{
+      timeout_option,
+      sdk::integer("checked_collectives", "1000", "[0, inf)",
+                   "a group's first so many are each preceded by a small one, which finds ranks that differ"),
+  };
 
   static void probe() { count_gpus(); }
 
-  explicit Nccl(const sdk::Setup& setup) : timeout_(setup.options.number("timeout_s")) {}
+  explicit Nccl(const sdk::Setup& setup)
+      : timeout_(setup.options.number("timeout_s")),
+        checked_collectives_(setup.options.integer("checked_collectives")) {}
 
   Group& join(const drawbar_world& world) {
     gpu_ = gpu_of(world);
@@ -55,10 +61,8 @@ class Nccl {
     });
     // Created outside the watchdog's lock: an allocation may wait for a hung kernel, which only the watchdog can abort.
     use_gpu(gpu_);
-    auto work = std::make_unique<Work>(group.context(), pool_, collective, gpu_);
-    drawbar_ticket ticket = 0;
-    watchdog_->change([&](Watchdog::Groups&) { ticket = group.add(std::move(work)); });
-    return ticket;
+    const bool is_checked = group.started() < checked_collectives_;
+    return watchdog_->start(group, std::make_unique<Work>(group.context(), pool_, collective, gpu_, is_checked));
   }
 
   bool test(Group& group, drawbar_ticket ticket) {
@@ -99,6 +103,7 @@ class Nccl {
   }
 
   Seconds timeout_;
+  int64_t checked_collectives_;
   int gpu_ = 0;
   StagingBuffer::Pool pool_;  // the watchdog's thread never uses it
   std::optional<Watchdog> watchdog_;

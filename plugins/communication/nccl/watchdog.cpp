@@ -27,7 +27,7 @@ Watchdog::~Watchdog() {
   const drawbar_status status = sdk::guarded([&] {
     finish_outstanding_work();
     if (std::ranges::any_of(groups_, &NcclProcessGroup::is_busy)) return Communicator::abort_all(communicators());
-    Communicator::close_all(communicators(), gpu_, shutdown_grace_period, timeout_);
+    Communicator::close_all(communicators(), shutdown_grace_period);
   });
   // Printed, since no later call can report that a stream ran on with wrong data.
   if (status.code != DRAWBAR_SUCCESS && !was_reported) std::fprintf(stderr, "error: nccl: %s\n", status.message);
@@ -51,6 +51,15 @@ void Watchdog::change(const std::function<void(Groups&)>& action) {
   });
   throw_any_failure();
   has_work_.notify_one();
+}
+
+drawbar_ticket Watchdog::start(NcclProcessGroup& group, std::unique_ptr<Work> work) {
+  drawbar_ticket ticket = 0;
+  change([&](Groups& /*groups*/) {
+    ticket = group.add(std::move(work));
+    launch_order_.add(group);
+  });
+  return ticket;
 }
 
 bool Watchdog::advance_and_test(const std::function<bool()>& condition) {
@@ -100,7 +109,8 @@ void Watchdog::run_or_abort(const std::function<void()>& action) {
 
 void Watchdog::advance() {
   const auto checked_at = Clock::now();
-  for (NcclProcessGroup& group : groups_) group.advance();
+  for (NcclProcessGroup& group : groups_) group.poll();
+  launch_order_.advance();
   for (const NcclProcessGroup& group : groups_) hang_detector_.check(group, checked_at);
 }
 

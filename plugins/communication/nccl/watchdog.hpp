@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "hang_detector.hpp"
+#include "launch_order.hpp"
 
 namespace drawbar::communication {
 
@@ -26,6 +27,7 @@ class Watchdog {
   void change(const std::function<void(Groups&)>& action);
   bool advance_and_test(const std::function<bool()>& condition);
 
+  drawbar_ticket start(NcclProcessGroup& group, std::unique_ptr<Work> work);
   void advance_until(const std::function<bool()>& condition);
 
  private:
@@ -42,6 +44,7 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable_any has_work_;
   Groups groups_;
+  LaunchOrder launch_order_;
   std::exception_ptr failure_;
   bool is_failure_reported_ = false;
   std::jthread thread_;

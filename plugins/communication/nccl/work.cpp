@@ -4,13 +4,16 @@
 
 namespace drawbar::communication {
 
-Work::Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar_collective& collective, int gpu)
+Work::Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar_collective& collective, int gpu,
+           bool is_checked)
     : context_(&context),
       is_on_device_(collective.kind != DRAWBAR_BARRIER && collective.receive.device.type == DRAWBAR_CUDA),
       request_(collective, context.size(), is_on_device_ ? DRAWBAR_CUDA : DRAWBAR_CPU),
       source_(request_.receive),
       caller_stream_(static_cast<cudaStream_t>(collective.stream)) {
-  if (context.size() > 1) signatures_.emplace(context, pool, std::span(&request_.signature, 1));
+  // A barrier is nothing but that.
+  if (context.size() > 1 && (is_checked || collective.kind == DRAWBAR_BARRIER))
+    signatures_.emplace(context, pool, std::span(&request_.signature, 1));
   if (collective.kind == DRAWBAR_BARRIER) return;
 
   if (collective.kind == DRAWBAR_ALL_TO_ALL) {
@@ -19,7 +22,7 @@ Work::Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar
                                     collective.receive_counts[context.rank]);
     std::vector<int64_t> both = request_.send_counts;
     both.insert(both.end(), request_.receive_counts.begin(), request_.receive_counts.end());
-    if (context.size() > 1) counts_.emplace(context, pool, both);
+    if (signatures_) counts_.emplace(context, pool, both);
   }
 
   const bool has_one_buffer = collective.kind == DRAWBAR_BROADCAST || collective.kind == DRAWBAR_ALL_REDUCE;

@@ -1,5 +1,5 @@
-// One collective in flight, like c10d's Work. NCCL does not detect ranks that call different collectives, so their
-// signatures are all-gathered ahead of the data, and the host compares them while the stream runs on.
+// One collective in flight, like c10d's Work. NCCL does not detect ranks that call different collectives, so for a
+// checked one their signatures are all-gathered ahead of the data, and the host compares them while the stream runs on.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,8 @@ namespace drawbar::communication {
 
 class Work {
  public:
-  Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar_collective& collective, int gpu);
+  Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar_collective& collective, int gpu,
+       bool is_checked);
   Work(Work&&) = delete;
 
   std::string describe() const { return request_.signature.describe(); }

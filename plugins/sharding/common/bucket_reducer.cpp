@@ -5,9 +5,8 @@
 namespace drawbar::sharding {
 namespace {
 
-// Bounds the memory of reductions in flight; further gradients stay with the host until one finishes. A GPU lags so far
-// behind the CPU that none would finish during backward, so there its own queue is the bound.
-size_t max_in_flight_on(drawbar_device device) { return device.type == DRAWBAR_CPU ? 3 : SIZE_MAX; }
+// Bounds the memory of reductions in flight.
+constexpr size_t max_in_flight = 3;
 
 std::string tag_for(const char* what, Span bucket) { return what + (" from element " + std::to_string(bucket.first)); }
 
@@ -19,7 +18,7 @@ BucketReducer::BucketReducer(const drawbar_plan& plan, const drawbar_replicas& r
       replicas_(&replicas),
       layout_(std::move(layout)),
       offloads_(offloads),
-      max_in_flight_(max_in_flight_on(plan.device)),
+      is_on_gpu_(plan.device.type != DRAWBAR_CPU),
       arrived_(static_cast<size_t>(plan.parameter_count)) {}
 
 drawbar_buffer BucketReducer::place_weights(const FlatParameter& flat) const {
@@ -30,6 +29,7 @@ drawbar_buffer BucketReducer::place_weights(const FlatParameter& flat) const {
 }
 
 void BucketReducer::backward_begin(bool first, bool last) {
+  is_in_backward_ = true;
   first_ = first;
   last_ = last;
   arrived_.assign(arrived_.size(), false);
@@ -43,18 +43,31 @@ void BucketReducer::gradient_ready(int64_t parameter) {
   while (ready_parameters_ < order.size() && arrived_[static_cast<size_t>(order[ready_parameters_].parameter)]) {
     ++ready_parameters_;
   }
+  if (is_on_gpu_) {
+    while (follows_gradients_ && is_next_bucket_ready()) process_next();
+    return;
+  }
+  // Further gradients stay with the host until a reduction has finished, so backward never waits for another rank.
   while (true) {
     while (!in_flight_.empty() && host_.test(replicas_->gradient_channel, in_flight_.front().ticket)) finish_oldest();
-    if (in_flight_.size() == max_in_flight_ || !is_next_bucket_ready()) return;
-    process(layout_.buckets()[next_bucket_++]);
+    if (in_flight_.size() == max_in_flight || !is_next_bucket_ready()) return;
+    process_next();
   }
 }
 
+// On a GPU, that wait holds only the stream. So all ranks launch alike, however far the CPU has run ahead.
+void BucketReducer::process_next() {
+  if (in_flight_.size() == max_in_flight) finish_oldest();
+  process(layout_.buckets()[next_bucket_++]);
+}
+
+void BucketReducer::process_up_to(int64_t end) {
+  while (next_bucket_ < layout_.buckets().size() && layout_.buckets()[next_bucket_].end() <= end) process_next();
+}
+
 void BucketReducer::backward_end() {
-  while (next_bucket_ < layout_.buckets().size()) {
-    if (in_flight_.size() == max_in_flight_) finish_oldest();
-    process(layout_.buckets()[next_bucket_++]);
-  }
+  is_in_backward_ = false;
+  process_up_to(layout_.size());
   while (!in_flight_.empty()) finish_oldest();
 }
 

@@ -50,6 +50,12 @@ class BucketReducer {
   drawbar_ticket start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const;
   void gather_persistent_weights() const;
 
+  // From now on, buckets wait for `process_up_to` or the end of backward, whatever gradients have arrived.
+  void stop_following_gradients() { follows_gradients_ = false; }
+  void process_up_to(int64_t end);
+  bool is_in_backward() const { return is_in_backward_; }
+  bool is_on_gpu() const { return is_on_gpu_; }
+
   // The kind of memory for the shards that this rank claims.
   int32_t claim_memory() const { return offloads_ ? DRAWBAR_MEMORY_HOST : DRAWBAR_MEMORY_DEVICE; }
 
@@ -73,6 +79,7 @@ class BucketReducer {
   virtual void process(Span bucket) = 0;
 
   bool is_next_bucket_ready() const;
+  void process_next();
   void finish_oldest();
 
   sdk::ShardingHost host_;
@@ -80,9 +87,11 @@ class BucketReducer {
   const drawbar_replicas* replicas_;
   Layout layout_;
   bool offloads_;
-  size_t max_in_flight_;
+  bool is_on_gpu_;
+  bool follows_gradients_ = true;
   drawbar_buffer weights_{};
   std::map<int64_t, drawbar_buffer> copied_shards_;  // by the start of their bucket
+  bool is_in_backward_ = false;
   bool first_ = true;
   bool last_ = true;
   std::vector<bool> arrived_;    // by the plan's index

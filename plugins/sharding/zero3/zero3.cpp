@@ -50,8 +50,9 @@ class ShardedWeights final : public ShardedGradients {
       offload_option,
       sdk::integer("param_persistence_threshold", "100000", "[0, inf)",
                    "a parameter of at most this many elements stays whole"),
-      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)",
-                   "the next unit is gathered early if it has at most this many elements"),
+      sdk::integer(
+          "prefetch_bucket_size", "50000000", "[0, inf)",
+          "the next unit is gathered early if it has at most this many elements, or on a GPU unless this is 0"),
   };
   static WeightSettings settings_from(const sdk::Options& given) {
     return {{given.integer("bucket_size"), given.flag("offload")},
@@ -64,6 +65,7 @@ class ShardedWeights final : public ShardedGradients {
 
   void unit_enter(int64_t unit, bool in_backward) {
     if (!handles_of_.contains(unit)) return;
+    if (in_backward && is_on_gpu()) reduce_finished_units(unit);
     const UnitEntry entry{unit, in_backward};
     if (latest_entry_) next_unit_[*latest_entry_] = unit;
     latest_entry_ = entry;
@@ -94,9 +96,13 @@ class ShardedWeights final : public ShardedGradients {
   void backward_end() override {
     reset_prefetch();
     // A rank that is still gathering a unit mismatches this barrier, and gets an error that names the unit.
-    if (!handles_.empty()) {
+    if (!handles_.empty() && !is_on_gpu()) {
       drawbar_channel* channel = replicas().weight_channel;
       host().wait(channel, host().start(channel, DRAWBAR_BARRIER, "the end of backward", {}, {}));
+    }
+    // One that only reduces late gradients enters nothing.
+    if (std::ranges::any_of(handles_, &Handle::backward_entries)) {
+      for (Handle& handle : handles_) handle.earlier_backward_entries = std::exchange(handle.backward_entries, 0);
     }
     BucketReducer::backward_end();
   }
@@ -111,6 +117,8 @@ class ShardedWeights final : public ShardedGradients {
   struct Handle {
     const FlatParameter* flat;
     int use_count = 0;
+    int backward_entries = 0;
+    int earlier_backward_entries = 1;  // in the backward before
     std::optional<drawbar_buffer> storage{};
     std::vector<drawbar_ticket> tickets{};
   };
@@ -121,7 +129,7 @@ class ShardedWeights final : public ShardedGradients {
       : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit, grouping.flats),
                          settings.offloads),
         plan_(&plan),
-        prefetch_limit_(settings.prefetch_limit) {
+        prefetch_limit_(is_on_gpu() && settings.prefetch_limit > 0 ? INT64_MAX : settings.prefetch_limit) {
     for (const std::vector<int64_t>& units : grouping.units) {
       const FlatParameter& flat = layout().flats()[handles_.size()];
       handles_.push_back({&flat});
@@ -132,6 +140,20 @@ class ShardedWeights final : public ShardedGradients {
       host().release(storage);
     }
     place_and_claim_persistent_weights();
+    if (is_on_gpu() && !handles_.empty()) stop_following_gradients();
+  }
+
+  // NCCL needs gathers and reductions in one order on all ranks. They run the same units, but may get different
+  // gradients, so the units say when to reduce. The host keeps a gradient that comes later.
+  void reduce_finished_units(int64_t entered) {
+    for (Handle* handle : handles_of_[entered]) ++handle->backward_entries;
+    for (const Handle& handle : handles_) {
+      const bool is_entered = std::ranges::count(handles_of_[entered], &handle) > 0;
+      if (!is_in_backward() || is_entered || handle.use_count > 0 ||
+          handle.backward_entries < handle.earlier_backward_entries)
+        return;
+      process_up_to(handle.flat->span.end());
+    }
   }
 
   // Picks what to prefetch, or keep, of the unit that came next the last time. All replicas have seen the same order,

@@ -17,10 +17,22 @@ class Accelerator:
         self._name = name
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(torch, self._name), name)
+        is_cpu_type = self._name == "cpu" and name.endswith("Tensor")
+        return getattr(torch if is_cpu_type else getattr(torch, self._name), name)
 
     def device_name(self, device_index: int | None = None) -> str:
         return self._name if device_index is None or self._name == "cpu" else f"{self._name}:{device_index}"
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        return torch.device(self.device_name(device_index))
+
+    def range_push(self, msg: str) -> None:
+        if self._name == "cuda":
+            torch.cuda.nvtx.range_push(msg)
+
+    def range_pop(self) -> None:
+        if self._name == "cuda":
+            torch.cuda.nvtx.range_pop()
 
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())
@@ -89,6 +101,9 @@ class Cpu(Accelerator):
     def total_memory(self, device_index: int | None = None) -> int:
         return os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
 
+    def available_memory(self, device_index: int | None = None) -> int:
+        return os.sysconf("SC_AVPHYS_PAGES") * resource.getpagesize()
+
     manual_seed_all = manual_seed
     memory_reserved = memory_allocated
     max_memory_reserved = max_memory_allocated
@@ -98,6 +113,9 @@ class Cpu(Accelerator):
 class Cuda(Accelerator):
     def total_memory(self, device_index: int | None = None) -> int:
         return int(torch.cuda.get_device_properties(device_index).total_memory)
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        return int(torch.cuda.mem_get_info(device_index)[0])
 
 
 @functools.cache

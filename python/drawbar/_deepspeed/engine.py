@@ -14,34 +14,25 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from drawbar import _C
-from drawbar._deepspeed import comm, zero_to_fp32
+from drawbar._deepspeed import comm, stage_3, zero_to_fp32
 from drawbar._deepspeed.config import DeepSpeedConfig
 from drawbar._deepspeed.data import DeepSpeedDataLoader
 from drawbar._deepspeed.errors import UsageError, refuse
 from drawbar._deepspeed.getters import ConfigGetters
 from drawbar._deepspeed.gradients import ShownGradients, requiring_gradients
 from drawbar._deepspeed.lr_schedules import Schedule
+from drawbar._deepspeed.moe import has_moe_layers
 from drawbar._deepspeed.optimizer import DeepSpeedOptimizer, HookHolder
-from drawbar._deepspeed.partition import ZeroParamStatus, is_split, mark, partitions
-from drawbar._deepspeed.utils import logger, replace_file
+from drawbar._deepspeed.partition import is_split, partitions
+from drawbar._deepspeed.utils import Monitor, logger, replace_file
 from drawbar._distributed import from_all_ranks
 from drawbar._engine import Engine
 from drawbar._errors import Error
-from drawbar._sharded import is_sharded
+from drawbar._full_values import GatheredParameters
 
 EPOCH = "drawbar.epoch"  # in the client state: the whole passes of the engine's loader
 
 Folder = str | os.PathLike[str]
-
-
-class _Owner:
-    """By this a sharded model keeps its engine, which has its values. A copy of the model does not."""
-
-    def __init__(self, engine: object = None) -> None:
-        self.engine = engine
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
 
 
 class DeepSpeedEngine(ConfigGetters, Engine):
@@ -52,6 +43,7 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         self.data_parallel_group, self.dp_world_size = comm.data_parallel_group(), settings.world_size
         self.mp_world_size = self.world_size // self.dp_world_size
         self.micro_steps = 0
+        self.monitor = Monitor(any(self._given(block, "enabled") for block in ("tensorboard", "csv_monitor")))
         self.basic_optimizer = self._optimizer
         self._checkpoints.is_lenient = True
         self._boundary: bool | None = None if self.managed_gradient_accumulation() else False
@@ -70,7 +62,9 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         if self._optimizer and (self.zero_optimization() or self._native.precision_type() != torch.float32):
             self.optimizer = DeepSpeedOptimizer(self, self._optimizer)
         if self.zero_optimization_stage() == 3:
-            self._look_like_stage_3()
+            stage_3.attach(self)
+            self.optimizer = self.optimizer or HookHolder(self)  # type: ignore[assignment]
+            self._checkpoints.keeps_each_ranks_state = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._micro_batch.add("forward")
@@ -262,6 +256,10 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     def module_state_dict(self, exclude_frozen_parameters: bool = False, **options: Any) -> dict[str, Any]:
         return self._without_frozen(self.module.state_dict(**options), exclude_frozen_parameters)
 
+    def load_module_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with GatheredParameters(self.module.parameters()):
+            self.module.load_state_dict(checkpoint["module"], strict)
+
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         state = self.full_state_dict()
         return state and self._without_frozen(state, exclude_frozen_parameters)
@@ -269,10 +267,15 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     def save_16bit_model(
         self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        if (state := self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)) is not None:
+        # Below stage 3, scripts may call this on rank 0 alone.
+        is_spread = self.zero_optimization_stage() == 3 or has_moe_layers(self.module)[0]
+        take = self._zero3_consolidated_16bit_state_dict if is_spread else self.module_state_dict
+        state = take(exclude_frozen_parameters)
+        if self.global_rank == 0:
             Path(save_dir).mkdir(parents=True, exist_ok=True)
             replace_file(Path(save_dir, save_filename), lambda file: torch.save(state, file))
-        dist.barrier()
+        if is_spread:
+            dist.barrier()
         return True
 
     save_fp16_model = save_16bit_model
@@ -283,19 +286,10 @@ class DeepSpeedEngine(ConfigGetters, Engine):
             described.defer(parameter, functools.partial(_take_values, parameter))
         return described
 
-    def _look_like_stage_3(self) -> None:
-        for parameter in self.module.parameters():
-            mark(parameter)
-            vars(parameter)["ds_persist"] = not is_sharded(parameter)
-        for guarded in self._sharded.guarded_classes() if self._sharded else ():
-            guarded.ds_status = property(lambda _: ZeroParamStatus.NOT_AVAILABLE)  # type: ignore[attr-defined]
-        vars(self.module).update(ds_external_parameters=tuple, _drawbar_owner=_Owner(self) if self._sharded else None)
-        self.optimizer = self.optimizer or HookHolder(self)  # type: ignore[assignment]
-
     def _hand_back_weights(self) -> None:
         super()._hand_back_weights()
         super().destroy()
-        vars(self.module).pop("_drawbar_owner", None)
+        stage_3.detach(self)
 
     def _require_optimizer(self, call: str) -> None:
         if self._optimizer is None:

@@ -49,6 +49,8 @@ def initialize(
     as_given = configs.value_at(checked, "")
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _say_who_runs()
+    if hasattr(args, "local_rank"):
+        args.local_rank = _C.local_rank()
     layout = layout_of(mpu)
     comm.use_mpu(mpu)
 

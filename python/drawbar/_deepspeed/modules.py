@@ -57,6 +57,7 @@ _comm = {
     **_take(dist, "all_reduce reduce reduce_scatter reduce_scatter_tensor broadcast broadcast_object_list"),
     **_take(dist, "all_gather all_gather_object gather scatter all_to_all all_to_all_single"),
     **_take(comm, "init_distributed get_local_rank get_world_group get_all_ranks_from_group all_gather_into_tensor"),
+    **_lack("log of collectives", "log_summary", 'set "wall_clock_breakdown"'),
     "inference_all_reduce": dist.all_reduce,
     "allgather_fn": comm.all_gather_into_tensor,
     "reduce_scatter_fn": dist.reduce_scatter_tensor,
@@ -76,7 +77,11 @@ _leaves = _matching(leaf_modules, "leaf_module")
 _fragments = _matching(tensor_fragment, "safe_")
 _logging = _take(utils, "logger log_dist set_log_level_from_string")
 _loaders = _take(data, "DeepSpeedDataLoader RepeatingLoader")
-_checkpointing = _take(checkpointing, "checkpoint configure is_configured reset")
+_checkpointing = {
+    **_take(checkpointing, "checkpoint configure is_configured reset"),
+    "non_reentrant_checkpoint": checkpointing.checkpoint,
+    **_lack("tracker of random states", "get_cuda_rng_tracker model_parallel_cuda_manual_seed", "use Megatron's own"),
+}
 _optimizer_names = {f"{name.upper()}_OPTIMIZER": name for name in ("adagrad", "adam", "adamw", "lamb", "lion", "muon")}
 _builders = {name: type(name, (ops.OpBuilder,), {"NAME": op}) for name, (op, _) in ops.BUILDERS.items()}
 _pipeline = _lack("pipeline parallelism", "PipelineModule PipelineEngine LayerSpec TiedLayerSpec", "use ZeRO-3")
@@ -84,6 +89,7 @@ _inference = _lack("inference engine", "init_inference InferenceEngine DeepSpeed
 _one_bit = _lack("1-bit optimizers", "OnebitAdam OnebitLamb ZeroOneAdam", "use Adam or Lamb")
 # Programs name these to tell DeepSpeed's code paths apart. No object is of them.
 _paths = functools.partial(_lack, "optimizer class for one stage or precision")
+_estimate = functools.partial(_lack, "such estimate")
 _internals = functools.partial(_lack, "such internals")
 
 MODULES: dict[str, Names] = {
@@ -103,14 +109,17 @@ MODULES: dict[str, Names] = {
         **_logging,
         **_pipeline,
         **_inference,
+        **_lack("such context", "OnDevice", "use `with torch.device(...)`"),
+        **_lack("flags for schedules", "add_tuning_arguments", "set the schedule in the config"),
         **_lack("automatic tensor parallelism", "tp_model_init", "use ZeRO-3"),
     },
     "accelerator": _accelerator,
     "accelerator.real_accelerator": _accelerator,
     "checkpoint.utils": _take(utils, "clone_tensors_for_torch_save") | _internals("get_model_ckpt_name_for_rank"),
-    "checkpointing": _checkpointing | {"non_reentrant_checkpoint": checkpointing.checkpoint},
+    "checkpointing": _checkpointing,
     "comm": _comm,
     "comm.comm": _comm,
+    "compression.helper": _take(utils, "recursive_getattr recursive_setattr"),
     "git_version_info": {
         "version": _version,
         "torch_info": {"version": torch.__version__, "cuda_version": "0.0", "nccl_version": "0.0"},
@@ -129,9 +138,9 @@ MODULES: dict[str, Names] = {
     "ops.lion": _take(ops, "FusedLion DeepSpeedCPULion"),
     "ops.op_builder": _builders,
     "pipe": _pipeline,
+    "profiling.flops_profiler": _lack("profiler", "FlopsProfiler get_model_profile", "use torch.utils.flop_counter"),
     "runtime": {"DeepSpeedOptimizer": DeepSpeedOptimizer},
-    "runtime.activation_checkpointing.checkpointing": _checkpointing
-    | {"non_reentrant_checkpoint": checkpointing.checkpoint},
+    "runtime.activation_checkpointing.checkpointing": _checkpointing,
     "runtime.base_optimizer": dict.fromkeys(("DeepSpeedOptimizer", "ZeROOptimizer"), DeepSpeedOptimizer),
     "runtime.bf16_optimizer": _paths("BF16_Optimizer"),
     "runtime.config": _optimizer_names
@@ -159,8 +168,10 @@ MODULES: dict[str, Names] = {
         **_internals("MultipleAllGatherHandles"),
         "partitioned_param_data_shape": [0],
     },
-    "runtime.zero.stage3": _paths("DeepSpeedZeroOptimizer_Stage3"),
-    "runtime.zero.stage_1_and_2": _paths("DeepSpeedZeroOptimizer"),
+    "runtime.zero.stage3": _paths("DeepSpeedZeroOptimizer_Stage3")
+    | _estimate("estimate_zero3_model_states_mem_needs_all_live"),
+    "runtime.zero.stage_1_and_2": _paths("DeepSpeedZeroOptimizer")
+    | _estimate("estimate_zero2_model_states_mem_needs_all_live"),
     "runtime.zero.utils": {"ZeRORuntimeException": UsageError},
     "utils": _logging | _fragments | _leaves | _take(data, "RepeatingLoader"),
     "utils.groups": _groups,

@@ -1,6 +1,7 @@
 """The small helpers of deepspeed.utils and its like."""
 
 import logging
+import operator
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -11,12 +12,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from drawbar import _C
 from drawbar._deepspeed.accelerator import get_accelerator
 
 logger = logging.getLogger("DeepSpeed")
 logger.addHandler(logging.StreamHandler())
 logger.setLevel(logging.WARNING)
 logger.propagate = False
+
+
+class Monitor:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def write_events(self, event_list: list[Any]) -> None:
+        if self.enabled:
+            _C.warn("Drawbar's monitors get the engine's figures only; log your own with your own writer")
+
+
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    return operator.attrgetter(module_name)(model)
+
+
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(recursive_getattr(model, parent) if parent else model, name, module)
 
 
 def replace_file(file: Path, write: Callable[[Path], object]) -> None:

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 from drawbar import _C
 from drawbar._deepspeed.utils import replace_file
+from drawbar._engine import engine_of
 from drawbar._errors import InputError
+from drawbar._full_values import GatheredParameters
+from drawbar._sharded import is_sharded
 
 # It is written beside the checkpoints, where DeepSpeed's users look for it.
 SCRIPT = '''#!/usr/bin/env python3
@@ -101,8 +104,10 @@ def _write(stored: dict[str, Any], as_safetensors: bool, file: Path) -> None:
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: Folder, tag: object = None) -> nn.Module:
-    model.cpu().load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
-    return model
+    with GatheredParameters(filter(is_sharded, model.parameters())):
+        model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
+    # An engine decides where its model is.
+    return model if any(map(engine_of, model.parameters())) else model.cpu()
 
 
 def main() -> None:

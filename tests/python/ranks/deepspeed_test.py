@@ -369,6 +369,18 @@ def test_a_sharded_model_keeps_its_engine_until_both_go():
     assert engine() is None
 
 
+def test_a_sharded_model_lists_its_keys_and_takes_new_parameters(shared_folder):
+    model = seeded(Regression)
+    engine = start(model, 3)
+    sizes = {name: value.numel() for name, value in model.state_dict().items()}
+    assert list(sizes) == list(Regression().state_dict())
+    assert (sizes["blocks.0.weight"], sizes["head.weight"]) == (0, 7)
+    engine.save_checkpoint(shared_folder, client_state={"rank": dist.get_rank()})
+    assert engine.load_checkpoint(shared_folder)[1] == {"rank": dist.get_rank()}
+    model.head = copy.deepcopy(model.head)
+    assert_close(train(start(model, 3), regression_batches()), trained_alone()[1])
+
+
 def test_experts_train_alike_on_any_number_of_ranks():
     class Mixture(Regression):
         def __init__(self, ep_size):

@@ -6,19 +6,28 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <cuda_runtime_api.h>
 
+#include <bit>
 #include <map>
+
+#include "stand_in/runtime/stand_in.hpp"
 
 namespace stand_in {
 namespace {
 
 std::atomic<long> host_waits = 0;
 std::atomic<c10::DeviceIndex> current = 0;
+thread_local c10::StreamId current_stream = 0;  // the handle, as a number
+
+cudaStream_t handle_of(c10::StreamId stream) { return std::bit_cast<cudaStream_t>(stream); }
 
 // Freed memory is kept until the stream has run all work that might use it, as in LibTorch's allocators.
 struct Memory {
   std::mutex mutex;
   std::vector<std::function<void()>> to_free;
   std::map<const char*, size_t> pinned;
+  std::map<void*, long> on_device;
+  long bytes = 0;  // of those
+  long peak_bytes = 0;
 };
 
 Memory& memory() {
@@ -39,6 +48,8 @@ class Allocator final : public c10::Allocator {
     if (bytes > 0) TORCH_CHECK((on_host ? cudaHostAlloc(&data, bytes, 0) : cudaMalloc(&data, bytes)) == cudaSuccess);
     const std::scoped_lock lock(memory().mutex);
     if (on_host) memory().pinned[static_cast<char*>(data)] = bytes;
+    if (!on_host && bytes > 0) memory().bytes += memory().on_device[data] = static_cast<long>(bytes);
+    memory().peak_bytes = std::max(memory().peak_bytes, memory().bytes);
     return {data, data, release, on_host ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, current)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -49,6 +60,7 @@ class Allocator final : public c10::Allocator {
   static void release(void* data) {
     const std::scoped_lock lock(memory().mutex);
     memory().pinned.erase(static_cast<char*>(data));
+    if (const auto freed = memory().on_device.extract(data)) memory().bytes -= freed.mapped();
     memory().to_free.emplace_back([=] { on_host ? cudaFreeHost(data) : cudaFree(data); });
   }
 };
@@ -70,18 +82,29 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     return before;
   }
   c10::Stream getStream(c10::Device device) const noexcept override {
-    return c10::Stream(c10::Stream::DEFAULT, device);
+    return c10::Stream(c10::Stream::UNSAFE, device, current_stream);
   }
-  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
-  void* getStreamNativeHandle(c10::Stream /*stream*/) const override { return nullptr; }
+  c10::Stream getDefaultStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*is_high_priority*/) const override {
+    cudaStream_t stream = nullptr;
+    cudaStreamCreate(&stream);
+    return c10::Stream(c10::Stream::UNSAFE, device, std::bit_cast<c10::StreamId>(stream));
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    return c10::Stream(c10::Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const override { return handle_of(stream.id()); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { wait_for_gpu(); }
   c10::DeviceIndex deviceCount() const noexcept override { return count_gpus(); }
 
-  // There is only one stream, so events have nothing to order.
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    if (*event == nullptr) cudaEventCreate(reinterpret_cast<cudaEvent_t*>(event));
+    cudaEventRecord(static_cast<cudaEvent_t>(*event), handle_of(stream.id()));
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    cudaStreamWaitEvent(handle_of(stream.id()), static_cast<cudaEvent_t>(event), 0);
+  }
 };
 
 struct Hooks final : at::CUDAHooksInterface {
@@ -101,6 +124,8 @@ struct Hooks final : at::CUDAHooksInterface {
 };
 
 }  // namespace
+
+void* stream_handle() { return handle_of(current_stream); }
 
 c10::Allocator* device_allocator() { return Allocator<false>::get(); }
 
@@ -131,6 +156,14 @@ const at::Generator& gpu_generator() {
 }  // namespace stand_in
 
 long stand_in_host_waits() { return stand_in::host_waits; }
+
+long stand_in_take_peak_bytes() {
+  stand_in::Memory& memory = stand_in::memory();
+  const std::scoped_lock lock(memory.mutex);
+  return std::exchange(memory.peak_bytes, memory.bytes) - memory.bytes;
+}
+
+void stand_in_copy_launches(std::vector<long>& launches) { launches = stand_in_launches(); }
 
 // NOLINTBEGIN: LibTorch's macros
 namespace at {

@@ -10,6 +10,9 @@ extern "C" long stand_in_host_waits();
 
 namespace stand_in {
 
+// Of the current stream. Only plain copies may be put on another than the first.
+void* stream_handle();
+
 c10::Allocator* device_allocator();
 bool is_pinned(const void* data);
 
@@ -22,3 +25,9 @@ void wait_for_gpu();
 const at::Generator& gpu_generator();
 
 }  // namespace stand_in
+
+// How much more device memory than now has been in use since the last call.
+extern "C" long stand_in_take_peak_bytes();
+
+// What stand_in_launches gives, for dlsym.
+extern "C" void stand_in_copy_launches(std::vector<long>& launches);

@@ -111,13 +111,13 @@ void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) 
                                                                  : converted(results[i], on_device));
 }
 
-// Only a plain copy from or to pinned memory is left on the stream.
+// Only a plain copy on the device, or from or to pinned memory, is left on the stream.
 Tensor& copy(Tensor& to, const Tensor& from, bool is_non_blocking) {
   const Tensor& host_side = to.is_cpu() ? to : from;
-  if (is_non_blocking && host_side.is_cpu() && is_pinned(host_side.data_ptr()) && to.dtype() == from.dtype() &&
+  if (is_non_blocking && (!host_side.is_cpu() || is_pinned(host_side.data_ptr())) && to.dtype() == from.dtype() &&
       to.sizes() == from.sizes() && to.is_contiguous() && from.is_contiguous()) {
-    TORCH_CHECK(cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), to.nbytes(), cudaMemcpyDefault, nullptr) ==
-                cudaSuccess);
+    TORCH_CHECK(cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), to.nbytes(), cudaMemcpyDefault,
+                                static_cast<cudaStream_t>(stream_handle())) == cudaSuccess);
     return to;
   }
   host_side.is_cpu() ? wait_for_gpu() : drain_stream();
@@ -164,6 +164,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("resize_", resize);
   library.impl("set_.source_Tensor", point_to);
   library.impl("view", at::native::view);
+  library.impl("view.dtype", at::native::view_dtype);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("_reshape_alias", at::native::_reshape_alias);
 }

@@ -1,12 +1,26 @@
 #include "nccl_kernel.hpp"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <set>
 #include <utility>
 
 #include "runtime.hpp"
 
 namespace stand_in {
+namespace {
+
+std::mutex launches_mutex;
+std::vector<long> launches;
+
+void note_launch(const void* communicator) {
+  static std::map<const void*, long> numbers;
+  const std::scoped_lock lock(launches_mutex);
+  launches.push_back(numbers.try_emplace(communicator, numbers.size()).first->second);
+}
+
+}  // namespace
 
 void Kernel::send(size_t peer, std::byte* data, size_t bytes) {
   transfers_.push_back({&communicator_->clique->pipes[communicator_->rank][peer], true, data, bytes});
@@ -35,6 +49,7 @@ void Kernel::connect_transfers() {
 ncclResult_t Kernel::launch() const {
   return communicator_->begin([kernel = *this] {
     if (!kernel.is_connected_()) return ncclInProgress;
+    note_launch(kernel.communicator_);
     enqueue(kernel.stream_, [running = kernel, is_aborted = kernel.communicator_->is_aborted]() mutable {
       return *is_aborted || (!are_links_broken() && running.run());
     });
@@ -58,3 +73,8 @@ bool Kernel::run() {
 }
 
 }  // namespace stand_in
+
+std::vector<long> stand_in_launches() {
+  const std::scoped_lock lock(stand_in::launches_mutex);
+  return stand_in::launches;
+}

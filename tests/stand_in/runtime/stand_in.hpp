@@ -3,11 +3,16 @@
 // STAND_IN_GPUS is the number of its devices (4).
 #pragma once
 
+#include <vector>
+
 // The address at which the host can reach this device memory. Any other pointer is returned as it is.
 extern "C" void* stand_in_host_view(const void* device_pointer);
 
 // How often this process has allocated device or pinned memory.
 extern "C" long stand_in_allocations();
+
+// The communicator of each NCCL kernel that this process has put on a stream, numbered by their first kernels.
+std::vector<long> stand_in_launches();
 
 // As when a link breaks: this process's NCCL kernels hang, and its communicators have an asynchronous error.
 extern "C" void stand_in_break_links();

@@ -62,7 +62,8 @@ typedef struct drawbar_sharding_host {
   drawbar_status (*read_gradient)(drawbar_engine* engine, int64_t parameter, int64_t offset, drawbar_buffer to,
                                   int32_t add);
 
-  /* Frees a gradient early. The host frees the rest after `backward_end`. */
+  /* Frees a gradient early. The host frees the rest after `backward_end`. Since 1.1, one that is dropped before it is
+   * ready is not announced, and comes with a later backward of the same step. */
   drawbar_status (*drop_gradient)(drawbar_engine* engine, int64_t parameter);
 
   /* As in drawbar_communication. The host fills in the stream. */
