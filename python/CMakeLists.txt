@@ -1,7 +1,7 @@
 # The package is laid out in build/python as it is in a wheel, with links to its sources.
 set(package "${PROJECT_BINARY_DIR}/python/drawbar")
 configure_file(_build.py.in "${package}/_build.py" @ONLY)
-file(GLOB sources CONFIGURE_DEPENDS drawbar/*.py drawbar/*.pyi drawbar/py.typed drawbar/_deepspeed)
+file(GLOB sources CONFIGURE_DEPENDS drawbar/*.py drawbar/*.pyi drawbar/py.typed drawbar/_deepspeed drawbar/_fused)
 # The stand-in finds the package from its own place, so its folder is a real one.
 file(GLOB stand_in CONFIGURE_DEPENDS drawbar/_stand_in/[a-z]*)
 file(MAKE_DIRECTORY "${package}/_stand_in")

@@ -34,6 +34,7 @@ constexpr std::array key_table{
     key("gradient_clipping", number_type, "1.0", any, "limit on the global L2 norm; 0 is off"),
     key("gradient_allreduce_op", text_type, "\"mean\"", "mean|sum", "how gradients are combined over the ranks"),
     key("sparse_gradients", bool_type, "false", any, "the gradients of embeddings travel as rows and values"),
+    key("fused_layers", bool_type, "false", any, "in Python, swap the model's layers for faster forms"),
     key("dataloader_drop_last", bool_type, "false", any, "drop an epoch's short last batch instead of filling it"),
     key("managed_gradient_accumulation", bool_type, "true", any, "false is refused"),
     key("activation_checkpointing.enabled", bool_type, "false", any, "units run again in backward"),

@@ -152,6 +152,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
                {"gradient_clipping", settings.gradient_clipping},
                {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
                {"dataloader_drop_last", settings.drops_last_batch},
+               {"fused_layers", reader.setting<bool>("fused_layers")},
                {"sparse_gradients", settings.has_sparse_gradients},
                {"activation_checkpointing", {{"enabled", settings.recomputes}}},
                {"plugin_paths", plugin_paths}};

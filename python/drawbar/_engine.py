@@ -20,6 +20,7 @@ from drawbar import _C
 from drawbar._checkpoints import Checkpoints
 from drawbar._distributed import from_all_ranks
 from drawbar._errors import Error, InputError
+from drawbar._fused.swap import swap_layers
 from drawbar._grouping import Grouping
 from drawbar._loader import Loader, PostProcess
 from drawbar._model import Model, plain_name
@@ -55,6 +56,8 @@ class Engine(nn.Module):
         self.config: dict[str, Any] = json.loads(config.json(""))
         self.global_rank, self.local_rank, self.world_size = _C.rank(), _C.local_rank(), _C.world_size()
         self.training_dataloader: Loader | None = None
+        if json.loads(config.json("fused_layers")) in (True, "true"):
+            swap_layers(module, config)
         self._model = Model(module)
         self._schedules = CustomSchedules(config)
         self._knows_seqlen = "curriculum_seqlen" in inspect.signature(module.forward).parameters

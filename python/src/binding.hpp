@@ -17,6 +17,7 @@ void bind_process(py::module_& module);
 void bind_model(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_fused(py::module_& module);
 void bind_layers(py::module_& module);
 
 }  // namespace drawbar::python

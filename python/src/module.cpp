@@ -6,5 +6,6 @@ PYBIND11_MODULE(_C, module) {
   drawbar::python::bind_model(module);
   drawbar::python::bind_checkpoints(module);
   drawbar::python::bind_engine(module);
+  drawbar::python::bind_fused(module);
   drawbar::python::bind_layers(module);
 }

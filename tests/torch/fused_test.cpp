@@ -138,7 +138,58 @@ TEST_CASE("the head matches LibTorch whether it keeps all, some or none of its l
   });
 }
 
-TEST_CASE("so does the chunked head, which serves where the plugin cannot") {
+TEST_CASE("RMSNorm and SwiGLU match their formulas") {
+  for_each_instruction_set([] {
+    const nn::FusedOperations fused(no_config(), {.eps = 0.01});
+    const auto norm = [](const at::Tensor& x, const at::Tensor& weight) {
+      return x.div(x.square().mean(-1, true).add(0.01).sqrt()).mul(weight);
+    };
+    compare([&](const Tensors& t) { return fused.rms_norm(t[0], t[1]); },
+            [&](const Tensors& t) { return norm(t[0], t[1]); }, {{2, 35, 37}, {37}});
+    const auto with_residual = [&](const Tensors& t) {
+      const auto [normal, sum] = fused.add_and_rms_norm(t[0], t[1], t[2]);
+      return normal.add(sum);
+    };
+    compare(with_residual, [&](const Tensors& t) { return norm(t[0] + t[1], t[2]) + t[0] + t[1]; },
+            {{70, 5}, {70, 5}, {5}});
+    for (const double spread : {1., 60.}) {
+      compare([&](const Tensors& t) { return fused.swiglu(t[0], t[1]); },
+              [](const Tensors& t) { return t[0] * t[0].sigmoid() * t[1]; }, {{2, 35, 37}, {2, 35, 37}}, spread);
+    }
+  });
+}
+
+TEST_CASE("rotary attention matches its formula, with and without the plugin") {
+  for_each_instruction_set([] {
+    for (const auto& [time, groups, angle_batch] :
+         {std::array<int64_t, 3>{1, 6, 1}, {9, 2, 2}, {131, 1, 1}, {7, 3, 0}}) {
+      const at::Tensor angles = at::randn({2, std::max<int64_t>(1, angle_batch), time, 34}).mul(0.7).to(at::kBFloat16);
+      const auto reference = [&](const Tensors& t) {
+        const auto head = [&](const at::Tensor& x, bool turns) {
+          const at::Tensor other = at::cat({-x.narrow(3, 17, 17), x.narrow(3, 0, 17)}, 3);
+          const at::Tensor turned =
+              turns && angle_batch > 0 ? x * angles[0].unsqueeze(2) + other * angles[1].unsqueeze(2) : x;
+          return turned.repeat_interleave(6 / x.size(2), 2).transpose(1, 2);
+        };
+        const at::Tensor scores = head(t[0], true).matmul(head(t[1], true).mT()).div(std::sqrt(34));
+        const at::Tensor future = at::ones({time, time}, at::kBool).triu(1);
+        return scores.masked_fill(future, -HUGE_VAL).softmax(3).matmul(head(t[2], false)).transpose(1, 2).flatten(2);
+      };
+      for (const bool uses_plugin : {true, false}) {
+        const nn::FusedOperations fused(no_config(), {.uses_plugin = uses_plugin});
+        const auto attention = [&](const Tensors& t) {
+          const at::Tensor own = angles.to(t[0].dtype());
+          return angle_batch > 0 ? fused.rotary_attention(t[0], t[1], t[2], own[0], own[1])
+                                 : fused.rotary_attention(t[0], t[1], t[2]);
+        };
+        compare(attention, reference, {{2, time, 6, 34}, {2, time, groups, 34}, {2, time, groups, 34}}, 0.7,
+                uses_plugin);
+      }
+    }
+  });
+}
+
+TEST_CASE("the chunked head matches LibTorch, and serves where the plugin cannot") {
   const nn::FusedOperations fused(no_config(), {.kept_logits = 100});
   const at::Tensor targets = at::randint(21, {150}, at::kLong);
   targets[70] = -100;
@@ -146,7 +197,7 @@ TEST_CASE("so does the chunked head, which serves where the plugin cannot") {
                        at::randn({21, 6}, at::kDouble).requires_grad_()};
   const at::Tensor chunked = fused.cross_entropy(inputs[0], inputs[1], targets);
   const at::Tensor whole = at::cross_entropy_loss(at::linear(inputs[0], inputs[1]), targets);
-  CHECK(chunked.grad_fn()->name() != whole.grad_fn()->name());
+  CHECK(fused.row_losses(inputs[0], inputs[1], targets).grad_fn()->name() == has("ChunkedHead"));
   CHECK(chunked.allclose(whole, 1e-12));
   const Tensors expected = torch::autograd::grad({whole.mul(3)}, inputs);
   for (size_t i = 0; const at::Tensor& gradient : torch::autograd::grad({chunked.mul(3)}, inputs))

@@ -7,7 +7,7 @@
 namespace drawbar::nn {
 
 struct FusedOptions {
-  double eps = 1e-5;                 // of LayerNorm
+  double eps = 1e-5;                 // of LayerNorm and RMSNorm
   std::string approximate = "none";  // of GELU, or "tanh"
 
   // How many logits `cross_entropy` keeps for backward. It works out the others again, a chunk at a time.
@@ -40,11 +40,27 @@ class FusedOperations {
   Normalized add_and_normalize(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
                                const at::Tensor& bias) const;
 
+  // The same two for RMSNorm.
+  at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight) const;
+  Normalized add_and_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight) const;
+
+  // silu(gate) * up.
+  at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) const;
+
+  // Causal attention from batch x time x heads x width to batch x time x (heads x width). Keys and values may have
+  // fewer heads, each for a group of queries. If `cos` and `sin` are defined, of batch (or 1) x time x width, queries
+  // and keys are first rotated as in Llama.
+  at::Tensor rotary_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                              const at::Tensor& cos = {}, const at::Tensor& sin = {}) const;
+
   // From batch x time x 3 width, which holds the queries, keys and values, to batch x time x width.
   at::Tensor causal_attention(const at::Tensor& qkv, int64_t heads, double dropout = 0) const;
 
   // The mean loss in fp32 of the logits linear(x, table). Rows whose target is -100 do not count.
   at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const;
+
+  // The same for each row, flat. It is 0 for those that do not count.
+  at::Tensor row_losses(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const;
 
  private:
   bool takes(const at::Tensor& x, at::TensorList alike = {}) const;

@@ -12,6 +12,10 @@ void give_random(const Call& call, std::initializer_list<std::vector<int64_t>> s
 void sample_linear(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
 void sample_gelu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}}); }
 void sample_norm(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}, {19}, {3, 19}}); }
+void sample_swiglu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {3, 19}}); }
+void sample_rotary(const Settings& /*settings*/, const Call& call) {
+  give_random(call, {{2, 3, 4, 6}, {2, 3, 2, 6}, {2, 3, 2, 6}});
+}
 void sample_attention(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 5, 3, 2, 3}}); }
 void sample_head(const Settings& /*settings*/, const Call& call) {
   give_random(call, {{3, 5}, {19, 5}});
@@ -21,7 +25,7 @@ void sample_head(const Settings& /*settings*/, const Call& call) {
 struct Fused : Settings {
   static constexpr sdk::About about{"fused", DRAWBAR_VERSION, "the layers of a transformer, fast on a CPU"};
   static constexpr std::array options{
-      sdk::number("eps", "1e-5", "[0, inf)", "added to LayerNorm's variance"),
+      sdk::number("eps", "1e-5", "[0, inf)", "added to the variance of LayerNorm and RMSNorm"),
       sdk::option("approximate", DRAWBAR_OPTION_TEXT, "\"none\"", "none|tanh", "how GELU is computed"),
       sdk::integer("kept_logits", "16777216", "[0, inf)",
                    "how many logits are kept for backward; the rest are recomputed"),
@@ -31,6 +35,9 @@ struct Fused : Settings {
       sdk::operation<Fused, project, project_backward, sample_linear>("project"),
       sdk::operation<Fused, gelu, gelu_backward, sample_gelu>("gelu"),
       sdk::operation<Fused, layer_norm, layer_norm_backward, sample_norm>("layer_norm"),
+      sdk::operation<Fused, rms_norm, rms_norm_backward, sample_norm>("rms_norm"),
+      sdk::operation<Fused, swiglu, swiglu_backward, sample_swiglu>("swiglu"),
+      sdk::operation<Fused, rotary, rotary_backward, sample_rotary>("rotary"),
       sdk::operation<Fused, attention, attention_backward, sample_attention>("attention"),
       sdk::operation<Fused, cross_entropy, cross_entropy_backward, sample_head>("cross_entropy"),
   };

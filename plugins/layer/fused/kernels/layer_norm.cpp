@@ -1,4 +1,5 @@
-// LayerNorm over the last dimension. With a residual it normalizes x + residual, and also returns that sum.
+// LayerNorm over the last dimension, and RMSNorm, which does not center. With a residual they normalize x + residual,
+// and also return that sum.
 #include "layer/fused/fused.hpp"
 #include "layer/fused/rows.hpp"
 #include "vectors-inl.hpp"
@@ -21,12 +22,13 @@ HWY_FLATTEN void add_residual_kernel(RowTile tile, Row x, Row residual, Matrix s
 
 // `moments` gets each row's mean and reciprocal standard deviation. The loops are separate, so that the CPU can
 // overlap the work of independent rows.
-HWY_FLATTEN void layer_norm_kernel(RowTile tile, float eps, Matrix x, Row weight, Row bias, Matrix output,
+HWY_FLATTEN void layer_norm_kernel(RowTile tile, bool centers, float eps, Matrix x, Row weight, Row bias, Matrix output,
                                    float* moments) {
   const auto centered = [&](int64_t row, VectorSlice slice)
                             HWY_ATTR { return hn::Sub(slice.load(x.row(row)), splat(moments[2 * row])); };
   for (int64_t row = tile.first; row < tile.end; ++row)
-    moments[2 * row] = row_mean(x.columns, [&](VectorSlice slice) HWY_ATTR { return slice.load(x.row(row)); });
+    moments[2 * row] =
+        centers ? row_mean(x.columns, [&](VectorSlice slice) HWY_ATTR { return slice.load(x.row(row)); }) : 0;
   for (int64_t row = tile.first; row < tile.end; ++row) {
     const auto square = [&](VectorSlice slice) HWY_ATTR { return hn::Mul(centered(row, slice), centered(row, slice)); };
     moments[(2 * row) + 1] = 1 / std::sqrt(row_mean(x.columns, square) + eps);
@@ -39,7 +41,7 @@ HWY_FLATTEN void layer_norm_kernel(RowTile tile, float eps, Matrix x, Row weight
   }
 }
 
-HWY_FLATTEN void layer_norm_backward_kernel(RowTile tile, const float* moments, Matrix x, Row weight,
+HWY_FLATTEN void layer_norm_backward_kernel(RowTile tile, bool centers, const float* moments, Matrix x, Row weight,
                                             Matrix grad_output, Matrix grad_sum, Matrix gradient, Row grad_weight,
                                             Row grad_bias) {
   for (int64_t row = tile.first; row < tile.end; ++row) {
@@ -50,7 +52,7 @@ HWY_FLATTEN void layer_norm_backward_kernel(RowTile tile, const float* moments, 
     const auto grad_normalized = [&](VectorSlice slice) HWY_ATTR {
       return hn::Mul(slice.load(grad_output.row(row)), slice.load_or(weight, 1));
     };
-    const Vector mean_grad = splat(row_mean(x.columns, grad_normalized));
+    const Vector mean_grad = splat(centers ? row_mean(x.columns, grad_normalized) : 0);
     const Vector mean_grad_dot = splat(row_mean(
         x.columns, [&](VectorSlice slice) HWY_ATTR { return hn::Mul(grad_normalized(slice), normalized(slice)); }));
     for_each_vector(x.columns, [&](VectorSlice slice) HWY_ATTR {
@@ -81,7 +83,9 @@ HWY_EXPORT(add_residual_kernel);
 HWY_EXPORT(layer_norm_kernel);
 HWY_EXPORT(layer_norm_backward_kernel);
 
-void layer_norm(const Settings& settings, const Call& call) {
+namespace {
+
+void normalize(const Settings& settings, const Call& call, bool centers) {
   const Tensor input = call.input(activations_input);
   const Matrix x = as_matrix(input);
   const Row weight = optional_row(call.input(weight_input), x.columns);
@@ -95,7 +99,7 @@ void layer_norm(const Settings& settings, const Call& call) {
   float* const moment_values = moments.values<float>().data();
   parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
     if (residual) HWY_DYNAMIC_DISPATCH(add_residual_kernel)(tile, x.values, residual, sums);
-    HWY_DYNAMIC_DISPATCH(layer_norm_kernel)(tile, settings.eps, sums, weight, bias, y, moment_values);
+    HWY_DYNAMIC_DISPATCH(layer_norm_kernel)(tile, centers, settings.eps, sums, weight, bias, y, moment_values);
   });
   call.give(0, output);
   if (residual) call.give(1, sum);
@@ -103,7 +107,7 @@ void layer_norm(const Settings& settings, const Call& call) {
   if (weight) call.keep({call.input(weight_input)});
 }
 
-void layer_norm_backward(const Settings& settings, const Call& call) {
+void normalize_backward(const Settings& settings, const Call& call, bool centers) {
   const Matrix x = as_matrix(call.kept(kept_sum));
   const float* const moment_values = call.kept(kept_moments).values<float>().data();
   const Row weight = optional_row(call.kept(kept_weight), x.columns);
@@ -114,14 +118,21 @@ void layer_norm_backward(const Settings& settings, const Call& call) {
   const ColumnGradient grad_weight(call, weight_input, x.rows);
   const ColumnGradient grad_bias(call, bias_input, x.rows);
   parallel_for_tiles(*settings.host, x.rows, [&](RowTile tile) {
-    HWY_DYNAMIC_DISPATCH(layer_norm_backward_kernel)(tile, moment_values, x, weight, grad_output, grad_sum, grad_input,
-                                                     grad_weight.of(tile), grad_bias.of(tile));
+    HWY_DYNAMIC_DISPATCH(layer_norm_backward_kernel)(tile, centers, moment_values, x, weight, grad_output, grad_sum,
+                                                     grad_input, grad_weight.of(tile), grad_bias.of(tile));
   });
   call.give(activations_input, gradient);
   if (grad_sum.values) call.give(residual_input, gradient);
   grad_weight.give();
   grad_bias.give();
 }
+
+}  // namespace
+
+void layer_norm(const Settings& settings, const Call& call) { normalize(settings, call, true); }
+void rms_norm(const Settings& settings, const Call& call) { normalize(settings, call, false); }
+void layer_norm_backward(const Settings& settings, const Call& call) { normalize_backward(settings, call, true); }
+void rms_norm_backward(const Settings& settings, const Call& call) { normalize_backward(settings, call, false); }
 
 }  // namespace drawbar::fused
 #endif

@@ -1,0 +1,1 @@
+"""The config's "fused_layers". swap.py says which layers get which forward."""
