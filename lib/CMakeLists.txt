@@ -10,9 +10,6 @@ drawbar_add_objects(drawbar_lib_torch -O1 layer torch)
 target_include_directories(drawbar_lib_engine SYSTEM PRIVATE "${XXHASH_FOLDER}")
 # The checksum passes over every byte of a checkpoint.
 set_source_files_properties(checkpoint/checksum.cpp PROPERTIES COMPILE_OPTIONS -O3)
-if(dnnl_FOUND)
-  target_compile_definitions(drawbar_lib_torch PRIVATE DRAWBAR_HAS_FUSED)
-endif()
 
 add_library(drawbar SHARED $<TARGET_OBJECTS:drawbar_core_host> $<TARGET_OBJECTS:drawbar_core_engine>)
 foreach(objects drawbar_lib_config drawbar_lib_engine drawbar_lib_torch)

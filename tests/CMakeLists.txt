@@ -13,7 +13,8 @@ target_link_libraries(test_support PUBLIC drawbar_tools drawbar_private_headers 
 target_compile_options(test_support PUBLIC -O0)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_CONFIG_DOUBLE_STRINGIFY)
 
-add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c fuzz/targets.cpp fuzz/entry.cpp)
+add_executable(drawbar_tests EXCLUDE_FROM_ALL ${suites} sdk/abi_layout.c fuzz/targets.cpp fuzz/entry.cpp
+  ../plugins/layer/fused/host_matmul.cpp)
 target_link_libraries(drawbar_tests PRIVATE test_support)
 set_source_files_properties(support/scratch.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -106,11 +106,14 @@ Placement placement() {
     throw InputError(std::string(launcher.size) + " is set but " + launcher.rank +
                      " is not; unset it, or start the program with `drawbar launch`");
   }
-  // DeepSpeed's variable counts the host's devices, of which a job may use fewer.
-  const auto devices = [&] { return std::min(place.size, number_in("LOCAL_SIZE", place.size, 1, most_ranks)); };
-  place.local_size = &launcher == &launchers.back()  ? tasks_on_this_node(launcher.local_size, place.size)
-                     : variable(launcher.local_size) ? number_in(launcher.local_size, place.size, 1, place.size)
-                                                     : devices();
+  if (&launcher == &launchers.back()) {
+    place.local_size = tasks_on_this_node(launcher.local_size, place.size);
+  } else if (variable(launcher.local_size)) {
+    place.local_size = number_in(launcher.local_size, place.size, 1, place.size);
+  } else {
+    // DeepSpeed's variable counts the host's devices, of which a job may use fewer.
+    place.local_size = std::min(place.size, number_in("LOCAL_SIZE", place.size, 1, most_ranks));
+  }
   place.local_rank = number_in(launcher.local_rank, place.rank % place.local_size, 0, place.local_size - 1);
   place.job = job_name(launcher);
   // A lone task of Slurm's may be a shell, in which people start ranks of their own.

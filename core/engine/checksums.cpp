@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <utility>
+
 #include "cuda/squares.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
@@ -32,7 +34,7 @@ void WeightChecksums::start_comparing(const Parameters& parameters) {
 
 std::vector<size_t> WeightChecksums::changed() const {
   std::vector<size_t> indices;
-  for (size_t index = 0; index < static_cast<size_t>(differs_.numel()); ++index) {
+  for (size_t index = 0; std::cmp_less(index, differs_.numel()); ++index) {
     if (differs_.const_data_ptr<bool>()[index]) indices.push_back(index);
   }
   return indices;

@@ -27,17 +27,23 @@ bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, con
          (!stored.initial_shape.empty() && stored.initial_shape == whole.shape);
 }
 
-StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
-                          const fs::path& source, bool is_strict) {
-  std::map<std::string, const Manifest::Tensor*> unused;
+std::map<std::string, const Manifest::Tensor*> by_name(const std::vector<Manifest::Tensor>& stored,
+                                                       const fs::path& source, bool is_strict) {
+  std::map<std::string, const Manifest::Tensor*> tensors;
   for (const Manifest::Tensor& tensor : stored) {
     if (tensor.is_left_out && is_strict) {
       throw InputError(source.string() + ": it was saved without frozen parameters, such as " + quote(tensor.names[0]) +
                        "; give the model their values, and make the load not strict (load_module_strict=False)");
     }
     if (tensor.is_left_out) continue;
-    for (const std::string& name : tensor.names) unused[name] = &tensor;
+    for (const std::string& name : tensor.names) tensors[name] = &tensor;
   }
+  return tensors;
+}
+
+StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
+                          const fs::path& source, bool is_strict) {
+  std::map<std::string, const Manifest::Tensor*> unused = by_name(stored, source, is_strict);
   StoredNames names;
   std::vector<std::string> differences;
   for (size_t id = 0; const engine::GlobalTensor& whole : catalog.tensors()) {
@@ -220,6 +226,13 @@ void prepare_to_load(engine::Stepper& stepper) {
   stepper.synchronize();
 }
 
+// The ranks share out the files.
+void verify_own_files(const fs::path& source, const Manifest& manifest, const ProcessGroup& world) {
+  for (auto file = static_cast<size_t>(world.rank()); file < manifest.files.size();
+       file += static_cast<size_t>(world.size()))
+    verify_file(source, manifest, file);
+}
+
 }  // namespace
 
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
@@ -237,9 +250,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     manifest = read_manifest(source);
     names = match_tensors(stepper_->catalog(), manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);
-    for (auto file = static_cast<size_t>(world.rank()); file < manifest.files.size();
-         file += static_cast<size_t>(world.size()))
-      verify_file(source, manifest, file);
+    verify_own_files(source, manifest, world);
     return "";
   });
   PieceReader reader;
@@ -264,9 +275,9 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     read_untrained(reader, stepper_->parameters(), names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
     if (with_state) read_missed_updates(reader, stepper_->parameters(), names);
-    if (!options.weights_only)
-      restart_state(*stepper_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
-    if (!options.weights_only && world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
+    if (options.weights_only) return "";
+    restart_state(*stepper_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
+    if (world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
     return "";
   });
   stepper_->publish_masters();

@@ -20,12 +20,6 @@
 namespace drawbar::nn {
 namespace {
 
-#ifdef DRAWBAR_HAS_FUSED
-constexpr bool has_plugin = true;
-#else
-constexpr bool has_plugin = false;
-#endif
-
 constexpr int64_t ignored_target = -100;
 
 bool are_vectors(int64_t length, at::TensorList tensors) {
@@ -38,7 +32,7 @@ bool are_vectors(int64_t length, at::TensorList tensors) {
 FusedOperations::FusedOperations(const Config& config, FusedOptions options) : options_(std::move(options)) {
   const nlohmann::json params{
       {"eps", options_.eps}, {"approximate", options_.approximate}, {"kept_logits", options_.kept_logits}};
-  if (has_plugin && options_.uses_plugin) layer_.emplace(config, "fused", params.dump());
+  if (options_.uses_plugin) layer_.emplace(config, "fused", params.dump());
 }
 
 // Whatever LibTorch would broadcast, promote or refuse is left to it, so a call means the same on every machine.

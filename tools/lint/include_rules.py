@@ -18,6 +18,7 @@ CORE_HEADERS = [
     f"include/drawbar/{name}.hpp"
     for name in (
         "detail",
+        "device",
         "error",
         "external_optimizer",
         "machine",

@@ -66,7 +66,7 @@ class FusedOperations {
   bool takes(const at::Tensor& x, at::TensorList alike = {}) const;
 
   FusedOptions options_;
-  std::optional<Layer> layer_;  // none in a build without oneDNN
+  std::optional<Layer> layer_;  // none without `uses_plugin`
 };
 
 }  // namespace drawbar::nn

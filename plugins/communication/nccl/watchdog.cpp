@@ -16,7 +16,6 @@ constexpr Seconds shutdown_grace_period{1};
 
 Watchdog::Watchdog(int gpu, Seconds timeout, int32_t (*departed_rank)())
     : gpu_(gpu),
-      timeout_(timeout),
       hang_detector_(timeout, departed_rank),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 

@@ -39,7 +39,6 @@ class Watchdog {
   std::vector<Communicator*> communicators();
 
   int gpu_;
-  Seconds timeout_;
   HangDetector hang_detector_;
   std::mutex mutex_;
   std::condition_variable_any has_work_;

@@ -21,7 +21,7 @@ void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   std::vector shape(x.shape().begin(), x.shape().end());
   shape.back() = weight.columns;
   const Tensor y = call.make_like(x, shape);
-  matmul_contiguous(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
+  matmul(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
   call.keep({x, call.input(weight_input)});
 }
@@ -35,15 +35,15 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   }
   if (call.input(x_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(x_input));
-    matmul_contiguous(host, {as_matrix(gradient), grad_output,
-                             inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
+    matmul(host,
+           {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
     call.give(x_input, gradient);
   }
   if (call.input(weight_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(weight_input));
     const Matrix x = as_matrix(call.kept(x_input));
-    matmul_contiguous(
-        host, {as_matrix(gradient), (is_transposed ? grad_output : x).transposed(), is_transposed ? x : grad_output});
+    matmul(host,
+           {as_matrix(gradient), (is_transposed ? grad_output : x).transposed(), is_transposed ? x : grad_output});
     call.give(weight_input, gradient);
   }
 }

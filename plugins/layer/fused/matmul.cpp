@@ -1,129 +1,20 @@
 #include "matmul.hpp"
 
-#include <omp.h>
-
-#include <drawbar/sdk/plugin.hpp>
-#include <oneapi/dnnl/dnnl.hpp>
-
-#include "lru_cache.hpp"
-#include "rows.hpp"
-
 namespace drawbar::fused {
-namespace {
 
-// A primitive's generated code takes most of a megabyte.
-constexpr size_t fewest_cached_primitives = 24;
-constexpr size_t most_cached_primitives = 1024;
-
-dnnl::engine make_engine() {
-  // oneDNN's own cache would keep the primitives that this plugin's has dropped. LibTorch has another copy of oneDNN.
-  dnnl::set_primitive_cache_capacity(0);
-  return {dnnl::engine::kind::cpu, 0};
-}
-
-dnnl::memory::desc describe(const Matrix& matrix, int64_t batch, bool is_batched) {
-  const auto type = matrix.values.is_bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
-  dnnl::memory::dims shape{matrix.rows, matrix.columns};
-  dnnl::memory::dims strides{matrix.stride, 1};
-  if (matrix.is_transposed) std::ranges::reverse(strides);
-  if (is_batched) {
-    shape.insert(shape.begin(), batch);
-    strides.insert(strides.begin(), matrix.batch_stride);
-  }
-  return {shape, type, strides};
-}
-
-// A oneDNN matmul primitive for one combination of shapes, strides and types.
-class CachedPrimitive {
- public:
-  CachedPrimitive(const dnnl::engine& engine, const Matmul& op) {
-    const auto add = [&](int role, const Matrix& matrix, int64_t batch) {
-      const dnnl::memory memory(describe(matrix, batch, op.batch > 1), engine, nullptr);
-      return arguments_.emplace(role, memory).first->second.get_desc();
-    };
-    dnnl::post_ops post_ops;
-    if (op.accumulate) post_ops.append_sum();
-    dnnl::primitive_attr attributes;
-    attributes.set_post_ops(post_ops);
-    const dnnl::matmul::primitive_desc description(
-        engine, add(DNNL_ARG_SRC, op.left, op.batch), add(DNNL_ARG_WEIGHTS, op.right, op.batch),
-        op.bias ? add(DNNL_ARG_BIAS, {op.bias, 1, op.out.columns}, 1) : dnnl::memory::desc(),
-        add(DNNL_ARG_DST, op.out, op.batch), attributes, true);
-    sdk::require(static_cast<bool>(description), "oneDNN cannot multiply this type on this CPU; use fp32");
-    primitive_ = dnnl::matmul(description);
-  }
-
-  void run(const dnnl::stream& stream, const Matmul& op) {
-    arguments_.at(DNNL_ARG_SRC).set_data_handle(op.left.values.data);
-    arguments_.at(DNNL_ARG_WEIGHTS).set_data_handle(op.right.values.data);
-    arguments_.at(DNNL_ARG_DST).set_data_handle(op.out.values.data);
-    if (op.bias) arguments_.at(DNNL_ARG_BIAS).set_data_handle(op.bias.data);
-    primitive_.execute(stream, arguments_);
-  }
-
- private:
-  std::unordered_map<int, dnnl::memory> arguments_;
-  dnnl::matmul primitive_;
-};
-
-auto cache_key(const Matrix& matrix) {
-  return std::tuple(matrix.values.is_bf16, matrix.rows, matrix.columns, matrix.stride, matrix.is_transposed,
-                    matrix.batch_stride);
-}
-
-auto cache_key(const Matmul& op) {
-  return std::tuple(cache_key(op.out), cache_key(op.left), cache_key(op.right), static_cast<bool>(op.bias),
-                    op.bias.is_bf16, op.accumulate, op.batch, omp_get_max_threads());
-}
-
-// The host's matmul is LibTorch's, which is MKL in fp32. On Intel CPUs MKL beats oneDNN at large sizes (by 13% of a
-// GPT-2 step on Emerald Rapids). On AMD CPUs, and at small sizes, it does not.
-bool prefers_mkl([[maybe_unused]] const Matmul& op) {
+void matmul(const drawbar_host& host, const Matmul& op) {
+#ifdef DRAWBAR_HAS_ONEDNN
+  // The host's matmul is LibTorch's, which is MKL in fp32. On Intel CPUs MKL beats oneDNN at large sizes (by 13% of a
+  // GPT-2 step on Emerald Rapids). On AMD CPUs, and at small sizes, it does not.
+  bool prefers_mkl = false;
 #ifdef __x86_64__
   constexpr int64_t large = 1 << 26;
-  return __builtin_cpu_is("intel") && !op.left.values.is_bf16 && !op.out.values.is_bf16 &&
-         op.out.rows * op.out.columns * op.left.columns >= large;
-#else
-  return false;
+  prefers_mkl = __builtin_cpu_is("intel") && !op.left.values.is_bf16 && !op.out.values.is_bf16 && op.batch == 1 &&
+                op.out.rows * op.out.columns * op.left.columns >= large;
 #endif
-}
-
-drawbar_buffer buffer_of(const Matrix& matrix) {
-  return {matrix.values.data, matrix.rows * matrix.columns, DRAWBAR_FP32, {DRAWBAR_CPU, 0}};
-}
-
-}  // namespace
-
-void matmul_onednn(const Matmul& op) {
-  // A primitive may run only on the thread that created it.
-  static thread_local const dnnl::engine engine = make_engine();
-  static thread_local dnnl::stream stream(engine);
-  static thread_local LruCache<decltype(cache_key(op)), CachedPrimitive> cache(fewest_cached_primitives,
-                                                                               most_cached_primitives);
-  cache.get(cache_key(op), engine, op).run(stream, op);
-  stream.wait();
-}
-
-void matmul_contiguous(const drawbar_host& host, const Matmul& op) {
-  if (!prefers_mkl(op) || (op.bias && op.accumulate)) return matmul_onednn(op);
-  const Matrix& out = op.out;
-  if (op.bias) {
-    parallel_for_tiles(host, out.rows, [&](RowTile tile) {
-      for (int64_t row = tile.first; row < tile.end; ++row) copy_values(out.row(row), op.bias, out.columns);
-    });
-  }
-  const drawbar_matmul call{.struct_size = sizeof(drawbar_matmul),
-                            .a = buffer_of(op.left),
-                            .b = buffer_of(op.right),
-                            .c = buffer_of(out),
-                            .rows = out.rows,
-                            .columns = out.columns,
-                            .inner = op.left.columns,
-                            .a_is_transposed = op.left.is_transposed ? 1 : 0,
-                            .b_is_transposed = op.right.is_transposed ? 1 : 0,
-                            .alpha = 1,
-                            .beta = op.bias || op.accumulate ? 1.F : 0.F};
-  sdk::check(host.matmul(&call));
+  if (!prefers_mkl) return onednn_matmul(op);
+#endif
+  host_matmul(host, op);
 }
 
 }  // namespace drawbar::fused

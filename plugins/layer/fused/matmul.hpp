@@ -1,4 +1,4 @@
-// Matrix multiplication for the fused layers, by oneDNN or by LibTorch's MKL.
+// Matrix multiplication for the fused layers, by oneDNN or by the host's LibTorch.
 //
 // There is no hand-written kernel: oneDNN runs at about 90% of the CPU's peak (bf16 on Zen 4), and a Highway
 // kernel is no faster, with or without software prefetching.
@@ -16,14 +16,16 @@ struct Matmul {
   Matrix left;
   Matrix right;
   Row bias{};               // one value for each column, or none
-  bool accumulate = false;  // add to `out` instead of overwriting it
+  bool accumulate = false;  // add to `out` instead of overwriting it; not with a bias
   int64_t batch = 1;        // the number of matrices in each operand
 };
 
-// Runs on the rank's OpenMP threads.
-void matmul_onednn(const Matmul& op);
+// By one of the next two, whichever is faster for this CPU and size. A build without oneDNN has only the host's.
+void matmul(const drawbar_host& host, const Matmul& op);
 
-// For a batch of 1 with contiguous operands. Picks oneDNN or MKL, whichever is faster for this CPU and size.
-void matmul_contiguous(const drawbar_host& host, const Matmul& op);
+void host_matmul(const drawbar_host& host, const Matmul& op);
+
+// Runs on the rank's OpenMP threads.
+void onednn_matmul(const Matmul& op);
 
 }  // namespace drawbar::fused

@@ -174,7 +174,7 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> Any:
-        options = {
+        options: dict[str, Any] = {
             "collate_fn": collate_fn or self.collate_fn,
             "pin_memory": pin_memory and self.device.type != "cpu",
             "num_local_io_workers": num_local_io_workers or 0,

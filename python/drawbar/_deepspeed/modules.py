@@ -214,4 +214,4 @@ def _module_named(name: str) -> ModuleType:
 def install(package: ModuleType) -> None:
     for path, names in MODULES.items():
         vars(_module_named(f"{package.__name__}.{path}".rstrip("."))).update(names)
-    sys.meta_path.insert(0, _Refuser())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Refuser())

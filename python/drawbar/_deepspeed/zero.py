@@ -53,7 +53,7 @@ class Init:
         given = None if source is None else configs.read(source)
         offload = remote_device or (given and configs.value_at(given, "zero_optimization.offload_param.device"))
         group = data_parallel_group or (mpu and mpu.get_data_parallel_group()) or dist.group.WORLD
-        self._options = group, dtype or (given and configs.named_type(given)), offload in ("cpu", "nvme")
+        self._options = group, dtype or (configs.named_type(given) if given else None), offload in ("cpu", "nvme")
         self._modules: dict[int, nn.Module] = {}
         self._whole: dict[Tensor, int] = {}  # with their bytes, the latest last
         self._set_aside: dict[Tensor, type] = {}  # with their own classes

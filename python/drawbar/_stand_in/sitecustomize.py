@@ -14,7 +14,7 @@ class StandInFinder:
         return PathFinder.find_spec(name, [FOLDER]) if name == "deepspeed" else None
 
 
-sys.meta_path.insert(0, StandInFinder())  # type: ignore[arg-type]
+sys.meta_path.insert(0, StandInFinder())
 
 # This file hides the user's own of that name, which must still run.
 later = sys.path[sys.path.index(FOLDER) + 1 :] if FOLDER in sys.path else []

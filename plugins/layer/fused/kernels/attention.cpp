@@ -111,7 +111,7 @@ class AttentionState {
   Matrix scores(QueryBlock block) const { return {scores_, block.size(), block.end}; }
 
   void matmul_heads(const Matrix& out, const Matrix& left, const Matrix& right, bool accumulate = false) const {
-    fused::matmul_onednn({.out = out, .left = left, .right = right, .accumulate = accumulate, .batch = heads});
+    fused::matmul(*host_, {.out = out, .left = left, .right = right, .accumulate = accumulate, .batch = heads});
   }
 
   Matrix weights_of(QueryBlock block) const {

@@ -60,7 +60,7 @@ class Logits {
     const bool is_kept = first * x.rows < kept.count();
     const Matrix logits{is_kept ? as_matrix(kept).values.from(first * x.rows) : scratch, x.rows,
                         table_chunk(first).rows};
-    if (is_forward || !is_kept) matmul_contiguous(host, {logits, x, table_chunk(first).transposed()});
+    if (is_forward || !is_kept) matmul(host, {logits, x, table_chunk(first).transposed()});
     return logits;
   }
 
@@ -134,12 +134,11 @@ void cross_entropy_backward(const Settings& settings, const Call& call) {
                                                    targets[row] == ignore_index ? 0 : grad_losses[row],
                                                    grad_logits.row(row));
     });
-    matmul_contiguous(
-        *settings.host,
-        {.out = grad_x, .left = grad_logits, .right = logits.table_chunk(first), .accumulate = first > 0});
+    matmul(*settings.host,
+           {.out = grad_x, .left = grad_logits, .right = logits.table_chunk(first), .accumulate = first > 0});
     if (table_needs_gradient)
-      matmul_contiguous(*settings.host, {as_matrix(table_gradient).slice_rows(first, chunk.columns),
-                                         grad_logits.transposed(), logits.x});
+      matmul(*settings.host,
+             {as_matrix(table_gradient).slice_rows(first, chunk.columns), grad_logits.transposed(), logits.x});
   }
   const Tensor gradient = empty_like(call, call.input(x_input));
   copy_values(as_matrix(gradient).values, grad_x.values, gradient.count());

@@ -54,7 +54,7 @@ constexpr drawbar_slot per_block(const char* name, drawbar_type type = DRAWBAR_F
 // The values of a slot that is not fp32.
 template <class Value>
 Value* values_of(float* const* state, size_t slot) {
-  return static_cast<Value*>(static_cast<void*>(state[slot]));
+  return reinterpret_cast<Value*>(state[slot]);
 }
 
 namespace detail {
