@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from statistics import median
 
+import llama
 import parts
 import steps
 from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type
@@ -17,7 +18,7 @@ def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     parser.add_argument("peers", nargs="?", type=Path, help="a folder to use instead of tools/bench/peers; comes first")
     parser.add_argument("--no-peers", action="store_true", help="time only Drawbar and the machine; needs no PyTorch")
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--models", nargs="+", choices=[*WORKLOADS, *llama.MODELS], help="by default, all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="also draw the step times into this .svg or .png file")
     args = parser.parse_args()
@@ -25,11 +26,15 @@ def read_arguments() -> argparse.Namespace:
         parser.error("--repeats must be at least 1")
     if args.no_peers and (args.peers or args.plot):
         parser.error("--no-peers goes with neither a folder of peers nor --plot")
+    if args.no_peers and set(args.models or ()) & set(llama.MODELS):
+        parser.error("the Llamas need PyTorch, so they do not go with --no-peers")
+    args.models = args.models or [*WORKLOADS, *(() if args.no_peers else llama.MODELS)]
     if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".svg", ".png")):
         parser.error("--plot needs a .svg or .png file in a folder that exists")
     if not args.no_peers:
         args.peers = (args.peers or PEERS).resolve()
-        for script in args.peers / "step_time.py", args.peers / "layers.py", parts.optimizer_script(args.peers):
+        names = ["step_time.py", "layers.py", *(["llama_step.py"] if set(args.models) & set(llama.MODELS) else [])]
+        for script in *(args.peers / name for name in names), parts.optimizer_script(args.peers):
             if not script.is_file():
                 parser.error(f"{script} is missing; name no folder to use the peers in tools/bench/peers")
     return args
@@ -48,21 +53,29 @@ def main() -> None:
     part_results = parts.measure(fastest, args.peers, args.repeats)
     limits = {name: median(values) for name, values in part_results.items()}
 
-    step_results = []
-    for precision in dict.fromkeys([fastest, "fp32"]):
-        # The memory table is of the last model in the fastest type, so only that needs DeepSpeed's ZeRO-3.
-        memory_model = args.models[-1] if precision == fastest else None
-        step_results.append(
-            [steps.measure(model, precision, args.peers, args.repeats, model == memory_model) for model in args.models]
-        )
-        steps.report(step_results[-1], limits)
-    steps.report_memory(step_results[0][-1])
+    step_results: list[list[steps.StepResults]] = []
+    gpts = [model for model in args.models if model in WORKLOADS]
+    llamas = [model for model in args.models if model in llama.MODELS]
+    llama_scaling = []
+    for family, models in (llama, llamas), (steps, gpts):
+        for precision in dict.fromkeys([fastest, "fp32"]) if models else ():
+            # The memory table is of one model in the fastest type, so only that needs DeepSpeed's ZeRO-3.
+            weighed = max(models, key=lambda model: (llama.LORA not in model, models.index(model)))
+            results = [
+                family.measure(model, precision, args.peers, args.repeats, (model, precision) == (weighed, fastest))
+                for model in models
+            ]
+            family.report(results, limits)
+            step_results.append(results)
+            if precision == fastest:
+                steps.report_memory(results[models.index(weighed)])
+                llama_scaling += [llama.scaling_row(result) for result in results if family is llama]
     parts.report(part_results)
-    steps.report_scaling(args.models, fastest)
+    steps.report_scaling(gpts, fastest, llama_scaling)
     if args.plot:
         import plot
 
-        plot.draw(step_results, args.plot)
+        plot.draw(step_results[: len({fastest, "fp32"})], args.plot)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ dependencies:
   - pip:
       - accelerate==1.16.0
       - deepspeed==0.19.6
+      - peft==0.22.0
       - prodigyopt==1.1.2
       - schedulefree==1.4.1
       - transformers==5.9.0

@@ -57,12 +57,20 @@ def results_in(output: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"RESULT (.*): ([\d.e+-]+)", output)}
 
 
-def run_peer(script: Path, arguments: list[str], ranks: int = RANKS) -> str:
+def run_peer(script: Path, arguments: list[str], ranks: int = RANKS, *, on_drawbar: bool = False) -> str:
     # DeepSpeed compiles its operators with the ninja and the compiler of this Python's environment.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
     environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-    return output_of([sys.executable, str(script), *arguments], environment)
+    environment["PYTHONPATH"] = str(BUILD / "python")
+    prefix = [str(DRAWBAR), "as-deepspeed"] if on_drawbar else []
+    return output_of([*prefix, sys.executable, str(script), *arguments], environment)
+
+
+def step_figures(output: str) -> dict[str, float]:
+    """Of a peer that has timed training steps."""
+    figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
+    return {name: figures[name] for name in ("step_ms", "peak_mb", "loss")}
 
 
 def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags: object) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from runs import (
     run_peer,
     run_program,
     run_workload,
+    step_figures,
 )
 
 DRAWBAR_ZERO2, DRAWBAR_ZERO3, DRAWBAR_STOCK = "Drawbar", "Drawbar, ZeRO-3", "Drawbar, stock layers"
@@ -59,8 +60,7 @@ def run_engines(
         engines[DEEPSPEED_ZERO3] = ("zero3", RANKS)
     for name, (peer, ranks) in engines.items():
         arguments = [peer, result.model, result.precision, str(ranks), str(workload.timed_steps)]
-        output = run_peer(peers / "step_time.py", arguments, ranks)
-        figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
+        figures = step_figures(run_peer(peers / "step_time.py", arguments, ranks))
         yield name, figures["step_ms"], figures["peak_mb"]
 
 
@@ -107,7 +107,7 @@ def report_memory(result: StepResults) -> None:
     print_table([title, "Drawbar", *(["DeepSpeed", "Ratio"] if with_peers else [])], rows)
 
 
-def report_scaling(models: list[str], precision: str) -> None:
+def report_scaling(models: list[str], precision: str, other_rows: list[list[str]]) -> None:
     """Measures and prints how time and memory grow with the batch, and memory with the number of steps."""
     print_progress("timing steps at ten times the batch")
     rows = []
@@ -116,7 +116,7 @@ def report_scaling(models: list[str], precision: str) -> None:
         runs = [run_workload(model, precision, set=f"train_batch_size={batch}") for batch in batches]
         cells = [f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs]
         rows.append([f"`{model}`", *cells])
-    print_table(["A step, in one run", "At its batch", "At ten times that"], rows)
+    print_table(["A step, in one run", "At its batch", "At ten times that"], rows + other_rows)
     peaks = {line["step"]: line["peak_rss_mb"] for line in run_workload("small", precision, steps=1000)}
     history = ", ".join(f"{peaks[step]:.1f} at step {step}" for step in (10, 100, 1000))
     print(f"Peak MiB of `small`: {history}.", flush=True)

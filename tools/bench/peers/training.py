@@ -1,0 +1,126 @@
+"""Times training steps under PyTorch or DeepSpeed, and prints the median and the peak memory."""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from gpt import batch
+from launch import spawn
+
+BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[3] / "build"))
+# What `drawbar train` reads by default.
+TEXT = BUILD / "share/drawbar/demo.txt"
+PEERS = ("torch", "compile", "ddp", "ddp-compile", "fsdp2", "zero0", "zero1", "zero2", "zero3")
+
+# Takes inputs and targets, trains on them, and returns the loss.
+TrainStep = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Workload(NamedTuple):
+    make_model: Callable[[dict[str, Any] | None], Any]  # from DeepSpeed's config, if there is one
+    loss: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # of a model, inputs and targets
+    context: int
+    batch: int
+    rate: float
+    warm_up_steps: int
+
+
+def deepspeed_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
+    import deepspeed  # Imported here, so that it does not add to the PyTorch peers' memory.
+
+    config = {
+        "train_batch_size": workload.batch,
+        "steps_per_print": 10**6,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": workload.rate, "weight_decay": 0.1}},
+        "bf16": {"enabled": args.dtype == "bf16"},
+        "zero_optimization": {"stage": int(args.peer[-1])},
+    } | args.keys
+    deepspeed.init_distributed()
+    model = workload.make_model(config)
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=trainable(model), config=config)
+
+    def step(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        loss = workload.loss(engine, tokens, targets)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def torch_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
+    model = workload.make_model(None)
+    autocast = args.dtype == "bf16" and args.peer != "fsdp2"
+    if args.peer.startswith("ddp"):
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if args.peer == "fsdp2":
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.dtype == "bf16" else None)
+        blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+        for module in (*blocks, model):
+            fully_shard(module, mp_policy=policy, reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(trainable(model), lr=workload.rate, weight_decay=0.1, fused=True)
+    forward = torch.compile(model) if args.peer.endswith("compile") else model
+
+    def step(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = workload.loss(forward, tokens, targets)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def run(workload: Workload, args: argparse.Namespace, rank: int) -> None:
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    step = (deepspeed_step if args.peer.startswith("zero") else torch_step)(workload, args)
+    text = torch.frombuffer(bytearray(TEXT.read_bytes()), dtype=torch.uint8)
+    global_batch = args.keys.get("train_batch_size", workload.batch)
+    micro_batch = global_batch // args.ranks
+    times = []
+    for number in range(workload.warm_up_steps + args.steps):
+        tokens, targets = batch(text, number * global_batch + rank * micro_batch, micro_batch, workload.context)
+        start = time.perf_counter()
+        loss = step(tokens, targets)
+        times.append(time.perf_counter() - start)
+    peak_mb = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    dist.all_reduce(peak_mb, dist.ReduceOp.MAX)
+    if rank == 0:
+        result = {
+            "step_ms": round(1e3 * statistics.median(times[workload.warm_up_steps :]), 1),
+            "loss": round(loss.item(), 3),
+            "peak_mb": peak_mb.item(),
+        }
+        print("RESULT", json.dumps(vars(args) | result), flush=True)
+    dist.destroy_process_group()
+
+
+def main(workloads: dict[str, Workload]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("workload", choices=workloads)
+    parser.add_argument("dtype", choices=["fp32", "bf16"])
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("steps", type=int, nargs="?", default=20, help="how many steps are timed")
+    parser.add_argument("keys", type=json.loads, nargs="?", default={}, help="JSON to put into DeepSpeed's config")
+    args = parser.parse_args()
+    spawn(partial(run, workloads[args.workload], args), args.ranks)
