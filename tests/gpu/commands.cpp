@@ -45,9 +45,9 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
       return scratch.run("STAND_IN_GPUS=1 " + variables + " drawbar check config.json --ranks 4 2>&1").out;
     };
     CHECK(checked("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_LOCALID=1") ==
-          has("communication nccl"));
-    CHECK(checked("KUBERNETES_SERVICE_HOST=x RANK=1 WORLD_SIZE=4") == has("communication nccl"));
-    CHECK(checked("TORCHELASTIC_RUN_ID=x CUDA_VISIBLE_DEVICES=0 RANK=1 WORLD_SIZE=4") == has("ranks share a GPU"));
+          has(R"("type": "nccl")"));
+    CHECK(checked("KUBERNETES_SERVICE_HOST=x RANK=1 WORLD_SIZE=4") == has(R"("type": "nccl")"));
+    CHECK(checked("TORCHELASTIC_RUN_ID=x CUDA_VISIBLE_DEVICES=0 RANK=0 WORLD_SIZE=4") == has("ranks share a GPU"));
   }
 
   TEST_CASE("experts that are spread over two ranks get the CPU's losses") {

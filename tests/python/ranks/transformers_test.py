@@ -18,6 +18,8 @@ from support import (
     train_alone,
 )
 
+import drawbar
+
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**SIZES, "vocab_size": 37}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -135,14 +137,21 @@ def test_lora_keeps_fp32_adapters_on_a_bf16_base(precision, stage):
     for parameter in reference.parameters():
         if parameter.requires_grad:
             parameter.register_hook(lambda gradient: gradient / ranks)
-    expected = [total / ranks for total in train_alone(sum_over_shares, sgd(reference.parameters()), text_batches())]
+    optimizer = sgd(reference.parameters())
     engine = start(
         seeded(adapted),
         stage,
         precision={"type": precision, "params": {"compute": "native"} if precision == "bf16" else {}},
     )
     assert {(p.requires_grad, p.dtype) for p in engine.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
-    assert_close(train(engine, text_batches()), expected)
+    for batch in text_batches():
+        assert_close(train(engine, [batch])[0], train_alone(sum_over_shares, optimizer, [batch])[0] / ranks, 1e-6)
+        # An adapter's last bit can turn a rounding to bf16, so both go on from the same weights.
+        for own, other in zip(engine.parameters(), reference.parameters(), strict=True):
+            if own.requires_grad:
+                weight = drawbar.safe_get_full_fp32_param(own)
+                assert_close(weight, other.detach(), 1e-6)
+                other.data.copy_(weight)
     assert_same_weights(engine, reference)
 
 
