@@ -5,11 +5,8 @@ target_link_libraries(drawbar_private_headers INTERFACE drawbar_core_headers dra
 
 # Folders are grouped by the headers that they need: none of LibTorch, its tensors, or torch::nn.
 drawbar_add_objects(drawbar_lib_config -O1 config)
-drawbar_add_objects(drawbar_lib_engine -O1 api checkpoint data distributed report)
+drawbar_add_objects(drawbar_lib_engine -O1 api checkpoint data distributed offload report)
 drawbar_add_objects(drawbar_lib_torch -O1 layer torch)
-target_include_directories(drawbar_lib_engine SYSTEM PRIVATE "${XXHASH_FOLDER}")
-# The checksum passes over every byte of a checkpoint.
-set_source_files_properties(checkpoint/checksum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(drawbar SHARED $<TARGET_OBJECTS:drawbar_core_host> $<TARGET_OBJECTS:drawbar_core_engine>)
 foreach(objects drawbar_lib_config drawbar_lib_engine drawbar_lib_torch)

@@ -139,7 +139,7 @@ void GatheredBlocks::scatter(const std::vector<Values>& blocks) const {
 void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at::ScalarType type,
                               const std::string& tag) const {
   const auto own = static_cast<size_t>(replicas_.rank());
-  for (size_t i = 0; i < outgoing[own].size(); ++i) incoming[own][i].copy_(outgoing[own][i]);
+  for (size_t i = 0; i < outgoing[own].size(); ++i) tensor::copy_values(incoming[own][i], outgoing[own][i]);
   if (replicas_.size() == 1) return;
   const auto for_each_part = [&](const ByRank& parts, const auto& visit) {
     int64_t first = 0;
@@ -154,11 +154,11 @@ void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at
       outgoing, [&](size_t rank, const at::Tensor& part, int64_t /*first*/) { counts[rank] += part.numel(); });
   const at::Tensor packed = at::empty({total}, at::dtype(type).device(parameters_->device()));
   for_each_part(outgoing, [&](size_t /*rank*/, const at::Tensor& part, int64_t first) {
-    packed.narrow(0, first, part.numel()).copy_(part);
+    tensor::copy_values(packed.narrow(0, first, part.numel()), part);
   });
   const at::Tensor received = replicas_.all_to_all(packed, counts, tag).first;
   for_each_part(incoming, [&](size_t /*rank*/, const at::Tensor& part, int64_t first) {
-    part.copy_(received.narrow(0, first, part.numel()));
+    tensor::copy_values(part, received.narrow(0, first, part.numel()));
   });
 }
 

@@ -10,12 +10,13 @@
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
+#include "tensor/disk.hpp"
 #include "tensor/services.hpp"
 
 namespace drawbar::engine {
 namespace {
 
-double squares_on_host(const std::vector<drawbar_buffer>& gradients) {
+double add_squares(double total, const std::vector<drawbar_buffer>& gradients) {
   // A fixed size, so that the sum does not depend on the number of threads.
   constexpr int64_t chunk_size = 65536;
   std::vector<drawbar_buffer> chunks;
@@ -25,7 +26,20 @@ double squares_on_host(const std::vector<drawbar_buffer>& gradients) {
   }
   std::vector<double> sums(chunks.size());
   sdk::parallel_for(tensor::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  return std::accumulate(sums.begin(), sums.end(), total);
+}
+
+// In the same order as in memory.
+double squares_with_disk(const std::vector<Slice>& own) {
+  std::vector<tensor::Job> jobs;
+  for (const Slice& slice : own) {
+    if (slice.is_primary && slice.gradient.is_cpu()) jobs.push_back({{slice.gradient}});
+  }
+  double total = 0;
+  tensor::run_jobs(jobs, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {
+    for (const std::vector<at::Tensor>& job : values) total = add_squares(total, {tensor::buffer_of(job[0])});
+  });
+  return total;
 }
 
 at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Device gpu) {
@@ -42,14 +56,18 @@ double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& w
                             std::span<double> counts) {
   std::vector<drawbar_buffer> on_host;
   std::vector<drawbar_buffer> on_gpu;
+  bool has_host = false;
+  bool has_disk = false;
   for (const Slice& slice : own) {
+    has_host = has_host || slice.gradient.is_cpu();
+    has_disk = has_disk || tensor::is_on_disk(slice.gradient);
     if (slice.is_primary) (slice.gradient.is_cpu() ? on_host : on_gpu).push_back(tensor::buffer_of(slice.gradient));
   }
   // Offloaded gradients may still be on their way.
-  if (std::ranges::any_of(own, [](const Slice& slice) { return slice.gradient.is_cpu(); })) tensor::wait_for(device);
+  if (has_host) tensor::wait_for(device);
   // All ranks reduce on the model's device, even one without slices.
   std::vector<double> terms(counts.begin(), counts.end());
-  terms.push_back(squares_on_host(on_host));
+  terms.push_back(has_disk ? squares_with_disk(own) : add_squares(0, on_host));
   const at::Tensor totals = tensor::upload(at::tensor(terms, at::kDouble), device);
   if (!on_gpu.empty()) totals[-1].add_(squares_on_gpu(on_gpu, device));
   world.all_reduce(totals, Reduction::sum, "gradient norm");

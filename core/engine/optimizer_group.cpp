@@ -1,5 +1,7 @@
 #include "engine/optimizer_group.hpp"
 
+#include <ATen/ops/empty.h>
+
 #include "drawbar/util/log.hpp"
 #include "host/precision.hpp"
 #include "tensor/buffer.hpp"
@@ -7,8 +9,8 @@
 
 namespace drawbar::engine {
 
-OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters)
-    : parameters_(&parameters), optimizer_(group.optimizer), state_(optimizer_, parameters, group.parameters) {
+OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters, tensor::Disk* disk)
+    : parameters_(&parameters), optimizer_(group.optimizer), state_(optimizer_, parameters, group.parameters, disk) {
   if (!parameters.device().is_cpu() && !host::updates_on_gpu(group.optimizer.plugin)) {
     util::note(
         "the optimizer " + group.optimizer.plugin.name() +
@@ -51,10 +53,21 @@ const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<S
   return state_.allocate_masters(own, device);
 }
 
-void OptimizerGroup::View::point_at(const at::Tensor& weight, const at::Tensor& master) {
-  abi.gradient = tensor::buffer_of(gradient);
-  abi.weight = tensor::buffer_of(weight);
-  abi.master = master.scalar_type() == at::kFloat ? master.data_ptr<float>() : nullptr;
+void OptimizerGroup::View::set_weight(const at::Tensor& weight, const at::Tensor& master) {
+  arrays[weight_array] = weight;
+  arrays[master_array] = master.is_same(weight) ? at::Tensor() : master;
+}
+
+void OptimizerGroup::View::point_at(const std::vector<at::Tensor>& values) {
+  const auto data_of = [](const at::Tensor& one) {
+    return one.defined() ? static_cast<float*>(one.data_ptr()) : nullptr;
+  };
+  abi.gradient = tensor::buffer_of(values[gradient_array]);
+  abi.weight = tensor::buffer_of(values[weight_array]);
+  abi.master = data_of(values[abi.weight.type == DRAWBAR_FP32 ? weight_array : master_array]);
+  slots.resize(values.size() - first_slot);
+  std::transform(values.begin() + first_slot, values.end(), slots.begin(), data_of);
+  abi.state = slots.data();
 }
 
 void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const std::vector<Range>& blocks,
@@ -75,20 +88,24 @@ void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const st
     if (!state_.has(slice.parameter)) continue;
     View& view = add_view({slice.parameter, slice.offset, slice.count(), slice.is_primary});
     view.slice = slice;
-    view.gradient = tensor::staged_on(state_.device(), slice.gradient);
-    view.point_at(slice.staged, slice.master);
+    const at::Tensor& gradient = view.arrays[gradient_array] = tensor::staged_on(state_.device(), slice.gradient);
+    view.set_weight(slice.staged, slice.master);
     view.abi.row_width = slice.rows.defined() ? view.parameter->tensor().size(1) : 0;
     slices_.push_back(&view);
-    if (slice.rows.defined() || !view.gradient.is_same(slice.gradient)) fetched_.push_back(&view);
+    if (slice.rows.defined() || !gradient.is_same(slice.gradient)) fetched_.push_back(&view);
   }
   for (const Range& block : blocks) {
     if (state_.has(block.parameter)) blocks_[{block.parameter, block.offset}] = &add_view(block);
   }
   for (size_t i = 0; const std::vector<at::Tensor>& slots : state_.allocate_slots(ranges)) {
     View& view = views_[i++];
-    for (const at::Tensor& slot : slots)
-      view.slots.push_back(slot.defined() ? static_cast<float*>(slot.data_ptr()) : nullptr);
-    view.abi.state = view.slots.data();
+    view.arrays.insert(view.arrays.end(), slots.begin(), slots.end());
+    uses_disk_ = uses_disk_ || std::ranges::any_of(view.arrays, tensor::is_on_disk);
+    // `combine` needs the slots of a block before that is gathered.
+    for (const Array array : {gradient_array, weight_array}) {
+      if (!view.arrays[array].defined()) view.arrays[array] = at::empty({0});
+    }
+    view.point_at(view.arrays);
   }
   make_sums(ranges, totals);
 }
@@ -111,12 +128,11 @@ void OptimizerGroup::fetch_gradients() {
     const Slice& slice = view->slice;
     if (slice.rows.defined()) {
       // A sparse gradient has other rows, and other memory, in each step.
-      view->gradient = slice.gradient.to(state_.device());
-      view->abi.gradient = tensor::buffer_of(view->gradient);
+      view->abi.gradient = tensor::buffer_of(view->arrays[gradient_array] = slice.gradient.to(state_.device()));
       view->abi.rows = slice.rows.const_data_ptr<int64_t>();
       view->abi.row_count = slice.rows.numel();
     } else {
-      tensor::transfer(view->gradient, slice.gradient);
+      tensor::transfer(view->arrays[gradient_array], slice.gradient);
       has_copied = true;
     }
   }
@@ -141,10 +157,34 @@ void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, 
 
 void OptimizerGroup::run_on(const Views& views, Phase phase, const drawbar_step& step) const {
   for_each_step_count(views, step, phase == Phase::evaluation, [&](const drawbar_step& own, const Views& alike) {
-    std::vector<const drawbar_slice*> slices(alike.size());
-    std::ranges::transform(alike, slices.begin(), [](const View* view) { return &view->abi; });
-    if (phase == Phase::measure) return optimizer_.measure(own, slices);
-    phase == Phase::update ? optimizer_.update(own, slices) : optimizer_.write_evaluation_weights(own, slices);
+    uses_disk_ ? run_from_disk(alike, phase, own) : call_plugin(alike, phase, own);
+  });
+}
+
+void OptimizerGroup::call_plugin(std::span<View* const> views, Phase phase, const drawbar_step& step) const {
+  std::vector<const drawbar_slice*> slices(views.size());
+  std::ranges::transform(views, slices.begin(), [](const View* view) { return &view->abi; });
+  if (phase == Phase::measure) return optimizer_.measure(step, slices);
+  phase == Phase::update ? optimizer_.update(step, slices) : optimizer_.write_evaluation_weights(step, slices);
+}
+
+// The plugin gets the same slices as in memory, so it computes the same bits.
+void OptimizerGroup::run_from_disk(const Views& views, Phase phase, const drawbar_step& step) const {
+  std::vector<tensor::Job> jobs;
+  for (const View* view : views) {
+    tensor::Job& job = jobs.emplace_back();
+    for (const at::Tensor& array : view->arrays) job.push_back({array, true, phase != Phase::evaluation});
+    job[gradient_array].writes = false;
+    job[weight_array].writes = job[master_array].writes = phase != Phase::measure;
+    job[weight_array].reads = !job[master_array].values.defined() || !tensor::is_on_disk(job[weight_array].values);
+  }
+  tensor::run_jobs(jobs, [&](size_t first, const std::vector<std::vector<at::Tensor>>& values) {
+    for (size_t i = first; const std::vector<at::Tensor>& arrays : values) {
+      // Rounding the master is quicker than reading the weight.
+      if (!jobs[i][weight_array].reads) arrays[weight_array].copy_(arrays[master_array]);
+      views[i++]->point_at(arrays);
+    }
+    call_plugin(std::span(views).subspan(first, values.size()), phase, step);
   });
 }
 
@@ -152,7 +192,7 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
   if (phase == Phase::measure || state_.device() == parameters_->device()) return run_on(slices_, phase, step);
 
   // Offloaded: each chunk of weights goes to the GPU while the CPU updates the next.
-  constexpr int64_t chunk_size = int64_t{1} << 22;
+  const int64_t chunk_size = uses_disk_ ? INT64_MAX : int64_t{1} << 22;
   for (auto next = slices_.begin(); next != slices_.end();) {
     Views chunk;
     for (int64_t count = 0; next != slices_.end() && count < chunk_size; ++next)
@@ -170,16 +210,17 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vecto
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (!state_.has(blocks[i].parameter)) continue;
     View* view = views.emplace_back(blocks_.at({blocks[i].parameter, blocks[i].offset}));
-    view->gradient = values[i].gradient.to(state_.device());
+    view->arrays[gradient_array] = values[i].gradient.to(state_.device());
     const at::Tensor master = values[i].master.to(state_.device());
     const at::Tensor weight = master.to(tensor::scalar_type(weight_type));
     staged.push_back(
         {values[i].master, host::has_master(state_.needs(blocks[i].parameter), weight_type) ? master : weight, weight});
-    view->point_at(weight, staged.back()[1]);
+    view->set_weight(weight, staged.back()[1]);
+    view->point_at(view->arrays);
   }
   run_on(views, phase, step);
   for (const auto& [gathered, master, weight] : staged) gathered.copy_(master);
-  for (View* view : views) view->gradient.reset();
+  for (View* view : views) std::fill_n(view->arrays.begin(), first_slot, at::Tensor());
 }
 
 void OptimizerGroup::upload_weight(const View& view, bool has_all_rows) {

@@ -11,7 +11,7 @@ class OptimizerGroup {
  public:
   enum class Phase : uint8_t { measure, update, evaluation };
 
-  OptimizerGroup(const Group& group, const Parameters& parameters);
+  OptimizerGroup(const Group& group, const Parameters& parameters, tensor::Disk* disk);
   OptimizerGroup(OptimizerGroup&&) = delete;
 
   const host::Optimizer& optimizer() const { return optimizer_; }
@@ -37,15 +37,20 @@ class OptimizerGroup {
   void combine(const drawbar_step& step, const at::Tensor& totals) const;
 
  private:
+  enum Array : uint8_t { gradient_array, weight_array, master_array, first_slot };
+
   // A range as the plugin gets it.
   struct View {
     const Parameter* parameter;
-    MasterSlice slice{};    // empty for a gathered block
-    at::Tensor gradient{};  // the slice's, or a copy on the state's device
-    std::vector<float*> slots{};
     drawbar_slice abi{};
+    std::vector<float*> slots{};
+    MasterSlice slice{};  // empty for a gathered block
 
-    void point_at(const at::Tensor& weight, const at::Tensor& master);
+    // By `Array`, on the state's device or its disk. There is no master if that is the weight.
+    std::vector<at::Tensor> arrays = std::vector<at::Tensor>(first_slot);
+
+    void set_weight(const at::Tensor& weight, const at::Tensor& master);
+    void point_at(const std::vector<at::Tensor>& values);
   };
   using Views = std::vector<View*>;
 
@@ -55,6 +60,8 @@ class OptimizerGroup {
   void for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
                            const std::function<void(const drawbar_step&, const Views&)>& work) const;
   void run_on(const Views& views, Phase phase, const drawbar_step& step) const;
+  void call_plugin(std::span<View* const> views, Phase phase, const drawbar_step& step) const;
+  void run_from_disk(const Views& views, Phase phase, const drawbar_step& step) const;
   static void upload_weight(const View& view, bool has_all_rows);
 
   const Parameters* parameters_;
@@ -66,6 +73,7 @@ class OptimizerGroup {
   Views firsts_;                                        // one for each parameter
   std::map<std::pair<size_t, int64_t>, View*> blocks_;  // by parameter and offset
   std::vector<SliceSums> sums_;
+  bool uses_disk_ = false;
 };
 
 }  // namespace drawbar::engine

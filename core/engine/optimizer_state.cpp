@@ -9,12 +9,21 @@ namespace drawbar::engine {
 MasterSlice MasterSlice::part(int64_t first, int64_t length) const {
   if (length == count()) return *this;
   const auto cut = [&](const at::Tensor& values) { return values.narrow(0, first - offset, length); };
-  return {{parameter, first, is_primary, cut(weight), cut(gradient)}, cut(staged), cut(master)};
+  const at::Tensor own_weight = cut(weight);
+  const at::Tensor own_staged = staged.is_same(weight) ? own_weight : cut(staged);
+  return {{parameter, first, is_primary, own_weight, cut(gradient)},
+          own_staged,
+          master.is_same(staged) ? own_staged : cut(master)};
+}
+
+void MasterSlice::copy_master_to_weight() const {
+  tensor::copy_values(staged, master);
+  tensor::copy_values(weight, staged);
 }
 
 OptimizerState::OptimizerState(const host::Optimizer& optimizer, const Parameters& parameters,
-                               const std::vector<size_t>& members)
-    : optimizer_(&optimizer) {
+                               const std::vector<size_t>& members, tensor::Disk* disk)
+    : optimizer_(&optimizer), disk_(disk) {
   for (const size_t index : members)
     members_.emplace(index, Member{&parameters[index], optimizer.needs(parameters[index].whole_description())});
 }
@@ -37,16 +46,18 @@ std::map<std::string, std::optional<std::vector<int64_t>>> OptimizerState::slots
 }
 
 const std::vector<MasterSlice>& OptimizerState::allocate_masters(const std::vector<Slice>& slices, at::Device device) {
-  device_ = device;
-  std::vector<int64_t> counts;
+  device_ = disk_ != nullptr ? at::kCPU : device;
+  std::vector<Range> ranges;
   for (const Slice& slice : slices) {
     const drawbar_type type = tensor::abi_type(slice.weight.scalar_type());
-    counts.push_back(type != DRAWBAR_FP32 && host::has_master(needs(slice.parameter), type) ? slice.count() : 0);
+    const bool is_apart = type != DRAWBAR_FP32 && host::has_master(needs(slice.parameter), type);
+    ranges.push_back({slice.parameter, slice.offset, is_apart ? slice.count() : 0, slice.is_primary});
   }
-  const std::vector<at::Tensor> masters = allocate_array(counts, DRAWBAR_FP32, 0);
+  const std::vector<at::Tensor> masters = allocate_array(ranges, DRAWBAR_FP32, 0, true);
   for (size_t i = 0; const Slice& slice : slices) {
-    const at::Tensor staged = tensor::staged_on(device, slice.weight);
-    const at::Tensor master = masters[i].defined() ? masters[i].copy_(staged) : staged;
+    const at::Tensor staged = tensor::staged_on(device_, slice.weight);
+    const at::Tensor master = masters[i].defined() ? masters[i] : staged;
+    tensor::copy_values(master, staged);
     masters_.push_back({slice, staged, master});
     Member& member = members_.at(slice.parameter);
     member.masters.push_back(i++);
@@ -63,12 +74,13 @@ std::vector<std::vector<at::Tensor>> OptimizerState::allocate_slots(const std::v
     // The ranges of one parameter share a per-parameter slot.
     const bool is_shared = declared.extent == DRAWBAR_PER_PARAMETER;
     std::map<size_t, size_t> first_range;
-    std::vector<int64_t> counts;
-    for (const Range& range : ranges) {
-      const bool is_first = first_range.emplace(range.parameter, counts.size()).second;
-      counts.push_back(is_shared && !is_first ? 0 : optimizer_->value_count(slot, needs(range.parameter), range.count));
+    std::vector<Range> of_values = ranges;
+    for (size_t i = 0; Range& range : of_values) {
+      const bool is_first = first_range.emplace(range.parameter, i++).second;
+      range.count = is_shared && !is_first ? 0 : optimizer_->value_count(slot, needs(range.parameter), range.count);
     }
-    const std::vector<at::Tensor> arrays = allocate_array(counts, declared.type, slot + 1);
+    const std::vector<at::Tensor> arrays =
+        allocate_array(of_values, declared.type, slot + 1, declared.extent == DRAWBAR_PER_ELEMENT);
     for (size_t i = 0; i < ranges.size(); ++i) {
       const Range& range = ranges[i];
       const at::Tensor& values = slots[i].emplace_back(arrays[is_shared ? first_range.at(range.parameter) : i]);
@@ -85,17 +97,26 @@ std::vector<std::vector<at::Tensor>> OptimizerState::allocate_slots(const std::v
   return slots;
 }
 
-// Zeros, or nothing for a count of 0. They are views of one array, so that many small tensors are read as fast as a
-// large one.
-std::vector<at::Tensor> OptimizerState::allocate_array(const std::vector<int64_t>& counts, drawbar_type type,
-                                                       size_t array_number) const {
+// Zeros, or nothing for a count of 0. In memory they are views of one array, so that many small tensors are read as
+// fast as a large one.
+std::vector<at::Tensor> OptimizerState::allocate_array(const std::vector<Range>& ranges, drawbar_type type,
+                                                       size_t array_number, bool is_per_element) const {
+  std::vector<at::Tensor> parts(ranges.size());
+  std::vector<int64_t> counts(ranges.size());
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    const bool is_lazy = members_.at(ranges[i].parameter).parameter->layout == GradientLayout::lazy_sparse;
+    if (disk_ != nullptr && is_per_element && !is_lazy && ranges[i].count > 0) {
+      parts[i] = disk_->zeros(ranges[i].count, tensor::scalar_type(type));
+    } else {
+      counts[i] = ranges[i].count;
+    }
+  }
   const int64_t in_line = 64 / drawbar_type_bytes(type);
   // Arrays that are read side by side would, at equal offsets, compete for the same sets of the caches.
   std::vector<int64_t> starts{static_cast<int64_t>(array_number) * 1297 * in_line};
   for (const int64_t count : counts) starts.push_back(starts.back() + ((count + in_line - 1) / in_line * in_line));
   const at::Tensor all =
       tensor::empty_with_huge_pages({starts.back()}, at::dtype(tensor::scalar_type(type)).device(device_)).zero_();
-  std::vector<at::Tensor> parts(counts.size());
   for (size_t i = 0; i < counts.size(); ++i) {
     if (counts[i] > 0) parts[i] = all.narrow(0, starts[i], counts[i]);
   }
@@ -111,10 +132,10 @@ std::vector<StateShard> OptimizerState::shards() const {
 bool OptimizerState::may_be_edited(size_t parameter) const {
   const Member& member = members_.at(parameter);
   const at::Tensor& weight = member.parameter->flat_weight();
-  return weight.defined() && std::ranges::any_of(member.masters, [&](size_t index) {
-           const MasterSlice& slice = masters_[index];
-           return !tensor::are_known_equal(weight.narrow(0, slice.offset, slice.count()), slice.master);
-         });
+  return std::ranges::any_of(member.masters, [&](size_t index) {
+    const MasterSlice& slice = masters_[index];
+    return !tensor::are_known_equal(weight.narrow(0, slice.offset, slice.count()), slice.master);
+  });
 }
 
 void OptimizerState::copy_weight_to_masters(size_t parameter) const {
@@ -123,8 +144,8 @@ void OptimizerState::copy_weight_to_masters(size_t parameter) const {
     const MasterSlice& slice = masters_[index];
     const at::Tensor edited = member.parameter->flat_weight().narrow(0, slice.offset, slice.count()).to(device_);
     tensor::take_edit(slice.master, edited);
-    slice.staged.copy_(edited);
-    slice.weight.copy_(edited);
+    tensor::copy_values(slice.staged, edited);
+    tensor::copy_values(slice.weight, edited);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "engine/slice.hpp"
 #include "host/optimizer.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::engine {
 
@@ -16,7 +17,7 @@ struct MasterSlice : Slice {
   // The part from the parameter's element `first` on.
   MasterSlice part(int64_t first, int64_t length) const;
 
-  void copy_master_to_weight() const { weight.copy_(staged.copy_(master)); }
+  void copy_master_to_weight() const;
 };
 
 // Elements of a parameter that this rank's optimizer updates as one.
@@ -42,8 +43,10 @@ struct StateShard {
 
 class OptimizerState {
  public:
-  // Asks the optimizer what each parameter needs. Nothing is allocated yet.
-  OptimizerState(const host::Optimizer& optimizer, const Parameters& parameters, const std::vector<size_t>& members);
+  // Asks the optimizer what each parameter needs. Nothing is allocated yet. With a disk, what has a value for each
+  // element goes there, except of a table whose update touches only some rows.
+  OptimizerState(const host::Optimizer& optimizer, const Parameters& parameters, const std::vector<size_t>& members,
+                 tensor::Disk* disk);
 
   bool has(size_t parameter) const { return members_.contains(parameter); }
   const drawbar_needs& needs(size_t parameter) const { return members_.at(parameter).needs; }
@@ -76,11 +79,12 @@ class OptimizerState {
     std::vector<StateShard> shards{};
   };
 
-  std::vector<at::Tensor> allocate_array(const std::vector<int64_t>& counts, drawbar_type type,
-                                         size_t array_number) const;
+  std::vector<at::Tensor> allocate_array(const std::vector<Range>& ranges, drawbar_type type, size_t array_number,
+                                         bool is_per_element) const;
   std::optional<std::vector<int64_t>> own_shape(const Member& member, size_t slot) const;
 
   const host::Optimizer* optimizer_;
+  tensor::Disk* disk_;
   at::Device device_ = at::kCPU;
   std::map<size_t, Member> members_;
   std::vector<MasterSlice> masters_;

@@ -22,7 +22,7 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& set
       optimizer_of_(parameters.size()) {
   std::vector<MasterSlice> masters;
   for (const Group& group : groups) {
-    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters);
+    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters, settings.optimizer_disk.get());
     for (const size_t index : group.parameters) optimizer_of_[index] = &optimizer;
     std::ranges::copy(optimizer.make_masters(slices), std::back_inserter(masters));
     rounds_ = std::max(rounds_, optimizer.optimizer().rounds());
@@ -144,17 +144,6 @@ void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gra
     }
     if (phase != OptimizerGroup::Phase::measure) blocks.scatter(values);
   }
-}
-
-void Optimizers::sync_user_edits() {
-  for (size_t index = 0; index < parameters_->size(); ++index) sync_user_edit(index, settings_->finds_untracked_writes);
-}
-
-void Optimizers::sync_user_edit(size_t parameter, bool finds_untracked_writes) {
-  const OptimizerState& state = state_of(parameter);
-  if ((*parameters_)[parameter].sync_user_edit(finds_untracked_writes) ||
-      (finds_untracked_writes && state.may_be_edited(parameter)))
-    state.copy_weight_to_masters(parameter);
 }
 
 std::string Optimizers::summary() const {

@@ -29,10 +29,6 @@ class Optimizers {
   bool has_evaluation_weights() const { return has_evaluation_weights_; }
   void write_evaluation_weights() { run_phase(OptimizerGroup::Phase::evaluation, 0, 1); }
 
-  // Brings the masters in line with weights that the program has changed.
-  void sync_user_edits();
-  void sync_user_edit(size_t parameter, bool finds_untracked_writes);
-
   // The blocks that are gathered for their owners.
   const std::vector<GatheredBlocks>& gathered_blocks() const { return gathered_; }
 

@@ -1,5 +1,6 @@
 #include "engine/parameter.hpp"
 
+#include "drawbar/util/checksum.hpp"
 #include "drawbar/util/log.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
@@ -71,6 +72,7 @@ void Parameter::restore(const at::Tensor& flat) {
   was_gathered_in_backward = true;
   const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
   swap_storage(values->data_ptr(), gathered_ = values);
+  if (checksum_) keep_checksum();
 }
 
 // The same memory under another storage, which `withdraw` leaves alone.
@@ -105,6 +107,7 @@ void Parameter::refuse_mistyped_load() const {
 
 void Parameter::refresh() {
   if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, data_);
+  if (checksum_) keep_checksum();
   bump_version();
 }
 
@@ -119,9 +122,23 @@ void Parameter::bump_version() {
   seen_version_ = tensor()._version();
 }
 
-bool Parameter::sync_user_edit(bool compares) {
-  if (!is_edited() && (!compares || !flat_weight_.defined() || tensor::are_known_equal(data_, flat_weight_)))
+std::string Parameter::checksum() const {
+  const std::span bytes(static_cast<const std::byte*>(flat_weight_.const_data_ptr()), flat_weight_.nbytes());
+  return util::Checksum().add(bytes).text();
+}
+
+bool Parameter::sync_user_edit(bool compares, c10::function_ref<bool()> differs) {
+  compares = compares && flat_weight_.defined();
+  if (is_edited() || (compares && !tensor::are_known_equal(data_, flat_weight_))) {
+    copy_edit_to_flat_weight();
+  } else if (!compares || (checksum_ ? checksum_ == checksum() : !differs())) {
     return false;
+  }
+  if (checksum_) keep_checksum();
+  return true;
+}
+
+void Parameter::copy_edit_to_flat_weight() {
   refuse_lost_edit();
   refuse_mistyped_load();
   if (tensor().sizes() != shape_)
@@ -130,7 +147,6 @@ bool Parameter::sync_user_edit(bool compares) {
     tensor::take_edit(flat_weight_, tensor().detach().flatten().to(flat_weight_.device()));
   if (!aliases_flat_weight()) copy_flat(flat_weight_, data_);
   use(data_);
-  return true;
 }
 
 }  // namespace drawbar::engine

@@ -1,5 +1,7 @@
-// One trainable parameter: where its weight lives, and what the model's tensor points at.
+// One parameter: where its weight lives, and what the model's tensor points at.
 #pragma once
+
+#include <c10/util/FunctionRef.h>
 
 #include "engine/catalog.hpp"
 #include "tensor/rows.hpp"
@@ -13,7 +15,7 @@ enum class GradientLayout : uint8_t {
   lazy_sparse,  // travels the same way; the optimizer gets only those rows
 };
 
-// A trainable, non-empty tensor of the model.
+// A non-empty tensor of the model that is trainable, or frozen and sharded.
 class Parameter {
  public:
   Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type);
@@ -22,6 +24,7 @@ class Parameter {
   const LocalTensor& local() const { return *local_; }
   const std::string& name() const { return local_->name(); }
   const at::Tensor& tensor() const { return local_->tensor; }
+  at::ScalarType weight_type() const { return weight_type_; }
   int64_t count() const { return description_.count; }
   const drawbar_parameter& description() const { return description_; }
   const drawbar_parameter& whole_description() const { return whole_description_; }
@@ -47,9 +50,13 @@ class Parameter {
   void begin_snapshot();
   void end_snapshot();
 
-  // If the program has written to the tensor since the last call, copies it to the flat weight and returns true.
-  // Autograd does not see a write through `.data`; `compares` finds that too, if the tensor is a copy.
-  bool sync_user_edit(bool compares);
+  // If the program has written to the tensor since the last call, has the flat weight hold that and returns true.
+  // Autograd does not see a write through `.data`. `compares` finds that too, by asking whether the flat weight differs
+  // from this rank's slices.
+  bool sync_user_edit(bool compares, c10::function_ref<bool()> differs);
+
+  // From now on a checksum answers in place of `differs`, which would have to read a disk.
+  void keep_checksum() { checksum_ = flat_weight_.defined() ? checksum() : ""; }
 
   GradientLayout layout = GradientLayout::dense;
   bool was_gathered_in_backward = false;
@@ -69,6 +76,8 @@ class Parameter {
   void use(at::Tensor data);
   void swap_storage(void* data, std::shared_ptr<void> owner);
   bool is_edited() const;
+  void copy_edit_to_flat_weight();
+  std::string checksum() const;
   void refuse_lost_edit() const;
   void refuse_mistyped_load() const;
   void bump_version();
@@ -86,6 +95,7 @@ class Parameter {
   std::shared_ptr<void> gathered_;  // owns the memory of `data_` between `restore` and `withdraw`
   const void* seen_data_ = nullptr;
   int64_t seen_version_ = 0;
+  std::optional<std::string> checksum_;
 };
 
 }  // namespace drawbar::engine

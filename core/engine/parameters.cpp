@@ -3,6 +3,7 @@
 #include <map>
 
 #include "drawbar/util/log.hpp"
+#include "engine/units.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
@@ -48,7 +49,7 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
     if (local.role == Role::frozen) continue;
     check_trainable(local.name(), local.tensor);
     index = trainable_.size();
-    trainable_.emplace_back(local, tensor::scalar_type(types_.weight), compute_type_of(local));
+    all_.push_back(&trainable_.emplace_back(local, tensor::scalar_type(types_.weight), compute_type_of(local)));
   }
   refuse_aliases(trainable_);
 }
@@ -78,6 +79,11 @@ at::ScalarType Parameters::compute_type_of(const LocalTensor& local) const {
 }
 
 std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char* holder) const {
+  const std::optional<size_t> index = index_with_frozen(tensor, holder);
+  return index < size() ? index : std::nullopt;
+}
+
+std::optional<size_t> Parameters::index_with_frozen(const at::Tensor& tensor, const char* holder) const {
   const auto found = indices_.find(tensor.unsafeGetTensorImpl());
   if (found == indices_.end())
     throw InputError(std::string(holder) + " holds a tensor that is not a parameter of the model");
@@ -92,11 +98,23 @@ std::vector<size_t> Parameters::held_by(const ReplicaGroup& replicas) const {
   return indices;
 }
 
+void Parameters::shard_frozen(const std::vector<Unit>& units) {
+  const std::unordered_set<const c10::TensorImpl*> in_units = tensors_in(units);
+  for (const LocalTensor& local : local_tensors_) {
+    const at::Tensor& tensor = local.tensor;
+    const bool is_plain = tensor.is_floating_point() && tensor.element_size() > 1 && tensor.layout() == at::kStrided;
+    if (local.role != Role::frozen || !is_plain || tensor.numel() == 0) continue;
+    if (!in_units.contains(tensor.unsafeGetTensorImpl())) continue;
+    indices_[tensor.unsafeGetTensorImpl()] = all_.size();
+    all_.push_back(&sharded_frozen_.emplace_back(local, stored_type_of(local), compute_type_of(local)));
+  }
+}
+
 void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
   casts_buffers_ = casts_buffers;
   for (const ReplicaGroup& replicas : catalog.replicas()) {
     for (const LocalTensor* local : replicas.local_tensors) {
-      if (local->role == Role::trainable) continue;
+      if (local->role != Role::buffer && index_with_frozen(local->tensor, "the catalog")) continue;
       local->tensor.set_data(local->initial_values(device_));
       cast_untrained(*local);
     }
@@ -115,9 +133,13 @@ void Parameters::refuse_unfrozen() const {
 void Parameters::cast_untrained(const LocalTensor& local) const {
   const bool is_due = local.role == Role::frozen || (casts_buffers_ && !batch_norms_.contains(module_of(local.name())));
   if (!is_due || !local.tensor.is_floating_point()) return;
-  const at::ScalarType type = compute_type_of(local);
-  const bool keeps_own_type = is_mixed_ && local.role == Role::frozen && type == local.initial_type;
-  local.tensor.set_data(local.tensor.detach().to(keeps_own_type ? type : tensor::scalar_type(frozen_type_)).to(type));
+  local.tensor.set_data(local.tensor.detach().to(stored_type_of(local)).to(compute_type_of(local)));
+}
+
+at::ScalarType Parameters::stored_type_of(const LocalTensor& untrained) const {
+  const bool keeps_own =
+      is_mixed_ && untrained.role == Role::frozen && compute_type_of(untrained) == untrained.initial_type;
+  return keeps_own ? untrained.initial_type : tensor::scalar_type(frozen_type_);
 }
 
 }  // namespace drawbar::engine

@@ -1,17 +1,15 @@
 // Runs backward and drives the sharding plugin, which reduces the gradients and hands the updated weights round.
 #pragma once
 
-#include "engine/sharding_host.hpp"
+#include "engine/sharding_plan.hpp"
 #include "engine/sparse_table.hpp"
-#include "engine/units.hpp"
 
 namespace drawbar::engine {
 
 // Dense gradients go through the plugin, and sparse ones through a SparseTable each.
 class Sharding {
  public:
-  // Has the plugin make its plan, and checks that plan across the ranks.
-  Sharding(const host::Choice& choice, Parameters& parameters, const Catalog& catalog, std::shared_ptr<Units> units,
+  Sharding(const StepSettings& settings, Parameters& parameters, const Catalog& catalog, Units& units,
            const tensor::Communicator& world);
   Sharding(Sharding&&) = delete;
 
@@ -39,43 +37,16 @@ class Sharding {
   // Brings the slices' new weights to the model, on all ranks. After a load, every row of a sparse table is sent.
   void publish(bool is_after_load = false);
 
-  Units& units() { return *units_; }
-
  private:
-  // A replica group as the plugin sees it.
-  struct Set {
-    const ReplicaGroup* replicas;
-    std::vector<size_t> parameters;
-    std::vector<int64_t> plan_indices;
-    drawbar_channel gradient_channel;
-    drawbar_channel weight_channel;
-    drawbar_replicas abi{};
-  };
-
-  void add_set(const ReplicaGroup& replicas);
-  void add_units();
   void prepare_parameters();
   void hand_over(const std::function<void()>& run_autograd, bool is_last);
   void take_gradient(size_t index);
-  void check_claims(const Set& set) const;
-  void check(drawbar_status status) { host_.check(instance_, status); }
 
   Parameters* parameters_;
-  drawbar_types types_;
-  ShardingHost host_;
-  std::vector<std::optional<int64_t>> plan_indices_;  // by parameter; none for a sparse table
-  std::vector<const drawbar_parameter*> descriptions_;
-  std::deque<Set> sets_;
-  std::vector<const drawbar_replicas*> abi_sets_;
-  std::shared_ptr<Units> units_;
-  std::deque<std::pair<std::vector<int64_t>, drawbar_unit>> planned_units_;
-  std::vector<const drawbar_unit*> abi_units_;
-  drawbar_plan plan_{};
-  host::Instance instance_;  // declared after all that the plugin may point to, so that it is destroyed first
-  drawbar_sharding table_;
+  Units* units_;
+  ShardingPlan plan_;
   std::deque<SparseTable> tables_;
-  std::vector<Slice> slices_;
-  size_t dense_slices_ = 0;  // they come first
+  std::vector<Slice> slices_;  // the plan's come first
 
   enum class Gradients : uint8_t { none, partial, reduced };
   Gradients gradients_ = Gradients::none;

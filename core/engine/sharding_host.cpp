@@ -5,6 +5,7 @@
 
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -15,9 +16,10 @@ void expect(bool condition, const char* rule) {
 
 }  // namespace
 
-ShardingHost::ShardingHost(Parameters& parameters, std::vector<Planned> planned, tensor::Communicator transport,
-                           const drawbar_types& types)
-    : parameters_(&parameters),
+ShardingHost::ShardingHost(const StepSettings& settings, Parameters& parameters, std::vector<Planned> planned,
+                           tensor::Communicator transport, const drawbar_types& types)
+    : settings_(&settings),
+      parameters_(&parameters),
       planned_(std::move(planned)),
       transport_(std::move(transport)),
       weight_type_(tensor::scalar_type(types.weight)),
@@ -50,13 +52,18 @@ std::vector<Slice> ShardingHost::end_planning() {
 
 void ShardingHost::allocate(drawbar_type type, int64_t count, int32_t memory, drawbar_buffer* buffer) {
   expect(count >= 0, "a count cannot be negative");
-  const at::TensorOptions options = at::dtype(tensor::scalar_type(type)).device(device_);
-  const auto on_device = [&] {
+  const at::ScalarType scalar = tensor::scalar_type(type);
+  const at::Tensor allocation = [&] {
+    const auto on_host_or = [&](const std::shared_ptr<tensor::Disk>& disk) {
+      return disk ? disk->zeros(count, scalar) : tensor::empty_on_host(count, scalar, device_);
+    };
+    if (memory == DRAWBAR_MEMORY_HOST) return on_host_or(nullptr);
+    if (memory == DRAWBAR_MEMORY_OFFLOADED_GRADIENTS) return on_host_or(settings_->optimizer_disk);
+    if (memory == DRAWBAR_MEMORY_OFFLOADED_WEIGHTS) return on_host_or(settings_->weight_disk);
+    const at::TensorOptions options = at::dtype(scalar).device(device_);
     return memory == DRAWBAR_MEMORY_EXCHANGE ? tensor::empty_for_collectives(transport_, {count}, options)
                                              : at::empty({count}, options);
-  };
-  const at::Tensor allocation =
-      memory == DRAWBAR_MEMORY_HOST ? tensor::empty_on_host(count, tensor::scalar_type(type), device_) : on_device();
+  }();
   *buffer = tensor::buffer_of(allocation);
   if (count > 0) allocations_[reinterpret_cast<uintptr_t>(buffer->data)] = allocation;
 }
@@ -66,15 +73,17 @@ void ShardingHost::release(drawbar_buffer buffer) {
          "only a buffer from allocate can be released, and only once");
 }
 
-void ShardingHost::zero(drawbar_buffer buffer) { synced_tensor_of(buffer).zero_(); }
+void ShardingHost::zero(drawbar_buffer buffer) { tensor::zero(synced_tensor_of(buffer)); }
 
 void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
   expect(to.count == from.count, "the two sides of a copy must have the same count");
+  if (tensor::is_on_disk(tensor_of(to)) || tensor::is_on_disk(tensor_of(from)))
+    return tensor::copy_values(synced_tensor_of(to), tensor_of(from), add != 0);
   tensor::transfer(from.device.type == DRAWBAR_CPU ? synced_tensor_of(to) : tensor_of(to), tensor_of(from), add != 0);
 }
 
 at::Tensor ShardingHost::checked_flat_weight(const Parameter& parameter, const drawbar_buffer& weight) const {
-  at::Tensor memory = tensor_of(weight);
+  at::Tensor memory = memory_of(weight);
   expect(weight.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
          "a weight's home must have its count and the weight type, and lie beside the model");
   return memory;
@@ -101,19 +110,20 @@ void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer weight) {
 void ShardingHost::claim(const drawbar_claim* given) {
   const auto claim = host::read_sized<drawbar_claim>(given);
   const Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
+  const bool is_frozen = claimed.local().role == Role::frozen;
   Slice slice{planned_[static_cast<size_t>(claim.parameter)].index, claim.offset, claim.primary != 0,
-              tensor_of(claim.weight), tensor_of(claim.gradient)};
+              tensor_of(claim.weight), is_frozen ? at::Tensor() : tensor_of(claim.gradient)};
   expect(is_planning_ && claimed.is_placed(), "slices are claimed in plan, after their weight is placed");
-  expect(slice.gradient.numel() == slice.count() && slice.weight.scalar_type() == weight_type_,
+  expect((is_frozen || slice.gradient.numel() == slice.count()) && slice.weight.scalar_type() == weight_type_,
          "a claim's buffers must have the same count, and its weight the weight type");
-  expect(slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble,
+  expect(is_frozen || (slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble),
          "a claim's gradient must be fp32, bf16 or fp16");
   if (slice.count() > 0) slices_.push_back(std::move(slice));
 }
 
 void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {
   at::Tensor& gradient = parameter_with(parameter, offset, to.count).gradient;
-  const at::Tensor target = tensor_of(to);
+  const at::Tensor target = memory_of(to);
   if (!gradient.defined()) {
     if (add == 0) zero(to);
     return;
@@ -137,7 +147,8 @@ void ShardingHost::drop_gradient(int64_t parameter) {
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {
   const drawbar_collective collective = tensor::read_collective(given);
   const auto keep = [&](const drawbar_buffer& buffer) {
-    return buffer.count > 0 ? synced_tensor_of(buffer) : at::Tensor();
+    if (buffer.count > 0 && buffer.device.type == DRAWBAR_CPU) tensor::wait_for(device_);
+    return buffer.count > 0 ? memory_of(buffer) : at::Tensor();
   };
   std::array buffers{keep(collective.send), keep(collective.receive)};
   *ticket = channel->communicator.start(collective);
@@ -168,6 +179,12 @@ at::Tensor ShardingHost::tensor_of(const drawbar_buffer& buffer) const {
              buffer.type == tensor::abi_type(allocation.scalar_type()),
          rule);
   return allocation.narrow(0, first, buffer.count);
+}
+
+at::Tensor ShardingHost::memory_of(const drawbar_buffer& buffer) const {
+  at::Tensor memory = tensor_of(buffer);
+  expect(!tensor::is_on_disk(memory), "an offloaded buffer is only for zero, copy and claim");
+  return memory;
 }
 
 // For the CPU to work on: a GPU may still be copying to or from host memory.

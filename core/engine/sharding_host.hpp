@@ -6,6 +6,7 @@
 #include <map>
 
 #include "engine/slice.hpp"
+#include "engine/step_settings.hpp"
 #include "host/callbacks.hpp"
 #include "tensor/communicator.hpp"
 
@@ -26,12 +27,11 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
     int copies;  // see ReplicaGroup
   };
 
-  ShardingHost(Parameters& parameters, std::vector<Planned> planned, tensor::Communicator transport,
-               const drawbar_types& types);
+  ShardingHost(const StepSettings& settings, Parameters& parameters, std::vector<Planned> planned,
+               tensor::Communicator transport, const drawbar_types& types);
   ShardingHost(ShardingHost&&) = delete;
 
   const drawbar_sharding_host& table() const { return table_; }
-  const std::vector<Planned>& planned() const { return planned_; }
 
   // Returns the slices that the plugin has claimed for this rank.
   std::vector<Slice> end_planning();
@@ -52,10 +52,12 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void wait(drawbar_channel* channel, drawbar_ticket ticket);
 
   at::Tensor tensor_of(const drawbar_buffer& buffer) const;
+  at::Tensor memory_of(const drawbar_buffer& buffer) const;
   at::Tensor synced_tensor_of(const drawbar_buffer& buffer) const;
   at::Tensor checked_flat_weight(const Parameter& parameter, const drawbar_buffer& weight) const;
   Parameter& parameter_with(int64_t index, int64_t offset, int64_t count) const;
 
+  const StepSettings* settings_;
   Parameters* parameters_;
   std::vector<Planned> planned_;
   tensor::Communicator transport_;

@@ -39,7 +39,7 @@ std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> address
   if (twice != addresses.end()) return fault(twice->parameter, (twice + 1)->offset, " is claimed twice by one rank");
 
   std::ranges::sort(addresses, {}, &SliceAddress::offset);
-  std::vector<int64_t> covered(parameters.size());
+  std::vector<int64_t> covered(parameters.size_with_frozen());
   for (const SliceAddress& address : addresses) {
     int64_t& end = covered[address.parameter];
     if (!address.is_primary || address.offset > end) continue;

@@ -1,10 +1,15 @@
 // The settings that a training step needs, already checked. lib/config makes them from a DeepSpeed config.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "drawbar/external_optimizer.hpp"
 #include "host/instance.hpp"
+
+namespace drawbar::tensor {
+class Disk;
+}
 
 namespace drawbar::engine {
 
@@ -24,6 +29,10 @@ struct StepSettings {
   bool recomputes = false;  // the default for units
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
+
+  // Set for offload to NVMe. The first takes the gradients' shards too.
+  std::shared_ptr<tensor::Disk> optimizer_disk;
+  std::shared_ptr<tensor::Disk> weight_disk;
 
   // As in EngineOptions.
   std::optional<ExternalOptimizer> external_optimizer;

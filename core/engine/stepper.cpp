@@ -7,6 +7,7 @@
 #include "base/access.hpp"
 #include "engine/norm.hpp"
 #include "tensor/device.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -24,6 +25,7 @@ double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(s
 Parameters& prepared_for_sharding(Parameters& parameters, const std::vector<Group>& groups, const NamedTensors& model,
                                   const Catalog& catalog, const StepSettings& settings) {
   choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
+  if (settings.sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN)) parameters.shard_frozen(model.units);
   parameters.synchronize(catalog, settings.casts_buffers);
   return parameters;
 }
@@ -38,14 +40,20 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       parameters_(&parameters),
       world_(Access::group_on(world)),
       catalog_(parameters.local_tensors(), world, layout),
-      sharding_(settings.sharding, prepared_for_sharding(parameters, groups, model, catalog_, settings), catalog_,
-                Units::attach(model.units, parameters, settings.recomputes), world),
+      units_(Units::attach(model.units, prepared_for_sharding(parameters, groups, model, catalog_, settings),
+                           settings.recomputes)),
+      sharding_(settings, parameters, catalog_, *units_, world),
+      frozen_weights_(settings, parameters, catalog_, *units_, world),
       optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_),
       progress_{.loss_scale = precision.loss_scale()},
       divisor_(early_divisor(terms_of_mean(settings))) {
   if (settings.finds_untracked_writes && !parameters.device().is_cpu()) checksums_.emplace().remember(parameters);
-  sharding_.units().before_leaving(
-      [this](size_t index) { optimizers_.sync_user_edit(index, settings_->finds_untracked_writes && !checksums_); });
+  const bool compares = settings.finds_untracked_writes && !checksums_;
+  for (size_t index = 0; compares && index < parameters.size_with_frozen(); ++index) {
+    const bool is_offloaded = settings.weight_disk || (settings.optimizer_disk && index < parameters.size());
+    if (is_offloaded && parameters[index].layout == GradientLayout::dense) parameters[index].keep_checksum();
+  }
+  units_->before_leaving([this, compares](size_t index) { sync_user_edit(index, compares); });
 }
 
 void Stepper::refuse_gradients_now() const {
@@ -99,7 +107,9 @@ bool Stepper::step(const PhaseListener& end_phase) {
   discard_gradients();  // the slices keep them until the next backward
   end_phase("norm");
 
-  sync_user_edits();
+  for (size_t index = 0; index < parameters_->size(); ++index)
+    sync_user_edit(index, settings_->finds_untracked_writes && !checksums_);
+  for (const size_t index : checksums_ ? checksums_->changed() : std::vector<size_t>()) sync_user_edit(index, true);
   optimizers_.schedule();
   progress_.was_skipped = precision_->should_skip(!std::isfinite(progress_.gradient_norm));
   if (progress_.was_skipped) {
@@ -116,9 +126,15 @@ bool Stepper::step(const PhaseListener& end_phase) {
 }
 
 void Stepper::sync_user_edits() {
-  if (!checksums_) return optimizers_.sync_user_edits();
-  for (size_t index = 0; index < parameters_->size(); ++index) optimizers_.sync_user_edit(index, false);
-  for (const size_t index : checksums_->changed()) optimizers_.sync_user_edit(index, true);
+  for (size_t index = 0; index < parameters_->size_with_frozen(); ++index)
+    sync_user_edit(index, settings_->finds_untracked_writes);
+}
+
+void Stepper::sync_user_edit(size_t parameter, bool finds_untracked_writes) {
+  if (parameter >= parameters_->size()) return frozen_weights_.sync_user_edit(parameter, finds_untracked_writes);
+  const OptimizerState& state = optimizers_.state_of(parameter);
+  if ((*parameters_)[parameter].sync_user_edit(finds_untracked_writes, [&] { return state.may_be_edited(parameter); }))
+    state.copy_weight_to_masters(parameter);
 }
 
 double Stepper::unscale() const {
@@ -153,19 +169,22 @@ void Stepper::average_gradients() {
   finish_gradients();
   const auto terms = static_cast<double>(terms_of_mean(*settings_));
   if (divisor_ == terms) return;
-  for (const Slice& slice : slices()) slice.gradient.mul_(divisor_ / terms);
+  for (const Slice& slice : slices())
+    tensor::change(slice.gradient, true,
+                   [&](const at::Tensor& part, int64_t /*first*/) { part.mul_(divisor_ / terms); });
   divisor_ = terms;
 }
 
 void Stepper::synchronize() {
-  sharding_.units().close_all();
+  units_->close_all();
   tensor::wait_for(parameters_->device());  // which may still be reading offloaded weights
-  optimizers_.sync_user_edits();
+  sync_user_edits();
 }
 
 void Stepper::publish_masters() {
   optimizers_.copy_masters_to_weights();
   sharding_.publish(true);
+  frozen_weights_.publish();
 }
 
 void Stepper::resume(int64_t steps, int64_t skipped_steps, const std::map<std::string, double>& rates) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/checksums.hpp"
+#include "engine/frozen_weights.hpp"
 #include "engine/optimizers.hpp"
 #include "engine/sharding.hpp"
 #include "engine/step_settings.hpp"
@@ -58,10 +59,13 @@ class Stepper {
   bool is_within_step() const { return awaits_step_ || micro_batch_ != 0; }
   void abandon_step();
 
-  // Before saving or loading: makes the masters current.
+  // Brings the masters and the frozen slices in line with weights that the program has changed.
+  void sync_user_edits();
+
+  // Before saving or loading: closes the units, and does the same.
   void synchronize();
 
-  // After the masters have been overwritten: gives every rank's model the weights that follow from them.
+  // After those have been overwritten: gives every rank's model the weights that follow from them.
   void publish_masters();
 
   // Goes on counting from a checkpoint. `rates` are those of GroupOptions::program_rates.
@@ -73,6 +77,7 @@ class Stepper {
   const Catalog& catalog() const { return catalog_; }
   host::Precision& precision() const { return *precision_; }
   Parameters& parameters() const { return *parameters_; }
+  const FrozenWeights& frozen_weights() const { return frozen_weights_; }
   Optimizers& optimizers() { return optimizers_; }
   const Optimizers& optimizers() const { return optimizers_; }
 
@@ -81,7 +86,7 @@ class Stepper {
   double unscale() const;
 
   void refuse_gradients_now() const;
-  void sync_user_edits();
+  void sync_user_edit(size_t parameter, bool finds_untracked_writes);
   bool has_step_gradients() const { return awaits_step_ && is_accumulation_boundary(); }
   double reduce_and_take_norm();
   double current_gradient_norm();
@@ -92,7 +97,9 @@ class Stepper {
   Parameters* parameters_;
   ProcessGroup world_;
   Catalog catalog_;
+  std::shared_ptr<Units> units_;
   Sharding sharding_;
+  FrozenWeights frozen_weights_;
   Optimizers optimizers_;
   std::optional<WeightChecksums> checksums_;  // if untracked writes are looked for on a GPU
 

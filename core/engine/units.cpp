@@ -21,6 +21,14 @@ std::string name_for(const std::vector<size_t>& members, const Parameters& param
 
 }  // namespace
 
+std::unordered_set<const c10::TensorImpl*> tensors_in(const std::vector<Unit>& units) {
+  std::unordered_set<const c10::TensorImpl*> tensors;
+  for (const Unit& unit : units) {
+    for (const at::Tensor& tensor : Access::state_of(unit).parameters) tensors.insert(tensor.unsafeGetTensorImpl());
+  }
+  return tensors;
+}
+
 std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
   auto attached = std::make_shared<Units>();
   attached->parameters_ = &parameters;
@@ -32,7 +40,7 @@ std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Param
     state.index = attached->entries_.size();
     std::vector<size_t> members;
     for (const at::Tensor& tensor : state.parameters) {
-      const std::optional<size_t> index = parameters.index_of(tensor, "a unit");
+      const std::optional<size_t> index = parameters.index_with_frozen(tensor, "a unit");
       if (index && !state.of_inner_units.contains(tensor.unsafeGetTensorImpl())) members.push_back(*index);
     }
     std::ranges::sort(members);
@@ -41,22 +49,30 @@ std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Param
   return attached;
 }
 
+void Units::open(size_t unit, bool in_backward) const {
+  for (const Listener& listener : listeners_) listener.enter(unit, in_backward);
+}
+
+void Units::close(size_t unit) const {
+  for (const Listener& listener : listeners_) listener.exit(unit);
+}
+
 uint64_t Units::enter(size_t unit) {
-  if (!listener_.enter) return 0;
-  listener_.enter(unit, false);
+  if (listeners_.empty()) return 0;
+  open(unit, false);
   ++running_;
   return next_sequence_number();
 }
 
 void Units::leave(size_t unit) {
-  if (!listener_.enter) return;
+  if (listeners_.empty()) return;
   --running_;
   std::ranges::for_each(entries_[unit].parameters, sync_);
-  listener_.exit(unit);
+  close(unit);
 }
 
 Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
-  if (!listener_.enter) return results;
+  if (listeners_.empty()) return results;
   for (at::Tensor& result : results) {
     const auto is_source = [&](size_t index) { return result.is_alias_of((*parameters_)[index].tensor()); };
     // A view of a weight would lose its values.
@@ -67,7 +83,7 @@ Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
   leave(unit);
   if (call.ended > call.began + 1) calls_.push_back(call);
   // These serve the program's own calls of torch::autograd::grad too, which the engine cannot prepare.
-  const auto hook = [open = opener_of(call)](const at::Tensor& /*gradient*/) { open(); };
+  const auto hook = [opener = opener_of(call)](const at::Tensor& /*gradient*/) { opener(); };
   for (const at::Tensor& result : results) {
     if (!has_node_after(result, began)) continue;
     result.register_hook(hook);
@@ -81,7 +97,7 @@ Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
 std::vector<size_t> Units::units_of(const std::vector<size_t>& parameters) const {
   std::vector<size_t> units;
   std::unordered_set<size_t> wanted(parameters.begin(), parameters.end());
-  for (size_t unit = 0; unit < entries_.size() && listener_.enter; ++unit) {
+  for (size_t unit = 0; unit < entries_.size() && !listeners_.empty(); ++unit) {
     const size_t before = wanted.size();
     for (const size_t index : entries_[unit].parameters) wanted.erase(index);
     if (wanted.size() < before) units.push_back(unit);
@@ -91,7 +107,7 @@ std::vector<size_t> Units::units_of(const std::vector<size_t>& parameters) const
 
 void Units::prepare_backward(const Graph& graph) {
   for (const Call& call : calls_)
-    graph.hook_last_node_between(call.began, call.ended, [open = opener_of(call)](auto& /*gradients*/) { open(); });
+    graph.hook_last_node_between(call.began, call.ended, [opener = opener_of(call)](auto& /*gradients*/) { opener(); });
 }
 
 std::function<void()> Units::opener_of(const Call& call) {
@@ -104,7 +120,7 @@ std::function<void()> Units::opener_of(const Call& call) {
 void Units::reach(const Call& call) {
   close_calls(call.ended);
   if (kept_open_.contains(call.unit) || std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
-  listener_.enter(call.unit, true);
+  open(call.unit, true);
   if (at::GradMode::is_enabled()) return void(kept_open_.insert(call.unit));
   in_backward_.push_back(call);
   // No later backward would close it if this is a nested one, as in PyTorch's reentrant checkpointing.
@@ -113,7 +129,7 @@ void Units::reach(const Call& call) {
 
 void Units::close_calls(uint64_t first_time, uint64_t last_time) {
   for (const Call& call : std::exchange(in_backward_, {}))
-    call.began >= first_time&& call.began <= last_time ? listener_.exit(call.unit) : in_backward_.push_back(call);
+    call.began >= first_time&& call.began <= last_time ? close(call.unit) : in_backward_.push_back(call);
 }
 
 void Units::close_finished() {
@@ -125,7 +141,7 @@ void Units::close_finished() {
 
 void Units::close_all() {
   close_finished();
-  for (const size_t unit : std::exchange(kept_open_, {})) listener_.exit(unit);
+  for (const size_t unit : std::exchange(kept_open_, {})) close(unit);
 }
 
 }  // namespace drawbar::engine

@@ -23,6 +23,9 @@ struct UnitState {
   size_t index = 0;
 };
 
+// The parameters that any of them lists.
+std::unordered_set<const c10::TensorImpl*> tensors_in(const std::vector<Unit>& units);
+
 // An engine's units, and which of them are open.
 class Units : public std::enable_shared_from_this<Units> {
  public:
@@ -31,7 +34,7 @@ class Units : public std::enable_shared_from_this<Units> {
     std::vector<size_t> parameters;  // ascending
   };
 
-  // Both are empty if the sharding plugin does not care about units.
+  // There is none if the sharding plugin does not care about units.
   struct Listener {
     std::function<void(size_t unit, bool in_backward)> enter;
     std::function<void(size_t unit)> exit;
@@ -42,7 +45,7 @@ class Units : public std::enable_shared_from_this<Units> {
 
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
-  void report_to(Listener listener) { listener_ = std::move(listener); }
+  void report_to(Listener listener) { listeners_.push_back(std::move(listener)); }
 
   // Told of each parameter while it is still whole, so that a write to it is not lost.
   void before_leaving(std::function<void(size_t parameter)> sync) { sync_ = std::move(sync); }
@@ -78,6 +81,8 @@ class Units : public std::enable_shared_from_this<Units> {
     uint64_t ended;
   };
 
+  void open(size_t unit, bool in_backward) const;
+  void close(size_t unit) const;
   std::function<void()> opener_of(const Call& call);
   void reach(const Call& call);
   void close_calls(uint64_t first_time, uint64_t last_time = UINT64_MAX);
@@ -85,7 +90,7 @@ class Units : public std::enable_shared_from_this<Units> {
   const Parameters* parameters_ = nullptr;
   std::vector<Entry> entries_;
   bool recomputes_ = false;
-  Listener listener_;
+  std::vector<Listener> listeners_;
   std::function<void(size_t parameter)> sync_;
   int running_ = 0;
   std::vector<Call> calls_;  // that backward may reach

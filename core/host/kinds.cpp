@@ -82,6 +82,8 @@ void check_function_table(const Plugin& plugin) {
                table.gradient_ready, table.backward_end, table.publish);
     expect((table.unit_enter == nullptr) == (table.unit_exit == nullptr),
            "set both unit_enter and unit_exit, or neither");
+    expect(table.unit_enter != nullptr || !plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN),
+           "set unit_enter, or leave DRAWBAR_SHARDING_TAKES_FROZEN out");
   } else if (plugin.kind() == "layer") {
     const std::vector<drawbar_operation> operations = read_list(plugin.table<drawbar_layer>().operations);
     expect(!operations.empty(), "set struct_size, and list one operation at least");

@@ -77,6 +77,15 @@ int64_t Optimizer::value_count(size_t slot, const drawbar_needs& needs, int64_t 
   return slots_[slot].extent == DRAWBAR_PER_BLOCK ? divide_up(elements, needs.alignment) : elements;
 }
 
+int64_t Optimizer::bytes_per_element(const drawbar_needs& needs, drawbar_type weight) const {
+  int64_t bytes = weight != DRAWBAR_FP32 && has_master(needs, weight) ? drawbar_type_bytes(DRAWBAR_FP32) : 0;
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    if (uses_slot(needs, slot) && slots_[slot].extent == DRAWBAR_PER_ELEMENT)
+      bytes += drawbar_type_bytes(slots_[slot].type);
+  }
+  return bytes;
+}
+
 // Each task has sums of its own, which are added in order, so the threads do not change the result.
 void Optimizer::measure(const drawbar_step& step, Slices slices) const {
   if (!measures()) return;

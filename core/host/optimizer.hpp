@@ -48,6 +48,9 @@ class Optimizer {
   // How many values a slot has for that many elements, which start at a block.
   int64_t value_count(size_t slot, const drawbar_needs& needs, int64_t elements) const;
 
+  // Of the per-element slots, and of a master that is not the weight itself.
+  int64_t bytes_per_element(const drawbar_needs& needs, drawbar_type weight) const;
+
   // The phases of a step; see abi/optimizer.h.
   void measure(const drawbar_step& step, Slices slices) const;
   void combine_model(const drawbar_step& step, const double* totals, double* state) const;

@@ -8,12 +8,14 @@
 
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::tensor {
 
 bool are_known_equal(const at::Tensor& a, const at::Tensor& b) {
   if (a.const_data_ptr() == b.const_data_ptr()) return true;
   if (!a.is_cpu() || !b.is_cpu()) return false;
+  if (is_on_disk(b)) return are_known_equal(a, in_memory(b));
   const bool is_a_wider = a.element_size() > b.element_size();
   const drawbar_buffer wide = buffer_of(is_a_wider ? a : b);
   const drawbar_buffer narrow = buffer_of(is_a_wider ? b : a);
@@ -36,7 +38,10 @@ bool are_known_equal(const at::Tensor& a, const at::Tensor& b) {
 }
 
 void take_edit(const at::Tensor& exact, const at::Tensor& edited) {
-  exact.copy_(at::where(exact.to(edited.scalar_type()).eq(edited), exact, edited));
+  change(exact, true, [&](const at::Tensor& part, int64_t first) {
+    const at::Tensor changed = edited.narrow(0, first, part.numel());
+    part.copy_(at::where(part.to(changed.scalar_type()).eq(changed), part, changed));
+  });
 }
 
 }  // namespace drawbar::tensor

@@ -30,6 +30,9 @@ struct SaveOptions {
   bool excludes_frozen = false;     // parameters that were frozen at the start; only a load that is not strict takes it
   bool allows_within_step = false;  // that step's gradients are not saved, and a resume begins it again
   bool allows_other_runs = false;   // in the folder
+
+  // Frozen weights are stored once, in the folder. With this they go into the one around it, for its other subfolders.
+  bool shares_frozen_with_siblings = false;
 };
 
 // The latest checkpoint, unless a step or a tag is given.

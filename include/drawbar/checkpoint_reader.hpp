@@ -23,7 +23,7 @@ bool is_checkpoint(const std::filesystem::path& folder);
 struct CheckpointInfo : Checkpoint {
   std::string run;  // an id that all checkpoints of one run share
   int64_t global_batch_size;
-  uint64_t bytes;  // of its tensors' files
+  uint64_t bytes;  // of its own files, without the frozen weights that its run shares
 };
 
 // Reads only the manifest.

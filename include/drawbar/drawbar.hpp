@@ -6,6 +6,7 @@
 #include "drawbar/engine.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/loader.hpp"
+#include "drawbar/memory.hpp"
 #include "drawbar/nn/as_unit.hpp"
 #include "drawbar/nn/embedding_bag_1d.hpp"
 #include "drawbar/nn/fused.hpp"

@@ -250,8 +250,9 @@ class Engine {
   void set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values);
   void set_gradient(const at::Tensor& parameter, const at::Tensor& values);
 
-  // Between `backward` and `step`: each parameter whose dense gradient this rank has whole, as at stage 0, with a view
-  // of that. It is the mean times `next_loss_scale()`, and the step uses what is written to it. All ranks call.
+  // Between `backward` and `step`: each parameter whose dense gradient this rank has whole in memory, as at stage 0,
+  // with a view of that. It is the mean times `next_loss_scale()`, and the step uses what is written to it. All ranks
+  // call.
   std::vector<std::pair<at::Tensor, at::Tensor>> gradient_views();
 
  private:

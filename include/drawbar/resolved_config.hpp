@@ -21,10 +21,11 @@ struct ParameterBytes {
 
 // What the optimizer needs for one parameter, on all ranks together.
 struct StateBytes {
-  int64_t sharded = 0;     // with the master
-  int64_t replicated = 0;  // on each rank that updates a part of it
-  int64_t gathered = 0;    // on one rank, while it updates all of the parameter at once
-  int64_t saved = 0;       // in a checkpoint, with the weights
+  int64_t sharded = 0;      // with the master
+  int64_t replicated = 0;   // on each rank that updates a part of it
+  int64_t gathered = 0;     // on one rank, while it updates all of the parameter at once
+  int64_t saved = 0;        // in a checkpoint, with the weights
+  int64_t offloadable = 0;  // of the first, what can go to NVMe
 };
 
 // What a scheduler changes in an optimizer's options.

@@ -15,6 +15,7 @@
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
 #include "layer/runner.hpp"
+#include "offload/disks.hpp"
 #include "report/reporter.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
@@ -65,7 +66,8 @@ struct Engine::State {
         precision(settings.precision),
         parameters(model, precision.types(tensor::abi_device(device)), device, options.keeps_mixed_types),
         parameter_groups(groups_for(model, parameters, config, settings, options)),
-        process_groups(settings, device, options.model_parallel),
+        process_groups(offload::with_disks(settings, parameters, parameter_groups, model.units), device,
+                       options.model_parallel),
         stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
                 options.model_parallel) {
     for (const Layer& layer : model.layers)
@@ -184,7 +186,7 @@ void Engine::save_weights(const std::filesystem::path& file) {
 }
 
 void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
-  state_->stepper.optimizers().sync_user_edits();
+  state_->stepper.sync_user_edits();
   state_->stepper.with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->stepper, visit); });
 }
 
@@ -281,7 +283,7 @@ void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<in
 }
 
 bool Engine::has_values(const at::Tensor& parameter) const {
-  const std::optional<size_t> index = state_->parameters.index_of(parameter, "the call of has_values");
+  const std::optional<size_t> index = state_->parameters.index_with_frozen(parameter, "the call of has_values");
   return !index || state_->parameters[*index].flat_weight().defined();
 }
 
@@ -292,7 +294,7 @@ at::Tensor Engine::gradient(const std::string& parameter) {
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {
-  state_->stepper.optimizers().sync_user_edits();
+  state_->stepper.sync_user_edits();
   return checkpoint::gather_trainable(state_->stepper, parameter, std::nullopt);
 }
 

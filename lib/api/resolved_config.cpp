@@ -54,6 +54,7 @@ StateBytes ResolvedConfig::state_bytes(const std::string& parameter, const std::
   const int64_t master = count * drawbar_type_bytes(has_master ? drawbar_type{DRAWBAR_FP32} : types.weight);
   bytes.saved = bytes.sharded + bytes.replicated + (master * (optimizer.has_evaluation_weights() ? 2 : 1));
   if (has_master && types.weight != DRAWBAR_FP32) bytes.sharded += master;
+  bytes.offloadable = count * optimizer.bytes_per_element(needs, types.weight);
   // The totals, and a slice's own share of them.
   bytes.replicated += 2 * needs.extra_sums * drawbar_type_bytes(DRAWBAR_FP64);
   if (needs.whole != 0)

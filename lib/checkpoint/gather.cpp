@@ -36,7 +36,8 @@ at::Tensor primary_state(const engine::Stepper& stepper, size_t index, const std
       at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
   for (const engine::StateShard& shard : state.shards_of(index)) {
     const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
-    if (is_wanted && shard.is_primary) part.view(-1).narrow(0, shard.offset, shard.values.numel()).copy_(shard.values);
+    if (is_wanted && shard.is_primary)
+      tensor::copy_values(part.view(-1).narrow(0, shard.offset, shard.values.numel()), shard.values);
   }
   return own_shape ? part : within_whole(local, part);
 }
@@ -48,7 +49,7 @@ at::Tensor primary_gradient(const engine::Stepper& stepper, size_t index) {
   for (const engine::Slice& slice : stepper.slices()) {
     if (slice.parameter != index || !slice.is_primary) continue;
     const at::Tensor range = part.view(-1).narrow(0, slice.offset, slice.count());
-    const at::Tensor values = slice.gradient.to(part.options());
+    const at::Tensor values = tensor::in_memory(slice.gradient).to(part.options());
     if (slice.rows.defined()) {
       range.view({-1, part.size(1)})
           .index_copy_(0, slice.rows.to(part.device()), values.view({slice.rows.numel(), part.size(1)}));
@@ -63,8 +64,15 @@ at::Tensor primary_gradient(const engine::Stepper& stepper, size_t index) {
 at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global) {
   at::Tensor whole = at::zeros(global.shape, global.type);
   const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
-  if (local != nullptr && local->replicas->rank() == 0)
+  if (const auto* slices = local != nullptr ? stepper.frozen_weights().slices_of(*local) : nullptr) {
+    const at::Tensor part = local->is_whole() ? whole : at::zeros(local->tensor.sizes(), global.type);
+    for (const engine::Slice& slice : *slices) {
+      if (slice.is_primary) tensor::copy_values(part.view(-1).narrow(0, slice.offset, slice.count()), slice.weight);
+    }
+    whole = within_whole(*local, part);
+  } else if (local != nullptr && local->replicas->rank() == 0) {
     (local->is_part ? local->part_of(whole) : whole).copy_(local->tensor.detach());
+  }
   if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
   return whole;
 }

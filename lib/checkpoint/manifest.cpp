@@ -5,6 +5,7 @@
 #include "drawbar/util/checksum.hpp"
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/json.hpp"
+#include "drawbar/util/log.hpp"
 
 namespace drawbar::data {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Cluster, limits, first_batch, drawn)
@@ -16,7 +17,8 @@ namespace drawbar::checkpoint {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Tensor, names, shape, initial_shape, is_frozen, is_left_out)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::File, bytes, checksum)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest, run, tag, user_json, steps, skipped_steps, global_batch,
-                                                precision, precision_state, rates, datasets, tensors, files)
+                                                precision, precision_state, rates, datasets, tensors, files,
+                                                frozen_files)
 
 namespace {
 
@@ -25,7 +27,7 @@ using util::Checksum;
 using util::Json;
 
 constexpr const char* format = "drawbar checkpoint";
-constexpr int version = 1;
+constexpr int version = 2;
 constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
 
 [[noreturn]] void refuse(const fs::path& file, const std::string& fault) {
@@ -55,8 +57,12 @@ bool is_valid(const data::SavedPosition& dataset) {
 }
 
 bool is_valid(const Manifest& manifest) {
-  return is_count(manifest.steps) && manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps &&
-         manifest.global_batch > 0 && !manifest.files.empty() &&
+  const auto is_named_by_digits = [](const Manifest::File& file) {
+    return file.checksum.size() == 16 && file.checksum.find_first_not_of("0123456789abcdef") == std::string::npos;
+  };
+  return std::ranges::all_of(manifest.frozen_files, is_named_by_digits) && is_count(manifest.steps) &&
+         manifest.skipped_steps >= 0 && manifest.steps >= manifest.skipped_steps && manifest.global_batch > 0 &&
+         !manifest.files.empty() &&
          std::ranges::all_of(manifest.datasets, [](const auto& dataset) { return is_valid(dataset); }) &&
          std::ranges::none_of(manifest.tensors, [](const auto& tensor) { return tensor.names.empty(); });
 }
@@ -65,10 +71,45 @@ bool is_valid(const Manifest& manifest) {
 
 std::string file_name_of(size_t rank) { return "rank-" + std::to_string(rank) + ".safetensors"; }
 
+std::string frozen_file_name(const std::string& checksum) { return "frozen-" + checksum + ".safetensors"; }
+
+std::optional<fs::path> find_frozen_file(const fs::path& folder, const Manifest::File& file) {
+  for (const fs::path& place : {folder, folder / "..", folder / "../.."}) {
+    if (std::error_code ignored; fs::exists(place / frozen_file_name(file.checksum), ignored))
+      return fs::canonical(place) / frozen_file_name(file.checksum);
+  }
+  return std::nullopt;
+}
+
+std::vector<StoredFile> files_of(const fs::path& folder, const Manifest& manifest) {
+  std::vector<StoredFile> files;
+  for (const Manifest::File& file : manifest.files) files.emplace_back(folder / file_name_of(files.size()), file);
+  std::vector<std::string> missing;
+  for (const Manifest::File& file : manifest.frozen_files) {
+    const std::optional<fs::path> found = find_frozen_file(folder, file);
+    found ? void(files.emplace_back(*found, file)) : missing.push_back(frozen_file_name(file.checksum));
+  }
+  if (missing.empty()) return files;
+  throw InputError(folder.string() + ": it lacks its frozen weights, which its run has stored once, as " +
+                   util::listed(missing) +
+                   "; copy that from the run's folder into this one, or give the model those "
+                   "weights and make the load not strict (load_module_strict=False)");
+}
+
+std::string checksum_of_file(const fs::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  std::string block(size_t{1} << 20U, '\0');
+  Checksum checksum;
+  while (stream.read(block.data(), std::ssize(block)).gcount() > 0)
+    checksum.add(std::string_view{block.data(), static_cast<size_t>(stream.gcount())});
+  return checksum.text();
+}
+
 void write_manifest(const fs::path& folder, const Manifest& manifest) {
   Json json = manifest;
   json["format"] = format;
-  json["version"] = version;
+  // The first version lacks only those files, so earlier releases can read any checkpoint without them.
+  json["version"] = manifest.frozen_files.empty() ? 1 : version;
   const std::string members = json.dump(1).substr(2) + "\n";
   util::NewFile file(folder / manifest_name);
   file.write("{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members);
@@ -98,21 +139,15 @@ Manifest read_manifest(const fs::path& folder) {
   refuse(file, "it holds an impossible value");
 }
 
-void verify_file(const fs::path& folder, const Manifest& manifest, size_t rank) {
-  const fs::path file = folder / file_name_of(rank);
-  const Manifest::File& expected = manifest.files.at(rank);
+void verify_file(const StoredFile& stored) {
+  const auto& [file, expected] = stored;
   std::error_code error;
   const uint64_t bytes = fs::file_size(file, error);
   if (error) refuse(file, "cannot read it: " + error.message());
   if (bytes != expected.bytes)
     refuse(file, "it has " + std::to_string(bytes) + " bytes instead of " + std::to_string(expected.bytes));
-  std::ifstream stream(file, std::ios::binary);
-  std::string block(size_t{1} << 20U, '\0');
-  Checksum checksum;
-  while (stream.read(block.data(), std::ssize(block)).gcount() > 0)
-    checksum.add(std::string_view{block.data(), static_cast<size_t>(stream.gcount())});
-  if (checksum.text() != expected.checksum)
-    refuse(file, "its checksum is " + checksum.text() + " instead of " + expected.checksum);
+  if (const std::string checksum = checksum_of_file(file); checksum != expected.checksum)
+    refuse(file, "its checksum is " + checksum + " instead of " + expected.checksum);
 }
 
 }  // namespace drawbar::checkpoint

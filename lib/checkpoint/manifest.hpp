@@ -34,18 +34,31 @@ struct Manifest {
   std::map<std::string, double> rates;  // that the program has set, by the group's number
   std::vector<data::SavedPosition> datasets;
   std::vector<Tensor> tensors;
-  std::vector<File> files;  // by rank
+  std::vector<File> files;           // by rank
+  std::vector<File> frozen_files{};  // which all checkpoints of the run share
 };
 
 constexpr const char* manifest_name = "manifest.json";
 
-// The names of a checkpoint's files follow from the ranks, so nothing in a manifest can lead outside its folder.
+// The names of a checkpoint's files follow from the ranks and the checksums, so a manifest cannot name another file.
 std::string file_name_of(size_t rank);
+std::string frozen_file_name(const std::string& checksum);
+
+// In the checkpoint's folder or one of the two around it. Nothing if it is in none.
+std::optional<std::filesystem::path> find_frozen_file(const std::filesystem::path& folder, const Manifest::File& file);
+
+// A file of a checkpoint, and what it must be.
+using StoredFile = std::pair<std::filesystem::path, Manifest::File>;
+
+// The ranks' files and the frozen ones. Throws InputError if one of the latter is missing.
+std::vector<StoredFile> files_of(const std::filesystem::path& folder, const Manifest& manifest);
+
+std::string checksum_of_file(const std::filesystem::path& file);
 
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
 
 // Both throw InputError, naming the file, if it is damaged.
 Manifest read_manifest(const std::filesystem::path& folder);
-void verify_file(const std::filesystem::path& folder, const Manifest& manifest, size_t rank);
+void verify_file(const StoredFile& stored);
 
 }  // namespace drawbar::checkpoint

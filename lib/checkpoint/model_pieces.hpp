@@ -31,6 +31,15 @@ inline Piece piece_of(const engine::LocalTensor& local, const std::string& slot)
   return {local.name(), slot, offsets, local.tensor.sizes().vec(), 0, local.tensor.detach().contiguous().view(-1)};
 }
 
+// An empty parameter counts as frozen, and is not worth a file.
+inline bool is_stored_once(const engine::LocalTensor& local) {
+  return local.role == engine::Role::frozen && local.tensor.numel() > 0;
+}
+
+inline Piece piece_of(const engine::LocalTensor& frozen, const engine::Slice& slice) {
+  return {frozen.name(), values_slot, frozen.offsets, frozen.tensor.sizes().vec(), slice.offset, slice.weight};
+}
+
 // It is stored only if it is not 0.
 inline Piece missed_updates_piece(const engine::Parameter& parameter) {
   return {parameter.name(), "missed_updates", {}, {}, 0, at::full({1}, parameter.missed_updates, at::kLong)};

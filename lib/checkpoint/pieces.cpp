@@ -1,7 +1,9 @@
 #include "checkpoint/pieces.hpp"
 
+#include "checkpoint/safetensors_header.hpp"
 #include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::checkpoint {
 namespace {
@@ -36,9 +38,7 @@ std::optional<int64_t> same_line(int64_t line, const Piece& from, const Piece& t
   return found;
 }
 
-}  // namespace
-
-std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces) {
+auto headings_and_places(const std::vector<Piece>& pieces) {
   std::vector<SafetensorsWriter::Heading> headings;
   std::map<std::string, std::string> places;
   for (const Piece& piece : pieces) {
@@ -49,9 +49,34 @@ std::string write_pieces(const std::filesystem::path& file, const std::vector<Pi
                                         {"shape", piece.shape},   {"first", piece.first}, {"schema", piece.schema}}
                                        .dump();
   }
+  return std::pair(headings, places);
+}
+
+void for_each_in_memory(const std::vector<Piece>& pieces, const std::function<void(const at::Tensor&)>& visit) {
+  std::vector<tensor::Job> jobs(pieces.size());
+  std::ranges::transform(pieces, jobs.begin(), [](const Piece& piece) { return tensor::Job{{piece.values}}; });
+  tensor::run_jobs(jobs, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {
+    for (const std::vector<at::Tensor>& job : values) visit(job[0].cpu());
+  });
+}
+
+}  // namespace
+
+std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces) {
+  const auto [headings, places] = headings_and_places(pieces);
   SafetensorsWriter writer(file, headings, places);
-  for (const Piece& piece : pieces) writer.append(piece.values);
+  for_each_in_memory(pieces, [&](const at::Tensor& values) { writer.append(values); });
   return writer.publish();
+}
+
+std::string checksum_of_pieces(const std::vector<Piece>& pieces) {
+  const auto [headings, places] = headings_and_places(pieces);
+  util::Checksum checksum;
+  checksum.add(safetensors_header("the checkpoint", headings, places));
+  for_each_in_memory(pieces, [&](const at::Tensor& values) {
+    checksum.add(std::span(static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()));
+  });
+  return checksum.text();
 }
 
 void PieceReader::add_pieces(const std::filesystem::path& file) {
@@ -113,6 +138,11 @@ bool PieceReader::holds(const Piece& wanted) const {
 
 void PieceReader::read(const Piece& wanted) const {
   if (wanted.values.numel() == 0) return;
+  if (tensor::is_on_disk(wanted.values)) {
+    return tensor::change(wanted.values, false, [&](const at::Tensor& part, int64_t first) {
+      read({wanted.tensor, wanted.slot, wanted.offsets, wanted.shape, wanted.first + first, part});
+    });
+  }
   if (!wanted.values.is_cpu()) {
     Piece on_host = wanted;
     on_host.values = wanted.values.new_empty(wanted.values.sizes(), wanted.values.options().device(at::kCPU));

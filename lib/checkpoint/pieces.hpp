@@ -24,12 +24,15 @@ struct Piece {
   std::vector<int64_t> offsets;  // of the box
   std::vector<int64_t> shape;
   int64_t first;         // within the box
-  at::Tensor values;     // flat
+  at::Tensor values;     // flat, and perhaps on a disk
   std::string schema{};  // of an optimizer's slot
 };
 
 // As one safetensors file, whose metadata says where each belongs. Returns its checksum.
 std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces);
+
+// What that would return.
+std::string checksum_of_pieces(const std::vector<Piece>& pieces);
 
 class PieceReader {
  public:

@@ -27,9 +27,9 @@ struct CheckpointWeights::Files : checkpoint::PieceReader {};
 
 CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : files_(std::make_shared<Files>()) {
   const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
-  for (size_t file = 0; file < manifest.files.size(); ++file) {
-    checkpoint::verify_file(folder, manifest, file);
-    files_->add_pieces(folder / checkpoint::file_name_of(file));
+  for (const checkpoint::StoredFile& file : checkpoint::files_of(folder, manifest)) {
+    checkpoint::verify_file(file);
+    files_->add_pieces(file.first);
   }
   for (const auto& tensor : manifest.tensors) {
     if (tensor.is_left_out) continue;

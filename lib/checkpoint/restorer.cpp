@@ -20,9 +20,11 @@ using util::quote;
 using StoredNames = std::map<std::string, std::string>;
 
 // A buffer that the program had resized is resized again.
-bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local) {
+bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local,
+          const engine::Stepper& stepper) {
   if (stored.shape == whole.shape) return true;
   if (local == nullptr || local->is_part || whole.role == engine::Role::trainable) return false;
+  if (stepper.frozen_weights().slices_of(*local) != nullptr) return false;
   return stored.shape == local->tensor.sizes() ||
          (!stored.initial_shape.empty() && stored.initial_shape == whole.shape);
 }
@@ -41,8 +43,9 @@ std::map<std::string, const Manifest::Tensor*> by_name(const std::vector<Manifes
   return tensors;
 }
 
-StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Manifest::Tensor>& stored,
+StoredNames match_tensors(const engine::Stepper& stepper, const std::vector<Manifest::Tensor>& stored,
                           const fs::path& source, bool is_strict) {
+  const engine::Catalog& catalog = stepper.catalog();
   std::map<std::string, const Manifest::Tensor*> unused = by_name(stored, source, is_strict);
   StoredNames names;
   std::vector<std::string> differences;
@@ -54,7 +57,7 @@ StoredNames match_tensors(const engine::Catalog& catalog, const std::vector<Mani
     }
     if (found == nullptr) {
       if (is_strict) differences.push_back("it lacks " + quote(whole.names[0]));
-    } else if (!fits(*found, whole, local)) {
+    } else if (!fits(*found, whole, local, stepper)) {
       differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
                             util::show(whole.shape) + " here");
     } else {
@@ -149,11 +152,20 @@ void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& op
 }
 
 // `rank` is given if each rank can have its own buffers back.
-void read_untrained(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names,
+void read_untrained(const PieceReader& reader, const engine::Stepper& stepper, const StoredNames& names,
                     std::optional<int> rank) {
+  engine::Parameters& parameters = stepper.parameters();
   for (const LocalTensor& local : parameters.local_tensors()) {
     if (local.role == engine::Role::trainable || !names.contains(local.name())) continue;
     const std::string& name = names.at(local.name());
+    if (const std::vector<engine::Slice>* slices = stepper.frozen_weights().slices_of(local)) {
+      for (const engine::Slice& slice : *slices) {
+        Piece piece = piece_of(local, slice);
+        piece.tensor = name;
+        reader.read(piece);
+      }
+      continue;
+    }
     const bool has_own = rank && (local.is_part ? reader.holds(piece_of(local, slot_of_rank(*rank)))
                                                 : reader.shape_of(name, slot_of_rank(*rank)).has_value());
     const std::string slot = has_own ? slot_of_rank(*rank) : values_slot;
@@ -181,7 +193,7 @@ void read_missed_updates(const PieceReader& reader, engine::Parameters& paramete
 // Of the parameters that have not had their state loaded. Each counts as having missed all updates.
 void restart_state(engine::Stepper& stepper, const StoredNames& loaded, int64_t updates) {
   for (const engine::StateShard& shard : stepper.optimizers().shards()) {
-    if (shard.slot != nullptr && !loaded.contains(shard.local->name())) shard.values.zero_();
+    if (shard.slot != nullptr && !loaded.contains(shard.local->name())) tensor::zero(shard.values);
   }
   for (engine::Parameter& parameter : stepper.parameters().trainable()) {
     if (!loaded.contains(parameter.name())) parameter.missed_updates = updates;
@@ -227,10 +239,17 @@ void prepare_to_load(engine::Stepper& stepper) {
 }
 
 // The ranks share out the files.
-void verify_own_files(const fs::path& source, const Manifest& manifest, const ProcessGroup& world) {
-  for (auto file = static_cast<size_t>(world.rank()); file < manifest.files.size();
-       file += static_cast<size_t>(world.size()))
-    verify_file(source, manifest, file);
+void verify_own_files(const std::vector<StoredFile>& files, const ProcessGroup& world) {
+  for (auto file = static_cast<size_t>(world.rank()); file < files.size(); file += static_cast<size_t>(world.size()))
+    verify_file(files[file]);
+}
+
+void leave_out_missing_frozen(const fs::path& source, Manifest& manifest) {
+  const auto is_there = [&](const Manifest::File& file) { return find_frozen_file(source, file).has_value(); };
+  if (std::ranges::all_of(manifest.frozen_files, is_there)) return;
+  util::warn(source.string() + ": its run's frozen weights are not with it, so the model keeps its own");
+  manifest.frozen_files.clear();
+  for (Manifest::Tensor& tensor : manifest.tensors) tensor.is_left_out = tensor.is_left_out || tensor.is_frozen;
 }
 
 }  // namespace
@@ -245,19 +264,22 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   const bool with_state = !options.weights_only && !options.restarts_optimizer;
 
   Manifest manifest;
+  std::vector<StoredFile> files;
   StoredNames names;
   run_and_gather(world, "checkpoint files", [&] {
     manifest = read_manifest(source);
-    names = match_tensors(stepper_->catalog(), manifest.tensors, source, options.is_strict);
+    if (!options.is_strict) leave_out_missing_frozen(source, manifest);
+    files = files_of(source, manifest);
+    names = match_tensors(*stepper_, manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);
-    verify_own_files(source, manifest, world);
+    verify_own_files(files, world);
     return "";
   });
   PieceReader reader;
   std::vector<Piece> pieces;
   Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
   run_and_gather(world, "checkpoint state", [&] {
-    for (size_t file = 0; file < manifest.files.size(); ++file) reader.add_pieces(source / file_name_of(file));
+    for (const StoredFile& file : files) reader.add_pieces(file.first);
     refuse_untied(reader, stepper_->catalog(), manifest.tensors, source);
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
@@ -272,7 +294,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   stepper_->abandon_step();
   run_and_gather(world, "checkpoint values", [&] {
     for (const Piece& piece : pieces) reader.read(piece);
-    read_untrained(reader, stepper_->parameters(), names,
+    read_untrained(reader, *stepper_, names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
     if (with_state) read_missed_updates(reader, stepper_->parameters(), names);
     if (options.weights_only) return "";
@@ -316,11 +338,11 @@ void Restorer::load_weights(const fs::path& file) const {
     PieceReader reader;
     std::vector<Manifest::Tensor> stored;
     for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
-    const StoredNames names = match_tensors(stepper_->catalog(), stored, file, true);
+    const StoredNames names = match_tensors(*stepper_, stored, file, true);
     refuse_untied(reader, stepper_->catalog(), stored, file);
     stepper_->abandon_step();
     for (const Piece& piece : trained_pieces(reader, stepper_->optimizers(), names, false)) reader.read(piece);
-    read_untrained(reader, stepper_->parameters(), names, std::nullopt);
+    read_untrained(reader, *stepper_, names, std::nullopt);
     return "";
   });
   stepper_->publish_masters();

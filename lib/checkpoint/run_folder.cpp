@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <boost/algorithm/string/trim.hpp>
 #include <regex>
-#include <set>
 
 #include "drawbar/error.hpp"
 #include "drawbar/util/files.hpp"
@@ -158,6 +157,7 @@ fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
 
 void RunFolder::prune(int keep, int64_t step, bool has_new_tag) const {
   std::set<std::string> tags;
+  std::set<std::string> frozen_files;
   int untagged = 0;
   for (const Entry& entry : entries()) {
     // Then only drafts can go, and no manifest need be read.
@@ -169,9 +169,20 @@ void RunFolder::prune(int keep, int64_t step, bool has_new_tag) const {
       if (!manifest || (manifest->tag.empty() ? keep == 0 || entry.step > step || ++untagged <= keep
                                               : tags.insert(manifest->tag).second))
         continue;
+      for (const Manifest::File& file : manifest->frozen_files) frozen_files.insert(file.checksum);
     }
     remove_checkpoint(entry.folder);
   }
+  if (!frozen_files.empty()) remove_unless_used(frozen_files);
+}
+
+void RunFolder::remove_unless_used(std::set<std::string> frozen_files) const {
+  for (const fs::path& folder : list()) {
+    const std::optional<Manifest> manifest = manifest_if_whole(folder);
+    if (!manifest) return;
+    for (const Manifest::File& file : manifest->frozen_files) frozen_files.erase(file.checksum);
+  }
+  for (const std::string& checksum : frozen_files) fs::remove(path_ / frozen_file_name(checksum));
 }
 
 }  // namespace drawbar::checkpoint

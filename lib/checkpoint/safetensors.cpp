@@ -6,6 +6,7 @@
 #include <bit>
 #include <fstream>
 
+#include "checkpoint/safetensors_header.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
@@ -105,11 +106,11 @@ at::Tensor SafetensorsFile::read(const std::string& name, int64_t first, int64_t
   return tensor;
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& file, const std::vector<Heading>& headings,
-                                     const std::map<std::string, std::string>& metadata)
-    : file_(file) {
+std::string checkpoint::safetensors_header(const std::filesystem::path& file,
+                                           const std::vector<SafetensorsWriter::Heading>& headings,
+                                           const std::map<std::string, std::string>& metadata) {
   Json header{{"__metadata__", metadata}};
-  for (int64_t end = 0; const Heading& heading : headings) {
+  for (int64_t end = 0; const SafetensorsWriter::Heading& heading : headings) {
     const auto* type = std::ranges::find(type_names, heading.type, &TypeName::second);
     if (type == type_names.end())
       throw InputError(util::quote(heading.name) + " is of the type " + c10::toString(heading.type) +
@@ -122,8 +123,14 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& file, const st
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   if (length > longest_header) throw Error(file.string() + ": there are too many tensors for one safetensors file");
-  write(std::as_bytes(std::span(&length, 1)));
-  write(std::as_bytes(std::span(text)));
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& file, const std::vector<Heading>& headings,
+                                     const std::map<std::string, std::string>& metadata)
+    : file_(file) {
+  const std::string header = checkpoint::safetensors_header(file, headings, metadata);
+  write(std::as_bytes(std::span(header)));
 }
 
 void SafetensorsWriter::append(const at::Tensor& tensor) {

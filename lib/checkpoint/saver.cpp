@@ -44,8 +44,7 @@ std::string new_run_name() {
 }
 
 // Each rank saves its own buffers. A resume on another number of ranks uses the first replica's.
-std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank,
-                              bool with_frozen) {
+std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank) {
   std::vector<Piece> pieces;
   for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(random_piece(state, rank));
   for (const engine::StateShard& shard : optimizers.shards()) {
@@ -63,7 +62,7 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
       throw InputError("the part " + util::quote(local.name()) +
                        " has been resized, so it no longer fits the other ranks' parts; make a new Engine");
     const bool is_first = local.replicas->rank() == 0;
-    if (local.role == Role::trainable || (local.role == Role::frozen && !(is_first && with_frozen))) continue;
+    if (local.role == Role::trainable || is_stored_once(local) || (local.role == Role::frozen && !is_first)) continue;
     pieces.push_back(piece_of(local, is_first ? values_slot : slot_of_rank(rank)));
   }
   return pieces;
@@ -78,7 +77,7 @@ std::vector<Piece> evaluation_pieces(engine::Stepper& stepper) {
       if (shard.slot != nullptr || !shard.is_primary) continue;
       Piece& piece = pieces.emplace_back(piece_of(shard));
       piece.slot = evaluation_slot;
-      piece.values = piece.values.clone();
+      piece.values = tensor::clone(piece.values);
     }
   });
   return pieces;
@@ -110,14 +109,11 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
   return manifest;
 }
 
-// Returns the file's size and checksum, with a space between.
-std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces, bool with_frozen) const {
+std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces) const {
   const int own_rank = stepper_->world().rank();
   const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
-  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank, with_frozen),
-                    std::back_inserter(pieces));
-  const std::string checksum = write_pieces(file, pieces);
-  return std::to_string(fs::file_size(file)) + " " + checksum;
+  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank), std::back_inserter(pieces));
+  return describe_file(file, write_pieces(file, pieces));
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
@@ -147,9 +143,11 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
     }
   };
   try {
-    for (const std::string& file : run_and_gather(
-             world, "checkpoint files", [&] { return write_own_file(draft, extras, !options.excludes_frozen); }))
-      manifest.files.push_back({std::stoull(file), file.substr(file.find(' ') + 1)});
+    manifest.files =
+        described_files(run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }));
+    if (!options.excludes_frozen)
+      manifest.frozen_files =
+          frozen_files_.store(*stepper_, options.shares_frozen_with_siblings ? folder / ".." : folder);
     const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
       std::string published = RunFolder::publish(draft, manifest);
       prune(options.keep);

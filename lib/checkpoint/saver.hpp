@@ -1,7 +1,7 @@
 // Writes an engine's checkpoints, each rank its own file, and its weights as one plain file.
 #pragma once
 
-#include "checkpoint/manifest.hpp"
+#include "checkpoint/frozen_files.hpp"
 #include "checkpoint/pieces.hpp"
 #include "data/datasets.hpp"
 #include "drawbar/checkpoint.hpp"
@@ -22,10 +22,11 @@ class Saver {
 
  private:
   Manifest make_manifest(const SaveOptions& options) const;
-  std::string write_own_file(const std::filesystem::path& draft, std::vector<Piece> pieces, bool with_frozen) const;
+  std::string write_own_file(const std::filesystem::path& draft, std::vector<Piece> pieces) const;
 
   engine::Stepper* stepper_;
   const data::Datasets* datasets_;
+  FrozenFiles frozen_files_;
   std::string run_;  // a random id; empty until the first save or load
 };
 

@@ -30,7 +30,7 @@ void scatter_trainable(const engine::Stepper& stepper, const at::Tensor& paramet
   const at::Tensor flat = flat_values(values, c10::multiply_integers(shape), name);
   for (const engine::StateShard& shard : state.shards_of(index)) {
     if (shard.slot == nullptr ? !slot : slot == shard.slot)
-      shard.values.copy_(flat.narrow(0, shard.offset, shard.values.numel()));
+      tensor::copy_values(shard.values, flat.narrow(0, shard.offset, shard.values.numel()));
   }
 }
 
@@ -44,7 +44,7 @@ void scatter_gradient(engine::Stepper& stepper, const at::Tensor& parameter, con
   own.has_had_gradient = true;
   for (const engine::Slice& slice : stepper.slices()) {
     if (slice.parameter == index)
-      slice.gradient.copy_(flat.narrow(0, slice.offset, slice.count()).to(at::kFloat).div(factor));
+      tensor::copy_values(slice.gradient, flat.narrow(0, slice.offset, slice.count()).to(at::kFloat).div(factor));
   }
 }
 
@@ -53,6 +53,7 @@ std::vector<std::pair<at::Tensor, at::Tensor>> gradient_views(engine::Stepper& s
   std::vector<std::pair<at::Tensor, at::Tensor>> views;
   for (const engine::Slice& slice : stepper.slices()) {
     const engine::Parameter& parameter = stepper.parameters()[slice.parameter];
+    if (tensor::is_on_disk(slice.gradient)) continue;
     if (slice.count() == parameter.count() && parameter.layout == engine::GradientLayout::dense && !parameter.is_frozen)
       views.emplace_back(parameter.tensor(), slice.gradient.view(parameter.tensor().sizes()));
   }

@@ -100,6 +100,14 @@ std::vector<Monitor> read_monitors(Reader& reader, Json& resolved) {
   return monitors;
 }
 
+std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json& resolved) {
+  std::optional<NvmePath> path = read_nvme_path(reader, what);
+  if (!path) return path;
+  resolved["zero_optimization"]["offload_" + what] = {{"device", "nvme"}, {"nvme_path", path->folder}};
+  resolved["aio"] = {{"block_size", path->block_size}, {"queue_depth", path->queue_depth}};
+  return path;
+}
+
 std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
   const std::optional<PluginRequest> request = requested_moe(reader);
   std::optional<host::Choice> choice = request ? choose(reader, search, *request) : std::nullopt;
@@ -178,6 +186,8 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   const bool is_on_host =
       settings.gpu_request && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
+  settings.optimizer_nvme = read_nvme(reader, "optimizer", json);
+  settings.weight_nvme = read_nvme(reader, "param", json);
   const PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = requests_buffer_cast(reader, precision);
@@ -209,8 +219,8 @@ host::Choice resolve_host_transport() {
 std::string summarize(const Settings& settings, const std::string& optimizers) {
   return (settings.gpu_request ? "device cuda, optimizer " : "optimizer ") + optimizers +
          (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") + ", sharding " +
-         settings.sharding.label() + ", communication " + settings.communication.label() + ", precision " +
-         settings.precision.label();
+         settings.sharding.label() + (settings.optimizer_nvme || settings.weight_nvme ? " with NVMe" : "") +
+         ", communication " + settings.communication.label() + ", precision " + settings.precision.label();
 }
 
 host::Choice resolve_group_optimizer(const Config& config, const std::string& type, const std::string& params,

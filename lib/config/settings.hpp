@@ -6,6 +6,7 @@
 #include "config/curricula.hpp"
 #include "config/diagnostics.hpp"
 #include "config/named_groups.hpp"
+#include "config/nvme_keys.hpp"
 #include "drawbar/config.hpp"
 #include "engine/step_settings.hpp"
 
@@ -30,6 +31,8 @@ struct Settings : engine::StepSettings {
   std::optional<host::Choice> optimizer;
   std::vector<std::pair<NamedGroup, host::Choice>> named_groups;
   std::optional<host::Choice> moe;
+  std::optional<NvmePath> optimizer_nvme;
+  std::optional<NvmePath> weight_nvme;
   Curricula curricula;
   host::Choice communication;
   host::Choice precision;

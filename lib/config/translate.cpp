@@ -69,7 +69,6 @@ bool read_offload(Reader& reader, const std::string& what) {
   if (reader.block(block) && old_switch)
     reader.error(old_key, quote(old_key) + " is the old name of " + quote(block) + "; keep one");
   const auto device = reader.setting<std::string>(block + ".device");
-  if (device == "nvme") reader.warn(block + ".device", "offload to nvme is not built, so it goes to the CPU's memory");
   return old_switch.value_or(device != "none");
 }
 

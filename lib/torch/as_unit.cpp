@@ -65,7 +65,7 @@ AsUnit deferred_unit(const std::function<Transform()>& make, Recompute recompute
   AsUnit unit(make(), recompute);
   std::vector<DeferredTensor> deferred;
   for (size_t index = 0; const at::Tensor& parameter : unit->parameters()) {
-    if (parameter.requires_grad() && parameter.numel() > 1)
+    if (parameter.is_floating_point() && parameter.numel() > 1)
       deferred.emplace_back(parameter, [init, index] { return init->take(index); });
     ++index;
   }

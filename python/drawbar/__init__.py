@@ -22,6 +22,7 @@ from drawbar._initialize import initialize
 from drawbar._layers import EmbeddingBag1D, MoE
 from drawbar._loader import Loader
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
+from drawbar._memory import MemoryEstimate, estimate_memory
 from drawbar._units import set_z3_leaf_modules
 
 __version__ = VERSION
@@ -32,10 +33,12 @@ __all__ = [
     "GatheredParameters",
     "InputError",
     "Loader",
+    "MemoryEstimate",
     "MoE",
     "PeerError",
     "as_deepspeed",
     "catch_stop_signals",
+    "estimate_memory",
     "init_distributed",
     "initialize",
     "safe_get_full_fp32_param",

@@ -28,7 +28,7 @@ class Checkpoints:
     groups: LiveGroups | None
     foreign: ForeignOptimizer | None
     scheduler: Any
-    # As DeepSpeed: saves within a step and over another run, and resumes with another batch size.
+    # As DeepSpeed: saves within a step and over another run, has a folder for each tag, and resumes with another batch.
     is_lenient: bool = False
     keeps_each_ranks_state: bool = False  # its client state
 

@@ -27,6 +27,10 @@ def read_config(source: ConfigSource) -> _C.Config:
     return _C.Config.parse(to_json({**source, **never}), "config")
 
 
+def has_fused_layers(config: _C.Config) -> bool:
+    return json.loads(config.json("fused_layers")) in (True, "true")
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)

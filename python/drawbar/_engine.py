@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset
 
 from drawbar import _C
 from drawbar._checkpoints import Checkpoints
+from drawbar._config import has_fused_layers
 from drawbar._distributed import from_all_ranks
 from drawbar._errors import Error, InputError
 from drawbar._fused.swap import swap_layers
@@ -56,7 +57,7 @@ class Engine(nn.Module):
         self.config: dict[str, Any] = json.loads(config.json(""))
         self.global_rank, self.local_rank, self.world_size = _C.rank(), _C.local_rank(), _C.world_size()
         self.training_dataloader: Loader | None = None
-        if json.loads(config.json("fused_layers")) in (True, "true"):
+        if has_fused_layers(config):
             swap_layers(module, config)
         self._model = Model(module)
         self._schedules = CustomSchedules(config)
@@ -65,7 +66,8 @@ class Engine(nn.Module):
 
         grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
-        units = {unit: (_C.Unit(list(tensors)), tensors) for unit, tensors in choose_units(module).items()}
+        chosen = choose_units(module, has_fused_layers(config))
+        units = {unit: (_C.Unit(list(tensors)), tensors) for unit, tensors in chosen.items()}
         described = self._describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
         described.units = [unit for unit, _ in units.values()]
         external = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
@@ -248,6 +250,16 @@ class Engine(nn.Module):
 
         Parameters are in `dtype`, or else in the type that the module has them in.
         """
+        return self._full_state_dict(dtype, lambda values: values)
+
+    def save_weights(self, file: str | os.PathLike[str]) -> None:
+        """Writes all parameters and buffers as one safetensors file, trained ones in fp32. All ranks call."""
+        self._model.refuse_new_parameters()
+        self._model.follow_new_buffers()
+        self._native.save_weights(os.fspath(file))
+
+    def _full_state_dict(self, dtype: torch.dtype | None, store: Callable[[Tensor], Any]) -> dict[str, Any] | None:
+        """With what `store` gives for each tensor."""
         self._model.refuse_new_parameters()
         self._model.follow_new_buffers()
         state = {plain_name(key): value for key, value in self.module.state_dict(keep_vars=True).items()}
@@ -263,7 +275,7 @@ class Engine(nn.Module):
             is_cast = values.is_floating_point() and (own is values or isinstance(own, nn.Parameter))
             own_type = self._native.compute_type() if own is values else own.dtype
             if self.global_rank == 0:
-                kept = values.to("cpu", (dtype or own_type) if is_cast else None)
+                kept = store(values.to("cpu", (dtype or own_type) if is_cast else None))
                 state.update(dict.fromkeys(names if own is values else keys[id(own)], kept))
 
         self._native.for_each_weight(keep)

@@ -8,6 +8,10 @@ from torch import Tensor, nn
 from drawbar._engine import Engine, engine_of
 
 
+def tensors_among(params: Tensor | Iterable[Any] | None) -> list[Tensor]:
+    return [params] if isinstance(params, Tensor) else [p for p in params or () if isinstance(p, Tensor)]
+
+
 class GatheredParameters:
     """Within this context the parameters have their values. Changes are kept.
 
@@ -23,7 +27,7 @@ class GatheredParameters:
     ) -> None:
         self._modifier_rank = modifier_rank
         self._by_engine: dict[Engine, list[Tensor]] = {}
-        for parameter in [] if params is None or not enabled else [params] if isinstance(params, Tensor) else params:
+        for parameter in tensors_among(params if enabled else None):
             if engine := engine_of(parameter):
                 self._by_engine.setdefault(engine, []).append(parameter)
 

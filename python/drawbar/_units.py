@@ -1,11 +1,15 @@
 """Chooses a model's units: the modules whose parameters ZeRO-3 gathers together."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
 LEAF_MARK = "_is_drawbar_leaf"
+# From this many elements on, an embedding or a head is worth a unit of its own.
+LARGE_TABLE = 1 << 24
 
 
 def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
@@ -24,11 +28,27 @@ def has_forward(module: nn.Module) -> bool:
     return not is_opaque and type(module).forward is not nn.Module.forward
 
 
-def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+def choose_units(model: nn.Module, has_fused_head: bool) -> dict[nn.Module, list[nn.Parameter]]:
     """A parameter that is also registered outside all units is left out, since it is needed there too."""
     units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
+    units += _large_tables(model, set(units), (nn.Embedding,) if has_fused_head else (nn.Embedding, nn.Linear))
     outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
     return {unit: [p for p in unit.parameters() if id(p) not in outside] for unit in units}
+
+
+def _large_tables(model: nn.Module, units: set[nn.Module], kinds: tuple[type, ...]) -> list[nn.Module]:
+    """The model's own input and output layers. A tied one is needed at both ends of a pass, and would save nothing."""
+    ends = []
+    for getter in "get_input_embeddings", "get_output_embeddings":
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            ends.append(getattr(model, getter)())
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    return [
+        module
+        for module in dict.fromkeys(_modules_outside(model, units))
+        if module in ends and type(module) in kinds and _size_of(module) >= LARGE_TABLE
+        if all(uses[id(p)] == 1 for p in module.parameters())
+    ]
 
 
 def _size_of(module: nn.Module) -> int:

@@ -18,6 +18,7 @@ void bind_model(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_fused(py::module_& module);
+void bind_memory(py::module_& module);
 void bind_layers(py::module_& module);
 
 }  // namespace drawbar::python

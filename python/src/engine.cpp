@@ -34,7 +34,8 @@ std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, 
                       .keep = keep,
                       .excludes_frozen = excludes_frozen,
                       .allows_within_step = is_lenient,
-                      .allows_other_runs = is_lenient};
+                      .allows_other_runs = is_lenient,
+                      .shares_frozen_with_siblings = is_lenient};
   for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
   const py::gil_scoped_release others_may_run;
   return engine.save_checkpoint(folder, options).folder;
@@ -78,6 +79,7 @@ void bind_engine(py::module_& module) {
       .def("sample_order", sample_order, WithoutGil())
       .def("save_checkpoint", save)
       .def("load_checkpoint", load, WithoutGil())
+      .def("save_weights", &Engine::save_weights, WithoutGil())
       .def("for_each_weight", &Engine::for_each_weight, WithoutGil())
       .def("stop_signal", &Engine::stop_signal, WithoutGil())
       .def("device", &Engine::device)

@@ -7,5 +7,6 @@ PYBIND11_MODULE(_C, module) {
   drawbar::python::bind_checkpoints(module);
   drawbar::python::bind_engine(module);
   drawbar::python::bind_fused(module);
+  drawbar::python::bind_memory(module);
   drawbar::python::bind_layers(module);
 }

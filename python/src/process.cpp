@@ -79,6 +79,7 @@ void bind_process(py::module_& module) {
   py::class_<ResolvedConfig>(module, "ResolvedConfig")
       .def(py::init<Config, int>())
       .def("json", &ResolvedConfig::json)
+      .def("compute_bytes", [](const ResolvedConfig& config) { return config.parameter_bytes().compute; })
       .def("rates", rates)
       .def("difficulty", &ResolvedConfig::difficulty);
 

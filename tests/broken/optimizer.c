@@ -153,6 +153,7 @@ static drawbar_status update(void* instance, const drawbar_step* step, const dra
                has_fault("bits_by_slice"),
                0};
   if (has_fault("crash")) raise(SIGSEGV);
+  if (has_fault("killed")) raise(SIGKILL);
   if (has_fault("hang")) pause();
   if (has_fault("exit")) exit(0);
   if (has_fault("chatter") && count == 0) puts("{");

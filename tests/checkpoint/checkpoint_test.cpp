@@ -146,9 +146,7 @@ TEST_CASE(
   CHECK(weights.read("first.weight").equal(weights.read("second.weight")));
   at::manual_seed(1);
   CHECK(weights.read("frozen").equal(Medley(config_with(0, ""), {}, false).frozen));
-  const SafetensorsFile stored(scratch / "broken/000005-step-10/rank-0.safetensors");
-  CHECK(std::ranges::count_if(stored.entries(), [](const auto& entry) { return entry.first.starts_with("frozen/"); }) ==
-        1);
+  CHECK(scratch.run("grep -lr frozen/values broken | wc -l").out == "1\n");
 }
 
 TEST_CASE("weights alone load in any precision, survive a step at rate 0, and start a new run") {

@@ -316,6 +316,7 @@ PIN(drawbar_plan, replicas_count, 48);
 PIN(drawbar_plan, units, 56);
 PIN(drawbar_plan, unit_count, 64);
 PIN(drawbar_plan, device, 72);
+PIN(drawbar_plan, is_frozen, 80);
 
 PIN(drawbar_sharding, struct_size, 0);
 PIN(drawbar_sharding, plan, 8);

@@ -15,9 +15,9 @@ int check(const CheckRequest& request) {
   resolved.dry_run();
   util::note(resolved.summary());
   for (int stage = 0; model && resolved.config().has("optimizer") && stage <= 3; ++stage) {
-    util::print("memory a rank at stage " + std::to_string(stage) + ": about " +
-                std::to_string(std::lround(train::estimate_megabytes(*model, resolved, request.ranks, stage))) +
-                " MiB");
+    const auto [memory, disk] = train::estimate_megabytes(*model, resolved, request.ranks, stage);
+    util::print("memory a rank at stage " + std::to_string(stage) + ": about " + std::to_string(std::lround(memory)) +
+                " MiB" + (disk > 0 ? ", and " + std::to_string(std::lround(disk)) + " MiB on NVMe" : ""));
   }
   std::cout << resolved.json() << '\n';
   return 0;

@@ -9,10 +9,12 @@ namespace drawbar::conformance {
 namespace {
 
 NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const Values& weights, bool has_experts,
-                        bool has_units) {
+                        bool has_units, const std::vector<size_t>& frozen) {
   NamedTensors model;
   for (size_t i = 0; i < shapes.size(); ++i) {
-    model.parameters.emplace_back(name_of(shapes, i), at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_());
+    model.parameters.emplace_back(
+        name_of(shapes, i),
+        at::tensor(weights[i]).view(shapes[i]).clone().requires_grad_(std::ranges::count(frozen, i) == 0));
     if (has_units && i > 0)
       model.units.emplace_back(Unit::Tensors{model.parameters[i - 1].second, model.parameters[i].second});
     if (!has_experts || i % 2 != 0) continue;
@@ -25,8 +27,8 @@ NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const V
 }  // namespace
 
 EngineTrial::EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
-                         bool has_experts, bool has_units)
-    : model_(make_model(shapes, weights, has_experts, has_units)), engine_(model_, config) {}
+                         bool has_experts, bool has_units, const std::vector<size_t>& frozen)
+    : model_(make_model(shapes, weights, has_experts, has_units, frozen)), engine_(model_, config) {}
 
 void EngineTrial::feed(const Values& gradients) {
   at::Tensor loss = at::zeros({});

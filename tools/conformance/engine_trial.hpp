@@ -11,7 +11,7 @@ namespace drawbar::conformance {
 class EngineTrial {
  public:
   EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
-              bool has_experts = false, bool has_units = false);
+              bool has_experts = false, bool has_units = false, const std::vector<size_t>& frozen = {});
 
   // One micro-batch. An empty list leaves its parameter unused. The order in which the gradients arrive differs
   // between odd and even ranks, unless there are units.

@@ -19,6 +19,7 @@ struct Run {
   bool has_experts = false;
   bool has_units = false;
   const char* precision = "{}";
+  std::vector<size_t> frozen{};
 };
 
 // Whole numbers from -1 to 1.
@@ -39,13 +40,15 @@ void expect_one_process_result(const Subject& subject, const Run& run, const std
   for (std::vector<float>& values : expected)
     std::ranges::transform(values, values.begin(), [](float x) { return std::round(x * 32); });
   Config config = with_exact_sgd(subject).set("gradient_accumulation_steps", std::to_string(run.accumulation));
-  EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts, run.has_units);
+  EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts, run.has_units,
+                    run.frozen);
 
   for (uint32_t micro_batch = 0; micro_batch < 3 * run.accumulation; ++micro_batch) {
     trial.feed(gradients_of(shapes, run, micro_batch, static_cast<uint32_t>(rank())));
     for (uint32_t source = 0; std::cmp_less(source, world_size()); ++source) {
       const Values gradients = gradients_of(shapes, run, micro_batch, source);
       for (size_t i = 0; i < gradients.size(); ++i) {
+        if (std::ranges::count(run.frozen, i) > 0) continue;
         if (run.has_experts && i % 2 == 0 && std::cmp_not_equal(source % 2, rank() % 2)) continue;
         for (size_t j = 0; j < gradients[i].size(); ++j)
           expected[i][j] -= gradients[i][j] / static_cast<float>(run.accumulation);
@@ -109,7 +112,8 @@ std::vector<Check> sharding_checks(const Subject& subject) {
       {"units",
        "the weights of a unit are there in its forward and its backward",
        "give all of a unit's weights a home from unit_enter until the last open unit that lists them is left",
-       trains("with units", {{.has_units = true}, {.accumulation = 2, .has_experts = true, .has_units = true}}),
+       trains("with units",
+              {{.has_units = true}, {.accumulation = 2, .has_experts = true, .has_units = true, .frozen = {1, 2}}}),
        {1, 3}},
       {"types",
        "it works with 16-bit weights and mixed gradient types",

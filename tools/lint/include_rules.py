@@ -11,7 +11,17 @@ from includes import includes_of, libtorch_headers_of
 
 # Each folder may include those before it.
 CORE = ["core/base", "core/host", "core/tensor", "core/engine"]
-LIB = ["lib/config", "lib/distributed", "lib/report", "lib/data", "lib/checkpoint", "lib/layer", "lib/torch", "lib/api"]
+LIB = [
+    "lib/config",
+    "lib/offload",
+    "lib/distributed",
+    "lib/report",
+    "lib/data",
+    "lib/checkpoint",
+    "lib/layer",
+    "lib/torch",
+    "lib/api",
+]
 
 # The installed headers that the core implements. The others are the library's.
 CORE_HEADERS = [
@@ -28,7 +38,7 @@ CORE_HEADERS = [
         "unit",
         "world",
     )
-] + ["include/drawbar/util/files.hpp", "include/drawbar/util/log.hpp"]
+] + [f"include/drawbar/util/{name}.hpp" for name in ("checksum", "files", "log")]
 
 # What a tool may include beside its own folder, the installed headers and the ABI.
 TOOLS = {

@@ -1,5 +1,6 @@
 #include "train/memory.hpp"
 
+#include "drawbar/memory.hpp"
 #include "train/gpt.hpp"
 
 namespace drawbar::train {
@@ -8,44 +9,38 @@ namespace {
 // LibTorch's own pages, and its kernels' scratch space.
 constexpr double runtime_megabytes = 160;
 
-}  // namespace
-
-StateBytes state_bytes_of(const ModelShape& shape, const ResolvedConfig& resolved) {
+// Those of one rank. Each block is a unit, and so are the two tables.
+std::vector<ParameterShape> parameters_of(const ModelShape& shape, const Config& config, int ranks) {
   ModelShape dense = shape;
   dense.experts = 0;
   const Gpt model(dense, Config::parse("{}"));
-  StateBytes all;
+  const auto ep_size = static_cast<int>(config.get<int64_t>("moe.ep_size").value_or(1));
+  const int64_t own_experts = config.get<int64_t>("moe.num_experts").value_or(1) / ep_size;
+  std::vector<ParameterShape> parameters;
   for (const auto& [name, tensor] : model.tensors().parameters) {
-    const StateBytes own = resolved.state_bytes(name, tensor.sizes().vec());
-    all = {all.sharded + own.sharded, all.replicated + own.replicated, std::max(all.gathered, own.gathered),
-           all.saved + own.saved};
+    ParameterShape parameter{name, tensor.sizes().vec(), name.starts_with("h.") ? std::stoi(name.substr(2)) : -1};
+    const bool is_expert = shape.experts > 0 && *parameter.unit % 2 == 1 && name.find(".mlp.") != std::string::npos;
+    if (is_expert) parameter.replicas = ranks / ep_size;
+    parameters.insert(parameters.end(), is_expert ? static_cast<size_t>(own_experts) : 1, parameter);
   }
-  return all;
+  return parameters;
 }
 
-double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage) {
+}  // namespace
+
+int64_t checkpoint_bytes(const ModelShape& shape, const ResolvedConfig& resolved) {
+  int64_t bytes = 0;
+  for (const ParameterShape& parameter : parameters_of(shape, Config::parse("{}"), 1))
+    bytes += resolved.state_bytes(parameter.name, parameter.shape).saved;
+  return bytes;
+}
+
+Megabytes estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage) {
   const ModelShape& shape = model.shape;
   const Config config = resolved.config();
   const ParameterBytes bytes = resolved.parameter_bytes();
   const auto real = [](int64_t number) { return static_cast<double>(number); };
-  const double gathered_bytes = real(bytes.weight + (bytes.compute != bytes.weight ? bytes.compute : 0));
-  const double table = real(shape.vocabulary * shape.width);
-  const double mlp = real(2 * shape.width * shape.inner);
-  const double block = real(4 * shape.width * shape.width) + mlp;
-  const auto moe_option = [&](const char* key) { return shape.experts > 0 ? config.get<double>(key).value_or(1) : 1; };
-  const double ep_size = moe_option("moe.ep_size");
-  const double more_experts = real(shape.layers / 2) * mlp * (moe_option("moe.num_experts") - 1);
-  const double dense = table + real(shape.context * shape.width) + (real(shape.layers) * block);
-  const double held = dense + (more_experts / ep_size);
-  const double share = (dense + more_experts) / ranks;
-
-  const double weights =
-      stage < 3 ? held * gathered_bytes : (share * real(bytes.weight)) + ((table + (2 * block)) * gathered_bytes);
-  const double gradients = (stage < 2 ? held : share) * real(bytes.gradient);
-  const StateBytes of_dense = state_bytes_of(shape, resolved);
-  // The slots of whole tensors are shared out at every stage. Beside them, a plugin has copies of its own.
-  const double state = ((stage < 1 && of_dense.gathered == 0 ? held : share) / dense * real(of_dense.sharded)) +
-                       (held / dense * real(of_dense.replicated)) + (2 * real(of_dense.gathered));
+  const MemoryEstimate state = estimate_memory(resolved, parameters_of(shape, config, ranks), {ranks, stage});
 
   const double tokens = real(config.get<int64_t>("train_micro_batch_size_per_gpu").value() * model.context);
   // Attention keeps its weights if they are one block, and with dropout, LibTorch keeps three tensors of that size.
@@ -56,10 +51,12 @@ double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolv
   const double activations = (recomputes ? block_activations + (tokens * real(shape.layers * shape.width))
                                          : block_activations * real(shape.layers)) *
                              real(bytes.compute);
-  // The logits that are kept, and the token table's gradient.
-  const double head =
-      (std::min(tokens * real(shape.vocabulary), real(nn::FusedOptions().kept_logits)) + table) * real(bytes.compute);
-  return runtime_megabytes + ((weights + gradients + state + activations + head) / (1U << 20U));
+  const double logits =
+      std::min(tokens * real(shape.vocabulary), real(nn::FusedOptions().kept_logits)) * real(bytes.compute);
+  constexpr double megabyte = 1U << 20U;
+  return {
+      runtime_megabytes + ((real(state.weights + state.gradients + state.optimizer) + activations + logits) / megabyte),
+      real(state.disk) / megabyte};
 }
 
 }  // namespace drawbar::train

@@ -6,11 +6,15 @@
 
 namespace drawbar::train {
 
-// Of all the model's parameters, with one expert in place of several. `gathered` is the largest.
-StateBytes state_bytes_of(const ModelShape& shape, const ResolvedConfig& resolved);
+// With one expert in place of several.
+int64_t checkpoint_bytes(const ModelShape& shape, const ResolvedConfig& resolved);
 
-// The peak megabytes that a rank of `train` takes at that ZeRO stage, with the config's batch, precision and
-// optimizer.
-double estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage);
+struct Megabytes {
+  double memory;  // at its peak
+  double disk;    // under "nvme_path"
+};
+
+// What a rank of `train` takes at that ZeRO stage, with the config's batch, precision, optimizer and offload.
+Megabytes estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage);
 
 }  // namespace drawbar::train

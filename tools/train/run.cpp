@@ -110,8 +110,7 @@ int run(Request request) {
                " steps already; raise --steps to go on");
     return 0;
   }
-  if (request.out && rank() == 0)
-    require_room_for_checkpoint(*request.out, state_bytes_of(source.shape, resolved).saved);
+  if (request.out && rank() == 0) require_room_for_checkpoint(*request.out, checkpoint_bytes(source.shape, resolved));
   if (!source.is_preset && source.weights.empty() && !output.saved())
     util::note(request.model + " has no weights, so training starts from fresh ones");
   const Job job{request,          config,

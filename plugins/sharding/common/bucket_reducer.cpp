@@ -43,6 +43,10 @@ void BucketReducer::gradient_ready(int64_t parameter) {
   while (ready_parameters_ < order.size() && arrived_[static_cast<size_t>(order[ready_parameters_].parameter)]) {
     ++ready_parameters_;
   }
+  process_ready();
+}
+
+void BucketReducer::process_ready() {
   if (is_on_gpu_) {
     while (follows_gradients_ && is_next_bucket_ready()) process_next();
     return;
@@ -100,7 +104,7 @@ void BucketReducer::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, 
   const bool scatters = to.count < from.count;
   const Span shard = layout_.own_shard(bucket);
   drawbar_buffer sum = scatters ? drawbar_subrange(sent, shard.first - bucket.first, shard.count) : sent;
-  if (scatters && !add && to.type == sent.type && to.device.type == sent.device.type) sum = to;
+  if (scatters && !add && to.type == sent.type && !offloads_) sum = to;
   const drawbar_ticket ticket =
       host_.start(replicas_->gradient_channel, scatters ? DRAWBAR_REDUCE_SCATTER : DRAWBAR_ALL_REDUCE,
                   tag_for("gradients", bucket), sent, sum);
@@ -116,12 +120,12 @@ void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffe
   drawbar_buffer weights = part_of(whole, shard, bucket.first);
   if (bucket.first < layout_.flats().back().span.first) {
     const drawbar_buffer copy = copied_shards_[bucket.first] =
-        host_.allocate(types_->weight, shard.count, claim_memory());
+        host_.allocate(types_->weight, shard.count, weight_memory());
     host_.copy(copy, std::exchange(weights, copy));
   }
   for (const Fragment& fragment : layout_.fragments_in(shard))
     host_.claim(fragment.parameter, fragment.offset, true, part_of(weights, fragment.span, shard.first),
-                part_of(gradient, fragment.span, shard.first));
+                gradient.count > 0 ? part_of(gradient, fragment.span, shard.first) : gradient);
 }
 
 drawbar_ticket BucketReducer::start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const {

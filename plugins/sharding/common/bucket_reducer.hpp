@@ -43,7 +43,7 @@ class BucketReducer {
   void place_persistent_weights() { weights_ = place_weights(layout_.flats().back()); }
 
   // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights. Unless they are
-  // persistent, `whole` will be freed, so the claim gets a copy of the shard.
+  // persistent, `whole` will be freed, so the claim gets a copy of the shard. Frozen weights have an empty `gradient`.
   void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
 
   // Starts to fill `whole` with a bucket's weights from all ranks.
@@ -53,11 +53,15 @@ class BucketReducer {
   // From now on, buckets wait for `process_up_to` or the end of backward, whatever gradients have arrived.
   void stop_following_gradients() { follows_gradients_ = false; }
   void process_up_to(int64_t end);
+
+  // Moves the reductions on as far as they go without waiting.
+  void process_ready();
   bool is_in_backward() const { return is_in_backward_; }
   bool is_on_gpu() const { return is_on_gpu_; }
 
-  // The kind of memory for the shards that this rank claims.
-  int32_t claim_memory() const { return offloads_ ? DRAWBAR_MEMORY_HOST : DRAWBAR_MEMORY_DEVICE; }
+  // The kinds of memory for the shards that this rank claims.
+  int32_t gradient_memory() const { return offloads_ ? DRAWBAR_MEMORY_OFFLOADED_GRADIENTS : DRAWBAR_MEMORY_DEVICE; }
+  int32_t weight_memory() const { return offloads_ ? DRAWBAR_MEMORY_OFFLOADED_WEIGHTS : DRAWBAR_MEMORY_DEVICE; }
 
   const drawbar_replicas& replicas() const { return *replicas_; }
   const sdk::ShardingHost& host() const { return host_; }

@@ -10,7 +10,8 @@ class ShardedGradients : public BucketReducer {
  public:
   ShardedGradients(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout given, bool offloads)
       : BucketReducer(plan, replicas, std::move(given), offloads),
-        shards_(host().zeros(types().accumulation, layout().size() / replicas.size, claim_memory())) {}
+        shards_(host().zeros(types().accumulation, plan.is_frozen != 0 ? 0 : layout().size() / replicas.size,
+                             gradient_memory())) {}
 
  protected:
   // `storage` holds the flat parameter's weights.
@@ -26,6 +27,7 @@ class ShardedGradients : public BucketReducer {
 
  private:
   drawbar_buffer own_gradient(Span bucket) const {
+    if (shards_.count == 0) return shards_;
     return drawbar_subrange(shards_, bucket.first / replicas().size, bucket.count / replicas().size);
   }
 

@@ -18,8 +18,9 @@ class ShardedState final : public BucketReducer {
     place_persistent_weights();
     for (const Span bucket : layout().buckets()) {
       const Span shard = layout().own_shard(bucket);
-      own_gradients_[bucket.first] = settings.offloads ? host().zeros(types().accumulation, shard.count, claim_memory())
-                                                       : part_of(gradients_, shard);
+      own_gradients_[bucket.first] = settings.offloads
+                                         ? host().zeros(types().accumulation, shard.count, gradient_memory())
+                                         : part_of(gradients_, shard);
       claim_shard(bucket, persistent_weights(bucket), own_gradients_[bucket.first]);
     }
   }

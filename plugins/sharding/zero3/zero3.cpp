@@ -182,16 +182,19 @@ class ShardedWeights final : public ShardedGradients {
     }
   }
 
-  void wait_for_all_gather(Handle& handle) const {
-    for (const drawbar_ticket ticket : std::exchange(handle.tickets, {}))
+  // After each wait the ranks are level, so that is when reductions can catch up. Else gradients would pile up.
+  void wait_for_all_gather(Handle& handle) {
+    for (const drawbar_ticket ticket : std::exchange(handle.tickets, {})) {
       host().wait(replicas().weight_channel, ticket);
+      if (is_in_backward()) process_ready();
+    }
   }
 
   void withdraw(const FlatParameter& flat) const {
     for (const Fragment& whole : layout().fragments_in(flat.span)) host().withdraw_weight(whole.parameter);
   }
 
-  void free_if_idle(Handle& handle) const {
+  void free_if_idle(Handle& handle) {
     if (!handle.storage || handle.use_count > 0 || std::ranges::count(prefetched_, &handle) > 0) return;
     wait_for_all_gather(handle);
     host().release(*std::exchange(handle.storage, std::nullopt));
@@ -208,7 +211,8 @@ class ShardedWeights final : public ShardedGradients {
 
 struct Zero3 : BucketedPlugin<ShardedWeights> {
   static constexpr sdk::About about{"zero3", DRAWBAR_VERSION,
-                                    "ZeRO stage 3: optimizer state, gradients and weights are sharded"};
+                                    "ZeRO stage 3: optimizer state, gradients and weights are sharded",
+                                    DRAWBAR_SHARDING_TAKES_FROZEN};
   using BucketedPlugin::BucketedPlugin;
 
   void unit_enter(int64_t unit, bool in_backward) {

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from drawbar._deepspeed.lr_schedules import Schedule
 from drawbar._deepspeed.moe import has_moe_layers
 from drawbar._deepspeed.optimizer import DeepSpeedOptimizer, HookHolder
 from drawbar._deepspeed.partition import is_split, partitions
+from drawbar._deepspeed.swapped_state import SwappedState
 from drawbar._deepspeed.utils import Monitor, logger, replace_file
 from drawbar._distributed import from_all_ranks
 from drawbar._engine import Engine
@@ -261,21 +263,24 @@ class DeepSpeedEngine(ConfigGetters, Engine):
             self.module.load_state_dict(checkpoint["module"], strict)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        if folder := self._config.resolved.get("zero_optimization", {}).get("offload_param", {}).get("nvme_path"):
+            return self._swapped_state(folder, exclude_frozen_parameters)[1]
         state = self.full_state_dict()
         return state and self._without_frozen(state, exclude_frozen_parameters)
 
     def save_16bit_model(
         self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        # Below stage 3, scripts may call this on rank 0 alone.
-        is_spread = self.zero_optimization_stage() == 3 or has_moe_layers(self.module)[0]
-        take = self._zero3_consolidated_16bit_state_dict if is_spread else self.module_state_dict
-        state = take(exclude_frozen_parameters)
-        if self.global_rank == 0:
-            Path(save_dir).mkdir(parents=True, exist_ok=True)
-            replace_file(Path(save_dir, save_filename), lambda file: torch.save(state, file))
-        if is_spread:
+        path = Path(save_dir, save_filename)
+        if self.zero_optimization_stage() == 3 or has_moe_layers(self.module)[0]:
+            swapped, state = self._swapped_state(save_dir, exclude_frozen_parameters)
+            if swapped and state is not None:
+                replace_file(path, functools.partial(swapped.save, state))
             dist.barrier()
+        # Here scripts may call this on rank 0 alone.
+        elif self.global_rank == 0:
+            Path(save_dir).mkdir(parents=True, exist_ok=True)
+            replace_file(path, functools.partial(torch.save, self.module_state_dict(exclude_frozen_parameters)))
         return True
 
     save_fp16_model = save_16bit_model
@@ -326,6 +331,18 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     def _sampler(self) -> DistributedSampler[Any] | None:
         sampler = getattr(self.training_dataloader, "data_sampler", None)
         return sampler if isinstance(sampler, DistributedSampler) else None
+
+    def _swapped_state(
+        self, folder: Folder, excludes_frozen: bool
+    ) -> tuple[SwappedState | None, dict[str, Any] | None]:
+        """Both are None on ranks other than 0."""
+        if self.global_rank != 0:
+            return None, self.full_state_dict()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            swapped = SwappedState(file)
+            state = self._full_state_dict(None, swapped.add) or {}
+            return swapped, swapped.mapped(self._without_frozen(state, excludes_frozen))
 
     def _without_frozen(self, state: dict[str, Any], is_wanted: bool) -> dict[str, Any]:
         named = self.module.named_parameters(remove_duplicate=False) if is_wanted else ()

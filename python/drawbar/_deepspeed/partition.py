@@ -3,6 +3,7 @@
 import enum
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from drawbar import _C
 from drawbar._deepspeed.accelerator import get_accelerator
 
 _ids = itertools.count()
@@ -45,8 +47,11 @@ def from_shares(share: Tensor, shape: torch.Size, group: Any) -> Tensor:
 class Partition:
     """How one parameter is shared out. All ranks of the group make the same calls."""
 
-    def __init__(self, group: Any, dtype: torch.dtype | None, stays_on_host: bool) -> None:
-        self.group, self.dtype, self.stays_on_host = group, dtype, stays_on_host
+    def __init__(
+        self, group: Any, dtype: torch.dtype | None, stays_on_host: bool, store: _C.WeightStore | None
+    ) -> None:
+        self.group, self.dtype, self.stays_on_host, self.store = group, dtype, stays_on_host, store
+        self._read_share: Callable[[], Tensor] | None = None  # while that is in the store
         self.users = 0  # the contexts that need it whole
 
     def split(self, parameter: Any, source: int | None) -> None:
@@ -57,6 +62,8 @@ class Partition:
         mark(parameter)
         share = share_of(whole, dist.get_rank(self.group), dist.get_world_size(self.group))
         parameter.data = whole.new_empty(0)
+        if self.store:
+            self._read_share, share = self.store.put(share), share.new_empty(0)
         parameter.ds_tensor = share.cpu() if self.stays_on_host else share
         parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
 
@@ -66,8 +73,11 @@ class Partition:
             parameter.ds_status = ZeroParamStatus.AVAILABLE
 
     def take_values(self, parameter: Any) -> Tensor:
+        share = vars(parameter).pop("ds_tensor")
+        if self._read_share:
+            share, self._read_share = self._read_share(), None
         # The program may have cast the empty tensor.
-        return from_shares(vars(parameter).pop("ds_tensor"), parameter.ds_shape, self.group).to(parameter.dtype)
+        return from_shares(share, parameter.ds_shape, self.group).to(parameter.dtype)
 
 
 def is_split(parameter: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils import _pytree as pytree
 
-from drawbar import _full_values
+from drawbar import _C, _full_values
 from drawbar._deepspeed import comm
 from drawbar._deepspeed import config as configs
 from drawbar._deepspeed.errors import refuse
@@ -53,7 +53,9 @@ class Init:
         given = None if source is None else configs.read(source)
         offload = remote_device or (given and configs.value_at(given, "zero_optimization.offload_param.device"))
         group = data_parallel_group or (mpu and mpu.get_data_parallel_group()) or dist.group.WORLD
-        self._options = group, dtype or (configs.named_type(given) if given else None), offload in ("cpu", "nvme")
+        dtype = dtype or (configs.named_type(given) if given else None)
+        store = _C.WeightStore.open(given) if given and offload == "nvme" else None
+        self._options = group, dtype, offload in ("cpu", "nvme"), store
         self._modules: dict[int, nn.Module] = {}
         self._whole: dict[Tensor, int] = {}  # with their bytes, the latest last
         self._set_aside: dict[Tensor, type] = {}  # with their own classes
@@ -153,8 +155,7 @@ class GatheredParameters(_full_values.GatheredParameters):
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        given = [] if params is None or not enabled else [params] if isinstance(params, Tensor) else list(params)
-        given = [p for p in given if isinstance(p, Tensor)]
+        given = _full_values.tensors_among(params if enabled else None)
         super().__init__(given, modifier_rank)
         # transformers passes a set, whose order differs between the ranks.
         self._partitioned = sorted({p for p in given if p in partitions}, key=_id_of)

@@ -12,6 +12,10 @@
 /* Capability: every rank claims every one of its parameters as a single slice. */
 #define DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS UINT64_C(1)
 
+/* Capability, since 1.1: it shards frozen parameters too. Those of units then go to further instances, one for each of
+ * their types, whose plans say `is_frozen`. It needs `unit_enter`. */
+#define DRAWBAR_SHARDING_TAKES_FROZEN UINT64_C(2)
+
 /* The host's own handles. They last as long as the instance. */
 typedef struct drawbar_engine drawbar_engine;
 typedef struct drawbar_channel drawbar_channel;
@@ -19,12 +23,17 @@ typedef struct drawbar_channel drawbar_channel;
 enum {
   DRAWBAR_MEMORY_DEVICE = 0,   /* beside the model */
   DRAWBAR_MEMORY_EXCHANGE = 1, /* the same, from the transport if it has faster memory for collectives */
-  DRAWBAR_MEMORY_HOST = 2      /* the CPU's, wherever the model is */
+  DRAWBAR_MEMORY_HOST = 2,     /* the CPU's, wherever the model is */
+
+  /* Since 1.1: the CPU's, or the disk that the config names for them. Only `zero`, `copy` and `claim` take these. */
+  DRAWBAR_MEMORY_OFFLOADED_GRADIENTS = 3,
+  DRAWBAR_MEMORY_OFFLOADED_WEIGHTS = 4
 };
 
 /* A range of one parameter that this rank updates. Of the ranks that claim an element, exactly one is its
  * primary, which counts it in norms and sums. The host checks that. The range's master and optimizer state will lie
- * where its gradient does. If the weight lies elsewhere, the host sends it there while the optimizer is at work. */
+ * where its gradient does, unless the config offloads them to a disk. If the weight lies elsewhere, the host sends it
+ * there while the optimizer is at work. */
 typedef struct drawbar_claim {
   size_t struct_size;
   int64_t parameter;
@@ -111,6 +120,10 @@ typedef struct drawbar_plan {
   const drawbar_unit* const* units;
   int64_t unit_count;
   drawbar_device device; /* the model's */
+
+  /* Since 1.1. The parameters have no gradients, so a claim's is not read. The only events are those of units, and
+   * `publish` after a load. */
+  int32_t is_frozen;
 } drawbar_plan;
 
 /* Events come in this order: plan, then for each step { for each micro-batch { backward_begin,

@@ -1,0 +1,53 @@
+#include "checkpoint/frozen_files.hpp"
+
+#include "checkpoint/model_pieces.hpp"
+#include "distributed/agreement.hpp"
+
+namespace drawbar::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<Piece> frozen_pieces(const engine::Stepper& stepper) {
+  std::vector<Piece> pieces;
+  for (const engine::LocalTensor& local : stepper.parameters().local_tensors()) {
+    if (const std::vector<engine::Slice>* slices = stepper.frozen_weights().slices_of(local)) {
+      for (const engine::Slice& slice : *slices) {
+        if (slice.is_primary) pieces.push_back(piece_of(local, slice));
+      }
+    } else if (is_stored_once(local) && local.replicas->rank() == 0) {
+      pieces.push_back(piece_of(local, values_slot));
+    }
+  }
+  return pieces;
+}
+
+}  // namespace
+
+std::vector<Manifest::File> FrozenFiles::store(const engine::Stepper& stepper, const fs::path& folder) {
+  return described_files(distributed::run_and_gather(stepper.world(), "frozen weights", [&] {
+    const std::vector<Piece> pieces = frozen_pieces(stepper);
+    if (pieces.empty()) return std::string();
+    const std::string checksum = checksum_of_pieces(pieces);
+    const fs::path file = folder / frozen_file_name(checksum);
+    const bool is_whole = fs::exists(file) && (verified_ == std::pair(file, fs::last_write_time(file)) ||
+                                               checksum_of_file(file) == checksum);
+    if (!is_whole) write_pieces(file, pieces);
+    verified_ = {file, fs::last_write_time(file)};
+    return describe_file(file, checksum);
+  }));
+}
+
+std::string describe_file(const fs::path& file, const std::string& checksum) {
+  return std::to_string(fs::file_size(file)) + " " + checksum;
+}
+
+std::vector<Manifest::File> described_files(const std::vector<std::string>& texts) {
+  std::vector<Manifest::File> files;
+  for (const std::string& text : texts) {
+    if (!text.empty()) files.push_back({std::stoull(text), text.substr(text.find(' ') + 1)});
+  }
+  return files;
+}
+
+}  // namespace drawbar::checkpoint

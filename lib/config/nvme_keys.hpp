@@ -1,0 +1,26 @@
+// The keys of offload to NVMe.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace drawbar::config {
+
+class Reader;
+
+// The memory that offloaded values pass through. A buffer grows to hold a slice that is larger.
+constexpr size_t nvme_buffer_count = 4;
+constexpr int64_t nvme_buffer_bytes = int64_t{8} << 20;
+
+struct NvmePath {
+  std::filesystem::path folder;
+  std::string origin;
+  int64_t block_size;  // of one request, in bytes
+  int queue_depth;     // requests at once
+};
+
+// `what` is "optimizer" or "param". Nothing unless that is offloaded to a path.
+std::optional<NvmePath> read_nvme_path(Reader& reader, const std::string& what);
+
+}  // namespace drawbar::config

@@ -1,0 +1,69 @@
+#include "offload/disks.hpp"
+
+#include "base/environment.hpp"
+#include "drawbar/util/log.hpp"
+#include "engine/units.hpp"
+#include "host/optimizer.hpp"
+#include "offload/nvme.hpp"
+
+namespace drawbar::offload {
+namespace {
+
+// With the gradients.
+int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<engine::Group>& groups) {
+  const drawbar_types& types = parameters.types();
+  int64_t bytes = 0;
+  for (const engine::Group& group : groups) {
+    const host::Optimizer optimizer(group.optimizer);
+    for (const size_t index : group.parameters) {
+      const drawbar_needs needs = optimizer.needs(parameters[index].whole_description());
+      bytes += parameters[index].count() *
+               (optimizer.bytes_per_element(needs, types.weight) + drawbar_type_bytes(types.accumulation));
+    }
+  }
+  return bytes;
+}
+
+int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& units) {
+  const std::unordered_set<const c10::TensorImpl*> in_units = engine::tensors_in(units);
+  int64_t bytes = 0;
+  for (const engine::LocalTensor& local : parameters.local_tensors()) {
+    if (!in_units.contains(local.tensor.unsafeGetTensorImpl())) continue;
+    const std::optional<size_t> index = parameters.index_of(local.tensor);
+    const at::ScalarType type = index ? parameters[*index].weight_type() : parameters.stored_type_of(local);
+    bytes += local.tensor.numel() * static_cast<int64_t>(c10::elementSize(type));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
+                                   const std::vector<engine::Group>& groups, const std::vector<Unit>& units) {
+  const auto is_programs = [](const engine::Group& group) { return group.optimizer.instance != nullptr; };
+  if (settings.optimizer_nvme && (settings.external_optimizer || std::ranges::any_of(groups, is_programs))) {
+    util::warn(settings.optimizer_nvme->origin +
+               ": the program's own optimizer keeps its state in memory; for NVMe, use an optimizer plugin");
+    settings.optimizer_nvme.reset();
+  }
+  const host::Plugin& sharding = settings.sharding.plugin;
+  if (sharding.table<drawbar_sharding>().unit_enter == nullptr) settings.weight_nvme.reset();
+
+  const auto open = [](const std::optional<config::NvmePath>& path) {
+    return path ? std::make_shared<Nvme>(*path) : nullptr;
+  };
+  const std::shared_ptr<Nvme> of_state = open(settings.optimizer_nvme);
+  const std::shared_ptr<Nvme> of_weights = open(settings.weight_nvme);
+  const int64_t state = of_state ? optimizer_bytes(parameters, groups) : 0;
+  const int64_t weights = of_weights ? weight_bytes(parameters, units) : 0;
+  const bool is_one_disk = of_state && of_weights && of_state->file().shares_disk_with(of_weights->file());
+  const base::Placement place = base::placement();
+  const int sharers = sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) ? 1 : place.size;
+  if (of_state) of_state->file().require_room((state + (is_one_disk ? weights : 0)) / sharers * place.local_size);
+  if (of_weights) of_weights->file().require_room((weights + (is_one_disk ? state : 0)) / sharers * place.local_size);
+  settings.optimizer_disk = of_state;
+  settings.weight_disk = of_weights;
+  return settings;
+}
+
+}  // namespace drawbar::offload

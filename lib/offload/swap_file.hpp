@@ -1,0 +1,57 @@
+// A file without a name that is read and written past the page cache. It vanishes with its process.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <span>
+
+namespace drawbar::offload {
+
+// Direct I/O takes only whole blocks, in memory that is aligned to them.
+constexpr int64_t block_bytes = 4096;
+
+constexpr int64_t round_down(int64_t bytes) { return bytes / block_bytes * block_bytes; }
+constexpr int64_t round_up(int64_t bytes) { return round_down(bytes + block_bytes - 1); }
+
+// Any thread may call. Once a read or a write has failed, all do, so that half an update is never saved.
+class SwapFile {
+ public:
+  // Makes the folder too. `origin` says which key names it.
+  SwapFile(std::filesystem::path folder, std::string origin);
+  SwapFile(SwapFile&&) = delete;
+  ~SwapFile();
+
+  // Throws InputError unless the disk has that much room.
+  void require_room(int64_t bytes);
+  bool shares_disk_with(const SwapFile& other) const;
+
+  // Whole blocks of zeros, which the disk has set aside. Returns their offset.
+  int64_t allocate(int64_t bytes);
+  void release(int64_t offset, int64_t bytes) noexcept;
+
+  // Of whole blocks.
+  void read(int64_t offset, std::span<std::byte> to) { transfer(false, offset, to); }
+  void write(int64_t offset, std::span<std::byte> from) { transfer(true, offset, from); }
+
+  // Writes a part of one block.
+  void patch(int64_t offset, std::span<const std::byte> from);
+
+ private:
+  void transfer(bool writes, int64_t offset, std::span<std::byte> memory);
+  [[noreturn]] void refuse(const std::string& fault) const;
+
+  std::filesystem::path folder_;
+  std::string origin_;
+  int file_ = -1;
+  bool is_direct_ = false;
+  int64_t needed_ = 0;
+  std::atomic<bool> has_failed_ = false;
+
+  std::mutex mutex_;
+  int64_t end_ = 0;
+  std::multimap<int64_t, int64_t> holes_;  // from a size to an offset
+};
+
+}  // namespace drawbar::offload

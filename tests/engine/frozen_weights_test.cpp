@@ -1,0 +1,185 @@
+// Frozen weights at stage 3, and in checkpoints.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include "drawbar/checkpoint_reader.hpp"
+#include "drawbar/safetensors.hpp"
+#include "drawbar/world.hpp"
+#include "support/check.hpp"
+#include "support/models.hpp"
+#include "support/scratch.hpp"
+
+namespace drawbar::test::frozen_weights_test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 0.125}}";
+
+// Two layers, each a frozen matrix with a trained one added. The frozen ones have a type each.
+struct Adapted {
+  Adapted(const Config& config, int64_t seed, int64_t width = 9, bool is_mixed = false)
+      : model(make(seed, width, is_mixed)), engine(model, config, {.keeps_mixed_types = is_mixed}) {}
+
+  static NamedTensors make(int64_t seed, int64_t width, bool is_mixed) {
+    NamedTensors model;
+    for (const int layer : {0, 1}) {
+      const at::Tensor base =
+          summable({width, width}, seed + layer).to(is_mixed && layer == 0 ? at::kBFloat16 : at::kFloat);
+      const at::Tensor adapter = at::zeros({width}).requires_grad_();
+      model.parameters.emplace_back("base" + std::to_string(layer), base);
+      model.parameters.emplace_back("adapter" + std::to_string(layer), adapter);
+      model.units.emplace_back(Unit::Tensors{base, adapter});
+    }
+    return model;
+  }
+
+  const at::Tensor& base(size_t layer) const { return model.parameters[2 * layer].second; }
+
+  void step() {
+    at::Tensor x = noise({2, base(0).size(0)}, engine.steps());
+    for (const size_t layer : {0U, 1U}) {
+      const auto work = [&](const Unit::Tensors& inputs) {
+        const at::Tensor y = inputs[0].to(base(layer).dtype()).mm(base(layer));
+        return Unit::Tensors{y.add(model.parameters[(2 * layer) + 1].second).tanh()};
+      };
+      x = model.units[layer].run(work, {x})[0];
+    }
+    engine.backward(x.to(at::kFloat).square().mean());
+    engine.step();
+  }
+
+  at::Tensor weights() {
+    std::vector<at::Tensor> all;
+    engine.for_each_weight([&](const auto& /*names*/, const at::Tensor& values) { all.push_back(values.flatten()); });
+    return at::cat(all);
+  }
+
+  NamedTensors model;
+  Engine engine;
+};
+
+std::vector<fs::path> frozen_files_in(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.path().filename().string().starts_with("frozen-")) files.push_back(entry);
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+TEST_CASE("sharded frozen weights train as whole ones do, in their own types and on NVMe") {
+  const Scratch scratch;
+  on_ranks(2, [&] {
+    for (int run = 0; run < 6; ++run) {
+      INFO("run ", run);
+      const auto config_at = [&](int stage) {
+        Config config =
+            config_with(stage, sgd).set("precision", run % 3 == 1 ? "{type: 'bf16', params: {compute: 'fp32'}}" : "{}");
+        if (run >= 3 && stage == 3)
+          config.set("zero_optimization.offload_param",
+                     "{device: 'nvme', nvme_path: '" + scratch.path().string() + "'}");
+        return config;
+      };
+      Adapted whole(config_at(0), 1, 9, run % 3 == 2);
+      // All ranks get the first one's.
+      Adapted sharded(config_at(3), 1 + rank(), 9, run % 3 == 2);
+      CHECK(whole.engine.has_values(whole.base(0)));
+      CHECK_FALSE(sharded.engine.has_values(sharded.base(0)));
+      CHECK(sharded.base(0).dtype() == whole.base(0).dtype());
+      for (Adapted* one : {&whole, &sharded}) {
+        one->step();
+        one->engine.with_whole({one->base(1)}, [&] { one->base(1).variable_data()[8].fill_(0.25); });
+        one->step();
+      }
+      CHECK(sharded.weights().equal(whole.weights()));
+      CHECK(sharded.base(1).isnan().all().item<bool>());
+    }
+  });
+}
+
+TEST_CASE("a rank keeps its share of the frozen weights, in their stored type, and nothing else for them") {
+  on_ranks(2, [] {
+    const Config config = config_with(3, sgd).set("precision", "{type: 'bf16', params: {compute: 'fp32'}}");
+    const Adapted joins_the_ranks(config, 1);
+    const double before = heap_megabytes();
+    const Adapted adapted(config, 1, 2048);
+    CHECK(heap_megabytes() - before == near(2 * 4 * 2 / 2.0, 0.1));
+  });
+}
+
+TEST_CASE("a run stores its frozen weights once, and resumes on other ranks and stages") {
+  const Scratch scratch;
+  on_ranks(2, [&] {
+    Adapted adapted(config_with(3, sgd), 1, 200);
+    adapted.engine.save_checkpoint(scratch / "run");
+    const std::vector<fs::path> files = frozen_files_in(scratch / "run");
+    REQUIRE(files.size() == 2);
+    const fs::file_time_type written = fs::last_write_time(files[0]);
+    adapted.step();
+    CHECK(read_checkpoint_info(adapted.engine.save_checkpoint(scratch / "run", {.keep = 1}).folder).bytes < 20'000);
+    CHECK(frozen_files_in(scratch / "run") == files);
+    CHECK(fs::last_write_time(files[0]) == written);
+    adapted.step();
+    adapted.engine.save_weights(scratch / "expected");
+  });
+  for (const auto& [ranks, stage] : {std::pair(3, 3), std::pair(1, 0)}) {
+    on_ranks(ranks, [&] {
+      Adapted adapted(config_with(stage, sgd), 5, 200);
+      adapted.engine.load_checkpoint(scratch / "run", {.allows_other_batch = true});
+      adapted.step();
+      const SafetensorsFile expected(scratch / "expected");
+      adapted.engine.for_each_weight([&](const auto& names, const at::Tensor& values) {
+        CHECK(largest_difference(values, expected.read(names[0])) < 1e-6);
+      });
+    });
+  }
+}
+
+TEST_CASE("changed or damaged frozen weights are stored again, and go with their last checkpoint") {
+  const Scratch scratch;
+  Adapted adapted(config_with(3, sgd), 1);
+  adapted.engine.save_checkpoint(scratch / "run");
+  const fs::path first = frozen_files_in(scratch / "run").at(0);
+  scratch.write(first, std::string(fs::file_size(first), 'x'));
+  fs::last_write_time(first, fs::last_write_time(first) + std::chrono::seconds(1));
+  CHECK(message_of<InputError>([&] { adapted.engine.load_checkpoint(scratch / "run"); }) ==
+        has(first.filename().string() + ": its checksum is"));
+  adapted.engine.save_checkpoint(scratch / "run", {.keep = 2});
+  CHECK(adapted.engine.load_checkpoint(scratch / "run").has_value());
+
+  adapted.engine.with_whole({adapted.base(0)}, [&] { adapted.base(0).zero_(); });
+  adapted.engine.save_checkpoint(scratch / "run", {.keep = 2});
+  CHECK(frozen_files_in(scratch / "run").size() == 2);
+  const CheckpointWeights latest(adapted.engine.save_checkpoint(scratch / "run", {.keep = 2}).folder);
+  CHECK(frozen_files_in(scratch / "run").size() == 1);
+  CHECK_FALSE(fs::exists(first));
+  CHECK(latest.read(latest.entries()[0]).equal(at::zeros({9, 9})));
+
+  adapted.engine.save_checkpoint(scratch / "without", {.excludes_frozen = true});
+  CHECK(frozen_files_in(scratch / "without").empty());
+}
+
+// The fixture is Adapted(config_with(3, sgd), 1) on 2 ranks, saved after its adapters were filled with 0.5.
+TEST_CASE("a checkpoint of version 2 loads, and when it is moved it says what it lacks") {
+  const Scratch scratch;
+  const fs::path run = source_folder() / "tests/fixtures/checkpoint-2";
+  fs::create_directories(scratch / "a/b");
+  fs::copy(run / "000001-step-0", scratch / "a/b/moved");
+  const auto base_after = [](const fs::path& folder, bool is_strict) {
+    Adapted adapted(config_with(2, sgd), 5);
+    adapted.engine.load_checkpoint(folder, {.weights_only = true, .is_strict = is_strict});
+    CHECK(adapted.engine.master_weight("adapter1").equal(at::full({9}, 0.5)));
+    return adapted.base(1);
+  };
+  CHECK(base_after(run, true).equal(summable({9, 9}, 2)));
+  CHECK(message_of<InputError>([&] { base_after(scratch / "a/b/moved", true); }) ==
+        has(frozen_files_in(run).at(0).filename().string()));
+  CHECK(base_after(scratch / "a/b/moved", false).equal(summable({9, 9}, 6)));
+  for (const fs::path& file : frozen_files_in(run)) fs::copy(file, scratch / "a/b/moved");
+  CHECK(base_after(scratch / "a/b/moved", true).equal(summable({9, 9}, 2)));
+}
+
+}  // namespace
+}  // namespace drawbar::test::frozen_weights_test
