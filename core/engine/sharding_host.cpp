@@ -93,6 +93,8 @@ void ShardingHost::place_weight(int64_t parameter, drawbar_buffer weight) {
   Parameter& placed = parameter_with(parameter, 0, 0);
   expect(is_planning_ && !placed.is_placed(), "each weight is placed once, in plan");
   placed.place(checked_flat_weight(placed, weight));
+  // glibc would keep what its first values have freed, so that a rank came to hold the whole model after all.
+  if (placed.count() >= 1 << 18) malloc_trim(0);
 }
 
 void ShardingHost::withdraw_weight(int64_t parameter) {

@@ -1,5 +1,6 @@
 """A parameter between zero.Init and initialize: each rank has an equal share of its values, and the tensor is empty."""
 
+import ctypes
 import enum
 import itertools
 import math
@@ -15,6 +16,7 @@ from drawbar import _C
 from drawbar._deepspeed.accelerator import get_accelerator
 
 _ids = itertools.count()
+_libc = ctypes.CDLL(None)
 
 
 class ZeroParamStatus(enum.Enum):
@@ -66,6 +68,9 @@ class Partition:
             self._read_share, share = self.store.put(share), share.new_empty(0)
         parameter.ds_tensor = share.cpu() if self.stays_on_host else share
         parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+        # glibc would keep what has been freed, so that a rank came to hold the whole model after all.
+        if whole.numel() >= 1 << 18:
+            _libc.malloc_trim(0)
 
     def join(self, parameter: Any) -> None:
         if is_split(parameter):
