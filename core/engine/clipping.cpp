@@ -1,5 +1,4 @@
 // The norm, the overflow check and clipping, for a program that wants them before the step.
-#include "engine/norm.hpp"
 #include "engine/stepper.hpp"
 
 namespace drawbar::engine {
@@ -15,7 +14,7 @@ double Stepper::current_gradient_norm() {
     slice.gradient = gradient.to_dense().contiguous().view(-1).narrow(0, slice.offset, slice.count());
     given.push_back(slice);
   }
-  return global_gradient_norm(given, world_, parameters_->device());
+  return GradientNorm(given).over(world_, parameters_->device());
 }
 
 bool Stepper::has_overflow() { return !std::isfinite(current_gradient_norm()); }

@@ -10,36 +10,23 @@
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
-#include "tensor/disk.hpp"
 #include "tensor/services.hpp"
 
 namespace drawbar::engine {
 namespace {
 
-double add_squares(double total, const std::vector<drawbar_buffer>& gradients) {
-  // A fixed size, so that the sum does not depend on the number of threads.
+// A fixed size, so that the sum does not depend on the number of threads.
+void add_chunks(std::vector<drawbar_buffer>& chunks, const at::Tensor& gradient) {
   constexpr int64_t chunk_size = 65536;
-  std::vector<drawbar_buffer> chunks;
-  for (const drawbar_buffer& gradient : gradients) {
-    for (int64_t first = 0; first < gradient.count; first += chunk_size)
-      chunks.push_back(drawbar_subrange(gradient, first, std::min(chunk_size, gradient.count - first)));
-  }
+  for (int64_t first = 0; first < gradient.numel(); first += chunk_size)
+    chunks.push_back(
+        drawbar_subrange(tensor::buffer_of(gradient), first, std::min(chunk_size, gradient.numel() - first)));
+}
+
+double add_squares(double total, const std::vector<drawbar_buffer>& chunks) {
   std::vector<double> sums(chunks.size());
   sdk::parallel_for(tensor::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
   return std::accumulate(sums.begin(), sums.end(), total);
-}
-
-// In the same order as in memory.
-double squares_with_disk(const std::vector<Slice>& own) {
-  std::vector<tensor::Job> jobs;
-  for (const Slice& slice : own) {
-    if (slice.is_primary && slice.gradient.is_cpu()) jobs.push_back({{slice.gradient}});
-  }
-  double total = 0;
-  tensor::run_jobs(jobs, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {
-    for (const std::vector<at::Tensor>& job : values) total = add_squares(total, {tensor::buffer_of(job[0])});
-  });
-  return total;
 }
 
 at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Device gpu) {
@@ -52,22 +39,40 @@ at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Devi
 
 }  // namespace
 
-double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device,
-                            std::span<double> counts) {
-  std::vector<drawbar_buffer> on_host;
-  std::vector<drawbar_buffer> on_gpu;
-  bool has_host = false;
-  bool has_disk = false;
+GradientNorm::GradientNorm(const std::vector<Slice>& own) {
+  const bool has_disk = std::ranges::any_of(own, tensor::is_on_disk, &Slice::gradient);
   for (const Slice& slice : own) {
-    has_host = has_host || slice.gradient.is_cpu();
-    has_disk = has_disk || tensor::is_on_disk(slice.gradient);
-    if (slice.is_primary) (slice.gradient.is_cpu() ? on_host : on_gpu).push_back(tensor::buffer_of(slice.gradient));
+    has_host_ = has_host_ || slice.gradient.is_cpu();
+    if (!slice.is_primary) continue;
+    if (slice.rows.defined()) {
+      of_rows_.push_back(slice.gradient);
+    } else if (!slice.gradient.is_cpu()) {
+      on_gpu_.push_back(tensor::buffer_of(slice.gradient));
+    } else if (has_disk) {
+      on_disk_.push_back({{slice.gradient}});
+    } else {
+      add_chunks(host_chunks_, slice.gradient);
+    }
   }
+}
+
+double GradientNorm::over(const ProcessGroup& world, at::Device device, std::span<double> counts) const {
   // Offloaded gradients may still be on their way.
-  if (has_host) tensor::wait_for(device);
+  if (has_host_) tensor::wait_for(device);
+  double on_host = add_squares(0, host_chunks_);
+  tensor::run_jobs(on_disk_, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {
+    std::vector<drawbar_buffer> chunks;
+    for (const std::vector<at::Tensor>& job : values) add_chunks(chunks, job[0]);
+    on_host = add_squares(on_host, chunks);
+  });
+  std::vector<drawbar_buffer> row_chunks;
+  std::vector<drawbar_buffer> on_gpu = on_gpu_;
+  for (const at::Tensor& rows : of_rows_)
+    rows.is_cpu() ? add_chunks(row_chunks, rows) : on_gpu.push_back(tensor::buffer_of(rows));
+
   // All ranks reduce on the model's device, even one without slices.
   std::vector<double> terms(counts.begin(), counts.end());
-  terms.push_back(has_disk ? squares_with_disk(own) : add_squares(0, on_host));
+  terms.push_back(add_squares(on_host, row_chunks));
   const at::Tensor totals = tensor::upload(at::tensor(terms, at::kDouble), device);
   if (!on_gpu.empty()) totals[-1].add_(squares_on_gpu(on_gpu, device));
   world.all_reduce(totals, Reduction::sum, "gradient norm");

@@ -4,13 +4,26 @@
 #include <span>
 
 #include "engine/slice.hpp"
+#include "tensor/disk.hpp"
 
 namespace drawbar::engine {
 
-// The L2 norm of the gradients of all ranks' primary slices. It is finite exactly if all their elements are.
-// It waits for the model's device. `counts` are summed over the ranks with it, which saves a collective and a wait.
-double global_gradient_norm(const std::vector<Slice>& own, const ProcessGroup& world, at::Device device,
-                            std::span<double> counts = {});
+// It lists the gradients once, since with many small tensors that would take as long as reading them.
+class GradientNorm {
+ public:
+  explicit GradientNorm(const std::vector<Slice>& own);
+
+  // All ranks call. The L2 norm of all ranks' primary gradients. It is finite exactly if every element is. `counts` are
+  // summed over the ranks along with it, so that a GPU is waited for only once.
+  double over(const ProcessGroup& world, at::Device device, std::span<double> counts = {}) const;
+
+ private:
+  std::vector<drawbar_buffer> host_chunks_;
+  std::vector<drawbar_buffer> on_gpu_;
+  std::vector<tensor::Job> on_disk_;  // in place of the first, if any is there
+  std::vector<at::Tensor> of_rows_;   // these have other memory in each step
+  bool has_host_ = false;
+};
 
 // What brings that norm down to the limit. A limit of 0 is none.
 inline double clipping_factor(double norm, double limit) {

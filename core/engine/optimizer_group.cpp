@@ -145,13 +145,15 @@ void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, 
   // The program's own optimizer counts its steps itself, and must be called once.
   const bool counts_itself = optimizer_.choice().instance != nullptr;
   std::map<int64_t, Views> by_count;
+  Views& usual = by_count[step.number];
   for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
     const int64_t count = step.number - (counts_itself ? 0 : view->parameter->missed_updates);
-    if (count > 0 && (includes_frozen || !view->parameter->is_frozen)) by_count[count].push_back(view);
+    if (count > 0 && (includes_frozen || !view->parameter->is_frozen))
+      (count == step.number ? usual : by_count[count]).push_back(view);
   }
   for (const auto& [count, alike] : by_count) {
     step.number = count;
-    work(step, alike);
+    if (!alike.empty()) work(step, alike);
   }
 }
 

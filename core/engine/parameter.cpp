@@ -28,9 +28,11 @@ void copy_flat(const at::Tensor& from, const at::Tensor& to) {
 }  // namespace
 
 Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type)
-    : local_(&local),
+    : tensor_(local.tensor),
+      version_(tensor_.unsafeGetTensorImpl()->version_counter()),
       weight_type_(weight_type),
       compute_type_(compute_type),
+      local_(&local),
       shape_(tensor().sizes().vec()),
       description_(description_of(name(), shape_)),
       whole_description_(description_of(name(), local.whole_shape)) {}
@@ -48,7 +50,7 @@ void Parameter::use(at::Tensor data) {
   data_ = std::move(data);
   tensor().set_data(data_);
   seen_data_ = data_.const_data_ptr();
-  seen_version_ = tensor()._version();
+  seen_version_ = version_.current_version();
 }
 
 // Autograd has saved views of the tensor, so it is their common storage that changes.
@@ -72,7 +74,7 @@ void Parameter::restore(const at::Tensor& flat) {
   was_gathered_in_backward = true;
   const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
   swap_storage(values->data_ptr(), gathered_ = values);
-  if (checksum_) keep_checksum();
+  if (keeps_checksum_) keep_checksum();
 }
 
 // The same memory under another storage, which `withdraw` leaves alone.
@@ -87,7 +89,7 @@ void Parameter::end_snapshot() {
 }
 
 bool Parameter::is_edited() const {
-  return tensor().const_data_ptr() != seen_data_ || tensor()._version() != seen_version_;
+  return tensor().const_data_ptr() != seen_data_ || version_.current_version() != seen_version_;
 }
 
 void Parameter::refuse_lost_edit() const {
@@ -98,7 +100,7 @@ void Parameter::refuse_lost_edit() const {
 
 // torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
 void Parameter::refuse_mistyped_load() const {
-  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && tensor()._version() != seen_version_;
+  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && version_.current_version() != seen_version_;
   if (has_new_memory && tensor().element_size() == 2 && tensor().storage().nbytes() == 2 * tensor().nbytes())
     throw Error("the parameter " + util::quote(name()) +
                 " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
@@ -107,7 +109,7 @@ void Parameter::refuse_mistyped_load() const {
 
 void Parameter::refresh() {
   if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, data_);
-  if (checksum_) keep_checksum();
+  if (keeps_checksum_) keep_checksum();
   bump_version();
 }
 
@@ -118,8 +120,8 @@ void Parameter::refresh_rows(const tensor::Rows& rows) {
 
 // Autograd then refuses a graph that was built on the old values.
 void Parameter::bump_version() {
-  tensor().unsafeGetTensorImpl()->bump_version();
-  seen_version_ = tensor()._version();
+  version_.bump();
+  seen_version_ = version_.current_version();
 }
 
 std::string Parameter::checksum() const {
@@ -127,14 +129,19 @@ std::string Parameter::checksum() const {
   return util::Checksum().add(bytes).text();
 }
 
+void Parameter::keep_checksum() {
+  keeps_checksum_ = true;
+  if (flat_weight_.defined()) checksum_ = checksum();
+}
+
 bool Parameter::sync_user_edit(bool compares, c10::function_ref<bool()> differs) {
   compares = compares && flat_weight_.defined();
   if (is_edited() || (compares && !tensor::are_known_equal(data_, flat_weight_))) {
     copy_edit_to_flat_weight();
-  } else if (!compares || (checksum_ ? checksum_ == checksum() : !differs())) {
+  } else if (!compares || (keeps_checksum_ ? checksum_ == checksum() : !differs())) {
     return false;
   }
-  if (checksum_) keep_checksum();
+  if (keeps_checksum_) keep_checksum();
   return true;
 }
 

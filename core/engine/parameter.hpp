@@ -23,7 +23,7 @@ class Parameter {
 
   const LocalTensor& local() const { return *local_; }
   const std::string& name() const { return local_->name(); }
-  const at::Tensor& tensor() const { return local_->tensor; }
+  const at::Tensor& tensor() const { return tensor_; }
   at::ScalarType weight_type() const { return weight_type_; }
   int64_t count() const { return description_.count; }
   const drawbar_parameter& description() const { return description_; }
@@ -56,7 +56,7 @@ class Parameter {
   bool sync_user_edit(bool compares, c10::function_ref<bool()> differs);
 
   // From now on a checksum answers in place of `differs`, which would have to read a disk.
-  void keep_checksum() { checksum_ = flat_weight_.defined() ? checksum() : ""; }
+  void keep_checksum();
 
   GradientLayout layout = GradientLayout::dense;
   bool was_gathered_in_backward = false;
@@ -82,9 +82,16 @@ class Parameter {
   void refuse_mistyped_load() const;
   void bump_version();
 
-  const LocalTensor* local_;
+  // Each step reads these of every parameter, so they lie together and need no detour through `local_`.
+  at::Tensor tensor_;
+  c10::VariableVersion version_;
+  const void* seen_data_ = nullptr;
+  uint32_t seen_version_ = 0;
   at::ScalarType weight_type_;
   at::ScalarType compute_type_;
+  bool keeps_checksum_ = false;
+
+  const LocalTensor* local_;
   std::vector<int64_t> shape_;
   drawbar_parameter description_;
   drawbar_parameter whole_description_;
@@ -93,9 +100,7 @@ class Parameter {
   at::Tensor data_before_snapshot_;
   int snapshots_ = 0;
   std::shared_ptr<void> gathered_;  // owns the memory of `data_` between `restore` and `withdraw`
-  const void* seen_data_ = nullptr;
-  int64_t seen_version_ = 0;
-  std::optional<std::string> checksum_;
+  std::string checksum_;
 };
 
 }  // namespace drawbar::engine

@@ -103,7 +103,7 @@ void Parameters::shard_frozen(const std::vector<Unit>& units) {
   for (const LocalTensor& local : local_tensors_) {
     const at::Tensor& tensor = local.tensor;
     const bool is_plain = tensor.is_floating_point() && tensor.element_size() > 1 && tensor.layout() == at::kStrided;
-    if (local.role != Role::frozen || !is_plain || tensor.numel() == 0) continue;
+    if (local.role != Role::frozen || !is_plain || tensor.numel() == 0 || tensor.is_inference()) continue;
     if (!in_units.contains(tensor.unsafeGetTensorImpl())) continue;
     indices_[tensor.unsafeGetTensorImpl()] = all_.size();
     all_.push_back(&sharded_frozen_.emplace_back(local, stored_type_of(local), compute_type_of(local)));

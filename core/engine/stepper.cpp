@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "base/access.hpp"
-#include "engine/norm.hpp"
 #include "tensor/device.hpp"
 #include "tensor/disk.hpp"
 
@@ -150,7 +149,7 @@ double Stepper::reduce_and_take_norm() {
     if (counts_users && parameter.has_had_gradient) counts[parameter.local().id] = 1;
   }
   counts.push_back(sharding_.has_late_gradients() ? 1 : 0);
-  const double norm = global_gradient_norm(sharding_.slices(), world_, parameters_->device(), counts);
+  const double norm = norm_.over(world_, parameters_->device(), counts);
   for (Parameter& parameter : parameters_->trainable()) {
     if (counts_users) parameter.is_frozen = counts[parameter.local().id] == 0;
   }

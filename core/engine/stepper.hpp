@@ -4,6 +4,7 @@
 
 #include "engine/checksums.hpp"
 #include "engine/frozen_weights.hpp"
+#include "engine/norm.hpp"
 #include "engine/optimizers.hpp"
 #include "engine/sharding.hpp"
 #include "engine/step_settings.hpp"
@@ -100,6 +101,7 @@ class Stepper {
   std::shared_ptr<Units> units_;
   Sharding sharding_;
   FrozenWeights frozen_weights_;
+  GradientNorm norm_{sharding_.slices()};
   Optimizers optimizers_;
   std::optional<WeightChecksums> checksums_;  // if untracked writes are looked for on a GPU
 
