@@ -7,11 +7,12 @@ import argparse
 import os
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 
 import llama
 import parts
 import steps
-from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type
+from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type, print_progress, print_table
 
 
 def read_arguments() -> argparse.Namespace:
@@ -40,6 +41,19 @@ def read_arguments() -> argparse.Namespace:
     return args
 
 
+def measure_family(
+    family: ModuleType, models: list[str], precision: str, args: argparse.Namespace, limits: dict[str, float]
+) -> list[steps.StepResults]:
+    """Prints the family's tables. That of memory is of its largest model, so only that needs DeepSpeed's ZeRO-3."""
+    if not models:
+        return []
+    largest = max(models, key=lambda model: (llama.LORA not in model, models.index(model)))
+    results = [family.measure(model, precision, args.peers, args.repeats, model == largest) for model in models]
+    family.report(results, limits)
+    steps.report_memory(results[models.index(largest)])
+    return results
+
+
 def main() -> None:
     args = read_arguments()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -54,28 +68,21 @@ def main() -> None:
     limits = {name: median(values) for name, values in part_results.items()}
 
     step_results: list[list[steps.StepResults]] = []
-    gpts = [model for model in args.models if model in WORKLOADS]
-    llamas = [model for model in args.models if model in llama.MODELS]
-    llama_scaling = []
-    for family, models in (llama, llamas), (steps, gpts):
-        for precision in dict.fromkeys([fastest, "fp32"]) if models else ():
-            # The memory table is of one model in the fastest type, so only that needs DeepSpeed's ZeRO-3.
-            weighed = max(models, key=lambda model: (llama.LORA not in model, models.index(model)))
-            results = [
-                family.measure(model, precision, args.peers, args.repeats, (model, precision) == (weighed, fastest))
-                for model in models
-            ]
-            family.report(results, limits)
-            step_results.append(results)
-            if precision == fastest:
-                steps.report_memory(results[models.index(weighed)])
-                llama_scaling += [llama.scaling_row(result) for result in results if family is llama]
+    for precision in dict.fromkeys([fastest, "fp32"]):
+        llamas = measure_family(
+            llama, [model for model in args.models if model in llama.MODELS], precision, args, limits
+        )
+        gpts = measure_family(steps, [model for model in args.models if model in WORKLOADS], precision, args, limits)
+        step_results.append(llamas or gpts)
     parts.report(part_results)
-    steps.report_scaling(gpts, fastest, llama_scaling)
+    print_progress("timing steps at ten times the batch")
+    rows = [(llama if model in llama.MODELS else steps).scaling_row(model, fastest) for model in args.models]
+    print_table([f"A step in {fastest}", "At its batch", "At ten times that"], rows)
+    steps.report_growth(fastest)
     if args.plot:
         import plot
 
-        plot.draw(step_results[: len({fastest, "fp32"})], args.plot)
+        plot.draw(step_results, args.plot)
 
 
 if __name__ == "__main__":

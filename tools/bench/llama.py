@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from runs import PEERS, RANKS, median_and_range, print_progress, print_table, run_peer, step_figures
@@ -10,7 +9,7 @@ from steps import DEEPSPEED, DEEPSPEED_ZERO3, DRAWBAR_ZERO2, DRAWBAR_ZERO3, PYTO
 
 LLAMAS = json.loads((PEERS / "llamas.json").read_text())
 LORA = "+lora"
-MODELS = (*LLAMAS, f"llama-135m{LORA}")
+MODELS = ("llama-20m", "llama-135m", f"llama-135m{LORA}")
 TIMED_STEPS = 5
 FUSED = {"fused_layers": True}
 ENGINE_ALONE = "Drawbar, engine alone"
@@ -79,10 +78,9 @@ def report(results: list[StepResults], limits: dict[str, float]) -> None:
     print_table([f"A step in {precision}, ms", *(f"`{one.model}`" for one in results)], rows)
 
 
-def scaling_row(result: StepResults) -> list[str]:
-    """Drawbar's time and memory as they were measured, and at ten times the batch."""
-    keys = FUSED | {"train_batch_size": 10 * LLAMAS[result.model.removesuffix(LORA)]["batch"]}
-    large = run(PEERS, "zero2", result, drawbar_keys=keys)
-    small = median(result.milliseconds[DRAWBAR_ZERO2]), median(result.megabytes[DRAWBAR_ZERO2])
-    cells = (f"{time:.0f} ms, {peak:.0f} MiB" for time, peak in (small, (large["step_ms"], large["peak_mb"])))
-    return [f"`{result.model}`", *cells]
+def scaling_row(model: str, precision: str) -> list[str]:
+    """Drawbar's time and memory at the model's batch, and at ten times that."""
+    batches = [times * LLAMAS[model.removesuffix(LORA)]["batch"] for times in (1, 10)]
+    result = StepResults(model, precision)
+    runs = [run(PEERS, "zero2", result, drawbar_keys=FUSED | {"train_batch_size": batch}) for batch in batches]
+    return [f"`{model}`", *(f"{figures['step_ms']:.0f} ms, {figures['peak_mb']} MiB" for figures in runs)]

@@ -107,16 +107,15 @@ def report_memory(result: StepResults) -> None:
     print_table([title, "Drawbar", *(["DeepSpeed", "Ratio"] if with_peers else [])], rows)
 
 
-def report_scaling(models: list[str], precision: str, other_rows: list[list[str]]) -> None:
-    """Measures and prints how time and memory grow with the batch, and memory with the number of steps."""
-    print_progress("timing steps at ten times the batch")
-    rows = []
-    for model in models:
-        batches = [times * WORKLOADS[model].batch for times in (1, 10)]
-        runs = [run_workload(model, precision, set=f"train_batch_size={batch}") for batch in batches]
-        cells = [f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs]
-        rows.append([f"`{model}`", *cells])
-    print_table(["A step, in one run", "At its batch", "At ten times that"], rows + other_rows)
+def scaling_row(model: str, precision: str) -> list[str]:
+    """Drawbar's time and memory at the model's batch, and at ten times that."""
+    batches = [times * WORKLOADS[model].batch for times in (1, 10)]
+    runs = [run_workload(model, precision, set=f"train_batch_size={batch}") for batch in batches]
+    return [f"`{model}`", *(f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs)]
+
+
+def report_growth(precision: str) -> None:
+    """Of memory, with the number of steps."""
     peaks = {line["step"]: line["peak_rss_mb"] for line in run_workload("small", precision, steps=1000)}
     history = ", ".join(f"{peaks[step]:.1f} at step {step}" for step in (10, 100, 1000))
     print(f"Peak MiB of `small`: {history}.", flush=True)

@@ -17,7 +17,7 @@ from transformers.integrations import HfDeepSpeedConfig
 def make_model(sizes: dict[str, int], has_adapters: bool, config: dict[str, Any] | None) -> Any:
     # At stage 3, transformers makes the model under zero.Init for as long as this object lives.
     _announcement = config and HfDeepSpeedConfig(config)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, tie_word_embeddings=True, use_cache=False))
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, use_cache=False))
     if not has_adapters:
         return model
     import peft
