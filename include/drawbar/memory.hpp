@@ -32,14 +32,14 @@ struct MemoryEstimate {
 };
 
 struct EstimateOptions {
-  int ranks = 1;
   std::optional<int> stage{};      // in place of the config's
   bool keeps_mixed_types = false;  // as in EngineOptions
 };
 
-// For the config's precision, optimizer and offload. It must name an optimizer, unless all parameters are frozen.
+// For the config's ranks, precision, optimizer and offload. It must name an optimizer, unless all parameters are
+// frozen.
 MemoryEstimate estimate_memory(const ResolvedConfig& config, const std::vector<ParameterShape>& parameters,
-                               const EstimateOptions& options);
+                               const EstimateOptions& options = {});
 
 // Holds values on the disk of "offload_param" until an engine asks for them, as a DeferredTensor's.
 class WeightStore {
@@ -52,6 +52,8 @@ class WeightStore {
 
  private:
   struct State;
+  explicit WeightStore(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
   std::shared_ptr<State> state_;
 };
 

@@ -132,6 +132,12 @@ void Engine::discard_gradients() { state_->stepper.discard_gradients(); }
 
 bool Engine::step() {
   if (!state_->stepper.step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
+  const bool has_sharded_frozen = state_->parameters.size_with_frozen() > state_->parameters.size();
+  if (has_sharded_frozen && std::isnan(gradient_norm()) && precision_type() != at::kHalf) {
+    util::warn(
+        "the gradients are NaN. A frozen weight of a unit reads as NaN outside that unit; if the model uses one "
+        "there, take it out of all units");
+  }
   state_->datasets.set_finished_steps(steps());
   state_->reporter.report_step();
   return true;

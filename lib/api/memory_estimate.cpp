@@ -14,13 +14,19 @@ int64_t gathered_bytes(const ParameterBytes& bytes) {
   return bytes.weight + (bytes.compute != bytes.weight ? bytes.compute : 0);
 }
 
+int ranks_of(const Config& resolved) {
+  const auto number = [&](const char* key) { return resolved.get<int64_t>(key).value(); };
+  return static_cast<int>(number("train_batch_size") / number("train_micro_batch_size_per_gpu") /
+                          number("gradient_accumulation_steps"));
+}
+
 class Estimator {
  public:
   Estimator(const ResolvedConfig& resolved, const EstimateOptions& options, bool is_mixed)
       : resolved_(&resolved),
         config_(resolved.config()),
         bytes_(resolved.parameter_bytes()),
-        ranks_(options.ranks),
+        ranks_(ranks_of(config_)),
         is_mixed_(is_mixed),
         stage_(options.stage.value_or(config_.get<int64_t>("zero_optimization.stage").value_or(0))),
         persistence_threshold_(config_.get<int64_t>("sharding.params.param_persistence_threshold").value_or(100'000)),
@@ -30,6 +36,7 @@ class Estimator {
   void add(const ParameterShape& parameter) {
     const int64_t count = c10::multiply_integers(parameter.shape);
     const int replicas = parameter.replicas.value_or(ranks_);
+    if (replicas < 1) throw InputError("estimate_memory: a parameter needs at least 1 replica");
     const auto own = static_cast<int64_t>(c10::elementSize(parameter.type));
     const bool keeps_type = is_mixed_ && (own > 2 || (parameter.is_frozen && bytes_.weight > 2));
     const ParameterBytes bytes = keeps_type ? ParameterBytes{own, own, own} : bytes_;

@@ -24,7 +24,8 @@ std::vector<Piece> frozen_pieces(const engine::Stepper& stepper) {
 
 }  // namespace
 
-std::vector<Manifest::File> FrozenFiles::store(const engine::Stepper& stepper, const fs::path& folder) {
+std::vector<Manifest::File> FrozenFiles::store(const engine::Stepper& stepper, const fs::path& folder,
+                                               const fs::path& draft) {
   return described_files(distributed::run_and_gather(stepper.world(), "frozen weights", [&] {
     const std::vector<Piece> pieces = frozen_pieces(stepper);
     if (pieces.empty()) return std::string();
@@ -32,7 +33,12 @@ std::vector<Manifest::File> FrozenFiles::store(const engine::Stepper& stepper, c
     const fs::path file = folder / frozen_file_name(checksum);
     const bool is_whole = fs::exists(file) && (verified_ == std::pair(file, fs::last_write_time(file)) ||
                                                checksum_of_file(file) == checksum);
-    if (!is_whole) write_pieces(file, pieces);
+    if (!is_whole) {
+      // Another run may be writing the same file.
+      write_pieces(draft / file.filename(), pieces);
+      fs::rename(draft / file.filename(), file);
+      util::sync_folder(folder);
+    }
     verified_ = {file, fs::last_write_time(file)};
     return describe_file(file, checksum);
   }));

@@ -8,8 +8,9 @@ namespace drawbar::checkpoint {
 
 class FrozenFiles {
  public:
-  // All ranks call. Writes the files that the folder lacks, and returns all.
-  std::vector<Manifest::File> store(const engine::Stepper& stepper, const std::filesystem::path& folder);
+  // All ranks call. Writes the files that the folder lacks, by way of the checkpoint's `draft`, and returns all.
+  std::vector<Manifest::File> store(const engine::Stepper& stepper, const std::filesystem::path& folder,
+                                    const std::filesystem::path& draft);
 
  private:
   // This rank's file when it was last seen to be whole. It need not be read again while it stays as it was.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/algorithm/string/trim.hpp>
 #include <regex>
+#include <set>
 
 #include "drawbar/error.hpp"
 #include "drawbar/util/files.hpp"
@@ -14,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<fs::path> own_files_in(const fs::path& folder) {
-  static const std::regex own(R"((manifest\.json|rank-\d+\.safetensors)(\.part)?)");
+  static const std::regex own(R"((manifest\.json|(rank-\d+|frozen-[0-9a-f]{16})\.safetensors)(\.part)?)");
   std::vector<fs::path> files;
   std::error_code error;
   const fs::directory_iterator entries(folder, error);
@@ -41,6 +42,18 @@ std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
   } catch (const InputError&) {
     return std::nullopt;
   }
+}
+
+// Any checkpoint that could find the files counts, whatever its name, and one that cannot be read keeps them all.
+void remove_unless_used(const fs::path& folder, std::set<std::string> checksums) {
+  for (fs::recursive_directory_iterator entry(folder); entry != fs::end(entry); ++entry) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    if (!entry->is_directory() || !RunFolder(*entry).is_one_checkpoint()) continue;
+    const std::optional<Manifest> manifest = manifest_if_whole(*entry);
+    if (!manifest) return;
+    for (const Manifest::File& file : manifest->frozen_files) checksums.erase(file.checksum);
+  }
+  for (const std::string& checksum : checksums) fs::remove(folder / frozen_file_name(checksum));
 }
 
 void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
@@ -155,7 +168,7 @@ fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
   return folder;
 }
 
-void RunFolder::prune(int keep, int64_t step, bool has_new_tag) const {
+void RunFolder::prune(int keep, int64_t step, bool has_new_tag, const fs::path& frozen_folder) const {
   std::set<std::string> tags;
   std::set<std::string> frozen_files;
   int untagged = 0;
@@ -173,16 +186,7 @@ void RunFolder::prune(int keep, int64_t step, bool has_new_tag) const {
     }
     remove_checkpoint(entry.folder);
   }
-  if (!frozen_files.empty()) remove_unless_used(frozen_files);
-}
-
-void RunFolder::remove_unless_used(std::set<std::string> frozen_files) const {
-  for (const fs::path& folder : list()) {
-    const std::optional<Manifest> manifest = manifest_if_whole(folder);
-    if (!manifest) return;
-    for (const Manifest::File& file : manifest->frozen_files) frozen_files.erase(file.checksum);
-  }
-  for (const std::string& checksum : frozen_files) fs::remove(path_ / frozen_file_name(checksum));
+  if (!frozen_files.empty()) remove_unless_used(frozen_folder, frozen_files);
 }
 
 }  // namespace drawbar::checkpoint

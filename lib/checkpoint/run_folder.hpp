@@ -1,8 +1,6 @@
 // Finds, publishes and prunes the checkpoints in a run's folder.
 #pragma once
 
-#include <set>
-
 #include "checkpoint/manifest.hpp"
 
 namespace drawbar::checkpoint {
@@ -32,8 +30,8 @@ class RunFolder {
 
   // Removes drafts, checkpoints whose tag has been used again, and all but the last `keep` without a tag, unless that
   // is 0. Those beyond `step` are from before the run went back, and stay until it has passed them. A file of frozen
-  // weights in this folder goes with the last checkpoint that uses it.
-  void prune(int keep, int64_t step, bool has_new_tag) const;
+  // weights goes with the last checkpoint that uses it.
+  void prune(int keep, int64_t step, bool has_new_tag, const std::filesystem::path& frozen_folder) const;
 
  private:
   struct Entry {
@@ -44,8 +42,6 @@ class RunFolder {
   };
 
   std::optional<std::filesystem::path> subfolder_for(const std::string& tag) const;
-
-  void remove_unless_used(std::set<std::string> frozen_files) const;
 
   // The latest first.
   std::vector<Entry> entries() const;

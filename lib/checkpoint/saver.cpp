@@ -126,6 +126,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   Manifest manifest = make_manifest(options);
 
   const RunFolder run(folder);
+  const fs::path frozen_folder = options.shares_frozen_with_siblings ? folder / ".." : folder;
   const fs::path draft = run_and_gather(world, "checkpoint folder", [&] {
     check_options(options);
     if (const auto group = stepper_->optimizers().opaque_group())
@@ -137,7 +138,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   // A failure to tidy up loses nothing.
   const auto prune = [&](int keep) {
     try {
-      if (world.rank() == 0) run.prune(keep, manifest.steps, !options.tag.empty());
+      if (world.rank() == 0) run.prune(keep, manifest.steps, !options.tag.empty(), frozen_folder);
     } catch (const fs::filesystem_error& error) {
       util::warn(folder.string() + ": cannot remove an old checkpoint: " + error.what());
     }
@@ -145,9 +146,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   try {
     manifest.files =
         described_files(run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }));
-    if (!options.excludes_frozen)
-      manifest.frozen_files =
-          frozen_files_.store(*stepper_, options.shares_frozen_with_siblings ? folder / ".." : folder);
+    if (!options.excludes_frozen) manifest.frozen_files = frozen_files_.store(*stepper_, frozen_folder, draft);
     const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
       std::string published = RunFolder::publish(draft, manifest);
       prune(options.keep);

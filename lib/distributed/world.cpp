@@ -58,8 +58,12 @@ drawbar_status share(const drawbar_world* /*world*/, void* bytes, int64_t count)
 ProcessGroup with_one_config(const tensor::Communicator& communicator, const config::Settings& settings) {
   ProcessGroup world = Access::group_on(communicator);
   util::Json own = util::Json::parse(settings.json);
-  // Hosts may keep their plugins in different places.
+  // Hosts may keep their plugins in different places, and each rank may have a disk of its own.
   own.erase("plugin_paths");
+  for (const char* block : {"offload_optimizer", "offload_param"}) {
+    if (own.contains(util::Json::json_pointer("/zero_optimization") / block))
+      own["zero_optimization"][block].erase("nvme_path");
+  }
   util::refuse_differences(world, own, "configs");
   return world;
 }

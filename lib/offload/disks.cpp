@@ -15,10 +15,12 @@ int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<
   int64_t bytes = 0;
   for (const engine::Group& group : groups) {
     const host::Optimizer optimizer(group.optimizer);
+    // A save copies the masters twice if there are other weights for evaluation.
+    const int64_t beside = drawbar_type_bytes(types.accumulation) +
+                           (optimizer.has_evaluation_weights() ? 2 * drawbar_type_bytes(DRAWBAR_FP32) : 0);
     for (const size_t index : group.parameters) {
       const drawbar_needs needs = optimizer.needs(parameters[index].whole_description());
-      bytes += parameters[index].count() *
-               (optimizer.bytes_per_element(needs, types.weight) + drawbar_type_bytes(types.accumulation));
+      bytes += parameters[index].count() * (optimizer.bytes_per_element(needs, types.weight) + beside);
     }
   }
   return bytes;
@@ -54,6 +56,7 @@ const config::Settings& with_disks(config::Settings& settings, engine::Parameter
   };
   const std::shared_ptr<Nvme> of_state = open(settings.optimizer_nvme);
   const std::shared_ptr<Nvme> of_weights = open(settings.weight_nvme);
+  if (of_state && of_weights) of_weights->file().fail_with(of_state->file());
   const int64_t state = of_state ? optimizer_bytes(parameters, groups) : 0;
   const int64_t weights = of_weights ? weight_bytes(parameters, units) : 0;
   const bool is_one_disk = of_state && of_weights && of_state->file().shares_disk_with(of_weights->file());

@@ -81,11 +81,11 @@ void SwapFile::patch(int64_t offset, std::span<const std::byte> from) {
 
 void SwapFile::transfer(bool writes, int64_t offset, std::span<std::byte> memory) {
   const auto fail = [&](const std::string& why) {
-    has_failed_ = true;
+    *has_failed_ = true;
     throw Error(folder_.string() + ": cannot " + (writes ? "write" : "read") + " the offloaded state: " + why +
                 "; check that disk, and resume from the last checkpoint");
   };
-  if (has_failed_) fail("an earlier read or write has failed");
+  if (*has_failed_) fail("an earlier read or write has failed");
   for (std::span rest = memory; !rest.empty();) {
     const int64_t at = offset + (rest.data() - memory.data());
     const ssize_t done = TEMP_FAILURE_RETRY(writes ? pwrite(file_, rest.data(), rest.size(), at)

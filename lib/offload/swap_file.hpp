@@ -4,6 +4,7 @@
 #include <atomic>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <span>
 
@@ -27,6 +28,9 @@ class SwapFile {
   void require_room(int64_t bytes);
   bool shares_disk_with(const SwapFile& other) const;
 
+  // From now on, a failure of either counts for both.
+  void fail_with(const SwapFile& other) { has_failed_ = other.has_failed_; }
+
   // Whole blocks of zeros, which the disk has set aside. Returns their offset.
   int64_t allocate(int64_t bytes);
   void release(int64_t offset, int64_t bytes) noexcept;
@@ -47,7 +51,7 @@ class SwapFile {
   int file_ = -1;
   bool is_direct_ = false;
   int64_t needed_ = 0;
-  std::atomic<bool> has_failed_ = false;
+  std::shared_ptr<std::atomic<bool>> has_failed_ = std::make_shared<std::atomic<bool>>(false);
 
   std::mutex mutex_;
   int64_t end_ = 0;

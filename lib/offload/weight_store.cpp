@@ -15,9 +15,7 @@ std::optional<WeightStore> WeightStore::open(const Config& config) {
   const std::optional<config::NvmePath> path = config::read_nvme_path(reader, "param");
   config::Diagnostics{.errors = reader.diagnostics().errors, .warnings = {}, .notes = {}}.report();
   if (!path) return std::nullopt;
-  WeightStore store;
-  store.state_ = std::make_shared<State>(std::make_shared<offload::Nvme>(*path));
-  return store;
+  return WeightStore(std::make_shared<State>(std::make_shared<offload::Nvme>(*path)));
 }
 
 std::function<at::Tensor()> WeightStore::put(const at::Tensor& values) const {

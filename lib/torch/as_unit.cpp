@@ -12,6 +12,8 @@ class DeferredInit {
  public:
   explicit DeferredInit(std::function<Transform()> make) : make_(std::move(make)) {}
 
+  void expect(size_t index, const at::Tensor& parameter) { parameters_[index] = parameter; }
+
   at::Tensor take(size_t parameter) {
     if (parameter >= values_.size() || !values_[parameter].defined()) {
       const tensor::RandomReplay replay(random_states_);
@@ -19,6 +21,10 @@ class DeferredInit {
       values_.clear();
       for (const auto& named : made.parameters) {
         const at::Tensor& tensor = named.second;
+        if (!are_wanted_together(values_.size(), parameter)) {
+          values_.emplace_back();
+          continue;
+        }
         const auto inner = std::ranges::find_if(
             made.deferred, [&](const DeferredTensor& one) { return one.tensor().is_same(tensor) && one.make(); });
         values_.push_back(inner != made.deferred.end() ? inner->make()() : tensor.detach());
@@ -28,7 +34,13 @@ class DeferredInit {
   }
 
  private:
+  // The engine places all units' trainable parameters before any frozen ones, which would pile up meanwhile.
+  bool are_wanted_together(size_t one, size_t other) const {
+    return parameters_.contains(one) && parameters_.at(one).requires_grad() == parameters_.at(other).requires_grad();
+  }
+
   std::function<Transform()> make_;
+  std::unordered_map<size_t, at::Tensor> parameters_;
   std::vector<tensor::RandomState> random_states_ = tensor::random_states();
   std::vector<at::Tensor> values_;
 };
@@ -65,8 +77,10 @@ AsUnit deferred_unit(const std::function<Transform()>& make, Recompute recompute
   AsUnit unit(make(), recompute);
   std::vector<DeferredTensor> deferred;
   for (size_t index = 0; const at::Tensor& parameter : unit->parameters()) {
-    if (parameter.is_floating_point() && parameter.numel() > 1)
+    if (parameter.requires_grad() && parameter.numel() > 1) {
+      init->expect(index, parameter);
       deferred.emplace_back(parameter, [init, index] { return init->take(index); });
+    }
     ++index;
   }
   Access::deferred_of(*unit) = std::move(deferred);

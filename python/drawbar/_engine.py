@@ -258,6 +258,11 @@ class Engine(nn.Module):
         self._model.follow_new_buffers()
         self._native.save_weights(os.fspath(file))
 
+    def load_weights(self, file: str | os.PathLike[str]) -> None:
+        """From such a file. A rank reads only its own share. All ranks call."""
+        self._model.follow_new_buffers()
+        self._native.load_weights(os.fspath(file))
+
     def _full_state_dict(self, dtype: torch.dtype | None, store: Callable[[Tensor], Any]) -> dict[str, Any] | None:
         """With what `store` gives for each tensor."""
         self._model.refuse_new_parameters()

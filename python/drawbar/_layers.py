@@ -69,6 +69,9 @@ class MoE(_SpreadLayer):
         """Gives the output, the auxiliary loss, and how many of this rank's tokens chose each expert."""
         return self._native.forward(hidden_states, used_token, self.training)
 
+    def _ep_size(self) -> int:
+        return len(self.get_parameter("gate.weight")) // len(list(self.get_submodule("experts").children()))
+
     def _describe(self, model: _C.NamedTensors) -> None:
         self._native.describe(model)
         for tensor in self.get_submodule("experts").state_dict(keep_vars=True).values():

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from drawbar import _C
 from drawbar._config import ConfigSource, has_fused_layers, read_config
 from drawbar._errors import InputError
+from drawbar._layers import MoE
 from drawbar._units import choose_units
 
 # The kernels that a first step loads, and their scratch space.
@@ -49,8 +50,16 @@ def estimate_memory(
     units = choose_units(model, has_fused_layers(given))
     unit_of = {p: number for number, parameters in enumerate(units.values()) for p in parameters}
     shapes = {p: torch.empty(getattr(p, "ds_shape", p.shape), dtype=p.dtype, device="meta") for p in model.parameters()}
-    described = [(name, shapes[p], unit_of.get(p), not p.requires_grad) for name, p in model.named_parameters()]
-    weights, gradients, optimizer, disk = _C.estimate_memory(resolved, described, ranks)
+    replicas = {
+        p: max(ranks // layer._ep_size(), 1)
+        for layer in model.modules()
+        if isinstance(layer, MoE)
+        for p in layer.get_submodule("experts").parameters()
+    }
+    described = [
+        (name, shapes[p], unit_of.get(p), not p.requires_grad, replicas.get(p)) for name, p in model.named_parameters()
+    ]
+    weights, gradients, optimizer, disk = _C.estimate_memory(resolved, described)
 
     compute_type = torch.float32 if resolved.compute_bytes() == 4 else torch.bfloat16
     activations = _activation_bytes(model, shapes, batch, compute_type) if batch is not None else 0

@@ -80,6 +80,7 @@ void bind_engine(py::module_& module) {
       .def("save_checkpoint", save)
       .def("load_checkpoint", load, WithoutGil())
       .def("save_weights", &Engine::save_weights, WithoutGil())
+      .def("load_weights", &Engine::load_weights, WithoutGil())
       .def("for_each_weight", &Engine::for_each_weight, WithoutGil())
       .def("stop_signal", &Engine::stop_signal, WithoutGil())
       .def("device", &Engine::device)

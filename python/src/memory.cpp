@@ -6,13 +6,13 @@
 namespace drawbar::python {
 
 void bind_memory(py::module_& module) {
-  using Described = std::tuple<std::string, at::Tensor, std::optional<int>, bool>;
-  module.def("estimate_memory", [](const ResolvedConfig& config, const std::vector<Described>& described, int ranks) {
+  using Described = std::tuple<std::string, at::Tensor, std::optional<int>, bool, std::optional<int>>;
+  module.def("estimate_memory", [](const ResolvedConfig& config, const std::vector<Described>& described) {
     std::vector<ParameterShape> parameters;
     parameters.reserve(described.size());
-    for (const auto& [name, tensor, unit, is_frozen] : described)
-      parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, {}, tensor.scalar_type()});
-    const MemoryEstimate bytes = estimate_memory(config, parameters, {.ranks = ranks, .keeps_mixed_types = true});
+    for (const auto& [name, tensor, unit, is_frozen, replicas] : described)
+      parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, replicas, tensor.scalar_type()});
+    const MemoryEstimate bytes = estimate_memory(config, parameters, {.keeps_mixed_types = true});
     return std::tuple(bytes.weights, bytes.gradients, bytes.optimizer, bytes.disk);
   });
 

@@ -22,11 +22,12 @@ std::string broken(const std::string& kind) {
          "'";
 }
 
-Json conform(const Scratch& scratch, const std::string& kind, const std::string& fault) {
+Json conform(const Scratch& scratch, const std::string& kind, const std::string& fault, const std::string& only = "") {
   const std::set<std::string> hangs{"hang",         "waits_in_backward", "no_groups",
                                     "own_rounding", "blocking_start",    "waits_for_the_dead"};
-  const Result result = scratch.run("FAULT=" + fault + " drawbar conform --json " + broken(kind) +
-                                    (hangs.contains(fault) ? " --timeout 10" : ""));
+  const Result result =
+      scratch.run("FAULT=" + fault + " drawbar conform --json " + broken(kind) +
+                  (only.empty() ? "" : " --only " + only) + (hangs.contains(fault) ? " --timeout 10" : ""));
   const Json report = Json::parse(result.out);
   CHECK(report["passed"] == (result.status == 0));
   return report;
@@ -41,7 +42,7 @@ std::set<std::string> unproven(const std::string& kind, const std::vector<Fault>
   std::set<std::string> proven{"descriptor", "exports"};
   for (const Fault& fault : faults) {
     INFO(kind, " with the fault ", std::string(fault.name));
-    const Json report = conform(scratch, kind, fault.name);
+    const Json report = conform(scratch, kind, fault.name, fault.check);
     const auto check =
         std::ranges::find(report["checks"], fault.check, [](const Json& entry) { return entry["name"]; });
     REQUIRE(check != report["checks"].end());
@@ -211,6 +212,9 @@ TEST_CASE("reports stay well-formed whatever the plugin says, and replace no oth
   CHECK(xml.get<int>("testsuites.testsuite.<xmlattr>.failures") == 1);
   CHECK(std::next(xml.get_child("testsuites.testsuite").begin(), 3)
             ->second.get<std::string>("failure.<xmlattr>.message") == has("<b>\"&"));
+
+  CHECK(conform(scratch, "optimizer", "crash", "exports")["checks"].size() == 2);
+  CHECK(scratch.run("drawbar conform step --only speed").err == has("no check \"speed\"; it has descriptor"));
 
   scratch.write("notes.txt", "mine");
   CHECK(scratch.run("drawbar conform step --json notes.txt").status == 2);

@@ -2,8 +2,11 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
 
 #include "drawbar/checkpoint_reader.hpp"
+#include "drawbar/nn/as_unit.hpp"
 #include "drawbar/safetensors.hpp"
 #include "drawbar/world.hpp"
 #include "support/check.hpp"
@@ -109,6 +112,26 @@ TEST_CASE("a rank keeps its share of the frozen weights, in their stored type, a
   });
 }
 
+TEST_CASE("the frozen weights of deferred units do not pile up while the trainable ones are made") {
+  on_ranks(2, [] {
+    double peak = 0;
+    torch::nn::Sequential model;
+    for (int layer = 0; layer < 16; ++layer) {
+      const nn::AsUnit unit = nn::deferred_unit([&] {
+        peak = std::max(peak, heap_megabytes());
+        return torch::nn::Linear(1024, 1024);
+      });
+      unit->named_parameters()["weight"].set_requires_grad(false);
+      model->push_back(unit);
+    }
+    const Adapted joins_the_ranks(config_with(3, sgd), 1);
+    const double before = heap_megabytes();
+    const Engine engine(model, config_with(3, sgd));
+    // The model has 64 MiB.
+    CHECK(peak - before < 40);
+  });
+}
+
 TEST_CASE("a run stores its frozen weights once, and resumes on other ranks and stages") {
   const Scratch scratch;
   on_ranks(2, [&] {
@@ -156,6 +179,18 @@ TEST_CASE("changed or damaged frozen weights are stored again, and go with their
   CHECK(frozen_files_in(scratch / "run").size() == 1);
   CHECK_FALSE(fs::exists(first));
   CHECK(latest.read(latest.entries()[0]).equal(at::zeros({9, 9})));
+
+  // A checkpoint that its user has renamed keeps them, and so does one in another tag's folder.
+  fs::rename(find_checkpoint(scratch / "run").value(), scratch / "run/best");
+  const SaveOptions tagged{.tag = "last", .shares_frozen_with_siblings = true};
+  for (const int value : {1, 2, 3}) {
+    adapted.engine.with_whole({adapted.base(0)}, [&] { adapted.base(0).fill_(value); });
+    adapted.engine.save_checkpoint(scratch / "run", {.keep = 1});
+    adapted.engine.save_checkpoint(scratch / "tags" / (value == 1 ? "first" : "last"), tagged);
+  }
+  for (const char* folder : {"run", "tags"}) CHECK(frozen_files_in(scratch / folder).size() == 2);
+  for (const char* folder : {"run/best", "tags/first"})
+    CHECK(adapted.engine.load_checkpoint(scratch / folder).has_value());
 
   adapted.engine.save_checkpoint(scratch / "without", {.excludes_frozen = true});
   CHECK(frozen_files_in(scratch / "without").empty());

@@ -161,7 +161,7 @@ TEST_CASE("writes, further backward passes and resumes reach the state on NVMe")
         CHECK(second.engine.master_weight("p2")[1].sub(0.5).abs().max().item<double>() < 0.05);
         return second.outcome();
       };
-      const Config nvme = with_nvme(plain, scratch / "nvme");
+      const Config nvme = with_nvme(plain, scratch / ("disk" + std::to_string(rank())));
       const at::Tensor expected = outcome_of(plain, plain, "plain");
       CHECK(outcome_of(nvme, plain, "from").equal(expected));
       CHECK(outcome_of(plain, nvme, "to").equal(expected));
@@ -186,7 +186,7 @@ TEST_CASE("the state is in private files without names, not in memory, and as la
     }
     CHECK(bytes == 32 << 20);
     const std::vector<ParameterShape> shapes(8, {"weight", {1 << 19}, 0});
-    CHECK(estimate_memory(ResolvedConfig(config, 2), shapes, {.ranks = 2}).disk == 32 << 20);
+    CHECK(estimate_memory(ResolvedConfig(config, 2), shapes).disk == 32 << 20);
   });
 }
 

@@ -68,6 +68,8 @@ void parse_manifest(const std::string& bytes, const fs::path& folder) {
           R"({"checksum": ")" + util::Checksum().add(bytes).text() + "\",\n" + bytes);
   const checkpoint::Manifest manifest = checkpoint::read_manifest(folder);
   expect(manifest.steps >= 0 && manifest.global_batch > 0, "a manifest's counters are usable");
+  for (const auto& file : manifest.frozen_files)
+    expect(!fs::path(checkpoint::frozen_file_name(file.checksum)).has_parent_path(), "a manifest names no path");
 }
 
 void parse_index(const std::string& bytes, const fs::path& folder) {
@@ -112,7 +114,8 @@ const std::vector<std::string>& config_seeds() {
       R"({"train_batch_size": 8, /* note */ "fp16": {"enabled": true, "loss_scale": 0}, "gradient_clipping": "auto",
           "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "betas": [0.9, 0.99]}}, "amp": {"enabled": false},
           "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": [1, 2]}}, "moe": {"num_experts": 4, "k": 2},
-          "zero_optimization": {"stage": 3, "reduce_bucket_size": 5e8, "offload_param": {"device": "cpu"}},})",
+          "zero_optimization": {"stage": 3, "reduce_bucket_size": 5e8, "offload_param": {"device": "cpu"},
+          "offload_optimizer": {"device": "nvme", "nvme_path": "/disk"}}, "aio": {"block_size": 4096},})",
       "# Hjson\r\ntrain_micro_batch_size_per_gpu: 2\r\ncsv_monitor: {enabled: true\njob_name: '''\n a\n b'''}\n"
       "curriculum_learning: {enabled: true, curriculum_type: 'seqlen', min_difficulty: 1, max_difficulty: 5\n"
       "schedule_type: fixed_discrete\nschedule_config: {difficulty: [1, 5], max_step: [2]}}",
@@ -143,11 +146,13 @@ std::map<std::string, FuzzTarget> fuzz_targets(const fs::path& source, const fs:
   checkpoint::write_pieces(folder / "tensors", {{"w", checkpoint::values_slot, {0, 0}, {3, 4}, 0, at::arange(7.0)},
                                                 {"w", checkpoint::values_slot, {0, 0}, {3, 4}, 7, at::arange(5.0)}});
   const std::string manifest = bytes_in(source / "tests/fixtures/checkpoint-1/000001-step-1/manifest.json");
+  const std::string second = bytes_in(source / "tests/fixtures/checkpoint-2/000001-step-0/manifest.json");
   const std::string sentence = "we'll see 12 sheep<|endoftext|> é\n  " + std::string(divider);
   text::TokenizerFiles files = sheep_tokenizer(false);
   return {{"config", {parse_config, config_seeds()}},
           {"safetensors", {parse_safetensors, {bytes_in(folder / "tensors")}}},
-          {"manifest", {parse_manifest, {manifest.substr(manifest.find(",\n") + 2)}}},
+          {"manifest",
+           {parse_manifest, {manifest.substr(manifest.find(",\n") + 2), second.substr(second.find(",\n") + 2)}}},
           {"index", {parse_index, {index_seed(folder)}}},
           {"tokenizer",
            {parse_tokenizer,

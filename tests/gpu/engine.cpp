@@ -284,6 +284,33 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
+  TEST_CASE("offload to NVMe and sharded frozen weights give the CPU's results") {
+    const Scratch scratch;
+    for (const std::string& transport : transports()) {
+      on_ranks(2, [&] {
+        for (const auto& [stage, what] : {std::pair(2, "optimizer"), {3, "optimizer"}, {3, "param"}, {3, ""}}) {
+          const Setup setup{.stage = stage, .transport = transport};
+          INFO(setup.name(), ", ", std::string(what));
+          const auto run = [&](const std::string& device) {
+            Config config = setup.on(device);
+            if (device == "cuda" && *what != '\0') {
+              config.set(std::string("zero_optimization.offload_") + what,
+                         "{device: 'nvme', nvme_path: '" + scratch.path().string() + "'}");
+            }
+            const NamedTensors model = make_model();
+            model.parameters[2].second.set_requires_grad(false);
+            Engine engine(model, config);
+            take_steps(engine, model, 2);
+            Tensors all;
+            engine.for_each_weight([&](const auto& /*names*/, const at::Tensor& values) { all.push_back(values); });
+            return all;
+          };
+          check_close(run("cuda"), run("cpu"));
+        }
+      });
+    }
+  }
+
   TEST_CASE("sparse gradients and the sharded table give the CPU's results") {
     for (const std::string& transport : transports()) {
       on_ranks(2, [&] {

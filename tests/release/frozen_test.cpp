@@ -11,6 +11,7 @@ TEST_CASE("the frozen files have not changed") {
     return util::Checksum().add(Scratch().run("cd '" + source_folder().string() + "/tests' && " + command).out).text();
   };
   CHECK(checksum_of("frozen fixtures/checkpoint-1 fixtures/run-1") == "de9fe055b74a6a0a");
+  CHECK(checksum_of("fixtures/checkpoint-2") == "10aa73cac82d14cf");
   CHECK(checksum_of("fixtures/python-1") == "7370c5a15c1d6595");
 }
 

@@ -231,6 +231,8 @@ Action define_conform(CLI::App& command) {
   };
   add_report("--json", request->json, "Write the results as JSON, to stdout or a file");
   add_report("--junit", request->junit, "Write the results as JUnit XML, to stdout or a file");
+  command.add_option("--only", request->only, "Run just this check, after the first two; repeatable")
+      ->allow_extra_args(false);
   command.add_option("--timeout", request->timeout, "Seconds after which a check counts as hung")
       ->check(CLI::Range(0.1, 86400.0))
       ->capture_default_str();

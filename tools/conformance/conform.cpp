@@ -155,6 +155,17 @@ std::vector<Check> checks_of(const std::string& kind, const std::string& remark,
   return checks;
 }
 
+std::vector<Check> chosen(std::vector<Check> checks, const std::vector<std::string>& only) {
+  std::vector<std::string> names{"descriptor", "exports"};
+  for (const Check& check : checks) names.emplace_back(check.name);
+  for (const std::string& name : only) {
+    if (std::ranges::count(names, name) == 0)
+      throw InputError("--only: this plugin has no check " + util::quote(name) + "; it has " + util::listed(names));
+  }
+  std::erase_if(checks, [&](const Check& check) { return !only.empty() && std::ranges::count(only, check.name) == 0; });
+  return checks;
+}
+
 // A report replaces only an empty file or one that starts as such a report does.
 void check_report_file(const std::optional<fs::path>& file, const std::string& start) {
   if (!file || file->empty()) return;
@@ -198,8 +209,9 @@ int run(const Request& request) {
     if (kind != "optimizer" && !comparisons.empty())
       throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
     runner.run(exports_check(subject));
-    for (const Check& check : checks_of(kind, descriptor.detail, subject)) runner.run(check);
-    for (const Check& check : comparisons) runner.run(check);
+    std::vector<Check> checks = checks_of(kind, descriptor.detail, subject);
+    checks.insert(checks.end(), comparisons.begin(), comparisons.end());
+    for (const Check& check : chosen(checks, request.only)) runner.run(check);
   }
   lines << as_summary(runner.report()) << '\n';
   write_report(request.json, as_json(runner.report()));

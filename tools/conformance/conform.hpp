@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace drawbar::conformance {
 
@@ -15,6 +16,7 @@ struct Request {
   std::optional<std::filesystem::path> vectors;
   std::optional<std::filesystem::path> json;  // empty for stdout
   std::optional<std::filesystem::path> junit;
+  std::vector<std::string> only;  // the names of checks; none is all
   double timeout = 30;
 };
 

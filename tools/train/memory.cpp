@@ -40,7 +40,7 @@ Megabytes estimate_megabytes(const ModelSource& model, const ResolvedConfig& res
   const Config config = resolved.config();
   const ParameterBytes bytes = resolved.parameter_bytes();
   const auto real = [](int64_t number) { return static_cast<double>(number); };
-  const MemoryEstimate state = estimate_memory(resolved, parameters_of(shape, config, ranks), {ranks, stage});
+  const MemoryEstimate state = estimate_memory(resolved, parameters_of(shape, config, ranks), {.stage = stage});
 
   const double tokens = real(config.get<int64_t>("train_micro_batch_size_per_gpu").value() * model.context);
   // Attention keeps its weights if they are one block, and with dropout, LibTorch keeps three tensors of that size.

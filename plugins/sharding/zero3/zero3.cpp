@@ -140,7 +140,8 @@ class ShardedWeights final : public ShardedGradients {
       host().release(storage);
     }
     place_and_claim_persistent_weights();
-    if (is_on_gpu() && !handles_.empty()) stop_following_gradients();
+    // Also without handles of its own, since another instance may gather the units' frozen weights.
+    if (is_on_gpu() && plan.unit_count > 0) stop_following_gradients();
   }
 
   // NCCL needs gathers and reductions in one order on all ranks. They run the same units, but may get different

@@ -210,7 +210,7 @@ class DeepSpeedEngine(ConfigGetters, Engine):
                 raise UsageError(f"the ranks give the tags {sorted(set(names))}; give all the same")
             _C.warn("the ranks give different tags, and the checkpoint gets that of rank 0")
         name = names[0]
-        if not name or Path(name).is_absolute() or ".." in Path(name).parts:
+        if not Path(name).parts or Path(name).is_absolute() or ".." in Path(name).parts:
             raise UsageError(f'the tag "{name}" names no subfolder of {save_dir}; choose another')
         state = dict(client_state or {})
         if sampler := self._sampler():

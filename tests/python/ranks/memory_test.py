@@ -14,6 +14,7 @@ from support import (
     SGD,
     Regression,
     assert_close,
+    assert_same_weights,
     check_against_one_process,
     config_for,
     regression_batches,
@@ -124,6 +125,9 @@ def test_a_deepspeed_script_on_nvme_trains_resumes_and_exports(shared_folder):
         engine._zero3_consolidated_16bit_state_dict() or reference.state_dict(),
     ):
         assert_close(state, dict(reference.state_dict()))
+    other = start(plain, 2)
+    other.load_weights(shared_folder / "model/model.safetensors")
+    assert_same_weights(other, reference)
 
 
 def test_no_rank_holds_the_model_from_its_making_to_its_export(shared_folder, monkeypatch):
@@ -166,3 +170,7 @@ def test_the_estimate_counts_what_each_stage_keeps(tmp_path):
     frozen.head.float().requires_grad_()
     assert estimate(config_for(0), frozen).weights == pytest.approx(2 * weights, rel=0.01)
     assert estimate(config_for(0), frozen).optimizer == 8 * 1001
+
+    # A rank has the state of its own expert, and a third of the gate's.
+    moe = drawbar.MoE(10, nn.Linear(10, 10, bias=False), num_experts=3, ep_size=3)
+    assert drawbar.estimate_memory(moe, config_for(2), ranks=3).optimizer == 8 * (100 + 30 / 3)
