@@ -5,6 +5,7 @@
 #include "drawbar/util/log.hpp"
 #include "engine/units.hpp"
 #include "tensor/buffer.hpp"
+#include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -19,6 +20,14 @@ void check_trainable(const std::string& name, const at::Tensor& tensor) {
   if (!tensor.is_floating_point() || tensor.layout() != at::kStrided)
     throw refuse("must be a dense tensor of real floats");
   if (!tensor.is_cpu() && !tensor.is_cuda()) throw refuse("is neither on the CPU nor on a CUDA device");
+}
+
+// A trainable one may be NaN on purpose, until a checkpoint is loaded. A frozen one is more likely to be shared.
+void refuse_if_sharded(const LocalTensor& frozen) {
+  if (!frozen.tensor.has_storage() || !tensor::are_nan_pages(frozen.tensor.storage().data())) return;
+  throw InputError("the frozen parameter " + quote(frozen.name()) +
+                   " has no values, since another engine has sharded " +
+                   "it; give each engine its own copy, or leave it out of all units");
 }
 
 // Each parameter moves to memory of its own, which would silently cut such a tie.
@@ -46,7 +55,10 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
   for (const LocalTensor& local : local_tensors_) {
     if (local.role == Role::buffer) continue;
     std::optional<size_t>& index = indices_[local.tensor.unsafeGetTensorImpl()];
-    if (local.role == Role::frozen) continue;
+    if (local.role == Role::frozen) {
+      refuse_if_sharded(local);
+      continue;
+    }
     check_trainable(local.name(), local.tensor);
     index = trainable_.size();
     all_.push_back(&trainable_.emplace_back(local, tensor::scalar_type(types_.weight), compute_type_of(local)));

@@ -38,6 +38,7 @@ struct StepSettings {
   std::optional<ExternalOptimizer> external_optimizer;
   bool finds_untracked_writes = false;
   bool skips_unused_parameters = false;
+  bool shards_frozen = false;
 };
 
 }  // namespace drawbar::engine

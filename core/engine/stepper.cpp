@@ -24,7 +24,7 @@ double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(s
 Parameters& prepared_for_sharding(Parameters& parameters, const std::vector<Group>& groups, const NamedTensors& model,
                                   const Catalog& catalog, const StepSettings& settings) {
   choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
-  if (settings.sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN)) parameters.shard_frozen(model.units);
+  if (settings.shards_frozen) parameters.shard_frozen(model.units);
   parameters.synchronize(catalog, settings.casts_buffers);
   return parameters;
 }

@@ -35,17 +35,34 @@ std::shared_ptr<void> fill_on(c10::Device device, size_t bytes) {
   return {owner, owner->data_ptr()};
 }
 
+struct Blocks {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<void>> all;
+};
+
+Blocks& blocks() {
+  static Blocks made;
+  return made;
+}
+
 }  // namespace
 
+bool are_nan_pages(const void* data) {
+  const std::scoped_lock lock(blocks().mutex);
+  std::erase_if(blocks().all, [](const std::weak_ptr<void>& block) { return block.expired(); });
+  return std::ranges::any_of(blocks().all,
+                             [&](const std::weak_ptr<void>& block) { return block.lock().get() == data; });
+}
+
 std::shared_ptr<void> nan_pages(size_t bytes, c10::Device device) {
-  static std::mutex mutex;
   static std::unordered_map<c10::Device, std::pair<std::weak_ptr<void>, size_t>> largest_on;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(blocks().mutex);
   auto& [largest, largest_bytes] = largest_on[device];
   std::shared_ptr<void> values = largest.lock();
   if (values && bytes <= largest_bytes) return values;
   largest_bytes = (bytes + tile - 1) / tile * tile;
   largest = values = device.is_cpu() ? map_tiles(largest_bytes) : fill_on(device, largest_bytes);
+  blocks().all.push_back(values);
   return values;
 }
 

@@ -57,6 +57,9 @@ struct EngineOptions {
 
   // If the model has parameters in both 16 bits and fp32, such as fp32 adapters on a bf16 base, each stays so.
   bool keeps_mixed_types = false;
+
+  // At stage 3, shards the frozen parameters of units too. Else they have their values at all times.
+  bool shards_frozen = false;
 };
 
 struct BackwardOptions {

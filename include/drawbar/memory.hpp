@@ -17,7 +17,7 @@ namespace drawbar {
 struct ParameterShape {
   std::string name;
   std::vector<int64_t> shape;
-  std::optional<int> unit{};  // parameters with the same number are gathered together
+  std::optional<int> unit{};  // parameters with the same number are sharded, and gathered together
   bool is_frozen = false;
   std::optional<int> replicas{};  // the ranks that hold it, if not all
   at::ScalarType type = at::kFloat;

@@ -36,6 +36,7 @@ config::Settings settings_for(const Config& config, const EngineOptions& options
   settings.external_optimizer = options.external_optimizer;
   settings.finds_untracked_writes = options.finds_untracked_writes;
   settings.skips_unused_parameters = options.skips_unused_parameters;
+  settings.shards_frozen = options.shards_frozen && settings.sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN);
   return settings;
 }
 

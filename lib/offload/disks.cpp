@@ -26,12 +26,13 @@ int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<
   return bytes;
 }
 
-int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& units) {
+int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& units, bool with_frozen) {
   const std::unordered_set<const c10::TensorImpl*> in_units = engine::tensors_in(units);
   int64_t bytes = 0;
   for (const engine::LocalTensor& local : parameters.local_tensors()) {
     if (!in_units.contains(local.tensor.unsafeGetTensorImpl())) continue;
     const std::optional<size_t> index = parameters.index_of(local.tensor);
+    if (!index && !with_frozen) continue;
     const at::ScalarType type = index ? parameters[*index].weight_type() : parameters.stored_type_of(local);
     bytes += local.tensor.numel() * static_cast<int64_t>(c10::elementSize(type));
   }
@@ -58,7 +59,7 @@ const config::Settings& with_disks(config::Settings& settings, engine::Parameter
   const std::shared_ptr<Nvme> of_weights = open(settings.weight_nvme);
   if (of_state && of_weights) of_weights->file().fail_with(of_state->file());
   const int64_t state = of_state ? optimizer_bytes(parameters, groups) : 0;
-  const int64_t weights = of_weights ? weight_bytes(parameters, units) : 0;
+  const int64_t weights = of_weights ? weight_bytes(parameters, units, settings.shards_frozen) : 0;
   const bool is_one_disk = of_state && of_weights && of_state->file().shares_disk_with(of_weights->file());
   const base::Placement place = base::placement();
   const int sharers = sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) ? 1 : place.size;

@@ -67,6 +67,11 @@ def take_from_earlier_engines(model: nn.Module) -> None:
     """Sharded values exist only in their engine, so it hands them over, and ends."""
     for parameter in filter(is_sharded, model.parameters()):
         if earlier := engine_of(parameter):
+            if earlier._trained and not any(map(earlier._trains, model.parameters())):
+                raise InputError(
+                    f'another engine has sharded the frozen parameter "{earlier._name_of(parameter)}", and still needs '
+                    "it; at stage 3, give each engine its own copy of a frozen module"
+                )
             earlier._hand_back_weights()
         else:
             require_values(parameter)

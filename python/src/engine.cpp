@@ -19,7 +19,8 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& con
                         .schedules = schedules,
                         .finds_untracked_writes = true,
                         .skips_unused_parameters = true,
-                        .keeps_mixed_types = true};
+                        .keeps_mixed_types = true,
+                        .shards_frozen = true};
   for (const auto& [parameters, optimizer, params] : groups) options.groups.push_back({parameters, optimizer, params});
   if (external_step) options.external_optimizer = {external_step, couples_tensors};
   // The copy in a forked data worker shares the ranks' memory, and must leave it alone.

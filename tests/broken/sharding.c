@@ -60,9 +60,8 @@ static drawbar_status broken_publish(void* instance) {
 }
 
 static drawbar_status broken_enter(void* instance, int64_t unit, int32_t in_backward) {
-  const int64_t parameter = ((Deal*)instance)->plan->units[unit]->parameters[1];
-  return has_fault("gone_in_backward") && in_backward ? real_host->withdraw_weight(real_host->engine, parameter)
-                                                      : drawbar_ok();
+  if (!has_fault("gone_in_backward") || !in_backward) return drawbar_ok();
+  return real_host->withdraw_weight(real_host->engine, ((Deal*)instance)->plan->units[unit]->parameters[1]);
 }
 
 static drawbar_status broken_exit(void* instance, int64_t unit) {

@@ -262,7 +262,7 @@ TEST_CASE("a damaged file, another model, another optimizer and another batch ar
         has("manifest.json: it is not a JSON object"));
   CHECK(refusal([&] { fs::remove(latest / "manifest.json"); }) == has("manifest.json: cannot read"));
   CHECK(refusal(change("manifest.json", "\"steps\": 2", "\"steps\": 3")) == has("does not match its own checksum"));
-  CHECK(refusal(change("manifest.json", "\"version\": 1", "\"version\": 2")) == has("load it with a newer Drawbar"));
+  CHECK(refusal(change("manifest.json", "\"version\": 1", "\"version\": 3")) == has("load it with a newer Drawbar"));
   CHECK(refusal([] {}, {{100}, {4}}) == has("\"p1\" is [3] there and [4] here"));
   CHECK(refusal([] {}, {{100}}) == has("this model has no \"p1\""));
   CHECK(refusal([] {}, {{100}, {3}}, "optimizer: {type: 'Lion'}") == has("that is of the kind \"adam/1\""));

@@ -23,7 +23,8 @@ constexpr const char* sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', para
 // Two layers, each a frozen matrix with a trained one added. The frozen ones have a type each.
 struct Adapted {
   Adapted(const Config& config, int64_t seed, int64_t width = 9, bool is_mixed = false)
-      : model(make(seed, width, is_mixed)), engine(model, config, {.keeps_mixed_types = is_mixed}) {}
+      : model(make(seed, width, is_mixed)),
+        engine(model, config, {.keeps_mixed_types = is_mixed, .shards_frozen = true}) {}
 
   static NamedTensors make(int64_t seed, int64_t width, bool is_mixed) {
     NamedTensors model;
@@ -98,8 +99,17 @@ TEST_CASE("sharded frozen weights train as whole ones do, in their own types and
       }
       CHECK(sharded.weights().equal(whole.weights()));
       CHECK(sharded.base(1).isnan().all().item<bool>());
+      CHECK(message_of<InputError>([&] { const Engine second(sharded.model, config_at(0)); }) ==
+            has("another engine has sharded"));
     }
   });
+}
+
+TEST_CASE("a program that does not ask keeps its frozen weights whole, as in the first release") {
+  const NamedTensors model = Adapted::make(1, 9, false);
+  const Engine engine(model, config_with(3, sgd));
+  CHECK(model.parameters[0].second.equal(summable({9, 9}, 1)));
+  CHECK_FALSE(engine.has_values(model.parameters[1].second));
 }
 
 TEST_CASE("a rank keeps its share of the frozen weights, in their stored type, and nothing else for them") {
@@ -126,7 +136,7 @@ TEST_CASE("the frozen weights of deferred units do not pile up while the trainab
     }
     const Adapted joins_the_ranks(config_with(3, sgd), 1);
     const double before = heap_megabytes();
-    const Engine engine(model, config_with(3, sgd));
+    const Engine engine(model, config_with(3, sgd), {.shards_frozen = true});
     // The model has 64 MiB.
     CHECK(peak - before < 40);
   });

@@ -299,7 +299,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
             }
             const NamedTensors model = make_model();
             model.parameters[2].second.set_requires_grad(false);
-            Engine engine(model, config);
+            Engine engine(model, config, {.shards_frozen = true});
             take_steps(engine, model, 2);
             Tensors all;
             engine.for_each_weight([&](const auto& /*names*/, const at::Tensor& values) { all.push_back(values); });

@@ -274,11 +274,17 @@ def test_a_replaced_layer_is_refused():
             use()
 
 
-def test_engines_may_share_a_frozen_module():
-    first, second = seeded(Frozen), seeded(Frozen)
-    second.blocks[0] = first.blocks[0]
-    engines = start(first, 3), start(second, 3)
-    assert train(engines[0], regression_batches()) == train(engines[1], regression_batches())
+def test_engines_may_share_a_frozen_module_unless_it_is_sharded():
+    first, second, third = seeded(Frozen), seeded(Frozen), seeded(Frozen)
+    second.blocks[0] = third.blocks[0] = first.blocks[0]
+    engines = start(first, 2), start(second, 2)
+    expected = train(engines[0], regression_batches())
+    assert train(engines[1], regression_batches()) == expected
+
+    sharded = start(third, 3)
+    with pytest.raises(drawbar.InputError, match="give each engine its own copy"):
+        start(second, 3)
+    assert_close(train(sharded, regression_batches()), expected)
 
 
 def test_full_weights_have_the_keys_of_the_state_dict():
