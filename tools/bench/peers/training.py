@@ -53,6 +53,8 @@ def deepspeed_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
         loss = workload.loss(engine, tokens, targets)
         engine.backward(loss)
         engine.step()
+        if args.save:
+            engine.save_checkpoint(args.save)
         return loss
 
     return step
@@ -122,5 +124,6 @@ def main(workloads: dict[str, Workload]) -> None:
     parser.add_argument("ranks", type=int)
     parser.add_argument("steps", type=int, nargs="?", default=20, help="how many steps are timed")
     parser.add_argument("keys", type=json.loads, nargs="?", default={}, help="JSON to put into DeepSpeed's config")
+    parser.add_argument("--save", help="a folder for a checkpoint after each step of a zero peer")
     args = parser.parse_args()
     spawn(partial(run, workloads[args.workload], args), args.ranks)
