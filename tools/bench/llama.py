@@ -17,9 +17,9 @@ ALL_PYTORCH = PYTORCH | {"compiled DDP": ("ddp-compile", RANKS)}
 
 
 def run(
-    peers: Path, peer: str, result: StepResults, ranks: int = RANKS, drawbar_keys: dict[str, Any] | None = None
+    peers: Path, peer: str, result: StepResults, ranks: int, drawbar_keys: dict[str, Any] | None, steps: int
 ) -> dict[str, float]:
-    arguments = [peer, result.model, result.precision, str(ranks), str(TIMED_STEPS), json.dumps(drawbar_keys or {})]
+    arguments = [peer, result.model, result.precision, str(ranks), str(steps), json.dumps(drawbar_keys or {})]
     return step_figures(run_peer(peers / "llama_step.py", arguments, ranks, on_drawbar=drawbar_keys is not None))
 
 
@@ -38,7 +38,7 @@ def measure(model: str, precision: str, peers: Path, repeats: int, with_deepspee
     result = StepResults(model, precision)
     for repeat in range(repeats):
         for name, (peer, ranks, keys) in engines.items():
-            figures = run(peers, peer, result, ranks, keys)
+            figures = run(peers, peer, result, ranks, keys, TIMED_STEPS)
             print_progress(f"{result.title()}, run {repeat + 1} of {repeats}, {name}: {figures}")
             result.milliseconds[name].append(figures["step_ms"])
             result.megabytes[name].append(figures["peak_mb"])
@@ -80,7 +80,10 @@ def report(results: list[StepResults], limits: dict[str, float]) -> None:
 
 def scaling_row(model: str, precision: str) -> list[str]:
     """Drawbar's time and memory at the model's batch, and at ten times that."""
-    batches = [times * LLAMAS[model.removesuffix(LORA)]["batch"] for times in (1, 10)]
+    batch = LLAMAS[model.removesuffix(LORA)]["batch"]
     result = StepResults(model, precision)
-    runs = [run(PEERS, "zero2", result, drawbar_keys=FUSED | {"train_batch_size": batch}) for batch in batches]
+    runs = [
+        run(PEERS, "zero2", result, RANKS, FUSED | {"train_batch_size": times * batch}, steps)
+        for times, steps in ((1, TIMED_STEPS), (10, 1))
+    ]
     return [f"`{model}`", *(f"{figures['step_ms']:.0f} ms, {figures['peak_mb']} MiB" for figures in runs)]

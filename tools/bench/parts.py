@@ -19,7 +19,9 @@ from runs import (
     run_program,
 )
 
-ADAM_GIGABYTES = 30e-9 * (64 << 20)
+ELEMENTS = 64 << 20
+# Of a bf16 step, by the type that the model computes in. For fp32 it also writes a copy of each weight.
+ADAM_BYTES = {"bf16": 30, "fp32": 34}
 # The table's rows, as {key of the result: label}. A group's later rows are also given as a ratio to its first.
 ROW_GROUPS = [
     {"bandwidth, GB/s": "memory bandwidth, GB/s"},
@@ -86,9 +88,10 @@ def start_ms() -> float:
 
 def measure_once(precision: str, peers: Path | None) -> dict[str, float]:
     results = run_program("optimizer", BUILD / "examples", ranks=1) | run_program("layers", precision)
-    results["Adam's lower bound, ms"] = 1e3 * ADAM_GIGABYTES / results["bandwidth, GB/s"]
-    # The SDK's example has one state tensor, so it moves 22 bytes an element to Adam's 30.
-    results["scaled basic optimizer, ms"] = results["basic optimizer, ms"] * 30 / 22
+    moved = ADAM_BYTES[precision]
+    results["Adam's lower bound, ms"] = 1e-6 * moved * ELEMENTS / results["bandwidth, GB/s"]
+    # The SDK's example has one state tensor to Adam's two, so it moves 8 bytes an element less.
+    results["scaled basic optimizer, ms"] = results["basic optimizer, ms"] * moved / (moved - 8)
     results["start to first step, ms"] = start_ms()
     if DRAWBAR.with_name("bench_all_reduce").exists():
         results |= run_program("all_reduce")
