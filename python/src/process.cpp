@@ -61,6 +61,7 @@ void bind_process(py::module_& module) {
   module.def("local_world_size", local_world_size);
   module.def("gpu_count", gpu_count);
   module.def("has_own_gpu", has_own_gpu);
+  module.def("cpu_has_fast_bf16", cpu_has_fast_bf16);
   module.def("to_device", to_device, WithoutGil());
   module.def("set_placement", set_placement);
 

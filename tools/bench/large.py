@@ -92,10 +92,12 @@ def main() -> None:
         monitor = {"csv_monitor": {"enabled": True, "output_path": folder}, "wall_clock_breakdown": True}
         offloaded = {"zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme}}
         small_state = {"optimizer": {"type": "AdamW8bit", "params": {"lr": 1e-4, "stochastic_rounding": True}}}
+        # Under `as-deepspeed` a bf16 model would compute in that type even on a CPU that has to emulate it.
+        fastest = {"precision": {"type": "bf16", "params": {"compute": "fastest"}}}
         rows, counts = [], []
         for title, workload, precision, keys in (
-            ("AdamW with both offloads", MODEL, "bf16", offloaded | monitor),
-            ("8-bit AdamW without a master", MODEL, "bf16", small_state),
+            ("AdamW with both offloads", MODEL, "bf16", offloaded | monitor | fastest),
+            ("8-bit AdamW without a master", MODEL, "bf16", small_state | fastest),
             ("LoRA", MODEL + LORA, "fp32", {}),
         ):
             expected, count = estimate(workload, precision, keys)

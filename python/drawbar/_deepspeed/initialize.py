@@ -132,9 +132,16 @@ def _choose_precision(config: _C.Config, model: nn.Module) -> None:
             else ("fp16", '{"enabled": true, "loss_scale": 1}')
         )
     # Scripts cast their inputs to the config's type, so the model must have it on every CPU.
-    if dtype != torch.float32:
-        config.set("precision.type", "bf16" if dtype == torch.bfloat16 else "fp16")
-        config.set("precision.params.compute", "native")
+    if dtype == torch.float32:
+        return
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    config.set("precision.type", name)
+    config.set("precision.params.compute", "native")
+    if get_accelerator().device_name() == "cpu" and not (name == "bf16" and _C.cpu_has_fast_bf16()):
+        _C.warn(
+            f"this CPU has no fast {name}, so a step may take many times as long as in fp32; unless the script casts "
+            f'tensors to {name} itself, add "precision": {{"type": "{name}", "params": {{"compute": "fastest"}}}}'
+        )
 
 
 def _prepare_parameters(model: nn.Module, dtype: torch.dtype) -> None:

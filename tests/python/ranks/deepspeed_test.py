@@ -204,6 +204,15 @@ def test_a_master_keeps_the_bits_that_bf16_lacks(stage):
         assert engine.blocks[1].weight.equal(values.bfloat16())
 
 
+@pytest.mark.parametrize(("name", "has_bf16"), [("bf16", True), ("bf16", False), ("fp16", True)])
+def test_a_type_that_the_cpu_emulates_gets_a_warning(name, has_bf16, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("drawbar._C.cpu_has_fast_bf16", lambda: has_bf16)
+    monkeypatch.setattr("drawbar._C.warn", warnings.append)
+    start(Regression(), 2, **{name: {"enabled": True}})
+    assert (f"this CPU has no fast {name}" in "".join(warnings)) == (name == "fp16" or not has_bf16)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
