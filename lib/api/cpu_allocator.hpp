@@ -5,8 +5,9 @@
 
 namespace drawbar::runtime {
 
-// From now on, LibTorch's large CPU tensors come from one arena of huge pages, which are kept when freed. In malloc's
-// heap, small blocks would fragment the gaps that large ones leave, and the heap would keep growing.
+// From now on, LibTorch's large CPU tensors come from one arena of huge pages, which are kept when freed, up to about
+// the most that were in use at once. In malloc's heap, small blocks would fragment the gaps that large ones leave, and
+// the heap would keep growing.
 void install_cpu_allocator();
 
 // Gives the arena's free pages back to the system. If it `stops`, it takes no more tensors and keeps no more pages.

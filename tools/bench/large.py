@@ -36,7 +36,7 @@ UPDATE_BYTES = 30
 
 
 def disk_rate(folder: Path) -> float:
-    """Bytes a second of direct I/O, half of it reads and half writes, with as many requests at once as the ranks make."""
+    """The best rate of direct I/O, half of it reads and half writes, with as many requests at once as the ranks make."""
     threads, block, blocks = 8 * RANKS, 1 << 20, 512
     with tempfile.TemporaryFile(dir=folder) as named, ThreadPoolExecutor(threads) as pool:
         file = os.open(f"/proc/self/fd/{named.fileno()}", os.O_RDWR | os.O_DIRECT)
@@ -48,12 +48,12 @@ def disk_rate(folder: Path) -> float:
                 (os.preadv if reads and number % 2 == thread % 2 else os.pwritev)(file, [memory], number * block)
 
         seconds = []
-        for reads in False, True, True, True:
+        for reads in False, *[True] * 5:
             began = time.perf_counter()
             list(pool.map(work, range(threads), [reads] * threads))
             seconds.append(time.perf_counter() - began)
         os.close(file)
-    return threads * block * blocks / median(seconds[1:])
+    return threads * block * blocks / min(seconds[1:])
 
 
 def estimate(workload: str, precision: str, keys: dict[str, Any]) -> tuple[Any, int]:
