@@ -4,17 +4,15 @@ namespace drawbar::fused {
 
 void matmul(const drawbar_host& host, const Matmul& op) {
 #ifdef DRAWBAR_HAS_ONEDNN
+  // The host's matmul is LibTorch's, which is MKL in fp32. On Intel CPUs MKL beats oneDNN at large sizes (by 13% of a
+  // GPT-2 step on Emerald Rapids). On AMD CPUs it does so only without AVX-512 and for a right factor that is not
+  // transposed, where oneDNN loses up to half its rate. oneDNN's sgemm is no way out: it may run its reference code.
   bool prefers_mkl = false;
 #ifdef __x86_64__
-  if (!op.left.values.is_bf16 && !op.out.values.is_bf16 && op.batch == 1) {
-    // The host's matmul is LibTorch's, which is MKL in fp32. On Intel CPUs MKL beats oneDNN at large sizes (by 13% of a
-    // GPT-2 step on Emerald Rapids). On AMD CPUs, and at small sizes, it does not.
-    constexpr int64_t large = 1 << 26;
-    prefers_mkl = __builtin_cpu_is("intel") && op.out.rows * op.out.columns * op.left.columns >= large;
-    // With AVX2 alone, oneDNN's matmul primitive does not pack a right factor that is not transposed, and loses up to
-    // half its rate to cache misses. Its sgemm does pack.
-    if (!prefers_mkl && !__builtin_cpu_supports("avx512f") && !op.right.is_transposed) return onednn_sgemm(op);
-  }
+  const int64_t size = op.out.rows * op.out.columns * op.left.columns;
+  const bool is_slow_in_onednn = !__builtin_cpu_supports("avx512f") && !op.right.is_transposed && size >= 1 << 24;
+  prefers_mkl = !op.left.values.is_bf16 && !op.out.values.is_bf16 && op.batch == 1 &&
+                (is_slow_in_onednn || (__builtin_cpu_is("intel") && size >= 1 << 26));
 #endif
   if (!prefers_mkl) return onednn_matmul(op);
 #endif

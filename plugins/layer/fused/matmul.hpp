@@ -20,13 +20,12 @@ struct Matmul {
   int64_t batch = 1;        // the number of matrices in each operand
 };
 
-// By one of the next three, whichever is faster for this CPU and size. A build without oneDNN has only the host's.
+// By one of the next two, whichever is faster for this CPU and size. A build without oneDNN has only the host's.
 void matmul(const drawbar_host& host, const Matmul& op);
 
 void host_matmul(const drawbar_host& host, const Matmul& op);
 
-// These run on the rank's OpenMP threads. sgemm takes only fp32, and no batch.
+// Runs on the rank's OpenMP threads.
 void onednn_matmul(const Matmul& op);
-void onednn_sgemm(const Matmul& op);
 
 }  // namespace drawbar::fused

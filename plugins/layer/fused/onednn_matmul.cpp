@@ -5,7 +5,6 @@
 
 #include "lru_cache.hpp"
 #include "matmul.hpp"
-#include "rows.hpp"
 
 namespace drawbar::fused {
 namespace {
@@ -85,17 +84,6 @@ void onednn_matmul(const Matmul& op) {
                                                                                most_cached_primitives);
   cache.get(cache_key(op), engine, op).run(stream, op);
   stream.wait();
-}
-
-void onednn_sgemm(const Matmul& op) {
-  const auto values = [](const Matrix& matrix) { return reinterpret_cast<float*>(matrix.values.data); };
-  if (op.bias)
-    for (int64_t row = 0; row < op.out.rows; ++row) copy_values(op.out.row(row), op.bias, op.out.columns);
-  const dnnl::status status =
-      dnnl::sgemm(op.left.is_transposed ? 'T' : 'N', op.right.is_transposed ? 'T' : 'N', op.out.rows, op.out.columns,
-                  op.left.columns, 1, values(op.left), op.left.stride, values(op.right), op.right.stride,
-                  op.bias || op.accumulate ? 1 : 0, values(op.out), op.out.stride);
-  sdk::require(status == dnnl::status::success, "oneDNN's sgemm has failed");
 }
 
 }  // namespace drawbar::fused
