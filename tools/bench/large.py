@@ -1,4 +1,4 @@
-"""Measures the memory of a Llama of 1.1 billion parameters at ZeRO-3, beside Drawbar's estimate, and its update on NVMe.
+"""Measures a Llama of 1.1 billion parameters at ZeRO-3: its memory, beside the estimate, and its update on NVMe.
 
 It needs about 20 GB of memory, and as much on the disk. docs/performance.md has the method.
 """
@@ -36,7 +36,7 @@ UPDATE_BYTES = 30
 
 
 def disk_rate(folder: Path) -> float:
-    """The best rate of direct I/O, half of it reads and half writes, with as many requests at once as the ranks make."""
+    """The best rate of direct I/O, half reads and half writes, with as many requests at once as the ranks make."""
     threads, block, blocks = 8 * RANKS, 1 << 20, 512
     with tempfile.TemporaryFile(dir=folder) as named, ThreadPoolExecutor(threads) as pool:
         file = os.open(f"/proc/self/fd/{named.fileno()}", os.O_RDWR | os.O_DIRECT)
