@@ -83,6 +83,7 @@ std::optional<fs::path> find_frozen_file(const fs::path& folder, const Manifest:
 
 std::vector<StoredFile> files_of(const fs::path& folder, const Manifest& manifest) {
   std::vector<StoredFile> files;
+  files.reserve(manifest.files.size() + manifest.frozen_files.size());
   for (const Manifest::File& file : manifest.files) files.emplace_back(folder / file_name_of(files.size()), file);
   std::vector<std::string> missing;
   for (const Manifest::File& file : manifest.frozen_files) {

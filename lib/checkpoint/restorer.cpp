@@ -244,12 +244,15 @@ void verify_own_files(const std::vector<StoredFile>& files, const ProcessGroup& 
     verify_file(files[file]);
 }
 
-void leave_out_missing_frozen(const fs::path& source, Manifest& manifest) {
+// A load that is not strict goes without frozen weights that are missing.
+Manifest manifest_to_load(const fs::path& source, bool is_strict) {
+  Manifest manifest = read_manifest(source);
   const auto is_there = [&](const Manifest::File& file) { return find_frozen_file(source, file).has_value(); };
-  if (std::ranges::all_of(manifest.frozen_files, is_there)) return;
+  if (is_strict || std::ranges::all_of(manifest.frozen_files, is_there)) return manifest;
   util::warn(source.string() + ": its run's frozen weights are not with it, so the model keeps its own");
   manifest.frozen_files.clear();
   for (Manifest::Tensor& tensor : manifest.tensors) tensor.is_left_out = tensor.is_left_out || tensor.is_frozen;
+  return manifest;
 }
 
 }  // namespace
@@ -267,8 +270,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   std::vector<StoredFile> files;
   StoredNames names;
   run_and_gather(world, "checkpoint files", [&] {
-    manifest = read_manifest(source);
-    if (!options.is_strict) leave_out_missing_frozen(source, manifest);
+    manifest = manifest_to_load(source, options.is_strict);
     files = files_of(source, manifest);
     names = match_tensors(*stepper_, manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);

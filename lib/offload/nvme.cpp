@@ -102,10 +102,10 @@ class Batch {
 
  private:
   void start(const Window& window, int64_t first, int64_t last, auto operation) {
-    SwapFile* file = &window.blocks->nvme->file();
     for (; first < last; first += request_bytes_) {
       const auto request = std::make_shared<std::packaged_task<void()>>(
-          [file, operation, first, memory = window.between(first, std::min(last, first + request_bytes_))] {
+          [file = &window.blocks->nvme->file(), operation, first,
+           memory = window.between(first, std::min(last, first + request_bytes_))] {
             (file->*operation)(first, memory);
           });
       requests_.push_back(request->get_future());
