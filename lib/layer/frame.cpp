@@ -42,6 +42,14 @@ Frame::Frame(const tensor::Communicator* group, bool is_training) : group_(group
   call_.is_training = is_training ? 1 : 0;
 }
 
+void Frame::set_inputs(at::TensorList inputs) {
+  call_.inputs = to_abi(inputs);
+  // They are the first views.
+  for (size_t next = 0; const at::Tensor& input : inputs) {
+    if (input.defined()) views_[next++].abi.needs_gradient = input.requires_grad() ? 1 : 0;
+  }
+}
+
 void Frame::set_backward_inputs(InputMetas inputs, at::TensorList kept, at::TensorList gradients) {
   std::vector<const drawbar_tensor*>& list = lists_.emplace_back();
   for (const std::optional<InputMeta>& meta : input_metas_.emplace(std::move(inputs))) {

@@ -25,7 +25,7 @@ class Frame : public host::Callbacks<Frame, drawbar_frame> {
   Frame(const tensor::Communicator* group, bool is_training);
   Frame(Frame&&) = delete;
 
-  void set_inputs(at::TensorList inputs) { call_.inputs = to_abi(inputs); }
+  void set_inputs(at::TensorList inputs);
   void set_backward_inputs(InputMetas inputs, at::TensorList kept, at::TensorList gradients);
 
   const drawbar_call& call() const { return call_; }

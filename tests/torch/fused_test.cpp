@@ -68,6 +68,20 @@ TEST_CASE("so do products that are large enough to go to the host") {
           {{600, 231}, {1100, 231}}, 0.3);
 }
 
+TEST_CASE("the input of a frozen linear layer is not kept for backward") {
+  const nn::FusedOperations fused(no_config());
+  for (const bool is_frozen : {false, true}) {
+    const at::Tensor leaf = at::randn({4, 3}).requires_grad_();
+    const at::Tensor weight = at::randn({5, 3}).requires_grad_(!is_frozen);
+    const at::Tensor x = leaf.mul(2);
+    const at::Tensor y = fused.linear(x, weight).add(fused.project(x, weight.t()));
+    CHECK((x.use_count() == 1) == is_frozen);
+    y.sum().backward();
+    CHECK(leaf.grad().allclose(weight.sum(0).mul(4), 1e-5, 1e-5));
+    if (!is_frozen) CHECK(weight.grad().allclose(x.sum(0).mul(2), 1e-5, 1e-5));
+  }
+}
+
 TEST_CASE("both forms of GELU match LibTorch, far out too") {
   for_each_instruction_set([] {
     for (const std::string form : {"tanh", "none"}) {

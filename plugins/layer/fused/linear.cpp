@@ -7,6 +7,7 @@ namespace drawbar::fused {
 namespace {
 
 enum Input : uint8_t { x_input, weight_input, bias_input };
+enum Kept : uint8_t { kept_weight, kept_x };
 
 Matrix inputs_by_outputs(Tensor weight, bool is_transposed) {
   sdk::require(weight.shape().size() == 2, "the weight must be a matrix");
@@ -23,7 +24,8 @@ void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Tensor y = call.make_like(x, shape);
   matmul(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
-  call.keep({x, call.input(weight_input)});
+  call.keep({call.input(weight_input)});
+  if (call.input(weight_input).needs_gradient()) call.keep({x});
 }
 
 void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
@@ -36,12 +38,12 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   if (call.input(x_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(x_input));
     matmul(host,
-           {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(weight_input), is_transposed).transposed()});
+           {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(kept_weight), is_transposed).transposed()});
     call.give(x_input, gradient);
   }
   if (call.input(weight_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(weight_input));
-    const Matrix x = as_matrix(call.kept(x_input));
+    const Matrix x = as_matrix(call.kept(kept_x));
     matmul(host,
            {as_matrix(gradient), (is_transposed ? grad_output : x).transposed(), is_transposed ? x : grad_output});
     call.give(weight_input, gradient);

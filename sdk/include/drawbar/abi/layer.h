@@ -10,7 +10,7 @@ typedef struct drawbar_tensor {
   drawbar_buffer buffer;
   const int64_t* shape;
   int64_t dimensions;
-  int32_t needs_gradient; /* of an input, in backward */
+  int32_t needs_gradient; /* of an input, in backward; since 1.1, in forward too */
 } drawbar_tensor;
 
 /* An entry is NULL where a tensor is absent. */
