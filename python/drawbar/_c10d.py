@@ -26,6 +26,8 @@ def _new_process_group(key: str, rank: int, size: int, timeout_s: float, is_on_g
     store, timeout = dist.PrefixStore(key, _open_store()), timedelta(seconds=min(timeout_s, 1e6))
     group = _latest_group = _native.ProcessGroup(store, rank, size)
     gloo = _native.ProcessGroupGloo(dist.PrefixStore("cpu", store), rank, size, timeout)
+    # Gloo fails on a rank that is still connecting if a quicker one has already closed its end.
+    gloo.barrier().wait()
     group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
     if is_on_gpu:
         options = _native.ProcessGroupNCCL.Options()

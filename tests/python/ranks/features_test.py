@@ -6,6 +6,7 @@ import fractions
 import gc
 import logging
 import re
+import time
 import types
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from support import (
 from torch import nn
 
 import drawbar
+from drawbar import _c10d
 
 
 class Mixture(Regression):
@@ -292,3 +294,18 @@ def test_the_c10d_transport(stage):
         train(start(seeded(Regression), stage, communication={"type": "c10d"}), regression_batches()), expected
     )
     assert mean_over_ranks(torch.tensor(1.0)) == 1
+
+
+def test_no_rank_gets_its_c10d_group_while_another_is_still_connecting(monkeypatch):
+    """If that rank then ended, Gloo would fail on the slow one."""
+    connect, store = _c10d._native.ProcessGroupGloo, _c10d._open_store()
+
+    def connect_slowly(*arguments):
+        backend = connect(*arguments)
+        time.sleep(0.5 if dist.get_rank() == 0 else 0)
+        store.add("connected", 1)
+        return backend
+
+    monkeypatch.setattr(_c10d._native, "ProcessGroupGloo", connect_slowly)
+    _c10d._new_process_group("slow", dist.get_rank(), dist.get_world_size(), 60, False)
+    assert store.add("connected", 0) == dist.get_world_size()
