@@ -1,5 +1,7 @@
 #include "engine/parameter.hpp"
 
+#include <ATen/Parallel.h>
+
 #include "drawbar/util/checksum.hpp"
 #include "drawbar/util/log.hpp"
 #include "simd/simd.hpp"
@@ -14,15 +16,15 @@ drawbar_parameter description_of(const std::string& name, const std::vector<int6
   return {sizeof(drawbar_parameter), name.c_str(), shape.data(), std::ssize(shape), c10::multiply_integers(shape)};
 }
 
-// For a small tensor, LibTorch's dispatch costs more than the copy.
+// LibTorch's copy is slower: for a small tensor by its dispatch, and for a large one by going through the cache.
 void copy_flat(const at::Tensor& from, const at::Tensor& to) {
-  constexpr int64_t most_for_one_thread = 32768;
   const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
-  if (is_plain && to.numel() == from.numel() && to.numel() <= most_for_one_thread) {
-    simd::widen(tensor::buffer_of(from), 1, to.mutable_data_ptr<float>());
-  } else {
-    to.detach().copy_(from.view(to.sizes()));
-  }
+  if (!is_plain || to.numel() != from.numel()) return void(to.detach().copy_(from.view(to.sizes())));
+  const drawbar_buffer source = tensor::buffer_of(from);
+  auto* const target = to.mutable_data_ptr<float>();
+  at::parallel_for(0, source.count, Parameter::most_for_one_thread, [&](int64_t begin, int64_t end) {
+    simd::widen_non_temporal(drawbar_subrange(source, begin, end - begin), target + begin);
+  });
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ class Parameter {
   void restore(const at::Tensor& flat);
 
   // After the flat weight has changed: updates the model's copy, if it has one.
+  static constexpr int64_t most_for_one_thread = 32768;  // elements
   void refresh();
   void refresh_rows(const tensor::Rows& rows);
 

@@ -1,5 +1,7 @@
 #include "engine/sharding_plan.hpp"
 
+#include <ATen/Parallel.h>
+
 #include "drawbar/util/log.hpp"
 #include "tensor/buffer.hpp"
 
@@ -111,7 +113,16 @@ void ShardingPlan::check_claims(const Set& set) const {
 
 void ShardingPlan::publish() {
   check(table_.publish(instance_.get()));
-  for (const size_t index : members_) (*parameters_)[index].refresh();
+  // The threads share the copy of each large weight, and take small weights whole.
+  std::vector<Parameter*> small;
+  for (const size_t index : members_) {
+    Parameter& parameter = (*parameters_)[index];
+    const bool is_small = parameters_->device().is_cpu() && parameter.count() <= Parameter::most_for_one_thread;
+    is_small ? small.push_back(&parameter) : parameter.refresh();
+  }
+  at::parallel_for(0, std::ssize(small), 256, [&](int64_t begin, int64_t end) {
+    std::for_each(small.begin() + begin, small.begin() + end, std::mem_fn(&Parameter::refresh));
+  });
 }
 
 }  // namespace drawbar::engine

@@ -1,6 +1,7 @@
 #include "simd/simd.hpp"
 
 #include <drawbar/abi/random.h>
+#include <hwy/cache_control.h>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "simd/simd.cpp"
@@ -74,6 +75,20 @@ HWY_FLATTEN void widen(const drawbar_buffer& from, float scale, float* to) {
                             HWY_ATTR { store(hn::Mul(load(source, lanes), factor), to + i, lanes); });
 }
 
+HWY_FLATTEN void widen_non_temporal(const drawbar_buffer& from, float* to) {
+  // Such stores take whole, aligned vectors only.
+  const size_t width = hn::Lanes(Floats());
+  const size_t unaligned = (width - (reinterpret_cast<uintptr_t>(to) / sizeof(float) % width)) % width;
+  const int64_t head = std::min(from.count, static_cast<int64_t>(unaligned));
+  widen(drawbar_subrange(from, 0, head), 1, to);
+  to += head;
+  for_each_vector(
+      drawbar_subrange(from, head, from.count - head), [&](const auto* source, size_t i, size_t lanes) HWY_ATTR {
+        lanes == width ? hn::Stream(load(source, lanes), Floats(), to + i) : store(load(source, lanes), to + i, lanes);
+      });
+  hwy::FlushStream();
+}
+
 HWY_FLATTEN void narrow(const float* from, const drawbar_buffer& to) {
   for_each_vector(to,
                   [&](auto* target, size_t i, size_t lanes) HWY_ATTR { store(load(from + i, lanes), target, lanes); });
@@ -134,6 +149,7 @@ HWY_AFTER_NAMESPACE();
 namespace drawbar::simd {
 
 HWY_EXPORT(widen);
+HWY_EXPORT(widen_non_temporal);
 HWY_EXPORT(narrow);
 HWY_EXPORT(sum);
 HWY_EXPORT(dot);
@@ -141,6 +157,7 @@ HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(vector_width);
 
 void widen(const drawbar_buffer& from, float scale, float* to) { HWY_DYNAMIC_DISPATCH(widen)(from, scale, to); }
+void widen_non_temporal(const drawbar_buffer& from, float* to) { HWY_DYNAMIC_DISPATCH(widen_non_temporal)(from, to); }
 void narrow(const float* from, const drawbar_buffer& to) { HWY_DYNAMIC_DISPATCH(narrow)(from, to); }
 void narrow_stochastically(const float* from, const drawbar_buffer& to, uint32_t key, int64_t first) {
   auto* rounded = static_cast<uint16_t*>(to.data);

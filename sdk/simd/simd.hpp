@@ -14,6 +14,9 @@ namespace drawbar::simd {
 // to[i] = from[i] * scale
 void widen(const drawbar_buffer& from, float scale, float* to);
 
+// to[i] = from[i], past the cache. For a result that is too large to stay there, this saves reading its old values.
+void widen_non_temporal(const drawbar_buffer& from, float* to);
+
 // to[i] = from[i], rounded to nearest even
 void narrow(const float* from, const drawbar_buffer& to);
 

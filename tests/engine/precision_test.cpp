@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 
 #include "support/check.hpp"
@@ -30,6 +31,21 @@ TEST_CASE("masters keep updates that are too small for bf16, and the model sees 
       CHECK(largest_difference(master, rounded.sub(0.01)) < 2e-5);
       CHECK(largest_difference(weight, master.to(at::kBFloat16)) == 0);
     }
+  });
+}
+
+TEST_CASE("the threads bring each fp32 copy up to date, be it large or one of many small ones") {
+  on_ranks(1, [] {
+    std::vector<std::vector<int64_t>> shapes(600, {3});
+    shapes[300] = {100'003};
+    const NamedTensors model = make_parameters(shapes);
+    // The rate is large enough for one step to show in bf16.
+    Engine engine(model,
+                  with_precision(2, "bf16").set("precision.params.compute", "fp32").set("optimizer.params.lr", "0.5"));
+    at::set_num_threads(3);
+    step_with(engine, model, 1);
+    for (const auto& [name, weight] : model.parameters)
+      CHECK(largest_difference(weight, engine.master_weight(name).to(at::kBFloat16)) == 0);
   });
 }
 

@@ -27,6 +27,11 @@ TEST_CASE("conversions match LibTorch's at any length and alignment, and write n
         const at::Tensor widened = at::full({length + 1}, 9.0);
         simd::widen(buffer_of(narrowed.narrow(0, 1, length)), 0.5F, widened.data_ptr<float>());
         CHECK(widened.equal(at::cat({source.to(type).to(at::kFloat).mul(0.5), guard})));
+        for (const int64_t offset : {0, 1, 15}) {
+          const at::Tensor streamed = at::full({offset + length + 1}, 9.0);
+          simd::widen_non_temporal(buffer_of(narrowed.narrow(0, 1, length)), streamed.data_ptr<float>() + offset);
+          CHECK(streamed.equal(at::cat({at::full({offset}, 9.0), source.to(type), guard})));
+        }
         CHECK(simd::sum_of_squares(buffer_of(narrowed)) ==
               near(narrowed.to(at::kDouble).square().sum().item<double>(), 1e-12));
       }
