@@ -1,5 +1,6 @@
 """Starts programs, and ends all that they have started."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -39,6 +40,9 @@ def run(command):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+    """It stays bound, so that the system gives it to no other test before the program listens on it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return str(holder.getsockname()[1])
