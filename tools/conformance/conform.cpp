@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <mutex>
@@ -193,6 +194,8 @@ void note_position(const std::string& position) { tell_runner(&SharedState::posi
 void suggest_fix(const std::string& fix) { tell_runner(&SharedState::fix, fix); }
 
 int run(const Request& request) {
+  // On a busy machine, threads that spin between small operations make a check slow enough to count as hung.
+  setenv("OMP_WAIT_POLICY", "passive", 0);
   const Subject subject(find_file(request.name_or_file), config::parse_hjson(request.params, "--params").root);
   std::vector<Check> comparisons;
   if (request.against) comparisons.push_back(against_check(subject, find_file(*request.against)));

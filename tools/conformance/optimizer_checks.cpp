@@ -1,3 +1,5 @@
+#include <ATen/Parallel.h>
+
 #include <chrono>
 #include <cmath>
 #include <future>
@@ -364,6 +366,7 @@ std::string check_zeros(const Subject& subject) {
 }
 
 std::string check_size(const Subject& subject) {
+  at::set_num_threads(1);  // for the host's matmul too
   expect_finite_runs(subject, large_workload());
   const drawbar_type type = host::Optimizer(subject.choice()).takes(DRAWBAR_BF16) ? DRAWBAR_BF16 : DRAWBAR_FP32;
   Shapes shapes(8, {128, 4096});
