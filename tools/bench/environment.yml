@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu*
+  - gperftools=2.18.1
   - gxx=15
   - ninja=1.13
   - numpy=2
@@ -17,4 +18,4 @@ dependencies:
       - peft==0.22.0
       - prodigyopt==1.1.2
       - schedulefree==1.4.1
-      - transformers==5.9.0
+      - transformers==5.27.1

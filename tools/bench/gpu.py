@@ -116,7 +116,7 @@ def main() -> None:
         print(f"Llama, {name}: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
 
 
-ENGINES: dict[str, dict[str, Any]] = {"Drawbar": {}, "with fused_layers": {"fused_layers": True}}
+ENGINES: dict[str, dict[str, Any]] = {"Drawbar": {}, "engine alone": {"fused_layers": False}}
 
 if __name__ == "__main__":
     main()

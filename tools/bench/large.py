@@ -4,29 +4,21 @@ It needs about 20 GB of memory, and as much on the disk. docs/performance.md has
 """
 
 import argparse
-import json
 import mmap
 import os
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from allocators import Trials
 from llama import LLAMAS, LORA
-from runs import (
-    BUILD,
-    PEERS,
-    RANKS,
-    adamw_config,
-    describe_machine,
-    print_progress,
-    print_table,
-    run_peer,
-    step_figures,
-)
+from llama import run as run_llama
+from runs import BUILD, PEERS, RANKS, adamw_config, describe_machine, print_progress, print_table
 
 MODEL = "llama-1b"
 TIMED_STEPS = 3
@@ -72,11 +64,9 @@ def estimate(workload: str, precision: str, keys: dict[str, Any]) -> tuple[Any, 
     return found, sum(parameter.numel() for parameter in model.parameters())
 
 
-def run(peers: Path, workload: str, precision: str, keys: dict[str, Any] | None, *more: str) -> dict[str, float]:
-    """On DeepSpeed if there are no keys for Drawbar."""
+def run(peers: Path, workload: str, precision: str, keys: dict[str, Any], *more: str) -> dict[str, float]:
     print_progress(f"{workload} in {precision} with {keys}")
-    arguments = ["zero3", workload, precision, str(RANKS), str(TIMED_STEPS), json.dumps(keys or {}), *more]
-    return step_figures(run_peer(peers / "llama_step.py", arguments, on_drawbar=keys is not None))
+    return run_llama(peers, workload, precision, "zero3", RANKS, keys, steps=TIMED_STEPS, more=more)
 
 
 def main() -> None:
@@ -85,6 +75,8 @@ def main() -> None:
     parser.add_argument("peers", nargs="?", type=Path, default=PEERS)
     args = parser.parse_args()
     sys.path += [str(BUILD / "python"), str(PEERS)]
+    on_deepspeed = partial(run_llama, args.peers, MODEL + LORA, "fp32", "zero3", RANKS, None, steps=TIMED_STEPS)
+    deepspeed = Trials(f"{MODEL}{LORA} on DeepSpeed", on_deepspeed)
     print(f"On {describe_machine()}.\n")
 
     with tempfile.TemporaryDirectory(dir=args.nvme_path) as folder:
@@ -106,8 +98,9 @@ def main() -> None:
             own = ((int(figures["peak_mb"]) << 20) - expected.process - expected.activations) * RANKS / count
             cells = f"{figures['step_ms']:.0f}", str(figures["peak_mb"]), str(expected.total >> 20), f"{own:.1f}"
             rows.append([f"{title}, {precision}", *cells])
-        peer = run(args.peers, MODEL + LORA, "fp32", None)
-        rows.append(["the same on DeepSpeed", f"{peer['step_ms']:.0f}", str(peer["peak_mb"]), "", ""])
+        deepspeed.repeat()
+        least = (f"{deepspeed.values(figure)[0]:.0f}" for figure in ("step_ms", "peak_mb"))
+        rows.append(["the same on DeepSpeed", *least, "", ""])
         print_table([f"`{MODEL}` at ZeRO-3", "A step, ms", "Peak MiB a rank", "Estimate", "Bytes a parameter"], rows)
 
         times = next(Path(folder).rglob("*elapsed_time_ms_step.csv")).read_text().splitlines()[-TIMED_STEPS:]

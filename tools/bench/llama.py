@@ -1,48 +1,59 @@
 """Whole steps of transformers' Llama: one DeepSpeed script, run as it is and under `drawbar as-deepspeed`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runs import PEERS, RANKS, median_and_range, print_progress, print_table, run_peer, step_figures
-from steps import DEEPSPEED, DEEPSPEED_ZERO3, DRAWBAR_ZERO2, DRAWBAR_ZERO3, PYTORCH, StepResults
+from allocators import Run
+from runs import PEERS, RANKS, median_and_range, print_table, run_peer, step_figures
+from steps import DEEPSPEED, DEEPSPEED_GLIBC, DRAWBAR_ZERO2, DRAWBAR_ZERO3, PYTORCH, Plan, StepResults, run_in_turn
 
 LLAMAS = json.loads((PEERS / "llamas.json").read_text())
-LORA = "+lora"
-MODELS = ("llama-20m", "llama-135m", f"llama-135m{LORA}")
+LORA, CHAT, PACKED = "+lora", "+chat", "+packed"
+MODELS = ("llama-20m", "llama-135m", f"llama-135m{LORA}", f"llama-20m{CHAT}", f"llama-135m{CHAT}")
 TIMED_STEPS = 5
-FUSED = {"fused_layers": True}
-ENGINE_ALONE = "Drawbar, engine alone"
-ALL_PYTORCH = PYTORCH | {"compiled DDP": ("ddp-compile", RANKS)}
+ENGINE_ALONE, PACKED_DDP = "Drawbar, engine alone", "DDP, packed"
+FULL_BATCH_PYTORCH = PYTORCH | {"compiled DDP": ("ddp-compile", RANKS)}
+# torch.compile is left out, since it would compile again for a new length.
+CHAT_PYTORCH = {"DDP": PYTORCH["DDP"], "FSDP2": PYTORCH["FSDP2"], PACKED_DDP: PYTORCH["DDP"]}
+ALL_PYTORCH = FULL_BATCH_PYTORCH | CHAT_PYTORCH
 
 
 def run(
-    peers: Path, peer: str, result: StepResults, ranks: int, drawbar_keys: dict[str, Any] | None, steps: int
+    peers: Path,
+    workload: str,
+    precision: str,
+    peer: str,
+    ranks: int,
+    drawbar_keys: dict[str, Any] | None,
+    preload: str = "",
+    *,
+    steps: int = TIMED_STEPS,
+    more: tuple[str, ...] = (),
 ) -> dict[str, float]:
-    arguments = [peer, result.model, result.precision, str(ranks), str(steps), json.dumps(drawbar_keys or {})]
-    return step_figures(run_peer(peers / "llama_step.py", arguments, ranks, on_drawbar=drawbar_keys is not None))
+    """The peer itself runs if there are no keys for Drawbar."""
+    arguments = [peer, workload, precision, str(ranks), str(steps), json.dumps(drawbar_keys or {}), *more]
+    script = peers / "llama_step.py"
+    return step_figures(run_peer(script, arguments, ranks, on_drawbar=drawbar_keys is not None, preload=preload))
 
 
-def measure(model: str, precision: str, peers: Path, repeats: int, with_deepspeed_zero3: bool) -> StepResults:
-    # label: (peer, ranks, the keys for Drawbar)
-    engines: dict[str, tuple[str, int, dict[str, Any] | None]] = {
-        DRAWBAR_ZERO2: ("zero2", RANKS, FUSED),
-        DRAWBAR_ZERO3: ("zero3", RANKS, FUSED),
-        ENGINE_ALONE: ("zero2", RANKS, {}),
-        DEEPSPEED: ("zero2", RANKS, None),
+def measure(plan: Plan) -> StepResults:
+    def engine(name: str, peer: str, ranks: int, drawbar_keys: dict[str, Any] | None = None) -> Run:
+        workload = plan.model.replace(CHAT, PACKED) if name == PACKED_DDP else plan.model
+        return partial(run, plan.peers or PEERS, workload, plan.precision, peer, ranks, drawbar_keys)
+
+    own: dict[str, tuple[str, int, dict[str, Any]]] = {
+        DRAWBAR_ZERO2: ("zero2", RANKS, {}),
+        DRAWBAR_ZERO3: ("zero3", RANKS, {}),
+        ENGINE_ALONE: ("zero2", RANKS, {"fused_layers": False}),
     }
-    if with_deepspeed_zero3:
-        engines[DEEPSPEED_ZERO3] = ("zero3", RANKS, None)
-    if not model.endswith(LORA):
-        engines |= {name: (peer, ranks, None) for name, (peer, ranks) in ALL_PYTORCH.items()}
-    result = StepResults(model, precision)
-    for repeat in range(repeats):
-        for name, (peer, ranks, keys) in engines.items():
-            figures = run(peers, peer, result, ranks, keys, TIMED_STEPS)
-            print_progress(f"{result.title()}, run {repeat + 1} of {repeats}, {name}: {figures}")
-            result.milliseconds[name].append(figures["step_ms"])
-            result.megabytes[name].append(figures["peak_mb"])
-    return result
+    peers = plan.peer_engines({} if LORA in plan.model else CHAT_PYTORCH if CHAT in plan.model else FULL_BATCH_PYTORCH)
+    return run_in_turn(
+        plan,
+        {name: engine(name, *how) for name, how in own.items()},
+        {name: engine(name, *how) for name, how in peers.items()},
+    )
 
 
 def matmul_gigaflops(model: str) -> float:
@@ -66,24 +77,26 @@ def report(results: list[StepResults], limits: dict[str, float]) -> None:
 
     precision = results[0].precision
     rate = limits[f"{precision} products, GFLOP/s"]
-    rows = [[name, *times(name)] for name in (DRAWBAR_ZERO2, DRAWBAR_ZERO3, ENGINE_ALONE, DEEPSPEED, *ALL_PYTORCH)]
-    rows += [
-        ["matmul floor", *(f"{1e3 * matmul_gigaflops(one.model) / rate:.0f}" for one in results)],
+    names = DRAWBAR_ZERO2, DRAWBAR_ZERO3, ENGINE_ALONE, DEEPSPEED, DEEPSPEED_GLIBC, *ALL_PYTORCH
+    floors = ("" if CHAT in one.model else f"{1e3 * matmul_gigaflops(one.model) / rate:.0f}" for one in results)
+    rows = [
+        *([name, *times(name)] for name in names),
+        ["matmul floor", *floors],
         ratios("ZeRO-3 / ZeRO-2", [DRAWBAR_ZERO3], DRAWBAR_ZERO2),
         ratios("DeepSpeed / Drawbar", [DEEPSPEED], DRAWBAR_ZERO2),
         ratios("fastest PyTorch / Drawbar", list(ALL_PYTORCH), DRAWBAR_ZERO2),
         ratios("DeepSpeed / engine alone", [DEEPSPEED], ENGINE_ALONE),
         ratios("DDP / engine alone", ["DDP"], ENGINE_ALONE),
     ]
+    rows = [row for row in rows if any(row[1:])]
     print_table([f"A step in {precision}, ms", *(f"`{one.model}`" for one in results)], rows)
 
 
 def scaling_row(model: str, precision: str) -> list[str]:
     """Drawbar's time and memory at the model's batch, and at ten times that."""
     batch = LLAMAS[model.removesuffix(LORA)]["batch"]
-    result = StepResults(model, precision)
     runs = [
-        run(PEERS, "zero2", result, RANKS, FUSED | {"train_batch_size": times * batch}, steps)
+        run(PEERS, model, precision, "zero2", RANKS, {"train_batch_size": times * batch}, steps=steps)
         for times, steps in ((1, TIMED_STEPS), (10, 1))
     ]
     return [f"`{model}`", *(f"{figures['step_ms']:.0f} ms, {figures['peak_mb']} MiB" for figures in runs)]

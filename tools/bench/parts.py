@@ -5,9 +5,11 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+from allocators import Trials
 from runs import (
     BUILD,
     DRAWBAR,
@@ -86,8 +88,14 @@ def start_ms() -> float:
             return 1e3 * (time.perf_counter() - began)
 
 
-def measure_once(precision: str, peers: Path | None) -> dict[str, float]:
-    results = run_program("optimizer", BUILD / "examples", ranks=1) | run_program("layers", precision)
+def measure_limits(precision: str, with_bandwidth: bool) -> dict[str, float]:
+    """Runs the programs that find the machine's rate of matmuls and its bandwidth. They also time other parts."""
+    results = run_program("optimizer", BUILD / "examples", ranks=1) if with_bandwidth else {}
+    return results | run_program("layers", precision)
+
+
+def measure_own(precision: str) -> dict[str, float]:
+    results = measure_limits(precision, with_bandwidth=True)
     moved = ADAM_BYTES[precision]
     results["Adam's lower bound, ms"] = 1e-6 * moved * ELEMENTS / results["bandwidth, GB/s"]
     # The SDK's example has one state tensor to Adam's two, so it moves 8 bytes an element less.
@@ -95,21 +103,32 @@ def measure_once(precision: str, peers: Path | None) -> dict[str, float]:
     results["start to first step, ms"] = start_ms()
     if DRAWBAR.with_name("bench_all_reduce").exists():
         results |= run_program("all_reduce")
-    if peers:
-        layers = results_in(run_peer(peers / "layers.py", [precision]))
-        results |= {f"DeepSpeed: {name}": value for name, value in layers.items()}
-        lines = re.findall(r"(\w+): .*write-back (\d+) ms", run_peer(optimizer_script(peers), [], ranks=1))
-        results |= {f"peer: {name}": float(milliseconds) for name, milliseconds in lines}
     return results
+
+
+def peer_layers(peers: Path, precision: str, preload: str) -> dict[str, float]:
+    layers = results_in(run_peer(peers / "layers.py", [precision], preload=preload))
+    return {f"DeepSpeed: {name}": value for name, value in layers.items()}
+
+
+def peer_optimizers(peers: Path, preload: str) -> dict[str, float]:
+    output = run_peer(optimizer_script(peers), [], ranks=1, preload=preload)
+    return {f"peer: {name}": float(ms) for name, ms in re.findall(r"(\w+): .*write-back (\d+) ms", output)}
 
 
 def measure(precision: str, peers: Path | None, repeats: int) -> dict[str, list[float]]:
+    programs = []
+    if peers:
+        programs.append(Trials("the peer's layers", partial(peer_layers, peers, precision)))
+        programs.append(Trials("the peers' optimizers", partial(peer_optimizers, peers)))
     results: dict[str, list[float]] = defaultdict(list)
     for repeat in range(repeats):
         print_progress(f"timing the parts: run {repeat + 1} of {repeats}")
-        for name, value in measure_once(precision, peers).items():
+        for name, value in measure_own(precision).items():
             results[name].append(value)
-    return results
+        for trials in programs:
+            trials.repeat()
+    return results | {name: trials.values(name) for trials in programs for name in trials.figures()}
 
 
 def report(results: dict[str, list[float]]) -> None:

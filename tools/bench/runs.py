@@ -57,20 +57,23 @@ def results_in(output: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"RESULT (.*): ([\d.e+-]+)", output)}
 
 
-def run_peer(script: Path, arguments: list[str], ranks: int = RANKS, *, on_drawbar: bool = False) -> str:
+def run_peer(
+    script: Path, arguments: list[str], ranks: int = RANKS, *, on_drawbar: bool = False, preload: str = ""
+) -> str:
     # DeepSpeed compiles its operators with the ninja and the compiler of this Python's environment.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
     environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
     environment["PYTHONPATH"] = str(BUILD / "python")
+    environment["LD_PRELOAD"] = preload
     prefix = [str(DRAWBAR), "as-deepspeed"] if on_drawbar else []
     return output_of([*prefix, sys.executable, str(script), *arguments], environment)
 
 
 def step_figures(output: str) -> dict[str, float]:
-    """Of a peer that has timed training steps."""
+    """Of a peer that has timed training steps. On dialogues it may also give the shares of padding and of labels."""
     figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
-    return {name: figures[name] for name in ("step_ms", "peak_mb", "loss")}
+    return {name: figures[name] for name in ("step_ms", "peak_mb", "loss", "padding", "labelled") if name in figures}
 
 
 def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags: object) -> list[dict[str, Any]]:

@@ -1,12 +1,12 @@
 """Whole training steps: Drawbar and each peer in turn, on the same model, data and optimizer."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+from allocators import GLIBC, Run, Trials
 from runs import (
     RANKS,
     WORKLOADS,
@@ -22,9 +22,27 @@ from runs import (
 )
 
 DRAWBAR_ZERO2, DRAWBAR_ZERO3, DRAWBAR_STOCK = "Drawbar", "Drawbar, ZeRO-3", "Drawbar, stock layers"
-DEEPSPEED, DEEPSPEED_ZERO3 = "DeepSpeed", "DeepSpeed, ZeRO-3"
+DEEPSPEED, DEEPSPEED_ZERO3, DEEPSPEED_GLIBC = "DeepSpeed", "DeepSpeed, ZeRO-3", "DeepSpeed, glibc's allocator"
 # label: (the name that peers/step_time.py takes, ranks)
 PYTORCH = {"DDP": ("ddp", RANKS), "FSDP2": ("fsdp2", RANKS), "torch.compile": ("compile", 1)}
+
+
+@dataclass
+class Plan:
+    """What to run for one model."""
+
+    model: str
+    precision: str
+    peers: Path | None
+    repeats: int
+    with_deepspeed_zero3: bool
+    with_compile: bool
+
+    def peer_engines(self, pytorch: dict[str, tuple[str, int]]) -> dict[str, tuple[str, int]]:
+        engines = {DEEPSPEED: ("zero2", RANKS)}
+        if self.with_deepspeed_zero3:
+            engines[DEEPSPEED_ZERO3] = ("zero3", RANKS)
+        return engines | {name: how for name, how in pytorch.items() if self.with_compile or "compile" not in how[0]}
 
 
 @dataclass
@@ -33,8 +51,8 @@ class StepResults:
 
     model: str
     precision: str
-    milliseconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    megabytes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    milliseconds: dict[str, list[float]]
+    megabytes: dict[str, list[float]]
 
     def title(self) -> str:
         return f"{self.model}, {self.precision}"
@@ -43,35 +61,49 @@ class StepResults:
         return median(self.milliseconds[name]) / median(self.milliseconds[other])
 
 
-def run_engines(
-    result: StepResults, peers: Path | None, with_deepspeed_zero3: bool
-) -> Iterator[tuple[str, float, float]]:
-    """Runs each engine once, and yields its name, step time and peak memory."""
-    workload = WORKLOADS[result.model]
-    for name, stage in (DRAWBAR_ZERO2, 2), (DRAWBAR_ZERO3, 3):
-        metrics = run_workload(result.model, result.precision, stage)
-        yield name, median_step_ms(metrics), metrics[-1]["peak_rss_mb"]
-    config = json.dumps(adamw_config(workload.batch, stage=2, precision=result.precision))
-    yield DRAWBAR_STOCK, run_program("stock_gpt", config, *workload[:5], workload.timed_steps)["step, ms"], 0
-    if not peers:
-        return
-    engines = {DEEPSPEED: ("zero2", RANKS), **PYTORCH}
-    if with_deepspeed_zero3:
-        engines[DEEPSPEED_ZERO3] = ("zero3", RANKS)
-    for name, (peer, ranks) in engines.items():
-        arguments = [peer, result.model, result.precision, str(ranks), str(workload.timed_steps)]
-        figures = step_figures(run_peer(peers / "step_time.py", arguments, ranks))
-        yield name, figures["step_ms"], figures["peak_mb"]
-
-
-def measure(model: str, precision: str, peers: Path | None, repeats: int, with_deepspeed_zero3: bool) -> StepResults:
-    result = StepResults(model, precision)
-    for repeat in range(repeats):
-        print_progress(f"timing steps of {result.title()}: run {repeat + 1} of {repeats}")
-        for name, milliseconds, megabytes in run_engines(result, peers, with_deepspeed_zero3):
-            result.milliseconds[name].append(milliseconds)
-            result.megabytes[name].append(megabytes)
+def run_in_turn(plan: Plan, own: dict[str, Run], peers: dict[str, Run]) -> StepResults:
+    result = StepResults(plan.model, plan.precision, {}, {})
+    engines = {
+        name: Trials(f"{result.title()}, {name}", run, is_peer=name in peers) for name, run in (own | peers).items()
+    }
+    for repeat in range(plan.repeats):
+        print_progress(f"timing steps of {result.title()}: run {repeat + 1} of {plan.repeats}")
+        for name, trials in engines.items():
+            # The tables show only the memory of DeepSpeed's ZeRO-3.
+            trials.repeat("peak_mb" if name == DEEPSPEED_ZERO3 else "step_ms")
+    for name, trials in engines.items():
+        result.milliseconds[name] = trials.values("step_ms")
+        if name == DEEPSPEED:
+            result.milliseconds[DEEPSPEED_GLIBC] = trials.values("step_ms", GLIBC)
+        if "peak_mb" in trials.figures():
+            result.megabytes[name] = trials.values("peak_mb")
     return result
+
+
+def measure(plan: Plan) -> StepResults:
+    workload = WORKLOADS[plan.model]
+
+    def drawbar(stage: int, _preload: str) -> dict[str, float]:
+        metrics = run_workload(plan.model, plan.precision, stage)
+        return {"step_ms": median_step_ms(metrics), "peak_mb": metrics[-1]["peak_rss_mb"]}
+
+    def stock_layers(_preload: str) -> dict[str, float]:
+        config = json.dumps(adamw_config(workload.batch, stage=2, precision=plan.precision))
+        return {"step_ms": run_program("stock_gpt", config, *workload[:5], workload.timed_steps)["step, ms"]}
+
+    def other(folder: Path, peer: str, ranks: int, preload: str) -> dict[str, float]:
+        arguments = [peer, plan.model, plan.precision, str(ranks), str(workload.timed_steps)]
+        return step_figures(run_peer(folder / "step_time.py", arguments, ranks, preload=preload))
+
+    own: dict[str, Run] = {
+        DRAWBAR_ZERO2: partial(drawbar, 2),
+        DRAWBAR_ZERO3: partial(drawbar, 3),
+        DRAWBAR_STOCK: stock_layers,
+    }
+    peers: dict[str, Run] = {}
+    if plan.peers:
+        peers = {name: partial(other, plan.peers, *how) for name, how in plan.peer_engines(PYTORCH).items()}
+    return run_in_turn(plan, own, peers)
 
 
 def lower_bound_ms(result: StepResults, limits: dict[str, float]) -> float:
@@ -89,7 +121,7 @@ def report(results: list[StepResults], limits: dict[str, float]) -> None:
     if DEEPSPEED in names:
         for own in DRAWBAR_ZERO2, DRAWBAR_STOCK:
             rows.append([f"**DeepSpeed / {own}**", *(f"{result.ratio(DEEPSPEED, own):.2f}" for result in results)])
-            best = (min(result.ratio(name, own) for name in PYTORCH) for result in results)
+            best = (min(result.ratio(name, own) for name in PYTORCH if name in names) for result in results)
             rows.append([f"**fastest PyTorch / {own}**", *(f"{ratio:.2f}" for ratio in best)])
     print_table([f"A step in {results[0].precision}, ms", *(f"`{result.model}`" for result in results)], rows)
 

@@ -4,21 +4,33 @@ from functools import partial
 
 import torch
 import training
-from gpt import GPT, WORKLOADS
+from gpt import GPT, WORKLOADS, batch
 
 
 def make_model(sizes: list[int], _config: object) -> GPT:
     return GPT(*sizes)
 
 
-def loss(model: GPT, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return model(tokens, targets)
+def make_batch(context: int, first: int, count: int) -> training.Batch:
+    tokens, targets = batch(training.text(), first, count, context)
+    return {"tokens": tokens, "targets": targets}
+
+
+def loss(model: GPT, inputs: training.Batch) -> torch.Tensor:
+    return model(**inputs)
 
 
 if __name__ == "__main__":
     training.main(
         {
-            name: training.Workload(partial(make_model, sizes), loss, sizes[3], batch, rate=1e-3, warm_up_steps=3)
-            for name, (*sizes, batch) in WORKLOADS.items()
+            name: training.Workload(
+                partial(make_model, sizes),
+                partial(make_batch, sizes[3]),
+                loss,
+                global_batch,
+                rate=1e-3,
+                warm_up_steps=3,
+            )
+            for name, (*sizes, global_batch) in WORKLOADS.items()
         }
     )

@@ -1,4 +1,4 @@
-"""Times training steps under PyTorch or DeepSpeed, and prints the median and the peak memory."""
+"""Times training steps under PyTorch or DeepSpeed, and prints the typical time and the peak memory."""
 
 import argparse
 import json
@@ -7,13 +7,12 @@ import resource
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from gpt import batch
 from launch import spawn
 
 BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[3] / "build"))
@@ -21,17 +20,26 @@ BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[3]
 TEXT = BUILD / "share/drawbar/demo.txt"
 PEERS = ("torch", "compile", "ddp", "ddp-compile", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 
-# Takes inputs and targets, trains on them, and returns the loss.
-TrainStep = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# The keyword arguments of a model's forward.
+Batch = dict[str, torch.Tensor]
+# Trains on a batch, and returns the loss.
+TrainStep = Callable[[Batch], torch.Tensor]
 
 
 class Workload(NamedTuple):
     make_model: Callable[[dict[str, Any] | None], Any]  # from DeepSpeed's config, if there is one
-    loss: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # of a model, inputs and targets
-    context: int
+    make_batch: Callable[[int, int], Batch]  # from the first sample's number and the count
+    loss: Callable[[Any, Batch], torch.Tensor]  # of a model
     batch: int
     rate: float
     warm_up_steps: int
+    typical: Callable[[list[float]], float] = statistics.median  # of the steps' times
+    describe: Callable[[list[Batch]], dict[str, float]] | None = None  # figures about the timed batches
+
+
+@cache
+def text() -> torch.Tensor:
+    return torch.frombuffer(bytearray(TEXT.read_bytes()), dtype=torch.uint8)
 
 
 def deepspeed_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
@@ -49,8 +57,8 @@ def deepspeed_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
     model = workload.make_model(config)
     engine, *_ = deepspeed.initialize(model=model, model_parameters=trainable(model), config=config)
 
-    def step(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        loss = workload.loss(engine, tokens, targets)
+    def step(batch: Batch) -> torch.Tensor:
+        loss = workload.loss(engine, batch)
         engine.backward(loss)
         engine.step()
         if args.save:
@@ -75,9 +83,9 @@ def torch_step(workload: Workload, args: argparse.Namespace) -> TrainStep:
     optimizer = torch.optim.AdamW(trainable(model), lr=workload.rate, weight_decay=0.1, fused=True)
     forward = torch.compile(model) if args.peer.endswith("compile") else model
 
-    def step(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def step(batch: Batch) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = workload.loss(forward, tokens, targets)
+            loss = workload.loss(forward, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -95,23 +103,26 @@ def run(workload: Workload, args: argparse.Namespace, rank: int) -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     step = (deepspeed_step if args.peer.startswith("zero") else torch_step)(workload, args)
-    text = torch.frombuffer(bytearray(TEXT.read_bytes()), dtype=torch.uint8)
     global_batch = args.keys.get("train_batch_size", workload.batch)
     micro_batch = global_batch // args.ranks
+    firsts = range(0, (workload.warm_up_steps + args.steps) * global_batch, micro_batch)
     times = []
-    for number in range(workload.warm_up_steps + args.steps):
-        tokens, targets = batch(text, number * global_batch + rank * micro_batch, micro_batch, workload.context)
+    for first in firsts[rank :: args.ranks]:
+        batch = workload.make_batch(first, micro_batch)
         start = time.perf_counter()
-        loss = step(tokens, targets)
+        loss = step(batch)
         times.append(time.perf_counter() - start)
     peak_mb = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
     dist.all_reduce(peak_mb, dist.ReduceOp.MAX)
     if rank == 0:
         result = {
-            "step_ms": round(1e3 * statistics.median(times[workload.warm_up_steps :]), 1),
+            "step_ms": round(1e3 * workload.typical(times[workload.warm_up_steps :]), 1),
             "loss": round(loss.item(), 3),
             "peak_mb": peak_mb.item(),
         }
+        if workload.describe:
+            timed = firsts[workload.warm_up_steps * args.ranks :]
+            result |= workload.describe([workload.make_batch(first, micro_batch) for first in timed])
         print("RESULT", json.dumps(vars(args) | result), flush=True)
     dist.destroy_process_group()
 

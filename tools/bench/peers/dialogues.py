@@ -1,0 +1,44 @@
+"""Random dialogues, each a prompt and an answer, with a loss on the answer alone."""
+
+import random
+
+import torch
+
+GLOBAL_BATCH = 8
+IGNORED = -100
+# The lengths of prompts and answers are log-normal, as those of real messages roughly are.
+MEDIAN_PROMPT, MEDIAN_ANSWER, SPREAD, LONGEST_MESSAGE = 50, 42, 1.0, 160
+
+
+def dialogue(number: int, vocabulary: int) -> dict[str, list[int]]:
+    generator = random.Random(number)
+    lengths = [round(median * generator.lognormvariate(0, SPREAD)) for median in (MEDIAN_PROMPT, MEDIAN_ANSWER)]
+    prompt, answer = (generator.choices(range(vocabulary), k=min(length + 1, LONGEST_MESSAGE)) for length in lengths)
+    return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
+
+
+def padded(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
+    """Each dialogue has a row, which is padded on the right to the longest."""
+    rows = [dialogue(number, vocabulary) for number in range(first, first + count)]
+    width = max(len(row["labels"]) for row in rows)
+    for row in rows:
+        row["attention_mask"] = [1] * len(row["labels"])
+    return {
+        name: torch.tensor([row[name] + [filler] * (width - len(row[name])) for row in rows])
+        for name, filler in (("input_ids", 0), ("labels", IGNORED), ("attention_mask", 0))
+    }
+
+
+def packed(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
+    """The same dialogues are in one row, and transformers tells them apart by their positions."""
+    batch = padded(vocabulary, first, count)
+    mask = batch.pop("attention_mask")
+    batch["position_ids"] = mask.cumsum(1) - 1
+    return {name: values[mask.bool()].unsqueeze(0) for name, values in batch.items()}
+
+
+def shares(batches: list[dict[str, torch.Tensor]]) -> dict[str, float]:
+    """The shares of all positions in padded batches that are padding, and that have a label."""
+    mask, labels = (torch.cat([batch[name].flatten() for batch in batches]) for name in ("attention_mask", "labels"))
+    kinds = {"padding": mask == 0, "labelled": labels != IGNORED}
+    return {name: round(found.float().mean().item(), 2) for name, found in kinds.items()}
