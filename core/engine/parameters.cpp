@@ -66,18 +66,19 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
   refuse_aliases(trainable_);
 }
 
-// The trainable parameters are stored in one type. That is fp32 if most of their elements come in it, as adapters do.
+// The trainable parameters are stored in one type. That is fp32 if any comes in it, so that none is rounded.
 void Parameters::look_for_mixed_types() {
-  std::array<int64_t, 2> all{};  // the elements in 16 bits, and in more
-  std::array<int64_t, 2> trained{};
+  bool has_narrow = false;
+  bool has_wide = false;
+  bool trains_wide = false;
   for (const LocalTensor& local : local_tensors_) {
-    if (local.role == Role::buffer || !local.tensor.is_floating_point()) continue;
-    const size_t kind = local.tensor.element_size() > 2 ? 1 : 0;
-    all.at(kind) += local.tensor.numel();
-    trained.at(kind) += local.role == Role::trainable ? local.tensor.numel() : 0;
+    if (local.role == Role::buffer || !local.tensor.is_floating_point() || local.tensor.numel() == 0) continue;
+    const bool is_wide = local.tensor.element_size() > 2;
+    (is_wide ? has_wide : has_narrow) = true;
+    trains_wide = trains_wide || (is_wide && local.role == Role::trainable);
   }
-  is_mixed_ = all[0] > 0 && all[1] > 0;
-  if (is_mixed_ && trained[1] > trained[0]) types_.weight = types_.accumulation = types_.reduction = DRAWBAR_FP32;
+  is_mixed_ = has_narrow && has_wide;
+  if (is_mixed_ && trains_wide) types_.weight = types_.accumulation = types_.reduction = DRAWBAR_FP32;
 }
 
 at::ScalarType Parameters::compute_type_of(const LocalTensor& local) const {

@@ -47,6 +47,9 @@ class CheckpointWeights {
   // The whole tensor, converted to that type.
   at::Tensor read(const Entry& entry, at::ScalarType type = at::kFloat) const;
 
+  // The bytes that the program has saved under this name, if any.
+  std::optional<std::string> attachment(const std::string& name) const;
+
  private:
   struct Files;
   std::shared_ptr<Files> files_;

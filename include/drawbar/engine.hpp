@@ -13,6 +13,7 @@
 #include "drawbar/config.hpp"
 #include "drawbar/device.hpp"
 #include "drawbar/external_optimizer.hpp"
+#include "drawbar/figure.hpp"
 #include "drawbar/loader.hpp"
 #include "drawbar/model.hpp"
 #include "drawbar/process_group.hpp"
@@ -48,6 +49,12 @@ struct EngineOptions {
 
   // It runs all groups, whose `params` may give "lr" and "betas" for the config's scheduler to start from.
   std::optional<ExternalOptimizer> external_optimizer{};
+
+  // It gets on rank 0 what the config's monitors get. All ranks give one, or none does.
+  Monitor monitor{};
+
+  // The program applies "torch_autocast" and "data_types.keep_in_fp32_modules" itself. Else they are refused.
+  bool applies_python_keys = false;
 
   // Also finds writes through `.data`, which autograd does not see. That takes a pass over the weights in each step.
   bool finds_untracked_writes = false;
@@ -166,6 +173,9 @@ class Engine {
   // Shows what `save_weights` would write, a tensor at a time, with all its names. All ranks call, and all get it.
   void for_each_weight(
       const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
+
+  // Gives the program's own figures to the monitors. It does nothing on ranks other than 0.
+  void write_figures(const std::vector<Figure>& figures);
 
   // A Chrome trace of all ranks, from the first call to the second. All ranks call.
   void start_trace();

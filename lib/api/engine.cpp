@@ -33,6 +33,10 @@ using report::Reporter;
 
 config::Settings settings_for(const Config& config, const EngineOptions& options) {
   config::Settings settings = config::resolve(config, options.model_parallel.data_size());
+  if (!options.applies_python_keys && !settings.python_keys.empty())
+    throw InputError(settings.python_keys.front() + "; remove it");
+  if (settings.wandb_origin && !options.monitor)
+    util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
   settings.external_optimizer = options.external_optimizer;
   settings.finds_untracked_writes = options.finds_untracked_writes;
   settings.skips_unused_parameters = options.skips_unused_parameters;
@@ -97,7 +101,7 @@ Engine::Engine(const NamedTensors& model, const Config& config, const EngineOpti
   state_ = std::make_unique<State>(model, config, options);
   state_->memory_cache.emplace();
   util::note(summary());
-  state_->reporter.start();
+  state_->reporter.start(options.monitor);
 }
 
 Engine::Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options)
@@ -198,6 +202,8 @@ void Engine::for_each_weight(const std::function<void(const std::vector<std::str
 }
 
 void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
+
+void Engine::write_figures(const std::vector<Figure>& figures) { state_->reporter.write_figures(figures); }
 
 void Engine::start_trace() { state_->reporter.start_trace(); }
 void Engine::save_trace(const std::filesystem::path& file) { state_->reporter.save_trace(file); }

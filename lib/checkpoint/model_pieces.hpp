@@ -66,4 +66,17 @@ inline Piece model_state_piece(const std::string& schema, const at::Tensor& valu
   return {"", "model." + schema, {0}, {values.numel()}, 0, values, schema};
 }
 
+// Returns those of the named attachments that the files hold.
+inline std::map<std::string, std::string> read_attachments(const PieceReader& reader,
+                                                           const std::vector<std::string>& names) {
+  std::map<std::string, std::string> found;
+  for (const std::string& name : names) {
+    const auto shape = reader.shape_of("", attachment_slot(name));
+    if (!shape) continue;
+    found[name].resize(static_cast<size_t>(c10::multiply_integers(*shape)));
+    reader.read(attachment_piece(name, found[name]));
+  }
+  return found;
+}
+
 }  // namespace drawbar::checkpoint

@@ -1,6 +1,6 @@
 #include <ATen/ops/empty.h>
 
-#include "checkpoint/pieces.hpp"
+#include "checkpoint/model_pieces.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "drawbar/checkpoint_reader.hpp"
 
@@ -35,6 +35,11 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder) : file
     if (tensor.is_left_out) continue;
     entries_.push_back({tensor.names, tensor.shape, files_->type_of(tensor.names[0]), tensor.is_frozen});
   }
+}
+
+std::optional<std::string> CheckpointWeights::attachment(const std::string& name) const {
+  auto found = checkpoint::read_attachments(*files_, {name});
+  return found.empty() ? std::nullopt : std::optional(std::move(found[name]));
 }
 
 at::Tensor CheckpointWeights::read(const Entry& entry, at::ScalarType type) const {

@@ -222,17 +222,6 @@ bool is_same_precision(const Manifest& manifest, const host::Choice& precision) 
   return saved == now;
 }
 
-std::map<std::string, std::string> read_attachments(const PieceReader& reader, const std::vector<std::string>& names) {
-  std::map<std::string, std::string> found;
-  for (const std::string& name : names) {
-    const auto shape = reader.shape_of("", attachment_slot(name));
-    if (!shape) continue;
-    found[name].resize(static_cast<size_t>(c10::multiply_integers(*shape)));
-    reader.read(attachment_piece(name, found[name]));
-  }
-  return found;
-}
-
 void prepare_to_load(engine::Stepper& stepper) {
   stepper.use_evaluation_weights(false);
   stepper.synchronize();

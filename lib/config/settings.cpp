@@ -100,6 +100,40 @@ std::vector<Monitor> read_monitors(Reader& reader, Json& resolved) {
   return monitors;
 }
 
+// DeepSpeed compares the limit as a Python number, which true is too.
+double read_clipping(Reader& reader) {
+  const Json& given = reader.value("gradient_clipping");
+  if (given.is_boolean()) return given == true ? 1 : 0;
+  return std::max(0.0, reader.setting<double>("gradient_clipping"));
+}
+
+// Reads the keys that only Python's front can apply, since they concern the program's forward or need its packages.
+void read_python_keys(Reader& reader, const std::optional<std::string>& autocast, Settings& settings, Json& resolved) {
+  const auto add = [&](const std::string& path) {
+    settings.python_keys.push_back(reader.document().origin_of(path) + ": " + util::quote(path) +
+                                   " works only in Python");
+  };
+  if (autocast) {
+    resolved["torch_autocast"] = {{"enabled", true}, {"dtype", *autocast}};
+    add("torch_autocast");
+  }
+  const std::string kept = "data_types.keep_in_fp32_modules";
+  if (const Json& patterns = reader.value(kept); !patterns.is_null()) {
+    if (!patterns.is_array() || !std::ranges::all_of(patterns, &Json::is_string))
+      reader.error(kept, util::quote(kept) + " is " + show(patterns) + "; write \"auto\" or a list of name patterns");
+    resolved["data_types"]["keep_in_fp32_modules"] = patterns;
+    if (!patterns.empty()) add(kept);
+  }
+  reader.block("wandb");
+  Json wandb = {{"enabled", true}, {"project", reader.setting<std::string>("wandb.project")}};
+  for (const std::string key : {"group", "team"}) {
+    if (const auto value = reader.given<std::string>("wandb." + key)) wandb[key] = *value;
+  }
+  if (!reader.setting<bool>("wandb.enabled")) return;
+  resolved["wandb"] = wandb;
+  settings.wandb_origin = reader.document().origin_of("wandb");
+}
+
 std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json& resolved) {
   std::optional<NvmePath> path = read_nvme_path(reader, what);
   if (!path) return path;
@@ -143,7 +177,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   Settings settings;
   settings.batch = read_batch(reader, ranks);
   settings.gpu_request = read_gpu_request(reader);
-  settings.gradient_clipping = std::max(0.0, reader.setting<double>("gradient_clipping"));
+  settings.gradient_clipping = read_clipping(reader);
   settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
   settings.drops_last_batch = reader.setting<bool>("dataloader_drop_last");
   settings.has_sparse_gradients = reader.setting<bool>("sparse_gradients");
@@ -188,10 +222,13 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
   settings.optimizer_nvme = read_nvme(reader, "optimizer", json);
   settings.weight_nvme = read_nvme(reader, "param", json);
-  const PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
+  PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
+  const std::optional<std::string> autocast = requested_autocast(reader, settings.gpu_request.has_value());
+  scale_loss_for_autocast(precision, autocast);
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = requests_buffer_cast(reader, precision);
   if (settings.casts_buffers) json["data_types"]["buffer_dtype"] = precision.name;
+  read_python_keys(reader, autocast, settings, json);
 
   settings.moe = read_moe(reader, search, ranks);
   if (settings.moe) json["moe"] = given_options(config, *settings.moe, "moe");

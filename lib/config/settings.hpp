@@ -28,6 +28,8 @@ struct Settings : engine::StepSettings {
   bool prints_breakdown = false;
   int64_t steps_per_print = 0;  // 0 is never
   std::vector<Monitor> monitors;
+  std::optional<std::string> wandb_origin;  // set if that block is enabled
+  std::vector<std::string> python_keys;     // a message for each that would change the result
   std::optional<host::Choice> optimizer;
   std::vector<std::pair<NamedGroup, host::Choice>> named_groups;
   std::optional<host::Choice> moe;

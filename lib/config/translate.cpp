@@ -287,6 +287,21 @@ std::optional<PluginRequest> requested_moe(Reader& reader) {
   return reader.value("moe").is_null() ? std::nullopt : std::optional(requested_layer("moe"));
 }
 
+std::optional<std::string> requested_autocast(Reader& reader, bool is_on_gpu) {
+  reader.block("torch_autocast");
+  const std::string path = "torch_autocast.dtype";
+  const std::string type = read_type_name(reader, path).value_or(is_on_gpu ? "fp16" : "bf16");
+  if (!reader.setting<bool>("torch_autocast.enabled")) return std::nullopt;
+  if (type == "fp32") reader.error(path, quote(path) + " is fp32; write bf16 or fp16, or switch the block off");
+  return type;
+}
+
+void scale_loss_for_autocast(PluginRequest& precision, const std::optional<std::string>& autocast) {
+  if (autocast != "fp16" || precision.name != "fp32") return;
+  precision.name = "fp16";
+  precision.implied["fp32_weights"] = true;
+}
+
 bool requests_buffer_cast(Reader& reader, const PluginRequest& precision) {
   const std::string path = "data_types.buffer_dtype";
   const std::string type = read_type_name(reader, path).value_or("fp32");
@@ -298,7 +313,9 @@ bool requests_buffer_cast(Reader& reader, const PluginRequest& precision) {
 void add_deepspeed_switches(Json& resolved) {
   const auto* stage = std::ranges::find(stage_plugins, resolved["sharding"]["type"].get<std::string>());
   if (stage != stage_plugins.end()) resolved["zero_optimization"]["stage"] = stage - stage_plugins.begin();
-  for (const char* half : {"bf16", "fp16"}) resolved[half]["enabled"] = resolved["precision"]["type"] == half;
+  const bool has_fp32_weights = resolved["precision"]["params"].value("fp32_weights", false);
+  for (const char* half : {"bf16", "fp16"})
+    resolved[half]["enabled"] = resolved["precision"]["type"] == half && !has_fp32_weights;
 }
 
 }  // namespace drawbar::config

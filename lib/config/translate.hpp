@@ -29,6 +29,12 @@ std::optional<PluginRequest> requested_curriculum(const std::string& path, const
 PluginRequest requested_layer(const std::string& name);
 std::optional<PluginRequest> requested_moe(Reader& reader);
 
+// The type that "torch_autocast" asks for, if it is enabled.
+std::optional<std::string> requested_autocast(Reader& reader, bool is_on_gpu);
+
+// fp16 needs a loss scale under autocast too, so fp32 weights then get the plugin fp16.
+void scale_loss_for_autocast(PluginRequest& precision, const std::optional<std::string>& autocast);
+
 // Whether "data_types.buffer_dtype" asks for the 16-bit type of that precision.
 bool requests_buffer_cast(Reader& reader, const PluginRequest& precision);
 

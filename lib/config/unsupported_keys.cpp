@@ -34,6 +34,7 @@ constexpr std::array tuning_keys{
          "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
          "synchronize_checkpoint_boundary profile"},
     Keys{"fp16", "auto_cast"},
+    Keys{"torch_autocast", "lower_precision_safe_modules"},
     Keys{"bf16", "immediate_grad_update"},
     Keys{"bfloat16", "immediate_grad_update"},
     Keys{"zero_optimization",
@@ -54,13 +55,14 @@ constexpr std::string_view stage3_tuning_keys =
 
 constexpr Keys output_keys{"",
                            "memory_breakdown dump_state comms_logger flops_profiler "
-                           "wandb comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
+                           "comet nebula datastates_ckpt autotuning hybrid_engine weight_quantization"};
 
 constexpr std::array result_keys{
     Keys{"",
-         "amp torch_autocast progressive_layer_drop compression_training "
+         "amp quantization progressive_layer_drop compression_training "
          "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
          "data_parallel_size"},
+    Keys{"compile", "deepcompile"},
     Keys{"moe", "enable_expert_tensor_parallelism"},
     Keys{"data_efficiency.data_routing", "random_ltd"},
     Keys{"data_efficiency.data_sampling", "dynamic_batching"},
@@ -79,20 +81,30 @@ std::vector<std::string> paths_of(const Keys& keys, const std::string& prefix = 
   return paths;
 }
 
-// Appends the value of every "enabled" in a block, at any depth.
-void collect_switches(const Json& block, std::vector<bool>& switches) {
-  for (const auto& [key, value] : block.items()) {
-    if (key == "enabled") switches.push_back(value != false && value != 0 && value != "false" && value != "auto");
-    if (value.is_object()) collect_switches(value, switches);
-  }
+bool is_true(const Json& value) {
+  return !value.is_null() && value != false && value != 0 && value != "false" && value != "auto";
 }
 
+bool is_more_than_one(const Json& size) { return is_true(size) && size != 1; }
+
+// A block's own "enabled" decides, or else any of those within it. The result is empty if it has none.
+std::optional<bool> switch_of(const Json& block) {
+  if (block.contains("enabled")) return is_true(block["enabled"]);
+  std::optional<bool> found;
+  for (const Json& child : block) {
+    if (child.is_object()) found = std::max(found, switch_of(child));
+  }
+  return found;
+}
+
+// As in DeepSpeed, most blocks ask for nothing until they are enabled.
 bool is_switched_on(Reader& reader, const std::string& path) {
   const Json& value = reader.value(path);
-  if (!value.is_object()) return !value.is_null() && value != false && value != (path.ends_with("_size") ? 1 : 0);
-  std::vector<bool> switches;
-  collect_switches(value, switches);
-  return switches.empty() ? !value.empty() : std::ranges::count(switches, true) > 0;
+  if (!value.is_object()) return path.ends_with("_size") ? is_more_than_one(value) : is_true(value);
+  if (path == "tensor_parallel") return is_more_than_one(value.value("autotp_size", Json()));
+  if (path == "pipeline") return is_more_than_one(value.value("stages", Json()));
+  const bool needs_no_switch = path.ends_with("zenflow") || path.ends_with("quantization");
+  return switch_of(value).value_or(needs_no_switch && std::ranges::any_of(value, std::not_fn(&Json::empty)));
 }
 
 template <class Blocks>

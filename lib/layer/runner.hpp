@@ -1,10 +1,18 @@
 // Runs the operations of a layer plugin as an autograd function. It is what a public Layer holds.
 #pragma once
 
+#include <functional>
+
 #include "drawbar/layer.hpp"
 #include "layer/frame.hpp"
 
 namespace drawbar::nn {
+
+// Computes an operation's outputs from its inputs with LibTorch's own operations.
+using Formula = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+// True if a plugin can read the tensor: it is dense, and no subclass, transform or forward-mode tangent is involved.
+bool is_plain(const at::Tensor& tensor);
 
 class Runner : public std::enable_shared_from_this<Runner> {
  public:
@@ -18,8 +26,10 @@ class Runner : public std::enable_shared_from_this<Runner> {
   // Called by all ranks. Makes the layer's group.
   void connect(const tensor::Communicator& world, const ModelParallel& layout);
 
-  std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
-                                bool is_training) const;
+  // Backward differentiates the formula where the plugin cannot serve: for second derivatives and batched gradients.
+  // The formula gets zeros for an input that the plugin has not kept, so the gradients must not depend on that one.
+  std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs, bool is_training,
+                                Formula formula = {}) const;
 
   // The plugin's own example of an operation's inputs.
   std::vector<at::Tensor> sample(const std::string& operation) const;

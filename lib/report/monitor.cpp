@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <charconv>
 #include <chrono>
 #include <cstring>
@@ -22,14 +23,25 @@ void append(const fs::path& file, const std::string& bytes) {
     util::warn(file.string() + ": cannot write it, so the run goes on without: " + std::strerror(errno));
 }
 
-void write_csv(const fs::path& folder, int64_t samples, const Figures& figures) {
-  for (const auto& [name, value] : figures) {
-    const fs::path file = folder / ("Train_Samples_" + name + ".csv");
+// A spreadsheet would run a cell that starts like a formula.
+std::string csv_cell(std::string text) {
+  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, "'");
+  if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
+  return '"' + boost::replace_all_copy(text, "\"", "\"\"") + '"';
+}
+
+// The files and their headers are named as DeepSpeed names them.
+void write_csv(const fs::path& folder, const std::vector<Figure>& figures, int64_t /*first_new_sample*/) {
+  for (const auto& [tag, value, step] : figures) {
+    std::string name = tag;
+    std::ranges::replace_if(name, [](char letter) { return letter == '/' || letter == ' ' || letter == '\0'; }, '_');
+    const fs::path file = folder / (name + ".csv");
     std::error_code absent;
     const bool is_new = fs::is_empty(file, absent) || absent;
+    const std::string header = is_new ? "step," + csv_cell(tag.substr(tag.rfind('/') + 1)) + "\n" : "";
     std::array<char, 32> digits{};
     std::to_chars(digits.begin(), digits.end(), value);
-    append(file, (is_new ? "step," + name + "\n" : "") + std::to_string(samples) + "," + digits.data() + "\n");
+    append(file, header + std::to_string(step) + "," + digits.data() + "\n");
   }
 }
 
@@ -40,10 +52,10 @@ double seconds_now() {
 // TensorBoard reads a folder's files in the order of their names.
 Writer event_writer(const fs::path& folder) {
   const std::string name = "events.out.tfevents." + std::to_string(seconds_now()) + "." + std::to_string(getpid());
-  return [file = folder / name, is_first = true](int64_t samples, const Figures& figures) mutable {
+  return [file = folder / name, is_first = true](const std::vector<Figure>& figures, int64_t first_new_sample) mutable {
     const double now = seconds_now();
-    std::string bytes = std::exchange(is_first, false) ? opening_events(now, samples) : "";
-    for (const auto& [figure, value] : figures) bytes += scalar_event(now, samples, "Train/Samples/" + figure, value);
+    std::string bytes = std::exchange(is_first, false) ? opening_events(now, first_new_sample) : "";
+    for (const auto& [tag, value, step] : figures) bytes += scalar_event(now, step, tag, value);
     append(file, bytes);
   };
 }

@@ -25,7 +25,11 @@ Reporter::~Reporter() {
   if (std::uncaught_exceptions() == 0) print_breakdown();
 }
 
-void Reporter::start() {
+void Reporter::start(const Monitor& own_monitor) {
+  has_monitors_ = own_monitor || !settings_->monitors.empty();
+  if (own_monitor && groups_->world.rank() == 0)
+    monitors_.emplace_back(
+        [own_monitor](const std::vector<Figure>& figures, int64_t /*first*/) { own_monitor(figures); });
   for (const config::Monitor& monitor : settings_->monitors) {
     distributed::run_on_first(groups_->world, monitor.block, [&] {
       monitors_.push_back(open_monitor(monitor));
@@ -63,7 +67,7 @@ void Reporter::end_phase(const char* name) {
 }
 
 void Reporter::add_loss(const at::Tensor& loss) {
-  if (settings_->monitors.empty()) return;
+  if (!has_monitors_) return;
   const at::Tensor own = loss.detach().to(stepper_->parameters().device(), at::kDouble).reshape({1});
   loss_sum_ = loss_sum_.defined() ? loss_sum_.add(own) : own.clone();
 }
@@ -72,7 +76,7 @@ void Reporter::report_step() {
   // That waits for the other ranks, which would keep a CPU from running ahead of its GPU.
   constexpr int64_t interval_on_gpu = 100;
   if (stepper_->parameters().device().is_cpu() || stepper_->progress().steps % interval_on_gpu == 1) collect_warnings();
-  if (!settings_->monitors.empty()) write_monitors();
+  if (has_monitors_) write_monitors();
   ++steps_since_breakdown_;
   constexpr int64_t default_interval = 10;
   const engine::Stepper::Progress& progress = stepper_->progress();
@@ -90,20 +94,32 @@ void Reporter::report_step() {
 
 void Reporter::write_monitors() {
   const engine::Stepper::Progress& progress = stepper_->progress();
-  groups_->data_parallel.all_reduce(loss_sum_, Reduction::sum, "monitors");
-  const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
-  Figures figures{{"train_loss", std::exchange(loss_sum_, {}).item<double>() / terms},
-                  {"lr", stepper_->optimizers().options().learning_rate(0)},
-                  {"grad_norm", progress.gradient_norm}};
+  const int64_t samples = progress.steps * settings_->batch.global;
+  std::vector<Figure> figures;
+  const auto add = [&](const std::string& name, double value) {
+    figures.push_back({"Train/Samples/" + name, value, samples});
+  };
+  // The engine has seen no loss if the program has run backward itself.
+  if (loss_sum_.defined()) {
+    groups_->data_parallel.all_reduce(loss_sum_, Reduction::sum, "monitors");
+    const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
+    add("train_loss", std::exchange(loss_sum_, {}).item<double>() / terms);
+  }
+  add("lr", stepper_->optimizers().options().learning_rate(0));
+  add("grad_norm", progress.gradient_norm);
   if (stepper_->parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)
-    figures.emplace_back("loss_scale", progress.loss_scale);
+    add("loss_scale", progress.loss_scale);
   if (settings_->prints_breakdown) {
     auto spent = std::exchange(phase_milliseconds_, {});
-    figures.insert(figures.end(), {{"elapsed_time_ms_forward", spent[program_phase]},
-                                   {"elapsed_time_ms_backward", spent["backward"]},
-                                   {"elapsed_time_ms_step", spent["norm"] + spent["optimizer"] + spent["weights"]}});
+    add("elapsed_time_ms_forward", spent[program_phase]);
+    add("elapsed_time_ms_backward", spent["backward"]);
+    add("elapsed_time_ms_step", spent["norm"] + spent["optimizer"] + spent["weights"]);
   }
-  for (const Writer& write : monitors_) write(progress.steps * settings_->batch.global, figures);
+  for (const Writer& write : monitors_) write(figures, samples);
+}
+
+void Reporter::write_figures(const std::vector<Figure>& figures) const {
+  for (const Writer& write : monitors_) write(figures, (stepper_->progress().steps * settings_->batch.global) + 1);
 }
 
 void Reporter::print_breakdown() {

@@ -18,8 +18,8 @@ class Reporter {
   Reporter(Reporter&&) = delete;
   ~Reporter();
 
-  // All ranks call: opens the monitors, and starts the clock.
-  void start();
+  // All ranks call: opens the monitors, and starts the clock. `own_monitor` may be empty.
+  void start(const Monitor& own_monitor);
 
   // All ranks call: rank 0 prints the warnings that only other ranks have had.
   void collect_warnings() const;
@@ -30,6 +30,8 @@ class Reporter {
   // After each backward, and after each finished step. All ranks call.
   void add_loss(const at::Tensor& loss);
   void report_step();
+
+  void write_figures(const std::vector<Figure>& figures) const;
 
   void start_trace() { start_timing().keep_events(); }
   void save_trace(const std::filesystem::path& file);
@@ -42,6 +44,7 @@ class Reporter {
   const config::Settings* settings_;
   const distributed::ProcessGroups* groups_;
   const engine::Stepper* stepper_;
+  bool has_monitors_ = false;
   std::vector<Writer> monitors_;              // on rank 0
   std::shared_ptr<base::Timeline> timeline_;  // null unless the steps are timed
   int64_t steps_since_breakdown_ = 0;

@@ -6,8 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from drawbar import _C
 from drawbar._errors import InputError
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,8 +31,18 @@ def read_config(source: ConfigSource) -> _C.Config:
     return _C.Config.parse(to_json({**source, **never}), "config")
 
 
-def has_fused_layers(config: _C.Config) -> bool:
-    return json.loads(config.json("fused_layers")) in (True, "true")
+def value_at(config: _C.Config, key_path: str) -> Any:
+    return json.loads(config.json(key_path))
+
+
+def named_type(config: _C.Config) -> torch.dtype:
+    """Returns the precision's type, also of a config that still holds "auto"."""
+    for block, name in ("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16"):
+        if str(value_at(config, f"{block}.enabled")).lower() in ("true", "1"):
+            return TYPES[name]
+    if value_at(config, "precision.params.fp32_weights"):
+        return torch.float32
+    return TYPES.get(value_at(config, "precision.type"), torch.float32)
 
 
 def _plain(value: Any) -> Any:

@@ -18,10 +18,10 @@ from torch.utils.data import IterableDataset
 
 from drawbar import _C
 from drawbar._checkpoints import Checkpoints
-from drawbar._config import has_fused_layers
+from drawbar._config import TYPES
 from drawbar._distributed import from_all_ranks
 from drawbar._errors import Error, InputError
-from drawbar._fused.swap import swap_layers
+from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._grouping import Grouping
 from drawbar._loader import Loader, PostProcess
 from drawbar._model import Model, plain_name
@@ -29,6 +29,7 @@ from drawbar._param_groups import PluginScheduler
 from drawbar._schedules import CustomSchedules
 from drawbar._sharded import ShardedModel, Unit
 from drawbar._units import choose_units
+from drawbar._wandb import wandb_monitor
 
 _engines: list["weakref.ref[Engine]"] = []
 
@@ -57,26 +58,31 @@ class Engine(nn.Module):
         self.config: dict[str, Any] = json.loads(config.json(""))
         self.global_rank, self.local_rank, self.world_size = _C.rank(), _C.local_rank(), _C.world_size()
         self.training_dataloader: Loader | None = None
-        if has_fused_layers(config):
-            swap_layers(module, config)
+        resolved = json.loads(_C.ResolvedConfig(config, self.world_size // layout.size()).json())
+        self._autocast_type = TYPES.get(resolved.get("torch_autocast", {}).get("dtype"))
         self._model = Model(module)
         self._schedules = CustomSchedules(config)
         self._knows_seqlen = "curriculum_seqlen" in inspect.signature(module.forward).parameters
-        self._is_seqlen_asked_for = False
+        self._is_seqlen_asked_for = self._has_gradients = False
+        self._boundary: bool | None = None
 
         grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
-        chosen = choose_units(module, has_fused_layers(config))
+        chosen = choose_units(module)
         units = {unit: (_C.Unit(list(tensors)), tensors) for unit, tensors in chosen.items()}
         described = self._describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
         described.units = [unit for unit, _ in units.values()]
         external = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
-        native = _C.Engine(described, config, grouping.groups, layout, self._schedules.late_bound(), *external)
+        monitor = wandb_monitor(resolved["wandb"]) if "wandb" in resolved else None
+        native = _C.Engine(described, config, grouping.groups, layout, self._schedules.late_bound(), *external, monitor)
         self._native_or_none: _C.Engine | None = native
 
         self.device = native.device()
         self._trained = {id(p) for tensors in native.group_parameters() for p in tensors}
         self._model.fit_buffers(self.device, native.compute_type() if config.has("data_types.buffer_dtype") else None)
+        unfuse(module)
+        self._fused = FusedLayers(module, config) if resolved["fused_layers"] and self.device.type == "cpu" else None
+        self._owes_fused_report: bool = resolved["fused_layers"]
         sharded = {
             owner: Unit(unit, absent)
             for owner, (unit, tensors) in units.items()
@@ -88,7 +94,7 @@ class Engine(nn.Module):
 
         if foreign:
             foreign.attach(native, self._sharded, self._model.sparse_tables())
-        self._optimizer, self._groups = grouping.go_live(native)
+        self._optimizer, self._groups = grouping.go_live(native, weakref.WeakMethod(self._step_for_optimizer))
         self.optimizer = self._optimizer
         is_function = callable(scheduler) and not hasattr(scheduler, "step")
         self._own_scheduler = scheduler(self.optimizer) if is_function else scheduler
@@ -118,7 +124,9 @@ class Engine(nn.Module):
                 kwargs.setdefault("curriculum_seqlen", self._native.sequence_length())
             elif not self._is_seqlen_asked_for:
                 _C.warn("the model takes no `curriculum_seqlen`, so cut each batch to engine.curriculum_seqlen()")
-        return self.module(*map(self._prepared, args), **{key: self._prepared(value) for key, value in kwargs.items()})
+        kwargs = {key: self._prepared(value) for key, value in kwargs.items()}
+        with self._autocast():
+            return self.module(*map(self._prepared, args), **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> None:
         """Takes a micro-batch's mean loss. Without `scale_wrt_gas`, it is already divided by the accumulation steps."""
@@ -130,18 +138,11 @@ class Engine(nn.Module):
                 "gradients from a backward outside this engine are dropped; pass each of its losses to its backward"
             )
         self._native.backward(loss, not scale_wrt_gas, retain_graph)
+        self._has_gradients = True
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After a step's last one it clips, updates, and steps the scheduler with `lr_kwargs`."""
-        if not self._groups:
-            raise Error("step was called, but this engine has nothing to train; give it an optimizer")
-        self._groups.send_changes(self._native)
-        if not self._native.step():
-            return
-        # The second keeps torch's schedulers from warning that the optimizer has not stepped.
-        vars(self._optimizer).update(overflow=self._native.was_step_skipped(), _opt_called=True)
-        self._groups.show_schedule(self._native)
-        if self._own_scheduler is None or self._native.was_step_skipped():
+        if not self._end_micro_batch(False) or self._own_scheduler is None or self._native.was_step_skipped():
             return
         if not isinstance(self._own_scheduler, ReduceLROnPlateau):
             self._own_scheduler.step(**lr_kwargs or {})
@@ -151,6 +152,7 @@ class Engine(nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Says from now on whether a micro-batch is the last of its step. With None, the engine counts again."""
+        self._boundary = is_boundary
         self._native.set_accumulation_boundary(is_boundary)
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -317,13 +319,42 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Frees the engine's memory now, as deleting it does. Weights that ZeRO-3 has sharded go with it."""
-        self._native_or_none = None
+        self._native_or_none = self._fused = None
 
     @property
     def _native(self) -> _C.Engine:
         if self._native_or_none is None:
             raise Error("this engine has been destroyed, or a later one has taken over its model")
         return self._native_or_none
+
+    def _end_micro_batch(self, ends_step: bool) -> bool:
+        """Returns whether that has ended a step. With `ends_step` it does, whatever the count of micro-batches."""
+        if not self._groups:
+            raise Error("step was called, but this engine has nothing to train; give it an optimizer")
+        self._groups.send_changes(self._native)
+        self._native.set_accumulation_boundary(ends_step or self._boundary)
+        try:
+            if not self._native.step():
+                return False
+        finally:
+            self._native.set_accumulation_boundary(self._boundary)
+        self._has_gradients = False
+        # The second keeps torch's schedulers from warning that the optimizer has not stepped.
+        vars(self._optimizer).update(overflow=self._native.was_step_skipped(), _opt_called=True)
+        self._groups.show_schedule(self._native)
+        if self._owes_fused_report:
+            self._owes_fused_report = False
+            _C.note(f"fused layers: {self._fused.report() if self._fused else 'they run only on a CPU'}")
+        return True
+
+    def _step_for_optimizer(self) -> None:
+        """What optimizer.step() does. As in PyTorch, it applies any gradients so far, and steps no scheduler."""
+        if self._has_gradients or any(p.grad is not None for p in self.module.parameters() if self._trains(p)):
+            self._end_micro_batch(True)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = self._autocast_type
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def _describe(self, trained: list[Tensor], layout: _C.ModelParallel) -> _C.NamedTensors:
         return self._model.describe(trained, layout)

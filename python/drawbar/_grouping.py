@@ -1,6 +1,7 @@
 """Turns the program's optimizer, or its `model_parameters`, into the engine's parameter groups."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from drawbar._config import to_json
 from drawbar._errors import Error, InputError
 from drawbar._foreign import ForeignOptimizer
 from drawbar._param_groups import LiveGroups, PluginOptimizer, options_of
-from drawbar._stock import StepRefusal, translate
+from drawbar._stock import EngineStep, translate
 
 
 class Grouping:
@@ -48,14 +49,16 @@ class Grouping:
         if self.groups and not any(p.requires_grad for tensors, _, _ in self.groups for p in tensors):
             raise InputError("none of the optimizer's parameters requires a gradient; was their iterator used before?")
 
-    def go_live(self, engine: _C.Engine) -> tuple[torch.optim.Optimizer | None, LiveGroups | None]:
+    def go_live(
+        self, engine: _C.Engine, step: "weakref.WeakMethod[Callable[[], None]]"
+    ) -> tuple[torch.optim.Optimizer | None, LiveGroups | None]:
         if not self.groups:
             return None, None
         optimizer = self._optimizer or PluginOptimizer(engine)
         keys = self._live_keys or [options_of(engine, number).keys() for number in range(len(optimizer.param_groups))]
         vars(optimizer)["overflow"] = False
         if not self.foreign:
-            optimizer.register_step_pre_hook(StepRefusal(engine))
+            optimizer.register_step_pre_hook(EngineStep(step))
             optimizer.register_load_state_dict_pre_hook(_refuse_state)
             optimizer.register_state_dict_pre_hook(_warn_of_partial_state)
         live = LiveGroups(optimizer, list(keys), self._is_scheduled)

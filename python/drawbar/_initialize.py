@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from drawbar import _C
-from drawbar._config import ConfigSource, read_config
+from drawbar._config import ConfigSource, named_type, read_config
 from drawbar._distributed import init_distributed, layout_of
 from drawbar._engine import Engine, engine_of
 from drawbar._errors import InputError
+from drawbar._kept_in_fp32 import kept_in_fp32
 from drawbar._loader import Loader
 from drawbar._sharded import is_sharded, require_values
 
@@ -42,6 +43,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port)
 
     take_from_earlier_engines(model)
+    cast_parameters(model, checked, keeps_mixture=True)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(wanted)
@@ -61,6 +63,22 @@ def adapt(config: _C.Config, has_own_scheduler: bool) -> None:
     has_own_gpu = _C.has_own_gpu() and config.json("device") != '"cpu"'
     if not config.has("communication.type") and (has_own_gpu or _C.local_world_size() < _C.world_size()):
         config.set("communication.type", "c10d")
+
+
+def cast_parameters(model: nn.Module, config: _C.Config, keeps_mixture: bool) -> None:
+    """Prepares a 16-bit run. The engine casts a model of one type itself, and keeps the types of a mixed one."""
+    dtype = named_type(config)
+    kept = kept_in_fp32(model, config, dtype)
+    others = [p for p in model.parameters() if p.is_floating_point() and p not in kept]
+    has_16_bits = any(p.element_size() == 2 for p in others)
+    keeps_parameters = any(isinstance(tensor, nn.Parameter) for tensor in kept)
+    casts_others = not keeps_mixture if has_16_bits else keeps_parameters
+    for tensor in *kept, *(others if casts_others and dtype != torch.float32 else ()):
+        own_type = torch.float32 if tensor in kept else dtype
+        # A parameter of zero.Init has one value for its whole shape, until the engine asks for its values.
+        is_placeholder = "ds_tensor" in vars(tensor)
+        values = tensor.new_zeros((), dtype=own_type).expand(tensor.shape) if is_placeholder else tensor
+        tensor.data = values.detach().to(own_type)
 
 
 def take_from_earlier_engines(model: nn.Module) -> None:

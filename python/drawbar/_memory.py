@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from drawbar import _C
-from drawbar._config import ConfigSource, has_fused_layers, read_config
+from drawbar._config import ConfigSource, read_config
 from drawbar._errors import InputError
 from drawbar._layers import MoE
 from drawbar._units import choose_units
@@ -47,7 +47,7 @@ def estimate_memory(
     if not given.has("optimizer.type"):
         given.set("optimizer.type", "AdamW")
     resolved = _C.ResolvedConfig(given, ranks)
-    units = choose_units(model, has_fused_layers(given))
+    units = choose_units(model)
     unit_of = {p: number for number, parameters in enumerate(units.values()) for p in parameters}
     shapes = {p: torch.empty(getattr(p, "ds_shape", p.shape), dtype=p.dtype, device="meta") for p in model.parameters()}
     replicas = {

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from drawbar import _C
 from drawbar._config import to_json
 from drawbar._errors import Error
-from drawbar._stock import STEP_REFUSAL
 
 Options = dict[str, Any]
 
@@ -23,8 +22,8 @@ class PluginOptimizer(torch.optim.Optimizer):
         # Schedulers look there for the keys that they can cycle.
         self.defaults = options_of(engine, 0)
 
-    def step(self, closure: Any = None) -> NoReturn:
-        raise Error(STEP_REFUSAL)
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """The engine's hook has done the step by now."""
 
 
 class PluginScheduler:

@@ -47,6 +47,9 @@ _ON_SHAPES = {
 _ATTRIBUTES_WITH_VALUES = {"H", "T", "data", "imag", "mH", "mT", "real"}
 _CONVERSIONS = {"bfloat16", "cpu", "cuda", "float", "half", "to"}
 
+# By the ids of their sharded parameters.
+_models: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDictionary()
+
 
 class Unit(NamedTuple):
     native: _C.Unit
@@ -62,6 +65,15 @@ def require_values(parameter: Any) -> None:
     parameter._require_values()
 
 
+def keep_until_backward(parameter: Tensor) -> bool:
+    """Has the running forward use the parameter as if it had called its unit, so that backward all-gathers it too.
+
+    Returns False for a sharded parameter if no forward of its model is running.
+    """
+    model = _models.get(id(parameter))
+    return model is None or model.enter_unit_of(parameter)
+
+
 class ShardedModel:
     """The model keeps this alive, and this does not keep the engine alive."""
 
@@ -71,6 +83,7 @@ class ShardedModel:
         self._engine = weakref.ref(engine)
         self._names = names
         self._unit_of = {id(p): unit for unit in units.values() for p in unit.parameters}
+        _models.update(dict.fromkeys(self._unit_of, self))
         self._uses = Counter(dict.fromkeys(self._unit_of, 1))
         self._classes: dict[type, type] = {
             type(p): self._guarded_class(type(p)) for unit in units.values() for p in unit.parameters
@@ -96,10 +109,18 @@ class ShardedModel:
                 if self._uses[id(parameter)] == 0:
                     parameter.__class__ = self._classes[type(parameter)]
 
+    def enter_unit_of(self, parameter: Tensor) -> bool:
+        """The unit is left with the innermost running forward. Returns False if there is none."""
+        if self._forwards:
+            self._enter(self._unit_of[id(parameter)])
+        return bool(self._forwards)
+
     def guarded_classes(self) -> Iterable[type]:
         return self._classes.values()
 
     def unwrap(self) -> None:
+        for key in self._unit_of:
+            del _models[key]
         for module, forward in self._own_forwards.items():
             del module.__dict__["forward"]
             if forward:
@@ -114,13 +135,18 @@ class ShardedModel:
 
     def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
         own_forward = self._own_forwards[module]
+        # A deep copy of the module must run such a method on itself.
+        is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
         begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)
 
         @functools.wraps(type(module).forward)
         def forward(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 begin(called, unit)
-                output = own_forward(*args, **kwargs) if own_forward else type(called).forward(called, *args, **kwargs)
+                if own_forward and not is_method:
+                    output = own_forward(*args, **kwargs)
+                else:
+                    output = (own_forward.__func__ if is_method else type(called).forward)(called, *args, **kwargs)
             except BaseException:
                 # The first cause is the one to report.
                 with contextlib.suppress(Error):
@@ -166,12 +192,11 @@ class ShardedModel:
     def _require_values(self, parameter: Tensor) -> None:
         if self._live_engine(parameter).has_values(parameter):
             return
-        if not self._forwards:
+        if not self.enter_unit_of(parameter):
             raise Error(
                 f'the parameter "{self._names[id(parameter)]}" is sharded over the ranks; use it within '
                 "drawbar.GatheredParameters, or take all weights from engine.full_state_dict()"
             )
-        self._enter(self._unit_of[id(parameter)])
 
     def _guarded_class(self, plain: type) -> type:
         def on_use(guarded: type, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:

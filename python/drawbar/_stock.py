@@ -1,13 +1,13 @@
 """Says which plugin a stock torch optimizer becomes."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import optim
 
 from drawbar._errors import Error
 
-STEP_REFUSAL = "the engine runs this optimizer; call engine.step() in place of optimizer.step()"
 _ADAM = ("lr", "betas", "eps", "weight_decay")
 # The stand-in for DeepSpeed adds its classes.
 PLUGINS: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -28,20 +28,26 @@ class Translation(NamedTuple):
     live_keys: tuple[str, ...]
 
 
-class StepRefusal:
-    """A hook for an optimizer that a plugin has replaced. Its own step would do nothing, or update a second time."""
+class EngineStep:
+    """A hook for an optimizer that a plugin has replaced. The engine steps, and leaves that optimizer no gradient."""
 
-    def __init__(self, engine: object) -> None:
-        self._engine = weakref.ref(engine)
+    def __init__(self, step: "weakref.WeakMethod[Callable[[], None]]") -> None:
+        self._step = step
 
-    def __call__(self, *_: object) -> None:
-        if self._engine():
-            raise Error(STEP_REFUSAL)
+    def __call__(self, _: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if step := self._step():
+            refuse_closure(*args[1:], **kwargs)
+            step()
+
+
+def refuse_closure(closure: object = None) -> None:
+    if closure is not None:
+        raise Error("the engine's optimizer takes no closure; compute the loss and call engine.backward before step")
 
 
 def has_step_hooks(optimizer: optim.Optimizer) -> bool:
     lists = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}).values() for when in ("pre", "post"))
-    return any(not isinstance(hook, StepRefusal) for hooks in lists for hook in hooks)
+    return any(not isinstance(hook, EngineStep) for hooks in lists for hook in hooks)
 
 
 def translate(optimizer: optim.Optimizer) -> list[Translation] | None:

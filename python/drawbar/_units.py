@@ -28,15 +28,15 @@ def has_forward(module: nn.Module) -> bool:
     return not is_opaque and type(module).forward is not nn.Module.forward
 
 
-def choose_units(model: nn.Module, has_fused_head: bool) -> dict[nn.Module, list[nn.Parameter]]:
+def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     """A parameter that is also registered outside all units is left out, since it is needed there too."""
     units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
-    units += _large_tables(model, set(units), (nn.Embedding,) if has_fused_head else (nn.Embedding, nn.Linear))
+    units += _large_tables(model, set(units))
     outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
     return {unit: [p for p in unit.parameters() if id(p) not in outside] for unit in units}
 
 
-def _large_tables(model: nn.Module, units: set[nn.Module], kinds: tuple[type, ...]) -> list[nn.Module]:
+def _large_tables(model: nn.Module, units: set[nn.Module]) -> list[nn.Module]:
     """The model's own input and output layers. A tied one is needed at both ends of a pass, and would save nothing."""
     ends = []
     for getter in "get_input_embeddings", "get_output_embeddings":
@@ -46,7 +46,7 @@ def _large_tables(model: nn.Module, units: set[nn.Module], kinds: tuple[type, ..
     return [
         module
         for module in dict.fromkeys(_modules_outside(model, units))
-        if module in ends and type(module) in kinds and _size_of(module) >= LARGE_TABLE
+        if module in ends and type(module) in (nn.Embedding, nn.Linear) and _size_of(module) >= LARGE_TABLE
         if all(uses[id(p)] == 1 for p in module.parameters())
     ]
 

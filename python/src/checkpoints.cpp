@@ -21,9 +21,13 @@ void bind_checkpoints(py::module_& module) {
       .def_readonly("shape", &CheckpointWeights::Entry::shape)
       .def_readonly("type", &CheckpointWeights::Entry::type)
       .def_readonly("is_frozen", &CheckpointWeights::Entry::is_frozen);
+  const auto attachment = [](const CheckpointWeights& weights, const std::string& name) {
+    return std::optional<py::bytes>(weights.attachment(name));
+  };
   py::class_<CheckpointWeights>(module, "CheckpointWeights")
       .def(py::init<std::filesystem::path>())
       .def("entries", &CheckpointWeights::entries, py::return_value_policy::copy)
+      .def("attachment", attachment)
       .def("read", &CheckpointWeights::read, WithoutGil());
 }
 

@@ -10,19 +10,29 @@ namespace {
 
 using Groups = std::vector<std::tuple<std::vector<at::Tensor>, std::string, std::string>>;
 using Attachments = std::map<std::string, py::bytes>;
+using Figures = std::vector<std::tuple<std::string, double, int64_t>>;
 
 std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& config, const Groups& groups,
                                     const ModelParallel& layout, const CustomSchedules& schedules,
-                                    const std::function<void()>& external_step, bool couples_tensors) {
+                                    const std::function<void()>& external_step, bool couples_tensors,
+                                    const std::function<void(const Figures&)>& monitor) {
   const py::gil_scoped_release others_may_run;
   EngineOptions options{.model_parallel = layout,
                         .schedules = schedules,
+                        .applies_python_keys = true,
                         .finds_untracked_writes = true,
                         .skips_unused_parameters = true,
                         .keeps_mixed_types = true,
                         .shards_frozen = true};
   for (const auto& [parameters, optimizer, params] : groups) options.groups.push_back({parameters, optimizer, params});
   if (external_step) options.external_optimizer = {external_step, couples_tensors};
+  if (monitor) {
+    options.monitor = [monitor](const std::vector<Figure>& figures) {
+      Figures tuples;
+      for (const auto& [tag, value, step] : figures) tuples.emplace_back(tag, value, step);
+      monitor(tuples);
+    };
+  }
   // The copy in a forked data worker shares the ranks' memory, and must leave it alone.
   return {new Engine(model, config, options), [process = getpid()](const Engine* engine) {
             if (getpid() == process) delete engine;
@@ -69,6 +79,11 @@ void bind_engine(py::module_& module) {
     return engine.sample_order(
         samples, {.shuffle = shuffle, .seed = seed, .name = name, .follows_curriculum = follows_curriculum});
   };
+  const auto write_figures = [](Engine& engine, const Figures& tuples) {
+    std::vector<Figure> figures;
+    for (const auto& [tag, value, step] : tuples) figures.push_back({tag, value, step});
+    engine.write_figures(figures);
+  };
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&make_engine))
       .def("backward", backward, WithoutGil())
@@ -83,6 +98,7 @@ void bind_engine(py::module_& module) {
       .def("save_weights", &Engine::save_weights, WithoutGil())
       .def("load_weights", &Engine::load_weights, WithoutGil())
       .def("for_each_weight", &Engine::for_each_weight, WithoutGil())
+      .def("write_figures", write_figures, WithoutGil())
       .def("stop_signal", &Engine::stop_signal, WithoutGil())
       .def("device", &Engine::device)
       .def("precision_type", &Engine::precision_type)

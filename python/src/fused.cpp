@@ -1,4 +1,4 @@
-// The fused layers. Their calls are short, so they keep the GIL.
+// The fused layers. Like torch's own operations, they let a loader's threads run meanwhile.
 #include "binding.hpp"
 #include "drawbar/nn/fused_operations.hpp"
 
@@ -16,26 +16,30 @@ void bind_fused(py::module_& module) {
       return (fused.*operation)(x, weight, bias.value_or(at::Tensor()));
     };
   };
-  const auto add_and_rms_norm = [](const FusedOperations& fused, Given x, Given residual, Given weight) {
-    const FusedOperations::Normalized result = fused.add_and_rms_norm(x, residual, weight);
-    return std::pair(result.normal, result.sum);
+  const auto obstacle = [](const FusedOperations& fused, Given x, const std::vector<at::Tensor>& alike) {
+    return fused.obstacle(x, alike);
   };
-  const auto rotary_attention = [](const FusedOperations& fused, Given queries, Given keys, Given values, Maybe cos,
-                                   Maybe sin) {
-    return fused.rotary_attention(queries, keys, values, cos.value_or(at::Tensor()), sin.value_or(at::Tensor()));
+  const auto attention = [](const FusedOperations& fused, Given queries, Given keys, Given values, Maybe visible) {
+    return fused.rotary_attention(queries, keys, values, {}, {}, visible.value_or(at::Tensor()));
+  };
+  const auto head_statistics = [](const FusedOperations& fused, Given x, Given table, Given targets) {
+    const auto [losses, entropies, mean_logits, best_classes] = fused.head_statistics(x, table, targets);
+    return std::tuple(losses, entropies, mean_logits, best_classes);
   };
   py::class_<FusedOperations>(module, "FusedOperations")
       .def(py::init(make))
-      .def("linear", with_bias(&FusedOperations::linear))
-      .def("project", with_bias(&FusedOperations::project))
-      .def("layer_norm", with_bias(&FusedOperations::layer_norm))
-      .def("gelu_tanh", [](const FusedOperations& fused, Given x) { return fused.gelu(x); })
-      .def("rms_norm", &FusedOperations::rms_norm)
-      .def("add_and_rms_norm", add_and_rms_norm)
-      .def("swiglu", &FusedOperations::swiglu)
-      .def("rotary_attention", rotary_attention)
-      .def("causal_attention", &FusedOperations::causal_attention)
-      .def("row_losses", &FusedOperations::row_losses);
+      .def("obstacle", obstacle)
+      .def("linear", with_bias(&FusedOperations::linear), WithoutGil())
+      .def("project", with_bias(&FusedOperations::project), WithoutGil())
+      .def("layer_norm", with_bias(&FusedOperations::layer_norm), WithoutGil())
+      .def(
+          "gelu_tanh", [](const FusedOperations& fused, Given x) { return fused.gelu(x); }, WithoutGil())
+      .def("rms_norm", &FusedOperations::rms_norm, WithoutGil())
+      .def("swiglu", &FusedOperations::swiglu, WithoutGil())
+      .def("attention", attention, WithoutGil())
+      .def_static("visible_keys", &FusedOperations::visible_keys)
+      .def("logit_losses", &FusedOperations::logit_losses, WithoutGil())
+      .def("head_statistics", head_statistics, WithoutGil());
 }
 
 }  // namespace drawbar::python

@@ -149,6 +149,41 @@ TEST_CASE("a missing feature is an error only if it is switched on") {
   CHECK(refusal(with_batch("fp16: {enabled: true}, bf16: {enabled: true}")) == has("keep one"));
 }
 
+TEST_CASE("a block that asks for nothing is off") {
+  for (const char* block :
+       {"tensor_parallel: {autotp_size: 1}", "tensor_parallel: {autotp_size: 0, tp_overlap_comm: false}",
+        "expert_parallel: {autoep_size: 1}", "pipeline: {stages: 1, seed_layers: true}", "amp: {opt_level: 'O1'}",
+        "sequence_parallel_size: 0", "compile: {deepcompile: false}", "quantization: {torchao: {}}",
+        "quantization: {subchannel: {enabled: false}}", "elasticity: {enabled: false, inner: {enabled: true}}",
+        "torch_autocast: {enabled: false, dtype: 'float16'}", "wandb: {project: 'mine'}"}) {
+    CAPTURE(std::string(block));
+    CHECK(refusal(with_batch(block)) == "nothing was thrown");
+    CHECK(resolved(block) == resolved(""));
+  }
+  for (const char* block :
+       {"tensor_parallel: {autotp_size: 2}", "expert_parallel: {enabled: true}", "pipeline: {stages: 2}",
+        "sequence_parallel_size: 2", "compile: {deepcompile: true}", "quantization: {subchannel: {nvfp4: {}}}",
+        "quantization: {torchao: {fp8: {enabled: true}}}", "zero_optimization: {zenflow: {topk_ratio: 0.1}}"}) {
+    CAPTURE(std::string(block));
+    CHECK(refusal(with_batch(block)) == has("would change the result"));
+  }
+}
+
+TEST_CASE("a clipping of true is 1, and one of false is off") {
+  CHECK(resolved("gradient_clipping: true")["gradient_clipping"] == 1);
+  CHECK(resolved("gradient_clipping: false")["gradient_clipping"] == 0);
+}
+
+TEST_CASE("autocast to fp16 scales the loss of fp32 weights, also when the resolved config is read again") {
+  const Json once = resolved("torch_autocast: {enabled: true, dtype: 'float16'}");
+  CHECK(once["precision"]["type"] == "fp16");
+  CHECK(once["precision"]["params"]["fp32_weights"] == true);
+  CHECK(once["fp16"]["enabled"] == false);
+  CHECK(Json::parse(config::resolve(Config::parse(once.dump(), "again"), 1, true).json) == once);
+  CHECK(resolved("torch_autocast: {enabled: true, dtype: 'bfloat16'}")["precision"]["type"] == "fp32");
+  CHECK(refusal(with_batch("data_types: {keep_in_fp32_modules: 'gate'}")) == has("or a list of name patterns"));
+}
+
 TEST_CASE("overrides take JSON or bare text, and leave the original alone") {
   const Config original = with_batch("optimizer: {type: 'Adam'}");
   Config changed = original;

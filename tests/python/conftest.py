@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 import tempfile
@@ -16,6 +17,20 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", PYTHONDONTWRITEBYTECODE="1")
 @pytest.fixture(autouse=True)
 def default_group():
     drawbar.init_distributed()
+
+
+@pytest.fixture(autouse=True)
+def small_tables_are_units(monkeypatch):
+    """At ZeRO-3 a real model's untied embedding and head are units of their own, so the tests' are too."""
+    monkeypatch.setattr(drawbar._units, "LARGE_TABLE", 256)
+
+
+@pytest.fixture
+def messages(caplog):
+    """It has what the engine prints, which only rank 0 does."""
+    logging.getLogger("drawbar").addHandler(caplog.handler)
+    yield caplog
+    logging.getLogger("drawbar").removeHandler(caplog.handler)
 
 
 @pytest.fixture

@@ -75,6 +75,11 @@ def start(model, stage, make_optimizer=sgd, **more):
     )[0]
 
 
+def fused_report(engine):
+    """What the engine's line on the fused layers would say now."""
+    return engine._fused.report()
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_dtype=False)
 

@@ -136,6 +136,91 @@ TEST_CASE("causal attention matches its formula, within a block and across block
   });
 }
 
+// Each sample has left padding, a sliding window and packed rows, of seeded sizes. The first is not causal.
+at::Tensor random_mask(int64_t samples, int64_t time) {
+  const auto sizes = [&] { return at::randint(time, {samples, 1, 1}, at::kLong); };
+  const at::Tensor keys = at::arange(time);
+  const at::Tensor queries = keys.unsqueeze(1);
+  const at::Tensor row_length = sizes().add(1);
+  const at::Tensor is_same_row = keys.div(row_length, "floor").eq(queries.div(row_length, "floor"));
+  const at::Tensor mask = keys.le(queries) & is_same_row & keys.ge(sizes()) & keys.ge(queries - sizes());
+  mask[0] = keys.le(time * 2 / 3);
+  return mask;
+}
+
+TEST_CASE("attention with padding, packed rows and windows matches its formula") {
+  const auto check = [](int64_t samples, int64_t time, bool uses_plugin) {
+    const nn::FusedOperations fused(no_config(), {.uses_plugin = uses_plugin});
+    const at::Tensor mask = random_mask(samples, time);
+    const at::Tensor visible = nn::FusedOperations::visible_keys(mask);
+    const auto formula = [&](const Tensors& t) {
+      const at::Tensor powers =
+          t[0].transpose(1, 2).matmul(t[1].permute({0, 2, 3, 1})).div(2).exp() * mask.unsqueeze(1);
+      return powers.div(powers.sum(3, true).add(1e-100)).matmul(t[2].transpose(1, 2)).transpose(1, 2).flatten(2);
+    };
+    compare([&](const Tensors& t) { return fused.rotary_attention(t[0], t[1], t[2], {}, {}, visible); }, formula,
+            {{samples, time, 4, 4}, {samples, time, 1, 4}, {samples, time, 1, 4}}, 0.7, uses_plugin);
+  };
+  torch::manual_seed(3);
+  for_each_instruction_set([&] {
+    for (const int64_t time : {9, 128, 300}) check(6, time, true);
+  });
+  check(2, 600, true);  // which takes two heads at a time
+  check(6, 9, false);
+  CHECK_FALSE(nn::FusedOperations::visible_keys(at::arange(5).ne(2).view({1, 1, 5})).defined());
+}
+
+TEST_CASE("the head's statistics and the loss of given logits match their formulas") {
+  for_each_instruction_set([] {
+    for (const auto& [rows, classes] : {std::array<int64_t, 2>{9, 21}, {600, 1100}}) {
+      const nn::FusedOperations fused(no_config(), {.kept_logits = 400'000});
+      const at::Tensor targets = at::randint(classes, {rows}, at::kLong);
+      targets[0] = -100;
+      const auto losses = [&](const at::Tensor& logits) {
+        return (logits.logsumexp(1) - logits.gather(1, targets.clamp_min(0).unsqueeze(1)).squeeze(1)) * targets.ge(0);
+      };
+      const auto statistics = [&](const Tensors& t) {
+        const auto found = fused.head_statistics(t[0], t[1], targets);
+        return at::cat({found.losses, found.entropies, found.mean_logits});
+      };
+      const auto formula = [&](const Tensors& t) {
+        const at::Tensor logits = t[0].mm(t[1].t());
+        return at::cat({losses(logits), logits.logsumexp(1) - logits.softmax(1).mul(logits).sum(1), logits.mean(1)});
+      };
+      compare(statistics, formula, {{rows, 6}, {classes, 6}}, 0.7);
+      compare([&](const Tensors& t) { return fused.logit_losses(t[0], targets); },
+              [&](const Tensors& t) { return losses(t[0]); }, {{rows, classes}}, 3);
+      // Whole numbers give exact ties, of which the first counts.
+      const at::Tensor x = at::randint(-3, 3, {rows, 6}, at::kFloat);
+      const at::Tensor table = at::randint(-3, 3, {classes, 6}, at::kFloat);
+      CHECK(fused.head_statistics(x, table, targets).best_classes.equal(x.mm(table.t()).argmax(1)));
+    }
+  });
+}
+
+TEST_CASE("second derivatives through the plugin are LibTorch's") {
+  on_ranks(1, [] {
+    const at::Tensor targets = at::randint(8, {2, 5}, at::kLong);
+    const at::Tensor angles = at::randn({2, 1, 5, 4});
+    const auto penalty = [&](bool uses_plugin) {
+      return [&, fused = nn::FusedOperations(no_config(), {.uses_plugin = uses_plugin})](const Tensors& t) {
+        // The weight serves twice, and the second time its input depends on it.
+        const at::Tensor x = fused.project(fused.gelu(fused.linear(t[0], t[1]), t[2]), t[1], t[2]);
+        const at::Tensor heads = fused.swiglu(fused.rms_norm(x, t[2]), x).unflatten(2, {2, 4});
+        const at::Tensor keys = heads.narrow(2, 0, 1);
+        const at::Tensor own = angles.to(x.dtype());
+        const at::Tensor y = fused.layer_norm(fused.rotary_attention(heads, keys, keys, own[0], own[1]), t[2], t[2]);
+        const at::Tensor loss = fused.cross_entropy(y, t[1], targets) + fused.logit_losses(y, targets).sum() +
+                                fused.head_statistics(y, t[1], targets).entropies.sum();
+        return torch::autograd::grad({loss}, {t[1]}, {}, true, true)[0];
+      };
+    };
+    at::globalContext().setSDPUseFlash(false);  // which has no second derivative
+    torch::manual_seed(1);
+    compare(penalty(true), penalty(false), {{2, 5, 8}, {8, 8}, {8}}, 0.7, false);
+  });
+}
+
 TEST_CASE("the head matches LibTorch whether it keeps all, some or none of its logits") {
   for_each_instruction_set([] {
     // 600 rows make chunks of 512 classes.
@@ -276,27 +361,25 @@ TEST_CASE("the modules start as torch's own, can be cloned, and take what the pl
   });
 }
 
-TEST_CASE("what LibTorch would broadcast or promote means the same here, and second derivatives can be had") {
+TEST_CASE("what LibTorch would broadcast or promote means the same here") {
   on_ranks(1, [] {
     const nn::FusedOperations fused(no_config());
     const at::Tensor x = at::randn({3, 3}).requires_grad_();
     for (const at::Tensor& bias : {at::randn({3, 1}), at::randn({1}), at::randn({3}, at::kDouble)})
       CHECK(fused.gelu(x, bias).allclose(at::gelu(x + bias), 1e-5, 1e-6));
+  });
+}
+
+TEST_CASE("a norm with a residual has second derivatives only without the plugin") {
+  on_ranks(1, [] {
+    const nn::FusedOperations fused(no_config());
+    const at::Tensor x = at::randn({3, 3}).requires_grad_();
     const auto slope = [&](const nn::FusedOperations& operations) {
-      operations.gelu(x).sum().backward({}, true, true);
+      operations.add_and_normalize(x, x, {}, {}).normal.square().sum().backward({}, true, true);
     };
     CHECK(message_of<std::exception>([&] { slope(fused); }) == has("no second derivative"));
     slope(nn::FusedOperations(no_config(), {.uses_plugin = false}));
     CHECK(x.grad().requires_grad());
-  });
-}
-
-// The modules leave bf16 to LibTorch on a CPU without it, so this goes to the plugin itself.
-TEST_CASE("the kernels read and write bf16 on any CPU") {
-  for_each_instruction_set([] {
-    const Layer layer(no_config(), "fused");
-    compare([&](const Tensors& t) { return layer.apply("layer_norm", {layer.apply("gelu", t)[0]})[0]; },
-            [](const Tensors& t) { return at::layer_norm(at::gelu(t[0] + t[1]), {37}); }, {{35, 37}, {37}});
   });
 }
 

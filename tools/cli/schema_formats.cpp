@@ -90,6 +90,10 @@ Json json_schema(const std::vector<PluginInfo>& plugins) {
   node_at(schema, "plugin_paths") = {{"description", "folders to search for plugins first"},
                                      {"type", {"array", "string"}},
                                      {"items", {{"type", "string"}}}};
+  node_at(schema, "data_types.keep_in_fp32_modules") = {
+      {"description", "in Python, patterns for the tensors that stay in fp32 in a 16-bit run"},
+      {"type", {"array", "string"}},
+      {"items", {{"type", "string"}}}};
   const Json group{{"names", {{"type", {"array", "string"}}, {"items", {{"type", "string"}}}}},
                    {"type", {{"type", "string"}}},
                    {"params", {{"type", "object"}}}};

@@ -16,7 +16,14 @@ void sample_swiglu(const Settings& /*settings*/, const Call& call) { give_random
 void sample_rotary(const Settings& /*settings*/, const Call& call) {
   give_random(call, {{2, 3, 4, 6}, {2, 3, 2, 6}, {2, 3, 2, 6}});
 }
-void sample_attention(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 5, 3, 2, 3}}); }
+void sample_attention(const Settings& /*settings*/, const Call& call) {
+  give_random(call, {{2, 3, 3, 2, 3}});
+  call.give(1, call.make_from(std::vector<int64_t>{0, 1, 0, 2, 0, 3, 0, 0, 1, 3, 2, 3}));
+}
+void sample_logits(const Settings& /*settings*/, const Call& call) {
+  give_random(call, {{3, 19}});
+  call.give(1, call.make_from(std::vector<int64_t>{18, -100, 0}));
+}
 void sample_head(const Settings& /*settings*/, const Call& call) {
   give_random(call, {{3, 5}, {19, 5}});
   call.give(2, call.make_from(std::vector<int64_t>{18, -100, 0}));
@@ -39,7 +46,9 @@ struct Fused : Settings {
       sdk::operation<Fused, swiglu, swiglu_backward, sample_swiglu>("swiglu"),
       sdk::operation<Fused, rotary, rotary_backward, sample_rotary>("rotary"),
       sdk::operation<Fused, attention, attention_backward, sample_attention>("attention"),
-      sdk::operation<Fused, cross_entropy, cross_entropy_backward, sample_head>("cross_entropy"),
+      sdk::operation<Fused, cross_entropy, head_backward, sample_head>("cross_entropy"),
+      sdk::operation<Fused, head_statistics, head_backward, sample_head>("head_statistics"),
+      sdk::operation<Fused, logit_cross_entropy, logit_cross_entropy_backward, sample_logits>("logit_cross_entropy"),
   };
 
   explicit Fused(const sdk::Setup& setup)

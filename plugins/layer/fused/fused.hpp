@@ -17,7 +17,25 @@ struct Settings {
   int64_t kept_logits;
 };
 
-// Each pair is defined in the file of its name; `project` is in linear.cpp, and `rms_norm` in layer_norm.cpp.
+// What the gradient of a row's logits depends on: two results of the forward, and the gradients of its outputs.
+struct RowGradient {
+  float log_sum;
+  float entropy;
+  float of_loss;
+  float of_entropy;
+  float of_each_logit;  // through the mean logit
+};
+
+// The keys [first, end) that a query attends to.
+struct KeyRange {
+  int64_t size() const { return end - first; }
+
+  int64_t first;
+  int64_t end;
+};
+
+// Each pair is defined in the file of its name; `project` is in linear.cpp, `rms_norm` in layer_norm.cpp, and the
+// losses are in cross_entropy.cpp.
 void linear(const Settings& settings, const Call& call);
 void linear_backward(const Settings& settings, const Call& call);
 void project(const Settings& settings, const Call& call);
@@ -35,6 +53,9 @@ void rotary_backward(const Settings& settings, const Call& call);
 void attention(const Settings& settings, const Call& call);
 void attention_backward(const Settings& settings, const Call& call);
 void cross_entropy(const Settings& settings, const Call& call);
-void cross_entropy_backward(const Settings& settings, const Call& call);
+void head_statistics(const Settings& settings, const Call& call);
+void head_backward(const Settings& settings, const Call& call);
+void logit_cross_entropy(const Settings& settings, const Call& call);
+void logit_cross_entropy_backward(const Settings& settings, const Call& call);
 
 }  // namespace drawbar::fused

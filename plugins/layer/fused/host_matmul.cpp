@@ -64,7 +64,9 @@ class Operand {
 }  // namespace
 
 void host_matmul(const drawbar_host& host, const Matmul& op) {
-  const bool is_bf16 = op.left.values.is_bf16 && op.out.values.is_bf16;
+  // Where the CPU emulates bf16, copying the factors to fp32 is many times faster.
+  const bool is_bf16 =
+      op.left.values.is_bf16 && op.out.values.is_bf16 && host.has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) != 0;
   for (int64_t index = 0; index < op.batch; ++index) {
     const Operand left(op.left, index, is_bf16);
     const Operand right(op.right, index, is_bf16);

@@ -7,7 +7,6 @@ namespace drawbar::fused {
 namespace {
 
 enum Input : uint8_t { x_input, weight_input, bias_input };
-enum Kept : uint8_t { kept_weight, kept_x };
 
 Matrix inputs_by_outputs(Tensor weight, bool is_transposed) {
   sdk::require(weight.shape().size() == 2, "the weight must be a matrix");
@@ -24,7 +23,8 @@ void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Tensor y = call.make_like(x, shape);
   matmul(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
-  call.keep({call.input(weight_input)});
+  // Each factor is needed only for the other's gradient.
+  if (x.needs_gradient()) call.keep({call.input(weight_input)});
   if (call.input(weight_input).needs_gradient()) call.keep({x});
 }
 
@@ -37,13 +37,12 @@ void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   }
   if (call.input(x_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(x_input));
-    matmul(host,
-           {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(kept_weight), is_transposed).transposed()});
+    matmul(host, {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(0), is_transposed).transposed()});
     call.give(x_input, gradient);
   }
   if (call.input(weight_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(weight_input));
-    const Matrix x = as_matrix(call.kept(kept_x));
+    const Matrix x = as_matrix(call.kept(call.input(x_input).needs_gradient() ? 1 : 0));
     matmul(host,
            {as_matrix(gradient), (is_transposed ? grad_output : x).transposed(), is_transposed ? x : grad_output});
     call.give(weight_input, gradient);

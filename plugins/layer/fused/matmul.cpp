@@ -14,7 +14,8 @@ void matmul(const drawbar_host& host, const Matmul& op) {
   prefers_mkl = !op.left.values.is_bf16 && !op.out.values.is_bf16 && op.batch == 1 &&
                 (is_slow_in_onednn || (__builtin_cpu_is("intel") && size >= 1 << 26));
 #endif
-  if (!prefers_mkl) return onednn_matmul(op);
+  const bool is_emulated = op.left.values.is_bf16 && host.has_fast_matmul({DRAWBAR_CPU, 0}, DRAWBAR_BF16) == 0;
+  if (!prefers_mkl && !is_emulated) return onednn_matmul(op);
 #endif
   host_matmul(host, op);
 }

@@ -9,9 +9,9 @@
 namespace drawbar::fused {
 namespace {
 
-// A primitive's generated code takes most of a megabyte.
-constexpr size_t fewest_cached_primitives = 24;
-constexpr size_t most_cached_primitives = 1024;
+// A primitive's generated code takes most of a megabyte, and each sequence length needs other ones. So a cache holds
+// only those of one step: three for each shape of linear layer, or five for each block of attention up to 1024 tokens.
+constexpr size_t cached_primitives = 48;
 
 dnnl::engine make_engine() {
   // oneDNN's own cache would keep the primitives that this plugin's has dropped. LibTorch has another copy of oneDNN.
@@ -80,9 +80,10 @@ void onednn_matmul(const Matmul& op) {
   // A primitive may run only on the thread that created it.
   static thread_local const dnnl::engine engine = make_engine();
   static thread_local dnnl::stream stream(engine);
-  static thread_local LruCache<decltype(cache_key(op)), CachedPrimitive> cache(fewest_cached_primitives,
-                                                                               most_cached_primitives);
-  cache.get(cache_key(op), engine, op).run(stream, op);
+  using Cache = LruCache<decltype(cache_key(op)), CachedPrimitive>;
+  static thread_local Cache of_layers(cached_primitives);
+  static thread_local Cache of_attention(cached_primitives);
+  (op.batch > 1 ? of_attention : of_layers).get(cache_key(op), engine, op).run(stream, op);
   stream.wait();
 }
 

@@ -18,11 +18,12 @@ class Fp16 : public TypeChoice {
           sdk::integer("hysteresis", "2", "[0, inf)", "overflows that it takes to start halving the scale"),
           sdk::flag("consecutive_hysteresis", false, "count only overflows in a row"),
           sdk::number("min_loss_scale", "1", "(0, inf)", "an overflow at this scale stops the run"),
+          sdk::flag("fp32_weights", false, "only scale the loss, for a forward that runs under autocast"),
       },
       sdk::join(half_options, SkipLimit::options));
 
   explicit Fp16(const sdk::Setup& setup)
-      : TypeChoice(setup, DRAWBAR_FP16),
+      : TypeChoice(setup, setup.options.flag("fp32_weights") ? DRAWBAR_FP32 : DRAWBAR_FP16),
         is_static_(setup.options.number("loss_scale") > 0),
         window_(setup.options.number("loss_scale_window")),
         hysteresis_(setup.options.number("hysteresis")),

@@ -28,7 +28,7 @@ def init_distributed(
 ) -> None:
     if dist_init_required is False and not dist.is_initialized():
         raise UsageError("dist_init_required is False, but torch.distributed has no default group; leave it out")
-    if get_accelerator().device_name() == "cpu" and dist_backend in (None, "ccl"):
+    if get_accelerator().device_name() == "cpu" and dist_backend in (None, "ccl", "nccl"):
         dist_backend = "gloo"
     if not dist.is_initialized() and world_size > 0:
         dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)

@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 
 from drawbar import _C
-from drawbar._config import ConfigSource, read_config
+from drawbar._config import ConfigSource, named_type, read_config, value_at
 from drawbar._deepspeed.errors import UsageError
 from drawbar._deepspeed.utils import logger
 from drawbar._errors import InputError
 
-TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LEAF_MODULE_KEYS = ("classes", "names", "name_suffixes")
 
 
@@ -37,10 +36,6 @@ def read(source: "ConfigSource | DeepSpeedConfig") -> _C.Config:
     return read_config(source)
 
 
-def value_at(config: _C.Config, key_path: str) -> Any:
-    return json.loads(config.json(key_path))
-
-
 def resolve(config: _C.Config, ranks: int) -> _C.ResolvedConfig:
     try:
         return _C.ResolvedConfig(config, ranks)
@@ -52,14 +47,6 @@ def resolve_blocks(**blocks: Any) -> _C.ResolvedConfig:
     return resolve(read_config({"train_batch_size": 1, **blocks}), 1)
 
 
-def named_type(config: _C.Config) -> torch.dtype:
-    """Also of a config that still holds "auto"."""
-    for block, name in ("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16"):
-        if str(value_at(config, f"{block}.enabled")).lower() in ("true", "1"):
-            return TYPES[name]
-    return TYPES.get(value_at(config, "precision.type"), torch.float32)
-
-
 def get_bfloat16_config(param_dict: Mapping[str, Any]) -> SimpleNamespace:
     return SimpleNamespace(enabled=named_type(read(param_dict)) == torch.bfloat16)
 
@@ -68,6 +55,14 @@ class OffloadDeviceEnum(str, enum.Enum):
     none = "none"
     cpu = "cpu"
     nvme = "nvme"
+
+
+class OffloadStateTypeEnum(str, enum.Enum):
+    optim_states = "optim_states"
+    hp_params = "hp_params"
+    lp_params = "lp_params"
+    lp_grads = "lp_grads"
+    contiguous_grad_buffer = "contiguous_grad_buffer"
 
 
 class ZeroStageEnum(enum.IntEnum):

@@ -34,6 +34,8 @@ from drawbar._full_values import GatheredParameters
 
 EPOCH = "drawbar.epoch"  # in the client state: the whole passes of the engine's loader
 
+MONITORS = ("tensorboard", "csv_monitor", "wandb")
+
 Folder = str | os.PathLike[str]
 
 
@@ -45,11 +47,11 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         self.data_parallel_group, self.dp_world_size = comm.data_parallel_group(), settings.world_size
         self.mp_world_size = self.world_size // self.dp_world_size
         self.micro_steps = 0
-        self.monitor = Monitor(any(self._given(block, "enabled") for block in ("tensorboard", "csv_monitor")))
+        self.monitor = Monitor(self._native, any(block in settings.resolved for block in MONITORS))
         self.basic_optimizer = self._optimizer
         self._checkpoints.is_lenient = True
-        self._boundary: bool | None = None if self.managed_gradient_accumulation() else False
-        self._is_in_no_sync = self._was_step_applied = False
+        self._boundary = None if self.managed_gradient_accumulation() else False
+        self._is_in_no_sync = self._is_coalesced = self._was_step_applied = False
         self._micro_batch: set[str] = set()  # the calls that it has seen
         self._shown = ShownGradients()
 
@@ -93,21 +95,20 @@ class DeepSpeedEngine(ConfigGetters, Engine):
         self._micro_batch.add("scale")
         return loss.float() * self._native.next_loss_scale()
 
-    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+    def _end_micro_batch(self, ends_step: bool) -> bool:
         self._require_optimizer("step")
         if self._is_in_no_sync:
-            raise UsageError("step was called within no_sync; call it after that context")
+            raise UsageError("step was called within no_sync or coalesce_grad_reduction; call it after that context")
         self._shown.hide()
-        if not self.managed_gradient_accumulation():
-            self._native.set_accumulation_boundary(True)
+        ends_step = ends_step or self._is_coalesced or not self.managed_gradient_accumulation()
         if "backward" not in self._micro_batch:
             self._take_plain_gradients()
         self._micro_batch.clear()
-        applied = self.global_steps - self.skipped_steps
-        super().step(lr_kwargs)
-        self._native.set_accumulation_boundary(self._boundary)
-        self._was_step_applied = self.global_steps - self.skipped_steps > applied
+        has_ended = super()._end_micro_batch(ends_step)
+        self._is_coalesced = False
+        self._was_step_applied = has_ended and not self._native.was_step_skipped()
         self.micro_steps += 1
+        return has_ended
 
     def was_step_applied(self) -> bool:
         return self._was_step_applied
@@ -122,15 +123,26 @@ class DeepSpeedEngine(ConfigGetters, Engine):
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         if not self.managed_gradient_accumulation():
             raise UsageError('without "managed_gradient_accumulation", `step` ends a step; leave the boundary alone')
-        self._boundary = is_boundary
         super().set_gradient_accumulation_boundary(is_boundary)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        if self._is_in_no_sync:
-            raise UsageError("no_sync was entered twice; leave it first")
         if self.zero_optimization_stage() >= 2:
             raise UsageError("from ZeRO stage 2 on, every backward reduces the gradients; leave no_sync out")
+        with self._within_step():
+            yield
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """The backward calls within this add up, and the next `step` applies them."""
+        with self._within_step():
+            yield
+        self._is_coalesced = True
+
+    @contextlib.contextmanager
+    def _within_step(self) -> Iterator[None]:
+        if self._is_in_no_sync:
+            raise UsageError("no_sync and coalesce_grad_reduction do not nest; leave the first context first")
         self._is_in_no_sync = True
         try:
             yield
@@ -164,7 +176,12 @@ class DeepSpeedEngine(ConfigGetters, Engine):
             refuse("batch size that changes", "use set_gradient_accumulation_boundary, and scale the loss yourself")
 
     def offload_states(self, *_: Any, **__: Any) -> None:
-        refuse("offload_states", 'use the config\'s "offload_optimizer"')
+        """On a CPU, all states are in host memory already."""
+        if self.device.type != "cpu":
+            refuse("offload_states on a GPU", 'use the config\'s "offload_optimizer"')
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """`offload_states` has moved nothing."""
 
     def deepspeed_io(  # type: ignore[override]
         self,
@@ -357,6 +374,10 @@ class DeepSpeedEngine(ConfigGetters, Engine):
 
     def _get_optimizer_ckpt_name(self, *_: Any) -> str:
         refuse("file for the optimizer alone", "a checkpoint has one file for each rank")
+
+
+def autocast_if_enabled(engine: DeepSpeedEngine) -> contextlib.AbstractContextManager[Any]:
+    return engine._autocast()
 
 
 def _take_values(parameter: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from drawbar._deepspeed.config import TYPES, DeepSpeedConfig
+from drawbar._config import TYPES
+from drawbar._deepspeed.config import DeepSpeedConfig
 
 
 class ConfigGetters:
@@ -37,12 +38,18 @@ class ConfigGetters:
     def bfloat16_enabled(self) -> bool:
         return bool(self._config.bfloat16_enabled)
 
+    def torch_autocast_enabled(self) -> bool:
+        return "torch_autocast" in self._config.resolved
+
+    def torch_autocast_dtype(self) -> torch.dtype | None:
+        return TYPES.get(self._config.resolved.get("torch_autocast", {}).get("dtype"))
+
     def dynamic_loss_scale(self) -> bool:
         return bool(self._config.precision["params"].get("loss_scale") == 0)
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """Of the weights, and of the sums over micro-batches."""
-        weight = TYPES.get(self._config.precision["type"], torch.float32)
+        weight = torch.float16 if self.fp16_enabled() else torch.bfloat16 if self.bfloat16_enabled() else torch.float32
         return weight, TYPES.get(self._config.precision["params"].get("accumulation"), weight)
 
     def get_batch_info(self) -> tuple[int, int, int]:

@@ -23,7 +23,8 @@ def read_hostfile(file: Path) -> Hosts:
     for number, line in enumerate(text.split("\n"), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
-        match = re.fullmatch(r"(\S+)\s+slots=([0-9]{1,3})", entry)
+        # Open MPI's hostfiles have further words, such as max_slots.
+        match = re.fullmatch(r"(\S+)\s+slots=([0-9]{1,3})(?:\s.*)?", entry)
         if not match or match[1] in hosts or not 0 < int(match[2]) <= MOST_SLOTS:
             raise InputError(f"{file}:{number}: write each host once, as `NAME slots=N`, with N from 1 to {MOST_SLOTS}")
         hosts[match[1]] = list(range(int(match[2])))

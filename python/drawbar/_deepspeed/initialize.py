@@ -1,6 +1,7 @@
 """deepspeed.initialize. It adapts the arguments and the config, where DeepSpeed reads them otherwise than Drawbar."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import lr_scheduler as torch_schedulers
 
 from drawbar import _C
 from drawbar._build import VERSION
+from drawbar._config import named_type, value_at
 from drawbar._deepspeed import comm
 from drawbar._deepspeed import config as configs
 from drawbar._deepspeed.accelerator import get_accelerator
@@ -21,7 +23,7 @@ from drawbar._deepspeed.lr_schedules import SCHEDULES
 from drawbar._deepspeed.ops import give_class_of_plugin
 from drawbar._deepspeed.partition import is_split, partitions
 from drawbar._distributed import layout_of
-from drawbar._initialize import adapt, take_from_earlier_engines
+from drawbar._initialize import adapt, cast_parameters, take_from_earlier_engines
 
 
 def initialize(
@@ -46,15 +48,16 @@ def initialize(
     if hasattr(lr_scheduler, "step") and not isinstance(optimizer, Optimizer):
         _C.warn("`lr_scheduler` changes an optimizer that is not given; pass that too, or a function that makes one")
     checked = configs.read(_source_of(args, config if config is not None else config_params))
-    as_given = configs.value_at(checked, "")
+    as_given = value_at(checked, "")
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _say_who_runs()
+    _check_accelerates_count()
     if hasattr(args, "local_rank"):
         args.local_rank = _C.local_rank()
     layout = layout_of(mpu)
     comm.use_mpu(mpu)
 
-    if (name := str(configs.value_at(checked, "optimizer.type"))).lower().startswith(("onebit", "zeroone")):
+    if (name := str(value_at(checked, "optimizer.type"))).lower().startswith(("onebit", "zeroone")):
         refuse(f"1-bit optimizers ({name})", 'make "optimizer.type" Adam or Lamb')
     optimizer = _torch_class(checked, "optimizer", torch.optim, optimizer)
     if optimizer is None and not checked.has("optimizer"):
@@ -74,7 +77,7 @@ def initialize(
 
     take_from_earlier_engines(model)
     apply_zero_leaf_module_config(model, settings.zero_config.leaf_module)
-    _prepare_parameters(model, configs.named_type(checked))
+    _prepare_parameters(model, checked)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(wanted)
@@ -96,6 +99,17 @@ def _say_who_runs() -> None:
     _C.note(f"Drawbar {VERSION} runs this job in place of DeepSpeed")
 
 
+def _check_accelerates_count() -> None:
+    """Accelerate shares out the samples, so with a wrong count several ranks would train on the same ones."""
+    state = sys.modules["accelerate.state"].PartialState._shared_state if "accelerate.state" in sys.modules else {}
+    if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] != _C.world_size():
+        raise UsageError(
+            f"the job has {_C.world_size()} ranks, but Accelerate counts {state['num_processes']}, so ranks would "
+            "train on the same batches; start the job with `drawbar as-deepspeed` before torchrun, deepspeed or "
+            "accelerate launch, or call drawbar.as_deepspeed() before anything of Accelerate is set up"
+        )
+
+
 def _source_of(args: Any, config: Any) -> Any:
     named = [getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")]
     sources = [source for source in (config, *named) if source is not None]
@@ -106,11 +120,11 @@ def _source_of(args: Any, config: Any) -> Any:
 
 def _torch_class(config: _C.Config, block: str, module: Any, own: Any) -> Any:
     """DeepSpeed takes the name of any of torch's optimizers and schedulers, also one that is no plugin."""
-    name, params = (configs.value_at(config, f"{block}.{key}") for key in ("type", "params"))
+    name, params = (value_at(config, f"{block}.{key}") for key in ("type", "params"))
     if own is not None or not isinstance(getattr(module, str(name), None), type):
         return own
     try:
-        configs.resolve_blocks(**{key: configs.value_at(config, key) for key in (block, "plugin_paths")})
+        configs.resolve_blocks(**{key: value_at(config, key) for key in (block, "plugin_paths")})
     except UsageError:
         if name not in ("Adam", "AdamW", "Muon"):  # these are DeepSpeed's own
             config.set(block, "null")
@@ -121,7 +135,7 @@ def _torch_class(config: _C.Config, block: str, module: Any, own: Any) -> Any:
 def _choose_precision(config: _C.Config, model: nn.Module) -> None:
     if config.has("precision"):
         return
-    dtype = configs.named_type(config)
+    dtype = named_type(config)
     own_types = {p.dtype for p in model.parameters() if p.is_floating_point()}
     # DeepSpeed leaves a 16-bit model as it is, and does not scale its loss.
     if dtype == torch.float32 and own_types in ({torch.bfloat16}, {torch.float16}):
@@ -144,18 +158,15 @@ def _choose_precision(config: _C.Config, model: nn.Module) -> None:
         )
 
 
-def _prepare_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+def _prepare_parameters(model: nn.Module, config: _C.Config) -> None:
     for parameter in model.parameters():
         if is_split(parameter):
             # It has its shape from now on, and the engine asks for its values.
             parameter.data = parameter.new_zeros(()).expand(vars(parameter)["ds_shape"])
         else:
             partitions.pop(parameter, None)
-    # The engine would keep such a mixture, and DeepSpeed does not.
-    if dtype != torch.float32 and any(p.element_size() == 2 for p in model.parameters()):
-        for parameter in filter(torch.is_floating_point, model.parameters()):
-            values = parameter.new_zeros((), dtype=dtype).expand(parameter.shape) if is_split(parameter) else parameter
-            parameter.data = values.detach().to(dtype)
+    # The engine would keep a mixture of types, and DeepSpeed does not.
+    cast_parameters(model, config, keeps_mixture=False)
 
 
 def _without_labels(wanted: list[Any], options: dict[str, Any]) -> tuple[list[Any], list[dict[str, Any]]]:

@@ -22,11 +22,12 @@ from drawbar._deepspeed import (
     moe,
     ops,
     tensor_fragment,
+    timer,
     utils,
     zero,
     zero_to_fp32,
 )
-from drawbar._deepspeed.engine import DeepSpeedEngine
+from drawbar._deepspeed.engine import DeepSpeedEngine, autocast_if_enabled
 from drawbar._deepspeed.errors import UsageError, lacking
 from drawbar._deepspeed.initialize import initialize
 from drawbar._deepspeed.optimizer import DeepSpeedOptimizer
@@ -95,6 +96,7 @@ _internals = functools.partial(_lack, "such internals")
 MODULES: dict[str, Names] = {
     "": {
         "__version__": _version,
+        "version": _version,
         **dict(zip(("__version_major__", "__version_minor__", "__version_patch__"), DEEPSPEED_VERSION, strict=True)),
         "__git_hash__": "unknown",
         "__git_branch__": "unknown",
@@ -124,7 +126,12 @@ MODULES: dict[str, Names] = {
         "version": _version,
         "torch_info": {"version": torch.__version__, "cuda_version": "0.0", "nccl_version": "0.0"},
     },
-    "launcher.runner": {"main": launcher.main, "DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    "launcher.runner": {
+        "main": launcher.main,
+        "DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env",
+        # Programs add the variables to send over ssh. Drawbar's ranks inherit all variables.
+        "EXPORT_ENVS": [],
+    },
     "moe.layer": {"MoE": moe.MoE},
     "moe.sharded_moe": _internals("top1gating top2gating topkgating _route_slots _sparse_encode _sparse_decode"),
     "moe.utils": _matching(moe, "moe_") | _matching(moe, "split_params"),
@@ -147,7 +154,8 @@ MODULES: dict[str, Names] = {
     | {"DeepSpeedConfig": config.DeepSpeedConfig, "DeepSpeedConfigError": UsageError},
     "runtime.data_pipeline.curriculum_scheduler": _take(data, "CurriculumScheduler"),
     "runtime.dataloader": _loaders,
-    "runtime.engine": _optimizer_names | {"DeepSpeedEngine": DeepSpeedEngine},
+    "runtime.engine": _optimizer_names
+    | {"DeepSpeedEngine": DeepSpeedEngine, "autocast_if_enabled": autocast_if_enabled},
     "runtime.fp16.fused_optimizer": _paths("FP16_Optimizer"),
     "runtime.fp16.onebit": _one_bit,
     "runtime.fp16.unfused_optimizer": _paths("FP16_UnfusedOptimizer"),
@@ -162,9 +170,12 @@ MODULES: dict[str, Names] = {
     "runtime.zero.config": _take(config, "DeepSpeedZeroConfig ZeroStageEnum"),
     # The units that Drawbar chooses hold their experts whole, so it needs none by default.
     "runtime.zero.leaf_module_config": {f"DEFAULT_LEAF_MODULE_{key.upper()}": [] for key in config.LEAF_MODULE_KEYS},
-    "runtime.zero.offload_config": _take(config, "OffloadDeviceEnum"),
+    "runtime.zero.offload_config": _take(config, "OffloadDeviceEnum OffloadStateTypeEnum"),
     "runtime.zero.partition_parameters": {
         **_zero,
+        **_accelerator,
+        **_take(zero, "zero_wrapper_for_fp_tensor_constructor"),
+        "_orig_torch_arange": torch.arange,
         **_internals("MultipleAllGatherHandles"),
         "partitioned_param_data_shape": [0],
     },
@@ -177,8 +188,10 @@ MODULES: dict[str, Names] = {
     "utils.groups": _groups,
     "utils.logging": _logging,
     "utils.tensor_fragment": _fragments,
+    "utils.timer": _take(timer, "SynchronizedWallClockTimer"),
     "utils.torch": _take(utils, "required_torch_version"),
-    "utils.zero_to_fp32": _matching(zero_to_fp32, "zero_checkpoint") | _take(zero_to_fp32, "to_torch_tensor main"),
+    "utils.zero_to_fp32": _matching(zero_to_fp32, "zero_checkpoint")
+    | _take(zero_to_fp32, "to_torch_tensor main get_model_state_file get_optim_files"),
     "zero": _zero,
 }
 

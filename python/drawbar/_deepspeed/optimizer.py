@@ -2,13 +2,13 @@
 
 import weakref
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from drawbar._errors import Error
-from drawbar._stock import STEP_REFUSAL
+from drawbar._stock import refuse_closure
 
 if TYPE_CHECKING:
     from drawbar._deepspeed.engine import DeepSpeedEngine
@@ -37,8 +37,15 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "optimizer"), name)
 
-    def step(self, closure: Any = None) -> NoReturn:
-        raise Error(STEP_REFUSAL)
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        refuse_closure(closure)
+        self._engine._step_for_optimizer()
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._engine.offload_states(*args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._engine.reload_states(non_blocking)
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         self._engine.backward(loss, retain_graph=retain_graph, scale_wrt_gas=False)
@@ -47,7 +54,7 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
         self._engine.zero_grad()
 
     def needs_scaler(self) -> bool:
-        return self._engine.fp16_enabled()
+        return bool(self._engine._config.precision["type"] == "fp16")
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -30,6 +31,8 @@ def mark(parameter: Any) -> None:
     vars(parameter).setdefault("ds_id", next(_ids))
     vars(parameter).update(ds_shape=parameter.shape, ds_numel=parameter.numel(), ds_active_sub_modules=set())
     vars(parameter).update(ds_status=ZeroParamStatus.AVAILABLE, ds_persist=False)
+    # Unlike a lambda, this can be pickled with the parameter.
+    vars(parameter)["partition_numel"] = functools.partial(int, math.ceil(parameter.numel() / dist.get_world_size()))
 
 
 def share_of(whole: Tensor, rank: int, ranks: int) -> Tensor:

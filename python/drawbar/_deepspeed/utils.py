@@ -4,6 +4,7 @@ import logging
 import operator
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ logger.propagate = False
 
 
 class Monitor:
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, engine: _C.Engine, enabled: bool) -> None:
+        self._engine = weakref.ref(engine)
         self.enabled = enabled
 
-    def write_events(self, event_list: list[Any]) -> None:
-        if self.enabled:
-            _C.warn("Drawbar's monitors get the engine's figures only; log your own with your own writer")
+    def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
+        """Takes tags, values and steps. Only rank 0's are written."""
+        if self.enabled and (engine := self._engine()):
+            engine.write_figures([(str(tag), float(value), int(step)) for tag, value, step in event_list])
 
 
 def recursive_getattr(model: Any, module_name: str) -> Any:

@@ -1,7 +1,7 @@
 """zero.Init, and GatheredParameters for before and after `initialize`."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from torch.nn.modules import module as module_hooks
 from torch.utils import _pytree as pytree
 
 from drawbar import _C, _full_values
+from drawbar._config import named_type, value_at
 from drawbar._deepspeed import comm
 from drawbar._deepspeed import config as configs
 from drawbar._deepspeed.errors import refuse
 from drawbar._deepspeed.partition import Partition, is_split, mark, partitions
 from drawbar._engine import engine_of
 from drawbar._errors import InputError
+from drawbar._kept_in_fp32 import kept_in_fp32
 
 # While a model is being built, its most recently used parameters stay whole, up to this size.
 MOST_WHOLE_BYTES = 64 << 20
@@ -51,11 +53,12 @@ class Init:
         comm.init_distributed()
         source = config if config_dict_or_path is None else config_dict_or_path
         given = None if source is None else configs.read(source)
-        offload = remote_device or (given and configs.value_at(given, "zero_optimization.offload_param.device"))
+        offload = remote_device or (given and value_at(given, "zero_optimization.offload_param.device"))
         group = data_parallel_group or (mpu and mpu.get_data_parallel_group()) or dist.group.WORLD
-        dtype = dtype or (configs.named_type(given) if given else None)
+        dtype = dtype or (named_type(given) if given else None)
         store = _C.WeightStore.open(given) if given and offload == "nvme" else None
         self._options = group, dtype, offload in ("cpu", "nvme"), store
+        self._config, self._dtype = given, dtype
         self._modules: dict[int, nn.Module] = {}
         self._whole: dict[Tensor, int] = {}  # with their bytes, the latest last
         self._set_aside: dict[Tensor, type] = {}  # with their own classes
@@ -121,8 +124,15 @@ class Init:
                 parameter.__class__ = type("SplitParameter", (_JoinedOnUse, type(parameter)), {})
 
     def _split_all(self, modules: list[nn.Module]) -> None:
+        children = {child for module in modules for child in module.children()}
+        roots = (module for module in modules if module not in children)
+        kept = {tensor for root in roots for tensor in kept_in_fp32(root, self._config, self._dtype)}
+        for tensor in kept:
+            tensor.data = tensor.data.float()
         for parameter in nn.ModuleList(modules).parameters():
             is_due = parameter in partitions or self._adopt(parameter)
+            if is_due and parameter in kept:
+                partitions[parameter].dtype = torch.float32
             if is_due and not is_split(parameter) and partitions[parameter].users == 0:
                 partitions[parameter].split(parameter, 0)
 
@@ -180,6 +190,18 @@ class GatheredParameters(_full_values.GatheredParameters):
                 dist.broadcast(values, group=partition.group, group_src=source)
                 parameter.data.copy_(values)
         super().__exit__(failure)
+
+
+def zero_wrapper_for_fp_tensor_constructor(
+    fn: Callable[..., Tensor], target_fp_dtype: torch.dtype
+) -> Callable[..., Tensor]:
+    """transformers replaces this to keep buffers in fp32. Drawbar's zero.Init casts none, so it never calls this."""
+
+    def construct(*args: Any, **kwargs: Any) -> Tensor:
+        tensor = fn(*args, **kwargs)
+        return tensor.to(target_fp_dtype) if tensor.is_floating_point() else tensor
+
+    return construct
 
 
 def unwrap_model_for_generation(model: nn.Module) -> GatheredParameters:

@@ -1,10 +1,12 @@
 """A checkpoint's weights in fp32, without an engine or ranks."""
 
 import argparse
+import atexit
 import functools
 import json
 import math
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from drawbar import _C
+from drawbar._checkpoints import CLIENT_STATE
 from drawbar._deepspeed.utils import replace_file
 from drawbar._engine import engine_of
 from drawbar._errors import InputError
@@ -45,14 +48,18 @@ class StoredTensor:
         return self._weights.read(self._entry, self.dtype)
 
 
-def get_fp32_state_dict_from_zero_checkpoint(
-    checkpoint_dir: Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
-) -> dict[str, Any]:
+def _open(checkpoint_dir: Folder, tag: object) -> _C.CheckpointWeights:
     options = _C.LoadOptions()
     options.tag = "" if tag is None else str(tag)
     if (folder := _C.find_checkpoint(os.fspath(checkpoint_dir), options)) is None:
         raise InputError(f"{checkpoint_dir}: it holds no checkpoint; name the folder that has the file `latest`")
-    weights = _C.CheckpointWeights(folder)
+    return _C.CheckpointWeights(folder)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, Any]:
+    weights = _open(checkpoint_dir, tag)
     stored: dict[str, Any] = {}
     for entry in weights.entries():
         if not (exclude_frozen_parameters and entry.is_frozen):
@@ -108,6 +115,30 @@ def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: Folde
         model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
     # An engine decides where its model is.
     return model if any(map(engine_of, model.parameters())) else model.cpu()
+
+
+def get_model_state_file(checkpoint_dir: Folder, zero_stage: int) -> str:
+    """Names a temporary file with the client state of a tag's folder, which Lightning's converter loads."""
+    file = _temporary_file()
+    if packed := _open(checkpoint_dir, None).attachment(CLIENT_STATE):
+        Path(file).write_bytes(packed)
+    else:
+        torch.save({}, file)
+    return file
+
+
+def get_optim_files(checkpoint_dir: Folder) -> list[str]:
+    """Names a temporary file with only the ZeRO stage. That is 0, since a checkpoint is the same at every stage."""
+    torch.save({"optimizer_state_dict": {"zero_stage": 0}}, file := _temporary_file())
+    return [file]
+
+
+def _temporary_file() -> str:
+    """It is removed when the process ends."""
+    descriptor, file = tempfile.mkstemp(".pt")
+    os.close(descriptor)
+    atexit.register(Path(file).unlink, missing_ok=True)
+    return file
 
 
 def main() -> None:

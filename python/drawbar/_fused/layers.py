@@ -1,140 +1,110 @@
-"""The forwards that take the place of a layer's own. Each returns NotImplemented for a call that it does not know."""
+"""The fused forms of single layers, and the forward that tries them before the layer's own."""
 
-import sys
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch  # noqa: F401
+import torch.nn.functional as F  # torch.jit.script looks up the globals of a swapped forward here
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
-from torch.overrides import has_torch_function
 
-from drawbar import _C
+from drawbar._fused.known import PATCHED, is_original, is_unpatched
+from drawbar._fused.site import Form, Site, attempt
 
-Operations = Callable[..., _C.FusedOperations]  # by their eps
-
-# Arguments that transformers hands down to every attention, and that its sdpa does not look at.
-_IDLE_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "num_items_in_batch", "shift_labels", "ignore_index"}
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 
 
-def can_be_skipped(module: nn.Module) -> bool:
-    """Whether nobody would miss its call."""
-    hooks = (getattr(module, f"_{kind}") or getattr(all_modules, f"_global_{kind}") for kind in _HOOK_KINDS)
-    return not any(hooks) and getattr(vars(module).get("forward"), "is_fused", "forward" not in vars(module))
+def _linear(site: Site, layer: Any, input: Tensor) -> Tensor | str:
+    if not is_unpatched(F.__name__, "linear"):
+        return PATCHED
+    weight, bias = layer.weight, layer.bias
+    return site.obstacle(input, weight, bias) or site.operations().linear(input, weight, bias)
 
 
-def are_plain(*tensors: Tensor | None) -> bool:
-    """C++ would pass over a subclass's behaviour, such as that of a sharded weight."""
-    return not has_torch_function(tensors)
+def _conv1d(site: Site, layer: Any, x: Tensor) -> Tensor | str:
+    return site.obstacle(x, layer.weight, layer.bias) or site.operations().project(x, layer.weight, layer.bias)
 
 
-def linear(fused: Operations, module: Any, input: Tensor) -> Any:
-    weight, bias = module.weight, module.bias
-    if not are_plain(input, weight, bias) or input.is_nested or input.is_sparse:
-        return NotImplemented
-    return fused().linear(input, weight, bias)
+def _layer_norm(site: Site, layer: Any, input: Tensor) -> Tensor | str:
+    if not is_unpatched(F.__name__, "layer_norm"):
+        return PATCHED
+    weight, bias = layer.weight, layer.bias
+    if weight is None or len(layer.normalized_shape) != 1:
+        return "no weight of one dimension"
+    return site.obstacle(input, weight, bias) or site.operations(layer.eps).layer_norm(input, weight, bias)
 
 
-def conv1d(fused: Operations, module: Any, x: Tensor) -> Any:
-    return (
-        fused().project(x, module.weight, module.bias) if are_plain(x, module.weight, module.bias) else NotImplemented
-    )
+def _gelu_tanh(site: Site, layer: Any, input: Tensor) -> Tensor | str:
+    return site.obstacle(input) or site.operations().gelu_tanh(input)
 
 
-def layer_norm(fused: Operations, module: Any, input: Tensor) -> Any:
-    if module.weight is None or module.weight.dim() != 1 or not are_plain(input, module.weight, module.bias):
-        return NotImplemented
-    return NotImplemented if input.is_nested else fused(module.eps).layer_norm(input, module.weight, module.bias)
+def _rms_norm(site: Site, layer: Any, hidden_states: Tensor) -> Tensor | str:
+    weight, eps = layer.weight, layer.variance_epsilon
+    return site.obstacle(hidden_states, weight) or site.operations(eps).rms_norm(hidden_states, weight)
 
 
-def gelu_tanh(fused: Operations, module: Any, input: Tensor) -> Any:
-    return fused().gelu_tanh(input) if are_plain(input) else NotImplemented
+def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
+    activation = layer.act_fn
+    if (type(activation).__module__, type(activation).__name__) not in _SILU_CLASSES:
+        return "another activation than SiLU"
+    if is_patched(activation) or not is_unpatched(F.__name__, "silu"):
+        return PATCHED
+    if any(getattr(activation, f"_{kind}") or getattr(all_modules, f"_global_{kind}") for kind in _HOOK_KINDS):
+        return "a hook on its activation"
+    if obstacle := site.obstacle(x):
+        return obstacle
+    gate, up = layer.gate_proj(x), layer.up_proj(x)
+    return layer.down_proj(activation(gate) * up if site.obstacle(gate, up) else site.operations().swiglu(gate, up))
 
 
-def rms_norm(fused: Operations, module: Any, hidden_states: Tensor) -> Any:
-    if not are_plain(hidden_states, module.weight) or hidden_states.dtype != module.weight.dtype:
-        return NotImplemented
-    return fused(module.variance_epsilon).rms_norm(hidden_states, module.weight)
+# By the qualified name of a layer's class: its kind in the report, and its fused form.
+FORMS: dict[str, tuple[str, Form]] = {
+    "torch.nn.modules.linear.Linear": ("linear", _linear),
+    "torch.nn.modules.normalization.LayerNorm": ("LayerNorm", _layer_norm),
+    "transformers.pytorch_utils.Conv1D": ("linear", _conv1d),
+    "transformers.activations.NewGELUActivation": ("GELU", _gelu_tanh),
+    **{
+        f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part}": form
+        for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
+        for part, form in {"RMSNorm": ("RMSNorm", _rms_norm), "MLP": ("SwiGLU", _swiglu)}.items()
+    },
+}
 
 
-def swiglu_mlp(fused: Operations, module: Any, x: Tensor) -> Any:
-    if type(module.act_fn).__name__ not in ("SiLU", "SiLUActivation") or not can_be_skipped(module.act_fn):
-        return NotImplemented
-    gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(fused().swiglu(gate, up) if are_plain(gate, up) else module.act_fn(gate) * up)
+def is_patched(layer: nn.Module) -> bool:
+    """True if other code has replaced the forward of the layer or of its class."""
+    kind = type(layer)
+    if not is_original(kind.forward, kind.__module__, f"{kind.__qualname__}.forward"):
+        return True
+    # Unpickling leaves a swapped layer with its class's forward as an attribute.
+    return getattr(layer.forward, "__func__", None) is not kind.forward and not _is_swapped(layer)
 
 
-def decoder_layer(fused: Operations, module: Any, hidden_states: Tensor, *by_position: Any, **kwargs: Any) -> Any:
-    norm = module.post_attention_layernorm
-    is_known = (
-        type(norm) is type(module.input_layernorm) and hasattr(norm, "variance_epsilon") and "forward" in vars(norm)
-    )
-    if by_position or not is_known or not can_be_skipped(norm) or not are_plain(hidden_states, norm.weight):
-        return NotImplemented
-    if hidden_states.dtype != norm.weight.dtype:
-        return NotImplemented
-    defaults = {"attention_mask": None, "position_ids": None, "past_key_values": None, "use_cache": False}
-    change, _ = module.self_attn(hidden_states=module.input_layernorm(hidden_states), **defaults | kwargs)
-    normal, residual = fused(norm.variance_epsilon).add_and_rms_norm(change, hidden_states, norm.weight)
-    return residual + module.mlp(normal)
+def swap_forward(layer: nn.Module, form: Form) -> None:
+    vars(layer)["forward"] = types.MethodType(_forward_for(type(layer).forward, form), layer)
 
 
-def rotary_attention(
-    fused: Operations,
-    module: Any,
-    hidden_states: Tensor,
-    position_embeddings: Any = None,
-    attention_mask: Tensor | None = None,
-    past_key_values: Any = None,
-    **kwargs: Any,
-) -> Any:
-    is_dropped = module.training and module.attention_dropout > 0
-    if is_dropped or module.scaling != module.head_dim**-0.5 or not are_plain(hidden_states, *position_embeddings):
-        return NotImplemented
-    if not _is_plainly_causal(module, hidden_states, attention_mask, past_key_values, kwargs):
-        return NotImplemented
-
-    def heads_from(part: str) -> Any:
-        heads = getattr(module, f"{part}_proj")(hidden_states).unflatten(2, (-1, module.head_dim))
-        norm = module._modules.get(f"{part}_norm")  # Qwen3's
-        return heads if norm is None else norm(heads)
-
-    queries, keys, values = heads_from("q"), heads_from("k"), heads_from("v")
-    cos, sin = position_embeddings if getattr(module, "use_rope", True) else (None, None)  # SmolLM3's
-    if past_key_values is not None:
-        kept = keys.transpose(1, 2)
-        if cos is not None:
-            kept = sys.modules[type(module).__module__].apply_rotary_pos_emb(kept[:, :0], kept, cos, sin)[1]
-        past_key_values.update(kept, values.transpose(1, 2), module.layer_idx)
-    return module.o_proj(fused().rotary_attention(queries, keys, values, cos, sin)), None
+def restore_forward(layer: nn.Module) -> None:
+    if _is_swapped(layer):
+        del vars(layer)["forward"]
 
 
-def gpt2_attention(
-    fused: Operations,
-    module: Any,
-    hidden_states: Tensor,
-    past_key_values: Any = None,
-    attention_mask: Tensor | None = None,
-    **kwargs: Any,
-) -> Any:
-    if not are_plain(hidden_states) or module.scaling != module.head_dim**-0.5:
-        return NotImplemented
-    if not _is_plainly_causal(module, hidden_states, attention_mask, past_key_values, kwargs):
-        return NotImplemented
-    qkv = module.c_attn(hidden_states)
-    if past_key_values is not None:
-        _, keys, values = qkv.unflatten(2, (3, -1, module.head_dim)).permute(2, 0, 3, 1, 4)
-        past_key_values.update(keys, values, module.layer_idx)
-    heads, dropout = qkv.shape[2] // 3 // module.head_dim, module.attn_dropout.p * module.training
-    return module.resid_dropout(module.c_proj(fused().causal_attention(qkv, heads, dropout))), None
+def _is_swapped(layer: nn.Module) -> bool:
+    function = getattr(vars(layer).get("forward"), "__func__", None)
+    return isinstance(function, types.FunctionType) and function.__globals__ is globals()
 
 
-def _is_plainly_causal(module: Any, x: Tensor, mask: Tensor | None, cache: Any, others: dict[str, Any]) -> bool:
-    """Each token sees itself and all before it in `x`, and no more."""
-    if cache is not None and (type(cache).__name__ != "DynamicCache" or cache.get_seq_length(module.layer_idx) > 0):
-        return False
-    are_idle = all(name in _IDLE_ARGUMENTS or value is None or value is False for name, value in others.items())
-    is_causal = module.is_causal and others.get("is_causal") is not False
-    is_sdpa = module.config._attn_implementation == "sdpa"
-    return bool(mask is None and are_idle and is_causal and is_sdpa and x.dim() == 3 and not torch.jit.is_tracing())
+@functools.cache
+def _forward_for(original: Callable[..., Any], form: Form) -> Callable[..., Any]:
+    def unless_patched(site: Site, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return form(site, layer, *args, **kwargs) if type(layer).forward is original else PATCHED
+
+    @functools.wraps(original)
+    def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output = attempt(layer, unless_patched, layer, *args, **kwargs)
+        return type(layer).forward(layer, *args, **kwargs) if output is None else output
+
+    return forward

@@ -1,73 +1,84 @@
-"""Gives the layers that are recognised exactly a fused forward. Their classes, parameters and hooks stay."""
+"""Finds the sites of a model, puts the fused forms in front of its own code, and reports what has run."""
 
 import functools
-import inspect
-import sys
-import types
+import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from drawbar import _C
-from drawbar._fused import head, layers
+from drawbar._fused import attention, layers, loss, trl_head
+from drawbar._fused.known import PATCHED, unknown_release
+from drawbar._fused.site import FUSED, Site, sites
 
-Forward = Callable[..., Any]
-
-# By the qualified name of a class's own forward: what it is called, and its fused form.
-_FORWARDS: dict[str, tuple[str, Forward]] = {
-    "torch.nn.modules.linear.Linear": ("linear", layers.linear),
-    "torch.nn.modules.normalization.LayerNorm": ("LayerNorm", layers.layer_norm),
-}
-_TRANSFORMERS_5: dict[str, tuple[str, Forward]] = {
-    "transformers.pytorch_utils.Conv1D": ("linear", layers.conv1d),
-    "transformers.activations.NewGELUActivation": ("GELU", layers.gelu_tanh),
-    "transformers.models.gpt2.modeling_gpt2.GPT2Attention": ("attention", layers.gpt2_attention),
-    "transformers.models.gpt2.modeling_gpt2.GPT2LMHeadModel": ("head with its loss", head.causal_lm),
-    **{
-        f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part}": swap
-        for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
-        for part, swap in {
-            "RMSNorm": ("RMSNorm", layers.rms_norm),
-            "MLP": ("SwiGLU", layers.swiglu_mlp),
-            "Attention": ("attention", layers.rotary_attention),
-            "DecoderLayer": ("residual", layers.decoder_layer),
-            "ForCausalLM": ("head with its loss", head.causal_lm),
-        }.items()
-    },
-}
+_UNKNOWN_CLASS = "an unknown class"
 
 
-def swap_layers(model: nn.Module, config: _C.Config) -> None:
-    @functools.cache
-    def fused(eps: float = 1e-5) -> _C.FusedOperations:
-        return _C.FusedOperations(config, eps)
+class FusedLayers:
+    """While this lives, the model's layers run fused where they can. Classes, parameters and hooks stay."""
 
-    is_version_5 = getattr(sys.modules.get("transformers"), "__version__", "").startswith("5.")
-    known = _FORWARDS | (_TRANSFORMERS_5 if is_version_5 else {})
-    counts: Counter[str] = Counter()
-    for module in model.modules():
+    def __init__(self, model: nn.Module, config: _C.Config) -> None:
+        self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
+        self._sites: list[Site] = []
+        for module in model.modules():
+            self._add(module)
+
+    def report(self) -> str:
+        """Says which sites have run fused so far, and why the others have not."""
+        counts = Counter((outcome, site.kind) for site in self._sites for outcome in site.outcomes)
+        called = {kind for _, kind in counts}
+        counts.update(("compiled, or not called", site.kind) for site in self._sites if site.kind not in called)
+        rows = sorted(counts.items(), key=lambda row: (row[0][1].lower(), row[0][0]))
+        fused = ", ".join(f"{count} {kind}" for (outcome, kind), count in rows if outcome == FUSED)
+        rest = ", ".join(f"{count} {kind} ({outcome})" for (outcome, kind), count in rows if outcome != FUSED)
+        return f"ran fused: {fused or 'nothing'}" + (f"; not fused: {rest}" if rest else "")
+
+    def _add(self, module: Any) -> None:
         name = f"{type(module).__module__}.{type(module).__qualname__}"
-        own = inspect.unwrap(type(module).forward)
-        # Another library may have patched the class or the module.
-        is_patched = f"{own.__module__}.{getattr(own, '__qualname__', '')}" != f"{name}.forward"
-        if (
-            name in known
-            and not is_patched
-            and getattr(vars(module).get("forward"), "is_fused", "forward" not in vars(module))
-        ):
-            vars(module)["forward"] = types.MethodType(_forward_with(type(module), known[name][1], fused), module)
-            counts[known[name][0]] += 1
-    swapped = ", ".join(f"{count} {kind}" for kind, count in counts.items())
-    _C.note(f"fused_layers has swapped {swapped or 'nothing, since the model has no layer that it knows'}")
+        if name in layers.FORMS:
+            kind, form = layers.FORMS[name]
+            refusal = unknown_release("transformers") if name.startswith("transformers.") else ""
+            if self._add_site(kind, module, refusal or (PATCHED if layers.is_patched(module) else "")):
+                layers.swap_forward(module, form)
+        elif attention.is_attention(module):
+            self._add_site("attention", module, unknown_release("transformers") or attention.register_for(module))
+        elif loss.has_causal_loss(module):
+            refusal = unknown_release("transformers") or loss.swap_loss(module)
+            is_trls = trl_head.has_trl_head(module)
+            if self._add_site("loss head", module, trl_head.register() if is_trls else refusal) and is_trls:
+                # TRL's head is told only the weight.
+                sites[id(module.lm_head.weight)] = self._sites[-1]
+        elif isinstance(module, nn.Linear):
+            self._add_site("linear", module, _UNKNOWN_CLASS)
+        elif name.endswith(("RMSNorm", "LayerNorm")):
+            self._add_site("RMSNorm" if name.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
+
+    def _add_site(self, kind: str, module: nn.Module, refusal: str) -> bool:
+        """Returns whether the site can run fused."""
+        self._sites.append(site := Site(kind, module, self._operations))
+        if refusal:
+            site.outcomes.add(refusal)
+        else:
+            sites[id(module)] = site
+            # A swapped forward refers to its layer, and that cycle would delay freeing the model.
+            weakref.finalize(site, _restore_unless_taken, weakref.ref(module)).atexit = False
+        return not refusal
 
 
-def _forward_with(kind: type[nn.Module], fused_forward: Forward, fused: layers.Operations) -> Forward:
-    @functools.wraps(kind.forward)
-    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = fused_forward(fused, module, *args, **kwargs)
-        return kind.forward(module, *args, **kwargs) if output is NotImplemented else output
+def unfuse(model: nn.Module) -> None:
+    """Takes the model's sites from any earlier engine."""
+    for owner in *model.modules(), *model.parameters():
+        sites.pop(id(owner), None)
+    for module in model.modules():
+        _restore(module)
 
-    vars(forward)["is_fused"] = True
-    return forward
+
+def _restore_unless_taken(reference: "weakref.ref[nn.Module]") -> None:
+    if (module := reference()) is not None and id(module) not in sites:
+        _restore(module)
+
+
+def _restore(module: nn.Module) -> None:
+    layers.restore_forward(module)
+    loss.restore_loss(module)

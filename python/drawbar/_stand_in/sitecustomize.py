@@ -5,6 +5,8 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+import drawbar_cpu_ranks  # noqa: F401
+
 FOLDER = os.path.dirname(__file__)
 
 

@@ -1,0 +1,35 @@
+"""Tells whether other libraries' code is the code that the fused forms are known to equal."""
+
+import re
+import sys
+from types import BuiltinFunctionType, FunctionType
+
+# The first and last minor releases whose code has been compared with the fused forms.
+RELEASES = {"transformers": ((4, 57), (5, 27)), "trl": ((1, 20), (1, 21))}
+
+PATCHED = "patched by other code"
+
+
+def unknown_release(package: str) -> str:
+    """Names the imported release of the package if it is not a known one. The result is empty otherwise."""
+    version = getattr(sys.modules.get(package), "__version__", "")
+    first, last = RELEASES[package]
+    parts = re.fullmatch(r"(\d+)\.(\d+)\.\d+", version)
+    return "" if parts and first <= (int(parts[1]), int(parts[2])) <= last else f"{package} {version} is not known"
+
+
+def is_original(function: object, module: str, name: str) -> bool:
+    """True if the function is the one that the module defines under this name.
+
+    functools.wraps copies a function's names, so only the file of its code shows a patch.
+    """
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == name
+    if not isinstance(function, FunctionType):
+        return False
+    return function.__qualname__ == name and function.__code__.co_filename == sys.modules[module].__file__
+
+
+def is_unpatched(module: str, name: str) -> bool:
+    """The same for the function that the module has under this name now."""
+    return is_original(getattr(sys.modules[module], name), module, name)

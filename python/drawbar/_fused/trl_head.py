@@ -1,0 +1,74 @@
+"""The fused form of TRL's chunked head, which its trainers use in place of a model's logits and loss."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from drawbar._fused.known import PATCHED, is_original, unknown_release
+from drawbar._fused.loss import are_classes
+from drawbar._fused.site import Site, attempt
+from drawbar._sharded import keep_until_backward
+
+_KERNELS = "trl.kernels.chunked_logprob"
+
+
+def has_trl_head(model: nn.Module) -> bool:
+    """True if TRL has given the model a forward of its own."""
+    return bool(getattr(vars(model).get("forward"), "__globals__", {}).get("__name__", "").startswith("trl."))
+
+
+def register() -> str:
+    """Returns why TRL's head will not run fused, if that is known now."""
+    if _KERNELS not in sys.modules or unknown_release("trl"):
+        return unknown_release("trl") or "TRL has its own forward"
+    function = sys.modules[_KERNELS].ChunkedLogProbFunction
+    if "apply" not in vars(function):
+        function.apply = classmethod(_apply)
+    return "" if function.apply.__func__ is _apply else PATCHED
+
+
+def _apply(function: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Any:
+    outputs = attempt(weight, _log_probabilities, function, hidden, weight, *args)
+    if outputs is None:
+        return super(sys.modules[_KERNELS].ChunkedLogProbFunction, function).apply(hidden, weight, *args)
+    return outputs
+
+
+def _log_probabilities(
+    site: Site,
+    function: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = ("log_sum_sq_probs",),  # by default TRL asks for all, and this one is not fused
+    *restrictions: Any,
+) -> tuple[Tensor | None, ...] | str:
+    methods = {name: getattr(function, name) for name in ("forward", "backward")}
+    if not all(is_original(method, _KERNELS, f"ChunkedLogProbFunction.{name}") for name, method in methods.items()):
+        return PATCHED
+    if bias is not None or temperature != 1 or logit_scale != 1 or final_logit_softcapping is not None:
+        return "a bias, scale or cap on the logits"
+    if "log_sum_sq_probs" in outputs or any(restriction is not None for restriction in restrictions):
+        return "an option of TRL's head"
+    # TRL all-gathers a sharded head for its forward alone, and again within its own backward.
+    if not keep_until_backward(weight):
+        return "a sharded head outside the model's forward"
+    if obstacle := site.obstacle(hidden, weight):
+        return obstacle
+    if not are_classes(targets, len(weight)):
+        return "labels that do not fit the logits"
+    losses, entropies, mean_logits, best_classes = site.operations().head_statistics(hidden, weight, targets)
+    return (
+        -losses,
+        entropies if "entropy" in outputs else None,
+        None,
+        mean_logits.detach() if "mean_logits" in outputs else None,
+        best_classes == targets if "is_top1" in outputs else None,
+        None,
+    )
