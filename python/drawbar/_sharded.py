@@ -122,7 +122,7 @@ class ShardedModel:
         for key in self._unit_of:
             del _models[key]
         for module, forward in self._own_forwards.items():
-            del module.__dict__["forward"]
+            module.__dict__.pop("forward", None)  # transformers may have taken it off
             if forward:
                 module.__dict__["forward"] = forward
 

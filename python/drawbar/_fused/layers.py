@@ -1,7 +1,6 @@
 """The fused forms of single layers, and the forward that tries them before the layer's own."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.site import Form, Site, attempt
+from drawbar._fused.site import Form, Site, attempt, is_own_method, set_method, sites
 
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
@@ -80,21 +79,23 @@ def is_patched(layer: nn.Module) -> bool:
     if not is_original(kind.forward, kind.__module__, f"{kind.__qualname__}.forward"):
         return True
     # Unpickling leaves a swapped layer with its class's forward as an attribute.
-    return getattr(layer.forward, "__func__", None) is not kind.forward and not _is_swapped(layer)
+    return getattr(layer.forward, "__func__", None) is not kind.forward and not is_own_method(layer.forward)
 
 
-def swap_forward(layer: nn.Module, form: Form) -> None:
-    vars(layer)["forward"] = types.MethodType(_forward_for(type(layer).forward, form), layer)
+def swap_forward(site: Site, form: Form) -> None:
+    site.forward = _forward_for(type(site.module).forward, form)
+    set_method(site.module, "forward", site.forward)
 
 
-def restore_forward(layer: nn.Module) -> None:
-    if _is_swapped(layer):
-        del vars(layer)["forward"]
+def set_use_kernels(model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """transformers calls this whenever a loaded model changes between training and evaluation.
 
-
-def _is_swapped(layer: nn.Module) -> bool:
-    function = getattr(vars(layer).get("forward"), "__func__", None)
-    return isinstance(function, types.FunctionType) and function.__globals__ is globals()
+    It takes the forward from each layer for which the Hub has no kernel, so the swapped ones are put back.
+    """
+    type(model).set_use_kernels(model, *args, **kwargs)
+    for layer in model.modules():
+        if (site := sites.get(id(layer))) and site.forward and "forward" not in vars(layer):
+            set_method(layer, "forward", site.forward)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ The head runs as any linear layer does, so the output's logits are an ordinary t
 """
 
 import sys
-import types
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.site import Site, attempt
+from drawbar._fused.site import Site, attempt, set_method
 
 IGNORED = -100
 _LOSSES = "transformers.loss.loss_utils"
@@ -25,16 +24,10 @@ def has_causal_loss(module: nn.Module) -> bool:
 
 def swap_loss(model: nn.Module) -> str:
     """Returns why the loss will not run fused, if that is known now."""
-    restore_loss(model)
     if vars(model).get("_loss_function", _usual_loss(model)) is not _usual_loss(model):
         return "the model has its own loss_function"
-    vars(model)["_loss_function"] = types.MethodType(loss_function, model)
+    set_method(model, "_loss_function", loss_function)
     return ""
-
-
-def restore_loss(model: nn.Module) -> None:
-    if getattr(vars(model).get("_loss_function"), "__func__", None) is loss_function:
-        del vars(model)["_loss_function"]
 
 
 def loss_function(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

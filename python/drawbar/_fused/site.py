@@ -1,5 +1,6 @@
 """A site is one place in a model where a fused form may stand in for the model's own code."""
 
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ class Site:
         self.module = module
         self.operations = operations  # by their eps
         self.outcomes: set[str] = set()
+        self.forward: Callable[..., Any] | None = None  # the swapped one, if the module is a single layer
         self._is_under_mode = False
 
     def attempt(self, form: Form, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +49,21 @@ class Site:
                 return "a subclass of Tensor"
             require_values(tensor)
         return self.operations().obstacle(x, alike)
+
+
+def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Gives this one module a method. Pickling stores only the function's name, so that must be one of its class's."""
+    vars(module)[name] = types.MethodType(function, module)
+
+
+def is_own_method(value: object) -> bool:
+    """True for what `set_method` has made."""
+    return isinstance(value, types.MethodType) and getattr(value, "__globals__", {}).get("__package__") == __package__
+
+
+def remove_methods(module: nn.Module) -> None:
+    for name in [name for name, value in vars(module).items() if is_own_method(value)]:
+        del vars(module)[name]
 
 
 def attempt(owner: object, form: Form, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from drawbar import _C
 from drawbar._fused import attention, layers, loss, trl_head
 from drawbar._fused.known import PATCHED, unknown_release
-from drawbar._fused.site import FUSED, Site, sites
+from drawbar._fused.site import FUSED, Site, remove_methods, set_method, sites
 
 _UNKNOWN_CLASS = "an unknown class"
 
@@ -23,15 +23,20 @@ class FusedLayers:
         self._sites: list[Site] = []
         for module in model.modules():
             self._add(module)
+            if hasattr(type(module), "set_use_kernels"):
+                set_method(module, "set_use_kernels", layers.set_use_kernels)
+            _owners[id(module)] = self
+        # A swapped method refers to its module, and that cycle would delay freeing the model.
+        weakref.finalize(self, _release, weakref.ref(model)).atexit = False
 
     def report(self) -> str:
         """Says which sites have run fused so far, and why the others have not."""
-        counts = Counter((outcome, site.kind) for site in self._sites for outcome in site.outcomes)
-        called = {kind for _, kind in counts}
-        counts.update(("compiled, or not called", site.kind) for site in self._sites if site.kind not in called)
-        rows = sorted(counts.items(), key=lambda row: (row[0][1].lower(), row[0][0]))
-        fused = ", ".join(f"{count} {kind}" for (outcome, kind), count in rows if outcome == FUSED)
-        rest = ", ".join(f"{count} {kind} ({outcome})" for (outcome, kind), count in rows if outcome != FUSED)
+        counts = Counter((site.kind, outcome) for site in self._sites for outcome in site.outcomes)
+        called = {kind for kind, _ in counts}
+        counts.update((site.kind, "compiled, or not called") for site in self._sites if site.kind not in called)
+        rows = sorted(counts.items(), key=lambda row: str(row[0]).lower())
+        fused = ", ".join(f"{count} {kind}" for (kind, outcome), count in rows if outcome == FUSED)
+        rest = ", ".join(f"{count} {kind} ({outcome})" for (kind, outcome), count in rows if outcome != FUSED)
         return f"ran fused: {fused or 'nothing'}" + (f"; not fused: {rest}" if rest else "")
 
     def _add(self, module: Any) -> None:
@@ -39,31 +44,34 @@ class FusedLayers:
         if name in layers.FORMS:
             kind, form = layers.FORMS[name]
             refusal = unknown_release("transformers") if name.startswith("transformers.") else ""
-            if self._add_site(kind, module, refusal or (PATCHED if layers.is_patched(module) else "")):
-                layers.swap_forward(module, form)
+            if site := self._add_site(kind, module, refusal or (PATCHED if layers.is_patched(module) else "")):
+                layers.swap_forward(site, form)
         elif attention.is_attention(module):
             self._add_site("attention", module, unknown_release("transformers") or attention.register_for(module))
         elif loss.has_causal_loss(module):
             refusal = unknown_release("transformers") or loss.swap_loss(module)
-            is_trls = trl_head.has_trl_head(module)
-            if self._add_site("loss head", module, trl_head.register() if is_trls else refusal) and is_trls:
+            if not trl_head.has_trl_head(module):
+                self._add_site("loss head", module, refusal)
+            elif site := self._add_site("loss head", module, trl_head.register()):
                 # TRL's head is told only the weight.
-                sites[id(module.lm_head.weight)] = self._sites[-1]
+                sites[id(module.lm_head.weight)] = site
         elif isinstance(module, nn.Linear):
             self._add_site("linear", module, _UNKNOWN_CLASS)
         elif name.endswith(("RMSNorm", "LayerNorm")):
             self._add_site("RMSNorm" if name.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
 
-    def _add_site(self, kind: str, module: nn.Module, refusal: str) -> bool:
-        """Returns whether the site can run fused."""
+    def _add_site(self, kind: str, module: nn.Module, refusal: str) -> Site | None:
+        """Returns the site if it can run fused."""
         self._sites.append(site := Site(kind, module, self._operations))
         if refusal:
             site.outcomes.add(refusal)
-        else:
-            sites[id(module)] = site
-            # A swapped forward refers to its layer, and that cycle would delay freeing the model.
-            weakref.finalize(site, _restore_unless_taken, weakref.ref(module)).atexit = False
-        return not refusal
+            return None
+        sites[id(module)] = site
+        return site
+
+
+# By the ids of their models' modules. If engines share a module, the latest has it.
+_owners: weakref.WeakValueDictionary[int, FusedLayers] = weakref.WeakValueDictionary()
 
 
 def unfuse(model: nn.Module) -> None:
@@ -71,14 +79,10 @@ def unfuse(model: nn.Module) -> None:
     for owner in *model.modules(), *model.parameters():
         sites.pop(id(owner), None)
     for module in model.modules():
-        _restore(module)
+        remove_methods(module)
 
 
-def _restore_unless_taken(reference: "weakref.ref[nn.Module]") -> None:
-    if (module := reference()) is not None and id(module) not in sites:
-        _restore(module)
-
-
-def _restore(module: nn.Module) -> None:
-    layers.restore_forward(module)
-    loss.restore_loss(module)
+def _release(reference: "weakref.ref[nn.Module]") -> None:
+    for module in model.modules() if (model := reference()) is not None else ():
+        if id(module) not in _owners:
+            remove_methods(module)

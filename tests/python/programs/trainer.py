@@ -26,7 +26,7 @@ args = hf.TrainingArguments(
     },
     per_device_train_batch_size=BATCH // int(os.environ["WORLD_SIZE"]),
     **{"max_steps": steps, "save_steps": steps, "logging_steps": 1, "lr_scheduler_type": "constant"},
-    **{"train_sampling_strategy": "sequential", "use_cpu": True, "report_to": "none", "disable_tqdm": True},
+    **{"train_sampling_strategy": "sequential", "report_to": "none", "disable_tqdm": True},
     max_grad_norm=0,
     **SGD_ARGUMENTS,
 )

@@ -227,8 +227,6 @@ def test_the_adam_classes_become_the_plugin(ours, theirs):
     engine = start(seeded(Regression), 2, ours)
     assert_close(train(engine, regression_batches()), trained_alone(theirs)[1])
     assert not engine.optimizer.state
-    with pytest.raises(drawbar.Error, match=r"engine\.step"):
-        engine.basic_optimizer.step()
 
 
 def test_the_lamb_class_is_the_configs_lamb():

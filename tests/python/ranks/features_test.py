@@ -4,7 +4,6 @@ import argparse
 import copy
 import fractions
 import gc
-import logging
 import re
 import time
 import types
@@ -224,11 +223,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(shared_folder):
     assert_close(engine.head.weight, saved.head.weight, 0)
 
 
-def test_monitors_and_the_log(shared_folder):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("drawbar").addHandler(handler)
+def test_monitors_and_the_log(shared_folder, messages):
     engine = start(
         Regression(),
         2,
@@ -236,7 +231,7 @@ def test_monitors_and_the_log(shared_folder):
         csv_monitor={"enabled": True, "output_path": shared_folder, "job_name": "job"},
     )
     losses = train(engine, regression_batches(2))
-    logging.getLogger("drawbar").removeHandler(handler)
+    lines = messages.messages
     del engine
     if dist.get_rank() == 0:
         rows = next((shared_folder / "job").glob("*train_loss.csv")).read_text().splitlines()[1:]

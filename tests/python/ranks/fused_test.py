@@ -6,6 +6,7 @@ import functools
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers as hf
 from support import BATCH, assert_close, assert_same_weights, fused_report, seeded, sgd, start, train, train_alone
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -154,6 +155,17 @@ def test_training_and_generating(way, stage):
     assert_same_weights(engine, reference)
     prompt = {"input_ids": TOKENS[0, :2, :4], "max_new_tokens": 4, "min_new_tokens": 4}
     assert engine.eval().generate(**prompt).equal(reference.eval().generate(**prompt))
+
+
+def test_a_loaded_model_stays_fused_when_it_changes_mode_before_backward(shared_folder):
+    model_of("llama").save_pretrained(shared_folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    engine = start(hf.AutoModelForCausalLM.from_pretrained(shared_folder), 3)
+    engine.module.train().gradient_checkpointing_enable()
+    loss = engine.module(**BATCHES[0]).loss
+    engine.module.eval().train()
+    engine.backward(loss)
+    assert fused_report(engine) == f"ran fused: {ALL_OF_LLAMA}"
 
 
 def test_bf16_runs_fused_on_any_cpu():

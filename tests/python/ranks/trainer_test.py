@@ -1,4 +1,8 @@
-"""transformers' Trainer, Accelerate, peft and TRL, on the stand-in for DeepSpeed, match one PyTorch process."""
+"""transformers' Trainer, Accelerate, peft and TRL, on the stand-in for DeepSpeed, match one PyTorch process.
+
+The jobs are written as for GPUs, and are like real ones: a loaded model with an untied head, padded batches, and
+gradient checkpointing.
+"""
 
 import math
 
@@ -12,6 +16,7 @@ from support import (
     Regression,
     assert_close,
     assert_same_weights,
+    fused_report,
     regression_batches,
     seeded,
     sgd,
@@ -33,13 +38,18 @@ from accelerate.utils import DummyOptim, DummyScheduler
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-LLAMA = hf.LlamaConfig(**SIZES, tie_word_embeddings=True, initializer_range=0.2, use_cache=False)
+LLAMA = hf.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False)
 T5 = hf.T5Config(vocab_size=37, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
 T5.decoder_start_token_id = 0
 ROWS = seeded(lambda: torch.randint(3, 37, (5 * BATCH, 8)))
-LABELS = ROWS.index_fill(1, torch.tensor(0), -100)
-SAMPLES = [{"input_ids": row, "labels": label} for row, label in zip(ROWS, LABELS, strict=True)]
-BATCHES = [{"input_ids": x, "labels": y} for x, y in zip(ROWS.split(BATCH), LABELS.split(BATCH), strict=True)]
+# Each sample has 3 labels at its end, so that the mean over a batch does not depend on how it is shared out.
+LENGTHS = seeded(lambda: torch.randint(4, 9, (len(ROWS), 1)))
+MASKS = torch.arange(8) < LENGTHS
+LABELS = ROWS.masked_fill(~MASKS | (torch.arange(8) < LENGTHS - 3), -100)
+COLUMNS = {"input_ids": ROWS * MASKS, "attention_mask": MASKS.long(), "labels": LABELS}
+SAMPLES = [{key: rows[index] for key, rows in COLUMNS.items()} for index in range(len(ROWS))]
+BATCHES = [{key: rows[first : first + BATCH] for key, rows in COLUMNS.items()} for first in range(0, len(ROWS), BATCH)]
+ALL_FUSED = "ran fused: 2 attention, {} linear, 1 loss head, 5 RMSNorm, 2 SwiGLU"
 ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.0}  # with that eps, a wrong scale shows
 
 
@@ -59,7 +69,13 @@ def auto_config(stage, **more):
 
 def arguments(folder, config, kind=hf.TrainingArguments, **more):
     options = {
-        **{"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "logging_steps": 1},
+        **{
+            "bf16": False,
+            "gradient_checkpointing": True,
+            "report_to": "none",
+            "disable_tqdm": True,
+            "logging_steps": 1,
+        },
         **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH // dist.get_world_size()},
         **{"max_steps": 4, "train_sampling_strategy": "sequential", "save_strategy": "no", "max_grad_norm": 0.0},
         **{"per_device_eval_batch_size": BATCH // dist.get_world_size()},
@@ -102,6 +118,8 @@ def test_trainer_trains_evaluates_resumes_and_saves(stage, shared_folder):
     trainer = make_trainer(4)
     trainer.train(resume_from_checkpoint=True)
     assert trainer.model_wrapped.zero_optimization_stage() == stage
+    assert ("Sharded" in repr(trainer.model.lm_head.weight)) == (stage == 3)
+    assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(15)
     assert_close(logged(trainer, "loss"), expected)
     assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
     trainer.save_model(shared_folder / "tuned")
@@ -119,7 +137,7 @@ def test_the_best_adapter_is_loaded_at_the_end(stage, shared_folder):
     train_reference(reference, steps=1)
     each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "age", "greater_is_better": False}
-    args = arguments(shared_folder, auto_config(stage), gradient_checkpointing=True, **each_step, **best)
+    args = arguments(shared_folder, auto_config(stage), **each_step, **best)
     model = with_lora(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base"))
     data = {"train_dataset": SAMPLES, "eval_dataset": SAMPLES[:BATCH]}
     trainer = hf.Trainer(model, args, compute_metrics=lambda _: {"age": trainer.state.global_step}, **data)
@@ -140,7 +158,8 @@ def test_seq2seq_trainer_generates_at_stage_3(shared_folder):
     assert_close(logged(trainer, "loss"), expected)
     predicted = trainer.predict(SAMPLES[:BATCH]).predictions
     unset_hf_deepspeed_config()
-    assert predicted[:, :6].tolist() == reference.eval().generate(ROWS[:BATCH], max_length=6).tolist()
+    prompts = {key: BATCHES[0][key] for key in ("input_ids", "attention_mask")}
+    assert predicted[:, :6].tolist() == reference.eval().generate(**prompts, max_length=6).tolist()
 
 
 def test_accelerate_with_dummies_and_a_second_model():
@@ -158,7 +177,6 @@ def test_accelerate_with_dummies_and_a_second_model():
         "optimizer": {"type": "AdamW", "params": ADAMW | {"lr": "auto"}},
         "scheduler": {"type": "WarmupLR", "params": warmup},
     }
-    accelerate.PartialState(cpu=True)
     accelerator = accelerate.Accelerator(deepspeed_plugins={"student": plugin(2, **blocks), "teacher": plugin(3)})
     model = seeded(Regression)
     dummy = DummyOptim(model.parameters(), lr=ADAMW["lr"])
@@ -172,21 +190,78 @@ def test_accelerate_with_dummies_and_a_second_model():
     assert_same_weights(model, reference)
 
 
+def test_a_wrong_count_of_ranks_is_refused(shared_folder):
+    saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    args = arguments(shared_folder, auto_config(2))
+    trainer = hf.Trainer(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base"), args, train_dataset=SAMPLES)
+    accelerate.PartialState._shared_state["num_processes"] = 7
+    with pytest.raises(drawbar.InputError, match="but Accelerate counts 7, so ranks would train on the same batches"):
+        trainer.train()
+
+
 def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{number}>": number for number in range(37)}, "<0>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
 
 
-def test_trl_sft_at_stage_3(shared_folder):
-    expected = train_reference(saved(shared_folder, hf.AutoModelForCausalLM, LLAMA))
-    args = arguments(shared_folder, auto_config(3), trl.SFTConfig, shuffle_dataset=False)
-    data = datasets.Dataset.from_dict({"input_ids": ROWS.tolist(), "labels": LABELS.tolist()})
-    trainer = trl.SFTTrainer(str(shared_folder / "base"), args, train_dataset=data, processing_class=tokenizer())
+def sft_trainer(folder, stage, **options):
+    """Its collator pads each micro-batch of 2 samples, or packs them."""
+    batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH // 2 // dist.get_world_size()}
+    args = arguments(folder, auto_config(stage), trl.SFTConfig, shuffle_dataset=False, **batch | options)
+    columns = {key: COLUMNS[key][MASKS].split(LENGTHS.flatten().tolist()) for key in ("input_ids", "labels")}
+    data = datasets.Dataset.from_dict({key: [row.tolist() for row in rows] for key, rows in columns.items()})
+    return trl.SFTTrainer(str(folder / "base"), args, train_dataset=data, processing_class=tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        (2, {}),
+        (3, {}),
+        (3, {"padding_free": True, "max_length": None}),
+        (3, {"gradient_checkpointing_kwargs": {"use_reentrant": True}}),
+    ],
+)
+def test_trl_sft_runs_fused(stage, options, shared_folder):
+    reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    is_labelled = LABELS[:BATCH, 1:] != -100
+    first = torch.distributions.Categorical(logits=reference(**BATCHES[0]).logits[:, :-1][is_labelled])
+    expected = train_reference(reference)
+    trainer = sft_trainer(shared_folder, stage, **options)
     trainer.train()
+    assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(14)
     assert_close(logged(trainer, "loss"), expected)
+    assert_close(logged(trainer, "entropy")[0], first.entropy().mean().item())
+    assert_same_weights(trainer.model_wrapped, reference)
     with trl.models.unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as whole:
         assert whole.model.layers[0].mlp.up_proj.weight.isfinite().all()
+
+
+def test_trl_trains_in_bf16_as_it_does_by_default(shared_folder):
+    expected = train_reference(saved(shared_folder, hf.AutoModelForCausalLM, LLAMA))
+    trainer = sft_trainer(shared_folder, 3, bf16=None, tf32=True)
+    trainer.train()
+    assert trainer.model.lm_head.weight.dtype == torch.bfloat16
+    assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(14)
+    assert_close(logged(trainer, "loss"), expected, 0.05)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_trls_head_gives_the_same_fused_and_unfused(temperature):
+    def results(model):
+        output = model(**BATCHES[0] | {"labels": labels}, fused_lm_head=True)
+        assert output.is_top1.any()
+        return dict(output), torch.autograd.grad(output.loss + output.entropy.sum(), list(model.parameters()))
+
+    model, reference = (seeded(lambda: hf.AutoModelForCausalLM.from_config(LLAMA)) for _ in range(2))
+    labels = LABELS[:BATCH].clone()
+    labels[0, 1:] = reference(**BATCHES[0]).logits[0, :-1].argmax(1)
+    for one in model, reference:
+        trl.trainer.add_fused_lm_head(one, temperature, outputs=("log_probs", "entropy", "mean_logits", "is_top1"))
+    engine = drawbar.initialize(model=model, config={"train_batch_size": BATCH, "optimizer": SGD})[0]
+    assert_close(results(engine), results(reference), 2e-5)
+    assert ("1 loss head (a bias, scale or cap" in fused_report(engine)) == (temperature != 1)
 
 
 def test_trl_dpo_at_stage_3(shared_folder):
@@ -216,3 +291,4 @@ def test_trl_dpo_at_stage_3(shared_folder):
     trainer = trl.DPOTrainer(model, None, args, train_dataset=data, processing_class=tokenizer())
     trainer.train()
     assert_close(logged(trainer, "loss"), expected)
+    assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(14)

@@ -1,0 +1,34 @@
+"""Fine-tunes a chat model with TRL's SFTTrainer. After a stop, the same command goes on from the last checkpoint.
+
+    deepspeed --num_gpus 2 sft.py --deepspeed zero3.json --data chat.jsonl --output_dir tuned
+
+It takes all of SFTConfig's options, such as --max_steps, --save_steps and --bf16 false.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datasets import load_dataset
+from transformers.trainer_utils import get_last_checkpoint
+from trl import SFTConfig, SFTTrainer, TrlParser
+
+
+@dataclass
+class Inputs:
+    data: str = field(metadata={"help": 'A file of JSON lines, each with "messages"'})
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main() -> None:
+    parser = TrlParser((Inputs, SFTConfig))
+    parser.set_defaults(gradient_checkpointing=True, per_device_train_batch_size=2, logging_steps=1, save_steps=10)
+    inputs, config = parser.parse_args_and_config()
+    dialogues = load_dataset("json", data_files=inputs.data, split="train")
+
+    trainer = SFTTrainer(inputs.model, config, train_dataset=dialogues)
+    trainer.train(get_last_checkpoint(config.output_dir) if Path(config.output_dir).is_dir() else None)
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    main()
