@@ -58,7 +58,7 @@ class Grouping:
         keys = self._live_keys or [options_of(engine, number).keys() for number in range(len(optimizer.param_groups))]
         vars(optimizer)["overflow"] = False
         if not self.foreign:
-            optimizer.register_step_pre_hook(EngineStep(step))
+            EngineStep(optimizer, step)
             optimizer.register_load_state_dict_pre_hook(_refuse_state)
             optimizer.register_state_dict_pre_hook(_warn_of_partial_state)
         live = LiveGroups(optimizer, list(keys), self._is_scheduled)

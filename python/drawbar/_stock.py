@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import optim
+from torch.utils.hooks import RemovableHandle
 
 from drawbar._errors import Error
 
@@ -31,8 +32,14 @@ class Translation(NamedTuple):
 class EngineStep:
     """A hook for an optimizer that a plugin has replaced. The engine steps, and leaves that optimizer no gradient."""
 
-    def __init__(self, step: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    def __init__(self, optimizer: optim.Optimizer, step: "weakref.WeakMethod[Callable[[], None]]") -> None:
+        """It takes the place of an earlier engine's hook."""
         self._step = step
+        for hook in optimizer._optimizer_step_pre_hooks.values():
+            if isinstance(hook, EngineStep):
+                hook._handle.remove()
+                break
+        self._handle: RemovableHandle = optimizer.register_step_pre_hook(self)
 
     def __call__(self, _: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if step := self._step():

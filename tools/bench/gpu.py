@@ -44,7 +44,7 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def engine_for(model: Any, **more: Any) -> Any:
+def engine_for(model: Any) -> Any:
     config = {
         "train_batch_size": 1,
         "gradient_clipping": 1.0,
@@ -52,7 +52,7 @@ def engine_for(model: Any, **more: Any) -> Any:
         "bf16": {"enabled": True},
         "zero_optimization": {"stage": 2},
     }
-    return drawbar.initialize(model=model, config=config | more)[0]
+    return drawbar.initialize(model=model, config=config)[0]
 
 
 def torch_step(model: Any, optimizer: Any) -> None:
@@ -77,14 +77,14 @@ def compare_adam(elements: int, device: str) -> None:
     print(f"torch's fused AdamW with clipping: {peer:.2f} ms, a ratio of {peer / own:.2f}")
 
 
-def llama_step(shape: dict[str, int], tokens: Any, engine_config: dict[str, Any] | None) -> tuple[float, float]:
+def llama_step(shape: dict[str, int], tokens: Any, has_engine: bool) -> tuple[float, float]:
     """Its milliseconds, and the GPU's peak in GiB."""
     gc.collect()
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
     with tokens.device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**shape, use_cache=False))
-    engine = None if engine_config is None else engine_for(model, **engine_config)
+    engine = engine_for(model) if has_engine else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> None:
@@ -109,14 +109,11 @@ def main() -> None:
     print("No GPU" if rehearses else torch.cuda.get_device_name(), "with torch", torch.__version__)
     compare_adam(1 << (16 if rehearses else 30), device)
     shape, tokens = TINY if rehearses else LLAMA_1B, torch.randint(256, (8, 16 if rehearses else 1024), device=device)
-    peer_ms, peer_peak = llama_step(shape, tokens, None)
+    peer_ms, peer_peak = llama_step(shape, tokens, False)
     print(f"Llama, eager PyTorch: {peer_ms:.1f} ms in {peer_peak:.1f} GiB")
-    for name, config in ENGINES.items():
-        ms, peak = llama_step(shape, tokens, config)
-        print(f"Llama, {name}: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
+    ms, peak = llama_step(shape, tokens, True)
+    print(f"Llama, Drawbar: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
 
-
-ENGINES: dict[str, dict[str, Any]] = {"Drawbar": {}, "engine alone": {"fused_layers": False}}
 
 if __name__ == "__main__":
     main()

@@ -153,8 +153,9 @@ def _choose_precision(config: _C.Config, model: nn.Module) -> None:
     config.set("precision.params.compute", "native")
     if get_accelerator().device_name() == "cpu" and not (name == "bf16" and _C.cpu_has_fast_bf16()):
         _C.warn(
-            f"this CPU has no fast {name}, so a step may take many times as long as in fp32; unless the script casts "
-            f'tensors to {name} itself, add "precision": {{"type": "{name}", "params": {{"compute": "fastest"}}}}'
+            f"this CPU has no fast {name}, so layers that are not fused may take many times as long as in fp32; "
+            f"unless the script casts tensors to {name} itself, add "
+            f'"precision": {{"type": "{name}", "params": {{"compute": "fastest"}}}}'
         )
 
 

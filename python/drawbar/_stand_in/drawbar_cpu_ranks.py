@@ -30,7 +30,7 @@ def _adapt_accelerate(state: Any) -> None:
         found = prepare_backend(self, cpu, sagemaker_dp, backend)
         if found[1] != state.DistributedType.NO or not _has_only_cpus():
             return found
-        return prepare_backend(self, True, sagemaker_dp, backend)
+        return prepare_backend(self, True, sagemaker_dp, backend or "gloo")
 
     state.PartialState.__init__, state.PartialState._prepare_backend = without_nccl, with_cpu_ranks
 

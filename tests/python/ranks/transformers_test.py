@@ -142,6 +142,7 @@ def test_lora_keeps_fp32_adapters_on_a_bf16_base(precision, stage):
         seeded(adapted),
         stage,
         precision={"type": precision, "params": {"compute": "native"} if precision == "bf16" else {}},
+        fused_layers=False,  # they round to bf16 less often than the reference does
     )
     assert {(p.requires_grad, p.dtype) for p in engine.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
     for batch in text_batches():
