@@ -5,10 +5,10 @@ Run it with the Python of a venv in which Drawbar and the jobs' clients are inst
 
 import argparse
 import json
+import re
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,18 +30,20 @@ LAUNCHER = f"deepspeed --num_gpus {RANKS}"
 
 
 class Job(NamedTuple):
-    """Words that are split at spaces: what starts one process, what starts the ranks, and what follows either."""
+    """The command follows `alone` for one process, and `on_ranks` for the ranks. All are split at spaces."""
 
     command: str
     alone: str = "python"
     on_ranks: str = LAUNCHER
+    stage: int = 3
 
 
 JOBS = {
     "trainer": Job("trainer.py"),
     "sft": Job("sft.py"),
     "lora": Job("sft.py --use_peft --lora_target_modules all-linear --lora_dropout 0"),
-    "embeddings": Job("embeddings.py"),
+    # At stage 3 this client saves empty tensors, since its trainer drops the weights that the engine gathers for it.
+    "embeddings": Job("embeddings.py", stage=2),
     "llamafactory": Job(
         "llamafactory-cli train --stage sft --do_train --finetuning_type full --model_name_or_path base "
         "--dataset_dir . --dataset chats --template chatml",
@@ -87,12 +89,14 @@ def compare(ranks: Path, alone: Path) -> None:
 
 def train_and_compare(job: Job, folder: Path) -> str:
     words = f"{job.command} {FLAGS} --per_device_train_batch_size"
-    on_ranks = f"{PREFIX} {job.on_ranks} {words} {MICRO_BATCH} --deepspeed ds_config.json --output_dir ranks"
+    on_ranks = f"{PREFIX} {job.on_ranks} {words} {MICRO_BATCH} --deepspeed zero{job.stage}.json --output_dir ranks"
     alone = f"{job.alone} {words} {MICRO_BATCH * RANKS} --output_dir alone"
-    for run in start(on_ranks, folder, MASTER_PORT=free_port()), start(alone, folder):
-        wait_for(run)
+    runs = start(on_ranks, folder, MASTER_PORT=free_port()), start(alone, folder)
+    log, _ = map(wait_for, runs)
     compare(folder / "ranks", folder / "alone")
-    return "equals one process, with losses " + " ".join(f"{loss:.4f}" for loss in logged(folder / "ranks", "loss"))
+    losses = " ".join(f"{loss:.4f}" for loss in logged(folder / "ranks", "loss"))
+    # A new release of a client may keep its own layers, which changes no result.
+    return "\n  ".join([f"equals one process, with losses {losses}", *re.findall("fused layers: .*", log)])
 
 
 def check(name: str, folder: Path) -> str:
@@ -118,9 +122,8 @@ def main() -> int:
         shutil.copytree(Path(__file__).with_name("jobs"), folder, dirs_exist_ok=True)
         write_inputs(folder)
         for name in names:
-            began = time.monotonic()
             try:
-                print(f"{name}: {check(name, folder)} ({time.monotonic() - began:.0f} s)", flush=True)
+                print(f"{name}: {check(name, folder)}", flush=True)
             except (JobError, AssertionError, FileNotFoundError) as error:
                 print(f"{name}: FAILED: {error}", flush=True)
                 status = 1

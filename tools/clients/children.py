@@ -81,9 +81,12 @@ def start(command: str, folder: Path, **variables: str) -> Run:
     return Run(command, process, Path(log.name))
 
 
-def wait_for(run: Run) -> None:
+def wait_for(run: Run) -> str:
+    """Returns all that the command has printed."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         run.process.wait(TIME_LIMIT_SECONDS)
+    log = run.log.read_text(errors="replace")
     if (status := run.process.returncode) != 0:
         end = f"ran for more than {TIME_LIMIT_SECONDS} s" if status is None else f"ended with status {status}"
-        raise JobError(f"`{run.command}` {end}:\n{run.log.read_text(errors='replace')}")
+        raise JobError(f"`{run.command}` {end}:\n{log}")
+    return log

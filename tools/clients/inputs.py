@@ -1,4 +1,4 @@
-"""Writes what the jobs read: a small Llama with its tokenizer, chats, and a DeepSpeed config."""
+"""Writes what the jobs read: a small Llama with its tokenizer, chats, and DeepSpeed configs."""
 
 import json
 import random
@@ -16,20 +16,6 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-ZERO_3 = {
-    **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "fp16": {"enabled": "auto"},
-    "zero_optimization": {
-        "stage": 3,
-        "overlap_comm": True,
-        "reduce_bucket_size": "auto",
-        "stage3_prefetch_bucket_size": "auto",
-        "stage3_param_persistence_threshold": "auto",
-        "stage3_gather_16bit_weights_on_model_save": True,
-    },
-}
 # LLaMA-Factory finds its data through this.
 DATASET_INFO = {
     "chats": {
@@ -39,6 +25,20 @@ DATASET_INFO = {
         "tags": {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"},
     }
 }
+
+
+def deepspeed_config(stage: int) -> dict[str, object]:
+    zero = {"stage": stage, "overlap_comm": True, "reduce_bucket_size": "auto"}
+    if stage == 3:
+        zero |= dict.fromkeys(["stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto")
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    return {
+        **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        "zero_optimization": zero,
+    }
 
 
 def write_model(folder: Path) -> None:
@@ -79,5 +79,6 @@ def write_inputs(folder: Path) -> None:
         return {"role": role, "content": " ".join(draw.choices(WORDS.split(), k=draw.randint(1, 12)))}
 
     chats = [{"messages": [message("user"), message("assistant")]} for _ in range(64)]
-    for name, content in ("chats", chats), ("ds_config", ZERO_3), ("dataset_info", DATASET_INFO):
+    files = {"chats": chats, "dataset_info": DATASET_INFO, "zero2": deepspeed_config(2), "zero3": deepspeed_config(3)}
+    for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
