@@ -40,8 +40,8 @@ class Job(NamedTuple):
 
 JOBS = {
     "trainer": Job("trainer.py"),
-    "sft": Job("sft.py"),
-    "lora": Job("sft.py --use_peft --lora_target_modules all-linear --lora_dropout 0"),
+    "sft": Job("trl_sft.py"),
+    "lora": Job("trl_sft.py --use_peft --lora_target_modules all-linear --lora_dropout 0"),
     # At stage 3 this client saves empty tensors, since its trainer drops the weights that the engine gathers for it.
     "embeddings": Job("embeddings.py", stage=2),
     "llamafactory": Job(
