@@ -72,9 +72,10 @@ class Engine(nn.Module):
         units = {unit: (_C.Unit(list(tensors)), tensors) for unit, tensors in chosen.items()}
         described = self._describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
         described.units = [unit for unit, _ in units.values()]
-        external = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
+        step, couples = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
         monitor = wandb_monitor(resolved["wandb"]) if "wandb" in resolved else None
-        native = _C.Engine(described, config, grouping.groups, layout, self._schedules.late_bound(), *external, monitor)
+        schedules = self._schedules.late_bound()
+        native = _C.Engine(described, config, grouping.groups, layout, schedules, step, couples, monitor)
         self._native_or_none: _C.Engine | None = native
 
         self.device = native.device()

@@ -53,10 +53,10 @@ TEST_CASE("outside Python, wandb gets a warning, and a key that only Python appl
   const Scratch scratch;
   write_tiny_job(scratch);
   const std::string command = "drawbar train " + std::string(job) + "--steps 1 --set ";
-  CHECK(scratch.run(command + "wandb.enabled=true").err == has("\"wandb\" logs only from Python"));
   const Result result = scratch.run(command + "torch_autocast.enabled=true");
   CHECK(result.status == 2);
   CHECK(result.err == has("\"torch_autocast\" works only in Python; remove it"));
+  CHECK(scratch.run(command + "wandb.enabled=true").err == has("\"wandb\" logs only from Python"));
 }
 
 TEST_CASE("a monitor's folder that cannot be made is bad input") {

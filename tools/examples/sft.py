@@ -20,7 +20,7 @@ class Inputs:
 
 
 def main() -> None:
-    parser = TrlParser((Inputs, SFTConfig))
+    parser = TrlParser((Inputs, SFTConfig))  # type: ignore[arg-type]
     parser.set_defaults(gradient_checkpointing=True, per_device_train_batch_size=2, logging_steps=1, save_steps=10)
     inputs, config = parser.parse_args_and_config()
     dialogues = load_dataset("json", data_files=inputs.data, split="train")

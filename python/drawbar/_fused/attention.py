@@ -85,7 +85,7 @@ def _attention(
     if scaling is not None and not math.isclose(scaling, width**-0.5):
         query = query * (scaling * width**0.5)
     output = site.operations().attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible)
-    return output.unflatten(2, (heads, width))
+    return output.view(batch, time, heads, width)
 
 
 def _visible_keys(mask: Tensor, batch: int, time: int) -> Tensor | str:

@@ -27,7 +27,7 @@ class FusedLayers:
                 set_method(module, "set_use_kernels", layers.set_use_kernels)
             _owners[id(module)] = self
         # A swapped method refers to its module, and that cycle would delay freeing the model.
-        weakref.finalize(self, _release, weakref.ref(model)).atexit = False
+        weakref.finalize(self, _release, weakref.ref(model))
 
     def report(self) -> str:
         """Says which sites have run fused so far, and why the others have not."""

@@ -5,8 +5,6 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
-import drawbar_cpu_ranks  # noqa: F401
-
 FOLDER = os.path.dirname(__file__)
 
 
@@ -17,6 +15,7 @@ class StandInFinder:
 
 
 sys.meta_path.insert(0, StandInFinder())
+importlib.import_module("drawbar_cpu_ranks")
 
 # This file hides the user's own of that name, which must still run.
 later = sys.path[sys.path.index(FOLDER) + 1 :] if FOLDER in sys.path else []
