@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from datasets import load_dataset
-from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer, TrlParser
 
 
@@ -26,7 +25,9 @@ def main() -> None:
     dialogues = load_dataset("json", data_files=inputs.data, split="train")
 
     trainer = SFTTrainer(inputs.model, config, train_dataset=dialogues)
-    trainer.train(get_last_checkpoint(config.output_dir) if Path(config.output_dir).is_dir() else None)
+    # The trainer writes this file last, so a checkpoint that a stop has cut short lacks it.
+    saved = [file.parent for file in Path(config.output_dir).glob("checkpoint-*/trainer_state.json")]
+    trainer.train(str(max(saved, key=lambda folder: int(folder.name.split("-")[1]))) if saved else None)
     trainer.save_model()
 
 
