@@ -43,7 +43,9 @@ def test_the_launcher_on_one_host():
 
 
 def test_the_launcher_on_two_hosts(tmp_path):
-    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbf# ours\r\nfirst slots=2 max_slots=8\r\n\r\nsecond slots=1  # small\r\n")
+    (tmp_path / "hosts").write_bytes(
+        b"\xef\xbb\xbf# ours\r\nfirst slots=2 max_slots=8\r\n\r\nsecond slots=1  # small\r\n"
+    )
     launcher = [*PREFIX, "deepspeed", "-H", tmp_path / "hosts", "--master_addr=127.0.0.1", "--master_port", free_port()]
     with started([*launcher, REPORT]) as refused:
         assert "torchrun --nnodes 2 --nproc-per-node 2" in refused.communicate(timeout=300)[1]

@@ -30,7 +30,8 @@ class Monitor:
     def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
         """Takes tags, values and steps. Only rank 0's are written."""
         if self.enabled and (engine := self._engine()):
-            engine.write_figures([(str(tag), float(value), int(step)) for tag, value, step in event_list])
+            with torch.no_grad():
+                engine.write_figures([(str(tag), float(value), int(step)) for tag, value, step in event_list])
 
 
 def recursive_getattr(model: Any, module_name: str) -> Any:

@@ -15,6 +15,7 @@ from drawbar import _C
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
 from drawbar._fused.site import Site, attempt
 
+_SDPA = "transformers.integrations.sdpa_attention"
 # The further arguments that transformers' sdpa reads in any known release. It ignores all others.
 _OPTIONS = ("position_bias", "softcap", "cache", "head_mask", "output_attentions")
 
@@ -30,7 +31,7 @@ def register_for(module: Any) -> str:
     if module.config._attn_implementation != "sdpa":
         return f'its implementation is "{module.config._attn_implementation}"'
     current = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    if is_original(current, "transformers.integrations.sdpa_attention", "sdpa_attention_forward"):
+    if is_original(current, _SDPA, "sdpa_attention_forward"):
         ALL_ATTENTION_FUNCTIONS.register("sdpa", _in_front_of(current))
     elif getattr(current, "__globals__", None) is not globals():
         return PATCHED
@@ -59,7 +60,7 @@ def _attention(
     **options: Any,
 ) -> Tensor | str:
     """Takes batch x heads x time x width, and returns batch x time x heads x width."""
-    if not is_unpatched("torch.nn.functional", "scaled_dot_product_attention"):
+    if not is_unpatched("torch.nn.functional", "scaled_dot_product_attention") or not is_unpatched(_SDPA, "repeat_kv"):
         return PATCHED
     if dropout > 0:
         return "dropout"

@@ -7,12 +7,10 @@ from typing import Any
 import torch  # noqa: F401
 import torch.nn.functional as F  # torch.jit.script looks up the globals of a swapped forward here
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
 from drawbar._fused.site import Form, Site, attempt, is_own_method, set_method, sites
 
-_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 
 
@@ -51,8 +49,6 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
         return "another activation than SiLU"
     if is_patched(activation) or not is_unpatched(F.__name__, "silu"):
         return PATCHED
-    if any(getattr(activation, f"_{kind}") or getattr(all_modules, f"_global_{kind}") for kind in _HOOK_KINDS):
-        return "a hook on its activation"
     if obstacle := site.obstacle(x):
         return obstacle
     gate, up = layer.gate_proj(x), layer.up_proj(x)
@@ -78,11 +74,12 @@ def is_patched(layer: nn.Module) -> bool:
     kind = type(layer)
     if not is_original(kind.forward, kind.__module__, f"{kind.__qualname__}.forward"):
         return True
-    # Unpickling leaves a swapped layer with its class's forward as an attribute.
+    # Code that undoes a patch often leaves the class's forward as an attribute of the layer.
     return getattr(layer.forward, "__func__", None) is not kind.forward and not is_own_method(layer.forward)
 
 
 def swap_forward(site: Site, form: Form) -> None:
+    site.skipped_child = "act_fn" if form is _swiglu else ""
     site.forward = _forward_for(type(site.module).forward, form)
     set_method(site.module, "forward", site.forward)
 

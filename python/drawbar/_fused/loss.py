@@ -26,12 +26,11 @@ def swap_loss(model: nn.Module) -> str:
     """Returns why the loss will not run fused, if that is known now."""
     if vars(model).get("_loss_function", _usual_loss(model)) is not _usual_loss(model):
         return "the model has its own loss_function"
-    set_method(model, "_loss_function", loss_function)
+    set_method(model, "_loss_function", _loss_function)
     return ""
 
 
-def loss_function(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """It has the name of the model's property, so that unpickling a model finds the usual loss."""
+def _loss_function(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     loss = attempt(model, _causal_loss, *args, **kwargs)
     return _usual_loss(model)(*args, **kwargs) if loss is None else loss
 

@@ -2,17 +2,21 @@
 
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 
 from drawbar import _C
 from drawbar._sharded import is_sharded, require_values
 
 # A fused form takes its site and the call's arguments. It returns the result, or a string that says why it declines.
 Form = Callable[..., Any]
+
+_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 FUSED = ""  # the outcome of a call that was not declined
 
@@ -27,14 +31,13 @@ class Site:
         self.operations = operations  # by their eps
         self.outcomes: set[str] = set()
         self.forward: Callable[..., Any] | None = None  # the swapped one, if the module is a single layer
-        self._is_under_mode = False
+        self.skipped_child = ""  # the name of a child that the fused form does not call
+        # It lists the latest changes of `_watcher()`, each with autograd's sequence number at the time.
+        self._watchers: deque[tuple[int, str]] = deque(maxlen=64)
 
     def attempt(self, form: Form, *args: Any, **kwargs: Any) -> Any:
         """Returns the form's result, or None if the model's own code must run."""
-        # A checkpoint's recomputation runs outside the forward's modes, and must save the same tensors as it did.
-        if torch._C._current_graph_task_id() < 0:
-            self._is_under_mode = torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0
-        result = "a mode of torch watches the operations" if self._is_under_mode else form(self, *args, **kwargs)
+        result = self._watcher_in_forward() or form(self, *args, **kwargs)
         is_declined = isinstance(result, str)
         self.outcomes.add(result if is_declined else FUSED)
         return None if is_declined else result
@@ -50,10 +53,39 @@ class Site:
             require_values(tensor)
         return self.operations().obstacle(x, alike)
 
+    def _watcher(self) -> str:
+        """Names what would miss the operations that the fused form replaces, if anything would."""
+        if torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0:
+            return "a mode of torch watches the operations"
+        child = self.module._modules.get(self.skipped_child)
+        if child is None:
+            return ""
+        has_hooks = any(getattr(child, f"_{kind}") or getattr(all_modules, f"_global_{kind}") for kind in _HOOK_KINDS)
+        return f"a hook on its {self.skipped_child}" if has_hooks else ""
+
+    def _watcher_in_forward(self) -> str:
+        """A checkpoint's recomputation must save the tensors that its forward saved, so it decides as that did.
+
+        Modes and hooks may have come or gone since. The node that backward is running tells which forward it was.
+        """
+        watcher = self._watcher()
+        node = torch._C._current_autograd_node()
+        if node is None and torch.is_grad_enabled() and (not self._watchers or watcher != self._watchers[-1][1]):
+            self._watchers.append((torch.autograd._get_sequence_nr(), watcher))
+        # A reentrant checkpoint saves nothing in its forward, and so has no hooks for saved tensors.
+        if node is None or torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+            return watcher
+        return next((earlier for time, earlier in reversed(self._watchers) if time <= node._sequence_nr()), watcher)
+
 
 def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """Gives this one module a method. Pickling stores only the function's name, so that must be one of its class's."""
+    """Gives this one module a method, which copies and pickles of it do not get."""
     vars(module)[name] = types.MethodType(function, module)
+    vars(module)["__getstate__"] = types.MethodType(_state_without_methods, module)
+
+
+def _state_without_methods(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in type(module).__getstate__(module).items() if not is_own_method(value)}
 
 
 def is_own_method(value: object) -> bool:

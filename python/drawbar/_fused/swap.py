@@ -21,6 +21,7 @@ class FusedLayers:
     def __init__(self, model: nn.Module, config: _C.Config) -> None:
         self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
         self._sites: list[Site] = []
+        self._heads_of_trl: list[nn.Module] = []  # TRL reads their weights, and does not call them
         for module in model.modules():
             self._add(module)
             if hasattr(type(module), "set_use_kernels"):
@@ -31,9 +32,12 @@ class FusedLayers:
 
     def report(self) -> str:
         """Says which sites have run fused so far, and why the others have not."""
-        counts = Counter((site.kind, outcome) for site in self._sites for outcome in site.outcomes)
-        called = {kind for kind, _ in counts}
-        counts.update((site.kind, "compiled, or not called") for site in self._sites if site.kind not in called)
+        counts: Counter[tuple[str, str]] = Counter()
+        for site in self._sites:
+            idle = set() if site.module in self._heads_of_trl else {"not called, or compiled"}
+            for outcome in site.outcomes or idle:
+                is_partial = outcome != FUSED and FUSED in site.outcomes
+                counts[site.kind, f"in some calls: {outcome}" if is_partial else outcome] += 1
         rows = sorted(counts.items(), key=lambda row: str(row[0]).lower())
         fused = ", ".join(f"{count} {kind}" for (kind, outcome), count in rows if outcome == FUSED)
         rest = ", ".join(f"{count} {kind} ({outcome})" for (kind, outcome), count in rows if outcome != FUSED)
@@ -52,7 +56,9 @@ class FusedLayers:
             refusal = unknown_release("transformers") or loss.swap_loss(module)
             if not trl_head.has_trl_head(module):
                 self._add_site("loss head", module, refusal)
-            elif site := self._add_site("loss head", module, trl_head.register()):
+                return
+            self._heads_of_trl.append(module.lm_head)
+            if site := self._add_site("loss head", module, trl_head.register()):
                 # TRL's head is told only the weight.
                 sites[id(module.lm_head.weight)] = site
         elif isinstance(module, nn.Linear):

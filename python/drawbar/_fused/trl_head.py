@@ -20,24 +20,28 @@ def has_trl_head(model: nn.Module) -> bool:
 
 def register() -> str:
     """Returns why TRL's head will not run fused, if that is known now."""
-    if _KERNELS not in sys.modules or unknown_release("trl"):
-        return unknown_release("trl") or "TRL has its own forward"
-    function = sys.modules[_KERNELS].ChunkedLogProbFunction
-    if "apply" not in vars(function):
-        function.apply = classmethod(_apply)
-    return "" if function.apply.__func__ is _apply else PATCHED
+    if refusal := unknown_release("trl"):
+        return refusal
+    caller: Any = sys.modules["trl.trainer.utils"]
+    if caller._ChunkedLogProbFunction not in (_Head, sys.modules[_KERNELS].ChunkedLogProbFunction):
+        return PATCHED
+    _Head.own, caller._ChunkedLogProbFunction = sys.modules[_KERNELS].ChunkedLogProbFunction, _Head
+    return ""
 
 
-def _apply(function: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Any:
-    outputs = attempt(weight, _log_probabilities, function, hidden, weight, *args)
-    if outputs is None:
-        return super(sys.modules[_KERNELS].ChunkedLogProbFunction, function).apply(hidden, weight, *args)
-    return outputs
+class _Head:
+    """TRL's forward calls this in place of its own autograd function."""
+
+    own: Any
+
+    @staticmethod
+    def apply(hidden: Tensor, weight: Tensor, *args: Any) -> Any:
+        outputs = attempt(weight, _log_probabilities, hidden, weight, *args)
+        return _Head.own.apply(hidden, weight, *args) if outputs is None else outputs
 
 
 def _log_probabilities(
     site: Site,
-    function: Any,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -49,7 +53,7 @@ def _log_probabilities(
     outputs: tuple[str, ...] = ("log_sum_sq_probs",),  # by default TRL asks for all, and this one is not fused
     *restrictions: Any,
 ) -> tuple[Tensor | None, ...] | str:
-    methods = {name: getattr(function, name) for name in ("forward", "backward")}
+    methods = {name: getattr(_Head.own, name) for name in ("forward", "backward")}
     if not all(is_original(method, _KERNELS, f"ChunkedLogProbFunction.{name}") for name, method in methods.items()):
         return PATCHED
     if bias is not None or temperature != 1 or logit_scale != 1 or final_logit_softcapping is not None:

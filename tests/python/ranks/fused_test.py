@@ -109,6 +109,7 @@ def thrice(function):
         (hf.activations.SiLUActivation, "forward", "2 SwiGLU"),
         (torch.nn.functional, "linear", "15 linear"),
         (torch.nn.functional, "scaled_dot_product_attention", "2 attention"),
+        (hf.integrations.sdpa_attention, "repeat_kv", "2 attention"),
         (torch.nn.functional, "cross_entropy", "1 loss head"),
     ],
 )
@@ -116,7 +117,8 @@ def test_a_patch_counts_before_and_after_initialize(owner, name, unfused, is_lat
     engine = start(model_of("llama"), 0) if is_late else None
     monkeypatch.setattr(owner, name, thrice(getattr(owner, name)))
     engine = engine or start(model_of("llama"), 0)
-    torch.testing.assert_close(engine(**BATCHES[0]).loss, model_of("llama")(**BATCHES[0]).loss, rtol=1e-4, atol=0)
+    inputs = BATCHES[0] | CALLS["right padding"]
+    torch.testing.assert_close(engine(**inputs).loss, model_of("llama")(**inputs).loss, rtol=1e-4, atol=0)
     assert fused_report(engine).endswith(f"not fused: {unfused} (patched by other code)")
 
 
@@ -155,6 +157,7 @@ def test_training_and_generating(way, stage):
     assert_same_weights(engine, reference)
     prompt = {"input_ids": TOKENS[0, :2, :4], "max_new_tokens": 4, "min_new_tokens": 4}
     assert engine.eval().generate(**prompt).equal(reference.eval().generate(**prompt))
+    assert fused_report(engine).endswith("2 attention (in some calls: keys from a cache or another sequence)")
 
 
 def test_a_loaded_model_stays_fused_when_it_changes_mode_before_backward(shared_folder):
@@ -183,6 +186,6 @@ def test_one_line_reports_after_the_first_step(messages):
     train(engine, BATCHES)
     line = (
         "note: fused layers: ran fused: 2 attention, 15 linear, 1 loss head, 5 RMSNorm, 1 SwiGLU; "
-        "not fused: 1 SwiGLU (a hook on its activation)"
+        "not fused: 1 SwiGLU (a hook on its act_fn)"
     )
     assert [one for one in messages.messages if "fused" in one] == [line] * (engine.global_rank == 0)

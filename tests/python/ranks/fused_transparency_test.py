@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA = hf.LlamaConfig(**SIZES, num_key_value_heads=1, mlp_bias=True, initializer_range=0.2, use_cache=False)
@@ -86,6 +87,27 @@ def checkpointed_under_a_mode(model):
     return gradients(loss, model)
 
 
+def checkpointed_while_hooks_come_and_go(model):
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    losses = [seeded(lambda: model(**INPUTS).loss)]
+    with ModuleTracker():
+        losses.append(seeded(lambda: model(**INPUTS).loss))
+    losses.append(seeded(lambda: model(**INPUTS).loss))
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: None)
+    return gradients(sum(losses), model)
+
+
+def checkpointed_with_a_hook_that_scales(model):
+    model(**INPUTS)
+    model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    for name, module in model.named_modules():
+        if name.endswith(("act", "act_fn")):
+            module.register_forward_hook(lambda _, __, output: 2 * output)
+    seeded(lambda: model(**INPUTS).loss).backward()
+    return [p.grad for p in model.parameters()]
+
+
 def hooked(model):
     seen = []
     for name, module in model.named_modules():
@@ -109,6 +131,7 @@ def changed_logits(model):
     [
         *(second_derivatives, batched_gradients, functional_gradients, forward_mode, compiled, under_autocast),
         *(counted_flops, checkpointed_under_a_mode, hooked, changed_logits),
+        *(checkpointed_while_hooks_come_and_go, checkpointed_with_a_hook_that_scales),
     ],
 )
 def test_a_program_gives_what_it_gives_unfused(program, config):
@@ -167,6 +190,14 @@ def test_a_copy_has_its_own_weights_and_can_be_fused_again(convert):
     assert_close(second(**INPUTS).loss, torch.tensor(37.0).log())
     assert "not fused" not in fused_report(second)
     assert inspect.signature(twin.lm_head.forward) == inspect.signature(nn.Linear(1, 1).forward)
+
+
+def test_a_shallow_copy_of_a_layer_has_its_own_attributes():
+    engine = start(perceptron(), 0)
+    twin = copy.copy(engine.module[1])
+    twin.eps = 100
+    rows = ROWS[:, :1] * torch.arange(6)
+    assert_close(twin(rows), nn.functional.layer_norm(rows, [6], eps=100), 1e-6)
 
 
 def test_logits_keep_their_values_after_the_step():
