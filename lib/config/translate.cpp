@@ -290,7 +290,7 @@ std::optional<PluginRequest> requested_moe(Reader& reader) {
 std::optional<std::string> requested_autocast(Reader& reader, bool is_on_gpu) {
   reader.block("torch_autocast");
   const std::string path = "torch_autocast.dtype";
-  const std::string type = read_type_name(reader, path).value_or(is_on_gpu ? "fp16" : "bf16");
+  std::string type = read_type_name(reader, path).value_or(is_on_gpu ? "fp16" : "bf16");
   if (!reader.setting<bool>("torch_autocast.enabled")) return std::nullopt;
   if (type == "fp32") reader.error(path, quote(path) + " is fp32; write bf16 or fp16, or switch the block off");
   return type;

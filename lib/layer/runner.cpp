@@ -114,6 +114,7 @@ struct Runner::Function : torch::autograd::Function<Function> {
     const auto is_special = [](const at::Tensor& gradient) { return gradient.defined() && !is_plain(gradient); };
     if (request.formula && (at::GradMode::is_enabled() || std::ranges::any_of(gradients, is_special))) {
       std::vector<at::Tensor> inputs;
+      inputs.reserve(request.inputs.size());
       for (const size_t place : request.places_in_kept)
         inputs.push_back(place < kept.size() ? kept[place] : at::Tensor());
       return gradients_by_formula(request.formula, request.inputs, std::move(inputs), gradients);

@@ -208,6 +208,7 @@ void head_backward(const Settings& settings, const Call& call) {
   const Logits logits(call, call.kept(x_input), call.kept(table_input));
   const int64_t* const targets = call.kept(targets_input).values<int64_t>().data();
   std::vector<RowGradient> rows;
+  rows.reserve(static_cast<size_t>(logits.x.rows));
   for (int64_t row = 0; row < logits.x.rows; ++row)
     rows.push_back(row_gradient(call, call.kept(kept_log_sums), targets[row], row, logits.table.rows));
   const bool table_needs_gradient = call.input(table_input).needs_gradient();
