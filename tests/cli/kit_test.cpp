@@ -11,9 +11,10 @@ TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a traine
   CHECK(count_of("\n", read_text(scratch / "mine/mine.c")) < 60);
   CHECK(result.out == has("pass  vectors"));
   CHECK(result.err == has("optimizer mine, sharding zero2"));
-  std::istringstream lines(read_text(scratch / "run.jsonl"));
-  std::vector<double> losses;
-  for (std::string line; std::getline(lines, line);) losses.push_back(nlohmann::json::parse(line)["loss"]);
+  const Metrics metrics = read_metrics(scratch / "run.jsonl");
+  std::vector<double> losses(metrics.size());
+  std::ranges::transform(metrics, losses.begin(),
+                         [](const nlohmann::json& step) { return step["loss"].get<double>(); });
   REQUIRE(losses.size() == 40);
   // RMSProp's loss has spikes, which move with every edit of the project's text. So the last 11 steps' median counts.
   const std::span last = std::span(losses).last(11);
