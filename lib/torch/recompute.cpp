@@ -43,7 +43,8 @@ struct SavedCall : torch::CustomClassHolder {
   std::shared_ptr<const engine::UnitState> unit;
   Unit::Work work;
   size_t input_count = 0;
-  Tensors sources;  // stand-ins for all that needs a gradient: inputs, parameters, and what `work` has captured
+  // Placeholders, without values, for all that needs a gradient: inputs, parameters, and what `work` has captured.
+  Tensors sources;
   std::vector<tensor::RandomState> random_states = tensor::random_states();
   AutocastState autocast = AutocastState::current();
 

@@ -1,4 +1,4 @@
-# These run twice: on the machine's GPUs, where they are skipped if there are none, and on the stand-in.
+# These run twice: on the machine's GPUs, where they are skipped if there are none, and on the simulated GPU.
 add_executable(gpu_tests EXCLUDE_FROM_ALL commands.cpp engine.cpp grid.cpp)
 target_link_libraries(gpu_tests PRIVATE test_support)
 target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -18,10 +18,10 @@ endforeach()
 foreach(suite commands engine kernels nccl)
   add_test(NAME gpu/${suite} COMMAND gpu_tests --test-suite=${suite})
   set_tests_properties(gpu/${suite} PROPERTIES TIMEOUT 400 SKIP_REGULAR_EXPRESSION "test cases: +0 ")
-  if(TARGET libtorch_stand_in)
-    add_doctest(stand_in/${suite} gpu_tests --test-suite=${suite})
-    set_tests_properties(stand_in/${suite} PROPERTIES TIMEOUT 400
-      ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:cuda_stand_in> $<TARGET_FILE:squares_stand_in> $<TARGET_FILE:libtorch_stand_in>")
+  if(TARGET simulated_libtorch)
+    add_doctest(simulated_gpu/${suite} gpu_tests --test-suite=${suite})
+    set_tests_properties(simulated_gpu/${suite} PROPERTIES TIMEOUT 400
+      ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:simulated_cuda> $<TARGET_FILE:simulated_squares> $<TARGET_FILE:simulated_libtorch>")
   endif()
 endforeach()
 

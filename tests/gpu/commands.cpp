@@ -31,9 +31,9 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
     CHECK(alone.messages == has("device cuda, optimizer sgd, sharding ddp, communication nccl"));
     check_same_course(alone.metrics, on_cpu.metrics, 1e-4);
 
-    setenv("STAND_IN_GPUS", "1", 1);
+    setenv("SIMULATED_GPUS", "1", 1);
     const Run crowded = train_with(scratch, "--model tiny --ranks 2" + at_stage(3));
-    unsetenv("STAND_IN_GPUS");
+    unsetenv("SIMULATED_GPUS");
     CHECK(crowded.messages == has(host_waits != nullptr || gpus() == 1 ? "communication shm" : "communication nccl"));
     check_same_course(crowded.metrics, on_cpu.metrics, 1e-4);
   }
@@ -42,7 +42,7 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
     const Scratch scratch;
     scratch.write("config.json", R"({"train_batch_size": 4})");
     const auto checked = [&](const std::string& variables) {
-      return scratch.run("STAND_IN_GPUS=1 " + variables + " drawbar check config.json --ranks 4 2>&1").out;
+      return scratch.run("SIMULATED_GPUS=1 " + variables + " drawbar check config.json --ranks 4 2>&1").out;
     };
     CHECK(checked("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_LOCALID=1") ==
           has(R"("type": "nccl")"));

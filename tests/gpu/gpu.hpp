@@ -1,4 +1,4 @@
-// What the GPU tests need to know of the machine, or of the stand-in for it.
+// What the GPU tests need to know of the machine, or of the simulated GPU.
 #pragma once
 
 #include <dlfcn.h>
@@ -15,15 +15,15 @@ inline int gpus() {
 }
 
 // Null on a real GPU.
-inline auto* const host_waits = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "stand_in_host_waits"));
+inline auto* const host_waits = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "simulated_gpu_host_waits"));
 
 inline auto* const nccl_launches =
-    reinterpret_cast<void (*)(std::vector<long>&)>(dlsym(RTLD_DEFAULT, "stand_in_copy_launches"));
-inline auto* const peak_bytes = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "stand_in_take_peak_bytes"));
+    reinterpret_cast<void (*)(std::vector<long>&)>(dlsym(RTLD_DEFAULT, "simulated_gpu_copy_launches"));
+inline auto* const peak_bytes = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "simulated_gpu_take_peak_bytes"));
 
-// A folder for plugin_paths. On the stand-in, it has the plugins whose kernels run on the CPU.
+// A folder for plugin_paths. On the simulated GPU, it has the plugins whose kernels run on the CPU.
 inline std::string kernel_folder() {
-  return build_folder() / (host_waits != nullptr ? "stand_in/plugins" : "lib/drawbar");
+  return build_folder() / (host_waits != nullptr ? "simulated_gpu/plugins" : "lib/drawbar");
 }
 
 // What two ranks can use. With shm, their buffers are staged.

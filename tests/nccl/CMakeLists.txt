@@ -9,7 +9,7 @@ target_compile_definitions(nccl_test_rig
 
 # A library that the program itself links comes before the plugin's own, as a preloaded one does.
 add_executable(nccl_tests EXCLUDE_FROM_ALL collectives.cpp failures.cpp)
-target_link_libraries(nccl_tests PRIVATE nccl_test_rig cuda_stand_in)
+target_link_libraries(nccl_tests PRIVATE nccl_test_rig simulated_cuda)
 set_target_properties(nccl_tests PROPERTIES UNITY_BUILD ${DRAWBAR_UNITY})
 
 add_executable(nccl_probe_tests EXCLUDE_FROM_ALL probe.cpp)
@@ -23,5 +23,5 @@ add_doctest(nccl/device nccl_tests)
 add_doctest(nccl/probe nccl_probe_tests)
 add_test(NAME nccl/conformance COMMAND drawbar_cli conform nccl)
 set_tests_properties(nccl/conformance PROPERTIES TIMEOUT 900
-  ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:cuda_stand_in>;STAND_IN_GPUS=4"
+  ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:simulated_cuda>;SIMULATED_GPUS=4"
   PASS_REGULAR_EXPRESSION "pass  departure.* 0 failed, [01] skipped")  # `gpu` needs a device in LibTorch too

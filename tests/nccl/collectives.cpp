@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "device_array.hpp"
-#include "stand_in/runtime/stand_in.hpp"
+#include "simulated_gpu/runtime/test_hooks.hpp"
 #include "transport.hpp"
 
 namespace drawbar::test {
@@ -166,14 +166,14 @@ TEST_CASE("kernels are launched in the order of the calls, also if a rank is lat
     const DeviceArray second(world.rank, {10});
     transport.run(second.sum(), other);
     second.read();
-    const auto before = std::ssize(stand_in_launches());
+    const auto before = std::ssize(simulated_gpu_launches());
     if (world.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
     const drawbar_ticket early = transport.start(first.sum());
     transport.run(second.sum(), other);
     transport.wait(early);
     CHECK(first.read() == Floats{2});
     // One kernel each, since these are not checked.
-    const std::vector<long> launches = stand_in_launches();
+    const std::vector<long> launches = simulated_gpu_launches();
     CHECK(std::vector(launches.begin() + before, launches.end()) == std::vector<long>{0, 1});
   });
 }
@@ -219,9 +219,9 @@ TEST_CASE("a repeated step allocates nothing") {
       CHECK(on_host == Floats(5000, 2));
     };
     step();
-    const long before = stand_in_allocations();
+    const long before = simulated_gpu_allocations();
     for (int repeat = 0; repeat < 10; ++repeat) step();
-    CHECK(stand_in_allocations() == before);
+    CHECK(simulated_gpu_allocations() == before);
   });
 }
 

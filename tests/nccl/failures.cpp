@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "device_array.hpp"
-#include "stand_in/runtime/stand_in.hpp"
+#include "simulated_gpu/runtime/test_hooks.hpp"
 #include "transport.hpp"
 
 namespace drawbar::test {
@@ -99,7 +99,7 @@ TEST_CASE("an asynchronous error frees the stream, and every later call reports 
     if (world.rank == 1) return await_signal(1);
     const drawbar_ticket ticket = transport.start(array.sum());
     transport.wait(ticket);
-    stand_in_break_links();
+    simulated_gpu_break_links();
     array.read();
     check_failure(failure_of([&] { transport.test(ticket); }), DRAWBAR_FAILURE, "a link is broken");
     check_failure(failure_of([&] { transport.barrier(); }), DRAWBAR_FAILURE, "a link is broken");
@@ -188,7 +188,7 @@ TEST_CASE("two ranks on one GPU are told to use shm") {
 
 TEST_CASE("so is a rank for which no GPU is left") {
   on_ranks(1, [](drawbar_world world) {
-    setenv("STAND_IN_GPUS", "1", 1);
+    setenv("SIMULATED_GPUS", "1", 1);
     world.device = {DRAWBAR_CPU, 0};
     world.local_rank = 1;
     const Failure failure = failure_of([&] { const Transport transport(world); });
@@ -200,7 +200,7 @@ TEST_CASE("so is a rank for which no GPU is left") {
 TEST_CASE("probe passes with a GPU, and says when there is none") {
   on_ranks(1, [](const drawbar_world&) {
     CHECK(nccl_plugin().probe().code == DRAWBAR_SUCCESS);
-    setenv("STAND_IN_GPUS", "0", 1);
+    setenv("SIMULATED_GPUS", "0", 1);
     const drawbar_status status = nccl_plugin().probe();
     check_failure({status.code, status.message}, DRAWBAR_BAD_INPUT, "no GPU");
   });

@@ -27,7 +27,7 @@ PASTED = Path("build/lint")
 SETTINGS = [Path(".clang-tidy"), Path("tests/.clang-tidy"), Path(__file__)]
 
 # The files that are built only where a library or nvcc is found.
-OPTIONAL = r"/(cuda|fused|gpu|mpi|nccl|stand_in)/|\.cuh?$|/all_reduce\.cpp$"
+OPTIONAL = r"/(cuda|fused|gpu|mpi|nccl|simulated_gpu)/|\.cuh?$|/all_reduce\.cpp$"
 
 
 def ask_compiler(flag: str) -> str:
@@ -75,8 +75,8 @@ def jobs_of_the_build() -> Iterator[Job]:
         if "Unity" in file.parts:
             included = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
             yield Job([Path(os.path.relpath(name)) for name in included], flags)
-        elif file.is_relative_to("build/tests/stand_in/kernels"):
-            yield Job([Path("tests/stand_in/kernels/cuda/launch.cuh")], ["-xc++-header", *flags])
+        elif file.is_relative_to("build/tests/simulated_gpu/kernels"):
+            yield Job([Path("tests/simulated_gpu/kernels/cuda/launch.cuh")], ["-xc++-header", *flags])
         else:
             yield Job([file], flags)
 

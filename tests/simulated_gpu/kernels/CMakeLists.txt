@@ -4,7 +4,7 @@ function(add_kernels_for_cpu target source)
   file(GENERATE OUTPUT "${wrapper}" CONTENT "#include \"${source}\"\n")
   target_sources(${target} PRIVATE "${wrapper}")
   target_include_directories(${target} BEFORE PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/plugins")
-  target_link_libraries(${target} PRIVATE cuda_stand_in drawbar_simd)
+  target_link_libraries(${target} PRIVATE simulated_cuda drawbar_simd)
   # A GPU faults on a misaligned load, so this must too.
   set_source_files_properties("${wrapper}" PROPERTIES
     COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
@@ -20,10 +20,10 @@ foreach(source IN LISTS kernels)
   add_kernels_for_cpu(twin_${name} "${source}")
   add_dependencies(twin_${name} optimizer_${name})
   set_target_properties(twin_${name} PROPERTIES
-    EXCLUDE_FROM_ALL ON OUTPUT_NAME optimizer_${name} LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/stand_in/plugins")
+    EXCLUDE_FROM_ALL ON OUTPUT_NAME optimizer_${name} LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu/plugins")
 endforeach()
 
 # LD_PRELOAD puts this in front of the core's own.
-add_library(squares_stand_in SHARED EXCLUDE_FROM_ALL)
-add_kernels_for_cpu(squares_stand_in cuda/squares.cu)
-set_target_properties(squares_stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/stand_in")
+add_library(simulated_squares SHARED EXCLUDE_FROM_ALL)
+add_kernels_for_cpu(simulated_squares cuda/squares.cu)
+set_target_properties(simulated_squares PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu")

@@ -25,7 +25,7 @@ std::atomic<std::byte*> device_base = nullptr;
 std::atomic<long> allocations = 0;
 
 std::byte* map_twice() {
-  const int file = memfd_create("stand-in device memory", MFD_CLOEXEC);
+  const int file = memfd_create("simulated GPU memory", MFD_CLOEXEC);
   if (file < 0) return nullptr;
   void* base = mmap(nullptr, 2 * device_capacity, PROT_NONE, MAP_SHARED, file, 0);
   const bool is_mapped = base != MAP_FAILED && ftruncate(file, device_capacity) == 0 &&
@@ -77,29 +77,29 @@ Heap& heap() {
 
 bool has_direction(cudaMemcpyKind kind, const void* to, const void* from) {
   return kind == cudaMemcpyDefault ||
-         (stand_in::is_on_device(to) == (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice) &&
-          stand_in::is_on_device(from) == (kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice));
+         (simulated_gpu::is_on_device(to) == (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice) &&
+          simulated_gpu::is_on_device(from) == (kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice));
 }
 
 }  // namespace
 
-void* stand_in_host_view(const void* device_pointer) {
+void* simulated_gpu_host_view(const void* device_pointer) {
   const std::byte* base = device_base;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(device_pointer) - reinterpret_cast<uintptr_t>(base);
   return const_cast<void*>(base != nullptr && offset < device_capacity ? base + device_capacity + offset
                                                                        : device_pointer);
 }
 
-long stand_in_allocations() { return allocations; }
+long simulated_gpu_allocations() { return allocations; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): CUDA's names are in another style
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   *pointer = nullptr;
-  if (const cudaError_t error = stand_in::start_driver(); error != cudaSuccess || bytes == 0) return error;
+  if (const cudaError_t error = simulated_gpu::start_driver(); error != cudaSuccess || bytes == 0) return error;
   ++allocations;
   *pointer = heap().allocate(bytes);
   if (*pointer == nullptr) return cudaErrorMemoryAllocation;
-  std::memset(stand_in_host_view(*pointer), 0xFF, bytes);  // a NaN in every floating type
+  std::memset(simulated_gpu_host_view(*pointer), 0xFF, bytes);  // a NaN in every floating type
   return cudaSuccess;
 }
 
@@ -119,7 +119,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 
 cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
   *pointer = nullptr;
-  if (const cudaError_t error = stand_in::start_driver(); error != cudaSuccess || bytes == 0) return error;
+  if (const cudaError_t error = simulated_gpu::start_driver(); error != cudaSuccess || bytes == 0) return error;
   ++allocations;
   if (posix_memalign(pointer, alignment, bytes) != 0) return cudaErrorMemoryAllocation;
   std::memset(*pointer, 0xFF, bytes);
@@ -131,8 +131,8 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) { re
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (to == nullptr || from == nullptr || !has_direction(kind, to, from)) return cudaErrorInvalidValue;
-  stand_in::enqueue(stream, [=] {
-    std::memmove(stand_in_host_view(to), stand_in_host_view(from), bytes);
+  simulated_gpu::enqueue(stream, [=] {
+    std::memmove(simulated_gpu_host_view(to), simulated_gpu_host_view(from), bytes);
     return true;
   });
   return cudaSuccess;
@@ -145,9 +145,9 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind 
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
-  if (!stand_in::is_on_device(to)) return cudaErrorInvalidValue;
-  stand_in::enqueue(stream, [=] {
-    std::memset(stand_in_host_view(to), value, bytes);
+  if (!simulated_gpu::is_on_device(to)) return cudaErrorInvalidValue;
+  simulated_gpu::enqueue(stream, [=] {
+    std::memset(simulated_gpu_host_view(to), value, bytes);
     return true;
   });
   return cudaSuccess;

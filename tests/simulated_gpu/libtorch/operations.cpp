@@ -1,4 +1,4 @@
-// LibTorch's operations on the stand-in device. Each runs as its CPU form on the host's view of the memory, and refuses
+// LibTorch's operations on the simulated GPU. Each runs as its CPU form on the host's view of the memory, and refuses
 // a mix of devices as CUDA does.
 #include <ATen/EmptyTensor.h>
 #include <ATen/SparseTensorImpl.h>
@@ -14,10 +14,10 @@
 #include <cuda_runtime_api.h>
 #include <torch/library.h>
 
-#include "stand_in/libtorch/device.hpp"
-#include "stand_in/runtime/stand_in.hpp"
+#include "simulated_gpu/libtorch/device.hpp"
+#include "simulated_gpu/runtime/test_hooks.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 using at::Tensor;
@@ -40,7 +40,8 @@ Tensor on_host(const Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
   if (tensor.is_sparse()) return with_parts(tensor, on_host);
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-  return at::from_blob(stand_in_host_view(tensor.data_ptr()), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  return at::from_blob(simulated_gpu_host_view(tensor.data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.scalar_type());
 }
 
 Tensor on_device(const Tensor& tensor) {
@@ -100,7 +101,7 @@ void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) 
   std::vector<c10::IValue> written;
   for (size_t i = 0; i < given.size(); ++i) {
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    TORCH_CHECK(alias == nullptr || alias->isWrite(), "the stand-in lacks the view ", schema.name());
+    TORCH_CHECK(alias == nullptr || alias->isWrite(), "the simulated GPU lacks the view ", schema.name());
     if (alias == nullptr || !given[i].isTensor()) continue;
     write_back(given[i].toTensor(), on_cpu[i].toTensor());
     written.push_back(given[i]);
@@ -177,4 +178,4 @@ TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) {
 }
 // NOLINTEND
 
-}  // namespace stand_in
+}  // namespace simulated_gpu

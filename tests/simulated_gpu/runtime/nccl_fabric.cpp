@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 
-namespace stand_in {
+namespace simulated_gpu {
 
 size_t Pipe::write(const std::byte* data, size_t bytes) {
   const size_t length = std::min(bytes, ring.size() - (written - consumed));
@@ -31,7 +31,7 @@ size_t Pipe::read(std::byte* data, size_t bytes) {
 
 // The id is the path of a descriptor, which stays open.
 bool Fabric::make(ncclUniqueId& id) {
-  const int file = memfd_create("stand-in for NCCL", MFD_CLOEXEC);
+  const int file = memfd_create("simulated NCCL", MFD_CLOEXEC);
   id = {};
   std::snprintf(id.internal, sizeof(id.internal), "/proc/%d/fd/%d", getpid(), file);
   return file >= 0 && ftruncate(file, sizeof(Fabric)) == 0;
@@ -45,4 +45,4 @@ Fabric* Fabric::open(const ncclUniqueId& id) {
   return memory != MAP_FAILED ? static_cast<Fabric*>(memory) : nullptr;
 }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu

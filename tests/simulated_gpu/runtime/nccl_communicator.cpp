@@ -7,7 +7,7 @@
 
 #include "runtime.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 std::atomic<bool> links_are_broken = false;
@@ -64,31 +64,31 @@ ncclResult_t refuse(ncclResult_t result, const std::string& message) {
 
 bool are_links_broken() { return links_are_broken; }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
 
-using stand_in::Communicator;
-using stand_in::from_handle;
-using stand_in::refuse;
+using simulated_gpu::Communicator;
+using simulated_gpu::from_handle;
+using simulated_gpu::refuse;
 
-void stand_in_break_links() { stand_in::links_are_broken = true; }
+void simulated_gpu_break_links() { simulated_gpu::links_are_broken = true; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): NCCL's names are in another style
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return stand_in::Fabric::make(*id) ? ncclSuccess : refuse(ncclSystemError, "cannot make shared memory");
+  return simulated_gpu::Fabric::make(*id) ? ncclSuccess : refuse(ncclSystemError, "cannot make shared memory");
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
   if (rank < 0 || rank >= size) return refuse(ncclInvalidArgument, "the rank is out of range");
-  if (config == nullptr || config->blocking != 0 || std::cmp_greater(size, stand_in::max_ranks))
-    return refuse(ncclInternalError, "the stand-in has only non-blocking communicators of up to 8 ranks");
-  stand_in::Fabric* fabric = stand_in::Fabric::open(id);
+  if (config == nullptr || config->blocking != 0 || std::cmp_greater(size, simulated_gpu::max_ranks))
+    return refuse(ncclInternalError, "the simulated NCCL has only non-blocking communicators of up to 8 ranks");
+  simulated_gpu::Fabric* fabric = simulated_gpu::Fabric::open(id);
   if (fabric == nullptr) return refuse(ncclSystemError, "the id's maker cannot be reached");
   auto* self = new Communicator{fabric, fabric->cliques.data(), static_cast<size_t>(rank), static_cast<size_t>(size),
-                                stand_in::current_device()};
-  *handle = stand_in::handle_of(self);
+                                simulated_gpu::current_device()};
+  *handle = simulated_gpu::handle_of(self);
   self->clique->devices[self->rank] = self->device;
   ++self->clique->arrived;
-  return self->begin([self] { return stand_in::poll_join(*self); });
+  return self->begin([self] { return simulated_gpu::poll_join(*self); });
 }
 
 // Like the real one, it reports success while the parent is still in progress, and sets `child` only at the end.
@@ -96,12 +96,12 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
   Communicator& self = from_handle(handle);
   if (const ncclResult_t result = self.check_ready(); result != ncclSuccess) return result;
   *child = nullptr;
-  stand_in::Split& split = self.clique->splits.at(self.splits++);
+  simulated_gpu::Split& split = self.clique->splits.at(self.splits++);
   split.requests[self.rank] = {color, key, ++self.fabric->latest_clique};
   ++split.arrived;
   self.begin([&self, &split, child] {
     if (split.arrived < self.size) return ncclInProgress;
-    *child = stand_in::child_of(self, split);
+    *child = simulated_gpu::child_of(self, split);
     return ncclSuccess;
   });
   return ncclSuccess;
@@ -109,7 +109,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   Communicator& self = from_handle(handle);
-  if (stand_in::are_links_broken()) self.state = refuse(ncclSystemError, "a link is broken");
+  if (simulated_gpu::are_links_broken()) self.state = refuse(ncclSystemError, "a link is broken");
   if (self.state == ncclInProgress && std::exchange(self.was_polled, true)) self.state = self.job();
   *state = self.state;
   return ncclSuccess;
@@ -118,14 +118,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   Communicator& self = from_handle(handle);
   if (const ncclResult_t result = self.check_ready(); result != ncclSuccess) return result;
-  stand_in::leave(self);
+  simulated_gpu::leave(self);
   return self.begin([&self] { return self.clique->left < self.size ? ncclInProgress : ncclSuccess; });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   if (from_handle(handle).state == ncclInProgress) return from_handle(handle).check_ready();
-  stand_in::leave(from_handle(handle));
-  stand_in::free_device_memory();
+  simulated_gpu::leave(from_handle(handle));
+  simulated_gpu::free_device_memory();
   delete &from_handle(handle);
   return ncclSuccess;
 }
@@ -136,7 +136,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return ncclCommDestroy(handle);
 }
 
-const char* ncclGetLastError(ncclComm_t /*unused*/) { return stand_in::last_error.data(); }
+const char* ncclGetLastError(ncclComm_t /*unused*/) { return simulated_gpu::last_error.data(); }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   switch (result) {

@@ -1,18 +1,18 @@
-// Test hooks of the stand-in, a fake CUDA runtime and NCCL that need no GPU. Its device memory crashes a host that
+// Test hooks of the simulated GPU, a fake CUDA runtime and NCCL that need no GPU. Its device memory crashes a host that
 // touches it. Its streams run only when the host waits for or polls them, or an event that depends on them.
-// STAND_IN_GPUS is the number of its devices (4).
+// SIMULATED_GPUS is the number of its devices (4).
 #pragma once
 
 #include <vector>
 
 // The address at which the host can reach this device memory. Any other pointer is returned as it is.
-extern "C" void* stand_in_host_view(const void* device_pointer);
+extern "C" void* simulated_gpu_host_view(const void* device_pointer);
 
 // How often this process has allocated device or pinned memory.
-extern "C" long stand_in_allocations();
+extern "C" long simulated_gpu_allocations();
 
 // The communicator of each NCCL kernel that this process has put on a stream, numbered by their first kernels.
-std::vector<long> stand_in_launches();
+std::vector<long> simulated_gpu_launches();
 
 // As when a link breaks: this process's NCCL kernels hang, and its communicators have an asynchronous error.
-extern "C" void stand_in_break_links();
+extern "C" void simulated_gpu_break_links();

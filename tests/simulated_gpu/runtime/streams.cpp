@@ -14,7 +14,7 @@
 namespace {
 
 struct Queue {
-  std::deque<stand_in::StreamTask> tasks;
+  std::deque<simulated_gpu::StreamTask> tasks;
   size_t finished = 0;
 };
 
@@ -69,7 +69,7 @@ cudaError_t await(const std::vector<StreamPosition>& targets) {
 
 }  // namespace
 
-void stand_in::enqueue(cudaStream_t stream, StreamTask task) {
+void simulated_gpu::enqueue(cudaStream_t stream, StreamTask task) {
   const StreamPosition end = end_of(stream);
   const std::scoped_lock lock(streams_mutex);
   end.queue->tasks.push_back(std::move(task));
@@ -81,7 +81,7 @@ cudaError_t cudaStreamCreate(cudaStream_t* stream) {
   const auto queue = std::make_shared<Queue>();
   *stream = reinterpret_cast<cudaStream_t>(queue.get());
   queues()[*stream] = queue;
-  return stand_in::start_driver();
+  return simulated_gpu::start_driver();
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) { return cudaStreamCreate(stream); }
@@ -109,13 +109,13 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  stand_in::enqueue(stream, [target = recorded_in(event)] { return target.reach(); });
+  simulated_gpu::enqueue(stream, [target = recorded_in(event)] { return target.reach(); });
   return cudaSuccess;
 }
 
 // The function runs on whichever thread waits or polls. As in CUDA, it must make no CUDA call.
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
-  stand_in::enqueue(stream, [=] {
+  simulated_gpu::enqueue(stream, [=] {
     function(data);
     return true;
   });
@@ -124,7 +124,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
   *event = reinterpret_cast<cudaEvent_t>(new StreamPosition());
-  return stand_in::start_driver();
+  return simulated_gpu::start_driver();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) { return cudaEventCreate(event); }

@@ -8,7 +8,7 @@
 
 #include "runtime.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 std::mutex launches_mutex;
@@ -72,9 +72,9 @@ bool Kernel::run() {
   return unfinished.empty();
 }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
 
-std::vector<long> stand_in_launches() {
-  const std::scoped_lock lock(stand_in::launches_mutex);
-  return stand_in::launches;
+std::vector<long> simulated_gpu_launches() {
+  const std::scoped_lock lock(simulated_gpu::launches_mutex);
+  return simulated_gpu::launches;
 }

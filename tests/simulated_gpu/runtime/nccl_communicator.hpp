@@ -1,4 +1,4 @@
-// The stand-in's NCCL communicators, which are all non-blocking. As with NCCL on one host, a peer's exit is no error:
+// The simulated NCCL's communicators, which are all non-blocking. As with NCCL on one host, a peer's exit is no error:
 // kernels just hang.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #include "nccl_fabric.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 
 // What NCCL does in the background. It is called at each poll, until it gives something other than ncclInProgress.
 using Job = std::function<ncclResult_t()>;
@@ -44,4 +44,4 @@ bool are_links_broken();
 // Waits for the device, as freeing its memory does. Within a group, that is put off until the group's end.
 void free_device_memory();
 
-}  // namespace stand_in
+}  // namespace simulated_gpu

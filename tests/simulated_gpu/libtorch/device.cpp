@@ -1,5 +1,5 @@
-// The stand-in device's memory, stream and generator, as LibTorch asks for them.
-#include "stand_in/libtorch/device.hpp"
+// The simulated GPU's memory, stream and generator, as LibTorch asks for them.
+#include "simulated_gpu/libtorch/device.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -9,9 +9,9 @@
 #include <bit>
 #include <map>
 
-#include "stand_in/runtime/stand_in.hpp"
+#include "simulated_gpu/runtime/test_hooks.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 std::atomic<long> host_waits = 0;
@@ -153,23 +153,23 @@ const at::Generator& gpu_generator() {
   return generator;
 }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
 
-long stand_in_host_waits() { return stand_in::host_waits; }
+long simulated_gpu_host_waits() { return simulated_gpu::host_waits; }
 
-long stand_in_take_peak_bytes() {
-  stand_in::Memory& memory = stand_in::memory();
+long simulated_gpu_take_peak_bytes() {
+  simulated_gpu::Memory& memory = simulated_gpu::memory();
   const std::scoped_lock lock(memory.mutex);
   return std::exchange(memory.peak_bytes, memory.bytes) - memory.bytes;
 }
 
-void stand_in_copy_launches(std::vector<long>& launches) { launches = stand_in_launches(); }
+void simulated_gpu_copy_launches(std::vector<long>& launches) { launches = simulated_gpu_launches(); }
 
 // NOLINTBEGIN: LibTorch's macros
 namespace at {
-using StandInGuard = stand_in::Guard;
-using CUDAHooks = stand_in::Hooks;
-C10_REGISTER_GUARD_IMPL(CUDA, StandInGuard)
+using SimulatedGuard = simulated_gpu::Guard;
+using CUDAHooks = simulated_gpu::Hooks;
+C10_REGISTER_GUARD_IMPL(CUDA, SimulatedGuard)
 REGISTER_CUDA_HOOKS(CUDAHooks)
 }  // namespace at
 // NOLINTEND

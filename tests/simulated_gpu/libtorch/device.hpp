@@ -1,4 +1,4 @@
-// A fake CUDA device for a CPU build of LibTorch, on top of the stand-in runtime. It counts the host's
+// A fake CUDA device for a CPU build of LibTorch, on top of the simulated CUDA runtime. It counts the host's
 // synchronizations.
 #pragma once
 
@@ -6,9 +6,9 @@
 #include <c10/core/Allocator.h>
 
 // How often this process has waited for its GPU, where it would have with a real one.
-extern "C" long stand_in_host_waits();
+extern "C" long simulated_gpu_host_waits();
 
-namespace stand_in {
+namespace simulated_gpu {
 
 // Of the current stream. Only plain copies may be put on another than the first.
 void* stream_handle();
@@ -24,10 +24,10 @@ void wait_for_gpu();
 
 const at::Generator& gpu_generator();
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
 
 // How much more device memory than now has been in use since the last call.
-extern "C" long stand_in_take_peak_bytes();
+extern "C" long simulated_gpu_take_peak_bytes();
 
-// What stand_in_launches gives, for dlsym.
-extern "C" void stand_in_copy_launches(std::vector<long>& launches);
+// What simulated_gpu_launches gives, for dlsym.
+extern "C" void simulated_gpu_copy_launches(std::vector<long>& launches);

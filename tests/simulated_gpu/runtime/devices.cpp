@@ -10,27 +10,27 @@ namespace {
 thread_local int chosen_device = 0;
 
 int device_count() {
-  const char* text = std::getenv("STAND_IN_GPUS");
+  const char* text = std::getenv("SIMULATED_GPUS");
   return text != nullptr ? std::stoi(text) : 4;
 }
 
 }  // namespace
 
-cudaError_t stand_in::start_driver() {
+cudaError_t simulated_gpu::start_driver() {
   static const pid_t owner = getpid();
   if (owner != getpid()) return cudaErrorInitializationError;
   return device_count() > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
-int stand_in::current_device() { return chosen_device; }
+int simulated_gpu::current_device() { return chosen_device; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = device_count();
-  return stand_in::start_driver();
+  return simulated_gpu::start_driver();
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (const cudaError_t error = stand_in::start_driver(); error != cudaSuccess) return error;
+  if (const cudaError_t error = simulated_gpu::start_driver(); error != cudaSuccess) return error;
   if (device < 0 || device >= device_count()) return cudaErrorInvalidDevice;
   chosen_device = device;
   return cudaSuccess;
@@ -38,7 +38,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDevice(int* device) {
   *device = chosen_device;
-  return stand_in::start_driver();
+  return simulated_gpu::start_driver();
 }
 
 // Every failure is reported by the call that has it.

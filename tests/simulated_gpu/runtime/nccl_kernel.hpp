@@ -1,11 +1,11 @@
-// The stand-in's NCCL kernel: the sends and receives of one collective, run as one task on a stream.
+// The simulated NCCL's kernel: the sends and receives of one collective, run as one task on a stream.
 #pragma once
 
 #include <vector>
 
 #include "nccl_communicator.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 
 // Its addresses are host views of device memory.
 class Kernel {
@@ -44,4 +44,4 @@ class Kernel {
   std::function<void()> last_work_ = [] {};
 };
 
-}  // namespace stand_in
+}  // namespace simulated_gpu

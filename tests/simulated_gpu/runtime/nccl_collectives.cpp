@@ -8,7 +8,7 @@
 #include "nccl_kernel.hpp"
 #include "runtime.hpp"
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 struct OpenGroup {
@@ -23,11 +23,11 @@ OpenGroup& open_group() {
   return group;
 }
 
-std::byte* view(const void* pointer) { return static_cast<std::byte*>(stand_in_host_view(pointer)); }
+std::byte* view(const void* pointer) { return static_cast<std::byte*>(simulated_gpu_host_view(pointer)); }
 
 ncclResult_t check_call(const Communicator& self, ncclDataType_t type, size_t count,
                         std::initializer_list<const void*> buffers) {
-  if (bytes_of(type) == 0) return refuse(ncclInvalidArgument, "the stand-in does not have this type");
+  if (bytes_of(type) == 0) return refuse(ncclInvalidArgument, "the simulated NCCL does not have this type");
   if (current_device() != self.device) return refuse(ncclInvalidUsage, "the thread is on another device");
   if (count > 0 && !std::ranges::all_of(buffers, is_on_device))
     return refuse(ncclInvalidArgument, "a buffer is not a valid device pointer");
@@ -83,9 +83,9 @@ ncclResult_t run_collective(const Call& call, ncclComm_t handle, cudaStream_t st
   Communicator& self = from_handle(handle);
   const ncclResult_t result = check_call(self, call.type, call.count, {call.send, call.receive});
   if (result != ncclSuccess || call.count == 0) return result;
-  if (open_group().depth > 0) return refuse(ncclInternalError, "the stand-in has no collectives in groups");
+  if (open_group().depth > 0) return refuse(ncclInternalError, "the simulated NCCL has no collectives in groups");
   if (call.reduction != ncclSum && call.reduction != ncclMax && call.reduction != ncclMin)
-    return refuse(ncclInternalError, "the stand-in does not have this reduction");
+    return refuse(ncclInternalError, "the simulated NCCL does not have this reduction");
   if (call.root < 0 || std::cmp_greater_equal(call.root, self.size)) return refuse(ncclInvalidArgument, "invalid root");
   if (overlaps_wrongly(call, self)) return refuse(ncclInvalidArgument, "the buffers overlap, but are not in place");
 
@@ -103,7 +103,7 @@ ncclResult_t add_transfer(bool is_outgoing, const void* data, size_t count, nccl
   std::optional<Kernel>& kernel = open_group().kernel;
   if (!kernel) kernel.emplace(self, stream);
   if (!kernel->is_for(self, stream))
-    return refuse(ncclInternalError, "the stand-in's groups have one communicator and one stream");
+    return refuse(ncclInternalError, "the simulated NCCL's groups have one communicator and one stream");
   ((*kernel).*(is_outgoing ? &Kernel::send : &Kernel::receive))(static_cast<size_t>(peer), view(data),
                                                                 count * bytes_of(type));
   return ncclSuccess;
@@ -127,19 +127,19 @@ void free_device_memory() {
   ncclGroupEnd();
 }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
 
-using stand_in::Collective;
+using simulated_gpu::Collective;
 
 ncclResult_t ncclGroupStart() {
-  ++stand_in::open_group().depth;
+  ++simulated_gpu::open_group().depth;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
-  if (stand_in::open_group().depth == 0) return stand_in::refuse(ncclInvalidUsage, "not in a group call");
-  if (--stand_in::open_group().depth > 0) return ncclSuccess;
-  stand_in::OpenGroup group = std::exchange(stand_in::open_group(), {});
+  if (simulated_gpu::open_group().depth == 0) return simulated_gpu::refuse(ncclInvalidUsage, "not in a group call");
+  if (--simulated_gpu::open_group().depth > 0) return ncclSuccess;
+  simulated_gpu::OpenGroup group = std::exchange(simulated_gpu::open_group(), {});
   if (group.frees_memory) cudaDeviceSynchronize();
   if (group.result != ncclSuccess || !group.kernel) return group.result;
   group.kernel->connect_transfers();
@@ -149,30 +149,32 @@ ncclResult_t ncclGroupEnd() {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): NCCL's names are in another style
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t handle,
                       cudaStream_t stream) {
-  return stand_in::run_transfer(true, data, count, type, peer, handle, stream);
+  return simulated_gpu::run_transfer(true, data, count, type, peer, handle, stream);
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
-  return stand_in::run_transfer(false, data, count, type, peer, handle, stream);
+  return simulated_gpu::run_transfer(false, data, count, type, peer, handle, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* send, void* receive, size_t count, ncclDataType_t type, int root,
                            ncclComm_t handle, cudaStream_t stream) {
-  return stand_in::run_collective({Collective::broadcast, send, receive, count, type, ncclSum, root}, handle, stream);
+  return simulated_gpu::run_collective({Collective::broadcast, send, receive, count, type, ncclSum, root}, handle,
+                                       stream);
 }
 
 ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
                            ncclComm_t handle, cudaStream_t stream) {
-  return stand_in::run_collective({Collective::all_reduce, send, receive, count, type, reduction}, handle, stream);
+  return simulated_gpu::run_collective({Collective::all_reduce, send, receive, count, type, reduction}, handle, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
                                ncclRedOp_t reduction, ncclComm_t handle, cudaStream_t stream) {
-  return stand_in::run_collective({Collective::reduce_scatter, send, receive, count, type, reduction}, handle, stream);
+  return simulated_gpu::run_collective({Collective::reduce_scatter, send, receive, count, type, reduction}, handle,
+                                       stream);
 }
 
 ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type, ncclComm_t handle,
                            cudaStream_t stream) {
-  return stand_in::run_collective({Collective::all_gather, send, receive, count, type}, handle, stream);
+  return simulated_gpu::run_collective({Collective::all_gather, send, receive, count, type}, handle, stream);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,4 +1,4 @@
-// Replaces sdk/cuda/launch.cuh in tests: runs every thread of the grid on the CPU, as a task on the stand-in's stream.
+// Replaces sdk/cuda/launch.cuh in tests: runs every thread of the grid on the CPU, as a task on a simulated stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,14 +7,14 @@
 #include <memory>
 
 #include "cuda/grid.hpp"
-#include "stand_in/runtime/stand_in.hpp"
+#include "simulated_gpu/runtime/test_hooks.hpp"
 
 namespace drawbar::cuda {
 
 // As a GPU would, it crashes on a pointer into the host's memory.
 template <class T>
 void point_to_host_view(T*& pointer) {
-  void* view = stand_in_host_view(pointer);
+  void* view = simulated_gpu_host_view(pointer);
   if (pointer != nullptr && view == pointer) __builtin_trap();
   pointer = static_cast<T*>(view);
 }

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-namespace stand_in {
+namespace simulated_gpu {
 namespace {
 
 template <class Stored, class Number = Stored>
@@ -48,4 +48,4 @@ void combine(ncclDataType_t type, ncclRedOp_t reduction, std::byte* running, con
   }
 }
 
-}  // namespace stand_in
+}  // namespace simulated_gpu

@@ -1,5 +1,5 @@
-// The stand-in's interconnect: shared memory with a pipe for each pair of ranks. It is an anonymous file, which starts
-// as zeros and is freed with its last user.
+// The interconnect of the simulated NCCL: shared memory with a pipe for each pair of ranks. It is an anonymous file,
+// which starts as zeros and is freed with its last user.
 #pragma once
 
 #include <nccl.h>
@@ -8,7 +8,7 @@
 #include <atomic>
 #include <cstddef>
 
-namespace stand_in {
+namespace simulated_gpu {
 
 constexpr size_t max_ranks = 8;
 
@@ -58,4 +58,4 @@ struct Fabric {
   std::array<Clique, 1024> cliques;
 };
 
-}  // namespace stand_in
+}  // namespace simulated_gpu
