@@ -18,7 +18,7 @@ if(DRAWBAR_HAS_CUDA)
   target_include_directories(drawbar_squares PRIVATE . include)
 endif()
 
-# What `drawbar new-plugin` copies from.
+# These are the files that `drawbar new-plugin` copies into a new project.
 file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/*)
 foreach(file IN LISTS kit)
   configure_file("${file}" "${PROJECT_BINARY_DIR}/share/drawbar/sdk/${file}" COPYONLY)

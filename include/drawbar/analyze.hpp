@@ -14,8 +14,8 @@ struct MetricIndex {
   int64_t highest;
 };
 
-// Works out a difficulty for each sample, and writes DeepSpeed's index files for it into `folder`/`name`. `metric` is
-// called on several threads at once: as many as there are cores, unless `threads` says. Call it from one process.
+// Computes each sample's difficulty, and writes DeepSpeed's index files into `folder`/`name`. `metric` is called on
+// `threads` threads at once, or on one per core if that is 0. Call this from one process only.
 MetricIndex analyze(size_t samples, const std::function<int64_t(size_t sample)>& metric, const std::string& name,
                     const std::filesystem::path& folder, int threads = 0);
 

@@ -4,7 +4,7 @@
 
 namespace drawbar {
 
-// As `tensor.to(device)`. But a batch goes to a GPU through pinned memory and a stream of its own, and the CPU goes on.
+// Like `tensor.to(device)`, but a copy to a GPU is asynchronous: it uses pinned memory and a separate stream.
 at::Tensor to_device(const at::Tensor& tensor, at::Device device);
 
 }  // namespace drawbar

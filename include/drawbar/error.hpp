@@ -9,13 +9,13 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The user can fix it in a config, a flag or a file, and the message says how. Programs exit with status 2.
+// An error that the user can fix in a config, a flag or a file. The message says how. Programs exit with status 2.
 class InputError : public Error {
  public:
   using Error::Error;
 };
 
-// Another rank ended or failed first; the cause lies there.
+// An error that follows from another rank's exit or failure. The cause is in that rank's error.
 class PeerError : public Error {
  public:
   using Error::Error;

@@ -7,7 +7,8 @@
 
 namespace drawbar {
 
-// A point of a curve, for the monitors. The engine's own have tags like "Train/Samples/lr", and samples as their step.
+// One scalar for a monitor such as TensorBoard. The engine uses tags like "Train/Samples/lr", with the number of
+// samples as the step.
 struct Figure {
   std::string tag;
   double value;

@@ -21,11 +21,11 @@ class Layer {
   // `params` is a JSON object of the plugin's options. The config says where plugins are.
   Layer(const Config& config, const std::string& plugin, const std::string& params = "");
 
-  // For a layer whose operations exchange data: names its group by ascending ranks, this one among them. The group
-  // exists once an Engine has been made with that layout, from a model that lists the layer.
+  // Sets the group of ranks among which the layer's operations communicate. `members` is ascending and includes this
+  // rank. The group is created by an Engine with this layout, whose model lists the layer.
   void spread_over(std::vector<int> members, const ModelParallel& layout = {}) const;
 
-  // Runs an operation inside autograd. An undefined input is absent.
+  // Runs an operation inside autograd. Pass an undefined tensor for an absent input.
   std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs,
                                 bool is_training = true) const;
 

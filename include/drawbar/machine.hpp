@@ -7,18 +7,18 @@ namespace drawbar {
 // Throws InputError under a launcher that has started several processes without telling them their ranks.
 bool is_launched();
 
-// This rank's place among those of its host, and how many they are.
+// The local rank and the number of ranks on this host.
 int local_rank();
 int local_world_size();
 
-// The GPUs that this process can train on. Asking starts CUDA's driver, which a forked child then cannot use.
+// The number of GPUs that this process can train on. The call initializes CUDA, which a forked child then cannot use.
 int gpu_count();
 
-// Whether each rank of this host has a GPU to itself, as NCCL needs. A rank that sees only one counts as having its own
-// under Slurm or Kubernetes or with CUDA_VISIBLE_DEVICES, unless one launcher has given all ranks the same variables.
+// True if each rank of this host has its own GPU, as NCCL requires. A rank that sees only one GPU is taken to own it
+// under Slurm, Kubernetes or CUDA_VISIBLE_DEVICES, unless one launcher has given all ranks the same variables.
 bool has_own_gpu();
 
-// For a program that is going to fork its ranks: counts the GPUs in a child process, and `gpu_count` reuses the answer.
+// Counts the GPUs in a child process, so that this one can still fork its ranks. `gpu_count` reuses the result.
 void count_gpus_before_fork();
 
 // Whether bf16 matrix products are faster than fp32 ones on this CPU.

@@ -10,18 +10,18 @@ class ModelParallel {
  public:
   ModelParallel() = default;
 
-  // Groups of `size` consecutive ranks.
+  // Makes tensor-parallel groups of `size` consecutive ranks.
   explicit ModelParallel(int size) : size_(size) {}
 
-  // Any groups of one size. The n-th ranks of all groups must come in the same order as the first.
+  // Takes any groups of equal size. Sorting them by their n-th rank must give the same order for every n.
   explicit ModelParallel(std::vector<std::vector<int>> groups);
 
-  // This rank's place in its tensor-parallel group, and that group's ranks.
+  // This rank's index in its tensor-parallel group, and that group's size and ranks.
   int rank() const;
   int size() const { return size_; }
   std::vector<int> members() const;
 
-  // The same for the ranks that have this rank's place in the other groups.
+  // This rank's index in its data-parallel group, and that group's size and ranks.
   int data_rank() const;
   int data_size() const;
   std::vector<int> data_members() const;

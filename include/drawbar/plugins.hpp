@@ -12,9 +12,9 @@ namespace drawbar {
 struct OptionInfo {
   std::string name;
   std::string help;
-  std::string values;                       // in words, such as "a number in [0, 1)"
-  std::string json_schema;                  // the same for editors; empty if the declaration is faulty
-  std::optional<std::string> default_json;  // nothing if it is required, and "null" if it may stay unset
+  std::string values;                       // the allowed values in words, such as "a number in [0, 1)"
+  std::string json_schema;                  // the same as a JSON Schema; empty if the declaration is faulty
+  std::optional<std::string> default_json;  // absent if the option is required, and "null" if it may stay unset
 };
 
 struct PluginInfo {
@@ -35,11 +35,11 @@ const std::vector<std::string>& plugin_kinds();
 // The .so files in DRAWBAR_PLUGIN_PATH and the install folder, in search order.
 std::vector<std::filesystem::path> plugin_files();
 
-// The first file of that name for each kind that has one. Throws InputError if there is none.
+// Returns the first plugin file of that name for each kind that has one. Throws InputError if there is none.
 std::vector<std::filesystem::path> plugin_files(const std::string& name);
 
-// Both load the file into this process, and throw InputError if it is no usable plugin. The second says why the plugin
-// cannot work on this machine, if so, and may start a GPU's driver.
+// Both functions load the file into this process, and throw InputError if it is not a usable plugin.
+// `why_plugin_is_unavailable` returns the reason if the plugin cannot work on this machine. It may initialize CUDA.
 PluginInfo describe_plugin(const std::filesystem::path& file);
 std::optional<std::string> why_plugin_is_unavailable(const std::filesystem::path& file);
 

@@ -17,9 +17,9 @@ struct GroupHandle;
 
 enum class Reduction : uint8_t { sum, max, min };
 
-// Collectives on tensors. All members make the same calls in the same order, and each call returns when it is
-// done. Members that differ in the call, its size or its `tag` get an error that names both sides. Autograd does
-// not see these calls. A program gets its first group from Engine::world.
+// Blocking collectives on tensors. All members must make the same calls in the same order. If they differ in the call,
+// its size or its `tag`, they get an error that names both sides. Autograd does not see these calls. A program gets its
+// first group from Engine::world.
 class ProcessGroup {
  public:
   int rank() const;
@@ -27,11 +27,11 @@ class ProcessGroup {
 
   void barrier(const std::string& tag = "") const;
 
-  // In place.
+  // `broadcast` and `all_reduce` work in place.
   void broadcast(const at::Tensor& tensor, int root = 0, const std::string& tag = "") const;
   void all_reduce(const at::Tensor& tensor, Reduction reduction = Reduction::sum, const std::string& tag = "") const;
 
-  // The members' tensors, stacked along a new first dimension.
+  // Returns the members' tensors, stacked along a new first dimension.
   at::Tensor all_gather(const at::Tensor& tensor, const std::string& tag = "") const;
 
   // Reduces, and returns this rank's equal share of the first dimension.
@@ -41,7 +41,8 @@ class ProcessGroup {
   // Sends parts[r] to rank r, and returns what each rank sent here. Parts may differ in their first dimension.
   std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& parts, const std::string& tag = "") const;
 
-  // The same for parts that lie back to back in one tensor, with their numbers of rows. So is the result.
+  // The same exchange for parts that are concatenated in one tensor, with `rows[r]` rows for rank r. The result has
+  // that form too.
   std::pair<at::Tensor, std::vector<int64_t>> all_to_all(const at::Tensor& parts, const std::vector<int64_t>& rows,
                                                          const std::string& tag = "") const;
 

@@ -1,4 +1,4 @@
-// Reading and writing safetensors files, as Hugging Face's models come in.
+// Reading and writing safetensors, the file format of Hugging Face's models.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,7 +19,7 @@ class SafetensorsFile {
   struct Entry {
     at::ScalarType type;
     std::vector<int64_t> shape;
-    uint64_t offset;  // in the file
+    uint64_t offset;  // the byte offset in the file
   };
 
   explicit SafetensorsFile(std::filesystem::path file);
@@ -29,7 +29,7 @@ class SafetensorsFile {
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
   at::Tensor read(const std::string& name) const;
 
-  // Some of its elements, flat.
+  // Reads `count` elements of the flattened tensor, starting at `first`.
   at::Tensor read(const std::string& name, int64_t first, int64_t count) const;
 
  private:
@@ -40,7 +40,7 @@ class SafetensorsFile {
   std::map<std::string, std::string> metadata_;
 };
 
-// Writes one tensor at a time, so that they need not all be in memory. The file appears only when it is whole.
+// Writes one tensor at a time, so that they need not all be in memory. The file appears only when it is complete.
 class SafetensorsWriter {
  public:
   struct Heading {
@@ -52,10 +52,10 @@ class SafetensorsWriter {
   SafetensorsWriter(const std::filesystem::path& file, const std::vector<Heading>& headings,
                     const std::map<std::string, std::string>& metadata);
 
-  // In the order of the headings.
+  // Writes the next tensor. Tensors must come in the order of the headings.
   void append(const at::Tensor& tensor);
 
-  // Returns the file's checksum.
+  // Gives the complete file its final name, and returns its checksum.
   std::string publish();
 
  private:

@@ -16,11 +16,12 @@ namespace engine {
 struct UnitState;
 }
 
-// Whether a unit drops its activations, and runs again in backward with the same random numbers.
+// Activation checkpointing: whether a unit drops its activations, and recomputes them in backward with the same RNG
+// state.
 enum class Recompute : uint8_t { by_config, always, never };
 
-// A part of a model that uses its parameters only within `run`. At ZeRO stage 3 they have values only then, and in that
-// call's backward. List it in the model's NamedTensors. Copies share it.
+// A part of a model that uses its parameters only within `run`. At ZeRO stage 3 they are all-gathered for that call and
+// for its backward, and resharded afterwards. List the unit in the model's NamedTensors. Copies refer to the same unit.
 class Unit {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -28,15 +29,16 @@ class Unit {
 
   explicit Unit(Tensors parameters, Recompute recompute = Recompute::by_config);
 
-  // Also knows the part's buffers, which a second run must not move, and the units within it.
+  // This form also records the part's nested units, and its buffers, which recomputation must leave unchanged.
   explicit Unit(const NamedTensors& part, Recompute recompute = Recompute::by_config);
 
-  // All replicas run the same units in the same order. `work` may be called again during backward, so it must not
-  // refer to anything that is gone or replaced by then.
+  // All data-parallel ranks must run the same units in the same order. `work` may be called again during backward, so
+  // it must not refer to anything that is gone or replaced by then.
   Tensors run(const Work& work, const Tensors& inputs) const;
 
-  // The two ends of `run`, without recomputation. Pass `leave` what `enter` gave and the work's results, also after a
-  // failure. It gives them back, with a copy in place of any view of a parameter.
+  // `enter` all-gathers the parameters and `leave` reshards them, as `run` does but without recomputation. Pass `leave`
+  // the value from `enter` and the work's results, even after a failure. It returns the results, with any view of a
+  // parameter replaced by a copy.
   uint64_t enter() const;
   Tensors leave(uint64_t entry, Tensors results) const;
 

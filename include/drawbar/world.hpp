@@ -4,12 +4,12 @@
 
 namespace drawbar {
 
-// This process's place among the ranks, from the launcher's variables. Started alone, it is rank 0 of 1.
+// This process's rank and the world size, from the launcher's environment variables. Without those, it is rank 0 of 1.
 int rank();
 int world_size();
 
-// For a program that knows its place in another way, as from torch.distributed. From now on the variables do not count.
-// The local two are among the ranks of this host. `job` is the same on those, and differs from any other running job's.
+// Overrides the environment variables, for a program that gets its rank elsewhere, such as from torch.distributed.
+// `job` must be the same on all ranks of this host, and differ from that of any other running job.
 void set_placement(int rank, int size, int local_rank, int local_size, const std::string& job);
 
 }  // namespace drawbar

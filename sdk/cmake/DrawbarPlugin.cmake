@@ -4,7 +4,7 @@ function(drawbar_add_plugin kind name)
   set(exports "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map")
   add_library(${target} MODULE ${ARGN})
   target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../include")
-  # These change no result, and let loops with a square root or a branch be vectorized.
+  # These flags change no result, and let loops with a square root or a branch be vectorized.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX>:-fno-math-errno -fno-trapping-math>)
   target_link_libraries(${target} PRIVATE m)
   target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" "LINKER:-z,defs")

@@ -26,13 +26,13 @@ using Sums = std::array<double, count>;
 struct Range {
   const void* gradient = nullptr;
   float* master = nullptr;
-  void* weight = nullptr;  // null if it is the master
+  void* weight = nullptr;  // null in fp32, where the weight is the master
   std::array<float*, max_slots> state{};
   double* sums = nullptr;
   int64_t count = 0;
   drawbar_type gradient_type = DRAWBAR_FP32;
   drawbar_type weight_type = DRAWBAR_FP32;
-  uint32_t random_key = 0;  // both as in abi/random.h
+  uint32_t random_key = 0;  // this and `offset` select the random bits, as in abi/random.h
   uint32_t offset = 0;
 
   DRAWBAR_HOST_DEVICE bool is_aligned() const {
@@ -121,7 +121,7 @@ struct Elements {
     return range.master != nullptr ? load(range.master) : load(static_cast<const __nv_bfloat16*>(range.weight));
   }
 
-  // Without a master, they are rounded stochastically.
+  // Stores the new weights. If there is no master weight, they are rounded to bf16 stochastically.
   DRAWBAR_HOST_DEVICE void store_weights(const Range& range, Floats masters) const {
     for (size_t i = 0; i < size && range.master == nullptr; ++i) {
       const auto index = range.offset + static_cast<uint32_t>(first) + static_cast<uint32_t>(i);
@@ -180,7 +180,7 @@ struct Pass {
   Work work;
 };
 
-// One block for each range adds up that range's blocks of a Pass. There are no atomics, so the order is fixed.
+// Adds up the per-block sums of a Pass, with one block for each range. It uses no atomics, so the order is fixed.
 template <int count>
 struct Totals {
   static constexpr int sum_count = count;

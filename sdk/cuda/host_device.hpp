@@ -1,4 +1,4 @@
-// Defines the marks of code that is compiled for both the CPU and the GPU.
+// Macros for code that is compiled for both the CPU and the GPU.
 #pragma once
 
 #ifdef __CUDACC__
@@ -7,7 +7,7 @@
 #define DRAWBAR_HOST_DEVICE
 #endif
 
-// Before a loop over an array that must stay in a GPU's registers.
+// Put this before a loop over an array that must stay in the GPU's registers.
 #ifdef __CUDA_ARCH__
 #define DRAWBAR_UNROLL _Pragma("unroll")
 #else

@@ -51,7 +51,7 @@ class Stream {
     check(cudaGetLastError());
   }
 
-  // Both are stream-ordered.
+  // `allocate` and `release` are stream-ordered.
   void* allocate(size_t bytes) const {
     void* data = nullptr;
     check(cudaMallocFromPoolAsync(&data, bytes, pool(), stream_));
@@ -60,7 +60,7 @@ class Stream {
   void release(void* data) const { check(cudaFreeAsync(data, stream_)); }
 
  private:
-  // CUDA's own pool gives its memory back whenever the host waits, which is in every step.
+  // Returns a private memory pool. CUDA's default pool frees its memory at each synchronization, so in every step.
   cudaMemPool_t pool() const {
     static std::mutex mutex;
     static std::map<int, cudaMemPool_t> pools;

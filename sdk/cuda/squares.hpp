@@ -11,7 +11,8 @@ namespace drawbar::cuda {
 // precision, so it is finite exactly if every element is.
 void add_squares(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream);
 
-// The same with a sum in which each value has a weight by its place, so that nearly any change to a buffer shows.
+// Like `add_squares`, but sums the values with weights that depend on their index, so that nearly any change to a
+// buffer changes its sum.
 void add_checksums(const std::vector<drawbar_buffer>& buffers, double* sums, void* stream);
 
 }  // namespace drawbar::cuda

@@ -1,5 +1,5 @@
-/* A transport for one host, built to be plain and not fast. Each group has a Unix socket between every two members.
- * For each collective a member sends its whole input to all, and then works out its own result. */
+/* A transport for one host, built to be plain and not fast. Each group has a Unix socket between every two members. For
+ * each collective a member sends its whole input to all, and then computes its own result. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): the C library's switch for struct ucred */
 #include <drawbar/abi/communication.h>
 #include <errno.h>
@@ -18,7 +18,7 @@ static const drawbar_option* const options[] = {
     NULL,
 };
 
-/* Comes before each message's data. */
+/* The header that precedes each message's data. */
 typedef struct {
   int64_t bytes;
   char what[160]; /* the collective, which must be the same on all members */
@@ -82,7 +82,7 @@ static void append(Queue* queue, const void* data, size_t bytes) {
   queue->end += bytes;
 }
 
-/* The data of the oldest message, or NULL if not all of it has come. */
+/* Returns the data of the oldest message, or NULL if it has not fully arrived. */
 static const char* peek_message(const Queue* queue, Header* header) {
   if (queue->end - queue->begin < sizeof(Header)) return NULL;
   memcpy(header, queue->data + queue->begin, sizeof(Header));
@@ -91,7 +91,7 @@ static const char* peek_message(const Queue* queue, Header* header) {
              : NULL;
 }
 
-/* Sends and receives what the socket allows just now. Returns whether that was anything. */
+/* Sends and receives as much as the socket allows without blocking. Returns whether any bytes moved. */
 static int pump(Peer* peer) {
   enum { MOST = 1 << 18 };
   if (peer->socket < 0 || peer->has_ended) return 0;
@@ -105,7 +105,7 @@ static int pump(Peer* peer) {
   return sent > 0 || got > 0;
 }
 
-/* The bits of a float with one sign bit, `exponent_bits`, and the rest for the fraction. */
+/* Decodes a 16-bit float with one sign bit, `exponent_bits` for the exponent, and the rest for the fraction. */
 static double from_16_bits(uint16_t bits, int exponent_bits) {
   const int fraction_bits = 15 - exponent_bits;
   const int highest = (1 << exponent_bits) - 1;
@@ -183,7 +183,7 @@ static void reduce(const drawbar_group* group, const drawbar_collective* collect
   }
 }
 
-/* Finishes the group's oldest collective if all its messages are in and out. */
+/* Finishes the group's oldest collective if all its messages have been sent and received. */
 static drawbar_status try_to_finish(Transport* self, drawbar_group* group, int* moved) {
   Job* job = group->oldest;
   const drawbar_buffer out = job->collective.receive;
@@ -222,7 +222,7 @@ static drawbar_status try_to_finish(Transport* self, drawbar_group* group, int* 
   return drawbar_ok();
 }
 
-/* Moves every group on, so that waiting in one cannot hold up another. */
+/* Makes progress in every group, so that waiting in one cannot block another. */
 static drawbar_status advance(Transport* self, int* moved) {
   for (drawbar_group* group = self->groups; group != NULL; group = group->next) {
     for (int32_t member = 0; member < group->size; ++member) *moved |= pump(&group->peers[member]);
@@ -232,7 +232,7 @@ static drawbar_status advance(Transport* self, int* moved) {
   return drawbar_ok();
 }
 
-/* One turn of a loop that has been waiting since `began`. */
+/* Runs one iteration of a wait loop, and fails if the time since `began` exceeds the timeout. */
 static drawbar_status bide(Transport* self, time_t began) {
   if (difftime(time(NULL), began) > self->timeout)
     return drawbar_fail(DRAWBAR_FAILURE, "timed out waiting for the other ranks");
@@ -242,7 +242,7 @@ static drawbar_status bide(Transport* self, time_t began) {
   return status;
 }
 
-/* Runs bind or connect on a name that has no file, and so is never left behind. */
+/* Binds or connects to an abstract socket address, which leaves no file behind. */
 static int use_address(int socket, const drawbar_group* group, int32_t member, int binds) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1, "%s:%d", group->name, member);
@@ -256,7 +256,7 @@ static int is_same_user(int socket) {
   return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
-/* Tries once to call each lower rank and to answer a higher one. Returns how many ranks are still missing. */
+/* Tries once to connect to each lower rank and to accept a higher one. Returns how many ranks are still missing. */
 static int32_t meet_peers(drawbar_group* group, int listener) {
   int32_t caller = -1;
   const int answered = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
@@ -295,7 +295,7 @@ static drawbar_status connect_group(Transport* self, const char* name, int32_t r
       is_listening ? drawbar_ok() : drawbar_fail(DRAWBAR_FAILURE, "cannot listen for the other ranks");
   const time_t began = time(NULL);
   while (status.code == DRAWBAR_SUCCESS && meet_peers(group, listener) > 0) {
-    /* A rank that has left may have called first, and those who come late get a moment more. */
+    /* A rank that has exited may have connected first, so the others still get two seconds to arrive. */
     const int is_hopeless = self->departed_rank() >= 0 && difftime(time(NULL), began) > 2;
     status = is_hopeless ? drawbar_fail(DRAWBAR_PEER_FAILURE, "a rank has exited without joining") : bide(self, began);
   }
@@ -319,7 +319,7 @@ static drawbar_status split(void* instance, drawbar_group* parent, const int32_t
   return connect_group(instance, name, rank, count, group);
 }
 
-/* What this rank sends to a member. `before` elements went to the members before it. */
+/* Returns the data that this rank sends to `member`. `before` counts the elements sent to earlier members. */
 static drawbar_buffer message_for(const drawbar_group* group, const drawbar_collective* collective, int32_t member,
                                   int64_t before) {
   switch (collective->kind) {

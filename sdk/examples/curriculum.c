@@ -21,7 +21,7 @@ static drawbar_status create(const drawbar_setup* setup, void** instance) {
   return drawbar_ok();
 }
 
-/* Count nothing here: after a resume, the first question may be about any step. */
+/* Keep no step counter here: after a resume, the first call may be for any step. */
 static drawbar_status difficulty(void* instance, drawbar_lesson* lesson) {
   if (lesson->min_difficulty < 1) return drawbar_fail(DRAWBAR_BAD_INPUT, "raise \"min_difficulty\" to 1 or more");
   const double doublings = floor((double)(lesson->step - 1) / ((const Doubling*)instance)->period);

@@ -13,7 +13,7 @@ static const drawbar_option* const options[] = {
     NULL,
 };
 
-/* State, which starts at zero. */
+/* The optimizer's state, which starts at zero. */
 enum { SQUARE };
 static const drawbar_slot* const slots[] = {DRAWBAR_SLOT("square", PER_ELEMENT), NULL};
 

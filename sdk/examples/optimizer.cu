@@ -22,7 +22,7 @@ constexpr std::array table{
 const std::array<const drawbar_option*, 5> options{&table[lr_option], &table[beta_option], &table[eps_option],
                                                    &table[decay_option], nullptr};
 
-// State, which starts at zero.
+// The optimizer's state, which starts at zero.
 const drawbar_slot square_slot{sizeof(drawbar_slot), "square", DRAWBAR_PER_ELEMENT};
 const std::array<const drawbar_slot*, 2> slots{&square_slot, nullptr};
 
@@ -38,7 +38,8 @@ __host__ __device__ void write(const drawbar_buffer& weight, int64_t i, float ma
   if (weight.type == DRAWBAR_FP16) static_cast<__half*>(weight.data)[i] = master;
 }
 
-// The formula, for both devices. `slice.state` is a list in host memory, so its entries come by themselves.
+// The update rule, for both devices. `slice.state` is an array in host memory, so a slot's pointer is passed
+// separately.
 struct Rule {
   __host__ __device__ void operator()(const drawbar_slice& slice, float* square, int64_t i) const {
     const float gradient = read(slice.gradient, i) * gradient_scale;

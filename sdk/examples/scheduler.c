@@ -21,7 +21,7 @@ static drawbar_status create(const drawbar_setup* setup, void** instance) {
   return drawbar_ok();
 }
 
-/* Count nothing here: after a resume, the first question may be about any step. */
+/* Keep no step counter here: after a resume, the first call may be for any step. */
 static drawbar_status schedule(void* instance, drawbar_rates* rates) {
   const Schedule* self = instance;
   const double progress = (double)rates->step / self->warmup_steps;

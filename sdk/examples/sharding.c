@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
   const drawbar_plan* plan;
-  Card* cards; /* by parameter */
+  Card* cards; /* one for each parameter */
   int32_t is_first;
   int32_t is_last;
 } Deal;

@@ -7,14 +7,14 @@
 
 namespace drawbar::simd {
 
-// In CSR form. Passed to `mix_rows` as its `starts` and `sources`, it adds up the rows that share a key.
+// The groups in CSR form. Pass `starts` and `places` to `mix_rows` to add up the rows that share a key.
 struct Grouping {
   std::vector<int64_t> keys;    // distinct and ascending
   std::vector<int64_t> starts;  // each key's first index in `places`, and then the end
   std::vector<int64_t> places;  // positions in the given list, ascending for each key
 };
 
-// No key is negative.
+// The keys must not be negative.
 Grouping group_by_key(std::span<const int64_t> keys);
 
 }  // namespace drawbar::simd

@@ -76,7 +76,7 @@ HWY_FLATTEN void widen(const drawbar_buffer& from, float scale, float* to) {
 }
 
 HWY_FLATTEN void widen_non_temporal(const drawbar_buffer& from, float* to) {
-  // Such stores take whole, aligned vectors only.
+  // Non-temporal stores need whole, aligned vectors.
   const size_t width = hn::Lanes(Floats());
   const size_t unaligned = (width - (reinterpret_cast<uintptr_t>(to) / sizeof(float) % width)) % width;
   const int64_t head = std::min(from.count, static_cast<int64_t>(unaligned));
@@ -95,7 +95,7 @@ HWY_FLATTEN void narrow(const float* from, const drawbar_buffer& to) {
 }
 
 HWY_FLATTEN void sum(const std::byte* const* sources, size_t count, const drawbar_buffer& to) {
-  // The hardware does not fetch ahead across pages, and another core's data is slow to come.
+  // The hardware prefetcher stops at page boundaries, and data in another core's cache has a high latency.
   constexpr size_t bytes_ahead = 2048;
   for_each_vector(to, [&]<class T>(T* target, size_t i, size_t lanes) HWY_ATTR {
     const auto term = [&](size_t source) HWY_ATTR {

@@ -14,16 +14,18 @@ namespace drawbar::simd {
 // to[i] = from[i] * scale
 void widen(const drawbar_buffer& from, float scale, float* to);
 
-// to[i] = from[i], past the cache. For a result that is too large to stay there, this saves reading its old values.
+// to[i] = from[i], with non-temporal stores. For a result too large for the cache, that saves reading its old values.
 void widen_non_temporal(const drawbar_buffer& from, float* to);
 
 // to[i] = from[i], rounded to nearest even
 void narrow(const float* from, const drawbar_buffer& to);
 
-// The same to bf16, rounded stochastically. `key` and `first`, the index of the first element, are as in abi/random.h.
+// to[i] = from[i], rounded stochastically to bf16. `key` and `first`, the first element's index, are as in
+// abi/random.h.
 void narrow_stochastically(const float* from, const drawbar_buffer& to, uint32_t key, int64_t first);
 
-// to[i] = the sum in fp32, in their order, of the sources' values of that type. `to` may be one of them.
+// to[i] = the sum of the sources' values, in order and in fp32. The sources have the dtype of `to`, which may be one of
+// them.
 void sum(std::span<const std::byte* const> sources, const drawbar_buffer& to);
 
 float dot(const float* a, const float* b, size_t count);
@@ -33,7 +35,7 @@ double sum_of_squares(const drawbar_buffer& values);
 
 enum class Width : uint8_t { baseline, avx2, avx512 };
 
-// What Highway's dispatch picked.
+// Returns the vector width that Highway has selected for this CPU.
 Width vector_width();
 
 #ifdef __x86_64__
@@ -50,7 +52,7 @@ template <class Loop>
 }  // namespace detail
 #endif
 
-// Runs a plain loop, compiled once for each vector width. So a formula is written once, as scalar code.
+// Runs a scalar loop, which is compiled once for each vector width. So a formula is written only once.
 template <class Loop>
 void vectorized(const Loop& loop) {
 #ifdef __x86_64__

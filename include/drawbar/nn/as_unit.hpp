@@ -24,9 +24,9 @@ class AsUnitImpl : public torch::nn::Module, public SelfDescribing {
 
 TORCH_MODULE(AsUnit);
 
-// A unit whose parameters take no memory until an engine shards them. `make` is called now, for their shapes, and again
-// by the engine's constructor, with the same random numbers, for their values. So it must capture by value, and do all
-// the initializing itself.
+// Makes a unit whose parameters take no memory until an engine shards them. `make` is called now to get their shapes,
+// and again by the engine's constructor, with the same RNG state, to get their values. So it must capture by value, and
+// do all the initialization itself.
 AsUnit deferred_unit(const std::function<Transform()>& make, Recompute recompute = Recompute::by_config);
 
 }  // namespace drawbar::nn

@@ -7,16 +7,16 @@
 
 namespace drawbar::nn {
 
-// torch's EmbeddingBag, with the table cut by columns over a tensor-parallel group. The first ranks get one column more
-// if the cut is uneven. `max_norm` and `scale_grad_by_freq` are refused.
+// torch's EmbeddingBag, with the table sharded by columns over a tensor-parallel group. If the columns do not divide
+// evenly, the first ranks get one more. `max_norm` and `scale_grad_by_freq` are not supported.
 class EmbeddingBag1DImpl : public torch::nn::Module, public SelfDescribing {
  public:
-  // A `_weight` among the options is the whole table. Fresh weights do not depend on the cut, if all ranks have one
-  // seed.
+  // The option `_weight`, if given, is the full table. If all ranks use the same seed, the initial weights do not
+  // depend on the number of ranks.
   EmbeddingBag1DImpl(const torch::nn::EmbeddingBagOptions& options, const Config& config,
                      const ModelParallel& layout = {});
 
-  // All ranks of the group bring the same input, and get all columns.
+  // All ranks of the group pass the same input, and each gets all columns of the output.
   at::Tensor forward(const at::Tensor& indices, const at::Tensor& offsets = {},
                      const at::Tensor& per_sample_weights = {});
 

@@ -1,4 +1,4 @@
-// Modules on FusedOperations. Their parameters are named, shaped and drawn as those of torch's own.
+// Modules built on FusedOperations. Their parameters have the names, shapes and initialization of torch's modules.
 #pragma once
 
 #include <torch/nn/cloneable.h>
@@ -24,7 +24,7 @@ class FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
 };
 TORCH_MODULE(FusedLinear);
 
-// Linear, and then GELU, which takes the bias in.
+// A Linear layer followed by GELU. The bias is added inside the GELU kernel.
 class FusedLinearGeluImpl : public torch::nn::Cloneable<FusedLinearGeluImpl> {
  public:
   FusedLinearGeluImpl(const torch::nn::LinearOptions& options, const Config& config, const FusedOptions& fused = {});
@@ -40,7 +40,7 @@ class FusedLinearGeluImpl : public torch::nn::Cloneable<FusedLinearGeluImpl> {
 };
 TORCH_MODULE(FusedLinearGelu);
 
-// Over the last dimension.
+// LayerNorm over the last dimension.
 class FusedLayerNormImpl : public torch::nn::Cloneable<FusedLayerNormImpl> {
  public:
   FusedLayerNormImpl(int64_t width, const Config& config, const FusedOptions& fused = {});
@@ -59,7 +59,7 @@ class FusedLayerNormImpl : public torch::nn::Cloneable<FusedLayerNormImpl> {
 };
 TORCH_MODULE(FusedLayerNorm);
 
-// From batch x time x 3 width to batch x time x width. It has no parameters.
+// Causal self-attention from [batch, time, 3 * width] to [batch, time, width]. It has no parameters.
 class FusedCausalAttentionImpl : public torch::nn::Cloneable<FusedCausalAttentionImpl> {
  public:
   FusedCausalAttentionImpl(int64_t heads, const Config& config, double dropout = 0, const FusedOptions& fused = {});
@@ -75,7 +75,8 @@ class FusedCausalAttentionImpl : public torch::nn::Cloneable<FusedCausalAttentio
 };
 TORCH_MODULE(FusedCausalAttention);
 
-// An output head with its loss. The table, of classes x width, is the caller's, so that it can be an embedding's too.
+// A language-model head fused with its loss. The caller owns the [classes, width] weight, so that it can be tied to an
+// embedding.
 class FusedCrossEntropyImpl : public torch::nn::Cloneable<FusedCrossEntropyImpl> {
  public:
   explicit FusedCrossEntropyImpl(const Config& config, const FusedOptions& fused = {});

@@ -8,11 +8,11 @@
 
 namespace drawbar::nn {
 
-// It maps [tokens, width] to one row for each token, also for no tokens.
+// An expert maps [tokens, width] to one row per token. It must accept zero tokens too.
 using Expert = Transform;
 
-// A module, of which all experts start as clones as in DeepSpeed, or a function that returns a new one. It is used for
-// every expert on every rank, so that fresh weights do not depend on ep_size.
+// Makes experts, either by cloning a module as DeepSpeed does, or by calling a function that returns a new one. Every
+// rank makes every expert, so that the initial weights do not depend on ep_size.
 class ExpertSource {
  public:
   template <class Source>
@@ -35,18 +35,19 @@ class ExpertSource {
 struct MoEOutput {
   at::Tensor output;          // zeros for a token that no expert took
   at::Tensor auxiliary_loss;  // add it to the loss, times a small factor
-  at::Tensor expert_counts;   // of this rank's tokens, before dropping
-  int64_t dropped = 0;        // of those counts
+  at::Tensor expert_counts;   // how many of this rank's tokens chose each expert, before dropping
+  int64_t dropped = 0;        // how many of those choices were dropped
 };
 
-// A mixture of experts. Its options are those of the plugin moe: the config's "moe" block, and where that is silent,
-// `params`, a JSON object. Each rank holds its share of the experts, named by their number among all.
+// A mixture of experts. It takes the options of the plugin `moe` from the config's "moe" block, and any that are
+// missing there from `params`, a JSON object. Each rank holds its share of the experts, named by their global index.
 class MoEImpl : public torch::nn::Module, public SelfDescribing {
  public:
   MoEImpl(int64_t width, const ExpertSource& source, const Config& config, const std::string& params = "",
           const ModelParallel& layout = {});
 
-  // All ranks of an expert group must call, even with no tokens. `used` is 0 for tokens that take no part.
+  // All ranks of an expert group must call this, even with no tokens. `used` is 0 for tokens to ignore, such as
+  // padding.
   MoEOutput forward(const at::Tensor& tokens, const at::Tensor& used = {});
 
   double aux_loss_weight() const;

@@ -7,7 +7,7 @@
 
 namespace drawbar::util {
 
-// XXH3's 64 bits, written as `xxhsum -H3` writes them.
+// A 64-bit XXH3 hash. `text` formats it as `xxhsum -H3` does.
 class Checksum {
  public:
   Checksum();

@@ -1,4 +1,4 @@
-// Reading files with errors that name them, and writing files that appear whole or not at all.
+// Reading files with errors that name them, and writing files atomically.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace drawbar::util {
 
-// All of a file or a pipe. Throws InputError, which calls the file `role`, if it cannot be read or is too large.
+// Reads a whole file or pipe. Throws InputError if it is unreadable or too large. `role` names it in the message.
 std::string read_file(const std::filesystem::path& file, const std::string& role, uint64_t most_bytes);
 
 // UTF-8 from text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
@@ -19,16 +19,16 @@ std::string decode_text(std::string bytes);
 // Throws InputError, which names the line, unless the text is UTF-8.
 void require_utf8(std::string_view text, const std::string& name, int64_t first_line = 1);
 
-// If stdin, stdout or stderr is closed, occupies its descriptor, so that messages cannot land in a file that gets it.
+// If stdin, stdout or stderr is closed, reserves its descriptor, so that messages cannot end up in a file opened later.
 void reserve_standard_streams();
 
-// Where the SDK and the other files of this installation are.
+// Returns the folder that holds this installation's SDK and data files.
 std::filesystem::path shared_folder();
 
-// A file's bytes, read from disk only as they are touched. A pipe is read whole, up to 8 GiB. Copies share them.
+// A memory-mapped file. A pipe is read into memory instead, up to 8 GiB. Copies share the bytes.
 class MappedFile {
  public:
-  // Throws InputError, which calls the file `role`.
+  // Throws InputError if the file cannot be read. `role` names it in the message.
   MappedFile(const std::filesystem::path& file, const std::string& role);
 
   std::span<const std::byte> bytes() const { return bytes_; }
@@ -38,7 +38,8 @@ class MappedFile {
   std::span<const std::byte> bytes_;
 };
 
-// A file that is written aside and takes its name only when it is whole and on disk. Failures throw Error, naming it.
+// A file that is written under a temporary name, and renamed by `publish` once it is complete and synced to disk.
+// Failures throw an Error that names the file.
 class NewFile {
  public:
   explicit NewFile(std::filesystem::path file);
@@ -49,7 +50,7 @@ class NewFile {
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void publish();
 
-  // What the name ends with until then.
+  // The suffix of the temporary name.
   static constexpr const char* suffix = ".part";
 
  private:
@@ -60,7 +61,7 @@ class NewFile {
   int descriptor_;
 };
 
-// Makes the folder's present entries survive a power cut.
+// Calls fsync on the folder, so that its entries survive a power cut.
 void sync_folder(const std::filesystem::path& folder);
 
 }  // namespace drawbar::util

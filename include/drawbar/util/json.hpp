@@ -18,11 +18,11 @@ constexpr int deepest_nesting = 64;
 // Throws InputError, which begins with `what`, unless the text is a JSON object of at most 64 levels.
 Json parse_object(std::string_view text, const std::string& what);
 
-// A value as an error message shows it.
+// Formats a value for an error message.
 std::string show(const Json& value);
 
-// All members call. Throws InputError on those whose object differs from the first member's. `what` names the objects
-// in the message, as "configs" does.
+// A collective: throws InputError on each rank whose object differs from the first member's. `what` names the objects
+// in the message, such as "configs".
 void refuse_differences(const ProcessGroup& group, const Json& own, const std::string& what);
 
 }  // namespace drawbar::util

@@ -6,12 +6,12 @@
 
 namespace drawbar::util {
 
-// A bar on a terminal, and now and then a plain line anywhere else.
+// Draws a bar on a terminal. If stderr is not a terminal, it prints a plain line now and then.
 class ProgressBar {
  public:
   ProgressBar();
 
-  // Whether enough time has passed since `show`.
+  // True if enough time has passed since the last `show` to draw again.
   bool is_due() const;
 
   // `done` is from 0 to 1. A line that `stays` is not replaced by the next.

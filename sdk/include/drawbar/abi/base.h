@@ -30,7 +30,7 @@ enum {
   DRAWBAR_PEER_FAILURE = 3 /* a consequence of another rank's end */
 };
 
-/* `message` belongs to the callee and lasts until the caller's thread next calls it. */
+/* The result of a call. `message` belongs to the callee, and is valid until the same thread calls it again. */
 typedef struct drawbar_status {
   int32_t code;
   const char* message;
@@ -80,7 +80,7 @@ static inline drawbar_buffer drawbar_subrange(drawbar_buffer buffer, int64_t off
   return buffer;
 }
 
-/* `rows` rows of `width` elements, each `stride` elements after the one before. */
+/* A matrix of `rows` rows with `width` elements each. Consecutive rows start `stride` elements apart. */
 typedef struct drawbar_matrix {
   drawbar_buffer buffer;
   int64_t rows;
@@ -88,9 +88,9 @@ typedef struct drawbar_matrix {
   int64_t stride;
 } drawbar_matrix;
 
-/* A trainable tensor, flattened in row-major order. It lasts as long as any instance that is shown it. Of a tensor
- * that is cut over a tensor-parallel group, a sharding is shown the rank's part. An optimizer is shown the whole, and
- * its offsets then count through the parts one after another. */
+/* A trainable tensor, flattened in row-major order. The struct outlives every instance that is given it. If the tensor
+ * is split over a tensor-parallel group, a sharding plugin sees this rank's part. An optimizer sees the whole tensor,
+ * and its offsets count through the parts one after another. */
 typedef struct drawbar_parameter {
   size_t struct_size;
   const char* name;

@@ -4,7 +4,8 @@
 
 #include "plugin.h"
 
-/* With n ranks in the group. `send` and `receive` have one type and one device, and overlap only as stated. */
+/* The collectives, for a group of n ranks. `send` and `receive` have the same dtype and device, and overlap only as
+ * stated. */
 enum {
   DRAWBAR_BARRIER = 0,        /* no buffers */
   DRAWBAR_BROADCAST = 1,      /* in place, in `receive` */
@@ -14,23 +15,23 @@ enum {
   DRAWBAR_ALL_TO_ALL = 5      /* both are n parts back to back, sized by `send_counts` and `receive_counts` */
 };
 
-/* Every rank gets the same bits from a reduction, and a repeated run gets them again. */
+/* A reduction gives bitwise identical results on every rank, and in every run. */
 enum { DRAWBAR_SUM = 0, DRAWBAR_MAX = 1, DRAWBAR_MIN = 2 };
 
 typedef struct drawbar_collective {
   size_t struct_size;
   int32_t kind;
-  const char* tag; /* what it is for; ranks that differ in it get an error that names both tags */
+  const char* tag; /* names the purpose; ranks with different tags get an error that names both */
   drawbar_buffer send;
   drawbar_buffer receive;
   int32_t reduction;
-  int32_t root; /* of a broadcast, as a rank of the group */
+  int32_t root; /* the source of a broadcast, as a rank within the group */
   const int64_t* send_counts;
   const int64_t* receive_counts;
-  void* stream; /* for buffers on a device: the collective comes after what this stream has been given so far */
+  void* stream; /* for device buffers: the collective runs after the work already queued on this stream */
 } drawbar_collective;
 
-/* A collective with the usual values in its other fields: a sum, from root 0. */
+/* Returns a collective with defaults in its other fields: the reduction is a sum, and the root is 0. */
 static inline drawbar_collective drawbar_describe(int32_t kind, const char* tag, drawbar_buffer send,
                                                   drawbar_buffer receive) {
   const drawbar_collective made = {
@@ -42,24 +43,25 @@ typedef struct drawbar_world {
   size_t struct_size;
   int32_t rank;
   int32_t size;
-  int32_t local_rank; /* among the ranks of this host */
+  int32_t local_rank; /* the index among the ranks of this host */
   int32_t local_size;
   const char* id; /* the same on all ranks; differs between worlds that are alive at once */
 
-  /* The number of a rank that is known to have exited, or -1. Poll it while waiting for the others. It lasts
-   * as long as the process, and any thread may call it. */
+  /* Returns a rank that is known to have exited, or -1. Poll it while waiting for other ranks. The pointer stays valid
+   * for the life of the process, and any thread may call it. */
   int32_t (*departed_rank)(void);
 
-  drawbar_device device; /* where this rank's model lies */
+  drawbar_device device; /* the device of this rank's model */
 
-  /* For a transport that cannot find its peers by itself. All ranks call it within `join`, and get rank 0's bytes. */
+  /* Broadcasts rank 0's bytes, for a transport that cannot find its peers by itself. All ranks call it within
+   * `join`. */
   drawbar_status (*share)(const struct drawbar_world* world, void* bytes, int64_t count);
 } drawbar_world;
 
 /* The plugin's own handle. It lasts as long as the instance. */
 typedef struct drawbar_group drawbar_group;
 
-/* Names a started collective within its group. */
+/* The handle of a started collective, unique within its group. */
 typedef int64_t drawbar_ticket;
 
 /* Members start a group's collectives in the same order. Groups are independent: waiting in one must keep
@@ -68,11 +70,11 @@ typedef int64_t drawbar_ticket;
 typedef struct drawbar_communication {
   size_t struct_size;
 
-  /* Called once, first. Waits for all ranks, and gives their group. */
+  /* Called once, before the others. Waits for all ranks, and returns the world group. */
   drawbar_status (*join)(void* instance, const drawbar_world* world, drawbar_group** group);
 
-  /* Called by all of `parent`, and waits for them. Each names the members of its new group: ascending ranks
-   * of `parent`, its own among them. A member's place in that list is its new rank. */
+  /* Called by all members of `parent`, and waits for them. Each passes the members of its new group, as ascending ranks
+   * of `parent` that include its own. A member's index in that list is its new rank. */
   drawbar_status (*split)(void* instance, drawbar_group* parent, const int32_t* members, int32_t count,
                           drawbar_group** group);
 
@@ -88,8 +90,8 @@ typedef struct drawbar_communication {
    * wait; the ticket then counts as done, and a later call reports any failure. */
   drawbar_status (*wait)(void* instance, drawbar_group* group, drawbar_ticket ticket);
 
-  /* Optional, as a pair. Sets `buffer->data` to memory, aligned to 64 bytes, that this transport moves
-   * faster than other memory, or to NULL if it has none for that device. The host owns it until `release`. */
+  /* Optional, as a pair. `allocate` sets `buffer->data` to 64-byte aligned memory that this transport moves faster than
+   * other memory, or to NULL if it has none for that device. The host owns the memory until `release`. */
   drawbar_status (*allocate)(void* instance, drawbar_buffer* buffer);
   void (*release)(void* instance, void* data);
 } drawbar_communication;

@@ -27,13 +27,13 @@ typedef struct drawbar_row_mix {
   size_t struct_size;
   drawbar_matrix to;
   drawbar_matrix from;
-  const int64_t* starts;  /* NULL: one term for each row */
-  const int64_t* sources; /* NULL: j itself */
-  const float* weights;   /* NULL: all 1 */
+  const int64_t* starts;  /* if NULL, each row has one term */
+  const int64_t* sources; /* if NULL, term j is row j */
+  const float* weights;   /* if NULL, all weights are 1 */
 } drawbar_row_mix;
 
-/* products[j] becomes row a_rows[j] of `a` times row b_rows[j] of `b`, for j below `count`. The matrices are as in a
- * row mix, and the three lists are in host memory. */
+/* products[j] becomes the dot product of row a_rows[j] of `a` and row b_rows[j] of `b`, for j below `count`. The
+ * matrices are as in drawbar_row_mix, and the three lists are in host memory. */
 typedef struct drawbar_row_products {
   size_t struct_size;
   drawbar_matrix a;
@@ -54,10 +54,10 @@ typedef struct drawbar_host {
    * all calls have. */
   void (*parallel_for)(int64_t count, void (*task)(void* context, int64_t index), void* context);
 
-  /* 1 if `device` multiplies matrices of `type` at least as fast as those of fp32, else 0. */
+  /* Returns 1 if `device` multiplies matrices of `type` at least as fast as those of fp32, else 0. */
   int32_t (*has_fast_matmul)(drawbar_device device, drawbar_type type);
 
-  /* These run on the rank's threads, or on the stream of the call that they are made from. */
+  /* These three run on the rank's CPU threads, or for device buffers on the stream of the current plugin call. */
   drawbar_status (*matmul)(const drawbar_matmul* product);
   drawbar_status (*mix_rows)(const drawbar_row_mix* mix);
   drawbar_status (*multiply_rows)(const drawbar_row_products* products);

@@ -4,13 +4,14 @@
 
 #include "communication.h"
 
-/* Contiguous and row-major. It belongs to the host and lasts for one call. Only one from `make` may be written. */
+/* A contiguous, row-major tensor. It belongs to the host and lasts for one call. Only a tensor from `make` may be
+ * written. */
 typedef struct drawbar_tensor {
   size_t struct_size;
   drawbar_buffer buffer;
   const int64_t* shape;
   int64_t dimensions;
-  int32_t needs_gradient; /* of an input, in backward; since 1.1, in forward too */
+  int32_t needs_gradient; /* set for an input in backward; since 1.1, in forward too */
 } drawbar_tensor;
 
 /* An entry is NULL where a tensor is absent. */
@@ -22,11 +23,11 @@ typedef struct drawbar_tensors {
 /* The host's own handle for one call. */
 typedef struct drawbar_frame drawbar_frame;
 
-/* Called only from within a call, on its thread. */
+/* Functions that a layer may call, only during one of its operations and on that thread. */
 typedef struct drawbar_layer_host {
   size_t struct_size;
 
-  /* A new tensor of undefined content. */
+  /* Allocates an uninitialized tensor. */
   drawbar_status (*make)(drawbar_frame* frame, drawbar_type type, drawbar_device device, const int64_t* shape,
                          int64_t dimensions, const drawbar_tensor** tensor);
 
@@ -34,13 +35,14 @@ typedef struct drawbar_layer_host {
    * With `rows`, which are distinct, ascending and int64, it is a sparse gradient that holds only those rows. */
   drawbar_status (*give)(drawbar_frame* frame, int64_t index, const drawbar_tensor* tensor, const drawbar_tensor* rows);
 
-  /* In forward: appends a tensor of this call to those that backward gets as `kept`. */
+  /* In forward: saves a tensor of this call for backward, which finds it in `kept`. */
   drawbar_status (*keep)(drawbar_frame* frame, const drawbar_tensor* tensor);
 
   /* Runs collectives on the layer's group and the call's stream, and returns when all are done. */
   drawbar_status (*exchange)(drawbar_frame* frame, const drawbar_collective* const* collectives, int64_t count);
 
-  /* Random bits from the rank's generator. A layer has no other randomness, so that a forward can be replayed. */
+  /* Returns random bits from the rank's generator. A layer must use no other source, so that a forward can be
+   * recomputed. */
   uint64_t (*random)(drawbar_frame* frame);
 } drawbar_layer_host;
 
@@ -48,13 +50,13 @@ typedef struct drawbar_call {
   size_t struct_size;
   const drawbar_layer_host* host;
   drawbar_frame* frame;
-  int32_t rank; /* in the layer's group, whose members make the same calls in the same order */
+  int32_t rank; /* the rank within the layer's group, whose members make the same calls in the same order */
   int32_t size;
   int32_t is_training;
   drawbar_tensors inputs;    /* in backward, only their shapes and types: `data` is NULL */
-  drawbar_tensors kept;      /* in backward */
+  drawbar_tensors kept;      /* in backward: the tensors that forward passed to `keep` */
   drawbar_tensors gradients; /* in backward: one for each floating output, and zeros if the output was not used */
-  void* stream;              /* for the tensors on a device */
+  void* stream;              /* the stream for work on device tensors */
 } drawbar_call;
 
 /* An instance may serve many forwards before their backwards, so all that backward needs goes through `keep`.
@@ -64,10 +66,10 @@ typedef struct drawbar_operation {
   const char* name;
   drawbar_status (*forward)(void* instance, const drawbar_call* call);
 
-  /* An input that is given no gradient has a zero one. */
+  /* If it gives no gradient for an input, that gradient is zero. */
   drawbar_status (*backward)(void* instance, const drawbar_call* call);
 
-  /* For `drawbar conform`: gives, as its outputs, a few valid inputs in fp32 for a group of one rank. */
+  /* Outputs a small set of valid fp32 inputs for a group of one rank. `drawbar conform` tests the layer on them. */
   drawbar_status (*sample)(void* instance, const drawbar_call* call);
 } drawbar_operation;
 

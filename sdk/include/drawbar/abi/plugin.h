@@ -32,7 +32,7 @@ typedef struct drawbar_value {
   double number;  /* also integers, and booleans as 0 or 1 */
   const char* text;
   const double* numbers;
-  int64_t count; /* of `numbers` */
+  int64_t count; /* the length of `numbers` */
 } drawbar_value;
 
 typedef struct drawbar_setup {
@@ -53,14 +53,14 @@ typedef struct drawbar_plugin {
   uint32_t abi_minor;
   const char* kind;                     /* such as "optimizer": the name of a header in this folder */
   const char* name;                     /* of a-z, 0-9 and _; the file is named <kind>_<name>.so */
-  const char* version;                  /* the plugin's own */
+  const char* version;                  /* the plugin's own version, not the ABI's */
   const char* summary;                  /* one line */
   uint64_t capabilities;                /* flags from the kind's header */
   const drawbar_option* const* options; /* ends with NULL; may be NULL */
 
-  /* Optional; without it the instance is NULL. Makes an instance that the plugin owns until `destroy`, or
-   * refuses a combination of options with DRAWBAR_BAD_INPUT. The host also calls it just to check a
-   * config, so it must be quick and must not wait for other ranks. */
+  /* Optional; without it the instance is NULL. Makes an instance that the plugin owns until `destroy`, or refuses a
+   * combination of options with DRAWBAR_BAD_INPUT. The host also calls it just to check a config, so it must be quick
+   * and must not wait for other ranks. */
   drawbar_status (*create)(const drawbar_setup* setup, void** instance);
 
   /* Optional. The last call on an instance. It must not wait for other ranks. */
@@ -68,8 +68,8 @@ typedef struct drawbar_plugin {
 
   const void* functions; /* the kind's table, such as a drawbar_optimizer */
 
-  /* Optional. Fails, with the reason, if the plugin cannot work on this machine, as for want of a driver. `create` must
-   * succeed even then, so that a config can be checked anywhere. */
+  /* Optional. Fails, with the reason, if the plugin cannot work on this machine, for example without a driver. `create`
+   * must succeed even then, so that a config can be checked anywhere. */
   drawbar_status (*probe)(void);
 } drawbar_plugin;
 

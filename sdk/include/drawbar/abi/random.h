@@ -1,5 +1,5 @@
-/* Random bits for an optimizer, and stochastic rounding. The bits depend on a seed, the step, the parameter and the
- * element alone, so no cut and no number of ranks changes them. Since ABI 1.1. */
+/* Random bits for an optimizer, and stochastic rounding. The bits depend only on a seed, the step, the parameter and
+ * the element, so they are the same for any sharding and world size. Since ABI 1.1. */
 #ifndef DRAWBAR_ABI_RANDOM_H
 #define DRAWBAR_ABI_RANDOM_H
 
@@ -13,7 +13,8 @@
 #define DRAWBAR_INLINE static inline
 #endif
 
-/* 32 bits for the element at `index` of the parameter: a tile's offset plus the place within it. It vectorizes. */
+/* Returns 32 random bits for the element at `index` of the parameter, which is a tile's offset plus the index within
+ * the tile. Loops that call it can be vectorized. */
 DRAWBAR_INLINE uint32_t drawbar_random_bits(uint32_t key, uint32_t index) {
   /* The mixing is MurmurHash3's last stage. */
   uint32_t bits = key ^ (index * 0x9E3779B9U);
@@ -22,7 +23,8 @@ DRAWBAR_INLINE uint32_t drawbar_random_bits(uint32_t key, uint32_t index) {
   return bits ^ (bits >> 16U);
 }
 
-/* Take it once for each tile or slice. Give each use of random bits its own seed; the host rounds with seed 0. */
+/* Returns the key for drawbar_random_bits. Compute it once for each tile or slice. Give each use of random bits its own
+ * seed; the host's stochastic rounding uses seed 0. */
 static inline uint32_t drawbar_random_key(uint32_t seed, int64_t step, const drawbar_parameter* parameter) {
   uint32_t key = drawbar_random_bits(drawbar_random_bits(1, seed), (uint32_t)step);
   for (const char* letter = parameter->name; *letter != '\0'; ++letter)
@@ -30,7 +32,7 @@ static inline uint32_t drawbar_random_key(uint32_t seed, int64_t step, const dra
   return key;
 }
 
-/* One of the two bf16 numbers round `value`, chosen by the low 16 random bits so that the mean is `value`. */
+/* Rounds `value` up or down to bf16, as the low 16 random bits decide, so that the expected result is `value`. */
 DRAWBAR_INLINE uint16_t drawbar_round_stochastically(float value, uint32_t random_bits) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof(bits));

@@ -1,6 +1,6 @@
 /* Kind "sharding": where weights and gradients live, who updates what, and which collective runs when.
  *
- * The plugin hears events and answers them through a drawbar_sharding_host. It never reads or writes a
+ * The plugin receives events and acts on them through a drawbar_sharding_host. It never reads or writes a
  * buffer itself, so it serves any device. Tables with sparse gradients are not in its plan: the host moves their rows.
  */
 #ifndef DRAWBAR_ABI_SHARDING_H
@@ -12,8 +12,8 @@
 /* Capability: every rank claims every one of its parameters as a single slice. */
 #define DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS UINT64_C(1)
 
-/* Capability, since 1.1: it shards frozen parameters too. Those of units then go to further instances, one for each of
- * their types, whose plans say `is_frozen`. It needs `unit_enter`. */
+/* Capability, since 1.1: the plugin shards frozen parameters too. The host gives the frozen parameters of units to
+ * further instances, one for each dtype, whose plans have `is_frozen` set. It requires `unit_enter`. */
 #define DRAWBAR_SHARDING_TAKES_FROZEN UINT64_C(2)
 
 /* The host's own handles. They last as long as the instance. */
@@ -21,19 +21,19 @@ typedef struct drawbar_engine drawbar_engine;
 typedef struct drawbar_channel drawbar_channel;
 
 enum {
-  DRAWBAR_MEMORY_DEVICE = 0,   /* beside the model */
-  DRAWBAR_MEMORY_EXCHANGE = 1, /* the same, from the transport if it has faster memory for collectives */
-  DRAWBAR_MEMORY_HOST = 2,     /* the CPU's, wherever the model is */
+  DRAWBAR_MEMORY_DEVICE = 0,   /* on the model's device */
+  DRAWBAR_MEMORY_EXCHANGE = 1, /* the same, but from the transport if it has faster memory for collectives */
+  DRAWBAR_MEMORY_HOST = 2,     /* CPU memory, wherever the model is */
 
-  /* Since 1.1: the CPU's, or the disk that the config names for them. Only `zero`, `copy` and `claim` take these. */
+  /* Since 1.1: CPU memory, or the disk if the config offloads to one. Only `zero`, `copy` and `claim` accept these. */
   DRAWBAR_MEMORY_OFFLOADED_GRADIENTS = 3,
   DRAWBAR_MEMORY_OFFLOADED_WEIGHTS = 4
 };
 
-/* A range of one parameter that this rank updates. Of the ranks that claim an element, exactly one is its
- * primary, which counts it in norms and sums. The host checks that. The range's master and optimizer state will lie
- * where its gradient does, unless the config offloads them to a disk. If the weight lies elsewhere, the host sends it
- * there while the optimizer is at work. */
+/* A range of one parameter that this rank updates. Of the ranks that claim an element, exactly one is its primary,
+ * which counts it in norms and sums. The host checks that. The range's master weights and optimizer state are placed on
+ * the same device as its gradient, unless the config offloads them to a disk. If the weight is on another device, the
+ * host copies it there while the optimizer runs. */
 typedef struct drawbar_claim {
   size_t struct_size;
   int64_t parameter;
@@ -43,13 +43,14 @@ typedef struct drawbar_claim {
   drawbar_buffer gradient; /* as long as `weight`; holds the range's summed gradient when a step begins */
 } drawbar_claim;
 
-/* Called only from within an event, on that event's thread. Every buffer lies within one from `allocate`. */
+/* Functions that the plugin may call, only during an event and on that event's thread. Every buffer must lie within one
+ * from `allocate`. */
 typedef struct drawbar_sharding_host {
   size_t struct_size;
   drawbar_engine* engine;
 
-  /* Memory of undefined content. It lasts until `release` or the end of the instance, and beyond that for
-   * as long as a weight, a claim or a collective uses it. */
+  /* Allocates uninitialized memory. It lasts until `release` or the end of the instance, and beyond that for as long as
+   * a weight, a claim or a collective uses it. */
   drawbar_status (*allocate)(drawbar_engine* engine, drawbar_type type, int64_t count, int32_t memory,
                              drawbar_buffer* buffer);
   drawbar_status (*release)(drawbar_engine* engine, drawbar_buffer buffer);
@@ -59,11 +60,11 @@ typedef struct drawbar_sharding_host {
   /* to = from, or to += from if `add`. The counts are equal; the types and the memories may differ. */
   drawbar_status (*copy)(drawbar_engine* engine, drawbar_buffer to, drawbar_buffer from, int32_t add);
 
-  /* In `plan`, once for each parameter and in one order on all its replicas: moves its values into `home`, where the
-   * model reads them from now on. `home` has the weight type. */
+  /* Moves the parameter's values into `home`, where the model reads them from now on. `home` has the weight dtype. Call
+   * it in `plan`, once for each parameter and in the same order on all its replicas. */
   drawbar_status (*place_weight)(drawbar_engine* engine, int64_t parameter, drawbar_buffer home);
 
-  /* In `plan`, after the parameter's `place_weight`. */
+  /* Makes this rank update a range. Call it in `plan`, after the parameter's `place_weight`. */
   drawbar_status (*claim)(drawbar_engine* engine, const drawbar_claim* claim);
 
   /* Like `copy`, from the range at `offset` of this micro-batch's gradient. A parameter that got no
@@ -71,24 +72,24 @@ typedef struct drawbar_sharding_host {
   drawbar_status (*read_gradient)(drawbar_engine* engine, int64_t parameter, int64_t offset, drawbar_buffer to,
                                   int32_t add);
 
-  /* Frees a gradient early. The host frees the rest after `backward_end`. Since 1.1, one that is dropped before it is
-   * ready is not announced, and comes with a later backward of the same step. */
+  /* Frees a gradient early. The host frees the rest after `backward_end`. Since 1.1, a gradient that is dropped before
+   * it is ready gets no `gradient_ready`, and arrives with a later backward of the same step. */
   drawbar_status (*drop_gradient)(drawbar_engine* engine, int64_t parameter);
 
-  /* As in drawbar_communication. The host fills in the stream. */
+  /* These work as in drawbar_communication. The host fills in the stream. */
   drawbar_status (*start)(drawbar_engine* engine, drawbar_channel* channel, const drawbar_collective* collective,
                           drawbar_ticket* ticket);
   drawbar_status (*test)(drawbar_engine* engine, drawbar_channel* channel, drawbar_ticket ticket, int32_t* done);
   drawbar_status (*wait)(drawbar_engine* engine, drawbar_channel* channel, drawbar_ticket ticket);
 
-  /* For a parameter of a unit. Takes its home away, so that the model has no values for it until the second function
-   * names a home that holds them. */
+  /* For a parameter of a unit: `withdraw_weight` detaches it from its memory, so that the model has no values for it
+   * until `restore_weight` supplies a buffer that holds them. */
   drawbar_status (*withdraw_weight)(drawbar_engine* engine, int64_t parameter);
   drawbar_status (*restore_weight)(drawbar_engine* engine, int64_t parameter, drawbar_buffer home);
 } drawbar_sharding_host;
 
-/* Ranks that hold copies of the same parameters. The two channels join the same ranks and move
- * independently, so a late reduction never holds up a weight. */
+/* The ranks that hold copies of the same parameters. The two channels connect the same ranks but progress
+ * independently, so a late gradient reduction never delays an all-gather of weights. */
 typedef struct drawbar_replicas {
   size_t struct_size;
   int32_t rank;
@@ -108,7 +109,7 @@ typedef struct drawbar_unit {
   int64_t parameter_count;
 } drawbar_unit;
 
-/* It lasts, with all that it points to, as long as the instance. */
+/* The description of the model. It lasts, with all that it points to, as long as the instance. */
 typedef struct drawbar_plan {
   size_t struct_size;
   const drawbar_sharding_host* host;
@@ -119,10 +120,10 @@ typedef struct drawbar_plan {
   int64_t replicas_count;
   const drawbar_unit* const* units;
   int64_t unit_count;
-  drawbar_device device; /* the model's */
+  drawbar_device device; /* the model's device */
 
-  /* Since 1.1. The parameters have no gradients, so a claim's is not read. The only events are those of units, and
-   * `publish` after a load. */
+  /* Since 1.1. If set, the parameters have no gradients, and a claim's `gradient` is ignored. The only events are those
+   * of units, and `publish` after a checkpoint is loaded. */
   int32_t is_frozen;
 } drawbar_plan;
 
@@ -133,25 +134,25 @@ typedef struct drawbar_plan {
 typedef struct drawbar_sharding {
   size_t struct_size;
 
-  /* Places the weights and claims this rank's slices. All replicas are given equal values. */
+  /* Places the weights and claims this rank's slices. All replicas start with equal weights. */
   drawbar_status (*plan)(void* instance, const drawbar_plan* plan);
 
-  /* `first` and `last` give the micro-batch's place in its step. */
+  /* `first` and `last` say whether this is the step's first or last micro-batch. */
   drawbar_status (*backward_begin)(void* instance, int32_t first, int32_t last);
 
-  /* At most once for each parameter, in an order that may differ between ranks; an unused parameter never
-   * comes. It must not wait for a collective, which another rank may only start in `backward_end`. */
+  /* Called at most once for each parameter, in an order that may differ between ranks, and never for an unused one. It
+   * must not wait for a collective, which another rank may only start in `backward_end`. */
   drawbar_status (*gradient_ready)(void* instance, int64_t parameter);
 
   /* After the last micro-batch, returns with each claim's gradient summed over micro-batches and replicas. */
   drawbar_status (*backward_end)(void* instance);
 
-  /* The claimed weights have changed. Returns with every weight's home up to date. */
+  /* Called when the claimed weights have changed. It must bring every weight's home up to date before it returns. */
   drawbar_status (*publish)(void* instance);
 
-  /* Optional, as a pair. From `unit_enter` to its `unit_exit`, the unit's parameters must have their homes. Units nest,
-   * also within themselves. Replicas should enter the same units in the same order; tag collectives with the unit's
-   * name, so that those who do not get an error. */
+  /* Optional, as a pair. From `unit_enter` to its `unit_exit`, the unit's parameters must be gathered in their homes.
+   * Units nest, also within themselves. Replicas should enter the same units in the same order; tag collectives with
+   * the unit's name, so that ranks that diverge get an error. */
   drawbar_status (*unit_enter)(void* instance, int64_t unit, int32_t in_backward);
   drawbar_status (*unit_exit)(void* instance, int64_t unit);
 } drawbar_sharding;

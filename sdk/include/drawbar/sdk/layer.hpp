@@ -46,7 +46,7 @@ class Tensor {
   const drawbar_tensor* tensor_;
 };
 
-// One call, with exceptions in place of statuses.
+// Wraps a drawbar_call, and throws where the C functions return a failure.
 class Call {
  public:
   explicit Call(const drawbar_call* call) : call_(call) {}
@@ -68,7 +68,7 @@ class Call {
     return make(model.buffer().type, model.buffer().device, shape);
   }
 
-  // A flat copy in host memory, of floats or int64_t.
+  // Copies floats or int64_t values into a new one-dimensional tensor in host memory.
   template <class T>
   Tensor make_from(const std::vector<T>& values) const {
     const Tensor made =
@@ -77,7 +77,7 @@ class Call {
     return made;
   }
 
-  // For samples: fp32 values in [-1, 1).
+  // Makes an fp32 tensor of random values in [-1, 1), for an operation's `sample`.
   Tensor make_random(const std::vector<int64_t>& shape) const {
     const Tensor made = make(DRAWBAR_FP32, host_memory, shape);
     for (float& value : made.values<float>()) value = (static_cast<float>(random() % 65536) / 32768) - 1;

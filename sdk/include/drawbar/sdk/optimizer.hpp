@@ -51,7 +51,7 @@ constexpr drawbar_slot per_block(const char* name, drawbar_type type = DRAWBAR_F
   return {sizeof(drawbar_slot), name, DRAWBAR_PER_BLOCK, 0, type};
 }
 
-// The values of a slot that is not fp32.
+// Casts a slot's pointer to its declared type, for slots that are not fp32.
 template <class Value>
 Value* values_of(float* const* state, size_t slot) {
   return reinterpret_cast<Value*>(state[slot]);

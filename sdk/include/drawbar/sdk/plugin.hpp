@@ -87,7 +87,7 @@ constexpr drawbar_option flag(const char* name, bool on, const char* help) {
   return option(name, DRAWBAR_OPTION_BOOL, on ? "true" : "false", any_value, help);
 }
 
-// One table from two, for plugins that share options.
+// Concatenates two option tables, for plugins that share options.
 template <class T, size_t N, size_t M>
 constexpr std::array<T, N + M> join(const std::array<T, N>& first, const std::array<T, M>& second) {
   std::array<T, N + M> both{};

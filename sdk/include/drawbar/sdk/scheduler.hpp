@@ -14,7 +14,7 @@ class PerGroup {
   PerGroup(const Options& options, std::string_view name)
       : name_(name), values_(options.numbers(name).begin(), options.numbers(name).end()) {}
 
-  // An unset option means the optimizer's own rate.
+  // Returns the value for this parameter group. If the option is unset, that is the optimizer's own learning rate.
   double operator()(const drawbar_rates& rates) const {
     if (values_.empty()) return rates.lr;
     if (values_.size() == 1) return values_[0];

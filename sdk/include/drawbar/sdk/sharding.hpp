@@ -10,7 +10,7 @@
 
 namespace drawbar::sdk {
 
-// The host's table, with exceptions in place of statuses.
+// Wraps a drawbar_sharding_host, and throws where the C functions return a failure.
 class ShardingHost {
  public:
   explicit ShardingHost(const drawbar_plan& plan) : table_(plan.host), engine_(plan.host->engine) {}
@@ -47,7 +47,7 @@ class ShardingHost {
   }
   void drop_gradient(int64_t parameter) const { check(table_->drop_gradient(engine_, parameter)); }
 
-  // Reductions are sums.
+  // Starts a collective. If it is a reduction, it sums.
   drawbar_ticket start(drawbar_channel* channel, int32_t kind, const std::string& tag, drawbar_buffer send,
                        drawbar_buffer receive) const {
     const drawbar_collective collective = drawbar_describe(kind, tag.c_str(), send, receive);
