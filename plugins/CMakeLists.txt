@@ -4,7 +4,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/drawbar")
 set(CMAKE_INSTALL_RPATH "$ORIGIN/.." ${dependency_folders})
 add_custom_target(drawbar_plugins)
 
-# What the built-in config of `drawbar train` can choose.
+# This target has the plugins that the built-in config of `drawbar train` can choose.
 add_custom_target(drawbar_demo_plugins)
 set(demo_plugins bf16 fp32 fused fused_adam mpi shm warmup_cosine_lr zero2)
 if(TARGET c10_cuda)
@@ -28,7 +28,7 @@ foreach(kind communication sharding)
   target_compile_options(${kind}_common PRIVATE -fno-math-errno -fno-trapping-math)
 endforeach()
 
-# Its headers take long to parse, so torch_adam and torch_adamw share one compilation.
+# LibTorch's headers take long to parse, so torch_adam and torch_adamw share one compilation.
 drawbar_add_objects(libtorch_adam -Og optimizer/common/libtorch)
 target_include_directories(libtorch_adam PRIVATE .)
 target_link_libraries(libtorch_adam PUBLIC drawbar_torch PRIVATE drawbar_simd)

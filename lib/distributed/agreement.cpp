@@ -19,7 +19,7 @@ void util::refuse_differences(const ProcessGroup& group, const Json& own, const 
                    std::to_string(group.rank()) + " and " + shown(first) + " on rank 0; give all ranks the same");
 }
 
-// Each answer begins with a letter: fine, bad input, or another failure.
+// Each rank's answer begins with a letter: 'f' for fine, 'b' for bad input, or 'e' for another error.
 std::vector<std::string> distributed::run_and_gather(const ProcessGroup& group, const std::string& tag,
                                                      const std::function<std::string()>& work) {
   std::string own;

@@ -11,7 +11,7 @@ namespace drawbar::distributed {
 std::vector<std::string> run_and_gather(const ProcessGroup& group, const std::string& tag,
                                         const std::function<std::string()>& work);
 
-// The same for work that only the first member does. All get its result.
+// Runs `work` on the first member only. All members get its result, or its exception.
 std::string run_on_first(const ProcessGroup& group, const std::string& tag, const std::function<std::string()>& work);
 
 }  // namespace drawbar::distributed

@@ -30,7 +30,7 @@ struct Datagram {
   std::array<char, 8192> message;
 };
 
-// With the inode, since a program in between may have closed the descriptor and reused its number.
+// The name includes the inode, since a wrapper program may have closed the descriptor and reused its number.
 std::string name_of(int descriptor) {
   struct stat status{};
   return fstat(descriptor, &status) == 0 ? std::to_string(descriptor) + ":" + std::to_string(status.st_ino) : "";
@@ -45,7 +45,7 @@ int inherited_link(const char* name = link_variable) {
   return base::variable(name) == name_of(descriptor) ? descriptor : -1;
 }
 
-// Peeked, so that it stays there for the other ranks.
+// The number is only peeked at, so that it stays in the socket for the other ranks.
 int32_t first_number_from(int link, int32_t otherwise) {
   int32_t number = 0;
   return recv(link, &number, sizeof(number), MSG_PEEK | MSG_DONTWAIT) == sizeof(number) ? number : otherwise;

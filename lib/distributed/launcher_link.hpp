@@ -15,7 +15,7 @@ namespace drawbar::distributed {
 struct Failure {
   int rank = 0;
   int exit_status = util::exit_failure;
-  bool is_consequence = false;  // of another rank's failure
+  bool is_consequence = false;  // true if another rank's failure caused this one
   std::string message;
 };
 
@@ -38,7 +38,7 @@ class LauncherLink {
   LauncherLink(LauncherLink&&) = delete;
   ~LauncherLink();
 
-  // In a freshly forked rank.
+  // Call this in a freshly forked rank. It keeps the ranks' ends of the sockets open across exec.
   void become_rank() const;
 
   int descriptor() const { return reports_[0]; }
@@ -47,7 +47,7 @@ class LauncherLink {
   void ask_to_stop(int32_t signal) const;
 
  private:
-  // The launcher's end, then the ranks'.
+  // Each socket pair holds the launcher's end, then the ranks' end.
   std::array<int, 2> reports_{};
   std::array<int, 2> stops_{};
 };

@@ -43,7 +43,7 @@ void catch_stop_signals() {
   action.sa_sigaction = note_signal;
   action.sa_flags = SA_RESTART | SA_SIGINFO;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-  // Under nohup it is ignored, and a program may use it for something else.
+  // SIGHUP is left alone if nohup ignores it or the program has its own handler.
   if (handler_of(SIGHUP) == SIG_DFL) sigaction(SIGHUP, &action, nullptr);
   // Ctrl-C also ends the `tee` that reads our messages. Unlike SIG_IGN, a handler is not passed on to other programs.
   if (handler_of(SIGPIPE) == SIG_DFL) std::signal(SIGPIPE, [](int /*signal*/) {});

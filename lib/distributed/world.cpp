@@ -33,7 +33,7 @@ void share_by_store(c10d::TCPStore& store, int rank, std::span<uint8_t> bytes) {
   std::ranges::copy(message, bytes.begin());
 }
 
-// Gets a few bytes, such as NCCL's id, from rank 0 to all ranks before they have their transport.
+// Broadcasts a few bytes, such as NCCL's id, from rank 0 before the ranks have their transport.
 void bootstrap_broadcast(std::span<uint8_t> bytes) {
   const base::Placement place = base::placement();
   if (place.size == 1) return;

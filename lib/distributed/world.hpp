@@ -8,11 +8,11 @@
 
 namespace drawbar::distributed {
 
-// All ranks of the run call, and in the same order if they make several communicators.
+// Creates a communicator of all ranks. Every rank must call this, and in the same order if they make several.
 tensor::Communicator join_world(const host::Choice& transport, drawbar_device device = {DRAWBAR_CPU, 0});
 
 struct ProcessGroups {
-  // All ranks call. Throws InputError if their configs differ.
+  // All ranks must construct this together. Throws InputError if their configs differ.
   ProcessGroups(const config::Settings& settings, at::Device device, const ModelParallel& layout);
 
   tensor::Communicator communicator;

@@ -1,5 +1,5 @@
-// A language model's head and its cross-entropy in LibTorch's operations, so on any device. The logits exist for a few
-// tokens at a time, and backward works them out again.
+// A language model's head and its cross-entropy in LibTorch's operations, so on any device. The logits are computed for
+// a few tokens at a time, and recomputed in backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>

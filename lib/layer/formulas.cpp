@@ -56,7 +56,7 @@ at::Tensor mask_of(const at::Tensor& visible) {
   return keys.ge(visible.narrow(2, 0, 1)).logical_and(keys.lt(visible.narrow(2, 1, 1))).unsqueeze(1);
 }
 
-// LibTorch's own fused attention has no second derivative either.
+// Attention is written out here, since LibTorch's fused attention has no second derivative either.
 Tensors attention(const Tensors& inputs) {
   const Tensors qkv = at_least_fp32(inputs[0]).permute({2, 0, 3, 1, 4}).unbind();
   const int64_t time = inputs[0].size(1);

@@ -1,5 +1,5 @@
-// The fused operations in LibTorch's own terms. They serve where the plugin cannot, and for second derivatives. Each
-// takes and returns the tensors of the plugin's operation of the same name.
+// The fused operations written with LibTorch's operations. They are the fallback where the plugin cannot run, and give
+// second derivatives. Each takes and returns the same tensors as the plugin's operation of that name.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,7 +23,7 @@ Tensors cross_entropy(const Tensors& inputs);
 Tensors head_statistics(const Tensors& inputs);
 Tensors logit_cross_entropy(const Tensors& inputs);
 
-// Rotates batch x time x heads x width as Llama does, unless `cos` is undefined.
+// Applies Llama's rotary embedding to [batch, time, heads, width], unless `cos` is undefined.
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
 // Makes a boolean mask of batch x 1 x time x time from each query's range of visible keys.

@@ -44,7 +44,7 @@ Frame::Frame(const tensor::Communicator* group, bool is_training) : group_(group
 
 void Frame::set_inputs(at::TensorList inputs) {
   call_.inputs = to_abi(inputs);
-  // They are the first views.
+  // The inputs are the first entries of `views_`.
   for (size_t next = 0; const at::Tensor& input : inputs) {
     if (input.defined()) views_[next++].abi.needs_gradient = input.requires_grad() ? 1 : 0;
   }

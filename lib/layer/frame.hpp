@@ -11,7 +11,7 @@
 
 namespace drawbar::nn {
 
-// What backward is told of an input.
+// The metadata of an input, which backward gets instead of its values.
 struct InputMeta {
   std::vector<int64_t> shape;
   at::TensorOptions options;
@@ -53,7 +53,7 @@ class Frame : public host::Callbacks<Frame, drawbar_frame> {
   drawbar_call call_{};
   std::deque<View> views_;
   std::deque<std::vector<const drawbar_tensor*>> lists_;
-  std::optional<InputMetas> input_metas_;  // in backward
+  std::optional<InputMetas> input_metas_;  // set only in backward
   std::vector<at::Tensor> given_;
   std::vector<at::Tensor> kept_;
 };

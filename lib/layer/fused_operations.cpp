@@ -46,7 +46,8 @@ FusedOperations::FusedOperations(const Config& config, FusedOptions options) : o
   if (options_.uses_plugin) layer_.emplace(config, "fused", params.dump());
 }
 
-// Whatever LibTorch would broadcast, promote or refuse is left to it, so a call means the same on every machine.
+// A call that needs broadcasting or type promotion, or is invalid, goes to LibTorch. So it means the same on every
+// machine.
 std::string_view FusedOperations::obstacle(const at::Tensor& x, at::TensorList alike) const {
   using c10::DispatchKey;
   if (!layer_) return "switched off";
@@ -149,7 +150,7 @@ at::Tensor FusedOperations::visible_keys(const at::Tensor& mask) {
   const auto width = static_cast<size_t>(mask.size(2));
   const auto* const bytes = static_cast<const char*>(rows.const_data_ptr());
   const std::span bounds(visible.data_ptr<int64_t>(), static_cast<size_t>(visible.numel()));
-  // As text, the rows are searched by the C library's vector code.
+  // Each row is searched as a string, which uses the C library's vectorized memchr.
   for (size_t query = 0; 2 * query < bounds.size(); ++query) {
     const std::string_view row(bytes + (query * width), width);
     const size_t first = std::min(row.find('\1'), width);

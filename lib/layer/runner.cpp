@@ -70,7 +70,7 @@ struct Runner::Function : torch::autograd::Function<Function> {
     bool is_training = true;
     InputMetas inputs;
     Formula formula;
-    std::vector<size_t> places_in_kept;  // for each input; past the end if it is not kept
+    std::vector<size_t> places_in_kept;  // each input's index among the saved tensors, or past their end
   };
 
   // `request` comes last, so that the gradients are numbered as the inputs are.
@@ -174,7 +174,7 @@ std::vector<at::Tensor> Runner::apply(const std::string& operation, const std::v
     request->inputs.emplace_back();
     if (!input.defined()) continue;
     request->inputs.back() = {input.sizes().vec(), input.options(), input.requires_grad()};
-    // A copy that autograd knows of keeps the input connected to the graph, which the formula needs.
+    // Making the input contiguous here, under autograd, keeps it connected to the graph, which the formula needs.
     present.push_back(request->formula ? input.contiguous() : input);
   }
   return Function::apply(at::TensorList(present), request);

@@ -23,7 +23,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
   void spread_over(std::vector<int> members, ModelParallel layout);
 
-  // Called by all ranks. Makes the layer's group.
+  // Creates the layer's process group. All ranks must call this.
   void connect(const tensor::Communicator& world, const ModelParallel& layout);
 
   // Backward differentiates the formula where the plugin cannot serve: for second derivatives and batched gradients.
@@ -31,7 +31,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
   std::vector<at::Tensor> apply(const std::string& operation, const std::vector<at::Tensor>& inputs, bool is_training,
                                 Formula formula = {}) const;
 
-  // The plugin's own example of an operation's inputs.
+  // Returns the plugin's sample inputs for an operation.
   std::vector<at::Tensor> sample(const std::string& operation) const;
 
  private:

@@ -6,7 +6,8 @@
 
 namespace drawbar::report {
 
-// The format's version, and a restart at that step: TensorBoard drops what earlier files hold from there on.
+// Returns a file's first records: the format's version, and a restart at `step`. TensorBoard then drops what earlier
+// files hold from that step on.
 std::string opening_events(double seconds, int64_t step);
 
 std::string scalar_event(double seconds, int64_t step, const std::string& tag, double value);

@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The file is opened each time, so it is whole whenever the run ends.
+// The file is reopened for each write, so that it is complete whenever the run ends.
 void append(const fs::path& file, const std::string& bytes) {
   if (!(std::ofstream(file, std::ios::app | std::ios::binary) << bytes << std::flush))
     util::warn(file.string() + ": cannot write it, so the run goes on without: " + std::strerror(errno));

@@ -11,7 +11,7 @@
 namespace drawbar::util {
 namespace {
 
-// The text after a bar, on one line of the terminal, however narrow.
+// Puts a bar before the text, and truncates the result to one line of the terminal.
 std::string with_bar(const std::string& text, double done) {
   winsize window{};
   const bool is_known = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;

@@ -1,4 +1,4 @@
-// What an engine tells of its steps: log lines, monitors, the breakdown of their time, and traces.
+// Reports an engine's steps: log lines, monitors, the wall-clock breakdown, and traces.
 #pragma once
 
 #include "base/timeline.hpp"
@@ -13,21 +13,21 @@ class Reporter {
   // The phase for all time outside the engine's own calls.
   static constexpr const char* program_phase = "data and forward";
 
-  // All three must outlive it.
+  // The three arguments must outlive the reporter.
   Reporter(const config::Settings& settings, const distributed::ProcessGroups& groups, const engine::Stepper& stepper);
   Reporter(Reporter&&) = delete;
   ~Reporter();
 
-  // All ranks call: opens the monitors, and starts the clock. `own_monitor` may be empty.
+  // Opens the monitors and starts the clock. All ranks must call this. `own_monitor` may be empty.
   void start(const Monitor& own_monitor);
 
-  // All ranks call: rank 0 prints the warnings that only other ranks have had.
+  // Sends the other ranks' warnings to rank 0, which prints them. All ranks must call this.
   void collect_warnings() const;
 
-  // Does nothing unless the steps are timed.
+  // Ends a timed phase of the step. It does nothing unless the steps are timed.
   void end_phase(const char* name);
 
-  // After each backward, and after each finished step. All ranks call.
+  // All ranks call `add_loss` after each backward, and `report_step` after each optimizer step.
   void add_loss(const at::Tensor& loss);
   void report_step();
 
@@ -45,11 +45,11 @@ class Reporter {
   const distributed::ProcessGroups* groups_;
   const engine::Stepper* stepper_;
   bool has_monitors_ = false;
-  std::vector<Writer> monitors_;              // on rank 0
+  std::vector<Writer> monitors_;              // empty except on rank 0
   std::shared_ptr<base::Timeline> timeline_;  // null unless the steps are timed
   int64_t steps_since_breakdown_ = 0;
 
-  // Of the step under way.
+  // These two accumulate over the current step.
   at::Tensor loss_sum_;
   std::map<std::string_view, double> phase_milliseconds_;
 };

@@ -5,10 +5,10 @@
 
 namespace drawbar::report {
 
-// The mean milliseconds of each phase and span over that many steps.
+// Formats the mean milliseconds of each phase and span over `steps` steps.
 std::string format_breakdown(const base::Timeline& timeline, int64_t steps);
 
-// JSON objects, separated by commas.
+// Formats the events as JSON objects, separated by commas.
 std::string format_trace_events(const base::Timeline& timeline, const std::vector<base::Timeline::Event>& events,
                                 int rank);
 

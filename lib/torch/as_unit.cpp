@@ -7,7 +7,8 @@
 namespace drawbar::nn {
 namespace {
 
-// Makes the module again when the first of its values is wanted, and keeps the others until they are.
+// Constructs the module again when the first parameter's initial value is requested, and keeps the other values until
+// they are requested too.
 class DeferredInit {
  public:
   explicit DeferredInit(std::function<Transform()> make) : make_(std::move(make)) {}
@@ -34,7 +35,8 @@ class DeferredInit {
   }
 
  private:
-  // The engine places all units' trainable parameters before any frozen ones, which would pile up meanwhile.
+  // Trainable and frozen values are made separately. The engine shards all units' trainable parameters first, so the
+  // frozen values would pile up meanwhile.
   bool are_wanted_together(size_t one, size_t other) const {
     return parameters_.contains(one) && parameters_.at(one).requires_grad() == parameters_.at(other).requires_grad();
   }

@@ -30,7 +30,8 @@ std::string params_of(const Options& options) {
   return params.dump();
 }
 
-// Draws all columns, a few rows at a time.
+// Initializes this rank's columns. It draws full rows, a few at a time, so that the values do not depend on the
+// sharding.
 at::Tensor fresh_columns(const Options& options, int64_t first, int64_t width) {
   constexpr int64_t rows_at_once = 4096;
   at::Tensor own = at::empty({options.num_embeddings(), width});

@@ -7,10 +7,11 @@ namespace drawbar::nn {
 
 NamedTensors tensors_of(const torch::nn::Module& module);
 
-// Lists what the module itself has beside parameters and buffers, without its children.
+// Adds to `model` what the module has beside parameters and buffers, such as units and tables. Its children are left
+// out.
 void describe_alone(const torch::nn::Module& module, NamedTensors& model);
 
-// Puts the model into evaluation mode until the result is dropped.
+// Puts the model into evaluation mode until the returned guard is destroyed.
 std::shared_ptr<void> enter_evaluation_mode(torch::nn::Module& model);
 
 }  // namespace drawbar::nn

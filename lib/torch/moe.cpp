@@ -19,7 +19,8 @@ int64_t count_option(const Layer& layer, const char* name) {
   return option(layer, name).is_set ? static_cast<int64_t>(option(layer, name).number) : 1;
 }
 
-// LibTorch compiles a bf16 matrix product anew for each size that it meets, which takes longer than a few more rows.
+// Pads the expert's rows to a multiple. LibTorch compiles a bf16 matmul for each new size, which costs more than a few
+// extra rows.
 at::Tensor run_at_round_size(const Expert& expert, const at::Tensor& rows, int64_t multiple) {
   const int64_t count = rows.size(0);
   const int64_t missing = (multiple - (count % multiple)) % multiple;
@@ -71,7 +72,7 @@ MoEOutput MoEImpl::forward(const at::Tensor& tokens, const at::Tensor& used) {
   constexpr double jitter = 0.01;
   if (is_training() && option(layer_, "noisy_gate_policy").text == "Jitter")
     seen = seen.mul(at::empty_like(seen).uniform_(1 - jitter, 1 + jitter));
-  // Routes are worked out on the CPU, which needs their counts to size the exchange.
+  // Routing runs on the CPU, which needs the token counts to size the all-to-all.
   const at::Tensor logits = at::linear(seen, gate_->weight.to(at::kFloat)).cpu();
 
   const std::vector<at::Tensor> routed =

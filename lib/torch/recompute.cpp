@@ -55,14 +55,14 @@ struct SavedCall : torch::CustomClassHolder {
     at::autocast::set_autocast_cache_enabled(false);
     const at::AutoGradMode with_gradients(true);
     Tensors results = work(inputs);
-    // So that each has a node of this run, even if it is an input.
+    // The alias gives each result an autograd node from this run, even if the result is one of the inputs.
     for (at::Tensor& result : results) {
       if (result.requires_grad()) result = result.layout() == at::kStrided ? result.alias() : result.clone();
     }
     return results;
   }
 
-  // Runs again, and gives a gradient for each source.
+  // Recomputes the forward, and returns a gradient for each source.
   Tensors gradients(const Tensors& inputs, const Tensors& result_gradients) const {
     const uint64_t began = engine::next_sequence_number();
     const Tensors results = [&] {
@@ -87,7 +87,7 @@ struct SavedCall : torch::CustomClassHolder {
   }
 };
 
-// What only `forward` needs. A struct hides the tensors from autograd.
+// The tensors of the original forward. Wrapping them in a struct hides them from autograd.
 struct FirstRun {
   Tensors inputs;
   Tensors results;
@@ -97,7 +97,7 @@ struct FirstRun {
 struct Recomputation : torch::autograd::Function<Recomputation> {
   static Tensors forward(AutogradContext* context, at::TensorList /*sources*/,
                          const c10::intrusive_ptr<SavedCall>& saved_call, const FirstRun& first) {
-    // With the parameters, so that autograd refuses the graph once they have changed.
+    // The parameters are saved too, so that autograd refuses the graph once they have changed.
     Tensors saved = first.inputs;
     saved.insert(saved.end(), saved_call->unit->parameters.begin(), saved_call->unit->parameters.end());
     context->save_for_backward(saved);
@@ -123,7 +123,7 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     std::ranges::transform(buffers, buffers_before.begin(), [](const at::Tensor& buffer) { return buffer.clone(); });
 
     Tensors gradients = saved_call->gradients(inputs, result_gradients);
-    // Behind autograd's back, since an earlier call may have saved the same buffer.
+    // Restore the buffers without bumping their version, since an earlier call may have saved the same buffer.
     for (size_t i = 0; i < buffers.size(); ++i) buffers[i].variable_data().copy_(buffers_before[i]);
     gradients.resize(gradients.size() + 2);  // none for the last two arguments of `forward`
     return gradients;
@@ -148,8 +148,8 @@ Tensors run_with_recomputation(std::shared_ptr<const engine::UnitState> unit, Un
     if (input.defined()) input.grad_fn();
   }
   const uint64_t began = engine::next_sequence_number();
-  // With gradients, which shows the sources. And a tensor that leaves by another way, such as a loss kept in a member,
-  // still has its own.
+  // The first run records a graph too. That reveals the sources, and keeps a tensor differentiable if it leaves the
+  // unit by another way, such as a loss kept in a member.
   const FirstRun first{inputs, saved_call->run(inputs)};
   if (versions() != versions_before)
     throw Error("a recomputed unit changes its input in place, so it cannot run again; let it work on a copy");

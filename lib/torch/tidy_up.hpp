@@ -1,4 +1,4 @@
-// Tidies up after an exception, with work that may throw too.
+// Cleans up after an exception, where the clean-up may throw too.
 #pragma once
 
 #include <exception>
@@ -6,7 +6,7 @@
 
 namespace drawbar::nn {
 
-// Call it in a catch block. The first cause is the one to report, so that comes out in any case.
+// Call this in a catch block. It rethrows the original exception even if `tidy_up` throws another.
 [[noreturn]] inline void tidy_up_and_rethrow(const std::function<void()>& tidy_up) {
   const std::exception_ptr cause = std::current_exception();
   try {

@@ -1,4 +1,4 @@
-"""Gives a peer the better of glibc's allocator and tcmalloc, since Drawbar tunes its own."""
+"""Runs each peer with the better of glibc's allocator and tcmalloc, since Drawbar tunes its own allocator."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ Run = Callable[[str], dict[str, float]]
 
 @cache
 def preload_for(allocator: str) -> str:
-    """The value of LD_PRELOAD. The loader only warns of a library that it cannot load, so this tries it out."""
+    """Returns LD_PRELOAD for the allocator. It tests the library, since ld.so only warns if it cannot load one."""
     if allocator == GLIBC:
         return ""
     library = Path(sys.prefix, "lib/libtcmalloc_minimal.so").resolve()
@@ -26,7 +26,7 @@ def preload_for(allocator: str) -> str:
 
 
 class Trials:
-    """The runs of one program, by allocator. Drawbar's have no preload."""
+    """Collects the runs of one program under each allocator. Drawbar itself always runs without a preload."""
 
     def __init__(self, title: str, run: Run, *, is_peer: bool = True) -> None:
         self.title, self.run, self.is_peer = title, run, is_peer
@@ -34,7 +34,11 @@ class Trials:
         self.runs: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def repeat(self, *deciding: str) -> None:
-        """The first call tries each allocator. Later ones use the winners in the deciding figures, by default all."""
+        """Runs the program again.
+
+        The first call tries each allocator, and later calls only those that won in the `deciding` figures, or in any
+        figure if none is named.
+        """
         allocators = {self.winner(figure) for figure in deciding or self.figures()} if self.runs else self.preloads
         for allocator in sorted(allocators):
             figures = self.run(self.preloads[allocator])
@@ -48,5 +52,5 @@ class Trials:
         return min(self.runs, key=lambda allocator: self.runs[allocator][0][figure])
 
     def values(self, figure: str, allocator: str | None = None) -> list[float]:
-        """The figure of each run with that allocator, by default the one that wins in it."""
+        """Returns the figure from each run with that allocator, by default the allocator with the best value."""
         return [figures[figure] for figures in self.runs[allocator or self.winner(figure)]]

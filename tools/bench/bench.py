@@ -52,7 +52,7 @@ def read_arguments() -> argparse.Namespace:
 def measure_family(
     family: ModuleType, models: list[str], precision: str, args: argparse.Namespace, limits: dict[str, float]
 ) -> list[steps.StepResults]:
-    """Prints the family's tables. That of memory is of its largest model, so only that needs DeepSpeed's ZeRO-3."""
+    """Measures the models and prints their tables. Memory, and so DeepSpeed's ZeRO-3, is only for the largest."""
     if not models:
         return []
     largest = max(models, key=lambda model: ("+" not in model, MODELS.index(model)))

@@ -20,7 +20,7 @@ CURRICULUM = {
 
 
 def loss_curve(extra_config: dict[str, Any], text: Path) -> list[str]:
-    """The table cells "seconds | validation loss", every 100 steps."""
+    """Trains, and returns a table cell "seconds | validation loss" for every 100 steps."""
     config = {**adamw_config(12, stage=2, precision=fastest_type()), **extra_config}
     metrics = train(config, ("--eval-every=100",), data=text, context=CONTEXT, ranks=RANKS, steps=STEPS)
     seconds = accumulate(line["step_ms"] / 1000 for line in metrics)

@@ -1,4 +1,4 @@
-# What the peers need. `tools/dev bench` installs it.
+# The packages of the peers, DeepSpeed and PyTorch. `tools/dev bench` installs them.
 channels:
   - conda-forge
   - nodefaults

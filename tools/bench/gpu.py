@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import drawbar
 
 WARM_UP_STEPS, TIMED_STEPS = 3, 10
-# Of an element: the norm reads its gradient; the update reads that again, reads and writes three fp32 arrays, and
-# writes the weight. The search for writes through `.data` is Drawbar's own cost, and is not counted.
+# The bytes that a step moves for each element: the norm reads its gradient; the update reads that again, reads and
+# writes three fp32 arrays, and writes the weight. Drawbar's own search for writes through `.data` is not counted.
 ADAM_BYTES = 30
 LLAMA_1B = {
     "num_hidden_layers": 22,
@@ -66,7 +66,7 @@ def compare_adam(elements: int, device: str) -> None:
 
     source, target = torch.zeros(2, elements, device=device)
     bandwidth = 2 * source.nbytes / median_ms(lambda: target.copy_(source)) / 1e6
-    # In fp32 throughout, which spares it the casts that Drawbar's step includes.
+    # PyTorch's optimizer runs in fp32 throughout, which spares it the casts that Drawbar's step includes.
     model = make_model()
     sum(p.sum() for p in model).backward()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -78,7 +78,7 @@ def compare_adam(elements: int, device: str) -> None:
 
 
 def llama_step(shape: dict[str, int], tokens: Any, has_engine: bool) -> tuple[float, float]:
-    """Its milliseconds, and the GPU's peak in GiB."""
+    """Returns the milliseconds of a step, and the peak GPU memory in GiB."""
     gc.collect()
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()

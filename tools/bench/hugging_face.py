@@ -23,7 +23,7 @@ STEPS = 8
 
 
 def mixed_unicode() -> str:
-    """Runs of letters from all of Unicode 15, between the things that GPT-2's pattern treats specially."""
+    """Returns random words from all of Unicode 15, mixed with the cases that GPT-2's pattern treats specially."""
     assigned = [chr(code) for code in range(0x20000) if unicodedata.category(chr(code)) not in ("Cn", "Cs")]
     special = [
         *" \n\t\x0b\x0c\x1c\x85\xa0\u180e\u2028\u3000'",
@@ -53,7 +53,7 @@ def check_ids(model: Path, name: str, text: str, folder: Path) -> None:
 
 
 def fine_tune(args: argparse.Namespace, folder: Path) -> float:
-    """The validation loss at the end."""
+    """Fine-tunes, with a stop and a resume half-way. Returns the final validation loss."""
     metrics = folder / "metrics.jsonl"
     flags = {"model": args.model, "data": args.text, "val-data": folder / "held.txt", "metrics": metrics}
     flags |= {"ranks": 2, "steps": STEPS, "context": CONTEXT, "batch": 4, "out": folder / "run"}

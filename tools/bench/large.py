@@ -28,7 +28,7 @@ UPDATE_BYTES = 30
 
 
 def disk_rate(folder: Path) -> float:
-    """The best rate of direct I/O, half reads and half writes, with as many requests at once as the ranks make."""
+    """Measures the disk's best rate of direct I/O, half reads and half writes, at the ranks' total queue depth."""
     threads, block, blocks = 8 * RANKS, 1 << 20, 512
     with tempfile.TemporaryFile(dir=folder) as named, ThreadPoolExecutor(threads) as pool:
         file = os.open(f"/proc/self/fd/{named.fileno()}", os.O_RDWR | os.O_DIRECT)
@@ -49,7 +49,7 @@ def disk_rate(folder: Path) -> float:
 
 
 def estimate(workload: str, precision: str, keys: dict[str, Any]) -> tuple[Any, int]:
-    """Also returns the number of parameters."""
+    """Returns Drawbar's memory estimate for the workload, and its number of parameters."""
     import torch
     from llama_step import make_model
 

@@ -1,4 +1,4 @@
-// The same work as the peers' layers.py, and the machine's rate of matrix products.
+// Times the MoE layer and the sparse embedding step, as peers/layers.py does, and the machine's peak matmul rate.
 #include <torch/torch.h>
 
 #include <drawbar/drawbar.hpp>
@@ -43,7 +43,7 @@ void time_sparse_step(int64_t rows, const std::string& name) {
   });
 }
 
-// The machine's limit: a core's best rate, by LibTorch or by the plugin, on a product that stays in cache.
+// Measures a core's peak matmul rate, with LibTorch or the plugin, on matrices that stay in the cache.
 void time_product(at::ScalarType type, const std::string& name) {
   const drawbar::nn::FusedOperations fused(drawbar::Config::parse("{}"));
   const at::Tensor x = torch::randn({512, 256}, type);

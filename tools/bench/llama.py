@@ -32,7 +32,7 @@ def run(
     steps: int = TIMED_STEPS,
     more: tuple[str, ...] = (),
 ) -> dict[str, float]:
-    """The peer itself runs if there are no keys for Drawbar."""
+    """Times one run: on Drawbar, with `drawbar_keys` added to the config, or on the peer itself if that is None."""
     arguments = [peer, workload, precision, str(ranks), str(steps), json.dumps(drawbar_keys or {}), *more]
     script = peers / "llama_step.py"
     return step_figures(run_peer(script, arguments, ranks, on_drawbar=drawbar_keys is not None, preload=preload))
@@ -57,7 +57,7 @@ def measure(plan: Plan) -> StepResults:
 
 
 def matmul_gigaflops(model: str) -> float:
-    """Of a step, with the causal half of attention. A frozen weight has no gradient, and adapters are not counted."""
+    """Returns a step's matmul GFLOP, with half of attention as it is causal. Adapters are not counted."""
     llama = LLAMAS[model.removesuffix(LORA)]
     sizes = llama["config"]
     layers, width = sizes["num_hidden_layers"], sizes["hidden_size"]
@@ -93,7 +93,7 @@ def report(results: list[StepResults], limits: dict[str, float]) -> None:
 
 
 def scaling_row(model: str, precision: str) -> list[str]:
-    """Drawbar's time and memory at the model's batch, and at ten times that."""
+    """Returns a table row with Drawbar's time and memory at the model's batch, and at ten times that."""
     batch = LLAMAS[model.removesuffix(LORA)]["batch"]
     runs = [
         run(PEERS, model, precision, "zero2", RANKS, {"train_batch_size": times * batch}, steps=steps)

@@ -12,7 +12,7 @@ from runs import DRAWBAR, PLAIN_RUN, adamw_config, describe_machine
 
 
 def proportional_megabytes(pid: str) -> float:
-    """Each shared page is divided among the processes that map it."""
+    """Returns a process's PSS in MiB, in which each shared page is divided among the processes that map it."""
     try:
         found = re.search(r"^Pss:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)
     except OSError:

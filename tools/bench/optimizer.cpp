@@ -13,7 +13,7 @@ using drawbar::bench::report;
 
 constexpr int64_t elements = int64_t{64} << 20;
 
-// Reading a value waits for all that a GPU has been given.
+// Synchronizes the device: reading a value waits for all the work that is queued on a GPU.
 void wait_for(const at::Tensor& tensor) { tensor.detach().view(-1)[0].item(); }
 
 double step_seconds(drawbar::Config config, const std::string& optimizer, int64_t tensors, at::IntArrayRef shape) {
@@ -36,11 +36,11 @@ double step_seconds(drawbar::Config config, const std::string& optimizer, int64_
       backward);
 }
 
-// Bytes read and written in a second, by the faster of a copy and an addition in place.
+// Returns the memory bandwidth in bytes a second, from the faster of a copy and an in-place addition.
 double bandwidth(at::Device device) {
   const at::Tensor a = torch::ones({elements}, device);
   const at::Tensor b = torch::ones({elements}, device);
-  // Several in a row, so that the wait does not count.
+  // Each timing has several rounds, so that the cost of synchronizing is negligible.
   constexpr int rounds = 4;
   const auto rate = [&](double bytes, const std::function<void()>& work) {
     return rounds * bytes * elements / median_seconds([&] {

@@ -19,13 +19,13 @@ from schedulefree import AdamWScheduleFree
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "Adafactor": (torch.optim.Adafactor, {"lr": 0.01}),
     "ScheduleFreeAdamW": (AdamWScheduleFree, {"lr": 0.0025, "warmup_steps": 4}),
-    # Without the correction the loss spikes, and the reference then differs from itself by more than the tolerance.
+    # Without bias correction the loss spikes, and the reference then differs from itself by more than the tolerance.
     "Prodigy": (Prodigy, {"lr": 1.0, "d0": 1e-4, "use_bias_correction": True}),
 }
 
 
 def losses_of(config: dict[str, Any], rank_counts: tuple[int, ...], **flags: object) -> list[float]:
-    """The run is cut into one part for each count of ranks."""
+    """Returns the losses of a run that stops and resumes, with one leg for each entry of `rank_counts`."""
     losses = []
     with tempfile.TemporaryDirectory() as out:
         for part, ranks in enumerate(rank_counts, 1):

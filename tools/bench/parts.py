@@ -22,7 +22,7 @@ from runs import (
 )
 
 ELEMENTS = 64 << 20
-# Of a bf16 step, by the type that the model computes in. For fp32 it also writes a copy of each weight.
+# The bytes that a bf16 Adam step moves for each element, by compute dtype. In fp32 it also writes a copy of the weight.
 ADAM_BYTES = {"bf16": 30, "fp32": 34}
 # The table's rows, as {key of the result: label}. A group's later rows are also given as a ratio to its first.
 ROW_GROUPS = [
@@ -75,7 +75,7 @@ def optimizer_script(peers: Path) -> Path:
 
 
 def start_ms() -> float:
-    """From starting the command until the first step's metrics are written."""
+    """Returns the milliseconds from starting `drawbar train` until the first step's metrics are written."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
         command = [str(DRAWBAR), "train", "--model=small", "--steps=2", "--no-eval", f"--metrics={metrics}"]

@@ -10,7 +10,7 @@ from steps import DEEPSPEED_ZERO3, DRAWBAR_ZERO2, StepResults
 
 
 def draw(table: list[list[StepResults]], file: Path) -> None:
-    """One panel for each model and precision. The whiskers are the range of the runs."""
+    """Draws one panel for each model and precision. The whiskers show the range of the runs."""
     figure = Figure(figsize=(4.2 * len(table[0]), 0.4 + 2.3 * len(table)), layout="constrained")
     panels = figure.subplots(len(table), len(table[0]), squeeze=False)
     for panel, result in zip(panels.flat, (result for row in table for result in row), strict=True):

@@ -32,7 +32,7 @@ class Workload(NamedTuple):
         return (12 * self.layers * self.width + self.vocabulary) * self.width
 
     def gigaflops(self) -> float:
-        """Of a step's matrix products, with the causal half of attention."""
+        """Returns a step's matmul GFLOP, with half of attention as it is causal."""
         attention = self.layers * self.width * self.context
         return 6e-9 * self.batch * self.context * (self.matrix_elements() + attention)
 
@@ -71,13 +71,13 @@ def run_peer(
 
 
 def step_figures(output: str) -> dict[str, float]:
-    """Of a peer that has timed training steps. On dialogues it may also give the shares of padding and of labels."""
+    """Parses the output of a peer that has timed training steps. On dialogues it has padding and label shares too."""
     figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
     return {name: figures[name] for name in ("step_ms", "peak_mb", "loss", "padding", "labelled") if name in figures}
 
 
 def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags: object) -> list[dict[str, Any]]:
-    """The metrics of each step of a run."""
+    """Runs `drawbar train`, and returns the metrics of each step."""
     with tempfile.TemporaryDirectory() as folder:
         config_file, metrics = Path(folder, "config.json"), Path(folder, "metrics.jsonl")
         config_file.write_text(json.dumps(config))
@@ -87,7 +87,7 @@ def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags
 
 
 def adamw_config(batch: int, stage: int, *, precision: str = "fp32", accumulation: int = 1) -> dict[str, Any]:
-    """The settings that the peers train with."""
+    """Returns a config with the settings that the peers train with."""
     return {
         "train_batch_size": batch,
         "gradient_accumulation_steps": accumulation,
@@ -99,7 +99,7 @@ def adamw_config(batch: int, stage: int, *, precision: str = "fp32", accumulatio
 
 
 def run_workload(name: str, precision: str, stage: int = 2, **flags: object) -> list[dict[str, Any]]:
-    """The metrics of the timed steps. Skipped steps do less work, so they do not count."""
+    """Trains a GPT, and returns the metrics of the timed steps. Skipped steps do less work, so they are left out."""
     workload = WORKLOADS[name]
     flags = {"model": name, "ranks": RANKS, "steps": workload.timed_steps + WARM_UP_STEPS, **flags}
     metrics = train(adamw_config(workload.batch, stage, precision=precision), PLAIN_RUN, **flags)
@@ -111,7 +111,7 @@ def median_step_ms(metrics: list[dict[str, Any]]) -> float:
 
 
 def run_program(name: str, *arguments: object, ranks: int = RANKS) -> dict[str, float]:
-    """The results of one of this folder's C++ programs."""
+    """Runs one of this folder's C++ programs, and returns its results."""
     program = str(DRAWBAR.with_name(f"bench_{name}"))
     return results_in(output_of([str(DRAWBAR), "launch", f"--ranks={ranks}", "--", program, *map(str, arguments)]))
 
@@ -131,7 +131,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def print_progress(message: str) -> None:
-    """On standard error, so that standard output stays Markdown."""
+    """Prints on standard error, so that standard output stays Markdown."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -141,7 +141,7 @@ def cpu_info(field: str) -> str:
 
 
 def fastest_type() -> str:
-    """The type that `train` picks. Where that is fp32, a ratio against a peer's slow bf16 would mean nothing."""
+    """Returns the dtype that `train` picks. Where that is fp32, a ratio to a peer's emulated bf16 would mislead."""
     messages = subprocess.run([DRAWBAR, "train", "--steps=1", "--no-eval"], capture_output=True, text=True, check=True)
     return "bf16" if "precision bf16" in messages.stderr else "fp32"
 

@@ -69,7 +69,7 @@ def run_in_turn(plan: Plan, own: dict[str, Run], peers: dict[str, Run]) -> StepR
     for repeat in range(plan.repeats):
         print_progress(f"timing steps of {result.title()}: run {repeat + 1} of {plan.repeats}")
         for name, trials in engines.items():
-            # The tables show only the memory of DeepSpeed's ZeRO-3.
+            # DeepSpeed's ZeRO-3 appears only in the memory table, so memory decides its allocator.
             trials.repeat("peak_mb" if name == DEEPSPEED_ZERO3 else "step_ms")
     for name, trials in engines.items():
         result.milliseconds[name] = trials.values("step_ms")
@@ -107,7 +107,7 @@ def measure(plan: Plan) -> StepResults:
 
 
 def lower_bound_ms(result: StepResults, limits: dict[str, float]) -> float:
-    """The matmuls at the machine's best rate, and Adam's 30 bytes an element at its bandwidth."""
+    """Returns the time of the matmuls at the peak rate, plus Adam's 30 bytes an element at the memory bandwidth."""
     workload = WORKLOADS[result.model]
     matmuls = workload.gigaflops() / limits[f"{result.precision} products, GFLOP/s"]
     return 1e3 * (matmuls + 30e-9 * workload.matrix_elements() / limits["bandwidth, GB/s"])
@@ -140,14 +140,14 @@ def report_memory(result: StepResults) -> None:
 
 
 def scaling_row(model: str, precision: str) -> list[str]:
-    """Drawbar's time and memory at the model's batch, and at ten times that."""
+    """Returns a table row with Drawbar's time and memory at the model's batch, and at ten times that."""
     batches = [times * WORKLOADS[model].batch for times in (1, 10)]
     runs = [run_workload(model, precision, set=f"train_batch_size={batch}") for batch in batches]
     return [f"`{model}`", *(f"{median_step_ms(run):.0f} ms, {run[-1]['peak_rss_mb']:.0f} MiB" for run in runs)]
 
 
 def report_growth(precision: str) -> None:
-    """Of memory, with the number of steps."""
+    """Prints the peak memory after 10, 100 and 1000 steps, which would show a leak."""
     peaks = {line["step"]: line["peak_rss_mb"] for line in run_workload("small", precision, steps=1000)}
     history = ", ".join(f"{peaks[step]:.1f} at step {step}" for step in (10, 100, 1000))
     print(f"Peak MiB of `small`: {history}.", flush=True)

@@ -12,7 +12,7 @@
 
 namespace drawbar::bench {
 
-// After 2 calls to warm up. `prepare` comes before each, and is not timed.
+// Returns the median time of `work`, after 2 warm-up calls. `prepare` runs before each call, and is not timed.
 inline double median_seconds(
     const std::function<void()>& work, const std::function<void()>& prepare = [] {}, int calls = 11) {
   std::vector<double> times;
@@ -26,7 +26,7 @@ inline double median_seconds(
   return times[times.size() / 2];
 }
 
-// A line for the scripts of this folder.
+// Prints a result in the form that this folder's scripts parse.
 inline void report(const std::string& name, double value) {
   if (rank() == 0) std::cout << "RESULT " << name << ": " << value << '\n' << std::flush;
 }

@@ -26,7 +26,7 @@ Metric length_metric(const train::Samples& samples, int64_t separator) {
   };
 }
 
-// Minus the logarithm of the product of its tokens' frequencies, rounded.
+// A sample's rarity is the sum of -log(frequency) over its tokens, rounded.
 Metric rarity_metric(const train::Samples& samples, int64_t vocabulary) {
   std::vector<double> counts(static_cast<size_t>(vocabulary));
   double all = 0;

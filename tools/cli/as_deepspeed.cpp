@@ -1,4 +1,4 @@
-// Runs a command with the Python package's stand-in for DeepSpeed in front.
+// Runs a command with the stand-in for DeepSpeed at the front of PYTHONPATH and PATH.
 #include <unistd.h>
 
 #include <cstring>
@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 
 fs::path stand_in_folder() {
   const fs::path root = util::shared_folder().parent_path().parent_path();
-  // In a wheel, and in a build folder.
+  // The first path is that of a wheel, and the second that of a build folder.
   for (const fs::path& folder : {root / "_stand_in", root / "python/drawbar/_stand_in"}) {
     if (fs::is_directory(folder)) return folder;
   }

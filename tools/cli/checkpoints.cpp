@@ -12,7 +12,7 @@ int checkpoints(const std::filesystem::path& run) {
   if (folders.empty()) throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run");
   std::cout << "      step        MiB  folder\n" << std::fixed << std::setprecision(1);
   for (const std::filesystem::path& folder : folders) {
-    // One that is damaged, or that the run removes meanwhile, must not hide the others.
+    // A checkpoint that is damaged, or that the run removes meanwhile, must not hide the others.
     try {
       const CheckpointInfo saved = read_checkpoint_info(folder);
       std::cout << std::setw(10) << saved.step << std::setw(11) << static_cast<double>(saved.bytes) / (1 << 20) << "  "

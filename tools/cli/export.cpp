@@ -9,7 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The config names the run. The weights do not, so that equal weights make equal files.
+// config.json records the run's id. The weights file does not, so that equal weights make equal files.
 constexpr const char* run_key = "drawbar_run";
 constexpr const char* weights_key = "exported_by";
 
@@ -87,7 +87,7 @@ void export_checkpoint(const fs::path& source, const ExportRequest& request) {
       write_text(folder / name, run["tokenizer"][name]);
   }
   for (const char* name : train::companion_file_names) {
-    // One that the user has edited since an earlier export stays.
+    // An existing file is kept, since the user may have edited it after an earlier export.
     if (run["companion_files"].contains(name) && run["companion_files"][name].is_string() &&
         !fs::exists(fs::symlink_status(folder / name)))
       write_text(folder / name, run["companion_files"][name]);

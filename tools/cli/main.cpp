@@ -22,7 +22,7 @@ CLI::Option* add_ranks(CLI::App& command, auto& ranks, const std::string& help) 
   return command.add_option("--ranks", ranks, help)->check(CLI::Range(1, launcher::most_local_ranks));
 }
 
-// DeepSpeed's launcher and torch.distributed.launch pass it. They set LOCAL_RANK too, which is what counts.
+// DeepSpeed's launcher and torch.distributed.launch pass this flag. It is ignored, since they also set LOCAL_RANK.
 void accept_local_rank(CLI::App& command) { command.add_option("--local_rank,--local-rank")->group(""); }
 
 CLI::Range counts() { return {int64_t{1}, int64_t{1'000'000'000}}; }
@@ -179,7 +179,7 @@ Action define_schema(CLI::App& command) {
   return [markdown] { return schema(markdown->count() > 0); };
 }
 
-// Taken as leftovers, since an option of CLI11 would read an argument like [1,2] as a list.
+// The program is read from the unparsed arguments, since a CLI11 option would split an argument like [1,2] into a list.
 std::vector<std::string> program_of(const CLI::App& command) {
   std::vector<std::string> words = command.remaining();
   if (!words.empty() && words.front() == "--") words.erase(words.begin());

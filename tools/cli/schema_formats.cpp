@@ -27,7 +27,8 @@ Json options_of(const PluginInfo& plugin) {
   return properties;
 }
 
-// Blocks take only the keys that are added to them, except that any plugin may have any "params".
+// Returns the schema's node at a dotted path, creating it if need be. A block allows only the keys that are added to
+// it, but "params" allows any.
 Json& node_at(Json& block, std::string_view path) {
   const std::string key(path.substr(0, path.find('.')));
   if (key != "*") block.emplace("additionalProperties", false);
@@ -70,7 +71,7 @@ std::string table_row(const std::string& name, const OptionInfo& declared) {
   return row + "\n";
 }
 
-// One item for each block.
+// Lists the keys in Markdown, with one item for each block of the config.
 std::string listing(const std::vector<std::string>& paths) {
   std::map<std::string, std::vector<std::string>> by_block;
   for (const std::string& path : paths) {

@@ -30,7 +30,7 @@ LAUNCHER = f"deepspeed --num_gpus {RANKS}"
 
 
 class Job(NamedTuple):
-    """The command follows `alone` for one process, and `on_ranks` for the ranks. All are split at spaces."""
+    """A job's command is prefixed by `alone` for one process, and by `on_ranks` for several. All split at spaces."""
 
     command: str
     alone: str = "python"
@@ -71,7 +71,7 @@ def saved_weights(output: Path) -> dict[str, torch.Tensor]:
 
 
 def compare(ranks: Path, alone: Path) -> None:
-    # Only Drawbar's engine writes these, and each rank its own.
+    # Only Drawbar's engine writes these files, one for each rank, so they prove that it ran.
     shards = sorted(file.name for file in ranks.glob(f"checkpoint-{STEPS}/global_step*/**/rank-*.safetensors"))
     if shards != [f"rank-{rank}.safetensors" for rank in range(RANKS)]:
         raise JobError(f"the checkpoint should have a file of Drawbar's for each rank, but has {shards}")
@@ -100,7 +100,7 @@ def train_and_compare(job: Job, folder: Path) -> str:
 
 
 def check(name: str, folder: Path) -> str:
-    """Returns what was found."""
+    """Runs one job, and returns a summary of its result."""
     try:
         with own_children():
             if name in JOBS:

@@ -19,7 +19,7 @@ TIME_LIMIT_SECONDS = 280
 PR_SET_CHILD_SUBREAPER = 36
 OFFLINE = {
     **dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"], "1"),
-    # ms-swift would else ask ModelScope, which has no offline mode.
+    # Without this, ms-swift would contact ModelScope, which has no offline mode.
     "USE_HF": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
     "WANDB_MODE": "disabled",
@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
 
 def free_port() -> str:
-    """The socket stays bound, so that no other program gets the port before the job listens on it."""
+    """Reserves a port. Its socket stays bound, so that no other program gets the port before the job listens."""
     holder = socket.socket()
     atexit.register(holder.close)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -64,7 +64,7 @@ def own_children() -> Iterator[None]:
 
 
 def start(command: str, folder: Path, **variables: str) -> Run:
-    """The command inherits no variable that could lead it to a checkout, or to the user's caches and accounts."""
+    """Starts the command without any variable that could lead it to a checkout, or the user's caches and accounts."""
     environment = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
         "HOME": str(folder),
@@ -82,7 +82,7 @@ def start(command: str, folder: Path, **variables: str) -> Run:
 
 
 def wait_for(run: Run) -> str:
-    """Returns all that the command has printed."""
+    """Waits for the command, and returns all that it has printed. Raises JobError if it fails or takes too long."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         run.process.wait(TIME_LIMIT_SECONDS)
     log = run.log.read_text(errors="replace")

@@ -17,7 +17,7 @@ UV = Path(sys.executable).with_name("uv")
 
 
 class Venv(NamedTuple):
-    """Words that are split at spaces: what is installed, the jobs of check.py, and the packages for drift.py."""
+    """Three space-separated lists: the requirements to install, the jobs of check.py, and the packages for drift.py."""
 
     requirements: str
     jobs: str
@@ -41,7 +41,7 @@ def install(python: Path, *requirements: str | Path) -> None:
 
 
 def make_venv(folder: Path, *requirements: str) -> Path:
-    """Returns its Python."""
+    """Creates a venv with the requirements installed, and returns the path of its Python."""
     subprocess.run([UV, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
     install(folder / "bin/python", *requirements)
     return folder / "bin/python"
@@ -58,7 +58,7 @@ def build_wheel(url: str, torch: str, folder: Path) -> Path:
     print(f"Building a wheel for torch {torch} from {url}", flush=True)
     venv = folder / f"build-torch-{torch}"
     python = make_venv(venv, f"torch=={torch}", "pip")
-    # pip clones into a folder with a random name. With these, no path that ccache sees contains that name.
+    # pip clones into a folder with a random name. These settings keep that name out of the paths that ccache sees.
     settings = ["build-dir=build", "cmake.define.CMAKE_UNITY_BUILD_RELOCATABLE=ON"]
     settings += [f"cmake.define.CMAKE_{language}_COMPILER_LAUNCHER=ccache" for language in ("C", "CXX")]
     # The jobs run on CPUs, and the kernels would take minutes.
@@ -76,10 +76,10 @@ def passes(name: str, url: str, folder: Path) -> bool:
     versions = versions_in(python)
     print(", ".join(f"{package} {versions[package]}" for package in sorted(SHOWN_VERSIONS & set(versions))), flush=True)
     install(python, build_wheel(url, versions["torch"], folder))
-    # The compiled modules outlive the venv, which saves most of a first import's time.
+    # The bytecode cache outlives the venv, which saves most of a first import's time.
     isolated = [str(python), "-E", "-X", f"pycache_prefix={folder / 'pycache'}"]
     drift = subprocess.run([*isolated, HERE / "drift.py", *venv.packages.split()], check=False)
-    # subprocess.run would kill it on Ctrl-C, before it has ended the ranks.
+    # subprocess.run would kill check.py on Ctrl-C, before that has ended the ranks.
     with subprocess.Popen([*isolated, HERE / "check.py", *venv.jobs.split()]) as jobs:
         return jobs.wait() == 0 and drift.returncode == 0
 

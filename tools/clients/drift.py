@@ -12,7 +12,7 @@ import drawbar
 
 
 def imports_in(tree: ast.AST) -> Iterator[tuple[str, str, str, int]]:
-    """For each absolute import: the name that it binds, what that stands for, what it imports, and its line."""
+    """Yields for each absolute import: the name that it binds, what that refers to, what it imports, and its line."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -25,7 +25,7 @@ def imports_in(tree: ast.AST) -> Iterator[tuple[str, str, str, int]]:
 
 
 def names_in(source: bytes) -> Iterator[tuple[str, int]]:
-    """Each dotted name under `deepspeed`, with its line. An alias counts in the whole file."""
+    """Yields each dotted name under `deepspeed` with its line. An import alias counts in the whole file."""
     tree = ast.parse(source)
     aliases = {}
     for alias, meaning, imported, line in imports_in(tree):

@@ -1,4 +1,4 @@
-# What `tools/dev clients` makes its venvs with. This Python is older than the tests' one, as many users' is.
+# `tools/dev clients` makes its venvs with this. The Python is older than that of the tests, as many users' is.
 channels:
   - conda-forge
   - nodefaults

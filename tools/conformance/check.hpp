@@ -20,8 +20,8 @@ class Subject {
 
   const std::filesystem::path& file() const { return file_; }
 
-  // A config for one sample a rank that names the plugin, with the user's params and then `changes`. A required
-  // option that neither gives gets a modest value from its range.
+  // Returns a config that selects the plugin, with a micro-batch of 1. Its options are the user's params, overridden by
+  // `changes`. A required option that neither sets gets a modest value from its range.
   Config config(const Json& changes = Json::object()) const;
 
   // Throws InputError if the host refuses the options.
@@ -44,9 +44,9 @@ struct Check {
   std::string name;
   std::string claim;  // what a pass shows
   std::string fix;
-  std::function<std::string()> run;  // on each rank; throws to fail, and may return a remark
-  std::vector<int> ranks = {1};      // run once for each
-  bool is_gate = false;              // if it fails, the later checks would say nothing
+  std::function<std::string()> run;  // runs on each rank; it throws to fail, and may return a remark
+  std::vector<int> ranks = {1};      // the world sizes to run it at
+  bool is_gate = false;              // if a gate fails, the later checks are skipped
 };
 
 // Thrown by a check that this machine cannot run.
@@ -61,19 +61,20 @@ inline void expect(bool condition, const std::string& otherwise) {
   if (!condition) throw Error(otherwise);
 }
 
-// For the report, should the running check fail: where it has got to if it crashes or hangs, and a better fix than its
-// usual one.
+// These add detail to the report in case the running check fails. `note_position` says how far it got, should it crash
+// or hang. `suggest_fix` replaces its usual fix with a more specific one.
 void note_position(const std::string& position);
 void suggest_fix(const std::string& fix);
 
 std::string show_number(double value);
 
-// Parts of the descriptor check's remark. The process that lists the checks never loads the plugin, and learns from
-// them.
+// The descriptor check adds these to its remark. That is how the process that lists the checks learns the plugin's
+// capabilities, since it never loads the plugin.
 constexpr const char* lazy_remark = ", lazy";
 constexpr const char* cuda_remark = ", for CUDA too";
 
-// The checks of every kind. `exercise` puts an instance through some ordinary work, and throws if that goes wrong.
+// The checks that every kind of plugin gets. `exercise` puts an instance through some ordinary work, and throws if that
+// goes wrong.
 Check descriptor_check(const Subject& subject);
 Check exports_check(const Subject& subject);
 Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise);

@@ -78,7 +78,7 @@ Check options_check(const Subject& subject, std::function<void(const host::Choic
           ++tried;
           exercise(subject.choice({{option.name, value}}));
         } catch (const InputError&) {
-          continue;  // a proper refusal
+          continue;  // refusing the value is a valid answer
         } catch (const Error& error) {
           throw Error(std::string("with ") + option.name + " = " + value.dump() + ": " + error.what());
         }

@@ -29,7 +29,7 @@ at::Tensor numbers(int64_t count, at::ScalarType type, int seed) {
       .to(type);
 }
 
-// Each collective on one group, with one type and one length for a rank's part.
+// Checks each collective on one group, with one dtype and one length for a rank's part.
 class CollectiveChecks {
  public:
   CollectiveChecks(Communicator group, at::ScalarType type, int64_t length, bool uses_its_memory = false,
@@ -127,7 +127,7 @@ class CollectiveChecks {
   int64_t length_;
   bool uses_its_memory_;
   at::Device device_;
-  at::Tensor inputs_;  // by rank, part and element
+  at::Tensor inputs_;  // indexed by rank, part and element
 };
 
 std::string check_collectives(const Communicator& world) {
@@ -178,7 +178,8 @@ std::string check_agreement(const Communicator& world) {
   return "";
 }
 
-// Rank 0 starts its sums before the barrier and rank 1 after it, and rank 0 then leaves them to the second barrier.
+// Checks that groups progress independently. Rank 0 starts its all-reduces before a barrier in another group and rank 1
+// after it. Rank 0 then waits in a second barrier, which must keep the all-reduces moving.
 std::string check_independence(const Communicator& world) {
   const Communicator other = world.duplicate();
   const at::Tensor rows = numbers(3 * long_length, at::kFloat, 0).view({3, long_length});

@@ -82,7 +82,7 @@ class CheckRunner {
       const launcher::Outcome outcome = run_on(ranks, check);
       if (outcome.exit_status == 0 && shared_->was_skipped) {
         result.detail = shared_->remark.data();
-        // With not even the first check run, the command has shown nothing.
+        // If even the first check was skipped, nothing has been checked, so the exit status is not 0.
         if (report_.results.size() == 1) exit_status_ = util::exit_bad_input;
         return;
       }
@@ -138,7 +138,7 @@ class CheckRunner {
   int exit_status_ = 0;
 };
 
-// `remark` is the descriptor check's.
+// Returns the checks for a kind of plugin. `remark` comes from the descriptor check, and lists its capabilities.
 std::vector<Check> checks_of(const std::string& kind, const std::string& remark, const Subject& subject) {
   if (kind == "scheduler") return scheduler_checks(subject);
   if (kind == "curriculum") return curriculum_checks(subject);

@@ -14,9 +14,9 @@ struct Request {
   std::string params = "{}";
   std::optional<std::string> against;
   std::optional<std::filesystem::path> vectors;
-  std::optional<std::filesystem::path> json;  // empty for stdout
+  std::optional<std::filesystem::path> json;  // an empty path means stdout
   std::optional<std::filesystem::path> junit;
-  std::vector<std::string> only;  // the names of checks; none is all
+  std::vector<std::string> only;  // the checks to run; all if it is empty
   double timeout = 30;
 };
 

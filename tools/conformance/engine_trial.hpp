@@ -6,18 +6,18 @@
 
 namespace drawbar::conformance {
 
-// A real engine on parameters of these shapes, which is handed its gradients. With experts, odd and even ranks each
-// have their own of every other parameter, from the first on. With units, each two neighbours form one.
+// A real engine with parameters of the given shapes, which is fed gradients directly. With experts, parameters 0, 2, 4
+// and so on differ between odd and even ranks. With units, each two neighbouring parameters form a unit.
 class EngineTrial {
  public:
   EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
               bool has_experts = false, bool has_units = false, const std::vector<size_t>& frozen = {});
 
-  // One micro-batch. An empty list leaves its parameter unused. The order in which the gradients arrive differs
-  // between odd and even ranks, unless there are units.
+  // Runs one micro-batch with these gradients. An empty list leaves its parameter unused. The gradients arrive in a
+  // different order on odd and even ranks, unless there are units.
   void feed(const Values& gradients);
 
-  // As this rank's model sees them.
+  // Returns the weights as this rank's model sees them.
   Values weights();
 
   const Engine& engine() const { return engine_; }

@@ -15,10 +15,10 @@ class GpuCopies {
  public:
   explicit GpuCopies(drawbar_device gpu) : gpu_(gpu) {}
 
-  // Where the byte at `address`, which lies in `stretch`, is on the GPU. A stretch is copied once.
+  // Returns the GPU address of the byte at `address`, which lies in `stretch`. Each stretch is copied only once.
   void* of(std::span<std::byte> stretch, const void* address);
 
-  // Copies all back.
+  // Copies all ranges back to host memory.
   void fetch() const;
 
  private:

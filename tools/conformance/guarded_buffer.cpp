@@ -12,7 +12,7 @@
 namespace drawbar::conformance {
 namespace {
 
-// An ordinary number in every type, so that arithmetic on it changes it, as it would not change a NaN.
+// The guard byte forms a finite number in every dtype. Arithmetic then changes it, which it would not do to a NaN.
 constexpr std::byte canary{0x3D};
 constexpr size_t guard_bytes = 256;
 
@@ -22,7 +22,8 @@ GuardedBuffer::GuardedBuffer(drawbar_type type, int64_t count, Placing placing) 
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const auto element = static_cast<size_t>(drawbar_type_bytes(type));
   const size_t bytes = static_cast<size_t>(count) * element;
-  // Room to use it as floats by mistake, so that the guard bytes name that fault before a crash hides it.
+  // There is room for a plugin that treats the buffer as fp32 by mistake, so that the guard bytes report that fault
+  // before a crash hides it.
   const size_t room = std::max(bytes, static_cast<size_t>(count) * sizeof(float));
   const size_t usable = (room + (3 * guard_bytes) + page - 1) / page * page;
   void* mapped = mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

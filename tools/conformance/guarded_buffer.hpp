@@ -12,7 +12,7 @@ namespace drawbar::conformance {
 
 enum class Placing : uint8_t {
   aligned,      // on a cache line
-  unaligned,    // one element past it
+  unaligned,    // one element past a cache line's start
   before_hole,  // ending where an unmapped page begins, so that even a read beyond it crashes
 };
 
@@ -28,7 +28,7 @@ class GuardedBuffer {
 
   std::span<std::byte> bytes() const { return {before_.data() + before_.size(), after_.data()}; }
 
-  // The first is for fp32, bf16 and fp16.
+  // `write` works only for fp32, bf16 and fp16.
   void write(std::span<const float> values) const;
   std::vector<float> read() const;
 

@@ -21,7 +21,7 @@ bool are_equal(const Tensors& a, const Tensors& b) {
       a, b, [](const at::Tensor& x, const at::Tensor& y) { return x.defined() ? x.equal(y) : !y.defined(); });
 }
 
-// One operation on the plugin's own sample, always with the same random numbers.
+// Runs one operation on the plugin's own sample inputs, always with the same random numbers.
 class OperationFixture {
  public:
   OperationFixture(std::shared_ptr<nn::Runner> layer, std::string operation)
@@ -32,7 +32,7 @@ class OperationFixture {
 
   const std::string& name() const { return operation_; }
 
-  // A fresh copy, with the floats times `factor`.
+  // Returns a fresh copy of the sample inputs, with the floating-point ones multiplied by `factor`.
   Tensors inputs(double factor = 1) const {
     Tensors copies = sample_;
     for (at::Tensor& input : copies) {
@@ -46,7 +46,7 @@ class OperationFixture {
     return layer_->apply(operation_, inputs, true);
   }
 
-  // One number that every floating output has a part in.
+  // Reduces all floating-point outputs to one scalar loss, with fixed random weights.
   static at::Tensor score(const Tensors& outputs) {
     const at::Generator generator = at::detail::createCPUGenerator(3);
     at::Tensor sum = at::zeros({}, at::kDouble);

@@ -13,7 +13,7 @@
 namespace drawbar::conformance {
 namespace {
 
-// Thin, so that an optimizer with matrix products is still quick.
+// The matrix is thin, so that an optimizer that uses matmuls is still quick on it.
 Shape huge_shape() { return {64, 65537}; }
 
 std::vector<int64_t> awkward_cuts(const Workload& workload) {
@@ -35,7 +35,7 @@ void expect_finite_run(const host::Choice& choice, const Workload& workload) {
   }
 }
 
-// One at a time, so that a crash shows which.
+// Runs the parameters one at a time, so that a crash shows which one caused it.
 void expect_finite_runs(const Subject& subject, const Workload& workload) {
   const host::Choice choice = subject.choice();
   for (const Workload& part : taken_apart(workload)) expect_finite_run(choice, part);
@@ -46,7 +46,7 @@ void compare(const Subject& subject, const Arrangement& arrangement, const std::
   on_each(workloads, Comparison{subject.choice(bold_rate(subject)), arrangement, when});
 }
 
-// Only a few, since a rate of 1 may rightly diverge.
+// Takes only a few steps, since a learning rate of 1 may rightly diverge.
 void take_first_steps(const host::Choice& choice) { expect_finite_run(choice, {usual_workload().shapes, 4}); }
 
 std::string check_update(const Subject& subject) {
@@ -76,8 +76,8 @@ std::string check_determinism(const Subject& subject) {
   return "";
 }
 
-// From one state, a gradient and its negative must not each pull the weights their own way. Taking the difference of
-// the two runs cancels weight decay and momentum.
+// Checks that the update opposes the gradient. It steps from one state with a gradient and with its negative, and takes
+// the difference of the two results, which cancels weight decay and momentum.
 void expect_descent(const host::Choice& choice, const Workload& before) {
   OptimizerRig common(choice, before.shapes);
   common.advance(before.steps);
@@ -122,7 +122,7 @@ void suggest_alignment(Comparison comparison, const Workload& workload) {
   if (shape.size() > 1) lengths.insert(std::ranges::lower_bound(lengths, shape.back()), shape.back());
   for (const int64_t length : lengths) {
     if (2 * length > count_of(shape)) return;
-    // Odd multiples, and so many that a large tensor has few slices.
+    // The slice lengths are odd multiples of `length`, long enough that a large tensor has few slices.
     const int64_t blocks = (count_of(shape) / length / 64) | 1;
     comparison.arrangement.cuts = {length, length * blocks, length * (blocks + 2), 3 * length};
     comparison.arrangement.joined_tiles = 3;
@@ -183,7 +183,7 @@ std::string check_bounds(const Subject& subject) {
       rig.expect_guards_whole();
     }
   };
-  // Guard bytes come first, since they tell more than a crash does.
+  // The runs with guard bytes come first, since their report says more than a crash does.
   for (const Workload& workload : all_workloads())
     run(workload, {.placing = Placing::unaligned}, workload.steps < long_workload().steps);
   for (const drawbar_type type : {DRAWBAR_FP32, DRAWBAR_BF16, DRAWBAR_FP16}) {
@@ -212,7 +212,7 @@ std::string check_ranks(const Subject& subject) {
   Config config = subject.config(bold).set("zero_optimization", R"({"stage": 2, "reduce_bucket_size": 1000})");
   const Values start = first_weights(workload.shapes);
   EngineTrial trial(config.set("gradient_allreduce_op", "sum"), workload.shapes, start);
-  // An engine shows no optimizer an empty tensor.
+  // The engine never passes an empty tensor to an optimizer, so the reference leaves out the last shape.
   OptimizerRig alone(subject.choice(bold), {workload.shapes.begin(), workload.shapes.end() - 1});
   const Values pattern = sample_values(workload.shapes, 0);
   const int rank = trial.engine().rank();
@@ -237,7 +237,8 @@ std::string check_state(const Subject& subject) {
   on_each({odd_workload(), usual_workload(), large_workload()}, [&](const Workload& workload) {
     OptimizerRig unbroken(choice, workload.shapes);
     OptimizerRig resumed(choice, workload.shapes);
-    const uint32_t saved_at = std::min(47U, workload.steps / 2);  // a prime, so within any period
+    // A prime, so that the save falls in the middle of any periodic work.
+    const uint32_t saved_at = std::min(47U, workload.steps / 2);
     unbroken.advance(saved_at);
     resumed.resume_from(unbroken);
     for (uint32_t step = saved_at + 1; step <= workload.steps; ++step) {
@@ -259,7 +260,7 @@ std::string check_types(const Subject& subject) {
     names += ", " + host::type_name(type);
     for (const auto& [gradient, weight] :
          {std::pair<drawbar_type, drawbar_type>{type, type}, {DRAWBAR_FP32, type}, {type, DRAWBAR_FP32}}) {
-      // The check `rounding` has those.
+      // The check `rounding` covers bf16 weights without a master.
       if (weight == DRAWBAR_BF16 && goes_without_master(choice)) continue;
       on_each(
           {odd_workload(), {usual_workload().shapes, 20}},
@@ -294,7 +295,7 @@ std::string check_schedule(const Subject& subject) {
   return followed.empty() ? "it has neither lr nor betas" : followed;
 }
 
-// Every number that can be halved is.
+// Returns the plugin with every numeric option halved, as far as it accepts that.
 host::Choice with_other_options(const Subject& subject) {
   Json changes = Json::object();
   const host::Choice usual = subject.choice();
@@ -339,7 +340,7 @@ std::string check_against(const Subject& subject, const std::filesystem::path& o
   std::vector<Workload> workloads = all_workloads();
   workloads.push_back({{huge_shape()}, 2});
   compare_with(Json::object(), "", workloads);
-  // An eps or a decay at its default is too small to show whether it is used rightly.
+  // At its default, an eps or a weight decay is too small to show whether it is used correctly.
   for (const auto& [name, value] : shared.items()) {
     const Json raised{{name, 0.1}};
     const bool is_idle = name != "lr" && value.is_number() && value < 1e-3 && !subject.is_given(name);
@@ -366,7 +367,7 @@ std::string check_zeros(const Subject& subject) {
 }
 
 std::string check_size(const Subject& subject) {
-  at::set_num_threads(1);  // for the host's matmul too
+  at::set_num_threads(1);  // this limits the host's matmul too
   expect_finite_runs(subject, large_workload());
   const drawbar_type type = host::Optimizer(subject.choice()).takes(DRAWBAR_BF16) ? DRAWBAR_BF16 : DRAWBAR_FP32;
   Shapes shapes(8, {128, 4096});
@@ -393,7 +394,8 @@ std::string check_size(const Subject& subject) {
          " bytes of state an element with the master; fused_adam has " + adam_speed + " and " + adam_bytes;
 }
 
-// Long slices span several blocks of threads, and there are more short ones than one launch takes.
+// Compares the GPU with the CPU. Long slices span several thread blocks, and there are more short ones than one kernel
+// launch takes.
 std::string check_gpu(const Subject& subject) {
   const drawbar_device gpu = gpu_or_skip();
   const host::Choice choice = subject.choice(bold_rate(subject));
@@ -406,7 +408,7 @@ std::string check_gpu(const Subject& subject) {
     Values all = rig.masters();
     for (size_t slot = 0; slot < optimizer.slots().size(); ++slot)
       std::ranges::copy(rig.state(slot), std::back_inserter(all));
-    // A slot may hold bytes that are no floats.
+    // A slot may hold bytes that are not valid floats.
     for (std::vector<float>& values : all)
       std::ranges::replace_if(values, [](float value) { return !std::isfinite(value); }, 0);
     rig.expect_finite();
@@ -437,7 +439,7 @@ Check optimizer_gpu_check(const Subject& subject) {
 
 std::vector<Check> optimizer_checks(const Subject& subject) {
   const auto on = [&](std::string (*check)(const Subject&)) { return [=] { return check(subject); }; };
-  // After a fault of this kind the later checks would fail too, with hints that mislead.
+  // If a gate fails, the later checks are skipped, since they would fail too and suggest the wrong fixes.
   const auto gate = [&](const char* name, const char* claim, const char* fix, std::string (*check)(const Subject&)) {
     return Check{name, claim, fix, on(check), {1}, true};
   };

@@ -43,7 +43,7 @@ std::string check_evaluation(const Subject& subject) {
   return "";
 }
 
-// With steps that are far smaller than the spacing of bf16, where rounding to nearest loses them.
+// Lowers the learning rate until the steps are far below the spacing of bf16, where rounding to nearest loses them.
 host::Choice with_faint_steps(const Subject& subject) {
   host::Choice choice = subject.choice(bold_rate(subject));
   for (int lowerings = 0; lowerings < 12 && travel_of(choice) > 0.01; ++lowerings) {

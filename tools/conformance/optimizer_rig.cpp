@@ -35,7 +35,7 @@ void run_on_threads(int64_t count, void (*task)(void*, int64_t), void* context) 
   }
 }
 
-// No 16-bit arithmetic, so that results can be compared between types and machines.
+// Reports no fast 16-bit matmul, so that results can be compared between dtypes and machines.
 int32_t only_fp32(drawbar_device /*device*/, drawbar_type type) { return type == DRAWBAR_FP32 ? 1 : 0; }
 
 }  // namespace
@@ -163,7 +163,7 @@ void OptimizerRig::advance(uint32_t steps) {
 void OptimizerRig::run_round(const drawbar_step& step) {
   for (const Piece& piece : pieces_) std::ranges::fill(doubles_in(piece.sums), 0);
   if (optimizer_.measures()) {
-    // Looking costs time, so only where the buffers are placed to show faults.
+    // Comparing the weights costs time, so only the runs that look for memory faults do it.
     const std::optional<Values> before =
         arrangement_.placing == Placing::before_hole ? std::optional(masters()) : std::nullopt;
     run_phase(&host::Optimizer::measure, step);
@@ -185,7 +185,7 @@ void OptimizerRig::run_round(const drawbar_step& step) {
   }
 }
 
-// On a GPU it works on copies of the buffers, guards included.
+// On a GPU, the phase runs on copies of the buffers, guard bytes included.
 void OptimizerRig::run_phase(void (host::Optimizer::*phase)(const drawbar_step&, host::Optimizer::Slices) const,
                              const drawbar_step& step) {
   if (step.device.type == DRAWBAR_CPU) return (optimizer_.*phase)(step, slices_);
@@ -282,7 +282,7 @@ void OptimizerRig::expect_of(const Piece& piece, bool condition, std::string_vie
               " of " + describe_parameter(shapes_, piece.parameter));
 }
 
-// Only the weights, since a slot may hold bytes that are no floats.
+// Checks only the weights, since a slot may hold bytes that are not valid floats.
 void OptimizerRig::expect_finite() const {
   for (const Piece& piece : pieces_) {
     const std::vector<float> weights = piece.master.read();

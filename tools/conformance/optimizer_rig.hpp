@@ -11,12 +11,13 @@
 
 namespace drawbar::conformance {
 
-// How the host runs parallel tasks. A dependence on their order may not show on threads, but always does backwards.
+// How the host runs parallel tasks. A dependence on their order may stay hidden on threads, but always shows when they
+// run backwards.
 enum class Tasks : uint8_t { in_order, backwards, on_threads };
 
 // How a rig holds its parameters. None of it may change an optimizer's result.
 struct Arrangement {
-  // Slice lengths, taken in turn and rounded up to what the plugin needs; none leaves parameters whole.
+  // The slice lengths, used in turn and rounded up to the plugin's alignment. If it is empty, parameters stay whole.
   std::vector<int64_t> cuts{};
   int64_t joined_tiles = 1;
   Placing placing = Placing::aligned;
@@ -31,21 +32,22 @@ struct Arrangement {
 // copy of the per-parameter state, as if it were on a rank of its own.
 class OptimizerRig {
  public:
-  // Without `weights`, they are those of first_weights, and without `names`, those of name_of.
+  // `weights` defaults to first_weights, and `names` to name_of.
   OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangement arrangement = {},
                const std::optional<Values>& weights = {}, const std::vector<std::string>& names = {});
   OptimizerRig(OptimizerRig&&) = delete;
 
-  // What the next steps get; a scheduler would change these.
+  // The options for the next steps. A check changes them as a scheduler would.
   host::Options& options() { return options_; }
 
   void load_gradients(const Values& gradients);
 
-  // For a lazy optimizer, on matrices that are cut between rows: only the rows for which `is_used` holds.
+  // Loads a sparse gradient with only the rows for which `is_used` holds. The optimizer must be lazy, and the slices
+  // whole rows.
   void load_rows(const Values& gradients, const std::function<bool(int64_t row)>& is_used);
   void step();
 
-  // That many steps, with the gradients of gradients_at.
+  // Takes that many steps, with the gradients of gradients_at.
   void advance(uint32_t steps = 1);
 
   // Takes over the weights, state and step count of a rig with the same arrangement, and nothing else.
@@ -53,9 +55,9 @@ class OptimizerRig {
 
   Values masters() const;
   Values state(size_t slot) const;
-  int64_t state_bytes() const;  // with the masters, if they are not the weights
+  int64_t state_bytes() const;  // includes the masters, if they are separate from the weights
 
-  // Throws if getting them changes the state.
+  // Returns the optimizer's evaluation weights. Throws if computing them changes its state.
   Values evaluation_weights();
 
   // Each throws if the plugin broke that rule.
@@ -89,7 +91,7 @@ class OptimizerRig {
                  const drawbar_step& step);
   std::vector<std::byte> all_state() const;
 
-  // Throws unless the condition holds, with the step and the slice.
+  // Throws an error that names the step and the slice, unless the condition holds.
   void expect_of(const Piece& piece, bool condition, std::string_view fault) const;
 
   host::Optimizer optimizer_;

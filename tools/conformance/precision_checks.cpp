@@ -7,7 +7,8 @@ namespace {
 constexpr drawbar_device cpu{DRAWBAR_CPU, 0};
 constexpr int64_t course_length = 5000;
 
-// Lone overflows, short runs of them, and clean runs that are longer than the usual windows.
+// The test's pattern of overflows: single ones, short runs, and clean stretches longer than the usual loss-scale
+// windows.
 bool overflows_at(int64_t step) {
   constexpr std::array<int64_t, 7> overflows{2, 4, 5, 1300, 3500, 3502, 3503};
   return std::ranges::count(overflows, step) > 0;

@@ -9,7 +9,7 @@
 namespace drawbar::conformance {
 namespace {
 
-// One line of valid UTF-8. A plugin's messages and a file's name may hold anything.
+// Reduces the text to one line of valid UTF-8, since a plugin's messages and a file's name may hold any bytes.
 std::string clean(const std::string& raw) {
   std::u32string text = boost::locale::conv::utf_to_utf<char32_t>(raw);
   std::ranges::replace_if(

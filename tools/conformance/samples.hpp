@@ -21,28 +21,29 @@ struct Workload {
   uint32_t steps;
 };
 
-Workload usual_workload();  // as in a small model, and long enough for work that is done only every so many steps
+Workload usual_workload();  // a small model's shapes, with enough steps to reach an optimizer's periodic work
 Workload odd_workload();    // single values, single rows and columns, three and four dimensions
-Workload large_workload();  // beyond the sizes at which optimizers change their method
+Workload large_workload();  // tensors above the sizes at which optimizers change their method
 Workload long_workload();
 
 // The name that such a tensor has in a real model, or else "p" and its index.
 std::string name_of(const Shapes& shapes, size_t index);
 
-// Such as `"lm_head.bias" [64]`.
+// Describes a parameter for an error message, such as `"lm_head.bias" [64]`.
 std::string describe_parameter(const Shapes& shapes, size_t index);
 
-// Multiples of 1/64 below 1 in size, which every type holds exactly and sums without rounding. Their size drifts
-// along a parameter, so that the norm of a part differs from that of the whole.
+// Returns multiples of 1/64 between -1 and 1, which every dtype holds exactly and sums without rounding. Their
+// magnitude drifts along a parameter, so that the norm of a slice differs from that of the whole.
 Values sample_values(const Shapes& shapes, uint32_t seed);
 
-// Such values, which for one parameter do not depend on the others. One bias starts at zero, where even the tiniest
-// step shows. The first gradients agree with each other, so an optimizer that finds its own step size raises it.
+// The initial weights and each step's gradients. They are like sample_values, but a parameter's values do not depend on
+// the other parameters. One bias starts at zero, where even the tiniest step shows. The first gradients point the same
+// way, so an optimizer that adapts its step size raises it.
 Values first_weights(const Shapes& shapes);
 Values gradients_at(const Shapes& shapes, uint32_t step);
 
-// Throws, naming the first element that differs by more than `tolerance` times (1 + its size), unless there are at
-// most `outliers` such.
+// Throws if more than `outliers` elements differ by more than `tolerance` times (1 + their magnitude). The error names
+// the first.
 void expect_close(const Values& actual, const Values& expected, double tolerance, const std::string& when,
                   const Shapes& shapes = {}, int64_t outliers = 0);
 

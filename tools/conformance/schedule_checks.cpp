@@ -1,4 +1,4 @@
-// Schedulers and curricula, which are both functions of the step.
+// The checks of schedulers and curricula, which are both functions of the step.
 #include <numeric>
 
 #include "conformance/check.hpp"
@@ -8,7 +8,7 @@
 namespace drawbar::conformance {
 namespace {
 
-// For each step, the rate and the betas, or the difficulty.
+// Maps each step to its learning rate and betas, or to its difficulty.
 using Course = std::map<int64_t, std::array<double, 3>>;
 using CourseOf = Course (*)(const host::Choice&, const std::vector<int64_t>& steps);
 

@@ -6,7 +6,7 @@
 namespace drawbar::conformance {
 namespace {
 
-// With a rate of 1 and gradients summed over the ranks, every number in a run is exact, in bf16 too.
+// With a learning rate of 1 and gradients summed over the ranks, every number in a run is exact, in bf16 too.
 Config with_exact_sgd(const Subject& subject) {
   return subject.config()
       .set("optimizer", R"({"type": "sgd", "params": {"lr": 1}})")
@@ -22,13 +22,13 @@ struct Run {
   std::vector<size_t> frozen{};
 };
 
-// Whole numbers from -1 to 1.
+// Returns gradients of -1, 0 or 1.
 Values gradients_of(const std::vector<std::vector<int64_t>>& shapes, const Run& run, uint32_t micro_batch,
                     uint32_t rank) {
   Values gradients = sample_values(shapes, (micro_batch * 8) + rank + 1);
   for (size_t i = 0; i < gradients.size(); ++i) {
     for (float& value : gradients[i]) value = value > 0 ? 1 : std::floor(value);
-    // One parameter is never used, and the others come and go.
+    // One parameter is never used, and the others are used only in some micro-batches and on some ranks.
     if (run.has_unused && (i == 3 || (i + micro_batch + rank) % 3 == 0)) gradients[i].clear();
   }
   return gradients;

@@ -1,4 +1,4 @@
-// What only a lazy optimizer is asked.
+// The checks that only a lazy optimizer gets, on sparse gradients.
 #include "conformance/check.hpp"
 #include "conformance/optimizer_rig.hpp"
 
@@ -10,7 +10,7 @@ constexpr uint32_t sparse_steps = 12;
 // One narrow table, and one whose rows are longer than any block or tile. The cuts fall between the rows of both.
 Shapes tables() { return {{500, 7}, {9, 1043}}; }
 
-// None in every fourth step.
+// Says whether a row has a gradient in a step. In every fourth step no row has one.
 bool is_used(uint32_t step, int64_t row) { return step % 4 != 3 && (row + step) % 3 != 0 && row != 5; }
 
 Values sparse_result_of(const host::Choice& choice, const Arrangement& arrangement, bool (*uses)(uint32_t, int64_t)) {
@@ -31,7 +31,7 @@ void check_full_rows(const host::Choice& choice) {
                sparse_result_of(choice, {}, nullptr), 1e-6, "with a sparse gradient that has every row");
 }
 
-// The weights and each slot, with zeros in the rows that the step uses.
+// Returns the weights and each per-element slot, with the rows that the step uses zeroed out.
 std::vector<Values> absent_rows(const OptimizerRig& rig, const std::vector<drawbar_slot>& slots, uint32_t step) {
   std::vector<Values> all{rig.masters()};
   for (size_t slot = 0; slot < slots.size(); ++slot) {

@@ -1,4 +1,4 @@
-// An optimizer against its author's own reference values.
+// Compares an optimizer with reference values that its author supplies.
 #include <numeric>
 
 #include "config/hjson.hpp"
@@ -14,8 +14,8 @@ struct Vectors {
   std::string name;
   std::vector<int64_t> shape;
   std::vector<float> weights;
-  Values gradients;  // by step
-  Values expected;   // after each step, or only after the last
+  Values gradients;  // one list for each step
+  Values expected;   // the weights after each step, or only after the last
   double tolerance = 0;
 };
 
@@ -23,7 +23,7 @@ bool is_numbers(const Json& list) {
   return list.is_array() && !list.empty() && std::ranges::all_of(list, &Json::is_number);
 }
 
-// One list of `count` numbers, or a list of such lists.
+// Reads one list of `count` numbers, or a list of such lists.
 Values read_lists(config::Reader& reader, const std::string& key, size_t count) {
   const Json& given = reader.value(key);
   const Json lists = is_numbers(given) ? Json::array({given}) : given;

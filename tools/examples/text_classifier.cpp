@@ -107,7 +107,7 @@ struct Classifier : torch::nn::Module {
             "bag", drawbar::nn::EmbeddingBag1D(
                        torch::nn::EmbeddingBagOptions(arguments.rows, arguments.width).sparse(true), config, layout))),
         head(register_module("head", torch::nn::Linear(arguments.width, labels))) {
-    // Rows that training never sees should not drown the others.
+    // Small initial vectors keep the rows that training never sees from drowning the others.
     bag->weight.detach().mul_(0.01);
   }
 

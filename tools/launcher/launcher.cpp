@@ -42,7 +42,7 @@ using Seconds = std::chrono::duration<double>;
 // When a rank fails only because another is gone, that other rank gets this long to say why.
 constexpr Seconds grace_for_the_cause{1.0};
 
-// Turns the signals that end a run, and the ends of children, into a readable descriptor.
+// Turns stop signals and SIGCHLD into a descriptor that can be polled.
 class Signals {
  public:
   Signals() {
@@ -51,8 +51,8 @@ class Signals {
     for (const int signal : {SIGINT, SIGTERM, SIGCHLD, SIGPIPE}) sigaddset(&caught, signal);
     struct sigaction hangup{};
     sigaction(SIGHUP, nullptr, &hangup);
-    if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);  // ignored under nohup
-    std::signal(SIGCHLD, SIG_DFL);                                 // if it is ignored, the children's statuses are lost
+    if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);  // under nohup it stays ignored
+    std::signal(SIGCHLD, SIG_DFL);                                 // ignoring it would lose the exit statuses
     sigprocmask(SIG_BLOCK, &caught, &previous_mask_);
     descriptor_ = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
   }
@@ -69,7 +69,7 @@ class Signals {
 
   int descriptor() const { return descriptor_; }
 
-  // The signal that asks the run to end. Its number is 0 if there is none.
+  // Reads the pending signals, and returns the last one that asks the run to end. Its number is 0 if there is none.
   signalfd_siginfo take_request_to_end() const {
     signalfd_siginfo request{};
     signalfd_siginfo info{};
@@ -133,7 +133,7 @@ class Job {
       waitpid(pid, nullptr, 0);
       remove_openmp_marker(pid);
     }
-    // Each round's dead leave their own children to us.
+    // A killed process's children are reparented to the launcher, so repeat until none are left.
     for (std::set<pid_t> orphans = find_orphans(); !orphans.empty(); orphans = find_orphans()) {
       for (const pid_t pid : orphans) kill(pid, SIGKILL);
       for (const pid_t pid : orphans) waitpid(pid, nullptr, 0);
@@ -169,7 +169,7 @@ class Job {
     return {exit_by_signal + signal, std::string("stopped by signal: ") + strsignal(signal), true, false};
   }
 
-  // Ranks that have offered to stop by themselves get one chance to.
+  // Forwards a first stop signal to ranks that catch it. Returns false if the launcher must end them itself.
   bool leaves_to_the_ranks(int signal, int code) {
     if (!can_ranks_stop_) return false;
     if (passed_signal_ != 0) return !distributed::is_second_request(signal, code, Clock::now() - passed_at_);
@@ -245,7 +245,7 @@ class Job {
     }
   }
 
-  // Keeps the first cause.
+  // Keeps the first failure, unless that only followed from another rank's and this one did not.
   void record(const Failure& failure) {
     if (failure_ && (!failure_->is_consequence || failure.is_consequence)) return;
     failure_ = failure;
@@ -267,7 +267,7 @@ class Job {
   Clock::time_point failed_at_;
 };
 
-// It is 0 if there is no network.
+// Returns a free port, or 0 if there is no network.
 uint16_t free_loopback_port() {
   sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
@@ -288,7 +288,7 @@ Outcome run_command(int ranks, const std::vector<std::string>& command) {
   base::refuse_unknown_launcher();
   const std::string port = std::to_string(free_loopback_port());
   return run_ranks(ranks, [&]() -> int {
-    // For torch.distributed.
+    // torch.distributed reads these three variables.
     setenv("MASTER_ADDR", "127.0.0.1", 1);
     setenv("MASTER_PORT", port.c_str(), 1);
     setenv("GLOO_SOCKET_IFNAME", "lo", 0);

@@ -27,7 +27,7 @@ struct Outcome {
 Outcome run_ranks(int ranks, const std::function<int()>& body,
                   std::optional<std::chrono::duration<double>> time_limit = std::nullopt);
 
-// The same for a program with its arguments. The ranks share the cores out, unless OMP_NUM_THREADS is set.
+// Like `run_ranks`, but each rank runs a program. The cores are divided among the ranks, unless OMP_NUM_THREADS is set.
 Outcome run_command(int ranks, const std::vector<std::string>& command);
 
 // Prints the cause of a failure, and returns the exit status.

@@ -9,7 +9,7 @@
 
 namespace drawbar::launcher {
 
-// Only what MPICH needs in order to start: a key-value store and a barrier.
+// Implements only what MPICH needs in order to start: a key-value store and a barrier.
 class PmiServer {
  public:
   // `job` differs between runs, and has no spaces.
@@ -17,14 +17,15 @@ class PmiServer {
   PmiServer(PmiServer&&) = delete;
   ~PmiServer();
 
-  // Around each fork: before it, then in the rank or in the launcher.
+  // Call `open_connection` before each fork. After it, call `become_rank` in the child and `rank_has_forked` in the
+  // launcher.
   void open_connection();
   void become_rank() const;
   void rank_has_forked();
 
   std::vector<pollfd> descriptors() const;
 
-  // Answers all that has been asked, without waiting.
+  // Answers all pending requests, without blocking.
   void serve();
 
  private:

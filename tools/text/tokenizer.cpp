@@ -9,7 +9,8 @@
 namespace drawbar::text {
 namespace {
 
-// A word's tokens as a linked list, with a heap of the merges that neighbours allow. So a long word takes n log n.
+// Applies the BPE merges to one word. Its tokens form a linked list and the possible merges a heap, so a long word
+// takes O(n log n).
 class Merger {
  public:
   Merger(const Vocabulary& vocabulary, std::string_view word) : vocabulary_(&vocabulary) {
@@ -35,7 +36,7 @@ class Merger {
   }
 
  private:
-  // A place beyond the word stands for no neighbour.
+  // An index beyond the word means that there is no neighbour.
   struct Link {
     Token token;
     size_t previous;
@@ -80,7 +81,7 @@ std::optional<Token> Tokenizer::end_of_text() const {
 
 const std::pair<const std::string, Token>* Tokenizer::added_at(std::string_view text) const {
   if (!starts_added_[static_cast<unsigned char>(text[0])]) return nullptr;
-  // The last name up to the text either starts it, or shows how much of it any other can share.
+  // The last added token that sorts at or before the text is either a prefix of it, or limits how long a match can be.
   while (true) {
     const auto after = vocabulary_.added.upper_bound(text);
     if (after == vocabulary_.added.begin()) return nullptr;

@@ -21,7 +21,7 @@ class Tokenizer {
   std::optional<Token> end_of_text() const;
   bool is_added(Token token) const;
 
-  // Appends to `tokens`. Unless they are bytes, the text must be UTF-8.
+  // Appends the text's tokens to `tokens`. The text must be UTF-8, unless the tokens are plain bytes.
   void encode(std::string_view text, std::vector<Token>& tokens) const;
   std::vector<Token> encode(std::string_view text) const;
 

@@ -15,7 +15,8 @@ using boost::locale::conv::utf_to_utf;
 using util::Json;
 using util::quote;
 
-constexpr size_t most_bytes = size_t{24} << 20U;  // of all files, so that a checkpoint can hold them
+// This limits the total size of the tokenizer's files, so that a checkpoint can hold them.
+constexpr size_t most_bytes = size_t{24} << 20U;
 constexpr uint64_t most_tokens = uint64_t{1} << 20U;
 constexpr size_t longest_added_token = 256;
 
@@ -88,7 +89,7 @@ class Parser {
            ", but Drawbar has only GPT-2's byte-level BPE; move the tokenizer's files away, and give --data as tokens");
   }
 
-  // GPT-2's post-processor changes only offsets. Others put tokens round each text.
+  // GPT-2's post-processor changes only offsets. Others are refused, since they add tokens around each text.
   void refuse_added_tokens(const Json& processor) const {
     const Json& type = member(processor, "type");
     const auto is_text = [](const Json& part) { return part.contains("Sequence"); };
@@ -131,7 +132,7 @@ class Parser {
     return token.at("content");
   }
 
-  // Tokens of the vocabulary that these files name are matched whole too.
+  // Adds the special tokens that this file names, which are then matched whole, as added tokens are.
   void add_special_tokens(const char* file) {
     const Json settings = open_json_if_there(file);
     for (const auto& [key, value] : settings.items()) {

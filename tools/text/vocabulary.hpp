@@ -13,7 +13,7 @@ namespace drawbar::text {
 
 using Token = uint32_t;
 
-// Their texts, by name.
+// Maps each file's name to its text.
 using TokenizerFiles = std::map<std::string, std::string>;
 
 inline constexpr std::array tokenizer_file_names{
@@ -24,7 +24,7 @@ constexpr const char* end_of_text_name = "<|endoftext|>";
 
 struct Vocabulary {
   struct Merge {
-    uint32_t rank;  // the lowest goes first
+    uint32_t rank;  // the merge with the lowest rank is applied first
     Token result;
   };
   static uint64_t pair_of(Token left, Token right) { return (uint64_t{left} << 32U) | right; }
@@ -32,11 +32,11 @@ struct Vocabulary {
   std::vector<std::string> spellings;  // the bytes of each token
   std::array<Token, 256> of_byte{};
   std::unordered_map<uint64_t, Merge> merges;
-  std::map<std::string, Token, std::less<>> added;  // these are found in the text before it is split into words
+  std::map<std::string, Token, std::less<>> added;  // tokens that are matched before the text is split into words
   std::string end_of_text = end_of_text_name;       // or the "eos_token" that the files name
 };
 
-// Empty if there is no tokenizer. Both throw InputError.
+// `read_tokenizer_files` returns an empty map if the folder has no tokenizer. Both throw InputError.
 TokenizerFiles read_tokenizer_files(const std::filesystem::path& folder);
 Vocabulary parse_vocabulary(const TokenizerFiles& files, const std::filesystem::path& folder);
 

@@ -9,7 +9,7 @@ namespace drawbar::train {
 
 class DataFile {
  public:
-  // `content` is kept only if the file is a pipe. One that stays open can also be renamed or removed during the run.
+  // `content` is kept only if the file is a pipe. With `stays_open`, the file may be renamed or removed during the run.
   DataFile(std::filesystem::path path, const util::MappedFile& content, bool stays_open);
 
   // Throws InputError if the file has changed. Several threads may call at once.

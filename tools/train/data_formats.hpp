@@ -14,7 +14,8 @@ struct TokenLayout {
   bool is_signed = false;
 };
 
-// Nothing unless it is NumPy's .npy. Throws InputError, naming `file`, if that holds no whole array of integers.
+// Returns nothing unless the bytes are NumPy's .npy. Throws InputError, naming `file`, if that holds no complete array
+// of integers.
 std::optional<TokenLayout> read_npy_header(std::string_view bytes, const std::string& file);
 
 // Throws InputError, which says how to convert it, for an archive, a table or another known binary format.

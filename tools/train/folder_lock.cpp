@@ -15,7 +15,7 @@ namespace drawbar::train {
 FolderLock::FolderLock(const std::filesystem::path& folder, const std::string& flag) : file_(folder / ".drawbar-lock") {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
-  // The ranks of a killed run take a moment to go.
+  // Retry for a while, since the ranks of a killed run take a moment to exit.
   for (int tries = 0; tries < 200; ++tries) {
     descriptor_ = open(file_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (descriptor_ < 0)

@@ -6,10 +6,11 @@
 
 namespace drawbar::train {
 
-// It is a lock on a file in the folder, since NFS cannot lock a folder. It ends with the process, however that ends.
+// Locks a file in the folder, since NFS cannot lock a folder. The lock ends with the process, however that ends.
 class FolderLock {
  public:
-  // Makes the folder if need be. Throws InputError, which calls it `flag`, if it cannot be written to or stays locked.
+  // Creates the folder if need be. Throws InputError if it is not writable or stays locked. `flag` names it in the
+  // message.
   FolderLock(const std::filesystem::path& folder, const std::string& flag);
   FolderLock(FolderLock&&) = delete;
   ~FolderLock();

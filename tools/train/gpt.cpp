@@ -60,7 +60,7 @@ at::Tensor Gpt::attend_with_cache(const at::Tensor& qkv_bt3c, size_t layer, Cach
       .reshape({1, 1, -1});
 }
 
-// The block's output, and then what its experts say of their routing.
+// Returns the block's output, followed by its routing statistics if it has experts.
 Unit::Tensors Gpt::run_block(size_t layer, bool is_training, Cache* cache, const Unit::Tensors& inputs) const {
   const Block& block = blocks_[layer];
   const auto project = [&](const Affine& affine, const at::Tensor& x) {
@@ -88,7 +88,7 @@ at::Tensor Gpt::hidden_states(const at::Tensor& table, const at::Tensor& tokens_
                               std::vector<Routing>& routing, Cache* cache) const {
   const int64_t start = cache != nullptr ? cache->length : 0;
   const auto embed = [&](const Unit::Tensors& /*none*/) {
-    // A sparse gradient spares a second copy of the table, but would make a GPU wait.
+    // A sparse gradient avoids a second copy of the table, but on a GPU it would force a synchronization.
     const at::Tensor sum_btc = at::embedding(table, tokens_bt, -1, false, table.is_cpu())
                                    .add(position_table_.narrow(0, start, tokens_bt.size(1)));
     return Unit::Tensors{at::dropout(sum_btc, shape_.embedding_dropout, is_training)};

@@ -23,7 +23,7 @@ class Gpt {
 
   const ModelShape& shape() const { return shape_; }
   const NamedTensors& tensors() const { return tensors_; }
-  int64_t parameter_count() const { return parameter_count_; }  // of all ranks together
+  int64_t parameter_count() const { return parameter_count_; }  // the total over all ranks
 
   // `routing` gets an entry for each block of experts.
   at::Tensor loss(const at::Tensor& tokens_bt, const at::Tensor& targets_bt, bool is_training,
@@ -35,7 +35,8 @@ class Gpt {
     std::vector<at::Tensor> blocks{};
   };
 
-  // After the cache's tokens and then these, which it takes in. Unless it is empty, there must be just one.
+  // Appends the tokens to the cache, and returns the logits of the next token. If the cache is not empty, pass exactly
+  // one token.
   at::Tensor next_token_logits(const at::Tensor& tokens_t, Cache& cache) const;
 
  private:
@@ -50,7 +51,7 @@ class Gpt {
     Affine mlp_norm;
     Affine mlp_in{};
     Affine mlp_out{};
-    std::optional<Experts> experts{};  // in place of those two
+    std::optional<Experts> experts{};  // replaces the MLP in a block that has experts
   };
 
   at::Tensor add_parameter(const std::string& name, at::IntArrayRef sizes);

@@ -12,7 +12,7 @@ namespace drawbar::train {
 struct Routing {
   at::Tensor auxiliary_loss;
   double auxiliary_weight;
-  at::Tensor counts;  // by expert, before dropping
+  at::Tensor counts;  // the tokens that chose each expert, before dropping
   int64_t dropped;
 };
 

@@ -1,4 +1,4 @@
-// Where a Gpt's first weights come from.
+// A Gpt's initial weights: random ones, or those of safetensors files.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
@@ -25,7 +25,7 @@ using StoredTensors = std::map<std::string, StoredTensor>;
   throw InputError(file.string() + ": " + why + "; use the config.json that belongs to these weights");
 }
 
-// In chunks too small for LibTorch to start its threads, since the ranks may not have been forked yet.
+// Compares in chunks too small for LibTorch to start its threads, since the ranks may not have been forked yet.
 bool are_equal(const StoredTensor& a, const StoredTensor& b) {
   constexpr int64_t chunk = 16384;
   const std::vector<int64_t>& shape = a.file->entries().at(a.name).shape;
@@ -40,7 +40,7 @@ bool are_equal(const StoredTensor& a, const StoredTensor& b) {
   return true;
 }
 
-// By the model's names.
+// Lists the files' tensors under the model's own names.
 StoredTensors list_tensors(const std::vector<std::filesystem::path>& files) {
   constexpr std::string_view prefix = "transformer.";
   StoredTensors stored;
@@ -73,7 +73,8 @@ void check_fit(const StoredTensor& stored, const at::Tensor& parameter) {
   refuse(stored.file->path(), why.str());
 }
 
-// One for each tensor, so that its values do not depend on which others a rank holds. LibTorch uses 32 bits of a seed.
+// Each tensor has its own generator, so that its values do not depend on which others a rank holds. LibTorch uses 32
+// bits of a seed.
 at::Generator generator_for(const std::string& name, uint64_t seed) {
   const std::string key = std::to_string(seed) + " " + name;
   boost::crc_32_type hash;

@@ -9,7 +9,7 @@ namespace {
 // LibTorch's own pages, and its kernels' scratch space.
 constexpr double runtime_megabytes = 160;
 
-// Those of one rank. Each block is a unit, and so are the two tables.
+// Lists one rank's parameters. Each block is a unit, and so are the two embedding tables.
 std::vector<ParameterShape> parameters_of(const ModelShape& shape, const Config& config, int ranks) {
   ModelShape dense = shape;
   dense.experts = 0;
@@ -43,7 +43,8 @@ Megabytes estimate_megabytes(const ModelSource& model, const ResolvedConfig& res
   const MemoryEstimate state = estimate_memory(resolved, parameters_of(shape, config, ranks), {.stage = stage});
 
   const double tokens = real(config.get<int64_t>("train_micro_batch_size_per_gpu").value() * model.context);
-  // Attention keeps its weights if they are one block, and with dropout, LibTorch keeps three tensors of that size.
+  // The fused attention saves its weights only up to 128 tokens. With dropout, LibTorch saves three tensors of that
+  // size.
   const int64_t weight_copies = shape.attention_dropout > 0 ? 3 : static_cast<int64_t>(model.context <= 128);
   const double block_activations =
       tokens * real((8 * shape.width) + (2 * shape.inner) + (weight_copies * shape.heads * model.context));

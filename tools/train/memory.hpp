@@ -6,15 +6,15 @@
 
 namespace drawbar::train {
 
-// With one expert in place of several.
+// Estimates a checkpoint's size, counting only one expert in each block.
 int64_t checkpoint_bytes(const ModelShape& shape, const ResolvedConfig& resolved);
 
 struct Megabytes {
-  double memory;  // at its peak
-  double disk;    // under "nvme_path"
+  double memory;  // the peak memory
+  double disk;    // the space under "nvme_path"
 };
 
-// What a rank of `train` takes at that ZeRO stage, with the config's batch, precision, optimizer and offload.
+// Estimates what a rank of `train` needs at that ZeRO stage, with the config's batch, precision, optimizer and offload.
 Megabytes estimate_megabytes(const ModelSource& model, const ResolvedConfig& resolved, int ranks, int stage);
 
 }  // namespace drawbar::train

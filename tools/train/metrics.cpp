@@ -25,7 +25,8 @@ std::ostream* standard_stream_at(const std::filesystem::path& file) {
   return is_open_as(STDERR_FILENO) ? &std::cerr : nullptr;
 }
 
-// A last line without its end was cut off by a kill.
+// Returns the length of the file's lines up to `step`. A last line without a newline was cut off by a kill, and does
+// not count.
 uintmax_t bytes_up_to(int64_t step, const std::filesystem::path& file) {
   uintmax_t bytes = 0;
   std::ifstream stream(file, std::ios::binary);

@@ -9,11 +9,11 @@
 
 namespace drawbar::train {
 
-// Of the global batch.
+// The expert statistics of one global batch.
 struct ExpertRecord {
   double auxiliary_loss = 0;              // summed over the blocks, without its weight
-  std::vector<std::vector<double>> load;  // by block and expert: its share of the choices, before dropping
-  int64_t dropped = 0;                    // choices, in all blocks
+  std::vector<std::vector<double>> load;  // each block's share of the choices for each expert, before dropping
+  int64_t dropped = 0;                    // the choices dropped in all blocks
 };
 
 struct StepRecord {
@@ -30,7 +30,7 @@ struct StepRecord {
   std::optional<double> validation_loss{};
 };
 
-// One JSON object a line. A number that is not finite is written as null.
+// Writes one JSON object a line. A number that is not finite is written as null.
 class MetricsFile {
  public:
   // Throws InputError if the file cannot be written. Its lines up to `resumed_step` stay.

@@ -26,7 +26,7 @@ class KeyReader {
     }
   }
 
-  // A size that `transformers` takes under two names.
+  // Reads a size that `transformers` accepts under two names.
   std::optional<int64_t> size(const char* key, const char* alias, const char* range) {
     const auto usual = given<int64_t>(key, range);
     const auto other = given<int64_t>(alias, range);

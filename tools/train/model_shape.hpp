@@ -20,9 +20,9 @@ struct ModelShape {
   double embedding_dropout = 0;
   double attention_dropout = 0;
   double residual_dropout = 0;
-  int64_t experts = 0;  // in every other block, unless the config says how many
+  int64_t experts = 0;  // the experts in every other block, unless the config says how many
 
-  // The elements of its matrices, without further experts.
+  // Returns the elements of the model's matrices, counting one expert in each block.
   int64_t weight_count() const {
     return (layers * ((4 * width * width) + (2 * width * inner))) + ((vocabulary + context) * width);
   }

@@ -22,7 +22,7 @@ const std::map<std::string, ModelSource>& presets() {
   return table;
 }
 
-// A broken link counts, so that it is reported instead of passed over.
+// A broken link counts as present, so that it is reported instead of ignored.
 bool is_there(const fs::path& file) { return fs::exists(fs::symlink_status(file)); }
 
 std::vector<fs::path> files_named_by(const fs::path& index) {
@@ -91,7 +91,7 @@ ModelSource read_model(const fs::path& folder) {
   source.tokenizer = std::make_shared<text::Tokenizer>(text::read_tokenizer_files(folder), folder);
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     const util::Json id = util::Json::parse(config.json(key));
-    // A model with a vocabulary of its own often keeps GPT-2's numbers here.
+    // A model with its own vocabulary often still has GPT-2's token ids here, so they are checked.
     if (id.is_number_unsigned() && id < source.shape.vocabulary && source.tokenizer->is_added(id))
       source.special_tokens[key] = id;
   }

@@ -18,13 +18,13 @@ struct ModelSource {
   bool is_preset = false;
   std::vector<std::filesystem::path> weights{};
   std::shared_ptr<const text::Tokenizer> tokenizer = std::make_shared<text::Tokenizer>();
-  std::map<std::string, text::Token> special_tokens{};   // by their keys in config.json
-  std::map<std::string, std::string> companion_files{};  // their texts, by name
-  int64_t context = 0;                                   // of the samples
+  std::map<std::string, text::Token> special_tokens{};   // keyed as in config.json
+  std::map<std::string, std::string> companion_files{};  // maps each file's name to its text
+  int64_t context = 0;                                   // the tokens in a sample
 
   std::optional<text::Token> end_of_text() const;
 
-  // What ends a document: that token, or else a line feed.
+  // Returns the token that ends a document: the end-of-text token, or else a line feed.
   text::Token separator() const { return end_of_text().value_or(tokenizer->encode("\n").back()); }
 };
 

@@ -39,7 +39,7 @@ void refuse_to_overwrite_input(const Request& request, const ModelSource& source
   }
 }
 
-// It is written when the run ends, which is too late to learn that it cannot be.
+// The trace is written when the run ends, which is too late to learn that its file is not writable.
 void check_trace_file(const Request& request, const ModelSource& source, const std::filesystem::path& file) {
   refuse_to_overwrite_input(request, source, file, "--trace");
   const std::filesystem::path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(file));

@@ -21,7 +21,7 @@ std::string as_clock(double seconds) {
 Progress::Progress(int64_t steps, int64_t global_batch) : steps_(steps), global_batch_(global_batch) {}
 
 void Progress::show(const StepRecord& record) {
-  // The first step is slow, so it is forgotten at once.
+  // The first step is slow, so the second replaces it in the moving average.
   const double weight = std::max(0.05, 1 / std::max(1.0, static_cast<double>(steps_seen_++)));
   smoothed_seconds_ += weight * ((record.milliseconds / 1000) - smoothed_seconds_);
 

@@ -40,7 +40,7 @@ struct Request : DataRequest, ConfigRequest {
   std::optional<std::filesystem::path> out;
   std::optional<int64_t> resume_from;
   std::optional<int> ranks;
-  std::optional<double> epochs;  // in place of `steps`
+  std::optional<double> epochs;  // replaces `steps` if it is set
   bool resumes = false;
   int64_t save_every = 0;
   std::optional<int> keep;
@@ -52,16 +52,16 @@ struct Request : DataRequest, ConfigRequest {
 
 struct Sampling {
   int64_t tokens = 100;
-  double temperature = 0.8;  // at 0, the likeliest token
-  int64_t top_k = 50;        // 0 is all
+  double temperature = 0.8;  // 0 always takes the likeliest token
+  int64_t top_k = 50;        // 0 means no limit
   int64_t seed = 0;
 };
 
-// The request's config or the built-in one, with its flags applied and "auto" resolved. With a model, what a run needs
-// and the config leaves open is filled in too.
+// Returns the request's config or the built-in one, with the flags applied and "auto" resolved. Given a model, it also
+// fills in what a run needs and the config leaves out.
 Config complete_config(const ConfigRequest& request, int ranks, const ModelSource* model);
 
-// That config resolved, before the number of steps is known. Only its scheduler depends on that.
+// Resolves the config before the number of steps is known. Only the scheduler depends on that number.
 ResolvedConfig draft_config(const ConfigRequest& request, int ranks, const ModelSource& model);
 
 // Checks all input, then trains on the request's ranks. Returns the exit status.

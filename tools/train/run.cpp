@@ -18,7 +18,7 @@
 namespace drawbar::train {
 namespace {
 
-// With no config, the point is to show the engine at work on more than one rank.
+// Without a config the default is 2 ranks, so that the demo shows distributed training.
 int count_ranks(const Request& request) {
   if (!is_launched()) return request.ranks.value_or(request.config ? 1 : 2);
   if (request.ranks.value_or(world_size()) == world_size()) return world_size();
@@ -26,7 +26,7 @@ int count_ranks(const Request& request) {
                    std::to_string(world_size()) + "; leave --ranks out");
 }
 
-// The curricula that `train` cuts its samples by.
+// Returns the names of the curricula that truncate the samples, and warns of any others.
 std::vector<std::string> length_curricula(const Config& config, const Config& resolved) {
   std::vector<std::string> names;
   const auto add = [&](const std::string& name, const std::string& block) {
@@ -60,13 +60,14 @@ void require_room_for_checkpoint(const std::filesystem::path& out, int64_t neede
                    " MiB; make room, or name another folder");
 }
 
-// With the config's own groups, only the engine knows how many there are.
+// Checks the scheduler against the number of parameter groups. If the config defines groups, only the engine knows that
+// number.
 void check_scheduler_groups(const Config& config, const ResolvedConfig& resolved, bool has_weight_decay) {
   if (config.has("optimizer.groups")) return resolved.dry_run();
   resolved.dry_run(has_weight_decay ? 2 : 1);
 }
 
-// Rounded up, so that no sample is left out.
+// Converts epochs to steps, rounding up so that no sample is left out.
 int64_t steps_for(double epochs, const Corpus& corpus, int64_t global_batch, bool drops_last) {
   const auto samples = static_cast<int64_t>(corpus.training.size());
   const int64_t used = drops_last ? samples - (samples % global_batch) : samples;
@@ -122,7 +123,7 @@ int run(Request request) {
   std::optional<MetricsFile> metrics;
   if (request.metrics && rank() == 0) metrics.emplace(*request.metrics, first_step);
 
-  // A reader of the messages that goes away must not change how the run ends.
+  // A closed pipe on stderr must not kill a run that has checkpoints to save.
   if (request.out) std::signal(SIGPIPE, SIG_IGN);
   const auto train_rank = [&] {
     if (request.out) catch_stop_signals();

@@ -12,10 +12,10 @@ namespace {
 constexpr const char* rate_key = "optimizer.params.lr";
 constexpr const char* default_optimizer = R"({"type": "AdamW", "params": {"betas": [0.9, 0.99], "weight_decay": 0.1}})";
 
-// The default of Hugging Face's Trainer. A rate that suits fresh weights would wreck trained ones.
+// This is the default of Hugging Face's Trainer. A learning rate that suits fresh weights would wreck pretrained ones.
 constexpr const char* fine_tuning_rate = "5e-5";
 
-// Unchecked, since the engine reports a wrong value better.
+// Returns a key's value without checking it, since the engine gives a better error for a wrong one.
 util::Json value_at(const Config& config, std::string_view key) { return util::Json::parse(config.json(key)); }
 
 void apply_overrides(Config& config, const std::vector<std::string>& overrides) {
@@ -34,7 +34,7 @@ void set_default_optimizer(Config& config, const ModelSource* model) {
   if (model != nullptr && !model->weights.empty()) config.set(rate_key, "auto");
 }
 
-// A built-in block gives way as soon as an override contradicts it.
+// Returns the default config. A block of it is left out if --set chooses another type for it.
 Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
   Config config = Config::parse("{}", "built-in config");
   Config overrides = config;
@@ -53,7 +53,7 @@ Config built_in_config(const ConfigRequest& request, const ModelSource* model) {
   return config;
 }
 
-// The key by which the scheduler overrides the optimizer's rate, if there is one.
+// Returns the scheduler's key that overrides the optimizer's learning rate, if the config has one.
 std::optional<std::string> overriding_rate_key(const Config& config) {
   for (const char* key : {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr"}) {
     if (std::string path = std::string("scheduler.params.") + key; config.has(path)) return path;
@@ -61,7 +61,7 @@ std::optional<std::string> overriding_rate_key(const Config& config) {
   return std::nullopt;
 }
 
-// Left alone, WarmupDecayLR would peak at its own default.
+// Sets the learning rate, and WarmupDecayLR's peak too, which would otherwise stay at its own default.
 void set_rate(Config& config, const std::string& rate) {
   config.set(rate_key, rate);
   const util::Json scheduler = value_at(config, "scheduler.type");
@@ -92,7 +92,8 @@ void resolve_autos(Config& config, const ConfigRequest& request, bool announces)
   }
 }
 
-// The model's usual batch, rounded up to what divides. --micro-batch alone only cuts it finer.
+// Defaults to the model's usual batch, rounded up so that it divides evenly. --micro-batch alone only splits it into
+// more micro-batches.
 void choose_batch(Config& config, const ConfigRequest& request, int ranks, const ModelSource& model) {
   const util::Json accumulation = value_at(config, "gradient_accumulation_steps");
   const bool accumulates = accumulation.is_number() && accumulation >= 1 && accumulation <= INT32_MAX;

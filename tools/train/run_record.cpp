@@ -10,7 +10,7 @@ namespace {
 namespace fs = std::filesystem;
 using util::Json;
 
-// Of a few samples.
+// Returns a checksum of a few evenly spaced samples.
 std::string fingerprint_of(const Samples& samples) {
   constexpr size_t probes = 64;
   util::Checksum checksum;
@@ -21,7 +21,7 @@ std::string fingerprint_of(const Samples& samples) {
   return checksum.text();
 }
 
-// Of all tokens. Null if reading them would hold up the start by more than about a second.
+// Returns a checksum of all tokens, or null if reading them would delay the start by more than about a second.
 Json checksum_of(const Tokens& tokens) {
   if (tokens.size() > size_t{1} << 28U) return nullptr;
   util::Checksum checksum;
@@ -44,7 +44,7 @@ Json describe_run(const Request& request, const ModelSource& model, const Corpus
           {"text_checksum", request.out ? checksum_of(corpus.training.source()) : nullptr}};
 }
 
-// Takes a JSON pointer into the record.
+// Returns the user's name for an entry of the record, which `key` gives as a JSON pointer.
 std::string label_of(const std::string& key) {
   static const std::map<std::string, std::string> labels{{"/context", "--context"},
                                                          {"/seed", "--seed"},

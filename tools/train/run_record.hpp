@@ -11,20 +11,20 @@ namespace drawbar::train {
 // Throws InputError unless the checkpoint is one of `train`'s.
 util::Json run_of(const Checkpoint& saved);
 
-// An export needs the tokenizer, and the model's folder may be gone by then.
+// Adds the tokenizer's files to the record. An export needs them, and the model's folder may be gone by then.
 util::Json with_tokenizer(util::Json run, const ModelSource& model);
 
-// The run's folder, held against other runs for as long as this lives.
+// The run's output folder, which is locked against other runs while this object lives.
 class RunOutput {
  public:
   // Throws InputError if the folder cannot be used as the request says.
   explicit RunOutput(const Request& request);
 
-  // What the run resumes from.
+  // The checkpoint that the run resumes from, if any.
   const std::optional<CheckpointInfo>& saved() const { return saved_; }
 
-  // What this run's checkpoints say of it. Throws InputError if it resumes one that it differs from in a way that is
-  // not the engine's to check.
+  // Returns the record that this run stores in its checkpoints. Throws InputError if it differs from that of the
+  // resumed checkpoint, in settings that the engine does not check, such as the data and the seed.
   util::Json record_for(const Request& request, const ModelSource& model, const Corpus& corpus) const;
 
  private:

@@ -6,8 +6,8 @@
 
 namespace drawbar::train {
 
-// The prompt, which must not be empty, and what the model goes on with, up to the end of its text. Characters that a
-// terminal might act on become dots.
+// Returns the prompt, which must not be empty, and the model's continuation up to the end-of-text token. Control
+// characters that a terminal might act on become dots.
 std::string sample_text(const Gpt& model, const ModelSource& source, std::vector<int64_t> tokens,
                         const Sampling& sampling);
 

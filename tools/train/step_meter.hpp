@@ -8,7 +8,7 @@
 
 namespace drawbar::train {
 
-// Collects the figures of one step, which begins when it is made.
+// Collects the metrics of one step. The step's clock starts when the meter is constructed.
 class StepMeter {
  public:
   void add_micro_batch(const at::Tensor& loss, const std::vector<Routing>& routing);
@@ -20,8 +20,8 @@ class StepMeter {
   ExpertRecord total_routing(const Engine& engine) const;
 
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
-  std::vector<at::Tensor> losses_;  // read only after the step, so that a GPU is not waited for before
-  at::Tensor routing_sums_;         // by block: the auxiliary loss, the dropped choices, and each expert's choices
+  std::vector<at::Tensor> losses_;  // read only after the step, to avoid synchronizing a GPU earlier
+  at::Tensor routing_sums_;         // per block: the auxiliary loss, the dropped choices, and each expert's choices
 };
 
 }  // namespace drawbar::train

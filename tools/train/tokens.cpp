@@ -15,12 +15,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A process may have only so many descriptors.
+// Only this many files stay open, since a process has a limit on its descriptors.
 constexpr size_t most_open_files = 128;
 
 constexpr uint64_t most_encoded_bytes = uint64_t{2} << 30U;
 
-// The rest are checked as they are read.
+// This many tokens are checked at start-up, and the rest as they are read.
 constexpr size_t tokens_checked_at_once = size_t{1} << 16U;
 
 std::string_view text_of(const util::MappedFile& mapping) {
@@ -34,7 +34,8 @@ uint64_t number_at(std::span<const std::byte> bytes, size_t index, size_t width)
   return number;
 }
 
-// Such a file has no header. Read as one number, two narrower tokens nearly always lie beyond any vocabulary.
+// Guesses the token width of a .bin file, which has no header. Two narrower tokens, read as one number, nearly always
+// lie beyond any vocabulary.
 size_t guess_width(std::span<const std::byte> bytes, int64_t vocabulary) {
   const auto fits = [&](size_t width) {
     for (size_t i = 0; i < std::min(bytes.size() / width, tokens_checked_at_once); ++i) {
@@ -100,7 +101,7 @@ bool is_json_lines(const fs::path& file, std::string_view bytes, const DataReque
   return false;
 }
 
-// As Python reads text, and so as the model has seen it.
+// Converts line ends to line feeds as Python does when it reads text, and so as the model saw it in training.
 void unify_line_ends(std::string& text) {
   size_t kept = 0;
   for (size_t i = 0; i < text.size(); ++i) {

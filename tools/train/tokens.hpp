@@ -11,8 +11,8 @@
 
 namespace drawbar::train {
 
-// The tokens of a text, of JSON lines, of a folder of those, or of a .bin or .npy file of integers. Files that hold
-// their tokens as they are, as a text does its bytes, are not read whole.
+// The tokens of a text, of JSON lines, of a folder of those, or of a .bin or .npy file of integers. Files that need no
+// encoding, which are token files and texts that are read as bytes, are read on demand.
 class Tokens {
  public:
   // `flag` names the path in messages.
@@ -33,7 +33,7 @@ class Tokens {
     size_t first;
     size_t count;
     std::optional<DataFile> bytes{};
-    std::vector<text::Token> encoded{};  // in place of those
+    std::vector<text::Token> encoded{};  // used instead of `bytes` if the file had to be encoded
   };
 
   void add_folder(const std::filesystem::path& folder, const DataRequest& request, const ModelSource& model);
@@ -47,7 +47,7 @@ class Tokens {
   std::string flag_;
   int64_t vocabulary_;
   bool has_tokenizer_;
-  std::optional<TokenLayout> layout_;  // of a token file
+  std::optional<TokenLayout> layout_;  // set only for a token file
   size_t size_ = 0;
   std::vector<File> files_;
 };

@@ -37,7 +37,7 @@ void seed_dropout(int64_t seed, const Engine& engine) {
   }
 }
 
-// Keeps the start of each sample.
+// Truncates each sample to the length that the curricula give.
 at::Tensor cut_to_length(const std::vector<std::string>& curricula, at::Tensor samples,
                          const Difficulties& difficulties) {
   for (const std::string& name : curricula) {
@@ -71,7 +71,7 @@ void save(const Job& job, Engine& engine, const StepRecord& record, bool is_stop
       job.request.out.value(), {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep});
   if (engine.rank() == 0 && (is_stopping || engine.steps() == job.request.steps))
     util::print("saved " + saved.folder.string() + (is_stopping ? "; go on with --resume" : ""));
-  // The first rank to exit ends the others.
+  // All ranks must finish saving, since the launcher ends the others when the first exits.
   if (is_stopping) engine.world().barrier("stop");
 }
 
@@ -89,7 +89,8 @@ bool holds_on_any_rank(const Engine& engine, bool holds_here) {
   return holds.item<int64_t>() != 0;
 }
 
-// An overflow that the precision plugin has skipped leaves the weights as they were. This does not.
+// True after a non-finite step that was applied. An overflow that the precision plugin skipped leaves the weights
+// intact.
 bool has_ruined_weights(const StepRecord& record) {
   return !record.was_skipped && !(std::isfinite(record.loss) && std::isfinite(record.gradient_norm));
 }
@@ -105,7 +106,7 @@ at::Tensor loss_of(const Gpt& model, const at::Tensor& samples, bool is_training
   return model.loss(samples.slice(1, 0, -1), samples.slice(1, 1), is_training, routing);
 }
 
-// Nothing if a stop signal cuts it short, since a scheduler will not wait for its end.
+// Returns nothing if a stop signal interrupts the evaluation, since a cluster's scheduler will not wait for its end.
 std::optional<double> validation_loss(const Job& job, const Gpt& model, Engine& engine, const StepRecord& record) {
   struct Stopped : std::exception {};
   struct Unreadable : std::exception {};
@@ -144,7 +145,7 @@ std::optional<double> validation_loss(const Job& job, const Gpt& model, Engine& 
   }
 }
 
-// With checkpoints to save, the run is worth more than its metrics.
+// If the run saves checkpoints, a failure to write metrics is only a warning.
 void write_metrics(const Job& job, const StepRecord& record, MetricsFile*& metrics) {
   try {
     if (metrics != nullptr) metrics->write(record);
@@ -176,7 +177,7 @@ int finish_step(const Job& job, const Gpt& model, Engine& engine, StepRecord rec
   return signal;
 }
 
-// Each rank of another launcher has read its own command line and files.
+// Checks that all ranks have the same job. Under another launcher, each has read its own command line and files.
 void refuse_other_jobs(const Job& job, const ProcessGroup& world) {
   util::Json own = job.record;
   own.update({{"--steps", job.request.steps},
@@ -205,7 +206,7 @@ void start_or_resume(const Job& job, const Gpt& model, Engine& engine) {
   if (engine.rank() == 0) util::print("resumed from " + job.resumed->string());
 }
 
-// A large model gets a shorter sample. The model may need all ranks.
+// Prints generated text, less for a large model. All ranks take part, since the model may be sharded.
 void print_sample(const Job& job, const Gpt& model) {
   const int64_t length = std::clamp<int64_t>(400'000'000 / model.parameter_count(), 16, 160);
   const std::vector<int64_t> prompt{job.corpus.training.tokens_of(0)[0]};
@@ -246,7 +247,7 @@ int train(const Job& job, const Gpt& model, MetricsFile* metrics) {
     const int signal = finish_step(job, model, engine, record, report);
     if (signal != 0) return util::exit_by_signal + signal;
     if (engine.steps() == request.steps) break;
-    // The loader then throws, on the rank that cannot read.
+    // Save now if the next step's data is unreadable, since the loader will then throw on the rank that cannot read.
     if (request.out && !is_save_due(request, engine.steps()) &&
         holds_on_any_rank(engine, training.fails_within((engine.steps() - first_step + 1) * samples_in_step)))
       save(job, engine, record, true);

@@ -15,9 +15,9 @@ struct Job {
   Config config;
   Corpus corpus;
   ModelSource source;
-  bool has_weight_decay;  // then vectors form a second group, without it
+  bool has_weight_decay;  // if so, vectors form a second parameter group without decay
   std::vector<std::string> length_curricula;
-  util::Json record;  // for the checkpoints
+  util::Json record;  // stored in each checkpoint
   std::optional<std::filesystem::path> resumed;
 };
 

@@ -38,7 +38,7 @@ Backends make_backends(const std::string& key, int rank, int size, Seconds timeo
 Work start_on(c10d::Backend& backend, const Request& request, at::Device device) {
   const int32_t kind = request.signature.kind;
   if (request.bytes == 0 && kind != DRAWBAR_ALL_TO_ALL) return {};
-  // Moving needs no arithmetic, so any type can go as bytes.
+  // A collective that only copies needs no arithmetic, so any dtype can be sent as bytes.
   const bool reduces = kind == DRAWBAR_ALL_REDUCE || kind == DRAWBAR_REDUCE_SCATTER;
   const auto tensor_at = [&](const std::byte* data, int64_t bytes) {
     const at::TensorOptions options =

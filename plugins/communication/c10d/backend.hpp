@@ -14,15 +14,15 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 
 struct Backends {
   Backend for_host;
-  Backend for_gpu;  // null unless the model is on one
+  Backend for_gpu;  // null unless the model is on a GPU
 };
 
 bool can_make_backends();
 
-// All members call. `key` is the same on those, and differs from that of every other group of the job.
+// All members of the group must call this with the same `key`, which must be unique among the job's groups.
 Backends make_backends(const std::string& key, int rank, int size, Seconds timeout, drawbar_device device);
 
-// Null if there is nothing to move.
+// Starts the collective and returns its Work, or null if there is no data to move.
 Work start_on(c10d::Backend& backend, const Request& request, at::Device device);
 
 }  // namespace drawbar::communication

@@ -19,7 +19,7 @@ class C10d {
   struct Group {
     std::string key;
     int rank;
-    std::vector<int> members;  // the world's ranks
+    std::vector<int> members;  // the members' global ranks
     std::unique_ptr<HostQueue> on_host;
     Backend for_gpu;
     std::map<drawbar_ticket, Work> on_gpu{};

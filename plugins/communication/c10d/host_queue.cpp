@@ -11,7 +11,7 @@ HostQueue::~HostQueue() {
   state_->is_closed = true;
   state_->changed.notify_all();
   state_->changed.wait(lock, [&] { return !state_->uses_buffers; });
-  // Nothing can end a wait for a rank that never comes.
+  // A wait for a rank that never arrives cannot be interrupted, so such a thread is detached.
   const bool may_be_waiting = !state_->requests.empty() && !state_->failure;
   lock.unlock();
   may_be_waiting ? thread_.detach() : thread_.join();
@@ -81,7 +81,7 @@ std::exception_ptr HostQueue::run(State& state, const Request& request) {
 void HostQueue::compare_with_peers(const State& state, const Request& request) {
   struct Handshake {
     Signature signature;
-    int64_t count;  // of an all-to-all: the elements that the sender has for the receiver
+    int64_t count;  // for an all-to-all: the elements that the sender has for the receiver
   };
   std::vector<Handshake> own(state.members.size(), {request.signature, 0});
   for (size_t member = 0; member < request.send_counts.size(); ++member)

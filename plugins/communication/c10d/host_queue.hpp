@@ -12,18 +12,18 @@ namespace drawbar::communication {
 
 class HostQueue {
  public:
-  // `members` are the world's ranks, for messages.
+  // `members` are the global ranks, which error messages name.
   HostQueue(Backend backend, std::vector<int> members);
   HostQueue(HostQueue&&) = delete;
   ~HostQueue();
 
-  // Collectives are numbered from 0. The last two throw if one has failed.
+  // `enqueue` returns the collective's number, from 0. `is_done` and `wait` throw if it or an earlier one has failed.
   int64_t enqueue(Request request);
   bool is_done(int64_t number) const;
   void wait(int64_t number) const;
 
  private:
-  // The thread keeps it alive.
+  // The worker thread shares ownership of this state, since it may outlive the queue.
   struct State {
     Backend backend;
     std::vector<int> members;

@@ -11,7 +11,7 @@ namespace {
 
 using Sources = std::span<const std::byte* const>;
 
-// Small enough that the running values stay in the first-level cache.
+// A block is small enough that its partial results stay in the L1 cache.
 constexpr int64_t reduce_block_size = 1024;
 
 // out = a (op) b. `out` may be a or b. A NaN wins over any number, as in LibTorch.

@@ -17,7 +17,7 @@ struct Signature {
   drawbar_type type = 0;
   int32_t reduction = 0;
   int32_t root = 0;
-  int64_t count = 0;  // of one rank's part; 0 for an all-to-all
+  int64_t count = 0;  // the elements in one rank's part; 0 for an all-to-all
   std::array<char, 80> tag{};
 
   bool operator==(const Signature&) const = default;
@@ -34,7 +34,7 @@ struct Request {
 
   Signature signature;
   int64_t element_bytes = 1;
-  int64_t bytes = 0;  // of one rank's part
+  int64_t bytes = 0;  // the size of one rank's part
   const std::byte* send;
   std::byte* receive;
   std::vector<int64_t> send_counts;

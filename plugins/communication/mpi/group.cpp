@@ -7,7 +7,7 @@
 
 namespace drawbar::communication {
 
-// Not file-local: the coroutine frame of `run` holds some, which GCC warns about in a unity build.
+// This is not file-local, because the coroutine frame of `run` holds a Range, which GCC warns about in a unity build.
 struct Range {  // NOLINT(misc-use-internal-linkage)
   int64_t first;
   int64_t length;
@@ -15,10 +15,10 @@ struct Range {  // NOLINT(misc-use-internal-linkage)
 
 namespace {
 
-// MPI counts in int.
+// MPI's counts are ints, so longer messages are split.
 constexpr int64_t max_message_bytes = int64_t{1} << 30;
 
-// Bounds the memory for the other members' summands.
+// This limits the buffer that receives the other members' data during a reduction.
 constexpr int64_t max_summand_bytes = int64_t{16} << 20;
 
 Range part_of(const std::vector<int64_t>& counts, int member, int64_t element_bytes) {
@@ -150,7 +150,7 @@ void MpiProcessGroup::post_copies(const Request& request) {
   }
 }
 
-// `advance` resumes it whenever no message is in flight.
+// The coroutine of one collective. `advance` resumes it whenever no message is in flight.
 Task MpiProcessGroup::run(const Request& request) {
   post_handshakes(request);
   co_await std::suspend_always();

@@ -41,7 +41,7 @@ class MpiProcessGroup {
   // Exchanged before each collective, to detect ranks that called different ones.
   struct Handshake {
     Signature signature;
-    int64_t count;  // of an all-to-all: the elements that the sender has for the receiver
+    int64_t count;  // for an all-to-all: the elements that the sender has for the receiver
   };
 
   Task run(const Request& request);
@@ -57,7 +57,7 @@ class MpiProcessGroup {
   int64_t finished_ = 0;
   std::deque<Request> requests_;
   std::optional<Task> task_;
-  std::vector<Message> messages_;  // in flight
+  std::vector<Message> messages_;  // the sends and receives in flight
   std::vector<Handshake> handshakes_out_;
   std::vector<Handshake> handshakes_in_;
   std::vector<std::byte> summands_;

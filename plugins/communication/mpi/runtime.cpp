@@ -13,7 +13,8 @@
 namespace drawbar::communication {
 namespace {
 
-// Whether this rank has left each communicator that it has joined. Never freed, since it is needed at exit.
+// Maps each communicator that this rank has joined to whether it has left it. The map is never freed, since the exit
+// handler needs it.
 std::map<MPI_Comm, bool>& worlds() {
   static auto* const all = new std::map<MPI_Comm, bool>();
   return *all;

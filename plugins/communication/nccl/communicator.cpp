@@ -12,7 +12,7 @@ ncclResult_t state_of(ncclComm_t handle) {
   return result == ncclSuccess ? state : result;
 }
 
-// Says whether it has freed the communicator.
+// Frees the communicator if NCCL has finished finalizing it, and returns whether it did.
 bool free_if_finalized(ncclComm_t handle) {
   const ncclResult_t state = state_of(handle);
   if (state != ncclInProgress) state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle);
@@ -43,7 +43,7 @@ ncclUniqueId broadcast_unique_id(const drawbar_world& world) {
 void Communicator::begin_join(const ncclUniqueId& id, int rank, int size) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  config.splitShare = 0;  // groups that shared resources would not move independently
+  config.splitShare = 0;  // communicators that share resources cannot progress independently
   check_nccl(ncclCommInitRankConfig(&handle_, size, id, rank, &config));
 }
 
@@ -55,7 +55,7 @@ bool Communicator::is_ready() const {
   return state == ncclSuccess;
 }
 
-// In one NCCL group, since freeing one communicator waits for the kernels of the others.
+// The aborts form one NCCL group call, since freeing one communicator waits for the kernels of the others.
 void Communicator::abort_all(const std::vector<Communicator*>& all) {
   ncclGroupStart();
   for (Communicator* one : all) {

@@ -15,10 +15,10 @@ namespace drawbar::communication {
 // Throws on an error. ncclInProgress is not one.
 void check_nccl(ncclResult_t result);
 
-// Called by all ranks. Rank 0 makes the id.
+// Rank 0 creates NCCL's unique id and broadcasts it. All ranks must call this.
 ncclUniqueId broadcast_unique_id(const drawbar_world& world);
 
-// Has no handle in a group of one rank.
+// Wraps an ncclComm_t. The handle is null in a group of one rank.
 class Communicator {
  public:
   explicit Communicator(ncclComm_t handle) : handle_(handle) {}
@@ -30,10 +30,10 @@ class Communicator {
   void begin_split(int color, int key);
   ncclComm_t take_child() { return std::exchange(child_, nullptr); }
 
-  // Throws if NCCL has failed in the background.
+  // True once the last call has completed. Throws if NCCL has reported an asynchronous error.
   bool is_ready() const;
 
-  // Stops their kernels and frees them. Parents must come before their children.
+  // Aborts the communicators' kernels and frees them. Parents must come before their children.
   static void abort_all(const std::vector<Communicator*>& all);
 
   // Destroys idle communicators together with the other ranks. What is left after `grace_period` waits for the next

@@ -41,7 +41,7 @@ bool Event::is_complete() const {
   if (!is_recorded_) return false;
   const cudaError_t state = cudaEventQuery(handle_);
   if (state == cudaErrorNotReady) {
-    cudaGetLastError();  // or the thread's next kernel launch could be blamed for it
+    cudaGetLastError();  // clears the status, which the thread's next kernel launch would otherwise report
     return false;
   }
   check_cuda(state);

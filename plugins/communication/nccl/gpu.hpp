@@ -10,7 +10,7 @@ namespace drawbar::communication {
 
 void check_cuda(cudaError_t error);
 
-// Throws, with the reason, rather than return 0.
+// Returns the number of GPUs. If there are none, it throws with the reason.
 int count_gpus();
 
 int gpu_of(const drawbar_world& world);
@@ -19,7 +19,7 @@ int gpu_of(const drawbar_world& world);
 // it.
 inline void use_gpu(int gpu) { check_cuda(cudaSetDevice(gpu)); }
 
-// Not ordered with the null stream.
+// A non-blocking CUDA stream, which does not synchronize with the default stream.
 class Stream {
  public:
   Stream() { check_cuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking)); }

@@ -24,22 +24,23 @@ class NcclProcessGroup {
   drawbar_ticket add(std::unique_ptr<Work> work);
   int64_t started() const { return first_ticket_ + std::ssize(works_); }
 
-  // Neither touches the caller's host memory, so the watchdog's thread may call them. The first notes what has
-  // finished. The second goes on with the oldest work that is not on the stream, and says whether it now is.
+  // `poll` records which collectives have finished. `enqueue_next` continues to enqueue the oldest one that is not yet
+  // on the stream, and returns whether it now is. Neither touches the caller's host memory, so the watchdog's thread
+  // may call them.
   void poll();
   bool enqueue_next();
 
   // Copies out the results of finished collectives, and frees their staging buffers.
   void retire_finished();
 
-  // Null once the work has been retired.
+  // Returns the ticket's work, or null once it has been retired.
   Work* find(drawbar_ticket ticket) const;
 
   bool is_busy() const { return is_initializing_ || finished_ < works_.size(); }
   bool has_more_to_enqueue() const { return enqueued_ < works_.size(); }
   bool blocks_any_caller_stream() const;
 
-  // Only for a busy group.
+  // Describes the oldest unfinished work. The group must be busy.
   std::string describe_work() const { return is_initializing_ ? "making a group" : works_[finished_]->describe(); }
   Clock::time_point last_progress() const { return last_progress_; }
 
@@ -48,7 +49,7 @@ class NcclProcessGroup {
   bool is_initializing_ = false;
   std::deque<std::unique_ptr<Work>> works_;
   drawbar_ticket first_ticket_ = 0;
-  size_t finished_ = 0;  // both count from the front of `works_`
+  size_t finished_ = 0;  // this and `enqueued_` count from the front of `works_`
   size_t enqueued_ = 0;
   Clock::time_point last_progress_;
 };

@@ -9,7 +9,7 @@
 namespace drawbar::communication {
 
 struct GroupContext {
-  std::vector<int> members;  // as ranks of the world
+  std::vector<int> members;  // the members' global ranks
   int rank;                  // this process's index in `members`
   Communicator communicator;
   Stream stream{};

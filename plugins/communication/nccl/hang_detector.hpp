@@ -9,7 +9,7 @@ class HangDetector {
  public:
   HangDetector(Seconds timeout, int32_t (*departed_rank)()) : timeout_(timeout), departed_rank_(departed_rank) {}
 
-  // Throws if the group is stuck. It must have been advanced since `checked_at`.
+  // Throws if the group is stuck. The group must have been polled since `checked_at`.
   void check(const NcclProcessGroup& group, Clock::time_point checked_at);
 
  private:

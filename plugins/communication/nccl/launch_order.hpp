@@ -8,7 +8,7 @@ namespace drawbar::communication {
 
 class LaunchOrder {
  public:
-  // After each NcclProcessGroup::add.
+  // Call this after each NcclProcessGroup::add.
   void add(NcclProcessGroup& group) { waiting_.push_back({&group, Clock::now()}); }
 
   void advance();
@@ -16,7 +16,7 @@ class LaunchOrder {
  private:
   struct Launch {
     NcclProcessGroup* group;
-    Clock::time_point since;  // it has been started, or its turn has come
+    Clock::time_point since;  // when the collective was started, or when it reached the front of the queue
   };
   std::deque<Launch> waiting_;
 };

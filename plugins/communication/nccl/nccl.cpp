@@ -54,7 +54,7 @@ class Nccl {
   }
 
   drawbar_ticket start(Group& group, const drawbar_collective& collective) {
-    // First, so that finished work returns its staging buffers to the pool.
+    // Retire finished work first, so that its staging buffers return to the pool.
     watchdog_->advance_and_test([&] {
       group.retire_finished();
       return true;
@@ -75,7 +75,7 @@ class Nccl {
       work = unfinished(group, ticket);
       return work == nullptr || work->can_block_caller_stream();
     });
-    // Also outside the lock, since the caller's stream may be full.
+    // This also runs outside the watchdog's lock, since it blocks if the caller's stream is full.
     if (work != nullptr) work->block_caller_stream();
   }
 

@@ -16,7 +16,7 @@ class StagingBuffer {
   };
 
  public:
-  using Pool = std::multimap<size_t, Block>;  // by size, a power of two
+  using Pool = std::multimap<size_t, Block>;  // the free blocks, keyed by their size, which is a power of two
 
   StagingBuffer(Pool& pool, size_t bytes);
   StagingBuffer(StagingBuffer&&) = delete;

@@ -28,11 +28,12 @@ Watchdog::~Watchdog() {
     if (std::ranges::any_of(groups_, &NcclProcessGroup::is_busy)) return Communicator::abort_all(communicators());
     Communicator::close_all(communicators(), shutdown_grace_period);
   });
-  // Printed, since no later call can report that a stream ran on with wrong data.
+  // The error is printed, since no later call can report that a stream continued with wrong data.
   if (status.code != DRAWBAR_SUCCESS && !was_reported) std::fprintf(stderr, "error: nccl: %s\n", status.message);
 }
 
-// The caller takes a collective that its stream waits for as done, so only a failure or the timeout may abort it.
+// Once the caller's stream waits for a collective, the caller treats it as done. So only a failure or the timeout may
+// abort such a collective.
 void Watchdog::finish_outstanding_work() {
   const auto began = Clock::now();
   advance_until([&] {

@@ -11,7 +11,7 @@ Work::Work(const GroupContext& context, StagingBuffer::Pool& pool, const drawbar
       request_(collective, context.size(), is_on_device_ ? DRAWBAR_CUDA : DRAWBAR_CPU),
       source_(request_.receive),
       caller_stream_(static_cast<cudaStream_t>(collective.stream)) {
-  // A barrier is nothing but that.
+  // A barrier consists only of this exchange of signatures.
   if (context.size() > 1 && (is_checked || collective.kind == DRAWBAR_BARRIER))
     signatures_.emplace(context, pool, std::span(&request_.signature, 1));
   if (collective.kind == DRAWBAR_BARRIER) return;

@@ -22,7 +22,7 @@ class Work {
   void enqueue_next_phase() const { enqueuing_.resume(); }
   bool is_enqueued() const { return end_.is_recorded(); }
 
-  // Throws if the ranks turn out to disagree.
+  // True once the collective has finished on the device. Throws if the ranks called different collectives.
   bool has_finished();
 
   // For device buffers: makes the caller's stream wait for the collective, so that the host need not.
@@ -44,7 +44,7 @@ class Work {
   size_t receive_bytes_ = 0;
   cudaStream_t caller_stream_;
   std::optional<MetadataGather<Signature>> signatures_;
-  std::optional<MetadataGather<int64_t>> counts_;  // of an all-to-all: what a member sends, then what it receives
+  std::optional<MetadataGather<int64_t>> counts_;  // for an all-to-all: each member's send, then receive counts
   std::optional<StagingBuffer> staged_source_;
   std::optional<StagingBuffer> staged_result_;
   Event start_;

@@ -18,7 +18,7 @@ struct Range {
   int64_t length;
 };
 
-// A multiple of every element size.
+// Returns each member's share of the staging buffer, rounded down to a multiple of every element size.
 int64_t staging_bytes_per_member(const Group& group) { return staging_bytes / group.size() / 16 * 16; }
 
 // The shard of `length` bytes that a member reduces.
@@ -47,7 +47,7 @@ void reduce_members(const Group& group, const Request& request, std::byte* out, 
   reduce(request.signature.type, request.signature.reduction, sources, out, length / request.element_bytes);
 }
 
-// Also for collectives without data, so that their signatures are still compared.
+// Collectives without data run as a barrier too, so that their signatures are still compared.
 Task barrier(Group& group) { co_await group.post(nullptr); }
 
 Task broadcast(Group& group, const Request& request) {

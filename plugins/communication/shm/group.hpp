@@ -12,8 +12,9 @@ namespace drawbar::communication {
 
 constexpr int64_t staging_bytes = int64_t{256} * 1024;
 
-// One for each rank and group, written only by that rank. Posts and staging buffers are double-buffered: a rank that
-// has seen everybody in round n + 1 knows that all are done with round n, so it can reuse that slot.
+// Each rank has one mailbox for each group, and only that rank writes it. Posts and staging buffers are
+// double-buffered: a rank that has seen everybody in round n + 1 knows that all are done with round n, so it can reuse
+// that slot.
 struct Mailbox {
   struct Post {
     int64_t data;  // offset in the segment
@@ -52,7 +53,8 @@ class Group {
   std::vector<int> awaited_ranks() const;
   std::string oldest_collective() const;
 
-  // For collectives.cpp. Data in the segment is posted in place; other data is copied to the staging buffer first.
+  // The algorithms in collectives.cpp use these. Data in the segment is posted in place; other data is copied to the
+  // staging buffer first.
   bool is_shared(const std::byte* data) const { return segment_->contains(data); }
   std::byte* staging() const { return mailbox_of(rank_).staging_buffers[static_cast<size_t>(round_ + 1) % 2].data(); }
   std::suspend_always post(const std::byte* data);
@@ -81,7 +83,7 @@ class Group {
   int64_t round_ = 0;
   int64_t finished_ = 0;
   int64_t retired_ = 0;
-  std::deque<Work> works_;  // from ticket `retired_` on
+  std::deque<Work> works_;  // the unretired collectives; the first has the ticket `retired_`
   std::optional<Task> task_;
 };
 

@@ -10,8 +10,8 @@
 
 namespace drawbar::communication {
 
-// One arena for each rank, which only that rank allocates from. An arena may be as large as the machine's memory, but
-// only touched pages take up any.
+// The segment has one arena for each rank, which only that rank allocates from. An arena may be as large as the
+// machine's memory, but only touched pages take up any.
 class Segment {
  public:
   Segment(File file, int rank, int size);
@@ -25,10 +25,10 @@ class Segment {
   int64_t offset_of(const void* data) const { return static_cast<const std::byte*>(data) - base_; }
   bool contains(const void* data) const;
 
-  // Where a rank's first allocation lies.
+  // Returns the offset of a rank's first allocation.
   int64_t first_block_of(int rank) const;
 
-  // Page-aligned. Released pages are kept for the next allocation, so a steady step has no page faults.
+  // Returns page-aligned memory. Released pages are kept for the next allocation, so a steady step has no page faults.
   std::byte* allocate(int64_t bytes);
   void release(const void* data);
 
@@ -50,7 +50,7 @@ class Segment {
   static constexpr uint32_t awake = 0;
   static constexpr uint32_t asleep = 1;
 
-  // Lies at the start of each arena.
+  // Each arena starts with this header.
   struct Header {
     std::atomic<uint32_t> futex;
     std::atomic<bool> has_joined;
@@ -66,7 +66,7 @@ class Segment {
   int64_t arena_bytes_;
   int64_t total_bytes_;
   std::byte* base_ = nullptr;
-  std::map<int64_t, int64_t> blocks_;  // offset to size
+  std::map<int64_t, int64_t> blocks_;  // the allocated blocks, from offset to size
 };
 
 }  // namespace drawbar::communication

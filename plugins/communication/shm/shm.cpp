@@ -48,7 +48,8 @@ class SharedMemory : public PolledGroups<Group> {
     return groups().emplace_back(*segment_, std::move(members));
   }
 
-  // Spins while that is likely to be quicker than sleeping, which it never is when ranks share cores.
+  // Busy-waits briefly before it sleeps, but only if each rank has its own core. On a shared core, spinning only delays
+  // the peer.
   void wait(Group& group, drawbar_ticket ticket) {
     const Seconds spin_time(has_own_core_ ? 20e-6 : 0);
     const Seconds yield_time(has_own_core_ ? 2e-3 : 20e-6);
@@ -113,7 +114,7 @@ class SharedMemory : public PolledGroups<Group> {
 
   int32_t (*departed_rank_)() = nullptr;
   std::unique_ptr<Segment> segment_;
-  std::vector<const WaitRecord*> wait_records_;  // by rank
+  std::vector<const WaitRecord*> wait_records_;  // one for each rank
 };
 
 }  // namespace

@@ -13,10 +13,10 @@ namespace drawbar::communication {
 
 constexpr int max_ranks = 1024;
 
-// Lies in shared memory, and starts as zeros. A rank fills it in only when a wait is long.
+// A record lives in shared memory, and starts as zeros. A rank fills it in only when a wait is long.
 struct WaitRecord {
-  std::atomic<Clock::rep> idle_since;  // 0 unless it waits
-  std::atomic<Clock::rep> checked_at;  // when it last found nothing to do
+  std::atomic<Clock::rep> idle_since;  // when the rank began to wait, or 0 if it is not waiting
+  std::atomic<Clock::rep> checked_at;  // when the rank last polled without progress
   std::array<std::atomic<bool>, max_ranks> awaits;
   std::array<char, 256> collective;
 

@@ -30,7 +30,7 @@ class Ramp {
     }
     const double progress = std::pow(static_cast<double>(lesson.step) / steps_, 1 / degree_);
     const double value = std::min(rounded(std::floor((progress * (high - low)) + low)), high);
-    // DeepSpeed would give a sequence length of 0.
+    // If rounding gives 0, the minimum is used. DeepSpeed would give a sequence length of 0.
     return static_cast<int64_t>(value == 0 && low > 0 ? low : value);
   }
 

@@ -8,8 +8,8 @@ namespace drawbar::bag {
 // The indices of one forward, checked, and without the padding. Those of bag b are from starts[b] up to starts[b + 1].
 struct Bags {
   std::vector<int64_t> starts;
-  std::vector<int64_t> rows;       // of the table
-  std::vector<int64_t> positions;  // in the given indices
+  std::vector<int64_t> rows;       // the table row of each index
+  std::vector<int64_t> positions;  // each index's position in the input
   std::vector<int64_t> bag_of_row;
 
   int64_t count() const { return std::ssize(starts) - 1; }
@@ -21,7 +21,7 @@ struct BagOptions {
   bool has_last_offset = false;
 };
 
-// From indices of two dimensions, or of one with offsets, as torch's embedding_bag takes them.
+// Reads 2-D indices, or 1-D indices with offsets, as torch's embedding_bag takes them.
 inline Bags read_bags(sdk::Tensor indices, sdk::Tensor offsets, const BagOptions& bag_options) {
   sdk::require(indices.shape().size() == (offsets ? 1 : 2) && (!offsets || offsets.shape().size() == 1),
                "give indices of two dimensions, or of one with offsets");

@@ -1,4 +1,4 @@
-// An EmbeddingBag whose table is cut by columns over the group. All members bring the same indices.
+// An EmbeddingBag whose table is sharded by columns over the group. All members pass the same indices.
 //   bag  (this rank's columns of the table, indices, offsets or none, fp32 weights or none) -> [bags, all columns]
 #include <cmath>
 
@@ -44,13 +44,13 @@ class ColumnBag {
                      .has_last_offset = setup.options.flag("include_last_offset")} {}
 
  private:
-  // The first ranks get one column more.
+  // Returns the first column of a rank's shard. If the columns do not divide evenly, the first ranks get one more.
   int64_t first_column(const Call& call, int rank) const {
     return (rank * (columns_ / call.size())) + std::min<int64_t>(rank, columns_ % call.size());
   }
   int64_t width_of(const Call& call, int rank) const { return first_column(call, rank + 1) - first_column(call, rank); }
 
-  // The factor for each row of each bag.
+  // Returns the weight of each row in each bag: its per-sample weight, 1 / bag size for the mean, or else 1.
   std::vector<float> factors_of(const Bags& bags, Tensor weights) const {
     std::vector<float> factors(bags.rows.size(), 1);
     const std::span<const float> given = weights ? weights.values<float>() : std::span<float>();
@@ -62,7 +62,7 @@ class ColumnBag {
     return factors;
   }
 
-  // The listed rows, or all, in fp32 and in host memory.
+  // Copies the listed rows, or all if `rows` is null, to host memory in fp32.
   std::span<const float> read_rows(const Call& call, const drawbar_matrix& matrix, int64_t count,
                                    const int64_t* rows) const {
     const Tensor copy = call.make(DRAWBAR_FP32, sdk::host_memory, {count, matrix.width});
@@ -93,7 +93,7 @@ class ColumnBag {
     return argmax;
   }
 
-  // `own` is as wide as the widest part, since an all-gather takes equal parts.
+  // All-gathers the ranks' columns. `own` is padded to the widest shard, since an all-gather takes equal parts.
   Tensor join_columns(const Call& call, Tensor own) const {
     if (call.size() == 1) return own;
     const int64_t bags = own.matrix().rows;
@@ -176,7 +176,7 @@ class ColumnBag {
     call.give(table_input, values, is_sparse_ ? call.make_from(by_row.keys) : Tensor());
   }
 
-  // A weight acts on all columns, so its gradient is a sum over the ranks.
+  // A per-sample weight acts on all columns, so its gradient is summed over the ranks.
   void give_weight_gradient(const Call& call, const drawbar_matrix& gradient) const {
     std::vector<float> products(static_cast<size_t>(call.kept(0).count()));
     sdk::multiply_rows(*host_, gradient, call.kept(1).values<int64_t>().data(), call.kept(4).matrix(),

@@ -8,7 +8,7 @@ void give_random(const Call& call, std::initializer_list<std::vector<int64_t>> s
   for (int64_t index = 0; const std::vector<int64_t>& shape : shapes) call.give(index++, call.make_random(shape));
 }
 
-// Its weight is square, so it suits both layouts.
+// The sample's weight is square, so it suits both `linear` and `project`.
 void sample_linear(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
 void sample_gelu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}}); }
 void sample_norm(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}, {19}, {3, 19}}); }

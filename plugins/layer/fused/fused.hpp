@@ -23,7 +23,7 @@ struct RowGradient {
   float entropy;
   float of_loss;
   float of_entropy;
-  float of_each_logit;  // through the mean logit
+  float of_each_logit;  // the mean logit's gradient, divided by the number of classes
 };
 
 // The keys [first, end) that a query attends to.

@@ -23,7 +23,7 @@ void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Tensor y = call.make_like(x, shape);
   matmul(host, {as_matrix(y), as_matrix(x), weight, optional_row(call.input(bias_input), weight.columns)});
   call.give(0, y);
-  // Each factor is needed only for the other's gradient.
+  // The weight is saved only for the input's gradient, and the input only for the weight's.
   if (x.needs_gradient()) call.keep({call.input(weight_input)});
   if (call.input(weight_input).needs_gradient()) call.keep({x});
 }

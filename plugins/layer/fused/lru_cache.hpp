@@ -12,7 +12,7 @@ class LruCache {
  public:
   explicit LruCache(size_t capacity) : capacity_(capacity) {}
 
-  // Makes the value from `arguments` if it is not there.
+  // Returns the key's value. On a miss, it first constructs the value from `arguments`.
   template <class... Argument>
   Value& get(const Key& key, const Argument&... arguments) {
     auto found = entries_.find(key);

@@ -20,7 +20,8 @@ struct Matmul {
   int64_t batch = 1;        // the number of matrices in each operand
 };
 
-// By one of the next two, whichever is faster for this CPU and size. A build without oneDNN has only the host's.
+// Calls `host_matmul` or `onednn_matmul`, whichever is faster for this CPU and size. A build without oneDNN has only
+// the first.
 void matmul(const drawbar_host& host, const Matmul& op);
 
 void host_matmul(const drawbar_host& host, const Matmul& op);

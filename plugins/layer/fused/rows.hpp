@@ -33,7 +33,7 @@ void parallel_for_tiles(const drawbar_host& host, int64_t rows, const Visit& vis
   });
 }
 
-// Rounds if the types differ.
+// Copies `count` values, converting between fp32 and bf16 if the dtypes differ.
 void copy_values(Row to, Row from, int64_t count);
 void add_rows(Row to, const Matrix& from, RowTile tile);
 

@@ -57,7 +57,7 @@ class MixtureOfExperts {
   }
 
  private:
-  // DeepSpeed takes the product in fp32, where 25 times 1.2 is just over 30.
+  // The capacity is computed in fp32 to match DeepSpeed, where 25 times 1.2 is just over 30 and so rounds up to 31.
   RoutingPolicy policy_for(const Call& call, int64_t tokens) const {
     RoutingPolicy policy =
         call.is_training() ? training_ : RoutingPolicy{.experts = training_.experts, .k = training_.k};
@@ -100,7 +100,7 @@ class MixtureOfExperts {
     call.give(0, gradients);
   }
 
-  // Gives the rows of each local expert as the results from `first_index` on.
+  // Sends the permuted tokens to their experts, and outputs each local expert's rows, from index `first_index` on.
   static void send_to_experts(const Call& call, const Plan& plan, const char* tag, Tensor permuted,
                               int64_t first_index) {
     std::vector<Tensor> rows;
@@ -201,7 +201,7 @@ class MixtureOfExperts {
 
   const drawbar_host* host_;
   int64_t experts_;
-  std::array<double, 2> factors_;  // in evaluation and in training
+  std::array<double, 2> factors_;  // the capacity factors for evaluation and for training
   double min_capacity_;
   bool drops_;
   RoutingPolicy training_;

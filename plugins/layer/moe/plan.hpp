@@ -13,7 +13,7 @@ namespace drawbar::moe {
 // which `route` hands to `dispatch` and `combine`.
 class Plan {
  public:
-  // Tells the other ranks how many rows to expect.
+  // Builds the plan's tensor. It runs an all-to-all that tells the other ranks how many rows to expect.
   static sdk::Tensor make(const sdk::Call& call, const Routes& routes, int64_t experts);
 
   Plan(const sdk::Call& call, sdk::Tensor packed, int64_t experts);
@@ -35,8 +35,8 @@ class Plan {
   void all_to_all(const char* tag, sdk::Tensor permuted, std::span<const sdk::Tensor> rows, bool is_to_experts) const;
 
   sdk::Call call_;
-  std::span<int64_t> sent_;      // by local expert, then by rank
-  std::span<int64_t> received_;  // likewise
+  std::span<int64_t> sent_;      // row counts, indexed by local expert and then by rank
+  std::span<int64_t> received_;  // row counts, indexed in the same way
   std::span<int64_t> starts_;
   std::span<int64_t> position_of_route_;
   std::span<int64_t> token_at_position_;

@@ -12,7 +12,7 @@ constexpr float smallest_divisor = 0x1p-23F;
 struct Choice {
   size_t token;
   size_t expert;
-  float priority;  // over capacity, the highest stay, and the earliest among equals
+  float priority;  // a full expert keeps the highest priorities, and among equals the earliest tokens
   bool is_dropped = false;
 };
 

@@ -11,7 +11,7 @@ namespace drawbar::moe {
 struct RoutingPolicy {
   size_t experts = 1;
   size_t k = 1;
-  size_t capacity = SIZE_MAX;  // of each expert, for this rank's tokens
+  size_t capacity = SIZE_MAX;  // the most of this rank's tokens that one expert takes
   bool samples_first_choice = false;
   bool samples_second_choice = false;
   bool drops_at_random = false;
@@ -26,9 +26,9 @@ struct Routes {
 
 struct Routing {
   Routes routes;
-  std::vector<float> probabilities;      // by token and expert; zeros for a token that is masked out
-  std::vector<int64_t> counts;           // of choices by expert, before dropping
-  std::vector<float> loss_coefficients;  // by expert: the auxiliary loss's derivative by a probability
+  std::vector<float> probabilities;      // [tokens, experts]; zeros for a token that is masked out
+  std::vector<int64_t> counts;           // how many tokens chose each expert, before dropping
+  std::vector<float> loss_coefficients;  // d(auxiliary loss) / d(probability), for each expert
   float auxiliary_loss = 0;
 };
 

@@ -11,10 +11,11 @@ namespace {
 
 enum Slot : uint8_t { row_var, col_var, row_mean, variance, step_size };
 
-// Of squares: the weights' in round 0, and the update's in round 1. The extra sums are the rows', then the columns'.
+// The first sum holds the squared weights in round 0, and the squared update in round 1. The extra sums that follow
+// hold the squared gradient of each row, and then of each column.
 constexpr int32_t square_sums = 1;
 
-// The last two dimensions are a matrix, and the others count matrices.
+// The shape of a factored tensor. Its last two dimensions form a matrix, and the others are batch dimensions.
 struct Factors {
   explicit Factors(const drawbar_parameter& parameter)
       : height(parameter.shape[parameter.dimensions - 2]),
@@ -25,7 +26,7 @@ struct Factors {
 
   int64_t height;
   int64_t width;
-  int64_t rows;  // of all matrices, as are the columns
+  int64_t rows;  // this and `columns` are totals over all matrices
   int64_t matrices;
   int64_t columns;
 };

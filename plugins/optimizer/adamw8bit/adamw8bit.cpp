@@ -9,7 +9,7 @@ namespace {
 
 static_assert(block_size == quantization_block);
 
-// Sizes compare as their bits do, and a maximum of integers vectorizes.
+// Returns the largest absolute value. Non-negative floats compare as their bits do, and an integer maximum vectorizes.
 float largest_size(const float* values, int64_t count) {
   int32_t largest = 0;
   simd::vectorized([&] {

@@ -17,7 +17,7 @@ constexpr int64_t quantization_block = 256;
 
 enum Slot8bit : uint8_t { mean_codes, root_codes, mean_scales, root_scales };
 
-// The largest size of each average in a block.
+// The largest absolute value of each moment in a quantization block.
 struct Scales {
   float mean;
   float root;
@@ -27,19 +27,19 @@ struct Adam8bitRule {
   static constexpr float mean_levels = 127;
   static constexpr float root_levels = 255;
 
-  // What a squared code is multiplied by to give its value.
+  // Returns the factors that turn a squared code into its value.
   DRAWBAR_HOST_DEVICE static Scales units_of(Scales scales) {
     return {scales.mean * (1 / (mean_levels * mean_levels)), scales.root * (1 / (root_levels * root_levels))};
   }
 
-  // The reverse. A scale that is too small for that counts as zero.
+  // Returns the factors that turn a value into its squared code. A scale that is too small to invert counts as zero.
   DRAWBAR_HOST_DEVICE static Scales factors_of(Scales scales) {
     constexpr float least = 1e-30F;
     return {scales.mean > least ? mean_levels * mean_levels / scales.mean : 0,
             scales.root > least ? root_levels * root_levels / scales.root : 0};
   }
 
-  // Gives the new averages in fp32, which is how the step uses them.
+  // Dequantizes the moments and takes one Adam step. The new moments come back in fp32, as the step has used them.
   DRAWBAR_HOST_DEVICE void update(Scales units, float& weight, float gradient, int8_t mean_code, uint8_t root_code,
                                   float& mean, float& root) const {
     const auto signed_code = static_cast<float>(mean_code);
@@ -50,7 +50,8 @@ struct Adam8bitRule {
     root = std::sqrt(square);
   }
 
-  // `random_bits` are the element's. Their upper half is used here, and their lower half rounds the weight.
+  // Quantizes the moments stochastically with the upper half of the element's `random_bits`. The lower half rounds the
+  // weight.
   DRAWBAR_HOST_DEVICE static void encode(Scales factors, uint32_t random_bits, float mean, float root,
                                          int8_t& mean_code, uint8_t& root_code) {
     const auto rounded = [](float squared_code, uint32_t byte, float levels) {
@@ -60,7 +61,7 @@ struct Adam8bitRule {
     };
     const int32_t size = rounded(std::abs(mean) * factors.mean, random_bits >> 24U, mean_levels);
     mean_code = static_cast<int8_t>(mean < 0 ? -size : size);
-    // A root of zero under a mean that is not would give a huge step.
+    // A nonzero second moment never rounds to zero, since dividing the first moment by that would give a huge step.
     const int32_t code = rounded(root * factors.root, (random_bits >> 16U) & 0xFFU, root_levels);
     root_code = static_cast<uint8_t>(code == 0 && root > 0 ? 1 : code);
   }

@@ -10,11 +10,11 @@ namespace drawbar::optimizer {
 struct Betas {
   float beta1;
   float beta2;
-  float one_minus_beta1;  // 1 - beta, taken before rounding
+  float one_minus_beta1;  // computed in double precision, before beta is rounded to fp32
   float one_minus_beta2;
 };
 
-// The two moving averages.
+// Updates Adam's first and second moments.
 struct Moments {
   DRAWBAR_HOST_DEVICE void operator()(float gradient, float& mean, float& square) const {
     mean = (betas.beta1 * mean) + (betas.one_minus_beta1 * gradient);

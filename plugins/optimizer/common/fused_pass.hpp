@@ -28,7 +28,7 @@ struct Chunk {
   int64_t count;
 };
 
-// Units of work for the threads. They do not depend on the thread count, so neither do sums over them.
+// Splits the slices into chunks for the threads. The split does not depend on the thread count, so neither do sums.
 inline std::vector<Chunk> chunks_of(sdk::Slices slices, int64_t chunk_size = 32768) {
   std::vector<Chunk> chunks;
   for (const drawbar_slice* slice : slices) {
@@ -88,7 +88,7 @@ inline uint32_t rounding_key(const sdk::Step& step, const drawbar_slice& slice) 
 // Calls rule(array[i]...) for each i, in vector code.
 template <class Rule, class... Element>
 void apply_rule(const Rule& rule, int64_t count, Element*... array) {
-  // Copies cannot alias the arrays, not even those of bytes, so they stay in registers.
+  // The rule is passed by value, so its constants cannot alias the arrays, not even byte arrays, and stay in registers.
   const auto loop = [](const Rule own_rule, int64_t length, Element*... values) {
 #pragma omp simd
     for (int64_t i = 0; i < length; ++i) own_rule(values[i]...);
@@ -114,7 +114,8 @@ void for_each_row(const Chunk& block, const float* gradient, const Visit& visit)
   }
 }
 
-// On the CPU, with rule_for(slice) as each slice's rule. A rule gets the listed slots as its state.
+// Updates the slices on the CPU, each with the rule that rule_for(slice) returns. A rule gets the listed slots as its
+// state.
 template <size_t... slot, class RuleFor>
 void fused_pass_by_slice(const sdk::Step& step, sdk::Slices slices, const RuleFor& rule_for) {
   const std::vector<Chunk> chunks = chunks_of(slices);
@@ -132,7 +133,7 @@ void fused_pass_by_slice(const sdk::Step& step, sdk::Slices slices, const RuleFo
   });
 }
 
-// With one rule for all, on any device.
+// Updates all slices with the same rule, on the CPU or on a GPU.
 template <size_t... slot, class Rule>
 void fused_pass(const sdk::Step& step, sdk::Slices slices, const Rule& rule) {
   if constexpr (cuda_if_built != 0) {

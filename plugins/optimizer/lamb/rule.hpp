@@ -11,7 +11,7 @@ struct LambRule {
   enum Slot : uint8_t { mean_slot, square_slot, ratio_slot };
   enum Sum : uint8_t { weight_sum, direction_sum };
 
-  // It is worked out in both phases, which is cheaper than storing it.
+  // The update direction. Both `measure` and `update` compute it, which is cheaper than storing it.
   DRAWBAR_HOST_DEVICE float direction(float weight, float mean, float square) const {
     return (mean / (std::sqrt(square + eps_inside) + eps_outside)) + (decay * weight);
   }

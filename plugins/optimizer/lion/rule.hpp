@@ -8,7 +8,7 @@ namespace drawbar::optimizer {
 struct LionRule {
   DRAWBAR_HOST_DEVICE void operator()(float& weight, float gradient, float& mean) const {
     const float direction = (betas.beta1 * mean) + (betas.one_minus_beta1 * gradient);
-    // No move at exactly 0, or unused weights would drift.
+    // The sign of 0 is 0, since unused weights would otherwise drift.
     const float move = (direction > 0 ? lr : 0) - (direction < 0 ? lr : 0);
     weight -= (decoupled_decay * weight) + move;
     mean = (betas.beta2 * mean) + (betas.one_minus_beta2 * gradient);

@@ -12,7 +12,7 @@ class Muon {
   static constexpr sdk::About about{"muon", DRAWBAR_VERSION,
                                     "orthogonalized momentum for matrices, and AdamW for the other tensors", all_types};
   static constexpr const char* state_schema = "muon/1";
-  static constexpr std::array slots = moment_slots;  // a matrix keeps its momentum in the first
+  static constexpr std::array slots = moment_slots;  // a matrix uses only the first slot, for its momentum
   static constexpr std::array options{
       lr_option("0.02"),
       sdk::number("muon_lr", sdk::unset, "[0, inf)", "rate of the matrices; a schedule moves it in proportion to lr"),
@@ -80,7 +80,7 @@ class Muon {
     };
     apply_rule(apply_nesterov, slice.count, direction.data(), slice.state[0]);
 
-    // A convolution's four dimensions are one matrix. Other leading dimensions count matrices.
+    // A 4-D convolution weight is flattened into one matrix. In other tensors, leading dimensions are batch dimensions.
     const std::span shape(slice.parameter->shape, static_cast<size_t>(slice.parameter->dimensions));
     const int64_t height = shape[shape.size() - 2];
     const int64_t width = shape.back();

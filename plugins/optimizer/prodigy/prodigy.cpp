@@ -21,7 +21,7 @@ double beta3_of(const sdk::Step& step) {
 
 double d_or_first(const sdk::Step& step, double d) { return d > 0 ? d : step.options.number("d0"); }
 
-// The rate of Adam's step of that number.
+// Returns Adam's effective learning rate at step `number`: d times lr, with the bias correction if that is on.
 double scaled_rate(const sdk::Step& step, double d, double number) {
   const std::span<const double> betas = step.options.numbers("betas");
   const double correction = std::sqrt(1 - std::pow(betas[1], number)) / (1 - std::pow(betas[0], number));
@@ -123,12 +123,12 @@ class Prodigy {
     const double estimate = step.options.number("d_coef") * state[numerator] / totals[denominator_sum];
     const double d = state[previous_d] = d_or_first(step, state[current_d]);
     state[d_max] = std::max(d_or_first(step, state[d_max]), estimate);
-    // The first growth has no limit.
+    // `growth_rate` does not limit the first increase from d0.
     const double base = d == step.options.number("d0") ? std::max(d, estimate) : d;
     state[current_d] = std::min(state[d_max], base * step.options.number_or("growth_rate", INFINITY));
   }
 
-  // The averages take the gradient times the old d, which also gives the rate. Only eps goes by the new one.
+  // The moments and the learning rate use the previous d. Only eps is scaled by the new one.
   static void update(const sdk::Step& step, sdk::Slices slices) {
     if (step.model_state[moves] == 0 || step.options.number("lr") == 0) return;
     const double old_d = step.model_state[previous_d];

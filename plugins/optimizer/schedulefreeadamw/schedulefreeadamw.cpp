@@ -22,7 +22,7 @@ struct ScheduleFreeRule {
   float decay;
   float z_rate;
   bool is_first;
-  float share = 0;  // of the new z in the average
+  float share = 0;  // the weight of the new z in the average
   float y_rate = 0;
 };
 
@@ -31,7 +31,7 @@ double warmed_up_rate(const sdk::Step& step) {
          std::min(1.0, static_cast<double>(step.number) / std::max(1.0, step.options.number("warmup_steps")));
 }
 
-// Of this step in the average, from the highest rate so far.
+// Returns a function that gives this step's weight in the average, from the highest learning rate so far.
 auto weight_in_average(const sdk::Step& step) {
   return [by_step = std::pow(step.number, step.options.number("r")),
           power = step.options.number("weight_lr_power")](double lr_max) { return by_step * std::pow(lr_max, power); };

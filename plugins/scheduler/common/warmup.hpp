@@ -35,7 +35,7 @@ class Warmup {
 
   double steps() const { return steps_; }
 
-  // From 0 up to 1.
+  // Returns how far the warm-up has come, from 0 to 1.
   double progress(double index) const {
     if (index < 0) return 0;
     if (index >= steps_) return 1;

@@ -3,10 +3,10 @@
 namespace drawbar::scheduler {
 namespace {
 
-// DeepSpeed sets this while it cycles the momentum, and existing configs rely on it for their numbers.
+// DeepSpeed sets beta2 to this while it cycles the momentum, and existing configs rely on that for their results.
 constexpr double cycling_beta2 = 0.99;
 
-// At 1, Adam's bias correction would divide by zero.
+// beta1 stops growing here, since at 1 Adam's bias correction would divide by zero.
 constexpr double highest_beta1 = 0.999;
 
 class OneCycle {
@@ -63,7 +63,7 @@ class OneCycle {
   }
 
  private:
-  // 0 at both ends of the cycle and after it, 1 at its peak.
+  // Returns 0 at both ends of the cycle and after it, and 1 at its peak.
   double height(double position) const {
     if (position >= rise_ + fall_) return 0;
     const bool is_rising = position <= rise_;

@@ -59,7 +59,8 @@ void BucketReducer::process_ready() {
   }
 }
 
-// On a GPU, that wait holds only the stream. So all ranks launch alike, however far the CPU has run ahead.
+// On a GPU, waiting for the oldest reduction blocks only the stream. So all ranks launch collectives in the same order,
+// however far the CPU has run ahead.
 void BucketReducer::process_next() {
   if (in_flight_.size() == max_in_flight) finish_oldest();
   process(layout_.buckets()[next_bucket_++]);

@@ -46,7 +46,7 @@ class BucketReducer {
   // persistent, `whole` will be freed, so the claim gets a copy of the shard. Frozen weights have an empty `gradient`.
   void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
 
-  // Starts to fill `whole` with a bucket's weights from all ranks.
+  // Starts the all-gather of a bucket's weights into `whole`.
   drawbar_ticket start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const;
   void gather_persistent_weights() const;
 
@@ -54,7 +54,7 @@ class BucketReducer {
   void stop_following_gradients() { follows_gradients_ = false; }
   void process_up_to(int64_t end);
 
-  // Moves the reductions on as far as they go without waiting.
+  // Finishes the reductions that are done and starts those that are ready, without blocking.
   void process_ready();
   bool is_in_backward() const { return is_in_backward_; }
   bool is_on_gpu() const { return is_on_gpu_; }
@@ -94,12 +94,12 @@ class BucketReducer {
   bool is_on_gpu_;
   bool follows_gradients_ = true;
   drawbar_buffer weights_{};
-  std::map<int64_t, drawbar_buffer> copied_shards_;  // by the start of their bucket
+  std::map<int64_t, drawbar_buffer> copied_shards_;  // keyed by the start of their bucket
   bool is_in_backward_ = false;
   bool first_ = true;
   bool last_ = true;
-  std::vector<bool> arrived_;    // by the plan's index
-  size_t ready_parameters_ = 0;  // how many in a row have arrived, from the layout's start
+  std::vector<bool> arrived_;    // indexed as the plan's parameters are
+  size_t ready_parameters_ = 0;  // how many leading parameters of the layout have their gradient
   size_t next_bucket_ = 0;
   std::deque<Reduction> in_flight_;
 };

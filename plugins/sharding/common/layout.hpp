@@ -23,7 +23,7 @@ inline drawbar_buffer part_of(drawbar_buffer buffer, Span span, int64_t origin =
 // The part of one parameter that lies in some span.
 struct Fragment {
   int64_t parameter;
-  int64_t offset;  // within the parameter
+  int64_t offset;  // the index of its first element within the parameter
   Span span;
   bool ends_parameter;
 };
@@ -42,7 +42,7 @@ class Layout {
   Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit,
          const std::vector<std::vector<int64_t>>& flats);
 
-  // All in one flat parameter.
+  // This form puts all parameters into one flat parameter.
   Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
       : Layout(plan, replicas, bucket_limit, {{replicas.parameters, replicas.parameters + replicas.parameter_count}}) {}
 

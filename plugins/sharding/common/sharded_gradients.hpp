@@ -14,7 +14,7 @@ class ShardedGradients : public BucketReducer {
                              gradient_memory())) {}
 
  protected:
-  // `storage` holds the flat parameter's weights.
+  // Claims this rank's shard of each bucket of a flat parameter, whose weights are in `storage`.
   void claim_flat(const FlatParameter& flat, drawbar_buffer storage) {
     for (const Span bucket : flat.buckets)
       claim_shard(bucket, part_of(storage, bucket, flat.span.first), own_gradient(bucket));
@@ -32,7 +32,7 @@ class ShardedGradients : public BucketReducer {
   }
 
   void process(Span bucket) override {
-    // Its padding holds stale values. They are summed along with the rest, but no slice covers them.
+    // The buffer's padding holds stale values. They are summed along with the rest, but no slice covers them.
     const drawbar_buffer whole = host().allocate(types().reduction, bucket.count, DRAWBAR_MEMORY_EXCHANGE);
     take_gradients(bucket, whole, false);
     reduce(bucket, whole, own_gradient(bucket), !is_first_micro_batch(), [this, whole] { host().release(whole); });

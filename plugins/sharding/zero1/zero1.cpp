@@ -35,7 +35,7 @@ class ShardedState final : public BucketReducer {
   }
 
   drawbar_buffer gradients_;
-  std::map<int64_t, drawbar_buffer> own_gradients_;  // by the start of their bucket
+  std::map<int64_t, drawbar_buffer> own_gradients_;  // keyed by the start of their bucket
 };
 
 struct Zero1 : BucketedPlugin<ShardedState> {

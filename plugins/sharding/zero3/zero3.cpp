@@ -16,7 +16,7 @@ struct WeightSettings : Settings {
 // Parameters that are in the same units are gathered together, so they form one flat parameter.
 struct UnitGrouping {
   std::vector<std::vector<int64_t>> flats;  // in the order of backward, with the persistent one last
-  std::vector<std::vector<int64_t>> units;  // of each flat parameter but the last
+  std::vector<std::vector<int64_t>> units;  // the units of each flat parameter but the last
 };
 
 UnitGrouping group_by_units(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t persistence_threshold) {
@@ -89,18 +89,18 @@ class ShardedWeights final : public ShardedGradients {
       withdraw(*handle->flat);
       free_if_idle(*handle);
     }
-    // So that no collective is in flight if the program ends here.
+    // Wait for the prefetch too, so that no collective is in flight if the program ends here.
     for (Handle* handle : prefetched_) wait_for_all_gather(*handle);
   }
 
   void backward_end() override {
     reset_prefetch();
-    // A rank that is still gathering a unit mismatches this barrier, and gets an error that names the unit.
+    // If a rank is still all-gathering a unit, this barrier exposes the mismatch, with an error that names the unit.
     if (!handles_.empty() && !is_on_gpu()) {
       drawbar_channel* channel = replicas().weight_channel;
       host().wait(channel, host().start(channel, DRAWBAR_BARRIER, "the end of backward", {}, {}));
     }
-    // One that only reduces late gradients enters nothing.
+    // A backward that only reduces late gradients enters no unit, and must not reset the counts.
     if (std::ranges::any_of(handles_, &Handle::backward_entries)) {
       for (Handle& handle : handles_) handle.earlier_backward_entries = std::exchange(handle.backward_entries, 0);
     }
@@ -118,7 +118,7 @@ class ShardedWeights final : public ShardedGradients {
     const FlatParameter* flat;
     int use_count = 0;
     int backward_entries = 0;
-    int earlier_backward_entries = 1;  // in the backward before
+    int earlier_backward_entries = 1;  // the count in the previous backward
     std::optional<drawbar_buffer> storage{};
     std::vector<drawbar_ticket> tickets{};
   };
@@ -140,12 +140,12 @@ class ShardedWeights final : public ShardedGradients {
       host().release(storage);
     }
     place_and_claim_persistent_weights();
-    // Also without handles of its own, since another instance may gather the units' frozen weights.
+    // This holds even if this instance shards nothing, since another may all-gather the units' frozen weights.
     if (is_on_gpu() && plan.unit_count > 0) stop_following_gradients();
   }
 
-  // NCCL needs gathers and reductions in one order on all ranks. They run the same units, but may get different
-  // gradients, so the units say when to reduce. The host keeps a gradient that comes later.
+  // NCCL needs all-gathers and reductions in the same order on all ranks. The ranks run the same units but may get
+  // different gradients, so entering a unit is what starts the reductions. The host keeps a gradient that comes later.
   void reduce_finished_units(int64_t entered) {
     for (Handle* handle : handles_of_[entered]) ++handle->backward_entries;
     for (const Handle& handle : handles_) {
@@ -157,8 +157,8 @@ class ShardedWeights final : public ShardedGradients {
     }
   }
 
-  // Picks what to prefetch, or keep, of the unit that came next the last time. All replicas have seen the same order,
-  // so they pick the same.
+  // Picks which weights to prefetch, or to keep gathered, from the unit that came next in the previous pass. All
+  // replicas have seen the same order, so they pick the same.
   void choose_prefetched(std::vector<Handle*> handles) {
     int64_t count = 0;
     std::erase_if(handles, [&](const Handle* handle) {
@@ -183,7 +183,7 @@ class ShardedWeights final : public ShardedGradients {
     }
   }
 
-  // After each wait the ranks are level, so that is when reductions can catch up. Else gradients would pile up.
+  // The ranks are in sync after each wait, so pending reductions can finish then. Otherwise gradients would pile up.
   void wait_for_all_gather(Handle& handle) {
     for (const drawbar_ticket ticket : std::exchange(handle.tickets, {})) {
       host().wait(replicas().weight_channel, ticket);
@@ -204,7 +204,7 @@ class ShardedWeights final : public ShardedGradients {
   const drawbar_plan* plan_;
   int64_t prefetch_limit_;
   std::deque<Handle> handles_;
-  std::map<int64_t, std::vector<Handle*>> handles_of_;  // by unit
+  std::map<int64_t, std::vector<Handle*>> handles_of_;  // keyed by unit
   std::optional<UnitEntry> latest_entry_;
   std::map<UnitEntry, int64_t> next_unit_;
   std::vector<Handle*> prefetched_;

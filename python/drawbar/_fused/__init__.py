@@ -1,1 +1,1 @@
-"""The config's "fused_layers". swap.py finds the places in a model where a fused form may stand in."""
+"""Implements the config's "fused_layers". swap.py finds the layers of a model that a fused form can replace."""

@@ -25,7 +25,7 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def register_for(module: Any) -> str:
-    """Returns why this attention will not run fused, if that is known now."""
+    """Registers the fused attention. Returns why this module will not run fused, or "" if it may."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if module.config._attn_implementation != "sdpa":
@@ -59,7 +59,7 @@ def _attention(
     *by_position: Any,
     **options: Any,
 ) -> Tensor | str:
-    """Takes batch x heads x time x width, and returns batch x time x heads x width."""
+    """Takes [batch, heads, time, width]. Returns [batch, time, heads, width], or the reason for not fusing."""
     if not is_unpatched("torch.nn.functional", "scaled_dot_product_attention") or not is_unpatched(_SDPA, "repeat_kv"):
         return PATCHED
     if dropout > 0:

@@ -1,4 +1,4 @@
-"""Tells whether other libraries' code is the code that the fused forms are known to equal."""
+"""Checks that another library's code is a known release and unpatched, so that the fused forms still equal it."""
 
 import re
 import sys
@@ -31,5 +31,5 @@ def is_original(function: object, module: str, name: str) -> bool:
 
 
 def is_unpatched(module: str, name: str) -> bool:
-    """The same for the function that the module has under this name now."""
+    """True if nothing has replaced the module's function of this name."""
     return is_original(getattr(sys.modules[module], name), module, name)

@@ -55,7 +55,7 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
     return layer.down_proj(activation(gate) * up if site.obstacle(gate, up) else site.operations().swiglu(gate, up))
 
 
-# By the qualified name of a layer's class: its kind in the report, and its fused form.
+# Maps the qualified name of a layer's class to its kind in the report and its fused form.
 FORMS: dict[str, tuple[str, Form]] = {
     "torch.nn.modules.linear.Linear": ("linear", _linear),
     "torch.nn.modules.normalization.LayerNorm": ("LayerNorm", _layer_norm),
@@ -87,7 +87,7 @@ def swap_forward(site: Site, form: Form) -> None:
 def set_use_kernels(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """transformers calls this whenever a loaded model changes between training and evaluation.
 
-    It takes the forward from each layer for which the Hub has no kernel, so the swapped ones are put back.
+    It resets the forward of each layer for which the Hub has no kernel, so the fused forwards are put back.
     """
     type(model).set_use_kernels(model, *args, **kwargs)
     for layer in model.modules():

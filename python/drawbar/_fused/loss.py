@@ -23,7 +23,7 @@ def has_causal_loss(module: nn.Module) -> bool:
 
 
 def swap_loss(model: nn.Module) -> str:
-    """Returns why the loss will not run fused, if that is known now."""
+    """Installs the fused loss. Returns why it will not run fused, or "" if it may."""
     if vars(model).get("_loss_function", _usual_loss(model)) is not _usual_loss(model):
         return "the model has its own loss_function"
     set_method(model, "_loss_function", _loss_function)
@@ -58,11 +58,11 @@ def _causal_loss(
     targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     is_counted = targets != ignore_index
     fits = logits.shape[-1] == vocab_size and targets.numel() * vocab_size == logits.numel()
-    # transformers' own loss has the errors that its users know.
+    # Bad labels go to transformers' own loss, which raises the errors that its users know.
     if not fits or not are_classes(targets[is_counted], vocab_size):
         return "labels that do not fit the logits"
     total = site.operations().logit_losses(logits, targets.masked_fill(~is_counted, IGNORED)).sum()
-    # Without any label, torch's mean is NaN and its gradient is zero. So is this, since such rows get no gradient.
+    # If all labels are ignored, this matches torch: the mean is NaN, and the gradient is zero.
     return total / (is_counted.sum() if num_items_in_batch is None else num_items_in_batch)
 
 

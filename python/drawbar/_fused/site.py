@@ -1,4 +1,4 @@
-"""A site is one place in a model where a fused form may stand in for the model's own code."""
+"""A site is one place in a model where a fused form may replace the model's own code."""
 
 import types
 import weakref
@@ -20,19 +20,19 @@ _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward
 
 FUSED = ""  # the outcome of a call that was not declined
 
-# The sites of the live engines, by the id of their module. A copy of a module has none, so it runs its own code.
+# Maps a module's id to its site, while the engine lives. A copy of a module has none, so it runs its own code.
 sites: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 
 
 class Site:
     def __init__(self, kind: str, module: nn.Module, operations: Callable[..., _C.FusedOperations]) -> None:
-        self.kind = kind  # its name in the report
+        self.kind = kind  # the layer's name in the report, such as "linear"
         self.module = module
-        self.operations = operations  # by their eps
+        self.operations = operations  # returns the fused operations for a given eps
         self.outcomes: set[str] = set()
-        self.forward: Callable[..., Any] | None = None  # the swapped one, if the module is a single layer
+        self.forward: Callable[..., Any] | None = None  # the fused forward, if the module is a single layer
         self.skipped_child = ""  # the name of a child that the fused form does not call
-        # It lists the latest changes of `_watcher()`, each with autograd's sequence number at the time.
+        # The latest changes in the result of `_watcher()`, each with autograd's sequence number at the time.
         self._watchers: deque[tuple[int, str]] = deque(maxlen=64)
 
     def attempt(self, form: Form, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class Site:
         return self.operations().obstacle(x, alike)
 
     def _watcher(self) -> str:
-        """Names what would miss the operations that the fused form replaces, if anything would."""
+        """Returns why fusing would hide operations from a torch mode or a hook, or "" if it would not."""
         if torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0:
             return "a mode of torch watches the operations"
         child = self.module._modules.get(self.skipped_child)
@@ -64,9 +64,10 @@ class Site:
         return f"a hook on its {self.skipped_child}" if has_hooks else ""
 
     def _watcher_in_forward(self) -> str:
-        """A checkpoint's recomputation must save the tensors that its forward saved, so it decides as that did.
+        """Like `_watcher`, but while activation checkpointing recomputes, it repeats the original forward's answer.
 
-        Modes and hooks may have come or gone since. The node that backward is running tells which forward it was.
+        Both runs must save the same tensors, although modes and hooks may have changed in between. The autograd node
+        that backward is running tells which forward is being recomputed.
         """
         watcher = self._watcher()
         node = torch._C._current_autograd_node()
@@ -89,7 +90,7 @@ def _state_without_methods(module: nn.Module) -> dict[str, Any]:
 
 
 def is_own_method(value: object) -> bool:
-    """True for what `set_method` has made."""
+    """True if the value is a method that `set_method` has installed."""
     return isinstance(value, types.MethodType) and getattr(value, "__globals__", {}).get("__package__") == __package__
 
 

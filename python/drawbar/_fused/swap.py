@@ -16,7 +16,7 @@ _UNKNOWN_CLASS = "an unknown class"
 
 
 class FusedLayers:
-    """While this lives, the model's layers run fused where they can. Classes, parameters and hooks stay."""
+    """Runs the model's layers fused, where possible, while this object lives. Classes, parameters and hooks stay."""
 
     def __init__(self, model: nn.Module, config: _C.Config) -> None:
         self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
@@ -59,7 +59,7 @@ class FusedLayers:
                 return
             self._heads_of_trl.append(module.lm_head)
             if site := self._add_site("loss head", module, trl_head.register()):
-                # TRL's head is told only the weight.
+                # TRL's head receives only the weight, so the site is keyed by that too.
                 sites[id(module.lm_head.weight)] = site
         elif isinstance(module, nn.Linear):
             self._add_site("linear", module, _UNKNOWN_CLASS)
@@ -67,7 +67,7 @@ class FusedLayers:
             self._add_site("RMSNorm" if name.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
 
     def _add_site(self, kind: str, module: nn.Module, refusal: str) -> Site | None:
-        """Returns the site if it can run fused."""
+        """Records a site for the report. Returns it if it can run fused, and else None."""
         self._sites.append(site := Site(kind, module, self._operations))
         if refusal:
             site.outcomes.add(refusal)
@@ -76,12 +76,12 @@ class FusedLayers:
         return site
 
 
-# By the ids of their models' modules. If engines share a module, the latest has it.
+# Maps a module's id to the FusedLayers that has fused it. If engines share a module, the newest one owns it.
 _owners: weakref.WeakValueDictionary[int, FusedLayers] = weakref.WeakValueDictionary()
 
 
 def unfuse(model: nn.Module) -> None:
-    """Takes the model's sites from any earlier engine."""
+    """Removes the fused forms that any earlier engine has installed in the model."""
     for owner in *model.modules(), *model.parameters():
         sites.pop(id(owner), None)
     for module in model.modules():

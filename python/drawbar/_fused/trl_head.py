@@ -19,7 +19,7 @@ def has_trl_head(model: nn.Module) -> bool:
 
 
 def register() -> str:
-    """Returns why TRL's head will not run fused, if that is known now."""
+    """Installs the fused head in TRL. Returns why it will not run fused, or "" if it may."""
     if refusal := unknown_release("trl"):
         return refusal
     caller: Any = sys.modules["trl.trainer.utils"]

@@ -18,7 +18,7 @@ def dialogue(number: int, vocabulary: int) -> dict[str, list[int]]:
 
 
 def padded(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
-    """Each dialogue has a row, which is padded on the right to the longest."""
+    """Returns a batch with one dialogue in each row, padded on the right to the longest."""
     rows = [dialogue(number, vocabulary) for number in range(first, first + count)]
     width = max(len(row["labels"]) for row in rows)
     for row in rows:
@@ -30,7 +30,7 @@ def padded(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
 
 
 def packed(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
-    """The same dialogues are in one row, and transformers tells them apart by their positions."""
+    """Returns the same dialogues packed into one row. transformers tells them apart by their position ids."""
     batch = padded(vocabulary, first, count)
     mask = batch.pop("attention_mask")
     batch["position_ids"] = mask.cumsum(1) - 1
@@ -38,7 +38,7 @@ def packed(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
 
 
 def shares(batches: list[dict[str, torch.Tensor]]) -> dict[str, float]:
-    """The shares of all positions in padded batches that are padding, and that have a label."""
+    """Returns the fractions of the batches' positions that are padding, and that have a label."""
     mask, labels = (torch.cat([batch[name].flatten() for batch in batches]) for name in ("attention_mask", "labels"))
     kinds = {"padding": mask == 0, "labelled": labels != IGNORED}
     return {name: round(found.float().mean().item(), 2) for name, found in kinds.items()}

@@ -44,7 +44,7 @@ def variants(llama: dict[str, Any]) -> dict[str, training.Workload]:
     sizes = llama["config"]
     make, batches = partial(make_model, sizes, False), partial(full_batch, llama["context"])
     full = training.Workload(make, batches, loss, llama["batch"], rate=1e-4, warm_up_steps=2)
-    # The steps of dialogues differ in size, so their mean counts.
+    # Steps on dialogues differ in size, so the figure is their mean and not their median.
     chat = full._replace(batch=dialogues.GLOBAL_BATCH, typical=statistics.fmean)
     return {
         "": full,

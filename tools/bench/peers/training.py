@@ -16,7 +16,7 @@ import torch.distributed as dist
 from launch import spawn
 
 BUILD = Path(os.environ.get("DRAWBAR_BUILD", Path(__file__).resolve().parents[3] / "build"))
-# What `drawbar train` reads by default.
+# The text that `drawbar train` reads by default.
 TEXT = BUILD / "share/drawbar/demo.txt"
 PEERS = ("torch", "compile", "ddp", "ddp-compile", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 
@@ -27,13 +27,13 @@ TrainStep = Callable[[Batch], torch.Tensor]
 
 
 class Workload(NamedTuple):
-    make_model: Callable[[dict[str, Any] | None], Any]  # from DeepSpeed's config, if there is one
-    make_batch: Callable[[int, int], Batch]  # from the first sample's number and the count
-    loss: Callable[[Any, Batch], torch.Tensor]  # of a model
+    make_model: Callable[[dict[str, Any] | None], Any]  # takes DeepSpeed's config, if there is one
+    make_batch: Callable[[int, int], Batch]  # takes the first sample's index and the batch size
+    loss: Callable[[Any, Batch], torch.Tensor]  # takes the model and a batch
     batch: int
     rate: float
     warm_up_steps: int
-    typical: Callable[[list[float]], float] = statistics.median  # of the steps' times
+    typical: Callable[[list[float]], float] = statistics.median  # reduces the steps' times to one figure
     describe: Callable[[list[Batch]], dict[str, float]] | None = None  # figures about the timed batches
 
 

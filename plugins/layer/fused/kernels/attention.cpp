@@ -125,7 +125,7 @@ class AttentionState {
   Matrix input(Part part, const QueryBlock& block) const {
     return per_head(qkv_.from(block.sample * time * 3 * heads * head_width), 3, part, block);
   }
-  // The same for the output or its gradient, which has a row for each query.
+  // Like `input`, for the output or its gradient, which has a row for each query.
   Matrix output(Tensor tensor, const QueryBlock& block) const {
     return per_head(as_matrix(tensor).row(block.sample * time), 1, queries, block);
   }

@@ -36,7 +36,7 @@ HWY_FLATTEN int64_t find_kernel(int64_t width, Row logits, float wanted) {
   return 0;
 }
 
-// The target may lie outside this chunk.
+// Computes the gradient of one chunk of a row's logits. The target may lie outside this chunk.
 HWY_FLATTEN void logits_backward_kernel(int64_t width, Row logits, int64_t target, RowGradient row, Row grad_logits) {
   for_each_vector(width, [&](VectorSlice slice) HWY_ATTR {
     const Vector log_probability = hn::Sub(slice.load(logits), splat(row.log_sum));
@@ -117,7 +117,7 @@ struct RowSummary {
 
   double log_sum = -HUGE_VAL;
   float target_logit = 0;
-  double expected_logit = 0;  // under the softmax
+  double expected_logit = 0;  // the mean of the logits, weighted by their softmax
   double logit_sum = 0;
   float best_logit = -HUGE_VALF;
   int64_t best_class = 0;

@@ -22,7 +22,7 @@ HWY_INLINE NormalCdf tanh_cdf(Vector x) {
   return {cdf, hn::Mul(hn::NegMulAdd(cdf, cdf, cdf), hn::MulAdd(square, splat(3 * cubic), splat(linear)))};
 }
 
-// By formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7.
+// The exact CDF, by formula 7.1.26 of Abramowitz and Stegun, whose error is within 1e-7.
 HWY_INLINE NormalCdf erf_cdf(Vector x) {
   const Vector gaussian = exponential(hn::Mul(hn::Mul(x, x), splat(-0.5F)));
   const Vector t =

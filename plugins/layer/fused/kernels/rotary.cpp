@@ -8,8 +8,8 @@ HWY_BEFORE_NAMESPACE();
 namespace drawbar::fused::HWY_NAMESPACE {
 namespace {
 
-// Turns elements i and i + half of a head together, or without angles copies them. `from` is the sum of `terms` heads
-// in a row. Backward is the transposed map.
+// Applies the rotary embedding to one head, rotating each pair of elements i and i + half. Without angles it only
+// copies. The input is the sum of `terms` consecutive heads at `from`. Backward applies the transposed rotation.
 HWY_FLATTEN void rotate_kernel(int64_t half, Row from, int64_t terms, Row cos, Row sin, bool is_backward, Row to) {
   for_each_vector(half, [&](VectorSlice slice) HWY_ATTR {
     Vector low = splat(0);
@@ -64,7 +64,7 @@ struct Rotation {
                  "there must be a cosine and a sine for each position and element of a head");
   }
 
-  // Between a token's queries, keys or values and their packed copies, in either direction.
+  // Rotates and packs the queries, keys and values of all tokens. In backward, it unpacks their gradients.
   void run(const drawbar_host& host, const std::array<Row, 3>& apart, Row packed, bool is_backward) const {
     parallel_for_tiles(host, tokens, [&](RowTile tile) {
       for (int64_t token = tile.first; token < tile.end; ++token) {

@@ -25,7 +25,7 @@ void update(const sdk::Step& step, sdk::Slices slices) {
                               .betas({betas[0], betas[1]})
                               .eps(step.options.number("eps"))
                               .weight_decay(step.options.number("weight_decay"));
-  // In parts on the CPU, so that LibTorch's many passes find them in the cache.
+  // The CPU gets smaller chunks, so that LibTorch's many passes over them hit the cache.
   const int64_t part = step.device.type == DRAWBAR_CPU ? 1 << 20 : 1 << 26;
   for (const Chunk& chunk : chunks_of(slices, part)) {
     const auto borrow = [&](void* data, drawbar_type type = DRAWBAR_FP32) {
