@@ -17,7 +17,7 @@ int64_t resident_megabytes() {
   return resident * sysconf(_SC_PAGESIZE) >> 20;
 }
 
-TEST_CASE("gaps that are too small for a tensor do not add to the peak") {
+TEST_CASE("the CPU allocator's peak memory does not grow from free gaps that are too small for a tensor") {
   const runtime::MemoryCache cache;
   const auto filled = [](int64_t kilobytes) { return at::full({kilobytes << 10}, 7, at::kByte); };
   const int64_t before = resident_megabytes();

@@ -9,7 +9,7 @@
 namespace drawbar::test::without_engine_test {
 namespace {
 
-TEST_CASE("a config gives each key's value in the type that is asked for, and says where a wrong one stands") {
+TEST_CASE("Config::get returns a key's value in the requested type, and a type error gives the key's location") {
   const Config config = Config::parse("{a: {count: 3, rate: 0.5, open: 'auto'},\n name: 'x'}", "mine.json");
   CHECK(config.get<int64_t>("a.count") == 3);
   CHECK(config.get<double>("a.rate", "[0, 1)") == 0.5);
@@ -21,7 +21,7 @@ TEST_CASE("a config gives each key's value in the type that is asked for, and sa
         R"(mine.json:2: "name" is "x"; write one of y, z)");
 }
 
-TEST_CASE("a resolved config has the batch worked out, and knows what a parameter costs") {
+TEST_CASE("a resolved config computes the batch sizes, and the bytes that a parameter takes") {
   const ResolvedConfig resolved(Config::parse(R"({"train_batch_size": 24, "gradient_accumulation_steps": 3,
       "optimizer": {"type": "AdamW"}, "bf16": {"enabled": true}, "precision": {"params": {"compute": "fp32"}}})"),
                                 2);
@@ -33,14 +33,14 @@ TEST_CASE("a resolved config has the batch worked out, and knows what a paramete
   CHECK(resolved.state_bytes("weight", {5, 2}).sharded == 10 * 12);
 }
 
-TEST_CASE("a plugin is described by its file") {
+TEST_CASE("describe_plugin reads a plugin's description from its file") {
   const PluginInfo plugin = describe_plugin(plugin_files("one_cycle").at(0));
   CHECK(plugin.file.filename() == plugin_file_name("scheduler", "one_cycle"));
   CHECK(plugin.type_names == std::vector<std::string>{"one_cycle", "OneCycle"});
   CHECK(std::ranges::count(plugin.options, "cycle_max_lr", &OptionInfo::name) == 1);
 }
 
-TEST_CASE("one process reads the whole weights that two ranks have saved") {
+TEST_CASE("one process without an engine reads the full weights from a checkpoint of two ranks") {
   const Scratch scratch;
   const std::vector<std::vector<int64_t>> shapes{{5, 3}, {7}};
   CHECK(!find_checkpoint(scratch / "run"));

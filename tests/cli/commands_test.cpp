@@ -17,7 +17,7 @@ TEST_CASE("every command has help, and a bad command line exits 2") {
   }
 }
 
-TEST_CASE("check prints only JSON on stdout, and warnings are errors when strict") {
+TEST_CASE("drawbar check prints only JSON on stdout, and --strict turns warnings into errors") {
   const Scratch scratch;
   scratch.write("c.json", R"({"train_batch_size": 12, "gradient_cliping": 2})");
   const Result result = scratch.run("drawbar check c.json --ranks 3");
@@ -30,14 +30,14 @@ TEST_CASE("check prints only JSON on stdout, and warnings are errors when strict
   CHECK(scratch.run("drawbar check missing.json").err == has("missing.json: cannot read the config"));
 }
 
-TEST_CASE("another LibTorch at run time is a clear error") {
+TEST_CASE("running against another LibTorch version than the build's is a clear error") {
   const Result result =
       Scratch().run("LD_PRELOAD='" + (build_folder() / "broken/libother_libtorch.so").string() + "' drawbar plugins");
   CHECK(result.status == 1);
   CHECK(result.err == has("but 2.3 is loaded; rebuild it"));
 }
 
-TEST_CASE("plugins lists each with its version and path, and shows one's options") {
+TEST_CASE("drawbar plugins lists each plugin with its version and path, and shows a named plugin's options") {
   const Scratch scratch;
   const std::string listing = scratch.run("drawbar plugins").out;
   for (const char* file : {"optimizer_fused_adam.so", "communication_shm.so", "sharding_zero2.so", "precision_bf16.so",

@@ -14,7 +14,7 @@ constexpr const char* adam = "optimizer: {type: 'Adam'}";
 
 Config over(const std::string& transport) { return config_with(0, adam).set("communication.type", transport); }
 
-TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in both versions") {
+TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in cgroup v1 and v2") {
   const Scratch scratch;
   const auto quota_of = [&](const std::string& memberships) {
     std::istringstream lines(memberships);
@@ -29,7 +29,7 @@ TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in both ve
   CHECK(quota_of("5:cpuset:/job\n4:cpu,cpuacct:/docker/abc\n") == 1);
 }
 
-TEST_CASE("a rank finds its place in the variables of each launcher") {
+TEST_CASE("a process reads its rank and world size from each launcher's environment variables") {
   const auto place_from = [](const std::map<std::string, std::string>& variables) {
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
     const base::Placement place = base::placement();
@@ -54,7 +54,7 @@ TEST_CASE("a rank finds its place in the variables of each launcher") {
   CHECK(place_from({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}) == std::vector{0, 1, 0, 1, 0});
 }
 
-TEST_CASE("under mpiexec, one host takes shm and two take mpi, and both train as Drawbar's own ranks do" *
+TEST_CASE("under mpiexec, one host uses shm and two use mpi, and both match drawbar launch" *
           doctest::skip(!has_mpi())) {
   const Scratch scratch;
   write_tiny_job(scratch);
@@ -70,13 +70,13 @@ TEST_CASE("under mpiexec, one host takes shm and two take mpi, and both train as
   }
 }
 
-TEST_CASE("an MPI world that is not the launcher's is refused" * doctest::skip(!has_mpi())) {
+TEST_CASE("an MPI world size that differs from the launcher's is refused" * doctest::skip(!has_mpi())) {
   const Result result = Scratch().run("RANK=0 WORLD_SIZE=2 drawbar train --set communication.type=mpi");
   CHECK(result.status == 2);
   CHECK(result.err == has("MPI says rank 0 of 1, but the launcher says 0 of 2"));
 }
 
-TEST_CASE("with either transport, a stalled rank, another collective and another config are named") {
+TEST_CASE("with shm and with mpi, errors name a stalled rank, a mismatched collective and a differing config") {
   for (const std::string transport : {"shm", "mpi"}) {
     if (transport == "mpi" && !has_mpi()) continue;
     CAPTURE(transport);
@@ -101,7 +101,7 @@ TEST_CASE("with either transport, a stalled rank, another collective and another
   }
 }
 
-TEST_CASE("with either transport, no rank holds shared memory that would outlast a kill") {
+TEST_CASE("with shm and with mpi, no rank holds shared memory that would outlast a kill") {
   for (const std::string transport : {"shm", has_mpi() ? "mpi" : "shm"}) {
     on_ranks(2, [&] {
       const Engine engine(make_parameters({{3}}), over(transport));

@@ -23,7 +23,7 @@ TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a traine
   CHECK(last[5] < 4);
 }
 
-TEST_CASE("a new plugin of each other kind builds without a C++ compiler, and all train together") {
+TEST_CASE("new scheduler, precision, sharding and communication plugins build without C++, and train together") {
   const Scratch scratch;
   write_tiny_job(scratch);
   std::string arguments = "--model tiny --data text.txt --steps 30 --set 'plugin_paths=[";

@@ -34,7 +34,7 @@ void check_all_end(const std::string& output, int expected) {
   }
 }
 
-TEST_CASE("a program runs once on each rank, with its arguments untouched") {
+TEST_CASE("the launcher runs a program once on each rank, with its arguments untouched") {
   const Scratch scratch;
   const Result result = scratch.run("drawbar launch --ranks 3 -- user_program");
   CHECK(result.status == 0);
@@ -44,7 +44,7 @@ TEST_CASE("a program runs once on each rank, with its arguments untouched") {
   CHECK(scratch.run("user_program").out == "rank 0 of 1\n");
 }
 
-TEST_CASE("the first cause is printed once, and ends all ranks") {
+TEST_CASE("the launcher prints the first failure once, and ends all ranks") {
   struct Case {
     const char* command;
     int status;
@@ -78,7 +78,7 @@ TEST_CASE("no rank outlives an interrupted or killed launcher, even behind a wra
   }
 }
 
-TEST_CASE("a process that the launcher only inherited is left alone") {
+TEST_CASE("the launcher leaves alone a child process that it only inherited") {
   const Scratch scratch;
   scratch.run(
       "(while [ ! -e go ] && [ -e .out ]; do sleep 0.1; done; echo alive > proof) & exec drawbar launch --ranks 2 -- "
@@ -87,7 +87,7 @@ TEST_CASE("a process that the launcher only inherited is left alone") {
   CHECK(eventually([&] { return read_text(scratch / "proof") == "alive\n"; }));
 }
 
-TEST_CASE("what a rank leaves running is ended too") {
+TEST_CASE("the launcher also ends the processes that a rank leaves running") {
   const Scratch scratch;
   check_all_end(scratch.run("drawbar launch --ranks 2 -- sh -c 'sleep 600 & echo pid $!'").out, 2);
 }

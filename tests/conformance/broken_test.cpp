@@ -110,7 +110,7 @@ TEST_CASE("each broken optimizer fails the right check") {
         {"groups", "evaluation"});
 }
 
-TEST_CASE("each fault in the use of ABI 1.1 fails the right check") {
+TEST_CASE("each misuse of ABI 1.1's optimizer features fails the right conformance check") {
   unproven("extended",
            {{"unknown_type", "descriptor", R"(give the slot "steps" one of the types)"},
             {"many_rounds", "descriptor", "give rounds of"},
@@ -130,7 +130,7 @@ TEST_CASE("each fault in the use of ABI 1.1 fails the right check") {
             {"evaluation_writes", "evaluation", "changed the state"}});
 }
 
-TEST_CASE("right optimizers pass although their steps are tiny or they have no master") {
+TEST_CASE("correct optimizers pass conformance even with tiny steps or without an fp32 master") {
   for (const char* variant : {"rightly_tiny_steps", "rightly_no_master"}) {
     const Json report = conform(Scratch(), "optimizer", variant);
     CHECK_MESSAGE(report["passed"] == true, report.dump(1));
@@ -194,7 +194,7 @@ TEST_CASE("each broken layer fails the right check") {
                   {"wrong_slope", "gradients", "element 8 of input 0"}});
 }
 
-TEST_CASE("a plugin that exports more than its entry fails that check alone") {
+TEST_CASE("a plugin that exports more than its entry point fails only the exports check") {
   const Result result =
       Scratch().run("drawbar conform '" + (build_folder() / "broken/scheduler_leaky.so").string() + "'");
   CHECK(result.status == 1);
@@ -202,7 +202,7 @@ TEST_CASE("a plugin that exports more than its entry fails that check alone") {
   CHECK(count_of("FAIL", result.out) == 1);
 }
 
-TEST_CASE("reports stay well-formed whatever the plugin says, and replace no other file") {
+TEST_CASE("conformance reports stay well-formed whatever the plugin says, and overwrite no other file") {
   const Scratch scratch;
   CHECK(conform(scratch, "optimizer", "chatter")["passed"] == true);
   scratch.run("FAULT=rude_failure drawbar conform " + broken("optimizer") + " --junit r.xml --json r.json");
@@ -221,7 +221,7 @@ TEST_CASE("reports stay well-formed whatever the plugin says, and replace no oth
   CHECK(read_text(scratch / "notes.txt") == "mine");
 }
 
-TEST_CASE("a file that is no plugin is refused, and broken files do not stop the others") {
+TEST_CASE("a file that is not a plugin is refused, and broken plugin files do not affect the others") {
   const Scratch scratch;
   scratch.write("p/optimizer_junk.so", "junk");
   std::filesystem::copy(build_folder() / "broken/optimizer_broken.so", scratch / "p");

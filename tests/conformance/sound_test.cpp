@@ -5,7 +5,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-TEST_CASE("every shipped plugin and every example passes") {
+TEST_CASE("every shipped plugin and every SDK example passes conformance") {
   const Scratch scratch;
   int plugins = 0;
   for (const char* folder : {"lib/drawbar", "examples"}) {
@@ -21,7 +21,7 @@ TEST_CASE("every shipped plugin and every example passes") {
   CHECK(plugins >= 40);
 }
 
-TEST_CASE("the layers and optimizers pass in each of their modes") {
+TEST_CASE("the layer and optimizer plugins pass conformance in each of their modes") {
   for (const std::string arguments :
        {"fused_adam --params '{stochastic_rounding: true}'", "adamw8bit --params '{stochastic_rounding: true}'",
         "prodigy --params '{slice_p: 11, growth_rate: 1.5}'",
@@ -36,7 +36,7 @@ TEST_CASE("the layers and optimizers pass in each of their modes") {
   }
 }
 
-TEST_CASE("against passes for the same formula, and fails for another") {
+TEST_CASE("conform --against passes for an optimizer with the same formula, and fails for another") {
   const Scratch scratch;
   const Result same = scratch.run("drawbar conform cpu_adam --against torch_adamw --params '{weight_decay: 0.3}'");
   CHECK(same.status == 0);
@@ -49,7 +49,7 @@ TEST_CASE("against passes for the same formula, and fails for another") {
   CHECK(scratch.run("drawbar conform sgd --against step").status == 2);
 }
 
-TEST_CASE("vectors pass when they are the formula's, fail when not, and are refused when they do not fit") {
+TEST_CASE("conform --vectors passes for correct reference values, fails for wrong ones, and refuses bad shapes") {
   const Scratch scratch;
   const auto with_expected = [&](const std::string& expected) {
     scratch.write(

@@ -17,7 +17,7 @@ std::string ordered_pairs(int lines) {
   return text;
 }
 
-TEST_CASE("the classifier learns from word pairs, with a whole table and with a cut one") {
+TEST_CASE("the text classifier learns from word pairs, with and without tensor parallelism") {
   const Scratch scratch;
   scratch.write("lines.txt", ordered_pairs(2000));
   const auto accuracy = [&](const std::string& arguments) {

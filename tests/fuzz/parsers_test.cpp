@@ -23,7 +23,7 @@ std::string mutated(std::string bytes, std::mt19937& random) {
   return bytes;
 }
 
-TEST_CASE("every parser takes or refuses changed inputs, and what it takes is sound") {
+TEST_CASE("every parser either refuses a mutated input or gives a valid result") {
   const Scratch scratch;
   for (const auto& [name, target] : fuzz_targets(source_folder(), scratch.path())) {
     CAPTURE(name);

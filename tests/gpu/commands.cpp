@@ -23,7 +23,7 @@ Run train_with(const Scratch& scratch, const std::string& arguments) {
 }
 
 TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
-  TEST_CASE("train picks the GPUs and a transport by itself, says so, and gets the CPU's losses") {
+  TEST_CASE("drawbar train picks the GPUs and a transport by itself, says so, and matches the CPU's losses") {
     const Scratch scratch;
     const Run on_cpu = train_with(scratch, "--model tiny --device cpu");
     CHECK(count_of("cuda", on_cpu.messages) == 0);
@@ -38,7 +38,8 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
     check_same_course(crowded.metrics, on_cpu.metrics, 1e-4);
   }
 
-  TEST_CASE("ranks that each see one GPU get NCCL, and else are told why not" * doctest::skip(host_waits == nullptr)) {
+  TEST_CASE("ranks that each own one GPU get NCCL, and others are told why not" *
+            doctest::skip(host_waits == nullptr)) {
     const Scratch scratch;
     scratch.write("config.json", R"({"train_batch_size": 4})");
     const auto checked = [&](const std::string& variables) {
@@ -50,7 +51,7 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
     CHECK(checked("TORCHELASTIC_RUN_ID=x CUDA_VISIBLE_DEVICES=0 RANK=0 WORLD_SIZE=4") == has("ranks share a GPU"));
   }
 
-  TEST_CASE("experts that are spread over two ranks get the CPU's losses") {
+  TEST_CASE("experts that are spread over two GPU ranks match the CPU's losses") {
     const Scratch scratch;
     scratch.write("short.txt", counting_text(200));
     const std::string job =
@@ -60,7 +61,7 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
       check_same_course(train_with(scratch, job + "--set communication.type=" + transport).metrics, expected, 1e-3);
   }
 
-  TEST_CASE("an optimizer for the CPU only is offloaded, with a note") {
+  TEST_CASE("a CPU-only optimizer is offloaded from the GPU, with a note") {
     const Scratch scratch;
     const Run run = train_with(
         scratch, "--model tiny --set bf16.enabled=true --set optimizer.type=cpu_adam --set optimizer.params.lr=0.01" +
@@ -71,7 +72,7 @@ TEST_SUITE("commands" * doctest::skip(gpus() == 0)) {
           has("\"offload\": true"));
   }
 
-  TEST_CASE("the example classifier runs as it is") {
+  TEST_CASE("the example text classifier runs on a GPU unchanged") {
     const Scratch scratch;
     std::string lines;
     for (int line = 0; line < 100; ++line)
@@ -104,7 +105,7 @@ TEST_SUITE("anywhere") {
     CHECK(result.out == has(gpus() > 0 ? "pass  gpu" : "skip  gpu"));
   }
 
-  TEST_CASE("without a GPU, the commands say why it cannot be used") {
+  TEST_CASE("without a GPU, the commands say why CUDA cannot be used") {
     const Scratch scratch;
     const std::string hidden = "CUDA_VISIBLE_DEVICES= drawbar ";
     const Result train = scratch.run(hidden + "train --device cuda");

@@ -128,7 +128,7 @@ Tensors train_table(const Setup& setup, const std::string& device, torch::nn::Em
 }
 
 TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
-  TEST_CASE("each optimizer gives the CPU's weights, in each precision and at each stage") {
+  TEST_CASE("on a GPU, each optimizer gives the CPU's weights, in each precision and at each ZeRO stage") {
     on_ranks(1, [] {
       for (const char* optimizer : {"fused_adam", "lamb", "sgd", "lion", "adagrad", "torch_adamw", "cpu_adam", "muon",
                                     "example", "adamw8bit", "adafactor", "prodigy"}) {
@@ -140,7 +140,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("so it does on two ranks, with and without offload") {
+  TEST_CASE("two GPU ranks give the CPU's weights, with and without offload") {
     for (const std::string& transport : transports()) {
       on_ranks(2, [&] {
         for (const char* optimizer : {"fused_adam", "lamb", "muon"}) {
@@ -151,7 +151,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     }
   }
 
-  TEST_CASE("an overflow on one rank skips the step on both") {
+  TEST_CASE("an overflow on one of two GPU ranks skips the step on both") {
     on_ranks(2, [] {
       const NamedTensors model = make_model();
       Engine engine(model, Setup{.precision = "fp16"}.on("cuda"));
@@ -164,7 +164,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("backward and step wait for the GPU once" * doctest::skip(host_waits == nullptr)) {
+  TEST_CASE("backward and step synchronize with the GPU only once" * doctest::skip(host_waits == nullptr)) {
     on_ranks(2, [] {
       for (const char* optimizer : {"fused_adam", "lamb", "sgd", "lion", "adagrad"}) {
         for (int stage = 0; stage < stage_count; ++stage) {
@@ -179,7 +179,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("a batch reaches the GPU without a wait") {
+  TEST_CASE("a batch is copied to the GPU without a synchronization") {
     on_ranks(1, [] {
       const Engine engine(make_model(), Setup{.precision = "fp32"}.on("cuda"));
       const at::Tensor batch = noise({5'000'001}, 1);  // more than one copy takes
@@ -190,7 +190,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("a write through data() is found without a second wait, also with offload") {
+  TEST_CASE("a write through data() is detected without a second synchronization, also with offload") {
     on_ranks(1, [] {
       for (const bool offloads : {false, true}) {
         const auto run = [&](const std::string& device) {
@@ -210,7 +210,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("ZeRO-3 launches in one order on ranks that get other gradients, or get them late") {
+  TEST_CASE("ZeRO-3 launches collectives in the same order on ranks whose gradients differ or arrive late") {
     for (const std::string& transport : transports()) {
       on_ranks(2, [&] {
         const auto run = [&](const std::string& device) {
@@ -245,7 +245,8 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     }
   }
 
-  TEST_CASE("few buckets are in flight, and ZeRO-3 gathers a large unit ahead" * doctest::skip(peak_bytes == nullptr)) {
+  TEST_CASE("few buckets are in flight on a GPU, and ZeRO-3 prefetches a large unit" *
+            doctest::skip(peak_bytes == nullptr)) {
     on_ranks(2, [] {
       constexpr int64_t count = 8000;
       constexpr long bytes = 4 * count;
@@ -266,7 +267,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("a checkpoint goes from a GPU to offload to the CPU and back") {
+  TEST_CASE("a checkpoint resumes from a GPU to offload, to the CPU and back") {
     const Scratch scratch;
     on_ranks(2, [&] {
       const auto run = [&](const Setup& setup, const std::string& device, int64_t last, const char* folder) {
@@ -284,7 +285,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("offload to NVMe and sharded frozen weights give the CPU's results") {
+  TEST_CASE("on a GPU, offload to NVMe and sharded frozen weights give the CPU's results") {
     const Scratch scratch;
     for (const std::string& transport : transports()) {
       on_ranks(2, [&] {
@@ -311,7 +312,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     }
   }
 
-  TEST_CASE("sparse gradients and the sharded table give the CPU's results") {
+  TEST_CASE("on a GPU, sparse gradients and a column-sharded embedding give the CPU's results") {
     for (const std::string& transport : transports()) {
       on_ranks(2, [&] {
         for (const char* optimizer : {"sparse_adam", "sgd"}) {
@@ -328,7 +329,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     }
   }
 
-  TEST_CASE("a client's own optimizer runs on the GPU") {
+  TEST_CASE("the program's own torch optimizer runs on the GPU") {
     on_ranks(1, [] {
       const auto run = [](const std::string& device) {
         const NamedTensors model = make_model();
@@ -357,7 +358,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
     });
   }
 
-  TEST_CASE("a layer for the CPU only is given copies") {
+  TEST_CASE("a CPU-only layer plugin gets copies of GPU tensors") {
     on_ranks(1, [] {
       const Layer layer(Setup().on("cuda"), "example");
       const auto run = [&](at::Device device) {

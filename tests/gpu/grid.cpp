@@ -33,7 +33,7 @@ auto run_blocks(const cuda::Table& table, int64_t first_block) {
 }
 
 TEST_SUITE("anywhere") {
-  TEST_CASE("a grid visits each element once, four at a time but for tails and unaligned arrays") {
+  TEST_CASE("a kernel's grid visits each element once, four at a time except in tails and unaligned arrays") {
     alignas(16) std::array<float, 2> values{};
     const std::vector<int64_t> counts{
         1, 2, 4, 1023, block_elements - 1, block_elements, block_elements + 1, (3 * block_elements) + 7};
@@ -50,7 +50,7 @@ TEST_SUITE("anywhere") {
     }
   }
 
-  TEST_CASE("a full table's last block reaches elements beyond 2^32") {
+  TEST_CASE("the last thread block of a full launch table reaches elements beyond 2^32") {
     constexpr int64_t start = int64_t{1} << 33;
     cuda::Table table;
     while (table.size < cuda::most_ranges - 1) table.add({.count = table.size + 1});

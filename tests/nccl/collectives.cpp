@@ -93,7 +93,7 @@ TEST_CASE("every collective on device buffers is ordered with the caller's strea
   }
 }
 
-TEST_CASE("so it is in groups and groups of groups") {
+TEST_CASE("collectives in sub-groups and nested sub-groups are ordered with the caller's stream") {
   on_ranks(4, [](const drawbar_world& world) {
     const Transport transport(world);
     const std::vector<int32_t> members = world.rank == 1 ? std::vector{1} : std::vector{0, 2, 3};
@@ -106,7 +106,7 @@ TEST_CASE("so it is in groups and groups of groups") {
   });
 }
 
-TEST_CASE("start never waits for a rank, not even to connect, and test tells the truth") {
+TEST_CASE("starting a collective never waits for a rank, even to connect, and test reports it as unfinished") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, {1, 2});
@@ -119,7 +119,7 @@ TEST_CASE("start never waits for a rank, not even to connect, and test tells the
   });
 }
 
-TEST_CASE("a wait for device buffers holds the stream and not the host") {
+TEST_CASE("waiting for a collective on device buffers blocks the stream and not the host") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, {1, 2});
@@ -134,7 +134,7 @@ TEST_CASE("a wait for device buffers holds the stream and not the host") {
   });
 }
 
-TEST_CASE("groups move independently, even while the host is elsewhere") {
+TEST_CASE("process groups progress independently, even while the host makes no calls") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     drawbar_group* other = transport.split({0, 1});
@@ -178,7 +178,7 @@ TEST_CASE("kernels are launched in the order of the calls, also if a rank is lat
   });
 }
 
-TEST_CASE("more collectives than a stream is given at once all finish") {
+TEST_CASE("all collectives finish, even if there are more than a stream may have in flight") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, Floats(301, 1));
@@ -196,7 +196,7 @@ TEST_CASE("more collectives than a stream is given at once all finish") {
   });
 }
 
-TEST_CASE("calls may come from threads that have chosen no device") {
+TEST_CASE("collectives may be called from threads that have selected no CUDA device") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, {3});
@@ -206,7 +206,7 @@ TEST_CASE("calls may come from threads that have chosen no device") {
   });
 }
 
-TEST_CASE("a repeated step allocates nothing") {
+TEST_CASE("repeating a step's collectives allocates no more CUDA memory") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, {1});
@@ -225,7 +225,7 @@ TEST_CASE("a repeated step allocates nothing") {
   });
 }
 
-TEST_CASE("a rank that leaves first finishes what its stream waits for, and does not wait for the other's end") {
+TEST_CASE("a rank that exits first finishes the collectives that its stream waits for, without awaiting its peer") {
   on_ranks(2, [](const drawbar_world& world) {
     const DeviceArray array(world.rank, Floats(100'000, 1));
     {

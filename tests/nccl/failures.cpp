@@ -32,7 +32,7 @@ void connect(const Transport& transport, const DeviceArray& array, drawbar_group
   array.read();
 }
 
-TEST_CASE("a dead peer frees the streams of all groups, and is named") {
+TEST_CASE("a dead peer unblocks the streams of all groups, and the error names it") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     drawbar_group* other = transport.split({0, 1});
@@ -52,7 +52,7 @@ TEST_CASE("a dead peer frees the streams of all groups, and is named") {
   });
 }
 
-TEST_CASE("a peer that ends before it joins is named") {
+TEST_CASE("a peer that exits before it joins is named in the error") {
   on_ranks(2, [](const drawbar_world& world) {
     if (world.rank == 1) return;
     check_failure(failure_of([&] { const Transport transport(world); }), DRAWBAR_PEER_FAILURE,
@@ -60,7 +60,7 @@ TEST_CASE("a peer that ends before it joins is named") {
   });
 }
 
-TEST_CASE("a rank's end does not disturb a group without it") {
+TEST_CASE("a rank's exit does not disturb a group that it is not in") {
   on_ranks(3, [](const drawbar_world& world) {
     const Transport transport(world);
     drawbar_group* pair = transport.split(world.rank == 2 ? std::vector{2} : std::vector{0, 1});
@@ -75,7 +75,7 @@ TEST_CASE("a rank's end does not disturb a group without it") {
   });
 }
 
-TEST_CASE("a peer that stalls is given up at the timeout") {
+TEST_CASE("waiting for a stalled peer fails at the timeout") {
   on_ranks(2, [](const drawbar_world& world) {
     Transport transport(world.rank == 0 ? 2 : 600);
     // Rank 0's clock starts only when both have loaded the plugin.
@@ -91,7 +91,7 @@ TEST_CASE("a peer that stalls is given up at the timeout") {
   });
 }
 
-TEST_CASE("an asynchronous error frees the stream, and every later call reports it") {
+TEST_CASE("an asynchronous NCCL error unblocks the stream, and every later call reports it") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, {1});
@@ -107,7 +107,7 @@ TEST_CASE("an asynchronous error frees the stream, and every later call reports 
   });
 }
 
-TEST_CASE("ranks that differ in tag, size, type, reduction or kind both get an error that says so") {
+TEST_CASE("ranks whose collectives differ in tag, size, dtype, reduction or kind both get an error that says so") {
   using Change = void (*)(drawbar_collective&);
   const std::array<std::pair<Change, const char*>, 5> differences{{
       {[](drawbar_collective& one) { one.tag = "others"; }, "all-reduce \"others\""},
@@ -130,7 +130,7 @@ TEST_CASE("ranks that differ in tag, size, type, reduction or kind both get an e
   }
 }
 
-TEST_CASE("so do ranks whose counts for an all-to-all do not fit") {
+TEST_CASE("ranks whose all-to-all counts do not match both get an error") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(world.rank, Floats(5));
@@ -144,7 +144,7 @@ TEST_CASE("so do ranks whose counts for an all-to-all do not fit") {
   });
 }
 
-TEST_CASE("a failure that no call is left to report is printed") {
+TEST_CASE("an NCCL failure is printed if no later call is left to report it") {
   on_ranks(2, [](const drawbar_world& world) {
     std::FILE* printed = std::tmpfile();
     dup2(fileno(printed), STDERR_FILENO);
@@ -168,7 +168,7 @@ TEST_CASE("a failure that no call is left to report is printed") {
   });
 }
 
-TEST_CASE("a buffer on another GPU is refused, and the group goes on") {
+TEST_CASE("a buffer on another GPU is refused, and the group stays usable") {
   on_ranks(2, [](const drawbar_world& world) {
     const Transport transport(world);
     const DeviceArray array(3, {1});
@@ -186,7 +186,7 @@ TEST_CASE("two ranks on one GPU are told to use shm") {
   });
 }
 
-TEST_CASE("so is a rank for which no GPU is left") {
+TEST_CASE("a rank for which no GPU is left is told to use shm") {
   on_ranks(1, [](drawbar_world world) {
     setenv("SIMULATED_GPUS", "1", 1);
     world.device = {DRAWBAR_CPU, 0};
@@ -197,7 +197,7 @@ TEST_CASE("so is a rank for which no GPU is left") {
   });
 }
 
-TEST_CASE("probe passes with a GPU, and says when there is none") {
+TEST_CASE("the nccl plugin's probe passes with a GPU, and says when there is none") {
   on_ranks(1, [](const drawbar_world&) {
     CHECK(nccl_plugin().probe().code == DRAWBAR_SUCCESS);
     setenv("SIMULATED_GPUS", "0", 1);

@@ -7,7 +7,7 @@
 namespace drawbar::test {
 namespace {
 
-TEST_CASE("probe gives the reason if there is no driver or no GPU, and an instance can be made all the same") {
+TEST_CASE("without a driver or a GPU, the nccl plugin's probe says why, and an instance can still be created") {
   CHECK_NOTHROW(Transport());
   int driver_version = 0;
   int gpus = 0;

@@ -17,7 +17,7 @@ std::vector<double> scales(const std::string& options, const std::string& events
   return course;
 }
 
-TEST_CASE("the dynamic scale follows DeepSpeed's table") {
+TEST_CASE("the dynamic loss scale follows DeepSpeed's table") {
   using Course = std::vector<double>;
   CHECK(scales("", "xxx") == Course{65536, 32768, 16384});
   CHECK(scales("initial_scale_power: 2, loss_scale_window: 2", ".....") == Course{4, 4, 8, 8, 16});
@@ -27,7 +27,7 @@ TEST_CASE("the dynamic scale follows DeepSpeed's table") {
   CHECK(scales("loss_scale: 128, loss_scale_window: 1", "xxx...") == Course(6, 128));
 }
 
-TEST_CASE("NaN at every step stops clearly at the minimum scale") {
+TEST_CASE("NaN at every step ends in a clear error at the minimum loss scale") {
   const NamedTensors model = make_parameters({{3}});
   Engine engine(model, config_with(2, "optimizer: {type: 'Adam'}, fp16: {enabled: true, initial_scale_power: 3}"));
   CHECK(message_of<Error>([&] {
@@ -39,7 +39,7 @@ TEST_CASE("NaN at every step stops clearly at the minimum scale") {
   CHECK(engine.skipped_steps() == 4);
 }
 
-TEST_CASE("a gradient is unscaled by the scale that its backward used, also when that doubles") {
+TEST_CASE("a gradient is unscaled by the loss scale that its backward used, also when the scale doubles") {
   const NamedTensors model = make_parameters({{1}});
   const auto before = model.parameters[0].second.to(at::kHalf).item<double>();
   Engine engine(model, config_with(0,
@@ -54,7 +54,7 @@ TEST_CASE("a gradient is unscaled by the scale that its backward used, also when
   CHECK(engine.master_weight("p0").item<double>() == near(before - 2, 1e-6));
 }
 
-TEST_CASE("from a scale of 2^32, a run skips with the warm-up waiting, settles and learns") {
+TEST_CASE("from a loss scale of 2^32, a run skips steps without advancing the warm-up, and then learns") {
   const Scratch scratch;
   write_tiny_job(scratch);
   scratch.write(

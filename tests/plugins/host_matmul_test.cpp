@@ -18,7 +18,7 @@ fused::Matrix matrix_of(const at::Tensor& batch) {
           is_transposed, batch.stride(0)};
 }
 
-TEST_CASE("the host's matmul takes every layout, mix of types, bias and sum") {
+TEST_CASE("host_matmul handles every layout and mix of dtypes, with a bias and with accumulation") {
   for (int choices = 0; choices < 3 * 3 * 8; ++choices) {
     CAPTURE(choices);
     const int types = choices % 3;       // how many of the factors and the result are bf16

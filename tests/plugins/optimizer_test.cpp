@@ -98,7 +98,7 @@ TEST_CASE("each optimizer follows its formula at every stage and rank count") {
   }
 }
 
-TEST_CASE("so it does with 16-bit weights, and on each instruction set") {
+TEST_CASE("each optimizer follows its formula with 16-bit weights, and on each instruction set") {
   for_each_instruction_set([] {
     for (const Case& c : cases()) {
       for (const char* precision : {"fp32", "bf16", "fp16"}) check_against_formula(c, 2, precision);
@@ -116,7 +116,7 @@ TEST_CASE("Lamb's trust ratios are those of whole tensors, and can be read back"
   });
 }
 
-TEST_CASE("at zero, Lion does not move and Lamb's ratio is 1") {
+TEST_CASE("Lion does not move a weight without a gradient, and Lamb's trust ratio for zero weights is 1") {
   const NamedTensors model = make_parameters({{40}, {40}});
   const at::Tensor unused = model.parameters[0].second.detach().clone();
   model.parameters[1].second.detach().zero_();
@@ -128,7 +128,7 @@ TEST_CASE("at zero, Lion does not move and Lamb's ratio is 1") {
   CHECK(engine.optimizer_state("p1", "trust_ratio").item<double>() == 1);
 }
 
-TEST_CASE("Muon iterates in 16 bits where the device has them") {
+TEST_CASE("Muon's Newton-Schulz iteration runs in 16 bits where the device has fast 16-bit matmuls") {
   const host::Choice choice =
       config::resolve(config_with(0, "optimizer: {type: 'Muon', params: {lr: 1, ns_method: 'standard'}}"), 1)
           .optimizer.value();
@@ -163,7 +163,7 @@ TEST_CASE("Muon iterates in 16 bits where the device has them") {
   CHECK(master.equal(weight.to(at::kFloat)));
 }
 
-TEST_CASE("all 16 ways to ask for Adam give DeepSpeed's plugin and mode, and that mode's numbers") {
+TEST_CASE("all 16 ways to configure Adam select the variant and decay mode that DeepSpeed does, and its results") {
   for (int row = 0; row < 16; ++row) {
     const bool is_adamw = (row & 1) != 0;
     const bool w_mode = (row & 2) != 0;
@@ -205,7 +205,7 @@ TEST_CASE("all 16 ways to ask for Adam give DeepSpeed's plugin and mode, and tha
   }
 }
 
-TEST_CASE("an omitted weight decay is 0.01 for torch's AdamW alone, and offload has one key at a time") {
+TEST_CASE("weight decay defaults to 0.01 only for torch's AdamW, and the two offload keys exclude each other") {
   const auto decay_of = [](const std::string& params) {
     const host::Choice choice =
         config::resolve(config_with(0, "optimizer: {type: 'AdamW', params: " + params + "}"), 1).optimizer.value();

@@ -53,7 +53,7 @@ TEST_CASE("WarmupCosineLR starts at zero and holds its last rate") {
       {0, 1, 1.5, 1.6, 0.8, 0.4, 0.4, 0.4});
 }
 
-TEST_CASE("total steps equal to the warm-up steps give finite rates") {
+TEST_CASE("a scheduler whose total steps equal its warm-up steps gives finite learning rates") {
   check_rates("{type: 'WarmupDecayLR', params: {warmup_num_steps: 2, total_num_steps: 2, warmup_max_lr: 1}}",
               {0, 0, 1, 0, 0});
   check_rates("{type: 'WarmupCosineLR', params: {warmup_num_steps: 2, total_num_steps: 2, cos_min_ratio: 0.1}}",
@@ -93,7 +93,7 @@ TEST_CASE("torch's schedulers follow their closed forms") {
               {1, 0.75, 0.5, 0.25, 0, 0});
 }
 
-TEST_CASE("a list gives each group its own bound, and must fit the groups") {
+TEST_CASE("a list of learning rates gives each parameter group its own, and must have one for each group") {
   const std::string scheduler = "{type: 'WarmupLR', params: {warmup_num_steps: 2, warmup_max_lr: [3, 7]}}";
   CHECK(rate_at(scheduler, 9, 0, 2) == 3);
   CHECK(rate_at(scheduler, 9, 1, 2) == 7);

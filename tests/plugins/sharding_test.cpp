@@ -15,7 +15,7 @@ double megabytes_in_use() {
   return shared + heap_megabytes();
 }
 
-TEST_CASE("each stage holds only what its formula says") {
+TEST_CASE("each ZeRO stage holds only as much memory as its formula says") {
   // Bytes an element in fp32 on 4 ranks: the weight, the gradient, and Adam's two slots.
   constexpr std::array expected{4 + 4 + 8.0, 4 + 4 + (8.0 / 4), 4 + (4.0 / 4) + (8.0 / 4), 16.0 / 4};
   for (int stage = 0; stage < stage_count; ++stage) {
@@ -34,7 +34,7 @@ TEST_CASE("each stage holds only what its formula says") {
   }
 }
 
-TEST_CASE("early gradients are taken and freed while backward is still running") {
+TEST_CASE("gradients that are ready early are reduced and freed while backward is still running") {
   for (const int stage : {0, 1, 2}) {
     const NamedTensors model = make_parameters({{100}, {100}, {100}});
     Engine engine(model, config_with(stage, adam).set("zero_optimization.reduce_bucket_size", "64"));
@@ -49,7 +49,7 @@ TEST_CASE("early gradients are taken and freed while backward is still running")
   }
 }
 
-TEST_CASE("any bucket size and gradient types give the same sums") {
+TEST_CASE("reduced gradients do not depend on the bucket size or the gradient dtypes") {
   for (const char* types :
        {"", "bf16: {enabled: true}", "bf16: {enabled: true}, data_types: {grad_accum_dtype: 'fp32'}",
         "communication_data_type: 'bf16'", "bf16: {enabled: true}, communication_data_type: 'fp32'"}) {

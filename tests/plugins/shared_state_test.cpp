@@ -171,7 +171,7 @@ TEST_CASE("Adafactor, schedule-free AdamW and Prodigy follow their papers across
   }
 }
 
-TEST_CASE("8-bit state and stochastic rounding give one rank's bits across stages, ranks and resumes") {
+TEST_CASE("8-bit state and stochastic rounding match one rank bit for bit across stages, ranks and resumes") {
   const Scratch scratch;
   for (const char* block :
        {"{type: 'AdamW8bit', params: {lr: 0.01}}", "{type: 'AdamW', params: {lr: 0.01, stochastic_rounding: true}}",
@@ -190,7 +190,7 @@ TEST_CASE("8-bit state and stochastic rounding give one rank's bits across stage
   }
 }
 
-TEST_CASE("evaluation and saved weights use the average, and leave the training as it was") {
+TEST_CASE("schedule-free AdamW's averaged weights are evaluated and saved, and training is not affected") {
   const Scratch scratch;
   on_ranks(2, [&] {
     const std::vector<Reference> expected = follow(for_each_tensor(schedule_free(0.05, 3, 0.2)), 4);
@@ -224,7 +224,7 @@ TEST_CASE("evaluation and saved weights use the average, and leave the training 
   });
 }
 
-TEST_CASE("state takes the bytes that each optimizer promises, and a slot of its own size can be read back") {
+TEST_CASE("optimizer state takes the promised bytes, and a slot with a custom size can be read back") {
   const auto bytes_of = [](const std::string& block) {
     return ResolvedConfig(config_for(2, block, "bf16"), 1).state_bytes("w", {512, 1024});
   };
@@ -244,7 +244,7 @@ TEST_CASE("state takes the bytes that each optimizer promises, and a slot of its
   });
 }
 
-TEST_CASE("state that was saved in other blocks is refused") {
+TEST_CASE("optimizer state that was saved with another block size is refused") {
   const Scratch scratch;
   Engine(make_model(), config_for(0, "{type: 'Prodigy', params: {slice_p: 2}}")).save_checkpoint(scratch / "run");
   for (const std::string stride : {"1", "3"}) {

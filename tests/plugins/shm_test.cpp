@@ -33,7 +33,7 @@ at::Tensor stack_of(int ranks, const std::function<at::Tensor(int)>& part_of) {
 // From nothing, over the one-round limit, to several stages.
 constexpr std::array<int64_t, 5> lengths{0, 1, 129, 5003, 200'003};
 
-TEST_CASE("every collective matches a local reference, on more ranks than cores too") {
+TEST_CASE("every shm collective matches a local reference, also with more ranks than cores") {
   for (const int ranks : {1, 2, 3, 7}) {
     on_ranks(ranks, [&] {
       const ProcessGroup group = Access::group_on(join());
@@ -64,7 +64,7 @@ TEST_CASE("every collective matches a local reference, on more ranks than cores 
   }
 }
 
-TEST_CASE("buffers from the plugin give the same results, also when only some ranks use them") {
+TEST_CASE("buffers that shm allocates give the same results, also when only some ranks use them") {
   for (const int sharing_ranks : {1, 3}) {
     on_ranks(3, [&] {
       const tensor::Communicator world = join();
@@ -90,7 +90,7 @@ TEST_CASE("buffers from the plugin give the same results, also when only some ra
   }
 }
 
-TEST_CASE("long tags that differ only at their ends are told apart") {
+TEST_CASE("collectives whose long tags differ only at the end are reported as a mismatch") {
   const auto meet = [] {
     const ProcessGroup group = Access::group_on(join());
     group.barrier(std::string(200, 'x') + std::to_string(group.rank()));
@@ -98,7 +98,7 @@ TEST_CASE("long tags that differ only at their ends are told apart") {
   CHECK(outcome_on_ranks(2, meet).message == has("the ranks called different collectives"));
 }
 
-TEST_CASE("16-bit sums are taken in fp32, in rank order") {
+TEST_CASE("shm sums 16-bit values in fp32, in rank order") {
   on_ranks(3, [] {
     const ProcessGroup group = Access::group_on(join());
     for (const at::ScalarType type : {at::kBFloat16, at::kHalf, at::kFloat}) {
@@ -124,7 +124,7 @@ TEST_CASE("sub-groups rank their members in order, and strided tensors work in p
   });
 }
 
-TEST_CASE("waiting in one group keeps the others moving") {
+TEST_CASE("waiting in one process group keeps the collectives of the others moving") {
   on_ranks(2, [] {
     const tensor::Communicator first = join();
     const tensor::Communicator second = first.duplicate();
@@ -154,7 +154,7 @@ TEST_CASE("a stalled rank is named at the timeout") {
   CHECK(outcome.message == has("rank 0 waited for rank 1 in barrier \"epoch end\" until the timeout"));
 }
 
-TEST_CASE("the memory has no name, no port is open, and a killed rank is noticed without a launcher's help") {
+TEST_CASE("shm's memory has no name, it opens no port, and it notices a killed rank without a launcher") {
   on_ranks(1, [] {
     setenv("WORLD_SIZE", "2", 1);
     setenv("LOCAL_WORLD_SIZE", "2", 1);

@@ -5,7 +5,7 @@
 namespace drawbar::test::frozen_test {
 namespace {
 
-TEST_CASE("the frozen files have not changed") {
+TEST_CASE("the files in tests/frozen have not changed") {
   const auto checksum_of = [](const std::string& folders) {
     const std::string command = "find " + folders + " -type f | LC_ALL=C sort | xargs cat";
     return util::Checksum().add(Scratch().run("cd '" + source_folder().string() + "/tests' && " + command).out).text();

@@ -35,7 +35,7 @@ TEST_CASE("a warning is printed once, whichever ranks have it") {
         "warning: rank 2: at the end\n");
 }
 
-TEST_CASE("a rate that the scheduler ignores gets a warning, and one that it scales gets none") {
+TEST_CASE("a learning rate that the scheduler ignores gets a warning, and one that it scales gets none") {
   const auto under = [](const std::string& scheduler) {
     return messages_of(1, [&] {
       const NamedTensors model = make_parameters({{2}});

@@ -14,7 +14,7 @@ namespace {
 
 using tensor::buffer_of;
 
-TEST_CASE("conversions match LibTorch's at any length and alignment, and write nothing beyond") {
+TEST_CASE("SIMD dtype conversions match LibTorch's at any length and alignment, and write nothing out of bounds") {
   for_each_instruction_set([] {
     for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
       for (const int64_t length : {0, 1, 7, 17, 129}) {
@@ -39,7 +39,7 @@ TEST_CASE("conversions match LibTorch's at any length and alignment, and write n
   });
 }
 
-TEST_CASE("ties, subnormals and values beyond the range round as in LibTorch") {
+TEST_CASE("SIMD conversions round ties, subnormals and out-of-range values as LibTorch does") {
   const at::Tensor edges = at::tensor({1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 1 + 0x3p-11, 0x1p-25, 0x3p-25, 65519.0,
                                        65520.0, -1e30, 3.4e38, HUGE_VAL, -HUGE_VAL},
                                       at::kFloat);

@@ -23,7 +23,7 @@ TEST_CASE("a text is split into words as GPT-2 splits it") {
   CHECK(words_of("naïve 日本語٣٤ e\u0301\u00A0x") == "[naïve][ 日本語][٣٤][ e][\u0301][\u00A0][x]");
 }
 
-TEST_CASE("merges go by rank, from the left, and within words only") {
+TEST_CASE("BPE merges are applied by rank, from the left, and only within words") {
   for (const bool is_one_file : {false, true}) {
     const text::Tokenizer tokenizer(sheep_tokenizer(is_one_file));
     CHECK(tokenizer.encode("sheep sheep") == Ids{256, 259, sheep_token});
@@ -35,21 +35,21 @@ TEST_CASE("merges go by rank, from the left, and within words only") {
   }
 }
 
-TEST_CASE("a pair does not inherit the rank of the pair that stood in its place") {
+TEST_CASE("a token pair does not inherit the merge rank of the pair that it has replaced") {
   text::TokenizerFiles files = sheep_tokenizer(false);
   files["vocab.json"].insert(1, R"("bc": 263, "ab": 264, "bcd": 265, "abc": 266, )");
   files["merges.txt"] += "b c\na b\nbc d\na bc\n";
   CHECK(text::Tokenizer(files).encode("abcd") == Ids{'a', 265});
 }
 
-TEST_CASE("special tokens that only the settings name are matched whole") {
+TEST_CASE("special tokens that only the tokenizer's settings name are matched whole") {
   text::TokenizerFiles files = sheep_tokenizer(false);
   files["special_tokens_map.json"] = R"({"pad_token": "sh"})";
   files["tokenizer_config.json"] = R"({"added_tokens_decoder": {"263": {"content": "<x>"}}})";
   CHECK(text::Tokenizer(files).encode("'sh<x>") == Ids{'\'', 256, 263});
 }
 
-TEST_CASE("files with a byte-order mark and CRLF work like clean ones") {
+TEST_CASE("tokenizer files with a byte-order mark and CRLF work like clean ones") {
   const Scratch scratch;
   for (auto [name, content] : sheep_tokenizer(false)) {
     for (size_t at = content.find('\n'); at != std::string::npos; at = content.find('\n', at + 2))

@@ -38,11 +38,11 @@ void compare(Options options, const at::Tensor& input, const at::Tensor& offsets
   if (has_weights) CHECK(largest_difference(both_weights[0].grad(), both_weights[1].grad()) < 1e-5);
 }
 
-TEST_CASE("the output is the unsharded one, and each rank's gradient is its columns of the unsharded one") {
+TEST_CASE("EmbeddingBag1D gives the unsharded output, and each rank its columns of the unsharded gradient") {
   for (const int ranks : {1, 4}) on_ranks(ranks, [] { compare(Options(10, 4), indices(), longs({0, 4})); });
 }
 
-TEST_CASE("so they are in each mode, with uneven cuts, padding, empty bags, 2-D input, a last offset and weights") {
+TEST_CASE("EmbeddingBag1D matches torch in each mode, with uneven shards, padding, empty bags, offsets and weights") {
   for (const int ranks : {1, 3}) {
     on_ranks(ranks, [] {
       for (int run = 0; run < 6; ++run) {
@@ -79,7 +79,7 @@ TEST_CASE("on 2 groups of 2 ranks, a step moves the table by the mean gradient o
   });
 }
 
-TEST_CASE("fresh weights do not depend on the cut") {
+TEST_CASE("EmbeddingBag1D's initial weights do not depend on the number of shards") {
   on_ranks(2, [] {
     const auto fresh = [](int size) {
       at::manual_seed(5);
@@ -89,7 +89,7 @@ TEST_CASE("fresh weights do not depend on the cut") {
   });
 }
 
-TEST_CASE("bad input and a missing layout are named") {
+TEST_CASE("EmbeddingBag1D's errors name bad input and a missing model-parallel layout") {
   nn::EmbeddingBag1D bag(Options(10, 4), plain_sgd());
   CHECK(message_of<InputError>([&] { bag(longs({10}), longs({0})); }) ==
         has("the index 10 is outside the table's 10 rows"));

@@ -44,7 +44,7 @@ void compare(const Function& fused, const Function& reference, const std::vector
   }
 }
 
-TEST_CASE("linear and project match LibTorch") {
+TEST_CASE("the fused linear and project match LibTorch") {
   for_each_instruction_set([] {
     const nn::FusedOperations fused(no_config());
     const auto linear = [](const Tensors& t) { return at::linear(t[0], t[1], t[2]); };
@@ -58,7 +58,7 @@ TEST_CASE("linear and project match LibTorch") {
   });
 }
 
-TEST_CASE("so do products that are large enough to go to the host") {
+TEST_CASE("fused linear layers that are large enough to use the host's matmul match LibTorch") {
   const nn::FusedOperations fused(no_config());
   compare([&](const Tensors& t) { return fused.linear(t[0], t[1], t[2]); },
           [](const Tensors& t) { return at::linear(t[0], t[1], t[2]); }, {{421, 399}, {411, 399}, {411}});
@@ -82,7 +82,7 @@ TEST_CASE("the input of a frozen linear layer is not kept for backward") {
   }
 }
 
-TEST_CASE("both forms of GELU match LibTorch, far out too") {
+TEST_CASE("both forms of the fused GELU match LibTorch, also for large inputs") {
   for_each_instruction_set([] {
     for (const std::string form : {"tanh", "none"}) {
       const nn::FusedOperations fused(no_config(), {.approximate = form});
@@ -119,7 +119,7 @@ TEST_CASE("LayerNorm matches LibTorch, with a residual and without") {
   });
 }
 
-TEST_CASE("causal attention matches its formula, within a block and across blocks") {
+TEST_CASE("causal attention matches its formula, with one block of queries and with several") {
   for_each_instruction_set([] {
     const nn::FusedOperations fused(no_config());
     for (const auto& [time, heads, width] :
@@ -170,7 +170,7 @@ TEST_CASE("attention with padding, packed rows and windows matches its formula")
   CHECK_FALSE(nn::FusedOperations::visible_keys(at::arange(5).ne(2).view({1, 1, 5})).defined());
 }
 
-TEST_CASE("the head's statistics and the loss of given logits match their formulas") {
+TEST_CASE("the fused head's statistics and the loss of precomputed logits match their formulas") {
   for_each_instruction_set([] {
     for (const auto& [rows, classes] : {std::array<int64_t, 2>{9, 21}, {600, 1100}}) {
       const nn::FusedOperations fused(no_config(), {.kept_logits = 400'000});
@@ -198,7 +198,7 @@ TEST_CASE("the head's statistics and the loss of given logits match their formul
   });
 }
 
-TEST_CASE("second derivatives through the plugin are LibTorch's") {
+TEST_CASE("second derivatives through the fused layers match LibTorch's") {
   on_ranks(1, [] {
     const at::Tensor targets = at::randint(8, {2, 5}, at::kLong);
     const at::Tensor angles = at::randn({2, 1, 5, 4});
@@ -221,7 +221,7 @@ TEST_CASE("second derivatives through the plugin are LibTorch's") {
   });
 }
 
-TEST_CASE("the head matches LibTorch whether it keeps all, some or none of its logits") {
+TEST_CASE("the fused head matches LibTorch whether it saves all, some or none of its logits") {
   for_each_instruction_set([] {
     // 600 rows make chunks of 512 classes.
     for (const auto& [rows, classes, kept] :
@@ -290,7 +290,7 @@ TEST_CASE("rotary attention matches its formula, with and without the plugin") {
   });
 }
 
-TEST_CASE("the chunked head matches LibTorch, and serves where the plugin cannot") {
+TEST_CASE("the chunked head matches LibTorch, and is the fallback where the plugin cannot run") {
   const nn::FusedOperations fused(no_config(), {.kept_logits = 100});
   const at::Tensor targets = at::randint(21, {150}, at::kLong);
   targets[70] = -100;
@@ -305,7 +305,7 @@ TEST_CASE("the chunked head matches LibTorch, and serves where the plugin cannot
     CHECK(gradient.allclose(expected[i++], 1e-10, 1e-13));
 }
 
-TEST_CASE("NaN is never swallowed, and large scores do not overflow") {
+TEST_CASE("the fused layers propagate NaN, and large scores do not overflow") {
   for_each_instruction_set([] {
     const nn::FusedOperations fused(no_config());
     const auto spoiled = [](const at::Tensor& values, int64_t place) {
@@ -324,7 +324,7 @@ TEST_CASE("NaN is never swallowed, and large scores do not overflow") {
   });
 }
 
-TEST_CASE("the modules start as torch's own, can be cloned, and take what the plugin does not") {
+TEST_CASE("fused modules are initialized as torch's, can be cloned, and fall back where the plugin cannot run") {
   on_ranks(1, [] {
     torch::manual_seed(1);
     torch::nn::Linear first(4, 6);
@@ -361,7 +361,7 @@ TEST_CASE("the modules start as torch's own, can be cloned, and take what the pl
   });
 }
 
-TEST_CASE("what LibTorch would broadcast or promote means the same here") {
+TEST_CASE("the fused layers broadcast and promote dtypes as LibTorch does") {
   on_ranks(1, [] {
     const nn::FusedOperations fused(no_config());
     const at::Tensor x = at::randn({3, 3}).requires_grad_();
@@ -384,7 +384,7 @@ TEST_CASE("a norm with a residual has second derivatives only without the plugin
 }
 
 // LibTorch has a oneDNN of its own, some of whose symbols take the place of the plugin's.
-TEST_CASE("the products are right on each of oneDNN's older instruction sets") {
+TEST_CASE("the fused matmuls are correct on each of oneDNN's older instruction sets") {
   for (const char* set : {"SSE41", "AVX", "AVX2"}) {
     on_ranks(1, [&] {
       INFO(std::string(set));

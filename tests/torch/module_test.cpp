@@ -78,7 +78,7 @@ TEST_CASE("evaluation runs without dropout or gradients, and restores each modul
   CHECK_FALSE(kept_off->is_training());
 }
 
-TEST_CASE("a mapped dataset loads with or without its own Stack") {
+TEST_CASE("a mapped torch dataset loads with or without a Stack transform") {
   Engine engine(nn::Linear(4, 1), adam(""));
   const auto doubled = [] {
     return Lines().map(
@@ -100,7 +100,7 @@ struct Recurrent : nn::Module {
   at::Tensor offsets = register_buffer("offsets", noise({4}, 1));
 };
 
-TEST_CASE("convolutions and LSTMs get their own gradients, also through a moved engine") {
+TEST_CASE("convolutions and LSTMs get correct gradients, also after the Engine has been moved") {
   const auto model = std::make_shared<Recurrent>();
   const at::Tensor input = noise({2, 2, 6}, 0);
   model->loss(input).backward();

@@ -108,7 +108,7 @@ void compare_with_loop(int64_t k, int ep_size, int stage, const ModelParallel& l
   }
 }
 
-TEST_CASE("output and gradients match a plain loop over experts, for each k, ep_size and stage") {
+TEST_CASE("MoE output and gradients match a plain loop over experts, for each k, ep_size and stage") {
   for (const int ranks : {1, 2, 4}) {
     on_ranks(ranks, [=] {
       for (int ep_size = 1; ep_size <= ranks; ep_size *= 2) {
@@ -119,7 +119,7 @@ TEST_CASE("output and gradients match a plain loop over experts, for each k, ep_
   on_ranks(4, [] { compare_with_loop(2, 2, 2, ModelParallel(2)); });
 }
 
-TEST_CASE("a rank with no tokens, and a rank whose experts get none, hold nobody up") {
+TEST_CASE("an MoE rank with no tokens, or whose experts get none, blocks no other rank") {
   on_ranks(2, [] {
     nn::MoE moe = with_plain_gate("ep_size: 2");
     Engine engine(moe, plain_sgd(2));
@@ -143,7 +143,7 @@ TEST_CASE("with k = 3 and all logits negative, every token keeps 3 experts") {
   CHECK(largest_difference(result.output, loop.forward(tokens, 3).output) < 1e-5);
 }
 
-TEST_CASE("capacity is DeepSpeed's, and with k = 1 the first tokens stay, or in training random ones") {
+TEST_CASE("expert capacity is DeepSpeed's, and k = 1 keeps the first tokens, or random ones in training") {
   const at::Tensor tokens = at::eye(width)[2].repeat({150, 1});
   const at::Tensor places = at::arange(150);
   // In fp32, 25 times 1.2 is just over 30.
@@ -161,7 +161,7 @@ TEST_CASE("capacity is DeepSpeed's, and with k = 1 the first tokens stay, or in 
   CHECK(is_served(moe(tokens)).equal(places.lt(50)));
 }
 
-TEST_CASE("over capacity, k = 2 keeps first choices and k = 3 the likeliest, and what is left is normalized") {
+TEST_CASE("over capacity, k = 2 keeps first choices and k = 3 the likeliest, and the kept weights are normalized") {
   const auto rows = [](const std::vector<float>& values) { return at::tensor(values).view({-1, width}); };
   const at::Tensor crossed = rows({3, 2, 0, 0, 0, 0, 2, 3, 0, 0, 0, 0});
   const at::Tensor two = with_plain_gate("k: 2, min_capacity: 1, top2_2nd_expert_sampling: false")(crossed).output;
@@ -175,7 +175,7 @@ TEST_CASE("over capacity, k = 2 keeps first choices and k = 3 the likeliest, and
                            (share * Bend(0).forward(rivals[1])) + ((1 - share) * Bend(1).forward(rivals[1]))) < 1e-6);
 }
 
-TEST_CASE("sampled choices follow the gate's probabilities, and evaluation has no noise") {
+TEST_CASE("sampled expert choices follow the gate's probabilities, and evaluation has no noise") {
   at::manual_seed(0);
   const at::Tensor p = at::tensor({0.5F, 0.25F, 0.1F, 0.1F, 0.04F, 0.01F});
   const at::Tensor tokens = p.log().repeat({20'000, 1});
@@ -195,7 +195,7 @@ TEST_CASE("sampled choices follow the gate's probabilities, and evaluation has n
   CHECK(largest_difference(jittered(tokens).output, clean) < 1e-6);
 }
 
-TEST_CASE("masked tokens take no part, and a residual layer blends in one more expert") {
+TEST_CASE("masked tokens are not routed, and a residual MoE layer blends in one more expert") {
   const at::Tensor tokens = noise({2, 5, width}, 1);
   const at::Tensor used = noise({2, 5}, 2).gt(0);
   const std::string params = "num_experts: 4, k: 3, drop_tokens: false";
@@ -211,7 +211,7 @@ TEST_CASE("masked tokens take no part, and a residual layer blends in one more e
   CHECK(largest_difference(residual(tokens[0]).output, (both * blend.unsqueeze(2)).sum(1)) < 1e-5);
 }
 
-TEST_CASE("rounding an expert's rows up changes neither the output nor the gradients") {
+TEST_CASE("padding an expert's rows to a multiple changes neither the output nor the gradients") {
   const auto results = [](const std::string& multiple) {
     nn::MoE moe = make_moe("num_experts: 2, drop_tokens: false, row_multiple: " + multiple);
     moe->to(at::kBFloat16);
@@ -274,7 +274,7 @@ void train_on_50_samples(const std::string& more, int stage) {
   CHECK_FALSE(engine.master_weight("moe.experts.0.weight").equal(engine.master_weight("moe.experts.1.weight")));
 }
 
-TEST_CASE("in fp16 with Lamb, both ranks clip by the same norm and hold the same dense weights at every step") {
+TEST_CASE("with MoE in fp16 and Lamb, both ranks clip by the same norm and hold the same dense weights") {
   on_ranks(2, [] {
     for (int stage = 0; stage < stage_count; ++stage)
       train_on_50_samples(
@@ -282,7 +282,7 @@ TEST_CASE("in fp16 with Lamb, both ranks clip by the same norm and hold the same
   });
 }
 
-TEST_CASE("so they do with every other optimizer, in bf16") {
+TEST_CASE("with MoE in bf16 and each other optimizer, both ranks have the same norm and dense weights") {
   on_ranks(2, [] {
     for (int run = 0; const std::string type : {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw", "sparse_adam",
                                                 "sgd", "lion", "adagrad", "muon"}) {
@@ -294,7 +294,7 @@ TEST_CASE("so they do with every other optimizer, in bf16") {
   });
 }
 
-TEST_CASE("a unit that only one rank runs before an exchange is a prompt error, not a hang" *
+TEST_CASE("a unit that only one rank runs before an all-to-all is a prompt error, not a hang" *
           doctest::skip(transport() != "shm")) {
   const launcher::Outcome outcome = outcome_on_ranks(2, [] {
     nn::MoE moe = with_plain_gate("ep_size: 2");
@@ -317,13 +317,13 @@ TEST_CASE("experts that share a parameter are refused") {
         }) == has("two experts share a parameter"));
 }
 
-TEST_CASE("a resolved config leaves to the program what the config left to it") {
+TEST_CASE("a resolved config does not fill in the MoE options that it leaves to the program") {
   const Config resolved = Config::parse(config::resolve(plain_sgd().set("moe.ep_size", "1"), 1).json);
   nn::MoE moe(width, torch::nn::Linear(width, width), resolved, "num_experts: 4, k: 2");
   CHECK(moe(noise({5, width}, 0)).expert_counts.sum().item<int>() == 10);
 }
 
-TEST_CASE("an ep_size that does not divide is refused with those that would") {
+TEST_CASE("an ep_size that does not divide the ranks and experts is refused, with the sizes that would") {
   on_ranks(4, [] {
     CHECK(message_of<InputError>([] { make_moe("num_experts: 6, ep_size: 4"); }) ==
           has("it must divide both the 6 experts and the 4 ranks; use one of 1, 2"));

@@ -11,7 +11,7 @@ std::vector<int> column(const Metrics& metrics, const char* key) {
   return values;
 }
 
-TEST_CASE("a length curriculum of either form keeps the start of each sample") {
+TEST_CASE("a length curriculum in either config format keeps the start of each sample") {
   const Scratch scratch;
   write_tiny_job(scratch);
   const std::string schedule =
@@ -38,7 +38,7 @@ TEST_CASE("a length curriculum of either form keeps the start of each sample") {
   }
 }
 
-TEST_CASE("a folder of texts and token files of both widths train as the one text does") {
+TEST_CASE("a folder of texts, and token files of both widths, train the same as the single text") {
   const Scratch scratch;
   write_tiny_job(scratch);
   const std::string text = read_text(scratch / "text.txt");
@@ -75,7 +75,7 @@ TEST_CASE("a folder of texts and token files of both widths train as the one tex
   }
 }
 
-TEST_CASE("each form of one text gives its tokens, and other formats are refused by name") {
+TEST_CASE("each data format of one text gives the same tokens, and unsupported formats are refused by name") {
   const Scratch scratch;
   const auto widened = [](size_t width, const std::string& text = "sheep") {
     std::string bytes;
@@ -116,7 +116,7 @@ TEST_CASE("each form of one text gives its tokens, and other formats are refused
   }
 }
 
-TEST_CASE("analyze measures the samples that train takes, and its output drives a run") {
+TEST_CASE("drawbar analyze measures the samples that train uses, and its index drives a curriculum") {
   const Scratch scratch;
   write_tiny_job(scratch);
   const std::string text = read_text(scratch / "text.txt");

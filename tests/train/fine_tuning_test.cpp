@@ -8,7 +8,7 @@
 namespace drawbar::test::fine_tuning_test {
 namespace {
 
-TEST_CASE("--epochs is the steps that cover the samples that often") {
+TEST_CASE("--epochs is converted to enough steps for that many passes over the samples") {
   const Scratch scratch;
   write_tiny_job(scratch);
   // (8100 - 1) / 13 is 623 samples.
@@ -21,7 +21,7 @@ TEST_CASE("--epochs is the steps that cover the samples that often") {
     CHECK(scratch.run("drawbar train " + job + flags).status == 2);
 }
 
-TEST_CASE("a run's checkpoints are listed, and exported in the type that is asked for") {
+TEST_CASE("a run's checkpoints are listed, and exported in the requested dtype") {
   const Scratch scratch;
   write_tiny_job(scratch);
   train(scratch, "--model tiny --data text.txt --steps 3 --save-every 1 --out run --no-eval");

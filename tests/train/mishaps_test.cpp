@@ -23,7 +23,7 @@ bool has_saved_last_step(const Scratch& scratch) {
   return std::filesystem::exists(scratch / ("run/000001-step-" + std::to_string(steps)));
 }
 
-TEST_CASE("a hangup saves") {
+TEST_CASE("SIGHUP saves a checkpoint") {
   const Scratch scratch;
   const pid_t pid = start_endless(scratch, "{}");
   kill(-pid, SIGHUP);
@@ -31,7 +31,7 @@ TEST_CASE("a hangup saves") {
   CHECK(has_saved_last_step(scratch));
 }
 
-TEST_CASE("a signal saves although it has also ended the reader of the messages") {
+TEST_CASE("a stop signal saves a checkpoint even if it has also killed the reader of stderr") {
   const Scratch scratch;
   const pid_t pid = start_endless(scratch, "sh -c '{} 2>&1 | cat >/dev/null'");
   kill(-pid, SIGTERM);
@@ -40,7 +40,7 @@ TEST_CASE("a signal saves although it has also ended the reader of the messages"
   CHECK(eventually([&] { return !std::filesystem::exists(scratch / "run/.drawbar-lock"); }));
 }
 
-TEST_CASE("a rank of another launcher that gets the signal many times saves") {
+TEST_CASE("a rank of another launcher saves a checkpoint even if it gets the stop signal many times") {
   const Scratch scratch;
   const pid_t pid = start_endless(scratch, "RANK=0 WORLD_SIZE=1 {} --local_rank=0 --batch 512");
   for (int i = 0; i < 3; ++i) {
@@ -51,7 +51,7 @@ TEST_CASE("a rank of another launcher that gets the signal many times saves") {
   CHECK(has_saved_last_step(scratch));
 }
 
-TEST_CASE("a long evaluation is announced, and a signal cuts it short and saves") {
+TEST_CASE("a long evaluation is announced, and a stop signal interrupts it and saves a checkpoint") {
   const Scratch scratch;
   scratch.write("long.txt", counting_text(20'000'000));
   const pid_t pid = start_endless(scratch, "{} --val-data long.txt --eval-every 2 --micro-batch 1");
@@ -80,7 +80,7 @@ TEST_CASE("time in which the whole job was suspended does not count towards the 
   CHECK(has_saved_last_step(scratch));
 }
 
-TEST_CASE("metrics that cannot be written do not cost the checkpoint, and closed streams do not spoil them") {
+TEST_CASE("unwritable metrics do not cost the checkpoint, and closed standard streams do not corrupt the metrics") {
   const Scratch scratch;
   write_tiny_job(scratch);
   const Result result = scratch.run(std::string("drawbar train ") + job + "--steps 2 --metrics /dev/full");
@@ -92,7 +92,7 @@ TEST_CASE("metrics that cannot be written do not cost the checkpoint, and closed
   CHECK(read_metrics(scratch / "m.jsonl").size() == 2);
 }
 
-TEST_CASE("data that is cut short during the run is named, and the run goes on from there once it is back") {
+TEST_CASE("a data file that is truncated during the run is named, and the run resumes once it is restored") {
   for (const std::string file : {"text.txt", "val.txt"}) {
     CAPTURE(file);
     const Scratch scratch;
@@ -129,7 +129,7 @@ TEST_CASE("a run that diverges fails, and keeps its last good checkpoint") {
   }
 }
 
-TEST_CASE("a resume says what differs from the run that was saved") {
+TEST_CASE("resuming with other settings fails, and says what differs from the saved run") {
   const Scratch scratch;
   write_tiny_job(scratch);
   train(scratch, std::string(job) + "--steps 2 --save-every 1");
@@ -161,7 +161,7 @@ TEST_CASE("an export is refused while another command writes to its folder") {
   CHECK(scratch.run("drawbar export run model && ls -A model").out == "config.json\nmodel.safetensors\n");
 }
 
-TEST_CASE("processes of a launcher that tells no ranks refuse to train alone") {
+TEST_CASE("processes whose launcher gives them no ranks refuse to train alone") {
   const Scratch scratch;
   for (const std::string variable : {"PMI_SIZE", "PET_NNODES"}) {
     for (const std::string command : {"train --steps 1", "launch --ranks 2 -- true"}) {
@@ -173,7 +173,7 @@ TEST_CASE("processes of a launcher that tells no ranks refuse to train alone") {
   }
 }
 
-TEST_CASE("a lack of memory says what to lower") {
+TEST_CASE("an out-of-memory error says which settings to lower") {
   const Scratch scratch;
   scratch.write("huge/config.json",
                 R"({"n_layer": 1, "n_head": 4, "n_embd": 1024, "n_positions": 8, "vocab_size": 1048576})");

@@ -38,7 +38,7 @@ void write_in_two_files(const Scratch& scratch, const std::string& folder, at::S
   scratch.write(folder + "/model.safetensors.index.json", json{{"weight_map", places}}.dump());
 }
 
-TEST_CASE("a model with a tokenizer is trained on JSON lines, exported, sampled and trained on") {
+TEST_CASE("a model with a tokenizer is trained on JSON lines, exported, sampled and trained further") {
   const Scratch scratch;
   write_sheep_job(scratch);
   const Metrics metrics = train(scratch, "--model fresh --data lines.jsonl --steps 150 --lr 0.02 --out run");
@@ -72,7 +72,7 @@ TEST_CASE("a model with a tokenizer is trained on JSON lines, exported, sampled 
   }
 }
 
-TEST_CASE("each JSON line is a document that ends in the model's token") {
+TEST_CASE("each JSON line is a document that ends in the model's end-of-text token") {
   const Scratch scratch;
   write_sheep_job(scratch);
   scratch.write("few.jsonl", "\xEF\xBB\xBF{\"body\": \" sheep\\n\"}\r\n\r\n{\"n\": [1], \"body\": \"\\u00e9\"}");
@@ -81,7 +81,7 @@ TEST_CASE("each JSON line is a document that ends in the model's token") {
   CHECK(read_text(scratch / "few.bin") == std::string(reinterpret_cast<const char*>(expected.data()), 12));
 }
 
-TEST_CASE("a text gives the same tokens alone and as a folder's only file, and several texts each get an end") {
+TEST_CASE("a text gives the same tokens alone and as a folder's only file, and several texts get separators") {
   const Scratch scratch;
   write_sheep_job(scratch);
   const auto tokens_of = [&](const std::string& path) {
@@ -122,7 +122,7 @@ TEST_CASE("models and texts that cannot be used are refused with the reason") {
   }
 }
 
-TEST_CASE("what a model's folder says of its sizes and tokens is honoured or refused") {
+TEST_CASE("the sizes and special tokens in a model's folder are either honoured or refused") {
   const Scratch scratch;
   write_sheep_job(scratch);
   const auto tokenize = [&] {
@@ -166,7 +166,7 @@ TEST_CASE("what a model's folder says of its sizes and tokens is honoured or ref
   }
 }
 
-TEST_CASE("flags and the steps fill in what a config leaves to auto") {
+TEST_CASE("command-line flags and the step count fill in a config's auto values") {
   const Scratch scratch;
   scratch.write("c.json", R"({train_batch_size: "auto", gradient_accumulation_steps: "auto",
       optimizer: {type: "AdamW", params: {lr: "auto"}}, scheduler: {type: "WarmupDecayLR",

@@ -17,7 +17,7 @@ void write_job(const Scratch& scratch) {
                               "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.003, "warmup_num_steps": 15}}})");
 }
 
-TEST_CASE("ten steps on 2 ranks at stage 2 go on, on 3 at stage 3 and on 1 at stage 0, as the unbroken run does") {
+TEST_CASE("a run on 2 ranks at stage 2, resumed on 3 at stage 3 and on 1 at stage 0, matches the unbroken run") {
   const Scratch scratch;
   write_job(scratch);
   for (const std::string variant :
@@ -70,7 +70,7 @@ TEST_CASE("a run that saves at every step and is killed again and again ends wit
             .status == 0);
 }
 
-TEST_CASE("a first signal saves at the next step, and a second ends even a stalled run") {
+TEST_CASE("a first stop signal saves at the next step, and a second ends even a stalled run") {
   const Scratch scratch;
   write_job(scratch);
   const auto start = [&](const std::string& launcher, const std::string& ranks) {
@@ -109,7 +109,7 @@ TEST_CASE("a first signal saves at the next step, and a second ends even a stall
   CHECK(std::filesystem::is_empty(scratch / "run"));
 }
 
-TEST_CASE("another run's folder and another run's flags are refused, and an export is the model that was trained") {
+TEST_CASE("resuming with another run's folder or flags is refused, and an export equals the trained model") {
   const Scratch scratch;
   write_job(scratch);
   const std::string job = "--model tiny --data text.txt --set bf16.enabled=false --out run --steps ";

@@ -59,7 +59,7 @@ TEST_CASE("fresh weights and shuffled batches depend on the seed, and not on the
   CHECK(last("--ranks 1 --seed 4")["loss"].get<double>() != near(alone["loss"], 1e-5));
 }
 
-TEST_CASE("bf16 follows fp32 closely, computed natively or not") {
+TEST_CASE("training in bf16 follows fp32 closely, whether it computes in bf16 or in fp32") {
   const Scratch scratch;
   write_tiny_job(scratch);
   const auto final_loss = [&](const std::string& precision) {
@@ -75,7 +75,7 @@ TEST_CASE("bf16 follows fp32 closely, computed natively or not") {
   }
 }
 
-TEST_CASE("metrics replace an earlier run's, but not a log that they share with stdout") {
+TEST_CASE("--metrics replaces an earlier run's file, but not a log that it shares with stdout") {
   const Scratch scratch;
   write_tiny_job(scratch);
   scratch.write("log", "earlier\n");

@@ -42,7 +42,7 @@ TEST_CASE("the trace has each rank's phases without gaps, and the breakdown is t
   CHECK(std::abs(std::stod(printed[1]) - mean) < 0.007);
 }
 
-TEST_CASE("a trace that could not be written, or would destroy something, is refused before the run") {
+TEST_CASE("a --trace file that is not writable, or would overwrite an input, is refused before the run") {
   const Scratch scratch;
   write_tiny_job(scratch);
   for (const std::string file : {"text.txt", "no/t.json", "tiny", "./m.jsonl"}) {
