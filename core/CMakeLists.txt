@@ -5,10 +5,6 @@ target_link_libraries(drawbar_core_headers INTERFACE drawbar_simd Boost::headers
 
 drawbar_add_objects(drawbar_core_host -O2 base host)
 target_link_libraries(drawbar_core_host PRIVATE drawbar_core_headers)
-target_compile_definitions(drawbar_core_host PRIVATE BOOST_DLL_USE_STD_FS)
-target_include_directories(drawbar_core_host SYSTEM PRIVATE "${XXHASH_FOLDER}")
-# The checksum passes over every byte of a checkpoint.
-set_source_files_properties(base/checksum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 drawbar_add_objects(drawbar_core_engine -O2 tensor engine)
 target_link_libraries(drawbar_core_engine PRIVATE drawbar_core_headers drawbar_torch OpenMP::OpenMP_CXX)

@@ -4,12 +4,21 @@ target_include_directories(drawbar_private_headers INTERFACE .)
 target_link_libraries(drawbar_private_headers INTERFACE drawbar_core_headers drawbar_torch)
 
 # Folders are grouped by the headers that they need: none of LibTorch, its tensors, or torch::nn.
+# Those that loop over many bytes or elements get -O2.
+drawbar_add_objects(drawbar_lib_os -O2 os plugins)
 drawbar_add_objects(drawbar_lib_config -O1 config)
+drawbar_add_objects(drawbar_lib_loops -O2 machine sparse)
 drawbar_add_objects(drawbar_lib_engine -O1 api checkpoint data distributed offload report)
 drawbar_add_objects(drawbar_lib_torch -O1 layer torch)
 
+target_compile_definitions(drawbar_lib_os PRIVATE BOOST_DLL_USE_STD_FS)
+target_include_directories(drawbar_lib_os SYSTEM PRIVATE "${XXHASH_FOLDER}")
+# The checksum passes over every byte of a checkpoint.
+set_source_files_properties(os/checksum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(drawbar_lib_loops PRIVATE OpenMP::OpenMP_CXX)
+
 add_library(drawbar SHARED $<TARGET_OBJECTS:drawbar_core_host> $<TARGET_OBJECTS:drawbar_core_engine>)
-foreach(objects drawbar_lib_config drawbar_lib_engine drawbar_lib_torch)
+foreach(objects drawbar_lib_os drawbar_lib_config drawbar_lib_loops drawbar_lib_engine drawbar_lib_torch)
   target_link_libraries(${objects} PRIVATE drawbar_private_headers)
   target_sources(drawbar PRIVATE $<TARGET_OBJECTS:${objects}>)
 endforeach()
@@ -24,6 +33,7 @@ target_link_libraries(drawbar
   PUBLIC $<BUILD_INTERFACE:drawbar_torch> Threads::Threads
   PRIVATE drawbar_simd OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} rt)
 if(DRAWBAR_HAS_CUDA)
+  target_compile_definitions(drawbar_lib_loops PRIVATE DRAWBAR_HAS_CUDA)
   target_link_libraries(drawbar PRIVATE drawbar_squares)
   # Its copy of the CUDA runtime must not take the place of LibTorch's.
   target_link_options(drawbar PRIVATE LINKER:--exclude-libs,libcudart_static.a)

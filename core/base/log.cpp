@@ -9,12 +9,13 @@
 #include <utility>
 #include <vector>
 
-#include "drawbar/world.hpp"
+#include "base/log_rank.hpp"
 
 namespace drawbar::util {
 namespace {
 
 bool are_notes_muted = false;
+int (*own_rank)() = [] { return 0; };
 
 std::mutex log_mutex;
 std::vector<std::string> held_warnings;
@@ -24,7 +25,7 @@ std::function<void(std::string_view)>& log_sink() {
   return sink;
 }
 
-// Under log_mutex.
+// The caller holds log_mutex.
 bool is_new_line(const std::string& line) {
   static std::set<std::string> seen;
   return seen.insert(line).second;
@@ -36,7 +37,7 @@ void set_log_sink(std::function<void(std::string_view)> sink) { log_sink() = std
 
 void print(std::string_view line) {
   if (log_sink()) return log_sink()(line);
-  // One write, so that the lines of different ranks do not mix.
+  // The line is written at once, so that the lines of different ranks do not mix.
   std::cerr << ((isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "") + std::string(line) + "\n");
 }
 
@@ -44,12 +45,12 @@ void mute_notes() { are_notes_muted = true; }
 
 void note(const std::string& message) {
   const std::scoped_lock lock(log_mutex);
-  if (!are_notes_muted && rank() == 0 && is_new_line("note: " + message)) print("note: " + message);
+  if (!are_notes_muted && own_rank() == 0 && is_new_line("note: " + message)) print("note: " + message);
 }
 
 void warn(const std::string& message) {
   const std::scoped_lock lock(log_mutex);
-  if (is_new_line(message)) rank() == 0 ? print("warning: " + message) : held_warnings.push_back(message);
+  if (is_new_line(message)) own_rank() == 0 ? print("warning: " + message) : held_warnings.push_back(message);
 }
 
 std::vector<std::string> take_held_warnings() {
@@ -85,3 +86,5 @@ std::string listed(std::span<const std::string> words) {
 }
 
 }  // namespace drawbar::util
+
+void drawbar::base::set_log_rank(int (*rank)()) noexcept { util::own_rank = rank; }

@@ -1,5 +1,5 @@
-// Hooks into autograd and walks its graph. Every use of autograd's internals, which may change with LibTorch's version,
-// is made here.
+// Hooks into autograd and walks its graph. Autograd's internals may change with LibTorch's version, so only this file
+// and lib/torch/graph.cpp use them.
 #pragma once
 
 #include <functional>
@@ -42,27 +42,18 @@ class Graph {
  public:
   using Hook = std::function<void(std::vector<at::Tensor>& gradients)>;
 
-  // With `since`, only those that this thread has made after taking that sequence number.
-  explicit Graph(const std::vector<at::Tensor>& roots, std::optional<uint64_t> since = std::nullopt);
+  // If `follows` is given, the walk goes only along the edges that it accepts.
+  explicit Graph(const std::vector<at::Tensor>& roots, const std::function<bool(torch::autograd::Edge&)>& follows = {});
 
-  // Hooks run just before their node, and may change the gradients that it gets. The indices may be undefined.
-  void hook_embeddings(const std::function<void(const at::Tensor& indices, at::Tensor& gradient)>& hook) const;
-  void hook_nodes_named(std::string_view name, const Hook& hook, bool only_on_leaves) const;
+  // The nodes are sorted by ascending sequence number.
+  const std::vector<torch::autograd::Node*>& nodes() const { return nodes_; }
+
+  // A hook runs just before its node, and may change the gradients that the node gets.
+  static void add_hook(torch::autograd::Node& node, Hook hook);
   void hook_last_node_between(uint64_t began, uint64_t ended, const Hook& hook) const;
 
-  // A stand-in, without values, for each tensor by which backward leaves these nodes. A gradient that is sent to the
-  // stand-in goes where that tensor's does.
-  std::vector<at::Tensor> inputs() const;
-
-  // As torch::autograd::grad, but backward stops at the stand-ins, also if one was computed from another, and does not
-  // run their hooks. Nothing if it would leave these nodes by another way.
-  std::optional<std::vector<at::Tensor>> gradients(const std::vector<at::Tensor>& inputs,
-                                                   const std::vector<at::Tensor>& root_gradients) const;
-
  private:
-  std::vector<at::Tensor> roots_;
-  std::vector<torch::autograd::Node*> nodes_;  // by ascending sequence number
-  std::vector<torch::autograd::Edge*> exits_;
+  std::vector<torch::autograd::Node*> nodes_;
 };
 
 }  // namespace drawbar::engine

@@ -1,16 +1,15 @@
 #include "engine/norm.hpp"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include <drawbar/sdk/plugin.hpp>
 #include <numeric>
 
 #include "cuda/squares.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -25,7 +24,10 @@ void add_chunks(std::vector<drawbar_buffer>& chunks, const at::Tensor& gradient)
 
 double add_squares(double total, const std::vector<drawbar_buffer>& chunks) {
   std::vector<double> sums(chunks.size());
-  sdk::parallel_for(tensor::services(), chunks.size(), [&](size_t i) { sums[i] = simd::sum_of_squares(chunks[i]); });
+  at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t first, int64_t end) {
+    for (auto i = static_cast<size_t>(first); i < static_cast<size_t>(end); ++i)
+      sums[i] = simd::sum_of_squares(chunks[i]);
+  });
   return std::accumulate(sums.begin(), sums.end(), total);
 }
 

@@ -230,7 +230,8 @@ void OptimizerGroup::upload_weight(const View& view, bool has_all_rows) {
   if (slice.staged.device() == slice.weight.device()) return;
   if (has_all_rows || !slice.rows.defined()) return tensor::transfer(slice.weight, slice.staged);
   const std::array shape{slice.count() / view.abi.row_width, view.abi.row_width};
-  tensor::write_rows(slice.weight.view(shape), {slice.rows, slice.staged.view(shape).index_select(0, slice.rows)});
+  const at::Tensor rows = slice.staged.view(shape).index_select(0, slice.rows).to(slice.weight.options());
+  slice.weight.view(shape).index_copy_(0, tensor::upload(slice.rows, slice.weight.device()), rows);
 }
 
 void OptimizerGroup::clear_sums() const { std::ranges::for_each(sums_, &SliceSums::clear); }

@@ -9,7 +9,6 @@
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::engine {
 
@@ -93,8 +92,9 @@ void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
   const host::OptionView options(options_.of(group));
   const drawbar_device device = tensor::abi_device(optimizers_[group].state().device());
   const ModelState* state = model_state_of(group);
-  work({sizeof(drawbar_step), &tensor::services(), updates_, options.get(), gradient_scale, device,
-        tensor::current_stream(device), round, state != nullptr ? state->values.const_data_ptr<double>() : nullptr});
+  work({sizeof(drawbar_step), optimizers_[group].optimizer().choice().services, updates_, options.get(), gradient_scale,
+        device, tensor::current_stream(device), round,
+        state != nullptr ? state->values.const_data_ptr<double>() : nullptr});
 }
 
 void Optimizers::update(float gradient_scale) {

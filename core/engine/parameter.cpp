@@ -115,8 +115,8 @@ void Parameter::refresh() {
   bump_version();
 }
 
-void Parameter::refresh_rows(const tensor::Rows& rows) {
-  if (!aliases_flat_weight()) tensor::write_rows(data_, rows);
+void Parameter::refresh_part(c10::function_ref<void(const at::Tensor&)> write) {
+  if (!aliases_flat_weight()) write(data_);
   bump_version();
 }
 

@@ -4,7 +4,6 @@
 #include <c10/util/FunctionRef.h>
 
 #include "engine/catalog.hpp"
-#include "tensor/rows.hpp"
 
 namespace drawbar::engine {
 
@@ -45,7 +44,7 @@ class Parameter {
   // After the flat weight has changed: updates the model's copy, if it has one.
   static constexpr int64_t most_for_one_thread = 32768;  // elements
   void refresh();
-  void refresh_rows(const tensor::Rows& rows);
+  void refresh_part(c10::function_ref<void(const at::Tensor& copy)> write);
 
   // Views that the program takes between these two keep their values when the weight is withdrawn.
   void begin_snapshot();

@@ -31,7 +31,7 @@ Sharding::Sharding(const StepSettings& settings, Parameters& parameters, const C
   for (const ReplicaGroup& replicas : catalog.replicas()) {
     for (const size_t index : parameters.held_by(replicas)) {
       if (plan_.has(index)) continue;
-      const SparseTable& table = tables_.emplace_back(parameters, index, replicas, parameters.types());
+      const SparseReducer& table = *tables_.emplace_back(settings.make_sparse_reducer(parameters, index, replicas));
       if (table.slice().count() > 0) slices_.push_back(table.slice());
     }
   }
@@ -95,9 +95,9 @@ void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last
     if (parameter.takes_gradient) parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   }
   plan_.backward_end();
-  for (SparseTable& table : tables_) {
-    table.take_gradient();
-    if (is_last) table.reduce();
+  for (const auto& table : tables_) {
+    table->take_gradient();
+    if (is_last) table->reduce();
   }
   for (Parameter& parameter : parameters_->trainable())
     parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
@@ -133,14 +133,14 @@ void Sharding::end_step() {
     parameter.has_had_gradient = false;
     parameter.gradient.reset();
   }
-  std::ranges::for_each(tables_, &SparseTable::end_step);
+  std::ranges::for_each(tables_, &SparseReducer::end_step);
 }
 
 void Sharding::publish(bool is_after_load) {
   units_->close_all();
   units_->forget_calls();
   plan_.publish();
-  for (SparseTable& table : tables_) table.publish(is_after_load);
+  for (const auto& table : tables_) table->publish(is_after_load);
 }
 
 }  // namespace drawbar::engine

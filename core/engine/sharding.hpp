@@ -2,11 +2,11 @@
 #pragma once
 
 #include "engine/sharding_plan.hpp"
-#include "engine/sparse_table.hpp"
+#include "engine/sparse_reducer.hpp"
 
 namespace drawbar::engine {
 
-// Dense gradients go through the plugin, and sparse ones through a SparseTable each.
+// Dense gradients go through the plugin, and sparse ones through a SparseReducer each.
 class Sharding {
  public:
   Sharding(const StepSettings& settings, Parameters& parameters, const Catalog& catalog, Units& units,
@@ -45,7 +45,7 @@ class Sharding {
   Parameters* parameters_;
   Units* units_;
   ShardingPlan plan_;
-  std::deque<SparseTable> tables_;
+  std::vector<std::unique_ptr<SparseReducer>> tables_;
   std::vector<Slice> slices_;  // the plan's come first
 
   enum class Gradients : uint8_t { none, partial, reduced };

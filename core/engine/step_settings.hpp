@@ -13,6 +13,10 @@ class Disk;
 
 namespace drawbar::engine {
 
+class Parameters;
+class SparseReducer;
+struct ReplicaGroup;
+
 // global = micro x accumulation x the data-parallel ranks.
 struct Batch {
   int64_t global = 1;
@@ -29,6 +33,9 @@ struct StepSettings {
   bool recomputes = false;  // the default for units
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
+
+  // The step calls this once for each parameter whose gradient is sparse.
+  std::unique_ptr<SparseReducer> (*make_sparse_reducer)(Parameters&, size_t index, const ReplicaGroup&) = nullptr;
 
   // Set for offload to NVMe. The first takes the gradients' shards too.
   std::shared_ptr<tensor::Disk> optimizer_disk;

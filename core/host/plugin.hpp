@@ -1,4 +1,4 @@
-// Loads a plugin's .so file and checks its descriptor.
+// A loaded plugin: its descriptor, its options and its function table.
 #pragma once
 
 #include <drawbar/abi/plugin.h>
@@ -28,16 +28,13 @@ std::vector<Struct> read_list(const Struct* const* list) {
   return items;
 }
 
-// A loaded plugin file whose descriptor has been checked.
 class Plugin {
  public:
   Plugin() = default;
+  Plugin(const drawbar_plugin& descriptor, std::filesystem::path file);
 
-  // Throws InputError that says why the file is no usable plugin.
-  static Plugin load(const std::filesystem::path& file);
-
-  // A plugin that is compiled into the library.
-  static Plugin built_in(const drawbar_plugin& descriptor);
+  // Returns a plugin that is compiled into the library, and so has no file.
+  static Plugin built_in(const drawbar_plugin& descriptor) { return {descriptor, {}}; }
 
   const std::filesystem::path& file() const { return file_; }
   const drawbar_plugin& descriptor() const { return descriptor_; }
@@ -59,9 +56,5 @@ class Plugin {
   drawbar_plugin descriptor_{};
   std::vector<drawbar_option> options_;
 };
-
-bool is_valid_name(std::string_view name);
-
-std::string file_name_of(const std::string& kind, const std::string& name);
 
 }  // namespace drawbar::host

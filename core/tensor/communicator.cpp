@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "base/timeline.hpp"
+#include "base/span.hpp"
 #include "drawbar/error.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"

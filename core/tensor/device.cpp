@@ -1,18 +1,13 @@
 #include "tensor/device.hpp"
 
-#include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #ifdef DRAWBAR_USES_C10_CUDA
 #include <c10/cuda/CUDAStream.h>
 #endif
 
-#include <ATen/Parallel.h>
-
-#include "base/environment.hpp"
 #include "drawbar/device.hpp"
 #include "drawbar/error.hpp"
 #include "tensor/buffer.hpp"
@@ -20,20 +15,6 @@
 
 namespace drawbar {
 namespace {
-
-std::optional<int> counted_gpus;
-std::atomic<c10::DeviceIndex> taken_gpu = -1;
-
-// Why this build cannot use CUDA, or nothing if it can.
-std::optional<std::string> why_no_cuda() {
-  if (!at::detail::getCUDAHooks().isBuilt())
-    return "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";
-#ifdef DRAWBAR_HAS_CUDA
-  return std::nullopt;
-#else
-  return "Drawbar was built without its CUDA kernels; build it where nvcc is";
-#endif
-}
 
 c10::Stream stream_of(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
@@ -64,37 +45,6 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
 
 }  // namespace
 
-int gpu_count() {
-  if (why_no_cuda()) return 0;
-  return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
-}
-
-bool has_own_gpu() {
-  const auto has_any = [](std::initializer_list<const char*> names) {
-    return std::ranges::any_of(names, [](const char* name) { return base::variable(name).has_value(); });
-  };
-  if (gpu_count() != 1 || base::placement().local_size == 1) return gpu_count() >= base::placement().local_size;
-  return has_any({"SLURM_PROCID", "KUBERNETES_SERVICE_HOST", "CUDA_VISIBLE_DEVICES"}) &&
-         !has_any({"DRAWBAR_JOB", "TORCHELASTIC_RUN_ID", "CROSS_RANK"});
-}
-
-void count_gpus_before_fork() {
-  if (why_no_cuda() || counted_gpus) return;
-  const pid_t child = fork();
-  if (child == 0) _exit(gpu_count());
-  int status = 0;
-  if (child < 0 || waitpid(child, &status, 0) < 0 || !WIFEXITED(status))
-    throw Error("cannot count the GPUs; set \"device\" to \"cpu\", or mend the driver");
-  counted_gpus = WEXITSTATUS(status);
-}
-
-void tensor::require_gpu(const std::string& request) {
-  if (gpu_count() > 0) return;
-  throw InputError(request + ", but " +
-                   why_no_cuda().value_or("CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") +
-                   ", or use the device \"cpu\"");
-}
-
 at::Tensor to_device(const at::Tensor& tensor, at::Device device) {
   const bool is_plain = tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.requires_grad();
   if (!tensor.is_cpu() || !device.is_cuda() || !is_plain || !tensor.is_contiguous()) return tensor.to(device);
@@ -109,16 +59,6 @@ void* tensor::current_stream(drawbar_device device) {
 }
 
 namespace tensor {
-
-at::Device take_gpu() {
-  const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(base::placement().local_rank % gpu_count()));
-  at::globalContext().lazyInitDevice(at::kCUDA);
-  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(gpu);
-  taken_gpu = gpu.index();
-  return gpu;
-}
-
-at::Device rank_device() { return taken_gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, taken_gpu); }
 
 void wait_for(at::Device device) {
   if (device.is_cpu()) return;

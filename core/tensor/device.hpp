@@ -4,21 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <drawbar/abi/base.h>
 
-#include "drawbar/machine.hpp"
-
 namespace drawbar::tensor {
-
-// Throws InputError, with the reason, if there is no GPU. The message begins with `request`, which says who wants one.
-void require_gpu(const std::string& request);
 
 // The handle of the device's current CUDA stream, or null for the CPU.
 void* current_stream(drawbar_device device);
-
-// This rank's GPU, which becomes the current one. Ranks share GPUs if there are too few.
-at::Device take_gpu();
-
-// The GPU from `take_gpu`, or else the CPU.
-at::Device rank_device();
 
 // Returns when all that the current stream has been given, and every transfer, is done. Does nothing for the CPU.
 void wait_for(at::Device device);

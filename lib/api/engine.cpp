@@ -15,10 +15,11 @@
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
 #include "layer/runner.hpp"
+#include "machine/gpus.hpp"
 #include "offload/disks.hpp"
 #include "report/reporter.hpp"
+#include "sparse/sparse_table.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 #include "torch/group_changes.hpp"
 #include "torch/lookups.hpp"
@@ -37,6 +38,7 @@ config::Settings settings_for(const Config& config, const EngineOptions& options
     throw InputError(settings.python_keys.front() + "; remove it");
   if (settings.wandb_origin && !options.monitor)
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
+  settings.make_sparse_reducer = sparse::make_table;
   settings.external_optimizer = options.external_optimizer;
   settings.finds_untracked_writes = options.finds_untracked_writes;
   settings.skips_unused_parameters = options.skips_unused_parameters;
@@ -55,8 +57,8 @@ std::vector<engine::Group> groups_for(const NamedTensors& model, const engine::P
 
 at::Device device_for(const config::Settings& settings) {
   if (!settings.gpu_request) return at::kCPU;
-  tensor::require_gpu(*settings.gpu_request);
-  return tensor::take_gpu();
+  machine::require_gpu(*settings.gpu_request);
+  return machine::take_gpu();
 }
 
 }  // namespace

@@ -3,11 +3,11 @@
 #include "base/access.hpp"
 #include "config/document.hpp"
 #include "config/settings.hpp"
-#include "host/curriculum.hpp"
 #include "host/optimizer.hpp"
 #include "host/precision.hpp"
 #include "host/scheduler.hpp"
-#include "tensor/device.hpp"
+#include "machine/gpus.hpp"
+#include "plugins/curriculum.hpp"
 
 namespace drawbar {
 
@@ -72,11 +72,11 @@ Rates ResolvedConfig::rates(int64_t step, const Rates& own, int64_t group, int64
 int64_t ResolvedConfig::difficulty(int64_t step) const {
   const std::optional<config::Curriculum>& curriculum = settings_->curricula.by_step;
   if (!curriculum || !curriculum->schedule) throw Error("difficulty: \"curriculum_learning\" names no plugin");
-  return host::Curriculum(*curriculum->schedule, curriculum->lowest, curriculum->highest)(step);
+  return plugins::Curriculum(*curriculum->schedule, curriculum->lowest, curriculum->highest)(step);
 }
 
 void ResolvedConfig::require_device() const {
-  if (settings_->gpu_request) tensor::require_gpu(*settings_->gpu_request);
+  if (settings_->gpu_request) machine::require_gpu(*settings_->gpu_request);
 }
 
 void ResolvedConfig::dry_run(int64_t group_count) const {
@@ -85,7 +85,7 @@ void ResolvedConfig::dry_run(int64_t group_count) const {
   const host::Instance sharding(settings.sharding);
   host::Precision(settings.precision).types({settings.gpu_request ? DRAWBAR_CUDA : DRAWBAR_CPU, 0});
   for (const config::Curriculum& curriculum : settings.curricula.all()) {
-    if (curriculum.schedule) host::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest)(1);
+    if (curriculum.schedule) plugins::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest)(1);
   }
   // Without a number of experts, only the program knows what fits.
   if (settings.moe && host::find_option(settings.moe->options, "num_experts")->is_set)

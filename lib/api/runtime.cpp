@@ -7,8 +7,8 @@
 #include <climits>
 
 #include "api/cpu_allocator.hpp"
-#include "base/environment.hpp"
-#include "base/openmp_marker.hpp"
+#include "os/environment.hpp"
+#include "os/openmp_marker.hpp"
 
 namespace drawbar::runtime {
 namespace {
@@ -18,12 +18,12 @@ std::atomic<int> memory_caches = 0;
 }  // namespace
 
 void share_cores() {
-  const int local_ranks = base::placement().local_size;
+  const int local_ranks = os::placement().local_size;
   const int threads = at::get_num_threads();
-  const int share = std::clamp(base::usable_cores() / local_ranks, 1, threads);
-  if ((local_ranks > 1 || share < threads) && !base::variable("OMP_NUM_THREADS")) at::set_num_threads(share);
+  const int share = std::clamp(os::usable_cores() / local_ranks, 1, threads);
+  if ((local_ranks > 1 || share < threads) && !os::variable("OMP_NUM_THREADS")) at::set_num_threads(share);
   // Asking for the threads has started OpenMP.
-  base::remove_openmp_marker(getpid());
+  os::remove_openmp_marker(getpid());
 }
 
 MemoryCache::MemoryCache() {

@@ -119,7 +119,7 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
 
 Manifest read_manifest(const fs::path& folder) {
   const fs::path file = folder / manifest_name;
-  const std::string text = util::decode_text(util::read_file(file, "checkpoint's manifest", most_manifest_bytes));
+  const std::string text = util::read_text(file, "checkpoint's manifest", most_manifest_bytes);
   Json json;
   try {
     json = util::parse_object(text, "it");

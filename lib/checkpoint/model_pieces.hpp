@@ -6,14 +6,14 @@
 
 #include "checkpoint/pieces.hpp"
 #include "engine/optimizer_state.hpp"
-#include "tensor/random_state.hpp"
+#include "machine/random_state.hpp"
 
 namespace drawbar::checkpoint {
 
 inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
 
 // The state's format is LibTorch's, so its size serves as the schema.
-inline Piece random_piece(const tensor::RandomState& state, int rank) {
+inline Piece random_piece(const machine::RandomState& state, int rank) {
   const int64_t count = state.bytes.numel();
   return {"",
           (state.device.is_cpu() ? "random.cpu." : "random.cuda.") + std::to_string(rank),

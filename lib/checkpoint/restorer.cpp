@@ -204,7 +204,7 @@ void restart_state(engine::Stepper& stepper, const StoredNames& loaded, int64_t 
 }
 
 void read_random_state(const PieceReader& reader, int rank) {
-  for (const tensor::RandomState& state : tensor::random_states()) {
+  for (const machine::RandomState& state : machine::random_states()) {
     const Piece random = random_piece(state, rank);
     if (reader.schema_of(random.tensor, random.slot) != random.schema)
       return util::warn("the checkpoint's random state is of another LibTorch or device, so random numbers start anew");

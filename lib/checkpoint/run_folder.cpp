@@ -74,7 +74,7 @@ std::optional<fs::path> RunFolder::subfolder_for(const std::string& tag) const {
   if (!tag.empty()) return fs::is_directory(path_ / tag) ? std::optional(path_ / tag) : std::nullopt;
   const fs::path latest = path_ / "latest";
   if (!fs::is_regular_file(latest)) return std::nullopt;
-  fs::path named = path_ / boost::trim_copy(util::decode_text(util::read_file(latest, "latest tag", 4096)));
+  fs::path named = path_ / boost::trim_copy(util::read_text(latest, "latest tag", 4096));
   if (fs::is_directory(named) && !fs::equivalent(named, path_)) return named;
   throw InputError(latest.string() + ": it names no subfolder; write the tag of a checkpoint into it");
 }

@@ -46,7 +46,7 @@ std::string new_run_name() {
 // Each rank saves its own buffers. A resume on another number of ranks uses the first replica's.
 std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Parameters& parameters, int rank) {
   std::vector<Piece> pieces;
-  for (const tensor::RandomState& state : tensor::random_states()) pieces.push_back(random_piece(state, rank));
+  for (const machine::RandomState& state : machine::random_states()) pieces.push_back(random_piece(state, rank));
   for (const engine::StateShard& shard : optimizers.shards()) {
     if (shard.is_primary) pieces.push_back(piece_of(shard));
   }

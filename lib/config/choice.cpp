@@ -1,10 +1,10 @@
 #include "config/choice.hpp"
 
-#include "base/spelling.hpp"
 #include "config/option_check.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
-#include "tensor/services.hpp"
+#include "machine/services.hpp"
+#include "os/spelling.hpp"
 
 namespace drawbar::config {
 namespace {
@@ -17,7 +17,7 @@ void refuse_unknown_options(Reader& reader, const PluginRequest& request, const 
   for (const auto& [key, value] : reader.document().at(request.params).items()) {
     if (std::ranges::count(names, key) > 0 || request.other_params.contains(key)) continue;
     const std::string path = join_path(request.params, key);
-    const auto meant = base::nearest(key, names);
+    const auto meant = os::nearest(key, names);
     const auto report = request.tolerates_unknown_params ? &Reader::warn : &Reader::error;
     (reader.*report)(path, "unknown key " + quote(path) + "; " +
                                (meant ? "did you mean " + quote(*meant) + "?"
@@ -47,7 +47,7 @@ Json value_of(Reader& reader, const PluginRequest& request, const drawbar_option
 
 }  // namespace
 
-std::optional<host::Choice> choose(Reader& reader, const host::Search& search, const PluginRequest& request) {
+std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request) {
   const size_t errors_before = reader.diagnostics().errors.size();
   const bool has_params = !reader.value(request.params).is_null();
   if (has_params && !reader.value(request.params).is_object()) reader.block(request.params);
@@ -62,7 +62,7 @@ std::optional<host::Choice> choose(Reader& reader, const host::Search& search, c
   host::Choice choice{
       *plugin,
       {},
-      &tensor::services(),
+      &machine::services(),
       reader.document().origin_of(reader.value(request.params).is_null() ? request.key : request.params)};
   if (reader.value(request.params).is_object()) refuse_unknown_options(reader, request, *plugin);
   for (const drawbar_option& option : plugin->options()) {

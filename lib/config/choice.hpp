@@ -3,7 +3,7 @@
 
 #include "config/reader.hpp"
 #include "host/instance.hpp"
-#include "host/search.hpp"
+#include "plugins/search.hpp"
 
 namespace drawbar::config {
 
@@ -22,7 +22,7 @@ struct PluginRequest {
 };
 
 // Loads the plugin and checks its options. Problems go to the reader, and then nothing is returned.
-std::optional<host::Choice> choose(Reader& reader, const host::Search& search, const PluginRequest& request);
+std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request);
 
 // The {"type", "params"} block that makes this choice again.
 Json to_json(const host::Choice& choice);

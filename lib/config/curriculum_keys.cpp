@@ -18,7 +18,7 @@ class Block {
     return required(key, reader_->given<std::string>(join_path(path_, key)), example);
   }
 
-  Curriculum curriculum(const std::string& name, const host::Search& search) const {
+  Curriculum curriculum(const std::string& name, const plugins::Search& search) const {
     Curriculum read{name, reader_->document().origin_of(path_)};
     const size_t errors_before = reader_->diagnostics().errors.size();
     read.lowest = required("min_difficulty", reader_->given<int64_t>(path_ + ".min_difficulty"), "8");
@@ -66,7 +66,7 @@ bool is_enabled(Reader& reader, const std::string& path) {
   return reader.setting<bool>(path + ".enabled") && reader.block(path);
 }
 
-std::optional<Curriculum> read_by_step(Reader& reader, const host::Search& search, Json& resolved) {
+std::optional<Curriculum> read_by_step(Reader& reader, const plugins::Search& search, Json& resolved) {
   const std::string path = "curriculum_learning";
   if (!is_enabled(reader, path)) return std::nullopt;
   resolved[path]["enabled"] = true;
@@ -74,8 +74,8 @@ std::optional<Curriculum> read_by_step(Reader& reader, const host::Search& searc
   return block.curriculum(block.text("curriculum_type", "\"seqlen\""), search);
 }
 
-Curriculum read_metric(Reader& reader, const host::Search& search, const std::string& metrics, const std::string& name,
-                       Json& resolved) {
+Curriculum read_metric(Reader& reader, const plugins::Search& search, const std::string& metrics,
+                       const std::string& name, Json& resolved) {
   const std::string path = join_path(metrics, name);
   reader.block(path);
   const Block block(reader, path, resolved[name]);
@@ -92,7 +92,7 @@ Curriculum read_metric(Reader& reader, const host::Search& search, const std::st
   return read;
 }
 
-void read_by_batch(Reader& reader, const host::Search& search, Json& resolved, Curricula& curricula) {
+void read_by_batch(Reader& reader, const plugins::Search& search, Json& resolved, Curricula& curricula) {
   const std::string top = "data_efficiency";
   const std::string sampling = top + ".data_sampling";
   const std::string path = sampling + ".curriculum_learning";
@@ -129,7 +129,7 @@ void read_by_batch(Reader& reader, const host::Search& search, Json& resolved, C
 
 }  // namespace
 
-Curricula read_curricula(Reader& reader, const host::Search& search, Json& resolved) {
+Curricula read_curricula(Reader& reader, const plugins::Search& search, Json& resolved) {
   Curricula curricula;
   curricula.by_step = read_by_step(reader, search, resolved);
   read_by_batch(reader, search, resolved, curricula);

@@ -7,6 +7,6 @@
 namespace drawbar::config {
 
 // Also adds the blocks, as they are resolved, to `resolved`.
-Curricula read_curricula(Reader& reader, const host::Search& search, Json& resolved);
+Curricula read_curricula(Reader& reader, const plugins::Search& search, Json& resolved);
 
 }  // namespace drawbar::config

@@ -25,7 +25,7 @@ std::string as_json_word(const std::string& word) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const std::string& name) : text_(util::decode_text(std::string(text))) {
+  Parser(std::string_view text, const std::string& name) : text_(util::decode_text(text, name)) {
     document_.name = name;
     boost::replace_all(text_, "\r\n", "\n");
     std::ranges::replace(text_, '\r', '\n');
@@ -65,12 +65,6 @@ class Parser {
     line_ += std::ranges::count(taken, '\n');
     position_ += taken.size();
     return taken;
-  }
-
-  // For text just consumed that is kept. A comment may be in any encoding.
-  std::string kept(std::string_view text) const {
-    util::require_utf8(text, document_.name, line_ - std::ranges::count(text, '\n'));
-    return std::string(text);
   }
 
   bool take(std::string_view token) {
@@ -131,7 +125,8 @@ class Parser {
   }
 
   std::string key() {
-    std::string name = is_among(peek(), "\"'") ? quoted_string() : kept(consume(rest().find_first_of("{}[],: \t\n")));
+    std::string name =
+        is_among(peek(), "\"'") ? quoted_string() : std::string(consume(rest().find_first_of("{}[],: \t\n")));
     if (name.empty()) fail("expected a key, but found " + next_thing());
     if (name.size() > longest_key) fail("a key is longer than the limit of " + std::to_string(longest_key) + " bytes");
     return name;
@@ -140,7 +135,7 @@ class Parser {
   Json value(const std::string& path, int depth) {
     skip_space();
     // A template's placeholder, which the reader names.
-    if (rest().starts_with("{{")) return kept(take_through("}}", "this placeholder")) + "}}";
+    if (rest().starts_with("{{")) return std::string(take_through("}}", "this placeholder")) + "}}";
     if (take("{")) return object(path, depth + 1, true);
     if (take("[")) {
       Json list = Json::array();
@@ -163,7 +158,7 @@ class Parser {
       consume(word.size());
       return literal;
     }
-    std::string line = boost::trim_copy(kept(consume(rest().find('\n'))));
+    std::string line = boost::trim_copy(std::string(consume(rest().find('\n'))));
     if (line.find_first_of("{}[]\"") != std::string::npos && swallowed_line_ == 0) swallowed_line_ = line_;
     return line;
   }
@@ -193,7 +188,7 @@ class Parser {
   std::string multiline_string() {
     const size_t indent = position_ - (text_.rfind('\n', position_) + 1);
     consume(3);
-    std::string body = kept(take_through("'''", "this string"));
+    std::string body(take_through("'''", "this string"));
     body.erase(0, body.find_first_not_of(" \t"));
     std::string result;
     const bool starts_on_next_line = body.starts_with('\n');

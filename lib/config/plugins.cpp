@@ -2,19 +2,20 @@
 
 #include "config/translate.hpp"
 #include "drawbar/util/log.hpp"
-#include "host/kinds.hpp"
+#include "plugins/kinds.hpp"
+#include "plugins/load.hpp"
 
 namespace drawbar {
 
-const std::vector<std::string>& plugin_kinds() { return host::plugin_kinds(); }
+const std::vector<std::string>& plugin_kinds() { return plugins::plugin_kinds(); }
 
-std::vector<std::filesystem::path> plugin_files() { return host::Search().files(); }
+std::vector<std::filesystem::path> plugin_files() { return plugins::Search().files(); }
 
-std::vector<std::filesystem::path> plugin_files(const std::string& name) { return host::Search().files_named(name); }
+std::vector<std::filesystem::path> plugin_files(const std::string& name) { return plugins::Search().files_named(name); }
 
 PluginInfo describe_plugin(const std::filesystem::path& file) {
-  const host::Plugin plugin = host::Plugin::load(file);
-  host::check_file_name(plugin);
+  const host::Plugin plugin = plugins::load(file);
+  plugins::check_file_name(plugin);
   const drawbar_plugin& descriptor = plugin.descriptor();
   PluginInfo info{.file = plugin.file(),
                   .kind = plugin.kind(),
@@ -34,19 +35,19 @@ PluginInfo describe_plugin(const std::filesystem::path& file) {
 }
 
 std::optional<std::string> why_plugin_is_unavailable(const std::filesystem::path& file) {
-  return host::Plugin::load(file).why_unavailable();
+  return plugins::load(file).why_unavailable();
 }
 
 std::string plugin_file_name(const std::string& kind, const std::string& name) {
-  if (std::ranges::count(host::plugin_kinds(), kind) == 0) {
-    throw InputError("there is no kind " + util::quote(kind) + "; use one of " + util::listed(host::plugin_kinds()));
+  if (std::ranges::count(plugins::plugin_kinds(), kind) == 0) {
+    throw InputError("there is no kind " + util::quote(kind) + "; use one of " + util::listed(plugins::plugin_kinds()));
   }
-  if (!host::is_valid_name(name))
+  if (!plugins::is_valid_name(name))
     throw InputError(util::quote(name) + " is no plugin name; use up to 64 of a-z, 0-9 and _");
   if (config::is_deepspeed_name(kind, name)) {
     throw InputError("in a config, " + util::quote(name) + " means DeepSpeed's " + kind + "; choose another name");
   }
-  return host::file_name_of(kind, name);
+  return plugins::file_name_of(kind, name);
 }
 
 }  // namespace drawbar

@@ -2,9 +2,9 @@
 
 #include <boost/algorithm/string/join.hpp>
 
-#include "base/spelling.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
+#include "os/spelling.hpp"
 
 namespace drawbar::config {
 namespace {
@@ -137,7 +137,7 @@ std::string Reader::advice_for(const std::string& block, const std::string& key)
     if (join_path(block, leaf) == path) siblings.push_back(leaf);
     if (leaf == key && (elsewhere.empty() || path.starts_with(block))) elsewhere = path;
   }
-  if (const auto meant = base::nearest(key, siblings)) return "did you mean " + quote(*meant) + "?";
+  if (const auto meant = os::nearest(key, siblings)) return "did you mean " + quote(*meant) + "?";
   return elsewhere.empty() ? "it has no effect, so remove it" : "did you mean " + quote(elsewhere) + "?";
 }
 

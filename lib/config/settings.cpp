@@ -142,7 +142,7 @@ std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json&
   return path;
 }
 
-std::optional<host::Choice> read_moe(Reader& reader, const host::Search& search, int ranks) {
+std::optional<host::Choice> read_moe(Reader& reader, const plugins::Search& search, int ranks) {
   const std::optional<PluginRequest> request = requested_moe(reader);
   std::optional<host::Choice> choice = request ? choose(reader, search, *request) : std::nullopt;
   if (!choice) return choice;
@@ -202,7 +202,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
   settings.monitors = read_monitors(reader, json);
 
-  const host::Search search(plugin_paths);
+  const plugins::Search search(plugin_paths);
   const auto chosen = [&](const std::optional<PluginRequest>& request) {
     const auto choice = request ? choose(reader, search, *request) : std::nullopt;
     if (choice) json[choice->plugin.kind()] = to_json(*choice);
@@ -248,7 +248,7 @@ Settings resolve(const Config& config, int ranks, bool strict) {
 host::Choice resolve_host_transport() {
   const Config config = Config::parse("{}", "the ranks' first contact");
   Reader reader(Access::document_of(config));
-  const std::optional<host::Choice> choice = choose(reader, host::Search(), requested_communication(reader, false));
+  const std::optional<host::Choice> choice = choose(reader, plugins::Search(), requested_communication(reader, false));
   report_errors(reader);
   return choice.value();
 }
@@ -270,7 +270,7 @@ host::Choice resolve_group_optimizer(const Config& config, const std::string& ty
   Reader reader(document);
   const std::optional<PluginRequest> request =
       document.at("optimizer.type").is_null() ? std::nullopt : requested_optimizer(reader);
-  const auto choice = request ? choose(reader, host::Search(read_plugin_paths(reader)), *request) : std::nullopt;
+  const auto choice = request ? choose(reader, plugins::Search(read_plugin_paths(reader)), *request) : std::nullopt;
   report_errors(reader);
   if (!choice) {
     throw InputError(document.name + ": there is no optimizer for " + group +
@@ -290,7 +290,7 @@ host::Choice resolve_layer(const Config& config, const std::string& name, const 
     if (document.at(path).is_null() || document.at(path) == "auto") document.set(path, value, origin);
   }
   Reader reader(document);
-  const std::optional<host::Choice> choice = choose(reader, host::Search(read_plugin_paths(reader)), request);
+  const std::optional<host::Choice> choice = choose(reader, plugins::Search(read_plugin_paths(reader)), request);
   report_errors(reader);
   return choice.value();
 }

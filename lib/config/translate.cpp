@@ -3,9 +3,9 @@
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/predicate.hpp>
 
-#include "base/environment.hpp"
 #include "config/hjson.hpp"
 #include "drawbar/util/log.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar::config {
 namespace {
@@ -201,7 +201,7 @@ std::optional<PluginRequest> requested_scheduler(Reader& reader) {
 }
 
 PluginRequest requested_communication(Reader& reader, bool takes_nccl) {
-  const base::Placement place = base::placement();
+  const os::Placement place = os::placement();
   const char* for_host_memory = place.local_size < place.size ? "mpi" : "shm";
   return named_or_implied(reader, "communication", takes_nccl ? "nccl" : for_host_memory, "communication");
 }

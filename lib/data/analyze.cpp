@@ -5,11 +5,11 @@
 #include <future>
 #include <numeric>
 
-#include "base/environment.hpp"
 #include "data/index_file.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/util/progress_bar.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar {
 namespace {
@@ -65,7 +65,7 @@ MetricIndex analyze(size_t samples, const std::function<int64_t(size_t)>& metric
     throw InputError(util::quote(name) + " cannot name a metric; use a word without a dot or a slash");
   if (std::error_code error; !std::filesystem::create_directories(folder / name, error) && error)
     throw InputError((folder / name).string() + ": cannot make this folder: " + error.message());
-  const std::vector<int64_t> values = measure_all(samples, metric, name, threads > 0 ? threads : base::usable_cores());
+  const std::vector<int64_t> values = measure_all(samples, metric, name, threads > 0 ? threads : os::usable_cores());
 
   std::vector<int64_t> order(samples);
   std::iota(order.begin(), order.end(), 0);

@@ -2,7 +2,7 @@
 
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
-#include "host/curriculum.hpp"
+#include "plugins/curriculum.hpp"
 
 namespace drawbar::data {
 
@@ -12,7 +12,8 @@ Schedules::Schedules(const config::Curricula& curricula, const CustomSchedules& 
   CustomSchedules unused = custom;
   const auto start = [&](const config::Curriculum& curriculum, CustomSchedules& schedules) {
     if (curriculum.schedule) {
-      (schedules[curriculum.name] = host::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest))(1);
+      (schedules[curriculum.name] =
+           plugins::Curriculum(*curriculum.schedule, curriculum.lowest, curriculum.highest))(1);
     } else if (!schedules.insert(unused.extract(curriculum.name)).inserted) {
       throw InputError(
           curriculum.origin + ": the schedule of " + quote(curriculum.name) + " is \"custom\", but the program gives " +

@@ -13,9 +13,9 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "base/environment.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar::distributed {
 namespace {
@@ -37,12 +37,12 @@ std::string name_of(int descriptor) {
 }
 
 int leading_number(const char* name) {
-  return static_cast<int>(std::strtol(base::variable(name).value_or("0").c_str(), nullptr, 10));
+  return static_cast<int>(std::strtol(os::variable(name).value_or("0").c_str(), nullptr, 10));
 }
 
 int inherited_link(const char* name = link_variable) {
   const int descriptor = leading_number(name);
-  return base::variable(name) == name_of(descriptor) ? descriptor : -1;
+  return os::variable(name) == name_of(descriptor) ? descriptor : -1;
 }
 
 // The number is only peeked at, so that it stays in the socket for the other ranks.
@@ -60,7 +60,7 @@ std::string out_of_memory(const std::string& kind) {
 // A launched program needs no set-up of its own: it ends with its parent, and an uncaught exception is reported.
 [[gnu::constructor]] void adopt_launched_program() {
   // Nothing else ends torchrun's workers if it is killed.
-  if (inherited_link() >= 0 || base::variable("TORCHELASTIC_RUN_ID")) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (inherited_link() >= 0 || os::variable("TORCHELASTIC_RUN_ID")) prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (inherited_link() < 0) return;
   std::set_terminate([] {
     if (!std::current_exception()) std::abort();
@@ -73,7 +73,7 @@ std::string out_of_memory(const std::string& kind) {
 
 Failure describe_failure(const std::exception_ptr& exception) {
   Failure failure;
-  failure.rank = leading_number(base::variable("RANK") ? "RANK" : "PMI_RANK");
+  failure.rank = leading_number(os::variable("RANK") ? "RANK" : "PMI_RANK");
   try {
     std::rethrow_exception(exception);
   } catch (const c10::Error& error) {

@@ -4,10 +4,10 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/access.hpp"
-#include "base/environment.hpp"
 #include "distributed/launcher_link.hpp"
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/json.hpp"
+#include "os/environment.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::distributed {
@@ -15,18 +15,18 @@ namespace {
 
 // torchrun runs the store itself. Otherwise rank 0 does, for as long as it lives, since the others may be slow to read.
 c10d::TCPStore& store_at(const std::string& address, int rank) {
-  static c10d::TCPStore store(
-      address, {.port = static_cast<uint16_t>(std::stoi(base::variable("MASTER_PORT").value_or("29500"))),
-                .isServer = rank == 0 && base::variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
-                .waitWorkers = false,
-                .useLibUV = false});
+  static c10d::TCPStore store(address,
+                              {.port = static_cast<uint16_t>(std::stoi(os::variable("MASTER_PORT").value_or("29500"))),
+                               .isServer = rank == 0 && os::variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
+                               .waitWorkers = false,
+                               .useLibUV = false});
   return store;
 }
 
 void share_by_store(c10d::TCPStore& store, int rank, std::span<uint8_t> bytes) {
   static int messages = 0;
   const std::string key =
-      "drawbar/" + base::variable("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/" + std::to_string(messages++);
+      "drawbar/" + os::variable("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/" + std::to_string(messages++);
   if (rank == 0) store.set(key, std::vector(bytes.begin(), bytes.end()));
   const std::vector<uint8_t> message = store.get(key);
   if (message.size() != bytes.size()) throw Error("the ranks use different transports; give all the same config");
@@ -35,11 +35,11 @@ void share_by_store(c10d::TCPStore& store, int rank, std::span<uint8_t> bytes) {
 
 // Broadcasts a few bytes, such as NCCL's id, from rank 0 before the ranks have their transport.
 void bootstrap_broadcast(std::span<uint8_t> bytes) {
-  const base::Placement place = base::placement();
+  const os::Placement place = os::placement();
   if (place.size == 1) return;
   // Ranks that each see one GPU may be in containers of their own, whatever their variables say.
   const bool may_be_apart = place.local_size < place.size || (gpu_count() == 1 && has_own_gpu());
-  if (const auto address = base::variable("MASTER_ADDR"); address && may_be_apart)
+  if (const auto address = os::variable("MASTER_ADDR"); address && may_be_apart)
     return share_by_store(store_at(*address, place.rank), place.rank, bytes);
   const drawbar_buffer buffer{bytes.data(), std::ssize(bytes), DRAWBAR_UINT8, {DRAWBAR_CPU, 0}};
   join_world(config::resolve_host_transport()).run(tensor::collective(DRAWBAR_BROADCAST, "first message", {}, buffer));
@@ -71,12 +71,12 @@ ProcessGroup with_one_config(const tensor::Communicator& communicator, const con
 }  // namespace
 
 tensor::Communicator join_world(const host::Choice& transport, drawbar_device device) {
-  base::refuse_unknown_launcher();
+  os::refuse_unknown_launcher();
   util::reserve_standard_streams();
   const host::Instance instance(transport);
   if (const auto why = instance.plugin().why_unavailable()) instance.fail(DRAWBAR_BAD_INPUT, *why);
   static std::map<std::string, int> worlds_made;
-  const base::Placement place = base::placement();
+  const os::Placement place = os::placement();
   const std::string id = place.job + "-" + std::to_string(worlds_made[place.job]++);
   const drawbar_world world{sizeof(drawbar_world), place.rank,       place.size,
                             place.local_rank,      place.local_size, id.c_str(),

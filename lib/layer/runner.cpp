@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "base/timeline.hpp"
+#include "base/span.hpp"
 #include "config/settings.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"

@@ -1,10 +1,10 @@
 #include "offload/disks.hpp"
 
-#include "base/environment.hpp"
 #include "drawbar/util/log.hpp"
 #include "engine/units.hpp"
 #include "host/optimizer.hpp"
 #include "offload/nvme.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar::offload {
 namespace {
@@ -61,7 +61,7 @@ const config::Settings& with_disks(config::Settings& settings, engine::Parameter
   const int64_t state = of_state ? optimizer_bytes(parameters, groups) : 0;
   const int64_t weights = of_weights ? weight_bytes(parameters, units, settings.shards_frozen) : 0;
   const bool is_one_disk = of_state && of_weights && of_state->file().shares_disk_with(of_weights->file());
-  const base::Placement place = base::placement();
+  const os::Placement place = os::placement();
   const int sharers = sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) ? 1 : place.size;
   if (of_state) of_state->file().require_room((state + (is_one_disk ? weights : 0)) / sharers * place.local_size);
   if (of_weights) of_weights->file().require_room((weights + (is_one_disk ? state : 0)) / sharers * place.local_size);

@@ -54,8 +54,8 @@ void Reporter::collect_warnings() const {
   }
 }
 
-base::Timeline& Reporter::start_timing() {
-  if (!timeline_) timeline_ = std::make_shared<base::Timeline>();
+os::Timeline& Reporter::start_timing() {
+  if (!timeline_) timeline_ = std::make_shared<os::Timeline>();
   timeline_->watch();
   return *timeline_;
 }

@@ -1,9 +1,9 @@
 // Reports an engine's steps: log lines, monitors, the wall-clock breakdown, and traces.
 #pragma once
 
-#include "base/timeline.hpp"
 #include "distributed/world.hpp"
 #include "engine/stepper.hpp"
+#include "os/timeline.hpp"
 #include "report/monitor.hpp"
 
 namespace drawbar::report {
@@ -37,7 +37,7 @@ class Reporter {
   void save_trace(const std::filesystem::path& file);
 
  private:
-  base::Timeline& start_timing();
+  os::Timeline& start_timing();
   void write_monitors();
   void print_breakdown();
 
@@ -45,8 +45,8 @@ class Reporter {
   const distributed::ProcessGroups* groups_;
   const engine::Stepper* stepper_;
   bool has_monitors_ = false;
-  std::vector<Writer> monitors_;              // empty except on rank 0
-  std::shared_ptr<base::Timeline> timeline_;  // null unless the steps are timed
+  std::vector<Writer> monitors_;            // empty except on rank 0
+  std::shared_ptr<os::Timeline> timeline_;  // null unless the steps are timed
   int64_t steps_since_breakdown_ = 0;
 
   // These two accumulate over the current step.

@@ -9,7 +9,7 @@
 
 namespace drawbar::report {
 
-using base::Timeline;
+using os::Timeline;
 using util::Json;
 
 std::string format_breakdown(const Timeline& timeline, int64_t steps) {

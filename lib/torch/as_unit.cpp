@@ -1,7 +1,7 @@
 #include "drawbar/nn/as_unit.hpp"
 
 #include "base/access.hpp"
-#include "tensor/random_state.hpp"
+#include "machine/random_state.hpp"
 #include "torch/module.hpp"
 
 namespace drawbar::nn {
@@ -17,7 +17,7 @@ class DeferredInit {
 
   at::Tensor take(size_t parameter) {
     if (parameter >= values_.size() || !values_[parameter].defined()) {
-      const tensor::RandomReplay replay(random_states_);
+      const machine::RandomReplay replay(random_states_);
       const NamedTensors made = tensors_of(*make_().module);
       values_.clear();
       for (const auto& named : made.parameters) {
@@ -43,7 +43,7 @@ class DeferredInit {
 
   std::function<Transform()> make_;
   std::unordered_map<size_t, at::Tensor> parameters_;
-  std::vector<tensor::RandomState> random_states_ = tensor::random_states();
+  std::vector<machine::RandomState> random_states_ = machine::random_states();
   std::vector<at::Tensor> values_;
 };
 

@@ -12,8 +12,8 @@
 
 #include "config/option_check.hpp"
 #include "config/settings.hpp"
+#include "machine/services.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -179,7 +179,7 @@ ClientGroup adapted_group(const Client& client, const engine::Parameters& parame
   }
   adapted.group.optimizer = {.plugin = host::Plugin::built_in(sdk::optimizer<Adapter>),
                              .options = {config::typed_option(Adapter::options[0], {})},
-                             .services = &tensor::services(),
+                             .services = &machine::services(),
                              .origin = name,
                              .instance = adapter};
   if (!adapter->rate()) return adapted;

@@ -3,7 +3,7 @@
 #include <drawbar/sdk/optimizer.hpp>
 
 #include "config/option_check.hpp"
-#include "tensor/services.hpp"
+#include "machine/services.hpp"
 #include "torch/group_changes.hpp"
 
 namespace drawbar::nn {
@@ -27,7 +27,7 @@ struct External {
 }  // namespace
 
 host::Choice external_choice(const std::string& params, const std::string& owner) {
-  host::Choice choice{host::Plugin::built_in(sdk::optimizer<External>), {}, &tensor::services(), owner};
+  host::Choice choice{host::Plugin::built_in(sdk::optimizer<External>), {}, &machine::services(), owner};
   for (const drawbar_option& option : External::options) choice.options.push_back(config::typed_option(option, {}));
   write_options(choice, params, owner);
   return choice;

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "drawbar/util/log.hpp"
+#include "torch/graph.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -43,10 +44,11 @@ void warn_if_many(const std::vector<at::Tensor>& gradients) {
 }  // namespace
 
 void sum_lookups_in_fp32(const engine::Graph& graph) {
-  graph.hook_embeddings(sum_repeated_rows);
+  hook_embeddings(graph, sum_repeated_rows);
   // These are also used on activations, whose rows seldom repeat.
-  for (const char* name : {"IndexSelectBackward0", "GatherBackward0"}) graph.hook_nodes_named(name, widen, true);
-  for (const char* name : {"EmbeddingBagBackward0", "IndexBackward0"}) graph.hook_nodes_named(name, warn_if_many, true);
+  for (const char* name : {"IndexSelectBackward0", "GatherBackward0"}) hook_nodes_named(graph, name, widen, true);
+  for (const char* name : {"EmbeddingBagBackward0", "IndexBackward0"})
+    hook_nodes_named(graph, name, warn_if_many, true);
 }
 
 }  // namespace drawbar::nn

@@ -6,8 +6,8 @@
 
 #include <numeric>
 
-#include "engine/autograd.hpp"
-#include "tensor/random_state.hpp"
+#include "machine/random_state.hpp"
+#include "torch/graph.hpp"
 #include "torch/lookups.hpp"
 
 namespace drawbar::nn {
@@ -45,7 +45,7 @@ struct SavedCall : torch::CustomClassHolder {
   size_t input_count = 0;
   // Placeholders, without values, for all that needs a gradient: inputs, parameters, and what `work` has captured.
   Tensors sources;
-  std::vector<tensor::RandomState> random_states = tensor::random_states();
+  std::vector<machine::RandomState> random_states = machine::random_states();
   AutocastState autocast = AutocastState::current();
 
   Tensors run(const Tensors& inputs) const {
@@ -66,7 +66,7 @@ struct SavedCall : torch::CustomClassHolder {
   Tensors gradients(const Tensors& inputs, const Tensors& result_gradients) const {
     const uint64_t began = engine::next_sequence_number();
     const Tensors results = [&] {
-      const tensor::RandomReplay replay(random_states);
+      const machine::RandomReplay replay(random_states);
       return run(inputs);
     }();
     Tensors roots;
@@ -77,10 +77,10 @@ struct SavedCall : torch::CustomClassHolder {
       root_gradients.push_back(result_gradients[i]);
     }
     if (roots.empty()) return Tensors(sources.size());
-    const engine::Graph graph(roots, began);
-    sum_lookups_in_fp32(graph);
-    if (const std::shared_ptr<engine::Units> units = unit->engine.lock()) units->prepare_backward(graph);
-    if (std::optional<Tensors> found = graph.gradients(sources, root_gradients)) return std::move(*found);
+    const Subgraph rerun(roots, began);
+    sum_lookups_in_fp32(rerun.graph());
+    if (const std::shared_ptr<engine::Units> units = unit->engine.lock()) units->prepare_backward(rerun.graph());
+    if (std::optional<Tensors> found = rerun.gradients(sources, root_gradients)) return std::move(*found);
     throw Error(
         "a recomputed unit uses other tensors in its second run than in its first; capture them by value, or make them "
         "inputs");
@@ -153,7 +153,7 @@ Tensors run_with_recomputation(std::shared_ptr<const engine::UnitState> unit, Un
   const FirstRun first{inputs, saved_call->run(inputs)};
   if (versions() != versions_before)
     throw Error("a recomputed unit changes its input in place, so it cannot run again; let it work on a copy");
-  saved_call->sources = engine::Graph(first.results, began).inputs();
+  saved_call->sources = Subgraph(first.results, began).inputs();
   if (saved_call->sources.empty()) return first.results;
   return Recomputation::apply(at::TensorList(saved_call->sources), saved_call, first);
 }

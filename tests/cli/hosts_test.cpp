@@ -2,8 +2,8 @@
 #include <ATen/ops/ones.h>
 #include <unistd.h>
 
-#include "base/environment.hpp"
 #include "drawbar/world.hpp"
+#include "os/environment.hpp"
 #include "support/models.hpp"
 #include "support/runs.hpp"
 
@@ -18,7 +18,7 @@ TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in cgroup 
   const Scratch scratch;
   const auto quota_of = [&](const std::string& memberships) {
     std::istringstream lines(memberships);
-    return base::cpu_quota(scratch.path(), lines).value_or(0);
+    return os::cpu_quota(scratch.path(), lines).value_or(0);
   };
   scratch.write("job/cpu.max", "250000 100000\n");
   scratch.write("job/step/cpu.max", "max 100000\n");
@@ -32,7 +32,7 @@ TEST_CASE("the CPU quota is the lowest of a cgroup and its ancestors, in cgroup 
 TEST_CASE("a process reads its rank and world size from each launcher's environment variables") {
   const auto place_from = [](const std::map<std::string, std::string>& variables) {
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
-    const base::Placement place = base::placement();
+    const os::Placement place = os::placement();
     for (const auto& [name, value] : variables) unsetenv(name.c_str());
     return std::vector{place.rank, place.size, place.local_rank, place.local_size, place.is_launched ? 1 : 0};
   };

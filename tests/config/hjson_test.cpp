@@ -64,11 +64,10 @@ TEST_CASE("bad text is refused with its line and a fix") {
   CHECK(refusal("{/* a") == has("never closed; add */"));
 }
 
-TEST_CASE("only a comment may hold bytes that are not UTF-8") {
-  CHECK(parsed("# caf\xE9\na: 1 /* \xFF */") == Json{{"a", 1}});
+TEST_CASE("a config that is not UTF-8 is refused, with the line") {
   CHECK(parsed("café: café") == Json{{"café", "café"}});
-  for (const char* text :
-       {"\ncaf\xE9: 1", "\na: caf\xE9", "\na: '''caf\xE9'''", "\na: {{caf\xE9}}", "\na: [caf\xE9\n]"})
+  for (const char* text : {"\n# caf\xE9\na: 1", "\ncaf\xE9: 1", "\na: caf\xE9", "\na: '''caf\xE9'''",
+                           "\na: {{caf\xE9}}", "\na: [caf\xE9\n]"})
     CHECK(refusal(text) == has("c.json:2: this is not UTF-8"));
   CHECK(message_of<InputError>([] { Config::parse("{}").set("a", "caf\xE9"); }) == has("not UTF-8"));
   CHECK(message_of<InputError>([] { Config::parse("{}").set("caf\xE9", "1"); }) == has("not UTF-8"));

@@ -1,13 +1,13 @@
 // For libFuzzer; see the script `run`. It works in the current folder, and FUZZ_TARGET names the parser.
 #include <fstream>
 
-#include "base/environment.hpp"
 #include "fuzz/targets.hpp"
+#include "os/environment.hpp"
 
 namespace {
 
 drawbar::test::FuzzTarget& target() {
-  using drawbar::base::variable;
+  using drawbar::os::variable;
   static auto chosen =
       drawbar::test::fuzz_targets(variable("FUZZ_SOURCE").value(), ".").at(variable("FUZZ_TARGET").value());
   return chosen;

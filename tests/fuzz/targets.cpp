@@ -102,7 +102,7 @@ void parse_model(const std::string& bytes, const fs::path& folder) {
 
 void parse_json_lines(const std::string& bytes, const fs::path& /*folder*/) {
   static const text::Tokenizer tokenizer(sheep_tokenizer(true));
-  text::for_each_json_line(util::decode_text(bytes), "input", "text", [](std::string_view document) {
+  text::for_each_json_line(util::decode_text(bytes, "input"), "input", "text", [](std::string_view document) {
     const std::vector<text::Token> tokens = tokenizer.encode(document);
     expect(tokenizer.decode(std::vector<int64_t>(tokens.begin(), tokens.end())) == document,
            "decoding undoes encoding");

@@ -2,8 +2,8 @@
 #include <ATen/ops/randn.h>
 
 #include "../../plugins/layer/fused/matmul.hpp"
+#include "machine/services.hpp"
 #include "support/check.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::test::host_matmul_test {
 namespace {
@@ -37,8 +37,8 @@ TEST_CASE("host_matmul handles every layout and mix of dtypes, with a bias and w
     at::Tensor expected = left.to(at::kDouble).matmul(right.to(at::kDouble));
     if (addend > 0) expected += addend == 1 ? bias : out;
 
-    fused::host_matmul(tensor::services(), {matrix_of(out), matrix_of(left), matrix_of(right),
-                                            addend == 1 ? row_of(bias) : fused::Row(), addend == 2, 2});
+    fused::host_matmul(machine::services(), {matrix_of(out), matrix_of(left), matrix_of(right),
+                                             addend == 1 ? row_of(bias) : fused::Row(), addend == 2, 2});
     CHECK(out.to(at::kDouble).allclose(expected, types > 1 ? 0x1p-8 : 1e-5, 1e-5));
   }
 }

@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "config/settings.hpp"
+#include "machine/services.hpp"
 #include "support/formulas.hpp"
 #include "support/instruction_sets.hpp"
 #include "support/models.hpp"
 #include "support/scratch.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::test::optimizer_test {
 namespace {
@@ -136,7 +136,7 @@ TEST_CASE("Muon's Newton-Schulz iteration runs in 16 bits where the device has f
   Reference reference = references_of({.parameters = {{"w", at::zeros({12, 20})}}})[0];
   advance(reference, muon(1, 0.95, {}), gradient);
 
-  drawbar_host services = tensor::services();
+  drawbar_host services = machine::services();
   services.has_fast_matmul = [](drawbar_device /*device*/, drawbar_type /*type*/) { return 1; };
   const at::Tensor master = at::zeros({12, 20});
   const at::Tensor weight = master.to(at::kBFloat16);

@@ -9,17 +9,17 @@
 #include <fstream>
 #include <sstream>
 
-#include "base/environment.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar::test {
 
 namespace fs = std::filesystem;
 
-fs::path build_folder() { return base::library_folder().parent_path(); }
+fs::path build_folder() { return os::library_folder().parent_path(); }
 
 std::filesystem::path source_folder() { return SOURCE_FOLDER; }
 
-std::string transport() { return base::variable("TEST_TRANSPORT").value_or("shm"); }
+std::string transport() { return os::variable("TEST_TRANSPORT").value_or("shm"); }
 bool has_mpi() { return fs::exists(build_folder() / "lib/drawbar/communication_mpi.so"); }
 
 std::string read_text(const fs::path& file) {
@@ -53,7 +53,7 @@ pid_t Scratch::start(const std::string& command) const {
   if (pid > 0) return pid;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   fs::current_path(path_);
-  setenv("PATH", ((build_folder() / "bin").string() + ":" + base::variable("PATH").value_or("")).c_str(), 1);
+  setenv("PATH", ((build_folder() / "bin").string() + ":" + os::variable("PATH").value_or("")).c_str(), 1);
   execl("/bin/sh", "sh", "-c", script.c_str(), nullptr);
   _exit(1);
 }

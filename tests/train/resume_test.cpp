@@ -2,7 +2,7 @@
 #include <random>
 #include <thread>
 
-#include "base/environment.hpp"
+#include "os/environment.hpp"
 #include "support/runs.hpp"
 
 namespace drawbar::test::resume_test {
@@ -40,7 +40,7 @@ TEST_CASE("a run on 2 ranks at stage 2, resumed on 3 at stage 3 and on 1 at stag
 
 // KILLS=100 makes it the long form.
 TEST_CASE("a run that saves at every step and is killed again and again ends with the unbroken run's weights") {
-  const int kills = std::stoi(base::variable("KILLS").value_or("6"));
+  const int kills = std::stoi(os::variable("KILLS").value_or("6"));
   const Scratch scratch;
   write_job(scratch);
   const std::string job = "c.json --model noisy --data text.txt --ranks 2 --set bf16.enabled=true" + at_stage(3);

@@ -49,7 +49,7 @@ void write_config(const fs::path& file, const util::Json& fresh, const std::stri
   util::Json config = fresh;
   if (fs::exists(file)) {
     if (train::load_model_config(file).get<std::string>("dtype").value_or("float32") == type) return;
-    config = util::parse_object(util::decode_text(util::read_file(file, "model's config", uint64_t{1} << 20U)), file);
+    config = util::parse_object(util::read_text(file, "model's config", uint64_t{1} << 20U), file);
   }
   config["dtype"] = type;
   write_text(file, config.dump(2) + "\n");

@@ -2,15 +2,16 @@
 
 #include <sstream>
 
-#include "base/spelling.hpp"
 #include "config/option_check.hpp"
 #include "conformance/check.hpp"
 #include "conformance/optimizer_rig.hpp"
 #include "drawbar/util/log.hpp"
-#include "host/elf.hpp"
-#include "host/search.hpp"
+#include "machine/gpus.hpp"
+#include "os/spelling.hpp"
+#include "plugins/elf.hpp"
+#include "plugins/load.hpp"
+#include "plugins/search.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/device.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -30,13 +31,13 @@ std::vector<Json> awkward_values(const drawbar_option& option) {
 
 drawbar_device gpu_or_skip() {
   if (gpu_count() == 0) throw Skipped("not run, since there is no GPU, or this build cannot use one");
-  return tensor::abi_device(tensor::take_gpu());
+  return tensor::abi_device(machine::take_gpu());
 }
 
 Check descriptor_check(const Subject& subject) {
   const auto run = [=] {
-    const host::Plugin plugin = host::Plugin::load(subject.file());
-    host::check_file_name(plugin);
+    const host::Plugin plugin = plugins::load(subject.file());
+    plugins::check_file_name(plugin);
     for (const drawbar_option& option : plugin.options()) {
       if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
     }
@@ -57,7 +58,7 @@ Check descriptor_check(const Subject& subject) {
 
 Check exports_check(const Subject& subject) {
   const auto run = [=] {
-    std::vector<std::string> extra = host::exported_symbols(subject.file());
+    std::vector<std::string> extra = plugins::exported_symbols(subject.file());
     for (const char* allowed : {"drawbar_plugin_entry", "_init", "_fini", "_edata", "_end", "__bss_start"})
       std::erase(extra, allowed);
     expect(extra.empty(), "it also exports " + util::listed(std::span(extra).first(std::min<size_t>(extra.size(), 5))));
@@ -70,7 +71,7 @@ Check exports_check(const Subject& subject) {
 
 Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise) {
   const auto run = [=, exercise = std::move(exercise)] {
-    const host::Plugin plugin = host::Plugin::load(subject.file());
+    const host::Plugin plugin = plugins::load(subject.file());
     int tried = 0;
     for (const drawbar_option& option : plugin.options()) {
       for (const Json& value : awkward_values(option)) {

@@ -6,11 +6,11 @@
 #include "base/access.hpp"
 #include "conformance/check.hpp"
 #include "distributed/world.hpp"
+#include "drawbar/machine.hpp"
 #include "drawbar/process_group.hpp"
 #include "drawbar/world.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/communicator.hpp"
-#include "tensor/device.hpp"
 
 namespace drawbar::conformance {
 namespace {

@@ -14,8 +14,8 @@
 #include "conformance/report.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
-#include "host/search.hpp"
 #include "launcher/launcher.hpp"
+#include "plugins/search.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -28,7 +28,7 @@ fs::path find_file(const std::string& name_or_file) {
     if (std::error_code absent; fs::is_regular_file(name_or_file, absent)) return fs::absolute(name_or_file);
     throw InputError(name_or_file + ": there is no such file; give a plugin's .so file, or its name");
   }
-  const std::vector<fs::path> files = host::Search().files_named(name_or_file);
+  const std::vector<fs::path> files = plugins::Search().files_named(name_or_file);
   if (files.size() == 1) return files[0];
   throw InputError("plugins of several kinds are named " + util::quote(name_or_file) +
                    "; give one of these files: " + util::listed(std::vector<std::string>(files.begin(), files.end())));

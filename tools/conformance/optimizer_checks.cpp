@@ -9,6 +9,7 @@
 #include "conformance/engine_trial.hpp"
 #include "conformance/optimizer_comparison.hpp"
 #include "host/precision.hpp"
+#include "plugins/load.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -325,7 +326,7 @@ std::string check_instances(const Subject& subject) {
 }
 
 std::string check_against(const Subject& subject, const std::filesystem::path& other) {
-  const host::Plugin plugin = host::Plugin::load(other);
+  const host::Plugin plugin = plugins::load(other);
   const Json bold = bold_rate(subject);
   Json shared = config::to_json(subject.choice(bold)).at("params");
   for (const host::Option& option : subject.choice().options) {

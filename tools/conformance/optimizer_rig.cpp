@@ -7,8 +7,8 @@
 #include "conformance/check.hpp"
 #include "conformance/gpu_copies.hpp"
 #include "drawbar/util/log.hpp"
+#include "machine/services.hpp"
 #include "tensor/device.hpp"
-#include "tensor/services.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -46,7 +46,7 @@ OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangemen
       options_(choice.options),
       shapes_(std::move(shapes)),
       arrangement_(std::move(arrangement)),
-      services_(tensor::services()),
+      services_(machine::services()),
       model_state_(DRAWBAR_FP64, static_cast<int64_t>(optimizer_.model_state_count()), arrangement_.placing) {
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "conformance/check.hpp"
-#include "host/curriculum.hpp"
 #include "host/scheduler.hpp"
+#include "plugins/curriculum.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -34,7 +34,7 @@ Course rates_of(const host::Choice& choice, const std::vector<int64_t>& steps) {
 }
 
 Course difficulties_of(const host::Choice& choice, const std::vector<int64_t>& steps) {
-  const host::Curriculum curriculum(choice, 1, 1000);
+  const plugins::Curriculum curriculum(choice, 1, 1000);
   Course course;
   for (const int64_t step : steps) course[step] = {static_cast<double>(curriculum(step)), 0, 0};
   return course;

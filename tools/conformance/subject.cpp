@@ -3,6 +3,7 @@
 #include "config/option_check.hpp"
 #include "config/settings.hpp"
 #include "conformance/check.hpp"
+#include "plugins/load.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -33,7 +34,7 @@ Json Subject::params(const host::Plugin& plugin, const Json& changes) const {
 }
 
 Config Subject::config(const Json& changes) const {
-  const host::Plugin plugin = host::Plugin::load(file_);
+  const host::Plugin plugin = plugins::load(file_);
   Json json{{"train_micro_batch_size_per_gpu", 1},
             {"gradient_clipping", 0},
             {"device", "cpu"},
@@ -49,7 +50,7 @@ Config Subject::config(const Json& changes) const {
 }
 
 host::Choice Subject::choice(const Json& changes) const {
-  if (const host::Plugin plugin = host::Plugin::load(file_); plugin.kind() == "layer")
+  if (const host::Plugin plugin = plugins::load(file_); plugin.kind() == "layer")
     return config::resolve_layer(config(), plugin.name(), params(plugin, changes).dump());
   const config::Settings settings = config::resolve(config(changes), 1);
   const auto schedule = settings.curricula.by_step ? settings.curricula.by_step->schedule : std::nullopt;

@@ -4,7 +4,7 @@
 
 #include <CLI/CLI.hpp>
 #include <drawbar/drawbar.hpp>
-#include <fstream>
+#include <drawbar/util/files.hpp>
 #include <iostream>
 #include <map>
 #include <sstream>
@@ -56,11 +56,12 @@ std::vector<int64_t> rows_of(const std::vector<std::string>& words, const Argume
 // A line with several labels counts under its first.
 std::vector<Line> read_lines(const std::string& file, const Arguments& arguments,
                              std::map<std::string, int64_t>& labels) {
-  std::ifstream stream(file);
+  std::istringstream stream(drawbar::util::read_text(file, "labelled text", UINT64_MAX));
   std::vector<Line> lines;
   int64_t number = 0;
   for (std::string text; std::getline(stream, text);) {
-    std::istringstream fields(text.substr(++number == 1 && text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+    ++number;
+    std::istringstream fields(text);
     std::vector<std::string> words;
     std::string label;
     for (std::string word; fields >> word;) {
@@ -73,8 +74,7 @@ std::vector<Line> read_lines(const std::string& file, const Arguments& arguments
                                 ": there is no label; write __label__NAME before the text");
     lines.push_back({rows_of(words, arguments), labels.emplace(label, labels.size()).first->second});
   }
-  if (lines.empty())
-    throw drawbar::InputError(file + ": it cannot be read, or has no lines; give a file of `__label__NAME text` lines");
+  if (lines.empty()) throw drawbar::InputError(file + ": it has no lines; give a file of `__label__NAME text` lines");
   return lines;
 }
 

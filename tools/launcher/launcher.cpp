@@ -20,19 +20,19 @@
 #include <sstream>
 #include <vector>
 
-#include "base/environment.hpp"
-#include "base/openmp_marker.hpp"
 #include "distributed/launcher_link.hpp"
 #include "distributed/stop_signals.hpp"
 #include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
 #include "launcher/pmi_server.hpp"
+#include "os/environment.hpp"
+#include "os/openmp_marker.hpp"
 
 namespace drawbar::launcher {
 namespace {
 
-using base::remove_openmp_marker;
 using distributed::Failure;
+using os::remove_openmp_marker;
 using util::exit_bad_input;
 using util::exit_by_signal;
 using util::exit_failure;
@@ -285,14 +285,14 @@ Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Sec
 }
 
 Outcome run_command(int ranks, const std::vector<std::string>& command) {
-  base::refuse_unknown_launcher();
+  os::refuse_unknown_launcher();
   const std::string port = std::to_string(free_loopback_port());
   return run_ranks(ranks, [&]() -> int {
     // torch.distributed reads these three variables.
     setenv("MASTER_ADDR", "127.0.0.1", 1);
     setenv("MASTER_PORT", port.c_str(), 1);
     setenv("GLOO_SOCKET_IFNAME", "lo", 0);
-    setenv("OMP_NUM_THREADS", std::to_string(std::max(1, base::usable_cores() / ranks)).c_str(), 0);
+    setenv("OMP_NUM_THREADS", std::to_string(std::max(1, os::usable_cores() / ranks)).c_str(), 0);
     std::vector<std::string> words = command;
     std::vector<char*> arguments(words.size() + 1);
     std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });

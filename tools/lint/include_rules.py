@@ -12,6 +12,10 @@ from includes import includes_of, libtorch_headers_of
 # Each folder may include those before it.
 CORE = ["core/base", "core/host", "core/tensor", "core/engine"]
 LIB = [
+    "lib/os",
+    "lib/plugins",
+    "lib/sparse",
+    "lib/machine",
     "lib/config",
     "lib/offload",
     "lib/distributed",
@@ -43,7 +47,7 @@ CORE_HEADERS = [
 # What a tool may include beside its own folder, the installed headers and the ABI.
 TOOLS = {
     "tools/train": ["tools/text", "tools/launcher"],
-    "tools/launcher": ["core/base", "lib/distributed/launcher_link.hpp", "lib/distributed/stop_signals.hpp"],
+    "tools/launcher": ["lib/os", "lib/distributed/launcher_link.hpp", "lib/distributed/stop_signals.hpp"],
     "tools/conformance": ["core", "lib", "sdk", "tools/launcher"],
     "tools/cli": [
         "tools/train",

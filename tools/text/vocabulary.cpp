@@ -221,8 +221,7 @@ TokenizerFiles read_tokenizer_files(const fs::path& folder) {
   size_t bytes = 0;
   for (const char* name : tokenizer_file_names) {
     if (!fs::exists(fs::symlink_status(folder / name))) continue;
-    const std::string& text = files[name] = util::decode_text(util::read_file(folder / name, "tokenizer", most_bytes));
-    util::require_utf8(text, folder / name);
+    const std::string& text = files[name] = util::read_text(folder / name, "tokenizer", most_bytes);
     bytes += text.size();
   }
   if (bytes > most_bytes) {

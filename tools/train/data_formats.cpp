@@ -77,6 +77,4 @@ void refuse_binary_format(std::string_view bytes, const std::string& file) {
   }
 }
 
-bool has_utf16_mark(std::string_view bytes) { return bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"); }
-
 }  // namespace drawbar::train

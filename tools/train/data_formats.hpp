@@ -21,6 +21,4 @@ std::optional<TokenLayout> read_npy_header(std::string_view bytes, const std::st
 // Throws InputError, which says how to convert it, for an archive, a table or another known binary format.
 void refuse_binary_format(std::string_view bytes, const std::string& file);
 
-bool has_utf16_mark(std::string_view bytes);
-
 }  // namespace drawbar::train

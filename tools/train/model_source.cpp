@@ -27,7 +27,7 @@ bool is_there(const fs::path& file) { return fs::exists(fs::symlink_status(file)
 
 std::vector<fs::path> files_named_by(const fs::path& index) {
   constexpr uint64_t most_bytes = uint64_t{16} << 20U;
-  const std::string text = util::decode_text(util::read_file(index, "index of the weights", most_bytes));
+  const std::string text = util::read_text(index, "index of the weights", most_bytes);
   const util::Json places = util::parse_object(text, index.string() + ": it")["weight_map"];
   if (!places.is_object() || places.empty())
     throw InputError(index.string() + R"(: it has no "weight_map"; download or save it again)");
@@ -97,9 +97,7 @@ ModelSource read_model(const fs::path& folder) {
   }
   for (const char* name : companion_file_names) {
     if (!is_there(folder / name)) continue;
-    source.companion_files[name] =
-        util::decode_text(util::read_file(folder / name, "model's file", uint64_t{1} << 20U));
-    util::require_utf8(source.companion_files[name], folder / name);
+    source.companion_files[name] = util::read_text(folder / name, "model's file", uint64_t{1} << 20U);
   }
   return source;
 }

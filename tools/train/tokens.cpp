@@ -93,7 +93,7 @@ bool is_json_lines(const fs::path& file, std::string_view bytes, const DataReque
   if (!request.token_type.empty()) return request.token_type == "jsonl";
   if (extension != ".json") return extension == ".jsonl" || extension == ".ndjson";
   if (!is_in_folder) return true;
-  const std::string content = util::decode_text(std::string(bytes));
+  const std::string content = util::has_utf16_mark(bytes) ? util::decode_text(bytes, file) : std::string(bytes);
   const std::string line = content.substr(0, content.find('\n'));
   if (util::Json::accept(line) && line.find(util::Json(request.text_field).dump()) != std::string::npos) return true;
   util::warn(file.string() + ": it is not JSON lines with " + util::quote(request.text_field) +
@@ -117,9 +117,8 @@ std::vector<text::Token> encode(const fs::path& file, std::string_view bytes, co
                                 const ModelSource& model, bool has_lines, bool is_among_others) {
   if (bytes.size() > most_encoded_bytes)
     throw InputError(file.string() + ": it is larger than the limit of 2048 MiB for a text to encode; split it");
-  std::string content = util::decode_text(std::string(bytes));
+  std::string content = util::decode_text(bytes, file);
   unify_line_ends(content);
-  util::require_utf8(content, file);
   std::vector<text::Token> tokens;
   const auto add_document = [&](std::string_view document) {
     model.tokenizer->encode(document, tokens);
@@ -186,7 +185,7 @@ void Tokens::add_text(const fs::path& file, const util::MappedFile& mapping, con
   const bool has_lines = is_json_lines(file, bytes, request, place != Place::alone);
   if (has_tokenizer_ || has_lines)
     return add_encoded(file, encode(file, bytes, request, model, has_lines, place == Place::among_others));
-  if (has_utf16_mark(bytes)) return add_encoded(file, model.tokenizer->encode(util::decode_text(std::string(bytes))));
+  if (util::has_utf16_mark(bytes)) return add_encoded(file, model.tokenizer->encode(util::decode_text(bytes, file)));
   if (!is_declared && bytes.substr(0, 4096).find('\0') != std::string_view::npos)
     util::warn(
         file.string() +

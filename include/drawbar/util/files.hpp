@@ -13,11 +13,16 @@ namespace drawbar::util {
 // Reads a whole file or pipe. Throws InputError if it is unreadable or too large. `role` names it in the message.
 std::string read_file(const std::filesystem::path& file, const std::string& role, uint64_t most_bytes);
 
-// UTF-8 from text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
-std::string decode_text(std::string bytes);
+// Returns the text as UTF-8. It may be UTF-8, with or without a byte-order mark, or UTF-16 with one. Anything else
+// throws an InputError that gives `name` and the line.
+std::string decode_text(std::string_view bytes, const std::string& name);
+bool has_utf16_mark(std::string_view bytes);
 
-// Throws InputError, which names the line, unless the text is UTF-8.
-void require_utf8(std::string_view text, const std::string& name, int64_t first_line = 1);
+// Reads a file with `read_file`, and decodes it with `decode_text`.
+std::string read_text(const std::filesystem::path& file, const std::string& role, uint64_t most_bytes);
+
+// Throws InputError unless the string is UTF-8. This is for strings that come from no file, such as arguments.
+void require_utf8(std::string_view text, const std::string& name);
 
 // If stdin, stdout or stderr is closed, reserves its descriptor, so that messages cannot end up in a file opened later.
 void reserve_standard_streams();

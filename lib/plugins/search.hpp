@@ -1,0 +1,37 @@
+// The search path for plugin files.
+#pragma once
+
+#include <optional>
+
+#include "plugins/load.hpp"
+
+namespace drawbar::plugins {
+
+// Finds plugins by their file names, so that a file which is not asked for is never run.
+class Search {
+ public:
+  // Looks in `first`, then in the folders of DRAWBAR_PLUGIN_PATH, then in the install folder.
+  explicit Search(std::vector<std::filesystem::path> first = {});
+
+  const std::vector<std::filesystem::path>& folders() const { return folders_; }
+
+  // Every .so file in the folders, in search order.
+  std::vector<std::filesystem::path> files() const;
+
+  // Throws InputError that says what was wanted, where it looked and what it found.
+  host::Plugin load(const std::string& kind, const std::string& name) const;
+
+  // The plugins of that name, one for each kind that has one. Throws InputError if there is none.
+  std::vector<std::filesystem::path> files_named(const std::string& name) const;
+
+ private:
+  std::optional<std::filesystem::path> find(const std::string& kind, const std::string& name) const;
+  std::string describe_absence(const std::string& kind, const std::string& name) const;
+
+  std::vector<std::filesystem::path> folders_;
+};
+
+// Throws InputError unless the plugin's file has the name under which it would be looked for.
+void check_file_name(const host::Plugin& plugin);
+
+}  // namespace drawbar::plugins
