@@ -42,8 +42,10 @@ def read_arguments() -> argparse.Namespace:
         parser.error("--plot needs a .svg or .png file in a folder that exists")
     if not args.no_peers:
         args.peers = (args.peers or PEERS).resolve()
-        names = ["step_time.py", "layers.py", *(["llama_step.py"] if set(args.models) & set(llama.MODELS) else [])]
-        for script in *(args.peers / name for name in names), parts.optimizer_script(args.peers):
+        names = ["step_time.py", "layers.py", "optimizer_time.py"]
+        if set(args.models) & set(llama.MODELS):
+            names.append("llama_step.py")
+        for script in (args.peers / name for name in names):
             if not script.is_file():
                 parser.error(f"{script} is missing; name no folder to use the peers in tools/bench/peers")
     return args

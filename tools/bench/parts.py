@@ -68,12 +68,6 @@ ROW_GROUPS = [
 ]
 
 
-def optimizer_script(peers: Path) -> Path:
-    """A folder named on the command line may still have the script under its older name."""
-    current, older = peers / "optimizer_time.py", peers / "kernels.py"
-    return older if older.is_file() and not current.is_file() else current
-
-
 def start_ms() -> float:
     """Returns the milliseconds from starting `drawbar train` until the first step's metrics are written."""
     with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +106,7 @@ def peer_layers(peers: Path, precision: str, preload: str) -> dict[str, float]:
 
 
 def peer_optimizers(peers: Path, preload: str) -> dict[str, float]:
-    output = run_peer(optimizer_script(peers), [], ranks=1, preload=preload)
+    output = run_peer(peers / "optimizer_time.py", [], ranks=1, preload=preload)
     return {f"peer: {name}": float(ms) for name, ms in re.findall(r"(\w+): .*write-back (\d+) ms", output)}
 
 
