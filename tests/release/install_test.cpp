@@ -5,7 +5,7 @@ namespace {
 
 void require_success(const Result& result) { REQUIRE_MESSAGE(result.status == 0, result.out, result.err); }
 
-TEST_CASE("an installed tree that has been moved trains, and builds a plugin and the README's program") {
+TEST_CASE("an installed tree that has been moved trains, and builds a plugin and the program of docs/cpp.md") {
   const Scratch scratch;
   require_success(
       scratch.run("cmake --install '" + build_folder().string() + "' --prefix first && mv first 'my tree'"));
@@ -29,9 +29,9 @@ TEST_CASE("an installed tree that has been moved trains, and builds a plugin and
   build("plugin");
   require_success(scratch.run(drawbar + "conform plugin/build/scheduler_mine.so"));
 
-  scratch.write("program/CMakeLists.txt", blocks_of("README.md", "cmake"));
-  scratch.write("program/main.cpp", blocks_of("README.md", "cpp"));
-  scratch.write("ds_config.json", blocks_of("README.md", "json"));
+  scratch.write("program/CMakeLists.txt", blocks_of("docs/cpp.md", "cmake"));
+  scratch.write("program/main.cpp", blocks_of("docs/cpp.md", "cpp"));
+  scratch.write("ds_config.json", blocks_of("docs/cpp.md", "json"));
   build("program");
   const Result result = scratch.run(drawbar + "launch --ranks 2 -- program/build/program");
   REQUIRE_MESSAGE(count_of("loss ", result.out) == 5, result.err);

@@ -84,7 +84,7 @@ def main() -> None:
         monitor = {"csv_monitor": {"enabled": True, "output_path": folder}, "wall_clock_breakdown": True}
         offloaded = {"zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme}}
         small_state = {"optimizer": {"type": "AdamW8bit", "params": {"lr": 1e-4, "stochastic_rounding": True}}}
-        # Under `as-deepspeed` a bf16 model would compute in that type even on a CPU that has to emulate it.
+        # On a CPU without fast bf16, this has the whole model compute in fp32, and not only its matmuls.
         fastest = {"precision": {"type": "bf16", "params": {"compute": "fastest"}}}
         rows, counts = [], []
         for title, workload, precision, keys in (

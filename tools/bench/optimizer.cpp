@@ -57,6 +57,8 @@ double bandwidth(at::Device device) {
 // NOLINTNEXTLINE(bugprone-exception-escape): the runtime prints it
 int main(int argc, char** argv) {
   drawbar::Config config = drawbar::Config::parse("{train_batch_size: 1, gradient_clipping: 1, bf16: {enabled: true}}");
+  // parts.py counts a step's bytes by the dtype that is fastest on this CPU.
+  config.set("precision", R"({"params": {"compute": "fastest"}})");
   if (argc > 1) config.set("plugin_paths", std::string("[\"") + argv[1] + "\"]");
   report("Adam, ms", 1e3 * step_seconds(config, "AdamW", 1, elements));
   report("bandwidth, GB/s", bandwidth(torch::hasCUDA() ? at::kCUDA : at::kCPU) / 1e9);
