@@ -43,7 +43,7 @@ endif()
 add_subdirectory(plugins)
 include(cmake/Install.cmake)
 if(NOT PROJECT_IS_TOP_LEVEL)
-  # A program that links the library needs them to run.
+  # A program that links the library needs the plugins at run time.
   add_dependencies(drawbar drawbar_plugins)
 endif()
 if(DRAWBAR_TESTS)

@@ -47,14 +47,14 @@ else()
   message(${severity} "The plugin nccl is not built: add NCCL's folder to CMAKE_PREFIX_PATH")
 endif()
 
-# Adds kernels to a target, for the architectures after the source or else the usual ones. The CUDA runtime is linked
-# in, so the target still loads on a machine without CUDA.
+# Adds kernels to a target, for the architectures that follow `source` or else the default ones. The CUDA runtime is
+# linked statically, so the target still loads on a machine without CUDA.
 function(drawbar_add_kernels target source)
   set(architectures ${DRAWBAR_CUDA_ARCHITECTURES})
   if(ARGN)
     set(architectures ${ARGN})
   elseif(NOT TARGET c10_cuda)
-    # With a LibTorch for CPUs no kernel can run, so one is enough. The target `tests` compiles the others.
+    # With a LibTorch for CPUs no kernel can run, so one architecture is enough. The target `tests` compiles the others.
     list(GET architectures 0 architectures)
   endif()
   target_sources(${target} PRIVATE "${source}")

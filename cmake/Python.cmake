@@ -15,7 +15,7 @@ if(NOT SKBUILD)
   return()
 endif()
 
-# In place of find_package(Torch), which for PyPI's torch would insist on a CUDA toolkit.
+# This replaces find_package(Torch), which for PyPI's torch would insist on a CUDA toolkit.
 set(Torch_VERSION ${python_torch_release})
 set(Torch_DIR "${python_torch_libraries}")
 set(TORCH_INCLUDE_DIRS "${python_torch_headers}" "${python_torch_headers}/torch/csrc/api/include")

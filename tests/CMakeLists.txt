@@ -49,7 +49,7 @@ function(add_test_plugin folder kind name source)
   set_target_properties(${kind}_${name} PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
   target_include_directories(${kind}_${name} PRIVATE ../sdk)
   add_dependencies(tests ${kind}_${name})
-  # These stand for the plugins that users have built. The kit's test builds the examples with today's headers.
+  # The examples represent plugins that users built against ABI 1.0. cli/kit_test.cpp builds them with today's headers.
   if(folder STREQUAL examples)
     target_include_directories(${kind}_${name} BEFORE PRIVATE frozen/sdk-1.0)
   endif()
@@ -62,7 +62,7 @@ add_dependencies(benchmarks optimizer_example)
 add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
 add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
 add_test_plugin(broken optimizer extended broken/extended.c)
-# The one fault that lies in how a plugin is linked.
+# This broken plugin is separate, since its fault lies in how it is linked.
 add_test_plugin(broken scheduler leaky broken/leaky.c)
 set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)
 
@@ -102,7 +102,7 @@ if(DRAWBAR_PYTHON)
   endforeach()
 endif()
 
-# The longest start first.
+# The longest tests start first.
 set_tests_properties(conformance/broken conformance/sound train/optimizers release/install PROPERTIES COST 100)
 
 # A register spill is an error, and it may show for one architecture only.

@@ -30,7 +30,7 @@ TEST_CASE("the CPU allocator's peak memory does not grow from free gaps that are
   freed.clear();
   CHECK(resident_megabytes() - before >= 250);
 
-  // With all of the gaps it would be 512. The arena may keep 32 of them.
+  // If all gaps stayed resident, the growth would be 512 MiB. The arena may keep 32 MiB of them.
   const at::Tensor large = filled(256 << 10);
   CHECK(resident_megabytes() - before < 320);
   for (const at::Tensor& kept : between) CHECK(kept.equal(filled(100)));

@@ -1,4 +1,4 @@
-// What a program can ask before and after a run.
+// The parts of the API that need no engine: configs, plugin descriptions and the checkpoint reader.
 #include "drawbar/checkpoint_reader.hpp"
 #include "drawbar/plugins.hpp"
 #include "drawbar/resolved_config.hpp"

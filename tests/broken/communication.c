@@ -25,7 +25,7 @@ static drawbar_status broken_wait(void* instance, drawbar_group* group, drawbar_
   return unless_it_hangs(wait_for_ticket(instance, group, ticket));
 }
 
-/* No fault: tests of what the engine sends read this. */
+/* This is not a fault. It logs each collective, for the tests that check what the engine sends. */
 static void log_traffic(const drawbar_collective* collective) {
   const char* name = getenv("TRAFFIC_LOG");
   FILE* log = name != NULL ? fopen(name, "a") : NULL;

@@ -36,7 +36,7 @@ static drawbar_status create(const drawbar_setup* setup, void** instance) {
   (void)setup;
   Instance* self = calloc(1, sizeof(Instance));
   self->fault = getenv("FAULT");
-  /* With blocks as long as a tile, every cut leaves the tiles as they are. */
+  /* With blocks as long as a tile, no slicing changes the tiles. */
   self->block = is(self, "column_by_long_tile") ? 1024 : 96;
   *instance = self;
   return drawbar_ok();

@@ -41,7 +41,7 @@ static drawbar_status broken_begin(void* instance, int32_t first, int32_t last) 
   return backward_begin(instance, first || has_fault("overwrites"), last && !has_fault("no_reduction"));
 }
 
-/* Untagged, so that it passes for as long as all ranks get equally many gradients. */
+/* The barrier has no tag, so it succeeds for as long as all ranks get equally many gradients. */
 static drawbar_status broken_ready(void* instance, int64_t parameter) {
   if (!has_fault("waits_in_backward")) return drawbar_ok();
   const drawbar_collective barrier = {.struct_size = sizeof(drawbar_collective), .kind = DRAWBAR_BARRIER, .tag = ""};

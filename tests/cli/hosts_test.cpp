@@ -50,7 +50,7 @@ TEST_CASE("a process reads its rank and world size from each launcher's environm
                     {"SLURM_STEP_TASKS_PER_NODE", "4(x2),3"},
                     {"PMI_RANK", "9"},
                     {"PMI_SIZE", "11"}}) == std::vector{9, 11, 1, 3, 1});
-  // A batch script is no rank.
+  // The process of a Slurm batch script is not a rank.
   CHECK(place_from({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}) == std::vector{0, 1, 0, 1, 0});
 }
 

@@ -24,7 +24,7 @@ bool has_left_openmp_marker(const std::string& pid) {
   return !missing && std::filesystem::file_time_type::clock::now() - written < std::chrono::minutes(1);
 }
 
-// For each line "pid N".
+// Checks that the process of each line "pid N" in the output exits.
 void check_all_end(const std::string& output, int expected) {
   CHECK(count_of("pid ", output) == expected);
   std::istringstream words(output);

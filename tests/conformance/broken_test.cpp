@@ -11,7 +11,7 @@ using Json = nlohmann::json;
 
 struct Fault {
   const char* name;
-  const char* check;  // which must fail
+  const char* check;  // the conformance check that must fail
   const char* detail = "";
   const char* fix = "";
 };
@@ -33,8 +33,8 @@ Json conform(const Scratch& scratch, const std::string& kind, const std::string&
   return report;
 }
 
-// Without a fault the plugin passes, and each fault fails its check. Returns the checks that no fault
-// has proven.
+// Checks that the plugin passes without a fault, and that each fault fails its check. Returns the checks that no fault
+// has made fail.
 std::set<std::string> unproven(const std::string& kind, const std::vector<Fault>& faults) {
   const Scratch scratch;
   const Json sound = conform(scratch, kind, "none");

@@ -1,4 +1,5 @@
-// For libFuzzer; see the script `run`. It works in the current folder, and FUZZ_TARGET names the parser.
+// The entry point for libFuzzer, which the script `run` builds. It works in the current folder, and FUZZ_TARGET names
+// the parser.
 #include <fstream>
 
 #include "fuzz/targets.hpp"

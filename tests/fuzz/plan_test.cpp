@@ -8,7 +8,7 @@
 namespace drawbar::test::plan_test {
 namespace {
 
-// Some have no dimension, and some no element. The first half are units.
+// Makes parameters of random shapes, including scalars and empty tensors. The first half are in units.
 NamedTensors random_model(std::mt19937& random) {
   std::vector<std::vector<int64_t>> shapes(1 + (random() % 8));
   for (std::vector<int64_t>& shape : shapes) {

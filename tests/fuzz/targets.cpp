@@ -24,7 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Between the files of one input.
+// This separates the files within one fuzzing input.
 constexpr std::string_view divider = "\n==\n";
 
 void expect(bool holds, const char* property) {
@@ -62,7 +62,7 @@ void parse_safetensors(const std::string& bytes, const fs::path& folder) {
   reader.read({"w", checkpoint::values_slot, {1, 1}, {2, 3}, 1, at::zeros({5})});
 }
 
-// The checksum is made to fit, or nothing would get past it.
+// The manifest gets a valid checksum, since otherwise no mutation would reach the parser.
 void parse_manifest(const std::string& bytes, const fs::path& folder) {
   written(folder / checkpoint::manifest_name,
           R"({"checksum": ")" + util::Checksum().add(bytes).text() + "\",\n" + bytes);

@@ -9,17 +9,17 @@
 namespace drawbar::test {
 
 struct FuzzTarget {
-  // It may write files into the folder.
+  // The parser under test. It may write files into the folder.
   void (*parse)(const std::string& bytes, const std::filesystem::path& folder);
 
-  // Inputs that it takes.
+  // Valid inputs, from which mutation starts.
   std::vector<std::string> seeds;
 };
 
 std::map<std::string, FuzzTarget> fuzz_targets(const std::filesystem::path& source,
                                                const std::filesystem::path& folder);
 
-// Whether the bytes were taken.
+// Returns true if the parser accepted the bytes.
 bool run_target(const FuzzTarget& target, const std::string& bytes, const std::filesystem::path& folder);
 
 }  // namespace drawbar::test

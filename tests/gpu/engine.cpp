@@ -1,4 +1,4 @@
-// The library on a GPU, against itself on the CPU.
+// Compares the engine on a GPU with the engine on the CPU.
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/rmsprop.h>
 
@@ -73,7 +73,7 @@ void take_steps(Engine& engine, const NamedTensors& model, int64_t last) {
     feed(engine, model, gradients_for(engine, model, 10 * micro_batch));
 }
 
-// The norm and the masters. The model's own weights must be the masters, rounded.
+// Returns the gradient norm and the master weights. Checks that the model's weights are the masters, rounded.
 Tensors outcome_of(Engine& engine, const NamedTensors& model, at::ScalarType weight_type) {
   Tensors all{at::scalar_tensor(engine.gradient_norm() / 100)};
   for (const auto& named : model.parameters) {
@@ -182,7 +182,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
   TEST_CASE("a batch is copied to the GPU without a synchronization") {
     on_ranks(1, [] {
       const Engine engine(make_model(), Setup{.precision = "fp32"}.on("cuda"));
-      const at::Tensor batch = noise({5'000'001}, 1);  // more than one copy takes
+      const at::Tensor batch = noise({5'000'001}, 1);  // too large for one staged copy
       const long before = host_waits != nullptr ? host_waits() : 0;
       const at::Tensor moved = engine.prepare(batch);
       CHECK((host_waits == nullptr || host_waits() == before));
@@ -257,7 +257,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
       const Tensors gradients = gradients_for(engine, model, 0);
       feed(engine, model, gradients);
       peak_bytes();
-      // Rank 0's reductions cannot finish meanwhile.
+      // While rank 1 sleeps, rank 0's reductions cannot finish.
       if (rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
       feed(engine, model, gradients);
       CHECK(peak_bytes() < 12 * bytes);
@@ -373,7 +373,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
   }
 }
 
-// NCCL tells hosts apart by that variable, so this lets two ranks share one GPU, and meet over loopback.
+// NCCL tells hosts apart by NCCL_HOSTID, so setting it lets two ranks share one GPU and connect over loopback.
 TEST_SUITE("nccl" * doctest::skip(gpus() == 0)) {
   TEST_CASE("two ranks get the CPU's weights through NCCL, also on one GPU") {
     on_ranks(2, [] {

@@ -14,7 +14,7 @@ inline int gpus() {
   return gpu_count();
 }
 
-// Null on a real GPU.
+// These hooks of the simulated GPU are null on a real one.
 inline auto* const host_waits = reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "simulated_gpu_host_waits"));
 
 inline auto* const nccl_launches =
@@ -26,7 +26,7 @@ inline std::string kernel_folder() {
   return build_folder() / (host_waits != nullptr ? "simulated_gpu/plugins" : "lib/drawbar");
 }
 
-// What two ranks can use. With shm, their buffers are staged.
+// Returns the transports that two ranks can use. With shm, GPU buffers are staged through host memory.
 inline std::vector<std::string> transports() {
   return gpus() >= 2 ? std::vector<std::string>{"shm", "nccl"} : std::vector<std::string>{"shm"};
 }

@@ -7,7 +7,7 @@ namespace {
 
 using cuda::block_elements;
 
-// Notes each element that a thread is given, with how many it is loaded at once.
+// Records each element that a thread visits, and the width of the load.
 struct Recorder {
   static constexpr int sum_count = 0;
 
@@ -20,7 +20,7 @@ struct Recorder {
     return {};
   }
 
-  std::multimap<std::pair<int64_t, int64_t>, size_t>* seen;  // by the range's count, and the element
+  std::multimap<std::pair<int64_t, int64_t>, size_t>* seen;  // keyed by the range's size and the element
 };
 
 auto run_blocks(const cuda::Table& table, int64_t first_block) {

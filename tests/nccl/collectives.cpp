@@ -57,7 +57,7 @@ class CollectiveChecks {
     CHECK_MESSAGE(array.read() == expected, "kind ", kind, ", ", length_, " elements for each of ", size_, " ranks");
   }
 
-  // A message is empty, half a part or a whole one.
+  // Checks an all-to-all in which each message is empty, half a part or a whole part.
   void exchange() const {
     const auto count = [&](int from, int to) { return length_ * ((from + (2 * to) + 1) % 3) / 2; };
     std::vector<int64_t> out;
@@ -172,7 +172,7 @@ TEST_CASE("kernels are launched in the order of the calls, also if a rank is lat
     transport.run(second.sum(), other);
     transport.wait(early);
     CHECK(first.read() == Floats{2});
-    // One kernel each, since these are not checked.
+    // Each collective is one kernel, since the comparison of signatures is off.
     const std::vector<long> launches = simulated_gpu_launches();
     CHECK(std::vector(launches.begin() + before, launches.end()) == std::vector<long>{0, 1});
   });
@@ -234,7 +234,7 @@ TEST_CASE("a rank that exits first finishes the collectives that its stream wait
       array.read();
       if (world.rank == 1) {
         await_signal(1);
-        std::this_thread::sleep_for(std::chrono::milliseconds(1200));  // longer than other work is waited for
+        std::this_thread::sleep_for(std::chrono::milliseconds(1200));  // longer than the shutdown's grace period
       }
       transport.run(array.sum());
       if (world.rank == 0) give_signal(1);

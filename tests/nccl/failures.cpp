@@ -26,7 +26,7 @@ Failure failure_after(const Transport& transport, const DeviceArray& array, cons
   });
 }
 
-// Until a collective's first use has connected the ranks, a wait for it stays within the plugin.
+// Runs a first collective. Until one has connected the ranks, `wait` blocks inside the plugin instead of on the stream.
 void connect(const Transport& transport, const DeviceArray& array, drawbar_group* group = nullptr) {
   transport.run(array.sum(), group);
   array.read();

@@ -1,4 +1,4 @@
-// With the real CUDA runtime, on whatever machine this is.
+// Tests the plugin's probe with the real CUDA runtime, whether or not this machine has a GPU.
 #include <cuda_runtime_api.h>
 
 #include "ranks.hpp"

@@ -11,7 +11,7 @@ namespace drawbar::test {
 // Runs `body` in that many processes, rank r on GPU r. Its failed checks, exceptions and hangs fail the test.
 void on_ranks(int ranks, const std::function<void(drawbar_world)>& body);
 
-// A signal between the ranks that does not go through the plugin. They count up from 1.
+// Synchronizes the ranks without going through the plugin. Signals are numbered upwards from 1.
 void give_signal(int number);
 void await_signal(int number);
 

@@ -6,7 +6,7 @@
 namespace drawbar::test::fp16_test {
 namespace {
 
-// The scale after each event: x is an overflow, and . a clean step.
+// Returns the loss scale after each event, where 'x' is an overflow and '.' a clean step.
 std::vector<double> scales(const std::string& options, const std::string& events) {
   host::Precision precision(config::resolve(config_with(0, "fp16: {enabled: true, " + options + "}"), 1).precision);
   std::vector<double> course;

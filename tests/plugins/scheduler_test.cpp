@@ -8,7 +8,7 @@
 namespace drawbar::test::scheduler_test {
 namespace {
 
-// Under an Adam with the rate 2.
+// Returns the options that the scheduler gives at that step to an Adam whose learning rate is 2.
 host::Options options_at(const std::string& scheduler, int64_t step, int64_t group = 0, int64_t groups = 1) {
   const config::Settings settings = config::resolve(
       Config::parse("train_batch_size: 1, optimizer: {type: 'Adam', params: {lr: 2}}, scheduler: " + scheduler), 1);

@@ -25,7 +25,7 @@ TEST_CASE("each ZeRO stage holds only as much memory as its formula says") {
       NamedTensors model = make_parameters(std::vector<std::vector<int64_t>>(64, {1 << 18}));
       for (const auto& [name, parameter] : model.parameters) model.units.emplace_back(Unit::Tensors{parameter});
       Engine engine(model, config_with(stage, adam).set("sharding.params.bucket_size", "65536"));
-      // Reading a peer's gradients counts its pages here too, so that is left to the stage that frees them.
+      // Only stage 2 runs backward. At the others, a peer's gradient pages would stay mapped and count here too.
       if (stage == 2) engine.backward(loss_with_gradients(model, [](size_t /*i*/) { return noise({1}, 0); }));
       CHECK((megabytes_in_use() - before) / 16 ==
             doctest::Approx(expected.at(static_cast<size_t>(stage))).epsilon(0.15));
@@ -72,7 +72,7 @@ TEST_CASE("reduced gradients do not depend on the bucket size or the gradient dt
         for (size_t i = 0; i < 3; ++i) {
           at::Tensor sum = gradient(6, i);
           for (int source = 7; source < 12; ++source) sum += gradient(source, i);
-          // With beta1 at 0, the first average is the last step's gradient.
+          // With beta1 at 0, the first moment is the last step's gradient.
           CHECK(largest_difference(engine.optimizer_state(model.parameters[i].first, "exp_avg"), sum.div(6)) < 1e-7);
         }
       }

@@ -14,7 +14,7 @@
 namespace drawbar::test::shared_state_test {
 namespace {
 
-// Moves all tensors on by a step, in double precision.
+// Takes one step on all tensors, in double precision.
 using ModelFormula = std::function<void(std::vector<Reference>&, const std::vector<at::Tensor>& gradients)>;
 
 ModelFormula for_each_tensor(const Formula& formula) {
@@ -84,12 +84,13 @@ NamedTensors make_model() {
   return model;
 }
 
-// They agree from step to step, so that Prodigy's step size grows.
+// The gradients point the same way from step to step, so that Prodigy's step size grows.
 at::Tensor gradient_at(const at::Tensor& weight, int64_t step) {
   return summable(weight.sizes(), 0) + (summable(weight.sizes(), step + 1) / 2);
 }
 
-// In two groups, and with buckets so small that rows and blocks are cut. The mean of the ranks' gradients is exact.
+// Returns a config with two parameter groups, and buckets so small that shards cut through rows and blocks. The mean of
+// the ranks' gradients is exact.
 Config config_for(int stage, const std::string& optimizer, const std::string& precision = "fp32") {
   return config_with(
              stage,

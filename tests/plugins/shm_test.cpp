@@ -30,7 +30,7 @@ at::Tensor stack_of(int ranks, const std::function<at::Tensor(int)>& part_of) {
   return at::stack(parts);
 }
 
-// From nothing, over the one-round limit, to several stages.
+// The lengths range from empty, past the limit of a one-round all-reduce, to several staging buffers.
 constexpr std::array<int64_t, 5> lengths{0, 1, 129, 5003, 200'003};
 
 TEST_CASE("every shm collective matches a local reference, also with more ranks than cores") {
@@ -79,7 +79,7 @@ TEST_CASE("buffers that shm allocates give the same results, also when only some
         world.run(collective(kind, "", buffer_of(sends_own_row ? data[world.rank()] : data),
                              buffer_of(receives_own_row ? data[world.rank()] : data)));
         at::Tensor result = data.clone();
-        data.fill_(-1);  // nobody may still be reading it
+        data.fill_(-1);  // no peer may still be reading this buffer
         return result;
       };
       CHECK(run(DRAWBAR_ALL_REDUCE, false, false).equal(all.sum(0)));

@@ -21,7 +21,7 @@ TEST_CASE("a program written against the first release runs on two ranks") {
   CHECK(result.out == "all as promised\n");
 }
 
-// It is 60 steps of this command, on 2 ranks. The losses are what that release gave when it went on.
+// The fixture is 60 steps of the command below, on 2 ranks. The expected losses are from resuming it with that release.
 TEST_CASE("a run that the first release saved is exported, sampled and resumed") {
   const Scratch scratch;
   std::filesystem::copy(source_folder() / "tests/fixtures/run-1", scratch / "run",

@@ -17,7 +17,7 @@ namespace drawbar::test {
 // Runs `body` in that many real processes. Its failed checks, exceptions and hangs fail the test.
 void on_ranks(int ranks, const std::function<void()>& body);
 
-// The same, for runs that are meant to fail.
+// Runs `body` on that many ranks and returns the outcome, for runs that are meant to fail.
 launcher::Outcome outcome_on_ranks(int ranks, const std::function<void()>& body);
 
 template <class Exception>
@@ -38,12 +38,12 @@ struct Has {
 };
 inline Has has(std::string part) { return {std::move(part)}; }
 
-// Whether it comes true within half a minute.
+// Polls the condition, and returns whether it came true within half a minute.
 bool eventually(const std::function<bool()>& condition);
 
 int count_of(const std::string& part, const std::string& text);
 
-// Relative, unlike doctest's own default, which also allows that much absolutely.
+// Compares with a purely relative tolerance. doctest's default also allows that much absolutely.
 inline doctest::Approx near(double value, double tolerance) {
   return doctest::Approx(value).epsilon(tolerance).scale(1e-30);
 }

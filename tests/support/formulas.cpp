@@ -22,7 +22,7 @@ at::Tensor denominator(const Reference& r, const AdamValues& a) {
   return (r.v / correction(r, a, a.beta2)).sqrt() + a.eps;
 }
 
-// The iteration acts on each singular value alone, so it is worked out on those.
+// The Newton-Schulz iteration acts on each singular value alone, so the reference applies it to those.
 at::Tensor orthogonalized(const at::Tensor& matrices) {
   auto [u, s, vh] = at::linalg_svd(matrices, false);
   s = s / (s.square().sum(-1, true).sqrt() + 1e-7);

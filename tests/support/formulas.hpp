@@ -22,7 +22,7 @@ struct Reference {
   double trust_ratio = 0;
 };
 
-// Moves one tensor on by a step. `t` has already been raised.
+// Takes one optimizer step on one tensor. `t` has already been incremented.
 using Formula = std::function<void(Reference&, const at::Tensor& gradient)>;
 
 struct AdamValues {

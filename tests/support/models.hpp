@@ -11,7 +11,7 @@
 
 namespace drawbar::test {
 
-// ZeRO's, from 0.
+// The number of ZeRO stages, which count from 0.
 constexpr int stage_count = 4;
 
 // Normal values that depend on the seed alone.
@@ -26,13 +26,13 @@ NamedTensors make_parameters(const std::vector<std::vector<int64_t>>& shapes);
 // A loss whose gradient for parameter i is exactly gradient_of(i).
 at::Tensor loss_with_gradients(const NamedTensors& model, const std::function<at::Tensor(size_t)>& gradient_of);
 
-// Allocated and not yet freed.
+// Returns the heap memory that is allocated and not yet freed.
 double heap_megabytes();
 
 double largest_difference(const at::Tensor& a, const at::Tensor& b);
 
-// One micro-batch of one sample, at that stage, plus `more`: JSON members, which may override neither. At stage 3, no
-// parameter of a unit is too small to shard.
+// Returns a config with a batch of one sample at that stage, plus the JSON members in `more`, which may override
+// neither. At stage 3, every parameter of a unit is sharded, however small.
 Config config_with(int stage, const std::string& more);
 
 std::string safetensors_bytes(const std::map<std::string, at::Tensor>& fp32_tensors);

@@ -52,7 +52,7 @@ inline std::string at_stage(int stage) {
          " --set zero_optimization.stage3_param_persistence_threshold=30 ";
 }
 
-// Losses to 1e-4, and norms to that share of themselves.
+// Checks that the losses agree to 1e-4, and the gradient norms to the relative `norm_tolerance`.
 inline void check_same_course(const Metrics& metrics, const Metrics& expected, double norm_tolerance) {
   REQUIRE(metrics.size() == expected.size());
   for (size_t step = 0; step < metrics.size(); ++step) {
@@ -62,7 +62,7 @@ inline void check_same_course(const Metrics& metrics, const Metrics& expected, d
   CHECK(std::abs(metrics.back()["val_loss"].get<double>() - expected.back()["val_loss"].get<double>()) < 1e-4);
 }
 
-// A model folder "tiny" whose sizes divide by nothing, and "text.txt".
+// Writes "text.txt", and a model folder "tiny" with odd sizes that shard unevenly.
 inline void write_tiny_job(const Scratch& scratch) {
   scratch.write("tiny/config.json",
                 R"({"n_layer": 2, "n_head": 3, "n_embd": 21, "n_positions": 13, "vocab_size": 257})");

@@ -12,7 +12,7 @@ namespace drawbar::test {
 std::filesystem::path build_folder();
 std::filesystem::path source_folder();
 
-// What tests of several ranks communicate by: TEST_TRANSPORT, or shm.
+// Returns the transport for tests of several ranks: TEST_TRANSPORT if it is set, or else shm.
 std::string transport();
 bool has_mpi();
 
@@ -35,7 +35,7 @@ class Scratch {
   std::filesystem::path operator/(const std::filesystem::path& name) const { return path_ / name; }
   std::filesystem::path write(const std::filesystem::path& name, const std::string& content) const;
 
-  // A shell command line, with the built programs on PATH. One runs at a time.
+  // Runs a shell command line, with the built programs on PATH. Only one may run at a time.
   Result run(const std::string& command) const { return finish(start(command)); }
   pid_t start(const std::string& command) const;
   Result finish(pid_t pid) const;

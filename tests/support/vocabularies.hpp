@@ -12,7 +12,7 @@ namespace drawbar::test {
 constexpr text::Token sheep_token = 260;
 constexpr text::Token end_token = 262;
 
-// As one tokenizer.json, or as vocab.json and merges.txt.
+// Returns the tokenizer as one tokenizer.json, or as vocab.json and merges.txt.
 inline text::TokenizerFiles sheep_tokenizer(bool is_one_file) {
   nlohmann::json ids;
   for (char32_t byte = 0; byte < 256; ++byte) {

@@ -17,7 +17,7 @@ Config plain_sgd(int stage = 0) {
   return config_with(stage, "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 1}}");
 }
 
-// Against torch's own module, over all ranks.
+// Compares an EmbeddingBag1D that is sharded over all ranks with torch's own module.
 void compare(Options options, const at::Tensor& input, const at::Tensor& offsets, bool has_weights = false) {
   const ModelParallel layout(world_size());
   options._weight(noise({options.num_embeddings(), options.embedding_dim()}, 1));

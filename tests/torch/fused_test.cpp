@@ -15,7 +15,7 @@ using Function = std::function<at::Tensor(const Tensors&)>;
 
 Config no_config() { return Config::parse("{}"); }
 
-// The result, and then the gradient of each input.
+// Runs forward and backward. Returns the result, and then the gradient of each input.
 Tensors run(const Function& function, Tensors inputs, at::ScalarType type) {
   for (at::Tensor& input : inputs) input = input.to(type, false, true).requires_grad_();
   Tensors results{function(inputs)};
@@ -25,7 +25,7 @@ Tensors run(const Function& function, Tensors inputs, at::ScalarType type) {
   return results;
 }
 
-// Against the same values in double precision. bf16 rounds to 4e-3, and does so a few times on the way.
+// Compares with the reference in double precision. bf16 rounds to 4e-3, and does so a few times on the way.
 void compare(const Function& fused, const Function& reference, const std::vector<std::vector<int64_t>>& shapes,
              double spread = 1, bool with_bf16 = true) {
   INFO("the first input is ", c10::str(at::IntArrayRef(shapes[0])));
@@ -165,7 +165,7 @@ TEST_CASE("attention with padding, packed rows and windows matches its formula")
   for_each_instruction_set([&] {
     for (const int64_t time : {9, 128, 300}) check(6, time, true);
   });
-  check(2, 600, true);  // which takes two heads at a time
+  check(2, 600, true);  // at this length a block has two heads
   check(6, 9, false);
   CHECK_FALSE(nn::FusedOperations::visible_keys(at::arange(5).ne(2).view({1, 1, 5})).defined());
 }
@@ -215,7 +215,7 @@ TEST_CASE("second derivatives through the fused layers match LibTorch's") {
         return torch::autograd::grad({loss}, {t[1]}, {}, true, true)[0];
       };
     };
-    at::globalContext().setSDPUseFlash(false);  // which has no second derivative
+    at::globalContext().setSDPUseFlash(false);  // flash attention has no second derivative
     torch::manual_seed(1);
     compare(penalty(true), penalty(false), {{2, 5, 8}, {8, 8}, {8}}, 0.7, false);
   });

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t width = 6;
 
-// Its weights follow from its number.
+// A small expert, whose weights depend only on its number.
 struct Bend : torch::nn::Module {
   explicit Bend(int64_t number) : weight(register_parameter("weight", noise({width, width}, 100 + number).div(2))) {}
   at::Tensor forward(const at::Tensor& rows) const { return rows.matmul(weight).tanh(); }
@@ -31,7 +31,7 @@ nn::MoE make_moe(const std::string& params, const ModelParallel& layout = {}) {
   return moe;
 }
 
-// With as many experts as columns, a token is then its own logits.
+// The gate is the identity matrix, so each token is its own logits.
 nn::MoE with_plain_gate(const std::string& params) {
   nn::MoE moe = make_moe("num_experts: 6, " + params);
   moe->named_parameters()["gate.weight"].detach().copy_(at::eye(width));

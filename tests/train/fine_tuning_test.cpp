@@ -1,4 +1,4 @@
-// The flags and commands round a fine-tuning run.
+// The flags and commands that a fine-tuning run uses.
 #include "drawbar/safetensors.hpp"
 #include "support/models.hpp"
 #include "support/runs.hpp"

@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* job = "--model tiny --data text.txt --out run ";
 
-// `command` has a place for the arguments of a run that saves only when it is stopped.
+// Starts a run that saves only when it is stopped. Its command line replaces the "{}" in `command`.
 pid_t start_endless(const Scratch& scratch, std::string command) {
   write_tiny_job(scratch);
   command.replace(command.find("{}"), 2, std::string("drawbar train ") + job + "--steps 1000000 --metrics m.jsonl");

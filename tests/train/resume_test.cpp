@@ -38,7 +38,7 @@ TEST_CASE("a run on 2 ranks at stage 2, resumed on 3 at stage 3 and on 1 at stag
   }
 }
 
-// KILLS=100 makes it the long form.
+// Set KILLS=100 in the environment for a longer run of this test.
 TEST_CASE("a run that saves at every step and is killed again and again ends with the unbroken run's weights") {
   const int kills = std::stoi(os::variable("KILLS").value_or("6"));
   const Scratch scratch;
@@ -53,7 +53,7 @@ TEST_CASE("a run that saves at every step and is killed again and again ends wit
     REQUIRE_MESSAGE(eventually([&] { return read_text(scratch / "metrics.jsonl") != before; }),
                     read_text(scratch / ".err"));
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 60'000));
-    // The launcher, or its first rank.
+    // Kill either the launcher or its first rank.
     const std::string children =
         read_text("/proc/" + std::to_string(launcher) + "/task/" + std::to_string(launcher) + "/children");
     ::kill(random() % 2 == 0 || children.empty() ? launcher : std::stoi(children), SIGKILL);

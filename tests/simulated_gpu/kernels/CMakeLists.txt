@@ -11,7 +11,7 @@ function(add_kernels_for_cpu target source)
   add_dependencies(tests ${target})
 endfunction()
 
-# Twins of the plugins, which DRAWBAR_PLUGIN_PATH puts in front of the real ones.
+# These are copies of the optimizer plugins whose kernels run on the CPU. The tests put them first in the search path.
 file(GLOB kernels CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/plugins" "${PROJECT_SOURCE_DIR}/plugins/optimizer/*/kernels.cu")
 foreach(source IN LISTS kernels)
   cmake_path(GET source PARENT_PATH folder)
@@ -23,7 +23,7 @@ foreach(source IN LISTS kernels)
     EXCLUDE_FROM_ALL ON OUTPUT_NAME optimizer_${name} LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu/plugins")
 endforeach()
 
-# LD_PRELOAD puts this in front of the core's own.
+# LD_PRELOAD puts this library in front of the core's own norm kernel.
 add_library(simulated_squares SHARED EXCLUDE_FROM_ALL)
 add_kernels_for_cpu(simulated_squares cuda/squares.cu)
 set_target_properties(simulated_squares PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu")

@@ -26,7 +26,7 @@ struct Memory {
   std::vector<std::function<void()>> to_free;
   std::map<const char*, size_t> pinned;
   std::map<void*, long> on_device;
-  long bytes = 0;  // of those
+  long bytes = 0;  // the device memory in use
   long peak_bytes = 0;
 };
 

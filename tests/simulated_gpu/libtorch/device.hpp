@@ -5,12 +5,12 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
 
-// How often this process has waited for its GPU, where it would have with a real one.
+// Returns how often this process has synchronized with the GPU, counting the places where a real one would.
 extern "C" long simulated_gpu_host_waits();
 
 namespace simulated_gpu {
 
-// Of the current stream. Only plain copies may be put on another than the first.
+// Returns the current stream's handle. Streams other than the default one take only plain copies.
 void* stream_handle();
 
 c10::Allocator* device_allocator();
@@ -19,15 +19,15 @@ bool is_pinned(const void* data);
 // Runs the work on the stream, as a GPU would before the next operation.
 void drain_stream();
 
-// The same, but counted as a wait of the host.
+// Drains the stream, and counts that as a synchronization.
 void wait_for_gpu();
 
 const at::Generator& gpu_generator();
 
 }  // namespace simulated_gpu
 
-// How much more device memory than now has been in use since the last call.
+// Returns how far the peak device memory since the last call exceeds the memory in use now.
 extern "C" long simulated_gpu_take_peak_bytes();
 
-// What simulated_gpu_launches gives, for dlsym.
+// Copies the result of simulated_gpu_launches, under a C name that dlsym can find.
 extern "C" void simulated_gpu_copy_launches(std::vector<long>& launches);

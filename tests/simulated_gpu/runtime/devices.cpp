@@ -41,7 +41,7 @@ cudaError_t cudaGetDevice(int* device) {
   return simulated_gpu::start_driver();
 }
 
-// Every failure is reported by the call that has it.
+// There is never a pending error, since each call reports its own failure.
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t error) {

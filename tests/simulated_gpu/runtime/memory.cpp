@@ -35,7 +35,7 @@ std::byte* map_twice() {
   return is_mapped ? static_cast<std::byte*>(base) : nullptr;
 }
 
-// Blocks whose sizes are powers of two.
+// An allocator of blocks whose sizes are powers of two.
 class Heap {
  public:
   void* allocate(size_t bytes) {

@@ -7,7 +7,7 @@
 
 namespace simulated_gpu {
 
-// 0 for a type that the simulated NCCL does not have.
+// Returns the size of an element, or 0 for a dtype that the simulated NCCL lacks.
 size_t bytes_of(ncclDataType_t type);
 
 // As in NCCL's kernels, every step rounds to the type itself, and a maximum or minimum drops a NaN.

@@ -41,7 +41,8 @@ ncclResult_t refuse(ncclResult_t result, const std::string& message);
 
 bool are_links_broken();
 
-// Waits for the device, as freeing its memory does. Within a group, that is put off until the group's end.
+// Synchronizes the device, as freeing its memory does. Within an NCCL group call, that is put off until the group's
+// end.
 void free_device_memory();
 
 }  // namespace simulated_gpu

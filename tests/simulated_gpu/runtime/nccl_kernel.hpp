@@ -7,7 +7,7 @@
 
 namespace simulated_gpu {
 
-// Its addresses are host views of device memory.
+// A kernel's addresses are the host's views of device memory.
 class Kernel {
  public:
   Kernel(Communicator& communicator, cudaStream_t stream) : communicator_(&communicator), stream_(stream) {}

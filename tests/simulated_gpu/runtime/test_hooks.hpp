@@ -11,8 +11,9 @@ extern "C" void* simulated_gpu_host_view(const void* device_pointer);
 // How often this process has allocated device or pinned memory.
 extern "C" long simulated_gpu_allocations();
 
-// The communicator of each NCCL kernel that this process has put on a stream, numbered by their first kernels.
+// Returns the communicator of each NCCL kernel that this process has launched. Communicators are numbered in the order
+// of their first kernels.
 std::vector<long> simulated_gpu_launches();
 
-// As when a link breaks: this process's NCCL kernels hang, and its communicators have an asynchronous error.
+// Simulates a broken link: this process's NCCL kernels hang, and its communicators report an asynchronous error.
 extern "C" void simulated_gpu_break_links();
