@@ -14,8 +14,8 @@ struct PostAccumulateGradHook;
 
 namespace drawbar::engine {
 
-// While it lives, autograd calls `ready` with a parameter's index once its gradient is complete. The program's own hook
-// on the parameter runs first.
+// While this object lives, autograd calls `ready` with a parameter's index once its gradient is complete. The program's
+// own hook on the parameter runs first.
 class GradientHooks {
  public:
   GradientHooks(const Parameters& parameters, std::function<void(size_t)> ready);
@@ -28,13 +28,13 @@ class GradientHooks {
   std::vector<std::unique_ptr<torch::autograd::PostAccumulateGradHook>> program_hooks_;
 };
 
-// A new sequence number. Autograd numbers its nodes as they are made, and runs them from the highest to the lowest.
+// Takes a new sequence number. Autograd numbers its nodes as they are made, and runs the highest first.
 uint64_t next_sequence_number();
 
-// Whether the tensor's gradient goes to a node that was made after that number was taken.
+// Returns true if the tensor's grad_fn was made after that sequence number was taken.
 bool has_node_after(const at::Tensor& tensor, uint64_t sequence_number);
 
-// From within a backward: has `work` called when that one ends, which may be nested in another.
+// Runs `work` when the current backward ends. That backward may be nested in another.
 void at_end_of_backward(std::function<void()> work);
 
 // The nodes that a backward from some tensors would run.

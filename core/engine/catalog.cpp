@@ -22,7 +22,7 @@ std::string pack(const Json& list) {
   return {bytes.begin(), bytes.end()};
 }
 
-// What all holders of a tensor must agree on.
+// Returns the properties of a tensor that all ranks which hold it must agree on.
 Json identity_of(const LocalTensor& local) {
   return {local.names, local.whole_shape, local.role, local.tensor.scalar_type()};
 }
@@ -63,7 +63,7 @@ void place_in_whole(LocalTensor& local, const TensorPart& part) {
   local.offsets = part.offsets;
 }
 
-// Offsets and shape.
+// A part's offsets within the whole tensor, and its shape.
 using Box = std::pair<Sizes, Sizes>;
 
 bool overlap(const Box& a, const Box& b) {
@@ -219,7 +219,7 @@ void Catalog::list_parts(const std::vector<LocalTensor*>& parts, const ProcessGr
   }
 }
 
-// One split serves all sets that share no rank.
+// Makes a communicator for each replica group. Groups that share no rank are made by the same split.
 void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world, const ModelParallel& layout) {
   std::vector<const Sets::value_type*> waiting;
   for (const auto& set : sets) waiting.push_back(&set);

@@ -1,5 +1,5 @@
-// Which rank holds which part of each of the model's tensors. Under plain data parallelism every rank holds all of
-// every tensor. Experts and tensor-parallel layers differ between ranks, and this is where the ranks find out how.
+// The catalog records which rank holds which part of each of the model's tensors. Under plain data parallelism every
+// rank holds all of every tensor. Experts and tensor-parallel layers differ between ranks.
 #pragma once
 
 #include <deque>
@@ -45,14 +45,15 @@ struct LocalTensor {
   const std::string& name() const { return names[0]; }
   bool is_whole() const { return tensor.sizes() == whole_shape; }
 
-  // All replicas call, and get the first replica's values. The result may share the tensor's memory.
+  // Broadcasts the first replica's values and returns them. The result may share the tensor's memory. All replicas
+  // call.
   at::Tensor initial_values(at::Device device) const;
 
-  // A view of this part within a tensor of the whole shape.
+  // Returns a view of this rank's part of a tensor that has the whole shape.
   at::Tensor part_of(const at::Tensor& whole) const;
 };
 
-// One for each distinct tensor of the model, in its order.
+// Lists each distinct tensor of the model once, in the model's order.
 std::deque<LocalTensor> local_tensors_of(const NamedTensors& model);
 
 // The ranks that hold the same parts of some tensors, and so reduce those gradients among themselves.
@@ -61,8 +62,8 @@ struct ReplicaGroup {
   ProcessGroup group;
   std::vector<LocalTensor*> local_tensors;
 
-  // How many members are in this rank's tensor-parallel group. They see the same samples and compute the same gradient,
-  // which must count only once.
+  // The number of members that are in this rank's tensor-parallel group. They see the same samples and compute the same
+  // gradient, which must count only once.
   int copies;
 };
 
@@ -71,18 +72,19 @@ class Catalog {
   // All ranks call. Throws InputError if their models do not fit together.
   Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world, const ModelParallel& layout);
 
-  // The same list on all ranks.
+  // This list is the same on all ranks.
   const std::vector<GlobalTensor>& tensors() const { return tensors_; }
   std::optional<size_t> find(const std::string& name) const;
 
-  // Null if this rank holds no part of it.
+  // Returns null if this rank holds no part of that global tensor.
   const LocalTensor* local_tensor(size_t id) const { return own_[id]; }
 
-  // The groups that this rank is in. All ranks list theirs in one order, so looping over them cannot deadlock.
+  // Returns the groups that this rank is in. Their order is the same on all ranks, so a loop of collectives over them
+  // cannot deadlock.
   const std::deque<ReplicaGroup>& replicas() const { return replicas_; }
 
  private:
-  // From the ranks of a replica group to this rank's tensors in it.
+  // Maps the ranks of a replica group to this rank's tensors in that group.
   using Sets = std::map<std::vector<int>, std::vector<LocalTensor*>>;
 
   void list_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world, Sets& sets);

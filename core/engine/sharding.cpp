@@ -60,12 +60,12 @@ void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph
   units_->close_finished();
   if (units_->has_calls()) units_->prepare_backward(Graph({loss}));
   prepare_parameters();
-  // On this thread, so that a GPU's operations and the CPU's come in one order on all ranks.
+  // Backward runs on this thread, so that GPU and CPU operations come in the same order on all ranks.
   const c10::AutogradState before = c10::AutogradState::get_tls_state();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
   const auto run_autograd = [&] {
-    // No error, since one rank's batch may rightly use no parameter.
+    // This is only a warning, since one rank's batch may rightly use no parameter.
     loss.requires_grad() ? loss.backward({}, retains_graph)
                          : util::warn("a loss does not depend on any parameter, so its gradients are zero");
   };
@@ -78,7 +78,7 @@ void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last
     parameter.tensor().mutable_grad() = std::exchange(parameter.gradient, {});
     parameter.takes_gradient = true;
   }
-  // To the plugin, a backward after the last begins a new step.
+  // The plugin takes a backward after the last for a new step, and overwrites its sums. So they are kept here.
   if (is_reduced()) tensor::wait_for(parameters_->device());
   for (size_t i = 0; i < plan_.slices().size() && is_reduced(); ++i)
     earlier_sums_.push_back(tensor::clone(slices_[i].gradient));

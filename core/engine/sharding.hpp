@@ -1,4 +1,4 @@
-// Runs backward and drives the sharding plugin, which reduces the gradients and hands the updated weights round.
+// Runs backward and drives the sharding plugin, which reduces the gradients and all-gathers the updated weights.
 #pragma once
 
 #include "engine/sharding_plan.hpp"
@@ -15,26 +15,27 @@ class Sharding {
 
   const std::vector<Slice>& slices() const { return slices_; }
 
-  // Runs autograd, and hands over each gradient as it is finished. Some plugins reduce only in the backward that is
-  // said to be a step's last. More may follow all the same.
+  // Runs autograd, and hands each gradient to the plugin as soon as it is complete. Some plugins reduce only when
+  // `is_last` is set. Another backward may still follow in the same step.
   void backward(const at::Tensor& loss, bool is_last, bool retains_graph);
 
-  // The same for the gradients that are in the parameters' `.grad`, times `factor`.
+  // Hands the parameters' `.grad`, times `factor`, to the plugin in the same way.
   void take_gradients(double factor, bool is_last);
 
-  // Whether the slices hold the sums over all ranks, and whether this rank has gradients that are not in those.
+  // `is_reduced` is true once the slices hold the sums over all ranks. Late gradients are not in those sums: a nested
+  // backward completed them after the plugin had taken the parameter's gradient.
   bool is_reduced() const { return gradients_ == Gradients::reduced; }
   bool has_late_gradients() const;
 
-  // All ranks call. It is a last backward with no gradients but the late ones.
+  // Finishes the reduction, by showing the plugin a last backward that has only the late gradients. All ranks call.
   void reduce() {
     hand_over([] {}, true);
   }
 
-  // The next backward starts from zero.
+  // Drops this step's gradients, so that the next backward starts from zero.
   void end_step();
 
-  // Brings the slices' new weights to the model, on all ranks. After a load, every row of a sparse table is sent.
+  // All-gathers the slices' new weights into the model. After a load, every row of a sparse table is sent.
   void publish(bool is_after_load = false);
 
  private:
@@ -46,11 +47,11 @@ class Sharding {
   Units* units_;
   ShardingPlan plan_;
   std::vector<std::unique_ptr<SparseReducer>> tables_;
-  std::vector<Slice> slices_;  // the plan's come first
+  std::vector<Slice> slices_;  // the dense slices come first
 
   enum class Gradients : uint8_t { none, partial, reduced };
   Gradients gradients_ = Gradients::none;
-  std::vector<at::Tensor> earlier_sums_;  // by slice, if a backward has followed the last
+  std::vector<at::Tensor> earlier_sums_;  // each slice's sum so far, if another backward follows the last
 };
 
 }  // namespace drawbar::engine

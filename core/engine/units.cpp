@@ -8,7 +8,7 @@
 namespace drawbar::engine {
 namespace {
 
-// The module that holds all of the parameters, or else the first of them.
+// Names a unit after the module that holds all of its parameters, or else after its first parameter.
 std::string name_for(const std::vector<size_t>& members, const Parameters& parameters) {
   if (members.empty()) return "";
   const std::string& first = parameters[members[0]].name();
@@ -75,14 +75,14 @@ Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
   if (listeners_.empty()) return results;
   for (at::Tensor& result : results) {
     const auto is_source = [&](size_t index) { return result.is_alias_of((*parameters_)[index].tensor()); };
-    // A view of a weight would lose its values.
+    // A result that is a view of a weight would lose its values when the weight is resharded.
     if (result.defined() && result.has_storage() && std::ranges::any_of(entries_[unit].parameters, is_source))
       result = result.clone();
   }
   const Call call{unit, began, next_sequence_number()};
   leave(unit);
   if (call.ended > call.began + 1) calls_.push_back(call);
-  // These serve the program's own calls of torch::autograd::grad too, which the engine cannot prepare.
+  // These hooks also fire in the program's own torch::autograd::grad, whose graph the engine never sees.
   const auto hook = [opener = opener_of(call)](const at::Tensor& /*gradient*/) { opener(); };
   for (const at::Tensor& result : results) {
     if (!has_node_after(result, began)) continue;
@@ -123,7 +123,8 @@ void Units::reach(const Call& call) {
   open(call.unit, true);
   if (at::GradMode::is_enabled()) return void(kept_open_.insert(call.unit));
   in_backward_.push_back(call);
-  // No later backward would close it if this is a nested one, as in PyTorch's reentrant checkpointing.
+  // The unit is resharded when this backward ends. Nothing else would do that if the backward is nested, as it is in
+  // PyTorch's reentrant checkpointing.
   at_end_of_backward([units = shared_from_this(), time = call.began] { units->close_calls(time, time); });
 }
 

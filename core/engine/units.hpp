@@ -11,22 +11,22 @@ namespace drawbar::engine {
 class Graph;
 class Units;
 
-// What the copies of a public Unit share.
+// The state that the copies of a public Unit share.
 struct UnitState {
   std::vector<at::Tensor> parameters;  // without repeats
   std::vector<at::Tensor> buffers{};
   std::unordered_set<const c10::TensorImpl*> of_inner_units{};
   Recompute recompute;
 
-  // Set by the latest engine whose model lists the unit.
+  // The newest engine whose model lists the unit sets these two.
   std::weak_ptr<Units> engine{};
   size_t index = 0;
 };
 
-// The parameters that any of them lists.
+// Returns the parameters that are in any of the units.
 std::unordered_set<const c10::TensorImpl*> tensors_in(const std::vector<Unit>& units);
 
-// An engine's units, and which of them are open.
+// An engine's units. A unit is open while the sharding plugin keeps its parameters gathered.
 class Units : public std::enable_shared_from_this<Units> {
  public:
   struct Entry {
@@ -34,43 +34,43 @@ class Units : public std::enable_shared_from_this<Units> {
     std::vector<size_t> parameters;  // ascending
   };
 
-  // There is none if the sharding plugin does not care about units.
+  // Each sharding plugin that reshards units has a listener. Below ZeRO-3 there is none.
   struct Listener {
     std::function<void(size_t unit, bool in_backward)> enter;
     std::function<void(size_t unit)> exit;
   };
 
-  // Makes the list, and points each of `units` at it.
+  // Makes an engine's Units, and connects each of `units` to it.
   static std::shared_ptr<Units> attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes);
 
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
   void report_to(Listener listener) { listeners_.push_back(std::move(listener)); }
 
-  // Told of each parameter while it is still whole, so that a write to it is not lost.
+  // `sync` is called for each parameter before its unit is resharded, so that a write to it is not lost.
   void before_leaving(std::function<void(size_t parameter)> sync) { sync_ = std::move(sync); }
 
-  // Unit's functions of the same names say what these do. `began` is what `enter` gave.
+  // These implement Unit::enter and Unit::leave. `began` is the number that `enter` returned.
   uint64_t enter(size_t unit);
   Unit::Tensors leave(size_t unit, uint64_t began, Unit::Tensors results);
 
-  // For a use that backward does not go through.
+  // Leaves a unit that was entered only to read or write its parameters, so that no backward will reach it.
   void leave(size_t unit);
 
-  // A unit of each of these parameters, unless the sharding plugin does not care about units.
+  // Returns units that together hold these parameters. Returns none if there is no listener.
   std::vector<size_t> units_of(const std::vector<size_t>& parameters) const;
 
-  // Before a backward through `graph`: has a unit opened also if backward enters it by a tensor that is not among its
-  // results, such as a loss that a module keeps in a member.
+  // Hooks `graph`, so that a unit is also gathered if backward enters it by a tensor that is not among its results,
+  // such as a loss that a module keeps in a member.
   void prepare_backward(const Graph& graph);
   bool has_calls() const { return !calls_.empty(); }
 
-  // Both end what backward has opened, and throw if a unit is still running. The first leaves those open that a second
-  // derivative needs.
+  // Both reshard the units that backward has gathered, and throw if a unit's forward is still running. `close_finished`
+  // spares those that a second derivative needs.
   void close_finished();
   void close_all();
 
-  // When the graphs that were built so far can no longer be used.
+  // Forgets the recorded forward calls. After an update their graphs can no longer be used.
   void forget_calls() { calls_.clear(); }
 
  private:
@@ -93,7 +93,7 @@ class Units : public std::enable_shared_from_this<Units> {
   std::vector<Listener> listeners_;
   std::function<void(size_t parameter)> sync_;
   int running_ = 0;
-  std::vector<Call> calls_;  // that backward may reach
+  std::vector<Call> calls_;  // the forward calls that a backward may still reach
   std::vector<Call> in_backward_;
 
   // A backward with create_graph makes new nodes that need the weights, so these units stay open until close_all.

@@ -14,7 +14,7 @@ namespace drawbar::host {
 template <class Self, class Handle>
 class Callbacks {
  public:
-  // Throws what made a callback fail, in its own type, or else what the plugin reports.
+  // Rethrows the exception that made a callback fail, or else throws the failure that the plugin reports.
   void check(const Instance& plugin, drawbar_status status) {
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
     plugin.check(status);

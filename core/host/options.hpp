@@ -18,17 +18,17 @@ struct Option {
   std::vector<double> numbers;
 };
 
-// One for each entry of a plugin's option table, in its order.
+// There is one Option for each entry of a plugin's option table, in the table's order.
 using Options = std::vector<Option>;
 
-// Null if the plugin declares no such option.
+// Returns null if the plugin declares no such option.
 template <class MaybeConstOptions>
 auto* find_option(MaybeConstOptions& options, std::string_view name) {
   const auto found = std::ranges::find(options, name, &Option::name);
   return found != options.end() ? &*found : nullptr;
 }
 
-// Options as the ABI passes them. It borrows `options`.
+// Options in the form that the ABI passes. The view borrows `options`.
 class OptionView {
  public:
   explicit OptionView(const Options& options) {

@@ -12,7 +12,7 @@
 
 namespace drawbar::host {
 
-// A copy of a plugin's sized struct, with zeros in the fields that its SDK did not have yet.
+// Copies a struct that starts with its own size. Fields that the plugin's SDK did not have yet are zero.
 template <class Struct>
 Struct read_sized(const void* source) {
   Struct value{};
@@ -20,7 +20,7 @@ Struct read_sized(const void* source) {
   return value;
 }
 
-// The same for each entry of a null-terminated list, which may itself be null.
+// Copies each struct of a null-terminated list in that way. The list itself may be null.
 template <class Struct>
 std::vector<Struct> read_list(const Struct* const* list) {
   std::vector<Struct> items;
@@ -43,7 +43,7 @@ class Plugin {
   bool can(uint64_t capability) const { return (descriptor_.capabilities & capability) != 0; }
   const std::vector<drawbar_option>& options() const { return options_; }
 
-  // Why it cannot work on this machine, if so. Asking may start a GPU's driver.
+  // Returns why the plugin cannot work on this machine, or nothing if it can. Asking may start a GPU's driver.
   std::optional<std::string> why_unavailable() const;
 
   template <class Table>

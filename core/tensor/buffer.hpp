@@ -8,7 +8,7 @@ namespace drawbar::tensor {
 
 class Communicator;
 
-// Both throw for a type that the ABI does not have.
+// Both conversions throw for a dtype that the ABI does not have.
 drawbar_type abi_type(at::ScalarType type);
 at::ScalarType scalar_type(drawbar_type type);
 
@@ -21,14 +21,14 @@ drawbar_buffer buffer_of(const at::Tensor& tensor);
 // Borrows the buffer's memory, as a flat tensor.
 at::Tensor view_of(const drawbar_buffer& buffer);
 
-// A contiguous tensor over the memory at `data`, which `owner` keeps alive.
+// Returns a contiguous tensor over the memory at `data`, which `owner` keeps alive.
 at::Tensor wrap_memory(void* data, at::IntArrayRef shape, const at::TensorOptions& options,
                        std::shared_ptr<void> owner);
 
-// Uninitialized, for long-lived memory that is all used. Huge pages save page faults and TLB misses.
+// Allocates uninitialized memory that will live long and all be used. Huge pages save page faults and TLB misses.
 at::Tensor empty_with_huge_pages(at::IntArrayRef shape, const at::TensorOptions& options);
 
-// Uninitialized, in the transport's own memory if it has some that it sends faster.
+// Allocates uninitialized memory from the transport, if that has memory which it sends faster, or else from LibTorch.
 at::Tensor empty_for_collectives(const Communicator& transport, at::IntArrayRef shape,
                                  const at::TensorOptions& options);
 

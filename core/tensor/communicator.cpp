@@ -16,8 +16,8 @@ constexpr std::string_view span_name = "communication";
 // The ticket of a collective that needed no transport.
 constexpr drawbar_ticket done_at_once = INT64_MIN;
 
-// For a transport that takes only host memory: points the collective at host copies of its GPU buffers. The result,
-// called once the collective is done, copies back what was received.
+// Points the collective at host copies of its GPU buffers, for a transport that takes only host memory. The returned
+// function copies the result back to the GPU; call it when the collective is done.
 std::function<void()> stage_on_host(drawbar_collective& collective, int rank) {
   const at::Tensor target = view_of(collective.receive);
   const auto replace = [&](drawbar_buffer& buffer, bool is_read) {
@@ -101,7 +101,7 @@ std::shared_ptr<void> Communicator::allocate(drawbar_type type, int64_t count, d
 }
 
 drawbar_collective read_collective(const drawbar_collective* given) {
-  // Read as zeros, the missing fields would make it a barrier.
+  // The missing fields would be read as zeros, which would turn the collective into a barrier.
   if (given->struct_size <= offsetof(drawbar_collective, stream))
     throw Error("a plugin's collective has too small a struct_size; set it to sizeof(drawbar_collective)");
   auto whole = host::read_sized<drawbar_collective>(given);

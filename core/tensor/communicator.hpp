@@ -1,4 +1,4 @@
-// Runs collectives on buffers through a communication plugin. ProcessGroup is the same for tensors.
+// Runs collectives on buffers through a communication plugin. ProcessGroup does the same for tensors.
 #pragma once
 
 #include <drawbar/abi/communication.h>
@@ -11,7 +11,7 @@
 
 namespace drawbar::tensor {
 
-// A group of ranks in an instance of a communication plugin. Copies share both.
+// A group of ranks in an instance of a communication plugin. Copies share the group and the instance.
 class Communicator {
  public:
   // Joins all ranks of `world`.
@@ -20,10 +20,10 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // Called by all members. Each gives the ascending ranks of its new group, its own among them.
+  // All members call this. Each passes the ascending ranks of its new group, which include its own.
   Communicator split(std::span<const int32_t> members) const;
 
-  // The same ranks, in a group whose collectives move independently of this one's.
+  // Returns a new group of the same ranks, whose collectives make progress independently of this one's.
   Communicator duplicate() const;
 
   // Buffers on a GPU are ordered with its current stream, and copied for a transport that does not take them.
@@ -32,7 +32,7 @@ class Communicator {
   void wait(drawbar_ticket ticket) const;
   void run(const drawbar_collective& collective) const { wait(start(collective)); }
 
-  // Memory that the transport moves faster than other memory, or null if it has none.
+  // Allocates memory that the transport moves faster than other memory. Returns null if it has no such memory.
   std::shared_ptr<void> allocate(drawbar_type type, int64_t count, drawbar_device device) const;
 
  private:
@@ -51,7 +51,7 @@ class Communicator {
 // Copies a collective that a plugin passed, whose struct may be that of an older ABI.
 drawbar_collective read_collective(const drawbar_collective* given);
 
-// Does a collective for a group of one rank.
+// Runs a collective in a group of one rank, where it is at most a copy.
 void run_alone(const drawbar_collective& collective);
 
 drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send = {}, drawbar_buffer receive = {});
@@ -60,7 +60,7 @@ drawbar_collective collective(int32_t kind, const char* tag, drawbar_buffer send
 
 namespace drawbar::detail {
 
-// What a ProcessGroup holds. Its header is installed, and keeps private namespaces out of users' scope.
+// A ProcessGroup holds its Communicator under this name, so that its installed header names no private namespace.
 struct GroupHandle : tensor::Communicator {
   GroupHandle(Communicator communicator) : Communicator(std::move(communicator)) {}
 };

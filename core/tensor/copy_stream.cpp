@@ -17,13 +17,13 @@ class CopyStream {
 
   explicit CopyStream(at::Device gpu) : gpu_(gpu), own_(streams().getStreamFromGlobalPool(gpu)) {}
 
-  // Of flat bytes.
+  // Both tensors are flat bytes.
   void copy(const at::Tensor& to, const at::Tensor& from) {
     Buffer& buffer = ring_.at(next_++ % ring_.size());
     if (!buffer.bytes.defined() || buffer.bytes.numel() < to.numel()) {
-      // The allocator knows only the current stream.
+      // LibTorch's allocator tracks only the current stream, so that waits for the old buffer's last use.
       buffer.last_use.block(current());
-      const c10::InferenceMode off(false);  // the ring outlives it
+      const c10::InferenceMode off(false);  // the ring outlives the caller's inference mode
       buffer.bytes = at::empty({to.numel()}, at::dtype(at::kByte).device(gpu_));
       buffer.last_use.record(current());
     }
@@ -56,7 +56,7 @@ class CopyStream {
   size_t next_ = 0;
 };
 
-// A loader's thread copies too. They are never freed, since CUDA may end first.
+// A loader's thread copies too, hence the mutex. The streams are never freed, since CUDA may shut down first.
 std::mutex copy_mutex;
 std::map<c10::DeviceIndex, CopyStream>& copy_streams() {
   static auto* const all = new std::map<c10::DeviceIndex, CopyStream>();

@@ -5,11 +5,11 @@
 
 namespace drawbar::tensor {
 
-// Both are contiguous, with equal types and sizes. On the GPU's side, the copy is ordered as if it were on the current
-// stream. The host's side is ready after `wait_for`.
+// Both tensors are contiguous, with equal dtypes and sizes. For the GPU, the copy is ordered as if it were on the
+// current stream. The host may use its tensor after `wait_for`.
 void copy_across(const at::Tensor& to, const at::Tensor& from);
 
-// Has the current stream wait for all such copies.
+// Makes the current stream wait for all copies that `copy_across` has started.
 void join_copies(at::Device gpu);
 
 }  // namespace drawbar::tensor

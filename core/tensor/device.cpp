@@ -34,7 +34,7 @@ bool is_plain_copy(const at::Tensor& to, const at::Tensor& from) {
          to.is_contiguous() && from.is_contiguous() && !from._is_zerotensor() && !from.is_neg();
 }
 
-// Unlike LibTorch's loop, this need not read what it overwrites.
+// This is faster than LibTorch's loop, since it need not read the memory that it overwrites.
 void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   constexpr int64_t bytes_for_a_thread = 65536;
   at::parallel_for(0, static_cast<int64_t>(to.nbytes()), bytes_for_a_thread, [&](int64_t first, int64_t end) {
@@ -92,7 +92,8 @@ at::Tensor copy_on(at::Device gpu, const at::Tensor& pinned) {
 
 }  // namespace
 
-// LibTorch might convert or add on the CPU, at once, so only plain copies cross over.
+// LibTorch might convert or add synchronously on the CPU. So only plain copies cross between host and GPU, and the GPU
+// does the arithmetic.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
   if (!add && is_plain_copy(to, from)) {
     copy_bytes(to, from);

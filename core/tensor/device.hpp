@@ -6,23 +6,25 @@
 
 namespace drawbar::tensor {
 
-// The handle of the device's current CUDA stream, or null for the CPU.
+// Returns the handle of the device's current CUDA stream, or null for the CPU.
 void* current_stream(drawbar_device device);
 
-// Returns when all that the current stream has been given, and every transfer, is done. Does nothing for the CPU.
+// Waits for the current stream and for every transfer. Does nothing for the CPU.
 void wait_for(at::Device device);
 
-// Uninitialized host memory, which is pinned if `partner` is a GPU, so that copies between them need not wait.
+// Allocates uninitialized host memory. It is pinned if `partner` is a GPU, so that copies between them are
+// asynchronous.
 at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner);
 
-// A flat tensor itself if it is on `device`, or else a pinned copy of it in host memory, which `device` must then be.
+// Returns the flat tensor itself if it is on `device`. Otherwise `device` must be the CPU, and it returns a pinned
+// copy.
 at::Tensor staged_on(at::Device device, const at::Tensor& values);
 
-// A copy of these numbers on a device, made without waiting for it.
+// Copies a small tensor to a device, without waiting for the device.
 at::Tensor upload(const at::Tensor& numbers, at::Device device);
 
-// to = from, or to += from, between any types and memories. If a GPU takes part, it is only enqueued, and host memory
-// must be contiguous.
+// Computes to = from, or to += from, between any dtypes and devices. If a GPU takes part, the work is only enqueued,
+// and host memory must be contiguous.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add = false);
 
 }  // namespace drawbar::tensor

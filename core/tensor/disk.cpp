@@ -8,10 +8,10 @@ namespace {
 
 constexpr int64_t part_size = int64_t{1} << 20;
 
-// Also marks a storage as being on a disk.
+// A storage that has this deleter is known to be on a disk.
 void delete_extent(void* extent) { delete static_cast<Extent*>(extent); }
 
-// For flat tensors of one length.
+// Cuts a job, whose tensors are flat and equally long, into parts that fit in memory.
 void run_in_parts(const Job& whole, const std::function<void(const std::vector<at::Tensor>&, int64_t first)>& work) {
   std::vector<Job> jobs;
   for (int64_t first = 0; first < whole[0].values.numel(); first += part_size) {

@@ -1,5 +1,6 @@
-// Flat tensors whose values lie in a file, for offload to NVMe. They have addresses, so that they can be cut like any
-// other, but touching one faults. The functions here reach their values, and take tensors in memory too.
+// The core's interface to NVMe offload. An offloaded tensor is flat, and its values lie in a file. It has addresses, so
+// it can be sliced like any other, but touching them faults. The functions here reach its values, and they take
+// ordinary tensors too.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,23 +16,23 @@ struct Operand {
   bool writes = false;
 };
 
-// Tensors that must be in memory together. No value may be in two jobs.
+// A job lists tensors that must be in memory together. No element may be in two jobs.
 using Job = std::vector<Operand>;
 
-// Gets the tensors of some jobs in a row, from the job `first` on.
+// This callback gets the in-memory tensors of consecutive jobs, starting with the job `first`.
 using JobWork = std::function<void(size_t first, const std::vector<std::vector<at::Tensor>>& values)>;
 
-// lib/offload implements it.
+// lib/offload implements this interface.
 class Disk {
  public:
   virtual ~Disk() = default;
   virtual at::Tensor zeros(int64_t count, at::ScalarType type) = 0;
 
-  // In order, with a few jobs in memory at a time. They may have tensors of other disks too.
+  // Runs the jobs in order, with a few in memory at a time. They may have tensors of other disks too.
   virtual void run(const std::vector<Job>& jobs, const JobWork& work) = 0;
 };
 
-// What such a tensor's storage owns.
+// The range of a file that an offloaded tensor's storage owns.
 struct Extent {
   virtual ~Extent() = default;
   virtual Disk& disk() const = 0;
@@ -39,20 +40,20 @@ struct Extent {
 
 at::Tensor wrap_extent(std::unique_ptr<Extent> extent, void* address, int64_t count, at::ScalarType type);
 
-// Null for a tensor in memory.
+// Returns null for a tensor in memory.
 const Extent* extent_of(const at::Tensor& values);
 inline bool is_on_disk(const at::Tensor& values) { return extent_of(values) != nullptr; }
 
 void run_jobs(const std::vector<Job>& jobs, const JobWork& work);
 
-// The tensor itself, or else a copy.
+// Returns the tensor itself if it is in memory, or else a copy in memory.
 at::Tensor in_memory(const at::Tensor& values);
 
-// Has `work` write the values, a part at a time. Unless it `reads`, it must write all.
+// Calls `work` to write the values, a part at a time. If `reads` is false, it must write every element.
 void change(const at::Tensor& values, bool reads,
             const std::function<void(const at::Tensor& part, int64_t first)>& work);
 
-// As LibTorch's copy_ or add_, zero_ and clone. A clone lies where the original does.
+// These work like LibTorch's copy_ or add_, zero_ and clone. The clone of an offloaded tensor is on the same disk.
 void copy_values(const at::Tensor& to, const at::Tensor& from, bool add = false);
 void zero(const at::Tensor& values);
 at::Tensor clone(const at::Tensor& values);

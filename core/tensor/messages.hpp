@@ -5,13 +5,13 @@
 
 namespace drawbar::tensor {
 
-// The first member's text.
+// Returns the text of the group's rank 0 on all members.
 std::string broadcast_text(const ProcessGroup& group, std::string text, const std::string& tag);
 
-// Every member's text.
+// All-gathers the members' texts.
 std::vector<std::string> gather_texts(const ProcessGroup& group, std::string text, const std::string& tag);
 
-// The largest of the members' numbers.
+// Returns the largest of the members' numbers.
 int64_t largest_of(const ProcessGroup& group, int64_t number, const std::string& tag);
 
 }  // namespace drawbar::tensor

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t tile = size_t{4} << 20U;
 
-// One small file, mapped again and again. Writes stay private.
+// Maps one small file again and again. The mappings are private, so a stray write does not spread.
 std::shared_ptr<void> map_tiles(size_t bytes) {
   const int file = memfd_create("absent values", MFD_CLOEXEC);
   const std::string ones(tile, '\xFF');
@@ -24,11 +24,11 @@ std::shared_ptr<void> map_tiles(size_t bytes) {
     is_whole =
         mmap(start + at, tile, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0) != MAP_FAILED;
   close(file);
-  if (!is_whole) throw Error("cannot map memory to stand in for sharded weights");
+  if (!is_whole) throw Error("cannot map placeholder memory for sharded weights");
   return {start, [bytes](void* mapped) { munmap(mapped, bytes); }};
 }
 
-// A GPU has no such mappings, so there it costs as much as the largest weight.
+// A GPU has no such mappings, so there the NaNs take as much memory as the largest weight.
 std::shared_ptr<void> fill_on(c10::Device device, size_t bytes) {
   const auto owner =
       std::make_shared<at::Tensor>(at::full({static_cast<int64_t>(bytes)}, 0xFF, at::dtype(at::kByte).device(device)));

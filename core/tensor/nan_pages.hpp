@@ -7,10 +7,10 @@
 
 namespace drawbar::tensor {
 
-// At least that many bytes that read as NaN in every floating type, and take next to no memory.
+// Returns at least that many bytes, which read as NaN in every floating dtype. On the CPU they take almost no memory.
 std::shared_ptr<void> nan_pages(size_t bytes, c10::Device device);
 
-// Whether that function has given this address, and it is still in use.
+// Returns true if `nan_pages` has returned this address, and it is still in use.
 bool are_nan_pages(const void* data);
 
 }  // namespace drawbar::tensor

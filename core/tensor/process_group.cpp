@@ -18,7 +18,7 @@ using tensor::collective;
 
 at::Tensor dense(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
-// Moving needs no arithmetic, so any type can go as bytes.
+// A collective that only moves data needs no arithmetic, so any dtype can travel as bytes.
 drawbar_buffer bytes_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()), DRAWBAR_UINT8, tensor::abi_device(tensor.device())};
 }

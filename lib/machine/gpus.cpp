@@ -14,7 +14,7 @@ namespace {
 std::optional<int> counted_gpus;
 std::atomic<c10::DeviceIndex> taken_gpu = -1;
 
-// Why this build cannot use CUDA, or nothing if it can.
+// Returns why this build cannot use CUDA, or nothing if it can.
 std::optional<std::string> why_no_cuda() {
   if (!at::detail::getCUDAHooks().isBuilt())
     return "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";

@@ -15,10 +15,10 @@ struct RandomState {
   void restore() const;
 };
 
-// The CPU's, and that of the rank's GPU if it has one.
+// Returns the state of the CPU's generator, and that of the rank's GPU if it has one.
 std::vector<RandomState> random_states();
 
-// Goes back to earlier states, for as long as it lives.
+// While this object lives, the generators continue from the earlier states.
 class RandomReplay {
  public:
   explicit RandomReplay(const std::vector<RandomState>& earlier) {

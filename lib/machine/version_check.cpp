@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <cstdio>
 
-// The version as bytes from the top: major, minor, patch. Weak, since releases before 2.9 lack it.
+// The result's bytes, from the top, are major, minor and patch. The symbol is weak, since releases before 2.9 lack it.
 extern "C" [[gnu::weak]] uint64_t aoti_torch_abi_version();
 
 namespace drawbar::machine {
 namespace {
 
-// Before this library's own statics, which already call into LibTorch.
+// This runs before the library's own static initializers, which already call into LibTorch.
 [[gnu::constructor(101)]] void refuse_other_libtorch() {
   const uint64_t loaded = aoti_torch_abi_version != nullptr ? aoti_torch_abi_version() : 0;
   const auto major = static_cast<int>(loaded >> 56U);

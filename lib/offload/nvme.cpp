@@ -12,7 +12,7 @@
 namespace drawbar::offload {
 namespace {
 
-// Some blocks of a file, and addresses that stand for them.
+// A range of blocks in a swap file, and the unbacked addresses that its tensor points at.
 struct Blocks final : tensor::Extent {
   Blocks(std::shared_ptr<Nvme> owner, int64_t used)
       : nvme(std::move(owner)),

@@ -18,7 +18,7 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 int open_nameless(const std::filesystem::path& folder) {
   if (const int file = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600); file >= 0) return file;
-  // NFS and older overlays can only take a name away.
+  // NFS and older overlay file systems lack O_TMPFILE, so there a named file is made and unlinked.
   std::string name = folder / "drawbar-XXXXXX";
   const int file = mkostemp(name.data(), O_CLOEXEC);
   if (file >= 0) unlink(name.c_str());

@@ -16,10 +16,11 @@ constexpr int64_t block_bytes = 4096;
 constexpr int64_t round_down(int64_t bytes) { return bytes / block_bytes * block_bytes; }
 constexpr int64_t round_up(int64_t bytes) { return round_down(bytes + block_bytes - 1); }
 
-// Any thread may call. Once a read or a write has failed, all do, so that half an update is never saved.
+// The class is thread-safe. Once a read or a write has failed, all later ones fail, so that half an update is never
+// saved.
 class SwapFile {
  public:
-  // Makes the folder too. `origin` says which key names it.
+  // Creates the folder if it is missing. `origin` is the config key that names it, for messages.
   SwapFile(std::filesystem::path folder, std::string origin);
   SwapFile(SwapFile&&) = delete;
   ~SwapFile();
@@ -28,14 +29,14 @@ class SwapFile {
   void require_room(int64_t bytes);
   bool shares_disk_with(const SwapFile& other) const;
 
-  // From now on, a failure of either counts for both.
+  // Links the two files, so that a failure of either makes both fail.
   void fail_with(const SwapFile& other) { has_failed_ = other.has_failed_; }
 
-  // Whole blocks of zeros, which the disk has set aside. Returns their offset.
+  // Reserves whole blocks of zeros on the disk, and returns their offset.
   int64_t allocate(int64_t bytes);
   void release(int64_t offset, int64_t bytes) noexcept;
 
-  // Of whole blocks.
+  // These two move whole blocks.
   void read(int64_t offset, std::span<std::byte> to) { transfer(false, offset, to); }
   void write(int64_t offset, std::span<std::byte> from) { transfer(true, offset, from); }
 

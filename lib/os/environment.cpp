@@ -46,7 +46,8 @@ struct Launcher {
   const char* local_size;
 };
 
-// The innermost first: Drawbar's, torchrun's or DeepSpeed's, then Open MPI's, MPICH's and Slurm's.
+// Launchers may be nested, so the innermost comes first: Drawbar's, torchrun's or DeepSpeed's, then Open MPI's, MPICH's
+// and Slurm's.
 constexpr std::array launchers{
     Launcher{"WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
     Launcher{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",

@@ -21,19 +21,20 @@ struct Placement {
 // Throws InputError if the variables contradict each other.
 Placement placement();
 
-// Nothing if the variable is unset or empty.
+// Returns nothing if the environment variable is unset or empty.
 std::optional<std::string> variable(const char* name);
 
 // Throws InputError if the variables show several processes, but are of no launcher that `placement` knows.
 void refuse_unknown_launcher();
 
-// The cores' worth of time that cgroups allow, rounded up, if they limit it. `memberships` reads as /proc/self/cgroup.
+// Returns the cgroups' CPU quota in cores, rounded up, if there is one. `memberships` has the text of
+// /proc/self/cgroup.
 std::optional<int> cpu_quota(const std::filesystem::path& mount, std::istream& memberships);
 
-// By the affinity mask and that quota.
+// Returns how many cores the affinity mask and the CPU quota allow.
 int usable_cores();
 
-// Where libdrawbar lies. The plugins are in its subfolder "drawbar".
+// Returns the folder of libdrawbar. The plugins are in its subfolder "drawbar".
 std::filesystem::path library_folder();
 
 }  // namespace drawbar::os

@@ -8,7 +8,7 @@
 
 namespace drawbar::os {
 
-// The candidate that `word` is most likely a misspelling of.
+// Returns the candidate that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
 
 }  // namespace drawbar::os

@@ -24,10 +24,10 @@ class Timeline final : public base::SpanListener, public std::enable_shared_from
     Clock::time_point ended;
   };
 
-  // From now on it gets the spans of the calling thread.
+  // Makes this timeline record the spans of the calling thread.
   void watch();
 
-  // Returns the phase's milliseconds.
+  // Ends the current phase under this name, and returns its length in milliseconds.
   double end_phase(const char* name);
   void add_span(const std::string& name, Clock::time_point began) override;
 
@@ -36,7 +36,7 @@ class Timeline final : public base::SpanListener, public std::enable_shared_from
   const Totals& spans() const { return spans_; }
   void clear_totals();
 
-  // Single events are recorded from the first call until the last.
+  // Single events, for a trace, are recorded from `keep_events` until `take_events`.
   void keep_events() { keeps_events_ = true; }
   bool keeps_events() const { return keeps_events_; }
   std::vector<Event> take_events();

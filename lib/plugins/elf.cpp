@@ -1,4 +1,4 @@
-// Boost.DLL's library_info lists the static symbol table too, and trusts the sizes in the file.
+// Boost.DLL's library_info is not used, since it lists the static symbol table too, and trusts the sizes in the file.
 #include "plugins/elf.hpp"
 
 #include <elf.h>

@@ -7,8 +7,8 @@
 
 namespace drawbar::plugins {
 
-// What a shared library defines for others, read without loading it. Throws InputError if the file is no whole
-// 64-bit ELF library.
+// Lists the symbols that a shared library exports, without loading it. Throws InputError if the file is no whole 64-bit
+// ELF library.
 std::vector<std::string> exported_symbols(const std::filesystem::path& file);
 
 }  // namespace drawbar::plugins

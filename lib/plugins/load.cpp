@@ -18,7 +18,7 @@ constexpr const char* entry_symbol = "drawbar_plugin_entry";
 std::string abi_version(uint32_t major, uint32_t minor) { return std::to_string(major) + "." + std::to_string(minor); }
 
 const drawbar_plugin* open_descriptor(const std::filesystem::path& file) {
-  // Read first, because loading runs the file's own constructors, and crashes on a file that was cut short.
+  // The symbols are read first, because loading runs the file's constructors, and crashes on a truncated file.
   if (std::ranges::count(exported_symbols(file), entry_symbol) == 0) {
     throw InputError(std::string("it is no Drawbar plugin: it does not export ") + entry_symbol);
   }

@@ -15,13 +15,13 @@ class Search {
 
   const std::vector<std::filesystem::path>& folders() const { return folders_; }
 
-  // Every .so file in the folders, in search order.
+  // Lists every .so file in the folders, in search order.
   std::vector<std::filesystem::path> files() const;
 
   // Throws InputError that says what was wanted, where it looked and what it found.
   host::Plugin load(const std::string& kind, const std::string& name) const;
 
-  // The plugins of that name, one for each kind that has one. Throws InputError if there is none.
+  // Lists the plugins of that name, one for each kind that has one. Throws InputError if there is none.
   std::vector<std::filesystem::path> files_named(const std::string& name) const;
 
  private:

@@ -21,7 +21,7 @@ at::Tensor list_of(const T* items, int64_t count) {
   return at::from_blob(const_cast<T*>(items), {count}, c10::CppTypeToScalarType<T>::value);
 }
 
-// A GPU would only stop at a wrong number, and not say which.
+// The row numbers are checked on the host, since a GPU's assertion would not say which one is wrong.
 at::Tensor pick_rows(const drawbar_matrix& matrix, const int64_t* numbers, int64_t count) {
   for (const int64_t number : std::span(numbers, static_cast<size_t>(count))) {
     if (number < 0 || number >= matrix.rows)

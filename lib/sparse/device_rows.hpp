@@ -5,7 +5,7 @@
 
 namespace drawbar::sparse {
 
-// The matrices have been checked.
+// The caller has checked the matrices.
 void mix_rows_on_device(const drawbar_row_mix& mix);
 void multiply_rows_on_device(const drawbar_row_products& request);
 

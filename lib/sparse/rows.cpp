@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t elements_for_a_thread = 32768;
 
-// Scattered rows are asked for this many rows before they are needed.
+// Scattered rows are prefetched this many rows before they are needed.
 constexpr int64_t rows_ahead = 8;
 
 // A checked matrix. Its rows can be read only if it is in host memory.
@@ -38,7 +38,7 @@ class Matrix {
     return drawbar_subrange(matrix_.buffer, number * matrix_.stride, matrix_.width);
   }
 
-  // The row in fp32, where it lies or else in `scratch`.
+  // Returns the row in fp32. A 16-bit row is converted into `scratch`.
   const float* floats(int64_t number, std::vector<float>& scratch) const {
     if (matrix_.buffer.type == DRAWBAR_FP32) return static_cast<const float*>(row(number).data);
     simd::widen(row(number), 1, scratch.data());

@@ -15,10 +15,10 @@ struct Rows {
   at::Tensor values;
 };
 
-// The same rows in ascending order, with repeated ones added up. `make` gives the matrix for that many.
+// Coalesces the rows: sorts them, and adds up repeated ones. `make` allocates the result for that many rows.
 Rows merged(const Rows& rows, const std::function<at::Tensor(int64_t count)>& make);
 
-// Both take a contiguous matrix, and may convert the type.
+// These gather rows from a contiguous matrix and scatter rows into one. Both may convert the dtype.
 void read_rows(const at::Tensor& matrix, const Rows& rows);
 void write_rows(const at::Tensor& matrix, const Rows& rows);
 

@@ -106,7 +106,7 @@ void SparseTable::publish(bool has_all_changed) {
   const Rows own{slice_.rows.add(first_row_of(group.rank())), new_rows(slice_.rows.numel(), types_.weight)};
   read_rows(table_, own);
   refresh_model_rows(own);
-  // In each turn every rank sends to another, so that all copy at once.
+  // In each turn every rank sends to a different peer, so that all ranks copy at the same time.
   for (int turn = 1; turn < group.size(); ++turn) {
     std::vector<int64_t> counts(static_cast<size_t>(group.size()));
     counts[static_cast<size_t>((group.rank() + turn) % group.size())] = own.numbers.numel();

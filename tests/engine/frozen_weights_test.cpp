@@ -73,7 +73,7 @@ std::vector<fs::path> frozen_files_in(const fs::path& folder) {
   return files;
 }
 
-TEST_CASE("sharded frozen weights train as whole ones do, in their own types and on NVMe") {
+TEST_CASE("a model with sharded frozen weights trains like one with whole frozen weights, in each dtype and on NVMe") {
   const Scratch scratch;
   on_ranks(2, [&] {
     for (int run = 0; run < 6; ++run) {
@@ -87,7 +87,7 @@ TEST_CASE("sharded frozen weights train as whole ones do, in their own types and
         return config;
       };
       Adapted whole(config_at(0), 1, 9, run % 3 == 2);
-      // All ranks get the first one's.
+      // Every rank gets rank 0's frozen weights.
       Adapted sharded(config_at(3), 1 + rank(), 9, run % 3 == 2);
       CHECK(whole.engine.has_values(whole.base(0)));
       CHECK_FALSE(sharded.engine.has_values(sharded.base(0)));
@@ -112,7 +112,7 @@ TEST_CASE("a program that does not ask keeps its frozen weights whole, as in the
   CHECK_FALSE(engine.has_values(model.parameters[1].second));
 }
 
-TEST_CASE("a rank keeps its share of the frozen weights, in their stored type, and nothing else for them") {
+TEST_CASE("a rank stores only its shard of the frozen weights, in their stored dtype, with no gradient or state") {
   on_ranks(2, [] {
     const Config config = config_with(3, sgd).set("precision", "{type: 'bf16', params: {compute: 'fp32'}}");
     const Adapted joins_the_ranks(config, 1);
@@ -142,7 +142,7 @@ TEST_CASE("the frozen weights of deferred units do not pile up while the trainab
   });
 }
 
-TEST_CASE("a run stores its frozen weights once, and resumes on other ranks and stages") {
+TEST_CASE("a run's checkpoints store its frozen weights once, and resume at other world sizes and stages") {
   const Scratch scratch;
   on_ranks(2, [&] {
     Adapted adapted(config_with(3, sgd), 1, 200);
@@ -170,7 +170,8 @@ TEST_CASE("a run stores its frozen weights once, and resumes on other ranks and 
   }
 }
 
-TEST_CASE("changed or damaged frozen weights are stored again, and go with their last checkpoint") {
+TEST_CASE(
+    "changed or damaged frozen weights are saved again, and are deleted with the last checkpoint that uses them") {
   const Scratch scratch;
   Adapted adapted(config_with(3, sgd), 1);
   adapted.engine.save_checkpoint(scratch / "run");
@@ -190,7 +191,7 @@ TEST_CASE("changed or damaged frozen weights are stored again, and go with their
   CHECK_FALSE(fs::exists(first));
   CHECK(latest.read(latest.entries()[0]).equal(at::zeros({9, 9})));
 
-  // A checkpoint that its user has renamed keeps them, and so does one in another tag's folder.
+  // A renamed checkpoint keeps its frozen weights, and so does one in another tag's folder.
   fs::rename(find_checkpoint(scratch / "run").value(), scratch / "run/best");
   const SaveOptions tagged{.tag = "last", .shares_frozen_with_siblings = true};
   for (const int value : {1, 2, 3}) {
@@ -207,7 +208,7 @@ TEST_CASE("changed or damaged frozen weights are stored again, and go with their
 }
 
 // The fixture is Adapted(config_with(3, sgd), 1) on 2 ranks, saved after its adapters were filled with 0.5.
-TEST_CASE("a checkpoint of version 2 loads, and when it is moved it says what it lacks") {
+TEST_CASE("a version 2 checkpoint loads, and if it is moved away from its frozen weights the error names them") {
   const Scratch scratch;
   const fs::path run = source_folder() / "tests/fixtures/checkpoint-2";
   fs::create_directories(scratch / "a/b");

@@ -17,7 +17,7 @@ namespace {
 
 using Tensors = Unit::Tensors;
 
-// A step subtracts the gradient itself.
+// Under this config a step subtracts the gradient itself from the weight.
 constexpr const char* unit_sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 1}}";
 
 // Three matrices, of which the second may be in a unit within a unit.
@@ -34,7 +34,7 @@ struct Net {
 
 using Loss = std::function<at::Tensor(const Net& net, const at::Tensor& x)>;
 
-// At stages 2 and 3, with and without recomputation, over two steps.
+// Runs two steps at stages 2 and 3, with and without recomputation.
 void check_like_plain(const Loss& loss, const std::function<void(const Net&)>& set_up = [](const Net&) {}) {
   on_ranks(2, [&] {
     for (int run = 0; run < 6; ++run) {
@@ -84,7 +84,7 @@ TEST_CASE("a unit is recomputed under the autocast of its first run") {
   });
 }
 
-TEST_CASE("a loss that leaves a unit by a variable, and is made last, gets its gradient") {
+TEST_CASE("a loss that a unit computes last and stores in a variable, instead of returning it, gets its gradient") {
   check_like_plain([](const Net& net, const at::Tensor& x) {
     const auto side = std::make_shared<at::Tensor>();
     const auto work = [&net, side](const Tensors& in) {
@@ -97,7 +97,7 @@ TEST_CASE("a loss that leaves a unit by a variable, and is made last, gets its g
   });
 }
 
-TEST_CASE("a gradient penalty goes through a unit") {
+TEST_CASE("a gradient penalty, which needs a second derivative, works through a unit") {
   check_like_plain([](const Net& net, const at::Tensor& batch) {
     const at::Tensor x = batch.clone().requires_grad_();
     const auto work = [&net](const Tensors& in) { return Tensors{net.layer(1, in[0])}; };
@@ -122,7 +122,7 @@ TEST_CASE("the program's hooks on a parameter run once in each backward") {
       });
 }
 
-TEST_CASE("a recomputed unit that finds other tensors the second time fails") {
+TEST_CASE("a recomputed unit that uses other tensors in its second run gets an error") {
   const NamedTensors model = make_parameters({{2}});
   at::Tensor gate = model.parameters[0].second.exp();
   const at::Tensor result =
@@ -131,7 +131,7 @@ TEST_CASE("a recomputed unit that finds other tensors the second time fails") {
   CHECK(message_of<Error>([&] { result.backward(); }) == has("other tensors in its second run"));
 }
 
-TEST_CASE("a parameter that is frozen for a time is passed over as by torch's AdamW, also across a resume") {
+TEST_CASE("a temporarily frozen parameter is skipped as in torch's AdamW, also across a resume") {
   const Scratch scratch;
   on_ranks(2, [&] {
     for (int stage = 0; stage < stage_count; ++stage) {
@@ -163,7 +163,7 @@ TEST_CASE("a parameter that is frozen for a time is passed over as by torch's Ad
   });
 }
 
-TEST_CASE("a parameter that was frozen from the start cannot be unfrozen unnoticed") {
+TEST_CASE("unfreezing a parameter that was frozen when the engine was made is an error") {
   const NamedTensors model = make_parameters({{2}, {2}});
   model.parameters[1].second.set_requires_grad(false);
   Engine engine(model, config_with(0, unit_sgd));
@@ -201,7 +201,7 @@ TEST_CASE("in bf16, the mean of many equal micro-batches is their gradient") {
   CHECK(engine.master_weight("weight").equal(at::full({3}, -1.0)));
 }
 
-TEST_CASE("torch::load of fp32 values into a model that is in bf16 by now fails the step") {
+TEST_CASE("the step fails if torch::load has put fp32 values into a model that the engine cast to bf16") {
   std::stringstream file;
   torch::nn::Linear model(4, 4);
   torch::save(model, file);

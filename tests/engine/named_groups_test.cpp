@@ -27,7 +27,7 @@ TEST_CASE("the first group whose pattern matches takes a parameter, and builds o
   }
 }
 
-TEST_CASE("a faulty group is refused by its place") {
+TEST_CASE("the error for a faulty entry of optimizer.groups says which entry it is") {
   for (const auto& [groups, message] : std::vector<std::pair<std::string, std::string>>{
            {"{names: 'p0'}", "must be a list"},
            {"[3]", R"("optimizer.groups[0]" is no block)"},

@@ -58,7 +58,7 @@ struct Trial {
     }
   }
 
-  // The masters, the weights, and those for evaluation.
+  // Returns the masters, the weights, and the evaluation weights.
   at::Tensor outcome() {
     std::vector<at::Tensor> all;
     for (const auto& named : model.parameters) {
@@ -83,7 +83,7 @@ std::vector<fs::path> open_files_in(const fs::path& folder) {
   return files;
 }
 
-TEST_CASE("any ranges of a tensor on a disk read and change as those of one in memory do") {
+TEST_CASE("random ranges of a tensor on NVMe are read and written like those of a tensor in memory") {
   const Scratch scratch;
   on_ranks(1, [&] {
     const auto disk = std::make_shared<offload::Nvme>(config::NvmePath{scratch.path(), "", 1 << 16, 3});
@@ -93,7 +93,7 @@ TEST_CASE("any ranges of a tensor on a disk read and change as those of one in m
       const at::Tensor stored = disk->zeros(count, at::kInt);
       const at::Tensor expected = at::zeros({count}, at::kInt);
       for (int round = 0; round < (count < 1'000'000 ? 20 : 2); ++round) {
-        // Neighbours share blocks, and are written at the same time.
+        // Neighbouring ranges share disk blocks, and are written at the same time.
         std::vector<tensor::Job> jobs;
         std::vector<at::Tensor> changes;
         for (int64_t first = below(count) / 8, length = 0; first < count; first += length + below(3)) {
@@ -119,7 +119,7 @@ TEST_CASE("every optimizer gives the same bits on NVMe as in memory") {
                                         "{type: 'Lamb'}", "{type: 'Muon'}", "{type: 'Adafactor'}", "{type: 'Prodigy'}",
                                         "{type: 'ScheduleFreeAdamW'}", "{type: 'torch_adamw'}", "{type: 'example'}"}) {
       for (const std::string precision : {"{}", bf16, "{type: 'fp16', params: {loss_scale: 8, compute: 'fp32'}}"}) {
-        // Stage 3 with each offload and with both, and the other stages, all take their turns.
+        // The cases cycle through stage 3 with each offload and with both, and through the other stages.
         const int turn = precision == bf16 ? 0 : 1 + (run++ % 5);
         INFO(optimizer, ", ", precision, ", turn ", turn);
         const Config config = config_with(std::min(3, 5 - turn), "gradient_accumulation_steps: 2")
@@ -138,7 +138,7 @@ TEST_CASE("every optimizer gives the same bits on NVMe as in memory") {
   });
 }
 
-TEST_CASE("writes, further backward passes and resumes reach the state on NVMe") {
+TEST_CASE("weight edits, extra backward passes and resumes work with the optimizer state on NVMe") {
   const Scratch scratch;
   on_ranks(3, [&] {
     for (const int stage : {2, 3}) {
@@ -169,7 +169,7 @@ TEST_CASE("writes, further backward passes and resumes reach the state on NVMe")
   });
 }
 
-TEST_CASE("the state is in private files without names, not in memory, and as large as the estimate says") {
+TEST_CASE("offloaded state lies in unnamed private files, not in memory, and is as large as the estimate says") {
   const Scratch scratch;
   on_ranks(2, [&] {
     const Config config = with_nvme(config_with(3, adam).set("precision", bf16), scratch / "new/folder");
@@ -199,7 +199,7 @@ TEST_CASE("a disk that is too small is refused at the start, with the size neede
     CHECK(message_of<InputError>([&] { const Engine engine(huge, config); }) ==
           has("free, and the ranks of this host need 201326592 MiB; name another \"nvme_path\""));
 
-    // A quota shows only when the room is set aside.
+    // A quota is noticed only when the space is reserved.
     std::signal(SIGXFSZ, SIG_IGN);
     const Trial joins_the_ranks(config_with(0, adam));
     const rlimit quota{5 << 20, 5 << 20};
@@ -212,7 +212,7 @@ TEST_CASE("a disk that is too small is refused at the start, with the size neede
   });
 }
 
-TEST_CASE("a failing read ends the run by name, and harms no checkpoint") {
+TEST_CASE("a failed NVMe read ends the run with an error that names the disk, and harms no checkpoint") {
   const Scratch scratch;
   const auto config = [&] { return with_nvme(config_with(2, adam), scratch / "nvme"); };
   const launcher::Outcome outcome = outcome_on_ranks(2, [&] {
@@ -241,7 +241,7 @@ TEST_CASE("a failing read ends the run by name, and harms no checkpoint") {
   });
 }
 
-TEST_CASE("a kill in mid-update leaves no file, and the run resumes as if there had been none") {
+TEST_CASE("a kill during an update on NVMe leaves no swap file, and the resumed run equals an uninterrupted one") {
   const Scratch scratch;
   const auto config = [&] {
     return with_nvme(config_with(3, "optimizer: {type: 'broken'}"), scratch / "nvme")

@@ -52,7 +52,7 @@ TEST_CASE("squared expert norms of 20 and 100 make a norm of 10.954, and the pro
   });
 }
 
-TEST_CASE("an inf in one rank's expert is an overflow on both, by the check and by the norm") {
+TEST_CASE("an inf in one rank's expert gradient is an overflow on both ranks, in has_overflow and in the norm") {
   for (int stage = 0; stage < stage_count; ++stage) {
     on_ranks(2, [=] {
       const NamedTensors model = shared_and_expert();
@@ -73,7 +73,8 @@ TEST_CASE("an inf in one rank's expert is an overflow on both, by the check and 
   }
 }
 
-TEST_CASE("under tensor parallelism, a cut and a whole tensor train as on one rank, with Lamb's norms of the whole") {
+TEST_CASE(
+    "under tensor parallelism, split and replicated tensors train as on one rank, and Lamb uses whole tensors' norms") {
   for (int stage = 0; stage < stage_count; ++stage) {
     on_ranks(4, [=] {
       const ModelParallel layout = stage == 1 ? ModelParallel({{0, 2}, {1, 3}}) : ModelParallel(2);
@@ -123,7 +124,7 @@ TEST_CASE("the ranks of a tensor-parallel group get the same samples, and evalua
   });
 }
 
-TEST_CASE("models and layouts that do not fit together are refused") {
+TEST_CASE("ranks whose tensor parts or model-parallel groups do not fit together are refused") {
   const auto refusal = [](const std::function<void(NamedTensors&, EngineOptions&)>& change,
                           const char* more = plain_sgd) {
     const launcher::Outcome outcome = outcome_on_ranks(2, [&] {

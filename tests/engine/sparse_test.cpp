@@ -92,7 +92,7 @@ std::pair<at::Tensor, at::Tensor> lookups(int of_rank, int micro_batch) {
              : std::pair(at::cat({rows, longs({10})}), at::cat({gradient, at::tensor({1.0F, -1.0F}).view({1, 2})}));
 }
 
-TEST_CASE("rows give the dense result through accumulation, clipping, each precision and each stage") {
+TEST_CASE("sparse gradients give the dense result with accumulation and clipping, at each precision and stage") {
   on_ranks(3, [] {
     for (int run = 0; run < 12 * stage_count; ++run) {
       const bool has_sparse_layout = run % 2 == 0;
@@ -136,7 +136,7 @@ TEST_CASE("rows give the dense result through accumulation, clipping, each preci
   });
 }
 
-TEST_CASE("an overflow in one rank's rows skips the step, and the next is clean") {
+TEST_CASE("an overflow in one rank's sparse gradient skips the step, and does not affect the next") {
   on_ranks(2, [] {
     nn::Embedding table(nn::EmbeddingOptions(1, 2).sparse(true)._weight(at::zeros({1, 2})));
     Engine engine(table, config_with(2, "optimizer: {type: 'sparse_adam'}, fp16: {enabled: true, loss_scale: 1024}"));

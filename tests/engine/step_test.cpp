@@ -156,7 +156,7 @@ TEST_CASE("ranks with different models are refused at start-up") {
         has(R"(rank 1 has the parameter "p0", Float [4] where rank 0 has the parameter "p0", Float [3])"));
 }
 
-TEST_CASE("each group has its own options and rate under one schedule") {
+TEST_CASE("each parameter group has its own options and learning rate under one scheduler") {
   on_each_stage(2, [](int stage) {
     const NamedTensors model = make_parameters({{50}, {50}});
     const NamedTensors before = make_parameters({{50}, {50}});
@@ -173,14 +173,14 @@ TEST_CASE("each group has its own options and rate under one schedule") {
   });
 }
 
-TEST_CASE("a sparse gradient counts as its dense equal") {
+TEST_CASE("a gradient in sparse layout gives the same update as its dense form") {
   const NamedTensors model = make_parameters({{5, 2}});
   Engine engine(model, unclipped(2));
   train_once(engine, at::embedding(model.parameters[0].second, at::full({3}, 4, at::kLong), -1, false, true).sum());
   CHECK(engine.gradient_norm() == near(3 * std::sqrt(2), 1e-7));
 }
 
-TEST_CASE("misuse gets an error that says what to do") {
+TEST_CASE("a wrong call of the engine gets an error that says what to do") {
   const NamedTensors model = make_parameters({{4}});
   const at::Tensor weight = model.parameters[0].second;
   const auto refusal = [&](const Config& config, const EngineOptions& options) {
@@ -215,14 +215,14 @@ TEST_CASE("gradients add up alike however the program marks the end of a step") 
       CHECK(engine.optimizer_state("p0", "exp_avg").equal(expected));
     };
 
-    // Twice after the boundary, with a look at the gradient between.
+    // Backward runs twice after the boundary, and the gradient is read in between.
     engine.set_accumulation_boundary(true);
     backward(1);
     CHECK(engine.gradient("p0").equal(mean_of(1).div(4)));
     backward(2, {.is_divided = true});
     check_step(mean_of(1).div(4).add(mean_of(2)));
 
-    // A short window, which is known only after its last micro-batch.
+    // The step is shorter than the config says, and the program knows that only after its last micro-batch.
     engine.set_accumulation_boundary(std::nullopt);
     backward(3);
     CHECK(!engine.step());

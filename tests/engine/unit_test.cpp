@@ -75,7 +75,7 @@ TEST_CASE("stage 3, offload and recomputation each give stage 0's result") {
   });
 }
 
-TEST_CASE("a unit has its weights only while it runs, in forward and in backward, and small ones stay") {
+TEST_CASE("a unit's weights are gathered only during its forward and backward, except small persistent ones") {
   on_ranks(2, [] {
     at::manual_seed(0);
     const std::vector<Linear> layers{Linear(8, 8), Linear(8, 8), Linear(8, 8)};
@@ -102,7 +102,7 @@ TEST_CASE("a unit has its weights only while it runs, in forward and in backward
   });
 }
 
-TEST_CASE("a change within with_whole lasts, and one outside is an error") {
+TEST_CASE("a write to a sharded weight is kept within with_whole, and is an error outside it") {
   on_ranks(3, [] {
     for (const std::string optimizer : {"SGD", "Muon"}) {
       const Linear layer(4, 4);
@@ -121,7 +121,7 @@ TEST_CASE("a change within with_whole lasts, and one outside is an error") {
   });
 }
 
-TEST_CASE("a unit that ranks run unequally often, or a weight used outside its unit, is named") {
+TEST_CASE("the error names a unit that ranks run unequally often, or a weight that is used outside its unit") {
   const auto failure = [](const std::function<at::Tensor(AsUnit&, AsUnit&)>& forward) {
     return outcome_on_ranks(2,
                             [&] {
@@ -199,7 +199,7 @@ TEST_CASE("a loss kept in a member, and a view that is then changed in place, ge
   });
 }
 
-TEST_CASE("a deferred weight outlasts a cast, and gives way to a value that the program fills in") {
+TEST_CASE("a deferred weight stays deferred through a cast, and a value that the program writes replaces it") {
   AsUnit unit = nn::deferred_unit([] { return Linear(4, 4); });
   unit->to(at::kBFloat16);
   unit->named_parameters()["bias"].detach().fill_(2);

@@ -24,7 +24,7 @@ TEST_CASE("a missing plugin's error says what was wanted, where it looked and wh
   CHECK(result.err == has("sharding plugins: ddp, zero1"));
 }
 
-TEST_CASE("the config's folders come first, then the variable's, and never the working directory") {
+TEST_CASE("plugins are searched in plugin_paths, then in DRAWBAR_PLUGIN_PATH, and never in the working directory") {
   const Scratch scratch;
   const fs::path first = scratch.write("a/scheduler_step.so", shipped("scheduler_step.so"));
   const fs::path second = scratch.write("b/scheduler_step.so", shipped("scheduler_step.so"));
@@ -38,7 +38,7 @@ TEST_CASE("the config's folders come first, then the variable's, and never the w
   });
 }
 
-TEST_CASE("a bad file is refused with the reason, and is not passed over") {
+TEST_CASE("a broken plugin file is refused with the reason, and is not skipped for a later one") {
   const Scratch scratch;
   const auto refusal = [&](const std::string& content) {
     fs::remove(scratch / "scheduler_cosine.so");
@@ -52,7 +52,7 @@ TEST_CASE("a bad file is refused with the reason, and is not passed over") {
   CHECK(refusal(other) == has("it holds the precision plugin \"fp32\""));
 }
 
-TEST_CASE("a name cannot lead outside the plugin folders") {
+TEST_CASE("a plugin's name cannot lead outside the plugin folders") {
   const Scratch scratch;
   scratch.write("scheduler_x/keep", "");
   scratch.write("step.so", shipped("scheduler_step.so"));
