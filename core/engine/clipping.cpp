@@ -5,8 +5,7 @@ namespace drawbar::engine {
 
 double Stepper::current_gradient_norm() {
   if (has_step_gradients()) return unscale() * pending_clipping_ * reduce_and_take_norm();
-  if (awaits_step_ || micro_batch_ > 0)
-    throw Error("a step's gradients are complete only after its last backward; ask then");
+  if (is_within_step()) throw Error("a step's gradients are complete only after its last backward; ask then");
   std::vector<Slice> given;
   for (Slice slice : sharding_.slices()) {
     const at::Tensor& gradient = (*parameters_)[slice.parameter].tensor().grad();

@@ -2,9 +2,6 @@
 
 namespace drawbar {
 
-DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make)
-    : DeferredTensor(std::move(parameter), std::move(make), false) {}
-
 // The placeholder is one NaN, expanded to the shape. It survives a cast, but not a write by the program.
 DeferredTensor::DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make, bool is_collective)
     : tensor_(std::move(parameter)), make_(std::move(make)), is_collective_(is_collective) {

@@ -1,6 +1,8 @@
 // The settings that a training step needs, already checked. lib/config makes them from a DeepSpeed config.
 #pragma once
 
+#include <drawbar/abi/sharding.h>
+
 #include <memory>
 #include <optional>
 
@@ -30,7 +32,9 @@ struct StepSettings {
   bool sums_over_ranks = false;  // instead of averaging
   bool casts_buffers = false;    // floating ones, like frozen parameters
   bool has_sparse_gradients = false;
-  bool recomputes = false;  // the default for units
+  bool recomputes = false;              // the default for units
+  bool is_accumulation_managed = true;  // else every call of `step` ends a step
+  bool requires_all_gradients = false;  // an unused parameter is an error
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
 
@@ -41,11 +45,9 @@ struct StepSettings {
   std::shared_ptr<tensor::Disk> optimizer_disk;
   std::shared_ptr<tensor::Disk> weight_disk;
 
-  // As in EngineOptions.
   std::optional<ExternalOptimizer> external_optimizer;
-  bool finds_untracked_writes = false;
-  bool skips_unused_parameters = false;
-  bool shards_frozen = false;
+
+  bool shards_frozen() const { return sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN); }
 };
 
 }  // namespace drawbar::engine

@@ -5,11 +5,14 @@
 #include <bit>
 
 #include "base/access.hpp"
+#include "drawbar/util/log.hpp"
 #include "tensor/device.hpp"
 #include "tensor/disk.hpp"
 
 namespace drawbar::engine {
 namespace {
+
+using Phase = Accumulation::Phase;
 
 // A step's gradient is the mean of this many micro-batch gradients.
 int64_t terms_of_mean(const StepSettings& settings) {
@@ -24,7 +27,7 @@ double early_divisor(int64_t terms) { return static_cast<double>(std::bit_ceil(s
 Parameters& prepared_for_sharding(Parameters& parameters, const std::vector<Group>& groups, const NamedTensors& model,
                                   const Catalog& catalog, const StepSettings& settings) {
   choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
-  if (settings.shards_frozen) parameters.shard_frozen(model.units);
+  if (settings.shards_frozen()) parameters.shard_frozen(model.units);
   parameters.synchronize(catalog, settings.casts_buffers);
   return parameters;
 }
@@ -45,9 +48,10 @@ Stepper::Stepper(const StepSettings& settings, host::Precision& precision, Param
       frozen_weights_(settings, parameters, catalog_, *units_, world),
       optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_),
       progress_{.loss_scale = precision.loss_scale()},
+      accumulation_(settings.batch.accumulation, settings.is_accumulation_managed),
       divisor_(early_divisor(terms_of_mean(settings))) {
-  if (settings.finds_untracked_writes && !parameters.device().is_cpu()) checksums_.emplace().remember(parameters);
-  const bool compares = settings.finds_untracked_writes && !checksums_;
+  if (!parameters.device().is_cpu()) checksums_.emplace().remember(parameters);
+  const bool compares = !checksums_;
   for (size_t index = 0; compares && index < parameters.size_with_frozen(); ++index) {
     const bool is_offloaded = settings.weight_disk || (settings.optimizer_disk && index < parameters.size());
     if (is_offloaded && parameters[index].layout == GradientLayout::dense) parameters[index].keep_checksum();
@@ -67,36 +71,77 @@ void Stepper::backward(const at::Tensor& loss, bool retains_graph) {
   if (!loss.defined() || loss.numel() != 1) throw Error("backward takes a loss of one element; take the mean first");
   if (!at::GradMode::is_enabled()) throw Error("backward was called while gradients are switched off");
 
+  if (has_own_gradients())
+    util::warn("gradients from a backward outside this engine are dropped; pass each of its losses to its backward");
+
   const double factor = precision_->loss_scale() / divisor_;
-  sharding_.backward(loss.to(at::kFloat).mul(factor), is_accumulation_boundary(), retains_graph);
-  awaits_step_ = true;
+  sharding_.backward(loss.to(at::kFloat).mul(factor), accumulation_.is_boundary(), retains_graph);
+  accumulation_.reach(Phase::backward_done);
+  holds_gradients_ = true;
+  if (settings_->requires_all_gradients) refuse_unused_parameters();
+}
+
+void Stepper::refuse_unused_parameters() const {
+  for (const Parameter& parameter : parameters_->trainable()) {
+    if (parameter.has_had_gradient || !parameter.tensor().requires_grad()) continue;
+    throw InputError("the parameter " + util::quote(parameter.name()) +
+                     R"( got no gradient; to allow that, remove "ignore_unused_parameters")");
+  }
+}
+
+bool Stepper::has_own_gradients() const {
+  return std::ranges::any_of(parameters_->trainable(),
+                             [](const Parameter& parameter) { return parameter.tensor().grad().defined(); });
+}
+
+// Every rank takes part in the reduction, also one whose own backward has left nothing in `.grad`.
+void Stepper::take_own_gradients(bool is_last) {
+  if (has_own_gradients()) {
+    refuse_gradients_now();
+    if (accumulation_.phase() == Phase::forward_done && precision_->loss_scale() != 1)
+      throw Error("the loss has not been scaled; call engine.backward(loss), or engine.scale(loss).backward()");
+    holds_gradients_ = true;
+  }
+  sharding_.take_gradients(1 / divisor_, is_last);
+  accumulation_.reach(Phase::gradients_taken);
 }
 
 void Stepper::take_gradients() {
-  refuse_gradients_now();
-  sharding_.take_gradients(1 / divisor_, is_accumulation_boundary());
-  awaits_step_ = true;
+  take_own_gradients(accumulation_.is_boundary());
+  accumulation_.reach(Phase::backward_done);
+}
+
+bool Stepper::has_gradients() {
+  if (accumulation_.phase() != Phase::backward_done && has_own_gradients())
+    take_own_gradients(accumulation_.is_boundary());
+  return holds_gradients_;
 }
 
 void Stepper::discard_gradients() {
   sharding_.end_step();
+  holds_gradients_ = false;
   divisor_ = early_divisor(terms_of_mean(*settings_));
   pending_clipping_ = 1;
 }
 
 void Stepper::abandon_step() {
   discard_gradients();
-  awaits_step_ = false;
-  micro_batch_ = 0;
+  accumulation_.restart();
 }
 
 bool Stepper::step(const PhaseListener& end_phase) {
-  const bool ends_short_window = micro_batch_ > 0 && boundary_ == true;
-  if (!awaits_step_ && !ends_short_window) throw Error("step was called without Engine::backward before it");
-  awaits_step_ = false;
-  micro_batch_ = is_accumulation_boundary() ? 0 : micro_batch_ + 1;
-  if (micro_batch_ != 0) return false;
+  const bool ends_step = accumulation_.next_ends_step();
+  if (!accumulation_.is_within_step() && !has_own_gradients())
+    util::warn("step was called without a backward before it, so this micro-batch has no gradients");
+  if (accumulation_.phase() != Phase::backward_done) take_own_gradients(ends_step);
+  accumulation_.end_micro_batch();
+  ++progress_.micro_steps;
+  if (ends_step) update(end_phase);
+  progress_.was_applied = ends_step && !progress_.was_skipped;
+  return ends_step;
+}
 
+void Stepper::update(const PhaseListener& end_phase) {
   progress_.loss_scale = precision_->loss_scale();
   const double to_mean = unscale();
   if (checksums_) checksums_->start_comparing(*parameters_);
@@ -106,8 +151,7 @@ bool Stepper::step(const PhaseListener& end_phase) {
   discard_gradients();  // the slices keep them until the next backward
   end_phase("norm");
 
-  for (size_t index = 0; index < parameters_->size(); ++index)
-    sync_user_edit(index, settings_->finds_untracked_writes && !checksums_);
+  for (size_t index = 0; index < parameters_->size(); ++index) sync_user_edit(index, !checksums_);
   for (const size_t index : checksums_ ? checksums_->changed() : std::vector<size_t>()) sync_user_edit(index, true);
   optimizers_.schedule();
   progress_.was_skipped = precision_->should_skip(!std::isfinite(progress_.gradient_norm));
@@ -121,12 +165,10 @@ bool Stepper::step(const PhaseListener& end_phase) {
   }
   if (checksums_) checksums_->remember(*parameters_);
   ++progress_.steps;
-  return true;
 }
 
 void Stepper::sync_user_edits() {
-  for (size_t index = 0; index < parameters_->size_with_frozen(); ++index)
-    sync_user_edit(index, settings_->finds_untracked_writes);
+  for (size_t index = 0; index < parameters_->size_with_frozen(); ++index) sync_user_edit(index, true);
 }
 
 void Stepper::sync_user_edit(size_t parameter, bool finds_untracked_writes) {
@@ -143,23 +185,20 @@ double Stepper::unscale() const {
 double Stepper::reduce_and_take_norm() {
   if (!sharding_.is_reduced()) sharding_.reduce();
   // The ranks that have had a gradient of each global tensor, and then those with late gradients.
-  const bool counts_users = settings_->skips_unused_parameters;
-  std::vector<double> counts(counts_users ? catalog_.tensors().size() : 0);
+  std::vector<double> counts(catalog_.tensors().size());
   for (const Parameter& parameter : parameters_->trainable()) {
-    if (counts_users && parameter.has_had_gradient) counts[parameter.local().id] = 1;
+    if (parameter.has_had_gradient) counts[parameter.local().id] = 1;
   }
   counts.push_back(sharding_.has_late_gradients() ? 1 : 0);
   const double norm = norm_.over(world_, parameters_->device(), counts);
-  for (Parameter& parameter : parameters_->trainable()) {
-    if (counts_users) parameter.is_frozen = counts[parameter.local().id] == 0;
-  }
+  for (Parameter& parameter : parameters_->trainable()) parameter.is_frozen = counts[parameter.local().id] == 0;
   if (counts.back() == 0) return norm;
   sharding_.reduce();
   return reduce_and_take_norm();
 }
 
 double Stepper::finish_gradients() {
-  if (!is_within_step()) throw Error("there are no gradients now; ask between backward and step");
+  if (!has_gradients() && !is_within_step()) throw Error("there are no gradients now; ask between backward and step");
   reduce_and_take_norm();
   return unscale() * pending_clipping_;
 }
@@ -189,6 +228,7 @@ void Stepper::publish_masters() {
 void Stepper::resume(int64_t steps, int64_t skipped_steps, const std::map<std::string, double>& rates) {
   progress_.steps = steps;
   progress_.skipped_steps = skipped_steps;
+  progress_.micro_steps = steps * batch().accumulation;
   progress_.loss_scale = precision_->loss_scale();
   optimizers_.resume(steps - skipped_steps, rates);
 }

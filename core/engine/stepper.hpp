@@ -2,6 +2,7 @@
 // Start reading the core here.
 #pragma once
 
+#include "engine/accumulation.hpp"
 #include "engine/checksums.hpp"
 #include "engine/frozen_weights.hpp"
 #include "engine/norm.hpp"
@@ -20,6 +21,8 @@ class Stepper {
   struct Progress {
     int64_t steps = 0;  // the skipped ones too
     int64_t skipped_steps = 0;
+    int64_t micro_steps = 0;
+    bool was_applied = false;  // the last call of `step` has updated the weights
 
     // Of the last step.
     double loss_scale = 1;
@@ -37,8 +40,7 @@ class Stepper {
   void take_gradients();
   void discard_gradients();
   bool step(const PhaseListener& end_phase);
-  void set_accumulation_boundary(std::optional<bool> is_boundary) { boundary_ = is_boundary; }
-  bool is_accumulation_boundary() const { return boundary_.value_or(micro_batch_ + 1 >= batch().accumulation); }
+  bool has_gradients();
   double clip_grad_norm(double max_norm);
   bool has_overflow();
   void gather(const std::vector<at::Tensor>& parameters);
@@ -57,7 +59,8 @@ class Stepper {
   void average_gradients();
   const std::vector<Slice>& slices() const { return sharding_.slices(); }
 
-  bool is_within_step() const { return awaits_step_ || micro_batch_ != 0; }
+  Accumulation& accumulation() { return accumulation_; }
+  bool is_within_step() const { return accumulation_.is_within_step(); }
   void abandon_step();
 
   // Brings the masters and the frozen slices in line with weights that the program has changed.
@@ -87,8 +90,12 @@ class Stepper {
   double unscale() const;
 
   void refuse_gradients_now() const;
+  void refuse_unused_parameters() const;
+  bool has_own_gradients() const;
+  void take_own_gradients(bool is_last);
+  void update(const PhaseListener& end_phase);
   void sync_user_edit(size_t parameter, bool finds_untracked_writes);
-  bool has_step_gradients() const { return awaits_step_ && is_accumulation_boundary(); }
+  bool has_step_gradients() const { return accumulation_.awaits_step() && accumulation_.is_boundary(); }
   double reduce_and_take_norm();
   double current_gradient_norm();
   std::vector<size_t> indices_of(const std::vector<at::Tensor>& parameters) const;
@@ -103,16 +110,15 @@ class Stepper {
   FrozenWeights frozen_weights_;
   GradientNorm norm_{sharding_.slices()};
   Optimizers optimizers_;
-  std::optional<WeightChecksums> checksums_;  // if untracked writes are looked for on a GPU
+  std::optional<WeightChecksums> checksums_;  // only on a GPU
 
   // While the model has its evaluation weights: each master, and the values to give it back.
   std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> training_masters_;
 
   Progress progress_;
-  double divisor_;           // that this step's gradients have been divided by
-  int64_t micro_batch_ = 0;  // within the step
-  std::optional<bool> boundary_;
-  bool awaits_step_ = false;
+  Accumulation accumulation_;
+  bool holds_gradients_ = false;
+  double divisor_;               // that this step's gradients have been divided by
   double pending_clipping_ = 1;  // from clip_grad_norm; the update applies it
 };
 

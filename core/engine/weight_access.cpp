@@ -47,7 +47,7 @@ void Stepper::with_masters(const std::function<void()>& work) {
 
 void Stepper::use_evaluation_weights(bool on) {
   if (!optimizers_.has_evaluation_weights() || on == training_masters_.has_value()) return;
-  if (awaits_step_) throw Error("the evaluation weights cannot be used between backward and step");
+  if (accumulation_.awaits_step()) throw Error("the evaluation weights cannot be used between backward and step");
   tensor::wait_for(parameters_->device());
   if (!on) {
     for (const auto& [master, saved] : *training_masters_) tensor::copy_values(master, saved);

@@ -20,7 +20,7 @@ struct Checkpoint {
 };
 
 struct SaveOptions {
-  std::string tag{};        // a later checkpoint with the same tag replaces this one
+  std::string tag{};        // its folder's name, in place of global_stepN; a later checkpoint of that name replaces it
   std::string user_json{};  // the program's own state, which comes back as it is
   int keep = 0;             // how many checkpoints without a tag stay in the folder; 0 is all
 
@@ -30,9 +30,10 @@ struct SaveOptions {
   bool excludes_frozen = false;     // parameters that were frozen at the start; only a load that is not strict takes it
   bool allows_within_step = false;  // that step's gradients are not saved, and a resume begins it again
   bool allows_other_runs = false;   // in the folder
+  bool becomes_latest = true;       // the file `latest` names it, so that a load without a tag takes it
 
-  // Frozen weights are stored once, in the folder. With this they go into the one around it, for its other subfolders.
-  bool shares_frozen_with_siblings = false;
+  // Its folder gets a name such as 000003-step-200, which counts the saves, so that no other checkpoint is replaced.
+  bool is_numbered = false;
 };
 
 // The latest checkpoint, unless a step or a tag is given.
@@ -48,7 +49,7 @@ struct LoadOptions {
 
   bool is_strict = true;            // else tensors that only the model or only the checkpoint has are passed over
   bool restarts_optimizer = false;  // its state starts from zero, and all else is resumed
-  bool allows_other_batch = false;  // with a warning, unless the checkpoint has a loader's position
+  bool allows_other_batch = false;  // with a warning, unless a curriculum has picked the loader's samples
 };
 
 // From now on, SIGTERM, SIGINT and SIGHUP only set Engine::stop_signal, and a closed pipe does not end the process. A

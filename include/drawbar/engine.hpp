@@ -17,6 +17,7 @@
 #include "drawbar/loader.hpp"
 #include "drawbar/model.hpp"
 #include "drawbar/process_group.hpp"
+#include "drawbar/resolved_config.hpp"
 
 namespace torch::optim {
 class Optimizer;
@@ -52,21 +53,6 @@ struct EngineOptions {
 
   // It gets on rank 0 what the config's monitors get. All ranks give one, or none does.
   Monitor monitor{};
-
-  // The program applies "torch_autocast" and "data_types.keep_in_fp32_modules" itself. Else they are refused.
-  bool applies_python_keys = false;
-
-  // Also finds writes through `.data`, which autograd does not see. That takes a pass over the weights in each step.
-  bool finds_untracked_writes = false;
-
-  // Passes over a parameter that has had no gradient on any rank, as torch.optim does. Else its gradient is zero.
-  bool skips_unused_parameters = false;
-
-  // If the model has parameters in both 16 bits and fp32, such as fp32 adapters on a bf16 base, each stays so.
-  bool keeps_mixed_types = false;
-
-  // At stage 3, shards the frozen parameters of units too. Else they have their values at all times.
-  bool shards_frozen = false;
 };
 
 struct BackwardOptions {
@@ -85,6 +71,9 @@ class Engine {
   Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options = {});
   Engine(const NamedTensors& model, const Config& config, const EngineOptions& options = {});
 
+  // The config must have been resolved for the data-parallel ranks of `options.model_parallel`.
+  Engine(const NamedTensors& model, const ResolvedConfig& config, const EngineOptions& options = {});
+
   // For what TORCH_MODULE defines.
   template <class Holder>
     requires requires(const Holder& holder) { holder.ptr(); }
@@ -96,8 +85,13 @@ class Engine {
   ~Engine();
 
   // For each micro-batch, with its mean loss, unscaled. Further calls before `step` add their gradients.
-  void backward(const at::Tensor& loss);
-  void backward(const at::Tensor& loss, const BackwardOptions& options);
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+
+  // Returns the loss times the loss scale, for a program that runs backward itself. `step` takes `.grad` then.
+  at::Tensor scale(const at::Tensor& loss);
+
+  // Tells the engine that a forward has run, so that `step` can refuse gradients of a loss that was not scaled.
+  void note_forward();
 
   // In place of `backward`: takes the parameters' `.grad` as the gradients of a micro-batch's loss times
   // `next_loss_scale()`, and empties them. All ranks call.
@@ -106,8 +100,23 @@ class Engine {
   // Forgets this step's gradients so far. Its micro-batches still count. All ranks call.
   void discard_gradients();
 
-  // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was.
+  // Whether this step has any gradients so far. Unless `backward` has run, it first takes those in `.grad`. All ranks
+  // call.
+  bool has_gradients();
+
+  // Whether the current micro-batch has had its backward, and `step` is due.
+  bool awaits_step() const;
+
+  // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was. If `backward` has
+  // not run, it takes the parameters' `.grad`.
   bool step();
+
+  // Makes the next call of `step` update the weights, whatever the count of micro-batches.
+  void end_step_early();
+
+  // While reduction is paused, no backward is the last of its step, and `step` is refused. Calls do not nest.
+  void pause_reduction();
+  void resume_reduction();
 
   // Says from now on whether a micro-batch is the last of its step; with nothing, the engine counts again. Gradients
   // are divided by the config's accumulation steps all the same.
@@ -203,6 +212,10 @@ class Engine {
   // Finished steps, the skipped ones among them.
   int64_t steps() const;
   int64_t skipped_steps() const;
+
+  // The calls of `step` so far, and whether the last one has updated the weights.
+  int64_t micro_steps() const;
+  bool was_step_applied() const;
 
   // Of the last step, or before any, of the first. The norm is unscaled and from before clipping.
   double learning_rate(size_t group = 0) const;

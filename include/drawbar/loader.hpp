@@ -29,6 +29,9 @@ struct LoaderOptions {
   std::string name{};
 
   bool follows_curriculum = true;  // that of "data_efficiency"; switch it off for other data than the training set
+
+  // The order is that of torch's DistributedSampler, which DeepSpeed uses. It takes 8 bytes a sample; the usual, none.
+  bool shuffles_like_torch = false;
 };
 
 // Which samples this rank trains on next, for a program that loads them itself. Made by Engine::sample_order.
@@ -49,6 +52,16 @@ class SampleOrder {
 
   // Marks the next micro-batch as used, and returns its difficulties. It must have been peeked at.
   virtual Difficulties advance() = 0;
+
+  // The epoch of the next micro-batch, and how many of that epoch's have been used.
+  struct Place {
+    int64_t epoch = 0;
+    int64_t micro_batches = 0;
+  };
+  virtual Place place() const = 0;
+
+  // Moves there, within the running pass. A curriculum that picks samples keeps its own place, so it is refused.
+  virtual void seek(Place place) = 0;
 };
 
 namespace detail {

@@ -35,8 +35,7 @@ class DeferredTensor {
  public:
   // Frees the parameter's values. `make` is called once, on one of the ranks that hold it, or if it is collective, on
   // all of those.
-  DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make);
-  DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make, bool is_collective);
+  DeferredTensor(at::Tensor parameter, std::function<at::Tensor()> make, bool is_collective = false);
 
   const at::Tensor& tensor() const { return tensor_; }
   bool is_collective() const { return is_collective_; }

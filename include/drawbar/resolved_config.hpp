@@ -34,12 +34,24 @@ struct Rates {
   std::vector<double> betas{};
 };
 
+// What the program that runs a config brings itself.
+struct Program {
+  // Python's front applies the keys that concern the program's modules, and steps the config's scheduler.
+  bool is_python = false;
+  bool has_own_optimizer = false;
+  bool has_own_scheduler = false;
+};
+
 // A config with every key checked, every default filled in and every plugin loaded.
 class ResolvedConfig {
  public:
   // `ranks` share out a batch. Prints notes and warnings, and throws one InputError that lists all problems. When
   // strict, warnings are errors.
-  ResolvedConfig(const Config& config, int ranks, bool strict = false);
+  ResolvedConfig(const Config& config, int ranks, bool strict = false, const Program& program = {});
+
+  // Resolves only the keys that say in which dtype and where the weights lie. A model may be built while the others
+  // still hold "auto".
+  static ResolvedConfig for_weights(const Config& config);
 
   // The result, which is itself a valid config.
   Config config() const;
@@ -47,6 +59,10 @@ class ResolvedConfig {
 
   // The chosen plugins, on one line.
   std::string summary() const;
+
+  // False if the config names none, or a class of torch that Python must make.
+  bool has_optimizer_plugin() const;
+  bool has_scheduler_plugin() const;
 
   // False also if the config names no optimizer.
   bool optimizer_has_option(std::string_view name) const;
@@ -62,6 +78,9 @@ class ResolvedConfig {
   // What "curriculum_learning" says for a step, which counts from 1. It must name a plugin.
   int64_t difficulty(int64_t step) const;
 
+  // Throws InputError if the config has a key that would change the result and that only Python applies.
+  void refuse_python_keys() const;
+
   // Throws InputError if the config asks for a GPU and this machine has none.
   void require_device() const;
 
@@ -70,6 +89,9 @@ class ResolvedConfig {
   void dry_run(int64_t group_count = 0) const;
 
  private:
+  friend class Engine;
+
+  Config source_;
   std::shared_ptr<const config::Settings> settings_;
 };
 

@@ -31,18 +31,16 @@ namespace drawbar {
 namespace {
 
 using report::Reporter;
+using Phase = engine::Accumulation::Phase;
 
-config::Settings settings_for(const Config& config, const EngineOptions& options) {
-  config::Settings settings = config::resolve(config, options.model_parallel.data_size());
-  if (!options.applies_python_keys && !settings.python_keys.empty())
-    throw InputError(settings.python_keys.front() + "; remove it");
+config::Settings settings_for(config::Settings settings, const EngineOptions& options) {
+  if (settings.ranks != options.model_parallel.data_size())
+    throw InputError("the config was resolved for " + std::to_string(settings.ranks) + " ranks; resolve it for " +
+                     std::to_string(options.model_parallel.data_size()));
   if (settings.wandb_origin && !options.monitor)
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
   settings.make_sparse_reducer = sparse::make_table;
   settings.external_optimizer = options.external_optimizer;
-  settings.finds_untracked_writes = options.finds_untracked_writes;
-  settings.skips_unused_parameters = options.skips_unused_parameters;
-  settings.shards_frozen = options.shards_frozen && settings.sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN);
   return settings;
 }
 
@@ -66,19 +64,24 @@ at::Device device_for(const config::Settings& settings) {
 // Members are made in this order, so the config and the groups are checked before the ranks meet and the model is
 // changed.
 struct Engine::State {
-  State(const NamedTensors& model, const Config& config, const EngineOptions& options)
-      : settings(settings_for(config, options)),
+  State(const NamedTensors& model, const ResolvedConfig& config, const EngineOptions& options)
+      : settings(settings_for(*config.settings_, options)),
         datasets(settings, options.schedules),
         device(device_for(settings)),
         precision(settings.precision),
-        parameters(model, precision.types(tensor::abi_device(device)), device, options.keeps_mixed_types),
-        parameter_groups(groups_for(model, parameters, config, settings, options)),
+        parameters(model, precision.types(tensor::abi_device(device)), device, true),
+        parameter_groups(groups_for(model, parameters, config.source_, settings, options)),
         process_groups(offload::with_disks(settings, parameters, parameter_groups, model.units), device,
                        options.model_parallel),
         stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
                 options.model_parallel) {
     for (const Layer& layer : model.layers)
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
+  }
+
+  void require_optimizer(const std::string& call) const {
+    if (parameter_groups.empty())
+      throw InputError(call + " was called, but this engine has nothing to train; give it an optimizer");
   }
 
   std::optional<runtime::MemoryCache> memory_cache;  // the last to end
@@ -98,7 +101,11 @@ struct Engine::State {
   bool is_evaluating = false;
 };
 
-Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options) {
+Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options)
+    : Engine(model, ResolvedConfig(config, options.model_parallel.data_size()), options) {}
+
+Engine::Engine(const NamedTensors& model, const ResolvedConfig& config, const EngineOptions& options) {
+  config.refuse_python_keys();
   runtime::share_cores();
   state_ = std::make_unique<State>(model, config, options);
   state_->memory_cache.emplace();
@@ -115,11 +122,8 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
-void Engine::backward(const at::Tensor& loss) { backward(loss, {}); }
-
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
-  if (state_->parameter_groups.empty())
-    throw Error("backward was called, but this engine has nothing to train; give it an optimizer");
+  state_->require_optimizer("backward");
   if (options.is_divided && loss.defined())
     return backward(loss.to(at::kFloat).mul(accumulation_steps()), {.retains_graph = options.retains_graph});
   state_->reporter.end_phase(Reporter::program_phase);
@@ -130,14 +134,26 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   state_->reporter.end_phase("backward");
 }
 
+at::Tensor Engine::scale(const at::Tensor& loss) {
+  state_->require_optimizer("scale");
+  if (loss.numel() != 1) throw InputError("scale takes a loss of one element; take the mean first");
+  state_->stepper.accumulation().reach(Phase::loss_scaled);
+  return loss.to(at::kFloat).mul(next_loss_scale());
+}
+
+void Engine::note_forward() { state_->stepper.accumulation().reach(Phase::forward_done); }
+
 void Engine::take_gradients() {
-  if (state_->parameter_groups.empty()) throw Error("this engine has nothing to train; give it an optimizer");
+  state_->require_optimizer("take_gradients");
   state_->stepper.take_gradients();
 }
 
 void Engine::discard_gradients() { state_->stepper.discard_gradients(); }
+bool Engine::has_gradients() { return state_->stepper.has_gradients(); }
+bool Engine::awaits_step() const { return state_->stepper.accumulation().awaits_step(); }
 
 bool Engine::step() {
+  state_->require_optimizer("step");
   if (!state_->stepper.step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
   const bool has_sharded_frozen = state_->parameters.size_with_frozen() > state_->parameters.size();
   if (has_sharded_frozen && std::isnan(gradient_norm()) && precision_type() != at::kHalf) {
@@ -150,10 +166,14 @@ bool Engine::step() {
   return true;
 }
 
+void Engine::end_step_early() { state_->stepper.accumulation().end_step_early(); }
+void Engine::pause_reduction() { state_->stepper.accumulation().pause(); }
+void Engine::resume_reduction() { state_->stepper.accumulation().unpause(); }
+
 void Engine::set_accumulation_boundary(std::optional<bool> is_boundary) {
-  state_->stepper.set_accumulation_boundary(is_boundary);
+  state_->stepper.accumulation().set_boundary(is_boundary);
 }
-bool Engine::is_accumulation_boundary() const { return state_->stepper.is_accumulation_boundary(); }
+bool Engine::is_accumulation_boundary() const { return state_->stepper.accumulation().is_boundary(); }
 
 double Engine::clip_grad_norm(double max_norm) { return state_->stepper.clip_grad_norm(max_norm); }
 bool Engine::has_overflow() const { return state_->stepper.has_overflow(); }
@@ -229,6 +249,8 @@ int64_t Engine::accumulation_steps() const { return state_->settings.batch.accum
 
 int64_t Engine::steps() const { return state_->stepper.progress().steps; }
 int64_t Engine::skipped_steps() const { return state_->stepper.progress().skipped_steps; }
+int64_t Engine::micro_steps() const { return state_->stepper.progress().micro_steps; }
+bool Engine::was_step_applied() const { return state_->stepper.progress().was_applied; }
 double Engine::loss_scale() const { return state_->stepper.progress().loss_scale; }
 double Engine::gradient_norm() const { return state_->stepper.progress().gradient_norm; }
 bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }

@@ -11,8 +11,22 @@
 
 namespace drawbar {
 
-ResolvedConfig::ResolvedConfig(const Config& config, int ranks, bool strict)
-    : settings_(std::make_shared<config::Settings>(config::resolve(config, ranks, strict))) {}
+ResolvedConfig::ResolvedConfig(const Config& config, int ranks, bool strict, const Program& program)
+    : source_(config), settings_(std::make_shared<config::Settings>(config::resolve(config, ranks, strict, program))) {}
+
+ResolvedConfig ResolvedConfig::for_weights(const Config& config) {
+  const config::Document& whole = Access::document_of(config);
+  config::Document part = whole;
+  part.root = {{"train_batch_size", 1}};
+  for (const char* path :
+       {"fp16.enabled", "bf16.enabled", "bfloat16.enabled", "precision", "plugin_paths",
+        "data_types.keep_in_fp32_modules", "zero_optimization.stage", "zero_optimization.cpu_offload_param",
+        "zero_optimization.offload_param.device", "zero_optimization.offload_param.nvme_path"}) {
+    const util::Json& value = whole.at(path);
+    if (!value.is_null() && value != "auto") part.set(path, value, whole.origin_of(path));
+  }
+  return {Access::config_of<Config>(std::move(part)), 1, false, {.is_python = true}};
+}
 
 Config ResolvedConfig::config() const {
   return Access::config_of<Config>(config::Document{util::Json::parse(settings_->json), "resolved config", {}, {}});
@@ -23,6 +37,9 @@ std::string ResolvedConfig::json() const { return settings_->json; }
 std::string ResolvedConfig::summary() const {
   return config::summarize(*settings_, settings_->optimizer ? settings_->optimizer->label() : "left to the program");
 }
+
+bool ResolvedConfig::has_optimizer_plugin() const { return settings_->optimizer.has_value(); }
+bool ResolvedConfig::has_scheduler_plugin() const { return settings_->schedule.has_value(); }
 
 bool ResolvedConfig::optimizer_has_option(std::string_view name) const {
   return settings_->optimizer && host::find_option(settings_->optimizer->options, name) != nullptr;
@@ -63,9 +80,9 @@ StateBytes ResolvedConfig::state_bytes(const std::string& parameter, const std::
 }
 
 Rates ResolvedConfig::rates(int64_t step, const Rates& own, int64_t group, int64_t group_count) const {
-  if (!settings_->scheduler) return own;
+  if (!settings_->schedule) return own;
   host::Options options{{"lr", true, own.lr, "", {}}, {"betas", true, 0, "", own.betas}};
-  host::Scheduler(*settings_->scheduler).apply(step, group, group_count, options);
+  host::Scheduler(*settings_->schedule).apply(step, group, group_count, options);
   return {options[0].number, options[1].numbers};
 }
 
@@ -73,6 +90,10 @@ int64_t ResolvedConfig::difficulty(int64_t step) const {
   const std::optional<config::Curriculum>& curriculum = settings_->curricula.by_step;
   if (!curriculum || !curriculum->schedule) throw Error("difficulty: \"curriculum_learning\" names no plugin");
   return plugins::Curriculum(*curriculum->schedule, curriculum->lowest, curriculum->highest)(step);
+}
+
+void ResolvedConfig::refuse_python_keys() const {
+  if (!settings_->python_keys.empty()) throw InputError(settings_->python_keys.front());
 }
 
 void ResolvedConfig::require_device() const {

@@ -9,7 +9,8 @@
 
 namespace drawbar::data {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Cluster, limits, first_batch, drawn)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SavedPosition, name, samples, samples_used, clusters, order)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SavedPosition, name, samples, samples_used, clusters, order,
+                                                shuffles_like_torch)
 }  // namespace drawbar::data
 
 namespace drawbar::checkpoint {
@@ -109,8 +110,7 @@ std::string checksum_of_file(const fs::path& file) {
 void write_manifest(const fs::path& folder, const Manifest& manifest) {
   Json json = manifest;
   json["format"] = format;
-  // The first version lacks only those files, so earlier releases can read any checkpoint without them.
-  json["version"] = manifest.frozen_files.empty() ? 1 : version;
+  json["version"] = version;
   const std::string members = json.dump(1).substr(2) + "\n";
   util::NewFile file(folder / manifest_name);
   file.write("{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members);

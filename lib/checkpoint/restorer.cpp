@@ -303,7 +303,9 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
     const std::string difference = source.string() + ": it was trained with a global batch of " +
                                    std::to_string(manifest.global_batch) + ", and this run has " +
                                    std::to_string(batch);
-    if (!options.allows_other_batch || !manifest.datasets.empty()) {
+    // A curriculum's place is counted in batches.
+    const auto has_curriculum = [](const data::SavedPosition& dataset) { return !dataset.clusters.empty(); };
+    if (!options.allows_other_batch || std::ranges::any_of(manifest.datasets, has_curriculum)) {
       throw InputError(difference + "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
                        ", with ranks that divide it, or start a new run from the weights");
     }
@@ -320,7 +322,13 @@ void Restorer::resume(const Manifest& manifest) const {
   if (is_same_precision(manifest, precision.choice())) precision.load(manifest.precision_state);
   stepper_->resume(manifest.steps, manifest.skipped_steps, manifest.rates);
   datasets_->set_finished_steps(manifest.steps);
-  datasets_->restore_positions(manifest.datasets);
+  std::vector<data::SavedPosition> positions = manifest.datasets;
+  // With another batch, the loader goes back to where a step of the new size would have begun.
+  for (data::SavedPosition& position : positions) {
+    if (const int64_t batch = stepper_->batch().global; batch != manifest.global_batch)
+      position.samples_used -= position.samples_used % batch;
+  }
+  datasets_->restore_positions(positions);
 }
 
 void Restorer::load_weights(const fs::path& file) const {

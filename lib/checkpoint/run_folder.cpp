@@ -1,9 +1,10 @@
 #include "checkpoint/run_folder.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <boost/algorithm/string/trim.hpp>
 #include <regex>
-#include <set>
 
 #include "drawbar/error.hpp"
 #include "drawbar/util/files.hpp"
@@ -13,6 +14,55 @@ namespace drawbar::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr size_t most_latest_bytes = 4096;
+constexpr size_t longest_folder_name = 200;
+
+const std::regex& numbered_pattern() {
+  static const std::regex pattern(R"((\d{6,15})-step-(\d{1,18})(\.part)?)");
+  return pattern;
+}
+
+void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
+  if (!fs::is_directory(folder)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (!entry.path().string().ends_with("_model_states.pt")) continue;
+    throw InputError(
+        folder.string() +
+        ": DeepSpeed wrote this checkpoint, and Drawbar cannot resume it; with DeepSpeed itself, run the "
+        "zero_to_fp32.py that lies beside it, and load the result into the model before making the engine");
+  }
+}
+
+// Returns the checkpoint that goes by this folder's name. A crash may have left it under the name that it has while it
+// is being replaced, and an earlier release kept it one level down, in a numbered folder.
+std::optional<fs::path> checkpoint_in(const fs::path& folder) {
+  for (const fs::path& place : {folder, with_suffix(folder, replaced_suffix)}) {
+    if (!fs::is_directory(place)) continue;
+    if (RunFolder(place).is_one_checkpoint()) return place;
+    for (const RunFolder::Entry& entry : RunFolder(place).numbered()) {
+      if (!entry.is_draft && !own_files_in(entry.folder).empty()) return entry.folder;
+    }
+  }
+  return std::nullopt;
+}
+
+// An earlier release could save in two layouts, neither of which knew of the other. A copy changes the files' times, so
+// those decide only where the steps cannot.
+fs::path newer_of(const fs::path& first, const fs::path& second) {
+  const Manifest one = read_manifest(first);
+  const Manifest other = read_manifest(second);
+  if (one.run == other.run && one.steps != other.steps) return one.steps > other.steps ? first : second;
+  return fs::last_write_time(first / manifest_name) >= fs::last_write_time(second / manifest_name) ? first : second;
+}
+
+bool is_in_numbered_folder(const fs::path& checkpoint) {
+  return std::regex_match(checkpoint.filename().string(), numbered_pattern());
+}
+
+}  // namespace
+
+fs::path with_suffix(fs::path path, std::string_view suffix) { return path += suffix; }
 
 std::vector<fs::path> own_files_in(const fs::path& folder) {
   static const std::regex own(R"((manifest\.json|(rank-\d+|frozen-[0-9a-f]{16})\.safetensors)(\.part)?)");
@@ -28,14 +78,6 @@ std::vector<fs::path> own_files_in(const fs::path& folder) {
   return files;
 }
 
-// Whatever else is in the folder stays there.
-void remove_checkpoint(const fs::path& folder) {
-  const fs::path draft = fs::path(folder).replace_extension(util::NewFile::suffix);
-  fs::rename(folder, draft);
-  for (const fs::path& file : own_files_in(draft)) fs::remove(file);
-  fs::is_empty(draft) ? void(fs::remove(draft)) : fs::rename(draft, folder);
-}
-
 std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
   try {
     return read_manifest(folder);
@@ -44,55 +86,15 @@ std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
   }
 }
 
-// Any checkpoint that could find the files counts, whatever its name, and one that cannot be read keeps them all.
-void remove_unless_used(const fs::path& folder, std::set<std::string> checksums) {
-  for (fs::recursive_directory_iterator entry(folder); entry != fs::end(entry); ++entry) {
-    if (entry.depth() > 0) entry.disable_recursion_pending();
-    if (!entry->is_directory() || !RunFolder(*entry).is_one_checkpoint()) continue;
-    const std::optional<Manifest> manifest = manifest_if_whole(*entry);
-    if (!manifest) return;
-    for (const Manifest::File& file : manifest->frozen_files) checksums.erase(file.checksum);
-  }
-  for (const std::string& checksum : checksums) fs::remove(folder / frozen_file_name(checksum));
-}
-
-void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().string().ends_with("_model_states.pt")) continue;
-    throw InputError(
-        folder.string() +
-        ": DeepSpeed wrote this checkpoint, and Drawbar cannot resume it; with DeepSpeed itself, run the "
-        "zero_to_fp32.py that lies beside it, and load the result into the model before making the engine");
-  }
-}
-
-}  // namespace
-
-std::optional<fs::path> RunFolder::subfolder_for(const std::string& tag) const {
-  if (!fs::is_directory(path_) || !entries().empty()) return std::nullopt;
-  refuse_checkpoint_of_deepspeed(path_);
-  if (!tag.empty()) return fs::is_directory(path_ / tag) ? std::optional(path_ / tag) : std::nullopt;
-  const fs::path latest = path_ / "latest";
-  if (!fs::is_regular_file(latest)) return std::nullopt;
-  fs::path named = path_ / boost::trim_copy(util::read_text(latest, "latest tag", 4096));
-  if (fs::is_directory(named) && !fs::equivalent(named, path_)) return named;
-  throw InputError(latest.string() + ": it names no subfolder; write the tag of a checkpoint into it");
-}
-
-std::vector<RunFolder::Entry> RunFolder::entries() const {
-  static const std::regex pattern(R"((\d{6,15})-step-(\d{1,18})(\.part)?)");
-  std::vector<Entry> found;
-  if (!fs::exists(path_)) return found;
-  if (!fs::is_directory(path_))
-    throw InputError(path_.string() + ": it is no folder; name a folder for the checkpoints");
-  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
-    const std::string name = entry.path().filename();
-    std::smatch parts;
-    if (entry.is_directory() && std::regex_match(name, parts, pattern))
-      found.push_back({entry, std::stoll(parts[1]), std::stoll(parts[2]), parts[3].matched});
-  }
-  std::ranges::sort(found, std::greater(), &Entry::serial);
-  return found;
+bool can_name_folder(const std::string& tag) {
+  const auto is_plain = [](const std::string& name) {
+    return !name.empty() && name != "." && name != ".." && name != "/" && name != latest_name &&
+           name != "zero_to_fp32.py" && name != manifest_name && !name.ends_with(draft_suffix) &&
+           !std::regex_match(name, numbered_pattern());
+  };
+  const auto is_control = [](unsigned char letter) { return letter < ' '; };
+  return !tag.empty() && tag.size() <= longest_folder_name && boost::trim_copy(tag) == tag &&
+         std::ranges::none_of(tag, is_control) && std::ranges::all_of(fs::path(tag), is_plain);
 }
 
 // A program may keep a manifest.json of its own beside its checkpoints.
@@ -100,93 +102,134 @@ bool RunFolder::is_one_checkpoint() const {
   return fs::exists(path_ / file_name_of(0)) || (fs::exists(path_ / manifest_name) && manifest_if_whole(path_));
 }
 
+std::vector<fs::path> RunFolder::subfolders() const {
+  std::vector<fs::path> found;
+  if (!fs::exists(path_)) return found;
+  if (!fs::is_directory(path_))
+    throw InputError(path_.string() + ": it is no folder; name a folder for the checkpoints");
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    if (entry.is_directory()) found.push_back(entry);
+  }
+  return found;
+}
+
+std::vector<RunFolder::Entry> RunFolder::numbered() const {
+  std::vector<Entry> found;
+  for (const fs::path& folder : subfolders()) {
+    const std::string name = folder.filename();
+    if (std::smatch parts; std::regex_match(name, parts, numbered_pattern()))
+      found.push_back({folder, std::stoll(parts[1]), std::stoll(parts[2]), parts[3].matched});
+  }
+  std::ranges::sort(found, std::greater(), &Entry::serial);
+  return found;
+}
+
+std::vector<RunFolder::Entry> RunFolder::named_by_step() const {
+  static const std::regex pattern(R"(global_step(\d{1,18})(\.part)?)");
+  std::vector<Entry> found;
+  for (const fs::path& folder : subfolders()) {
+    const std::string name = folder.filename();
+    if (std::smatch parts; std::regex_match(name, parts, pattern))
+      found.push_back({folder, 0, std::stoll(parts[1]), parts[2].matched});
+  }
+  std::ranges::sort(found, std::greater(), &Entry::step);
+  return found;
+}
+
+std::optional<fs::path> RunFolder::named_as_latest() const {
+  const fs::path file = path_ / latest_name;
+  if (!fs::is_regular_file(file)) return std::nullopt;
+  const std::string name = boost::trim_copy(util::read_text(file, "latest tag", most_latest_bytes));
+  if (std::regex_match(name, numbered_pattern())) return std::nullopt;
+  return path_ / name;
+}
+
 std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
   if (!step && tag.empty() && is_one_checkpoint()) return path_;
-  if (const std::optional<fs::path> subfolder = subfolder_for(tag)) {
-    if (const RunFolder inner(*subfolder); !inner.list().empty()) return inner.find(step, "");
-    refuse_checkpoint_of_deepspeed(*subfolder);
-    throw InputError(subfolder->string() + ": it holds no whole checkpoint; load another tag");
-  }
-  std::vector<std::string> others;
-  for (const Entry& entry : entries()) {
+  const std::optional<fs::path> named = find_named(step, tag);
+  // A save into a numbered folder would have written its own name into `latest`.
+  if (named && !is_in_numbered_folder(*named)) return named;
+  const std::optional<fs::path> numbered = find_numbered(step, tag);
+  if (named && numbered) return newer_of(*named, *numbered);
+  if (named || numbered) return named ? named : numbered;
+  if (std::optional<fs::path> unnamed = tag.empty() ? find_unnamed(step) : std::nullopt) return unnamed;
+  refuse_checkpoint_of_deepspeed(path_);
+  if (!step && tag.empty()) return std::nullopt;
+  refuse_missing((step ? " of step " + std::to_string(*step) : "") +
+                 (tag.empty() ? "" : " tagged " + util::quote(tag)));
+}
+
+std::optional<fs::path> RunFolder::find_named(std::optional<int64_t> step, const std::string& tag) const {
+  const std::optional<fs::path> tagged = can_name_folder(tag) ? std::optional(path_ / tag) : std::nullopt;
+  const std::optional<fs::path> folder = tag.empty() ? named_as_latest() : tagged;
+  if (!folder) return std::nullopt;
+  const bool is_itself = fs::is_directory(*folder) && fs::equivalent(*folder, path_);
+  if (std::optional<fs::path> found = is_itself ? std::nullopt : checkpoint_in(*folder))
+    return !step || manifest_if_whole(*found).value_or(Manifest()).steps == *step ? found : std::nullopt;
+  refuse_checkpoint_of_deepspeed(*folder);
+  if (step || !tag.empty()) return std::nullopt;
+  throw InputError((path_ / latest_name).string() +
+                   ": it names no subfolder with a whole checkpoint; write the tag of one into it");
+}
+
+std::optional<fs::path> RunFolder::find_numbered(std::optional<int64_t> step, const std::string& tag) const {
+  bool is_last_saved = true;
+  for (const Entry& entry : numbered()) {
     if (entry.is_draft) continue;
     if (own_files_in(entry.folder).empty()) {
-      // Pruning leaves such a folder too, if it holds other files, but never as the latest.
-      if (others.empty() && fs::exists(entry.folder))
+      // Pruning leaves such a folder too, if it holds other files, but never as the last saved.
+      if (is_last_saved && fs::exists(entry.folder))
         util::warn(entry.folder.string() + ": this checkpoint has lost its files, so it is passed over");
       continue;
     }
-    const std::string own_tag = tag.empty() ? "" : manifest_if_whole(entry.folder).value_or(Manifest()).tag;
-    if (step.value_or(entry.step) == entry.step && own_tag == tag) return entry.folder;
-    others.push_back("step " + std::to_string(entry.step) + (own_tag.empty() ? "" : " " + util::quote(own_tag)));
+    is_last_saved = false;
+    if (step.value_or(entry.step) != entry.step) continue;
+    if (tag.empty() || manifest_if_whole(entry.folder).value_or(Manifest()).tag == tag) return entry.folder;
   }
-  if (!step && tag.empty()) return std::nullopt;
-  throw InputError(path_.string() + ": there is no checkpoint" + (step ? " of step " + std::to_string(*step) : "") +
-                   (tag.empty() ? "" : " tagged " + util::quote(tag)) + "; it has " + util::listed(others));
+  return std::nullopt;
+}
+
+// Without a step, only an untagged checkpoint counts: a crash may have come before `latest` was first written.
+std::optional<fs::path> RunFolder::find_unnamed(std::optional<int64_t> step) const {
+  std::optional<fs::path> newest;
+  for (const fs::path& folder : list()) {
+    const std::optional<Manifest> manifest = manifest_if_whole(folder);
+    if (manifest && (step ? manifest->steps == *step : manifest->tag.empty())) newest = folder;
+  }
+  return newest;
+}
+
+void RunFolder::refuse_missing(const std::string& what) const {
+  std::vector<std::string> others;
+  for (const fs::path& folder : list()) {
+    if (const std::optional<Manifest> manifest = manifest_if_whole(folder))
+      others.push_back("step " + std::to_string(manifest->steps) +
+                       (manifest->tag.empty() ? "" : " " + util::quote(manifest->tag)));
+  }
+  std::ranges::reverse(others);
+  throw InputError(path_.string() + ": there is no checkpoint" + what + "; it has " + util::listed(others));
 }
 
 std::vector<fs::path> RunFolder::list() const {
   if (is_one_checkpoint()) return {path_};
   std::vector<fs::path> folders;
-  for (const Entry& entry : entries()) {
+  for (const Entry& entry : numbered()) {
     if (!entry.is_draft && !own_files_in(entry.folder).empty()) folders.push_back(entry.folder);
   }
   std::ranges::reverse(folders);
+  std::vector<std::pair<int64_t, fs::path>> named;
+  for (const fs::path& folder : subfolders()) {
+    // A run's folder may hold anything, also folders that this user cannot read.
+    const bool is_readable = access(folder.c_str(), R_OK | X_OK) == 0;
+    if (!is_readable || !can_name_folder(folder.filename())) continue;
+    const std::optional<fs::path> found = checkpoint_in(folder);
+    const Manifest manifest = found ? manifest_if_whole(*found).value_or(Manifest()) : Manifest();
+    // A numbered folder further down is another run's, unless it has this folder's name as its tag.
+    if (found && (*found == folder || manifest.tag == folder.filename())) named.emplace_back(manifest.steps, *found);
+  }
+  std::ranges::sort(named);
+  for (const auto& [step, folder] : named) folders.push_back(folder);
   return folders;
-}
-
-fs::path RunFolder::begin(const std::string& run, int64_t step) const {
-  if (is_one_checkpoint()) throw InputError(path_.string() + ": this is one checkpoint; save to the folder around it");
-  const std::vector<Entry> earlier = entries();
-  for (const Entry& entry : earlier) {
-    const std::optional<Manifest> manifest = entry.is_draft ? std::nullopt : manifest_if_whole(entry.folder);
-    if (!manifest) continue;
-    if (run.empty() || manifest->run == run) break;
-    throw InputError(path_.string() +
-                     ": it holds the checkpoints of another run; load one of them first, or save to another folder");
-  }
-  std::string serial = std::to_string(earlier.empty() ? 1 : earlier[0].serial + 1);
-  serial.insert(0, 6 - std::min<size_t>(6, serial.size()), '0');
-  fs::path draft = path_ / (serial + "-step-" + std::to_string(step) + util::NewFile::suffix);
-  if (std::error_code error; !fs::create_directories(draft, error))
-    throw Error(draft.string() +
-                ": cannot make this folder: " + (error ? error.message() : "another run is saving here"));
-  util::sync_folder(fs::absolute(path_) / "..");
-  return draft;
-}
-
-fs::path RunFolder::publish(const fs::path& draft, const Manifest& manifest) {
-  for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
-    if (!fs::exists(draft / file_name_of(rank)))
-      throw Error((draft / file_name_of(rank)).string() +
-                  ": rank 0 cannot see it; save to a folder that all hosts share");
-  }
-  write_manifest(draft, manifest);
-  fs::path folder = fs::path(draft).replace_extension();
-  fs::rename(draft, folder);
-  util::sync_folder(folder.parent_path());
-  return folder;
-}
-
-void RunFolder::prune(int keep, int64_t step, bool has_new_tag, const fs::path& frozen_folder) const {
-  std::set<std::string> tags;
-  std::set<std::string> frozen_files;
-  int untagged = 0;
-  for (const Entry& entry : entries()) {
-    // Then only drafts can go, and no manifest need be read.
-    if (keep == 0 && !has_new_tag && !entry.is_draft) continue;
-    if (fs::is_symlink(entry.folder)) continue;
-    if (!entry.is_draft && !own_files_in(entry.folder).empty()) {
-      // One that cannot be read is left for its owner to look at.
-      const std::optional<Manifest> manifest = manifest_if_whole(entry.folder);
-      if (!manifest || (manifest->tag.empty() ? keep == 0 || entry.step > step || ++untagged <= keep
-                                              : tags.insert(manifest->tag).second))
-        continue;
-      for (const Manifest::File& file : manifest->frozen_files) frozen_files.insert(file.checksum);
-    }
-    remove_checkpoint(entry.folder);
-  }
-  if (!frozen_files.empty()) remove_unless_used(frozen_folder, frozen_files);
 }
 
 }  // namespace drawbar::checkpoint

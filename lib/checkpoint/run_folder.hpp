@@ -1,50 +1,61 @@
-// Finds, publishes and prunes the checkpoints in a run's folder.
+// Finds the checkpoints in a run's folder. docs/formats.md describes the layout, and those that earlier releases wrote.
 #pragma once
 
 #include "checkpoint/manifest.hpp"
 
 namespace drawbar::checkpoint {
 
-// The checkpoints of one run, each in a folder such as 000003-step-200. The first number counts the saves, so the
-// latest is known even after going back. A folder gets its name only when it is whole, and loses it before it is taken
-// apart.
+// A checkpoint is written into a folder with the first suffix. While it replaces another, that one has the second.
+constexpr std::string_view draft_suffix = ".part";
+constexpr std::string_view replaced_suffix = ".replaced.part";
+constexpr const char* latest_name = "latest";
+
+std::filesystem::path with_suffix(std::filesystem::path path, std::string_view suffix);
+
+// The files of a checkpoint that lie directly in this folder, without those that the program has put there.
+std::vector<std::filesystem::path> own_files_in(const std::filesystem::path& folder);
+
+std::optional<Manifest> manifest_if_whole(const std::filesystem::path& folder);
+
+// False for a tag such as "latest" or "../best", whose checkpoint therefore gets a numbered folder.
+bool can_name_folder(const std::string& tag);
+
 class RunFolder {
  public:
-  explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
-
-  bool is_one_checkpoint() const;
-
-  // The latest checkpoint of that step and tag, where given. Nothing if neither is given and there is none. The
-  // folder of one checkpoint stands for itself, also if that is damaged. In DeepSpeed's layout, it is the one in the
-  // subfolder that the tag or the file `latest` names.
-  std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
-
-  // The oldest first.
-  std::vector<std::filesystem::path> list() const;
-
-  // Makes the folder that a checkpoint is written into. Throws InputError if the others are not of `run`, if given.
-  std::filesystem::path begin(const std::string& run, int64_t step) const;
-
-  // Writes the manifest, and returns the checkpoint's folder.
-  static std::filesystem::path publish(const std::filesystem::path& draft, const Manifest& manifest);
-
-  // Removes drafts, checkpoints whose tag has been used again, and all but the last `keep` without a tag, unless that
-  // is 0. Those beyond `step` are from before the run went back, and stay until it has passed them. A file of frozen
-  // weights goes with the last checkpoint that uses it.
-  void prune(int keep, int64_t step, bool has_new_tag, const std::filesystem::path& frozen_folder) const;
-
- private:
+  // A subfolder such as global_step200, or 000003-step-200 if it is numbered.
   struct Entry {
     std::filesystem::path folder;
-    int64_t serial;
+    int64_t serial;  // of the save, or 0 if it is not numbered
     int64_t step;
     bool is_draft;
   };
 
-  std::optional<std::filesystem::path> subfolder_for(const std::string& tag) const;
+  explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
 
-  // The latest first.
-  std::vector<Entry> entries() const;
+  bool is_one_checkpoint() const;
+
+  // Returns the newest checkpoint of that step and tag, where they are given, and nothing if the folder has none at
+  // all. The folder of one checkpoint stands for itself, even if it is damaged.
+  std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
+
+  // Returns all checkpoints, the oldest first.
+  std::vector<std::filesystem::path> list() const;
+
+  // Returns the numbered subfolders, the last saved first.
+  std::vector<Entry> numbered() const;
+
+  // Returns the subfolders global_stepN, the highest step first.
+  std::vector<Entry> named_by_step() const;
+
+  // Returns the subfolder that the file `latest` names, unless that is a numbered one, which their numbers order.
+  std::optional<std::filesystem::path> named_as_latest() const;
+
+ private:
+  std::vector<std::filesystem::path> subfolders() const;
+  std::optional<std::filesystem::path> find_numbered(std::optional<int64_t> step, const std::string& tag) const;
+  std::optional<std::filesystem::path> find_named(std::optional<int64_t> step, const std::string& tag) const;
+  std::optional<std::filesystem::path> find_unnamed(std::optional<int64_t> step) const;
+  [[noreturn]] void refuse_missing(const std::string& what) const;
 
   std::filesystem::path path_;
 };

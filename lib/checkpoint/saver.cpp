@@ -4,7 +4,7 @@
 
 #include "checkpoint/gather.hpp"
 #include "checkpoint/model_pieces.hpp"
-#include "checkpoint/run_folder.hpp"
+#include "checkpoint/publisher.hpp"
 #include "config/choice.hpp"
 #include "distributed/agreement.hpp"
 #include "drawbar/util/files.hpp"
@@ -125,36 +125,24 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");
   Manifest manifest = make_manifest(options);
 
-  const RunFolder run(folder);
-  const fs::path frozen_folder = options.shares_frozen_with_siblings ? folder / ".." : folder;
+  const Publisher publisher(folder, options, manifest);
   const fs::path draft = run_and_gather(world, "checkpoint folder", [&] {
     check_options(options);
     if (const auto group = stepper_->optimizers().opaque_group())
       throw InputError(*group +
                        ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or "
                        "save_weights");
-    return world.rank() == 0 ? run.begin(options.allows_other_runs ? "" : run_, manifest.steps).string() : "";
+    return world.rank() == 0 ? publisher.begin().string() : "";
   })[0];
-  // A failure to tidy up loses nothing.
-  const auto prune = [&](int keep) {
-    try {
-      if (world.rank() == 0) run.prune(keep, manifest.steps, !options.tag.empty(), frozen_folder);
-    } catch (const fs::filesystem_error& error) {
-      util::warn(folder.string() + ": cannot remove an old checkpoint: " + error.what());
-    }
-  };
   try {
     manifest.files =
         described_files(run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }));
-    if (!options.excludes_frozen) manifest.frozen_files = frozen_files_.store(*stepper_, frozen_folder, draft);
-    const fs::path saved = run_on_first(world, "checkpoint manifest", [&] {
-      std::string published = RunFolder::publish(draft, manifest);
-      prune(options.keep);
-      return published;
-    });
+    if (!options.excludes_frozen) manifest.frozen_files = frozen_files_.store(*stepper_, draft.parent_path(), draft);
+    const fs::path saved =
+        run_on_first(world, "checkpoint manifest", [&] { return publisher.publish(draft).string(); });
     return {saved, manifest.steps, options.tag, options.user_json};
   } catch (const Error&) {
-    prune(0);
+    if (world.rank() == 0) publisher.abandon(draft);
     throw;
   }
 }

@@ -158,6 +158,8 @@ class Parser {
       consume(word.size());
       return literal;
     }
+    // Python's json module writes this for float("inf"), as transformers' "steps_per_print" is.
+    if (word == "Infinity") return std::string(consume(word.size()));
     std::string line = boost::trim_copy(std::string(consume(rest().find('\n'))));
     if (line.find_first_of("{}[]\"") != std::string::npos && swallowed_line_ == 0) swallowed_line_ = line_;
     return line;

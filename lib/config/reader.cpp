@@ -119,7 +119,10 @@ void Reader::report_unknown_keys(const Json& block, const std::string& path) {
   for (const auto& [key, child] : block.items()) {
     if (diagnostics_.warnings.size() == most_diagnostics) return;
     const std::string child_path = join_path(path, key);
-    if (key.find('.') != std::string::npos) {
+    // TRL adds such keys to every config, and DeepSpeed ignores them.
+    if (key.starts_with("zero_optimization.") && (key.ends_with("_bucket_size") || key.ends_with("_threshold"))) {
+      note(child_path, "as in DeepSpeed, the key " + quote(key) + " has no effect, since it holds a dot");
+    } else if (key.find('.') != std::string::npos) {
       warn(child_path, "unknown key " + quote(key) + "; write nested blocks instead of dots");
     } else if (!known_.contains(child_path)) {
       warn(child_path, "unknown key " + quote(child_path) + "; " + advice_for(path, key));

@@ -1,10 +1,12 @@
 #include "config/settings.hpp"
 
+#include <cstdlib>
 #include <numeric>
 
 #include "base/access.hpp"
 #include "config/curriculum_keys.hpp"
 #include "config/hjson.hpp"
+#include "config/python_keys.hpp"
 #include "config/translate.hpp"
 #include "config/unsupported_keys.hpp"
 #include "drawbar/machine.hpp"
@@ -83,7 +85,9 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
 
 std::optional<std::string> read_gpu_request(Reader& reader) {
   const auto device = reader.setting<std::string>("device");
-  if (device == "cpu" || (device == "auto" && gpu_count() == 0)) return std::nullopt;
+  const char* accelerator = std::getenv("DS_ACCELERATOR");  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  const bool prefers_cpu = gpu_count() == 0 || (accelerator != nullptr && std::string_view(accelerator) == "cpu");
+  if (device == "cpu" || (device == "auto" && prefers_cpu)) return std::nullopt;
   return reader.document().origin_of("device") + ": the device is \"cuda\"";
 }
 
@@ -107,31 +111,59 @@ double read_clipping(Reader& reader) {
   return std::max(0.0, reader.setting<double>("gradient_clipping"));
 }
 
-// Reads the keys that only Python's front can apply, since they concern the program's forward or need its packages.
-void read_python_keys(Reader& reader, const std::optional<std::string>& autocast, Settings& settings, Json& resolved) {
-  const auto add = [&](const std::string& path) {
-    settings.python_keys.push_back(reader.document().origin_of(path) + ": " + util::quote(path) +
-                                   " works only in Python");
-  };
-  if (autocast) {
-    resolved["torch_autocast"] = {{"enabled", true}, {"dtype", *autocast}};
-    add("torch_autocast");
-  }
-  const std::string kept = "data_types.keep_in_fp32_modules";
-  if (const Json& patterns = reader.value(kept); !patterns.is_null()) {
-    if (!patterns.is_array() || !std::ranges::all_of(patterns, &Json::is_string))
-      reader.error(kept, util::quote(kept) + " is " + show(patterns) + "; write \"auto\" or a list of name patterns");
-    resolved["data_types"]["keep_in_fp32_modules"] = patterns;
-    if (!patterns.empty()) add(kept);
-  }
-  reader.block("wandb");
-  Json wandb = {{"enabled", true}, {"project", reader.setting<std::string>("wandb.project")}};
-  for (const std::string key : {"group", "team"}) {
-    if (const auto value = reader.given<std::string>("wandb." + key)) wandb[key] = *value;
-  }
-  if (!reader.setting<bool>("wandb.enabled")) return;
-  resolved["wandb"] = wandb;
-  settings.wandb_origin = reader.document().origin_of("wandb");
+// transformers writes "never" as infinity.
+int64_t read_steps_per_print(Reader& reader) {
+  return reader.value("steps_per_print") == "Infinity" ? 0 : reader.setting<int64_t>("steps_per_print");
+}
+
+// Reads the keys that are plain values.
+Json read_plain_keys(Reader& reader, Settings& settings) {
+  settings.batch = read_batch(reader, settings.ranks);
+  settings.gpu_request = read_gpu_request(reader);
+  settings.gradient_clipping = read_clipping(reader);
+  settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
+  settings.is_accumulation_managed = reader.setting<bool>("managed_gradient_accumulation");
+  settings.requires_all_gradients = !reader.setting<bool>("zero_optimization.ignore_unused_parameters");
+  settings.drops_last_batch = reader.setting<bool>("dataloader_drop_last");
+  settings.has_sparse_gradients = reader.setting<bool>("sparse_gradients");
+  settings.recomputes =
+      reader.block("activation_checkpointing") && reader.setting<bool>("activation_checkpointing.enabled");
+  settings.prints_breakdown = reader.setting<bool>("wall_clock_breakdown");
+  settings.steps_per_print = read_steps_per_print(reader);
+
+  Json json = {{global_key, settings.batch.global},
+               {micro_key, settings.batch.micro},
+               {accumulation_key, settings.batch.accumulation},
+               {"device", settings.gpu_request ? "cuda" : "cpu"},
+               {"gradient_clipping", settings.gradient_clipping},
+               {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
+               {"dataloader_drop_last", settings.drops_last_batch},
+               {"fused_layers", reader.setting<bool>("fused_layers")},
+               {"sparse_gradients", settings.has_sparse_gradients},
+               {"activation_checkpointing", {{"enabled", settings.recomputes}}}};
+  if (!settings.is_accumulation_managed) json["managed_gradient_accumulation"] = false;
+  if (settings.requires_all_gradients) json["zero_optimization"]["ignore_unused_parameters"] = false;
+  if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
+  if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+  return json;
+}
+
+// Clients give a reference model the trained one's config without its optimizer, and the scheduler may hold "auto".
+bool wants_scheduler(Reader& reader, const Program& program) {
+  const bool has_optimizer = program.has_own_optimizer || !reader.document().at("optimizer.type").is_null();
+  if (!program.has_own_scheduler && (has_optimizer || !program.is_python)) return true;
+  if (!reader.value("scheduler").is_null() && program.has_own_scheduler)
+    reader.note("scheduler", "the program's own scheduler takes the place of the config's");
+  return false;
+}
+
+// Python applies the keys that C++ refuses, but has no units that run again.
+void report_keys_of_other_front(Reader& reader, const Program& program, Settings& settings) {
+  if (program.is_python) settings.python_keys.clear();
+  std::ranges::copy(settings.python_keys, std::back_inserter(reader.diagnostics().notes));
+  const std::string path = "activation_checkpointing.enabled";
+  if (program.is_python && settings.recomputes)
+    reader.warn(path, util::quote(path) + " has no effect in Python; use torch.utils.checkpoint in the model");
 }
 
 std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json& resolved) {
@@ -172,34 +204,13 @@ Json parse_params(const std::string& params, const std::string& owner) {
 
 }  // namespace
 
-Settings resolve(const Config& config, int ranks, bool strict) {
+Settings resolve(const Config& config, int ranks, bool strict, const Program& program) {
   Reader reader(Access::document_of(config));
   Settings settings;
-  settings.batch = read_batch(reader, ranks);
-  settings.gpu_request = read_gpu_request(reader);
-  settings.gradient_clipping = read_clipping(reader);
-  settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
-  settings.drops_last_batch = reader.setting<bool>("dataloader_drop_last");
-  settings.has_sparse_gradients = reader.setting<bool>("sparse_gradients");
-  settings.recomputes =
-      reader.block("activation_checkpointing") && reader.setting<bool>("activation_checkpointing.enabled");
-  settings.prints_breakdown = reader.setting<bool>("wall_clock_breakdown");
-  settings.steps_per_print = reader.setting<int64_t>("steps_per_print");
+  settings.ranks = ranks;
+  Json json = read_plain_keys(reader, settings);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
-
-  Json json = {{global_key, settings.batch.global},
-               {micro_key, settings.batch.micro},
-               {accumulation_key, settings.batch.accumulation},
-               {"device", settings.gpu_request ? "cuda" : "cpu"},
-               {"gradient_clipping", settings.gradient_clipping},
-               {"gradient_allreduce_op", settings.sums_over_ranks ? "sum" : "mean"},
-               {"dataloader_drop_last", settings.drops_last_batch},
-               {"fused_layers", reader.setting<bool>("fused_layers")},
-               {"sparse_gradients", settings.has_sparse_gradients},
-               {"activation_checkpointing", {{"enabled", settings.recomputes}}},
-               {"plugin_paths", plugin_paths}};
-  if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
-  if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+  json["plugin_paths"] = plugin_paths;
   settings.monitors = read_monitors(reader, json);
 
   const plugins::Search search(plugin_paths);
@@ -208,15 +219,19 @@ Settings resolve(const Config& config, int ranks, bool strict) {
     if (choice) json[choice->plugin.kind()] = to_json(*choice);
     return choice;
   };
-  settings.optimizer = chosen(requested_optimizer(reader));
+  if (!read_torch_class(reader, search, "optimizer", settings, json))
+    settings.optimizer = chosen(requested_optimizer(reader));
   const std::vector<NamedGroup> named_groups = read_named_groups(reader);
   if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");
-  settings.scheduler = chosen(requested_scheduler(reader));
+  if (wants_scheduler(reader, program) && !read_torch_class(reader, search, "scheduler", settings, json))
+    settings.schedule = chosen(requested_scheduler(reader));
+  if (!program.is_python) settings.scheduler = settings.schedule;
   // A config for GPUs may be checked where there are none.
   const bool takes_nccl = settings.gpu_request && (gpu_count() == 0 || has_own_gpu());
   if (settings.gpu_request && !takes_nccl && reader.document().at("communication.type").is_null())
     reader.note("", R"(ranks share a GPU, so they go without NCCL; if they do not, set "communication.type")");
-  settings.communication = chosen(requested_communication(reader, takes_nccl)).value_or(host::Choice());
+  settings.communication =
+      chosen(requested_communication(reader, takes_nccl, program.is_python)).value_or(host::Choice());
   const bool is_on_host =
       settings.gpu_request && settings.optimizer && !host::updates_on_gpu(settings.optimizer->plugin);
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
@@ -234,13 +249,14 @@ Settings resolve(const Config& config, int ranks, bool strict) {
   if (settings.moe) json["moe"] = given_options(config, *settings.moe, "moe");
   settings.curricula = read_curricula(reader, search, json);
 
+  report_keys_of_other_front(reader, program, settings);
   report_unsupported_keys(reader);
   reader.finish();
   reader.diagnostics().report(strict);
   for (const NamedGroup& group : named_groups)
     settings.named_groups.emplace_back(group,
                                        resolve_group_optimizer(config, group.type, group.params.dump(), group.origin));
-  add_deepspeed_switches(json);
+  add_deepspeed_switches(reader, json);
   settings.json = json.dump(2, ' ', false, Json::error_handler_t::replace);
   return settings;
 }
@@ -255,7 +271,7 @@ host::Choice resolve_host_transport() {
 
 std::string summarize(const Settings& settings, const std::string& optimizers) {
   return (settings.gpu_request ? "device cuda, optimizer " : "optimizer ") + optimizers +
-         (settings.scheduler ? ", scheduler " + settings.scheduler->label() : "") + ", sharding " +
+         (settings.schedule ? ", scheduler " + settings.schedule->label() : "") + ", sharding " +
          settings.sharding.label() + (settings.optimizer_nvme || settings.weight_nvme ? " with NVMe" : "") +
          ", communication " + settings.communication.label() + ", precision " + settings.precision.label();
 }

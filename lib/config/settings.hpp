@@ -7,7 +7,7 @@
 #include "config/diagnostics.hpp"
 #include "config/named_groups.hpp"
 #include "config/nvme_keys.hpp"
-#include "drawbar/config.hpp"
+#include "drawbar/resolved_config.hpp"
 #include "engine/step_settings.hpp"
 
 namespace drawbar::config {
@@ -22,6 +22,7 @@ struct Monitor {
 
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings : engine::StepSettings {
+  int ranks = 1;  // that share out a batch
   std::optional<std::string>
       gpu_request;  // set if the run is on GPUs: the start of a message that says who asks for that
   bool drops_last_batch = false;
@@ -31,6 +32,7 @@ struct Settings : engine::StepSettings {
   std::optional<std::string> wandb_origin;  // set if that block is enabled
   std::vector<std::string> python_keys;     // a message for each that would change the result
   std::optional<host::Choice> optimizer;
+  std::optional<host::Choice> schedule;  // also where Python steps it, and the engine so has no `scheduler`
   std::vector<std::pair<NamedGroup, host::Choice>> named_groups;
   std::optional<host::Choice> moe;
   std::optional<NvmePath> optimizer_nvme;
@@ -43,7 +45,7 @@ struct Settings : engine::StepSettings {
 
 // `ranks` are those that share out a batch. Prints notes and warnings, and throws one InputError that lists all
 // problems.
-Settings resolve(const Config& config, int ranks, bool strict = false);
+Settings resolve(const Config& config, int ranks, bool strict = false, const Program& program = {});
 
 // The transport that these ranks use for host memory if a config names none.
 host::Choice resolve_host_transport();

@@ -173,6 +173,10 @@ std::optional<PluginRequest> requested_optimizer(Reader& reader) {
   const bool offloads = read_offload(reader, "optimizer");
   std::optional<PluginRequest> request = typed_block(reader, "optimizer", true);
   if (!request) return request;
+  if (is_among(request->name, {"onebitadam", "onebitlamb", "zerooneadam"})) {
+    reader.error(request->key, "Drawbar has no 1-bit optimizers; make " + quote(request->key) + " Adam or Lamb");
+    return std::nullopt;
+  }
   if (is_deepspeed_name(request->kind, request->name)) select_adam(reader, *request, offloads);
   const bool is_adam = is_among(request->name, {"fused_adam", "cpu_adam", "torch_adam", "torch_adamw"});
   if (is_adam) request->mode = is_decay_decoupled(reader, *request) ? "decoupled decay" : "L2 decay";
@@ -200,10 +204,12 @@ std::optional<PluginRequest> requested_scheduler(Reader& reader) {
   return request;
 }
 
-PluginRequest requested_communication(Reader& reader, bool takes_nccl) {
+PluginRequest requested_communication(Reader& reader, bool takes_nccl, bool is_python) {
   const os::Placement place = os::placement();
-  const char* for_host_memory = place.local_size < place.size ? "mpi" : "shm";
-  return named_or_implied(reader, "communication", takes_nccl ? "nccl" : for_host_memory, "communication");
+  std::string usual = place.local_size < place.size ? "mpi" : "shm";
+  if (takes_nccl) usual = "nccl";
+  if (is_python && usual != "shm") usual = "c10d";
+  return named_or_implied(reader, "communication", usual, "communication");
 }
 
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host) {
@@ -310,7 +316,10 @@ bool requests_buffer_cast(Reader& reader, const PluginRequest& precision) {
   return true;
 }
 
-void add_deepspeed_switches(Json& resolved) {
+void add_deepspeed_switches(Reader& reader, Json& resolved) {
+  for (const std::string what : {"optimizer", "param"}) {
+    if (read_offload(reader, what)) resolved["zero_optimization"]["offload_" + what].emplace("device", "cpu");
+  }
   const auto* stage = std::ranges::find(stage_plugins, resolved["sharding"]["type"].get<std::string>());
   if (stage != stage_plugins.end()) resolved["zero_optimization"]["stage"] = stage - stage_plugins.begin();
   const bool has_fp32_weights = resolved["precision"]["params"].value("fp32_weights", false);

@@ -17,8 +17,8 @@ std::vector<PluginRequest> requests_with_aliases();
 std::optional<PluginRequest> requested_optimizer(Reader& reader);
 std::optional<PluginRequest> requested_scheduler(Reader& reader);
 
-// `gpus` are those that the host's ranks train on.
-PluginRequest requested_communication(Reader& reader, bool takes_nccl);
+// Python leaves GPUs and several hosts to torch.distributed, which the program has set up already.
+PluginRequest requested_communication(Reader& reader, bool takes_nccl, bool is_python = false);
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host);
 PluginRequest requested_precision(Reader& reader, int64_t micro_batches);
 
@@ -39,6 +39,6 @@ void scale_loss_for_autocast(PluginRequest& precision, const std::optional<std::
 bool requests_buffer_cast(Reader& reader, const PluginRequest& precision);
 
 // Adds the DeepSpeed keys that say the same as a resolved config's plugin blocks.
-void add_deepspeed_switches(Json& resolved);
+void add_deepspeed_switches(Reader& reader, Json& resolved);
 
 }  // namespace drawbar::config

@@ -20,7 +20,7 @@ constexpr std::array tuning_keys{
     Keys{"",
          "prescale_gradients gradient_predivide_factor aio compile "
          "graph_harvesting allgather_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather "
-         "vocabulary_size log_level timers checkpoint seq_parallel_communication_data_type "
+         "vocabulary_size log_level timers seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
     Keys{"optimizer", "legacy_fusion"},
     Keys{"data_efficiency.data_sampling", "num_workers pin_memory"},
@@ -33,7 +33,7 @@ constexpr std::array tuning_keys{
     Keys{"activation_checkpointing",
          "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
          "synchronize_checkpoint_boundary profile"},
-    Keys{"fp16", "auto_cast"},
+    Keys{"checkpoint", "load_universal use_node_local_storage parallel_write checkpoint_serialization writer"},
     Keys{"torch_autocast", "lower_precision_safe_modules"},
     Keys{"bf16", "immediate_grad_update"},
     Keys{"bfloat16", "immediate_grad_update"},
@@ -41,17 +41,16 @@ constexpr std::array tuning_keys{
          "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
          "allgather_bucket_size overlap_comm round_robin_gradients zero_hpz_partition_size mics_shard_size "
          "mics_hierarchical_params_gather "
-         "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply leaf_module "
+         "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply "
          "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
-         "stage3_gather_fp16_weights_on_model_save pipeline_loading_checkpoint ignore_unused_parameters "
+         "pipeline_loading_checkpoint "
          "log_trace_cache_warnings enable_sanity_checks"},
 };
 
 // Each may be written with "stage3_" in front.
 constexpr std::string_view stage3_tuning_keys =
     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters "
-    "max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential "
-    "gather_16bit_weights_on_model_save";
+    "max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential";
 
 constexpr Keys output_keys{"",
                            "memory_breakdown dump_state comms_logger flops_profiler "
@@ -141,8 +140,6 @@ void report_unsupported_keys(Reader& reader) {
   for (const std::string& path : paths_in(result_keys)) {
     if (is_switched_on(reader, path)) refuse(path, "remove it or switch it off");
   }
-  if (reader.given<bool>("managed_gradient_accumulation") == false)
-    refuse("managed_gradient_accumulation", "remove it");
 }
 
 }  // namespace drawbar::config

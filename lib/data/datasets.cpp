@@ -40,12 +40,15 @@ const std::shared_ptr<Position>& Datasets::position_in(const std::string& name, 
 
 std::unique_ptr<SampleOrder> Datasets::sample_order(size_t samples, int data_rank, const LoaderOptions& options) {
   const auto restored = restored_sizes_.extract(options.name);
+  const bool has_metrics = options.follows_curriculum && !settings_->curricula.by_batch.empty();
   if (restored && !positions_.contains({options.name, samples})) {
     util::warn("the checkpoint's dataset had " + std::to_string(restored.mapped()) + " samples and this one has " +
                std::to_string(samples) + ", so it is read from its start");
   }
   const std::shared_ptr<Position>& position = position_in(options.name, samples);
   const OrderSettings before = std::exchange(position->order, order_settings(*settings_, options));
+  if (position->micro_batches == 0)
+    position->shuffles_like_torch = options.shuffles_like_torch && options.shuffle && !has_metrics;
   if (restored) warn_of_changes(before, position->order);
   const Stream::Source source{samples, data_rank, position, schedules_, finished_steps_};
   return std::make_unique<Stream>(source, *settings_, options);
@@ -62,16 +65,17 @@ std::vector<SavedPosition> Datasets::save_positions() const {
   saved.reserve(positions_.size());
   for (const auto& [key, position] : positions_)
     saved.push_back({key.first, key.second, position->micro_batches * samples_in_micro_batch(), position->clusters,
-                     position->order});
+                     position->order, position->shuffles_like_torch});
   return saved;
 }
 
 void Datasets::restore_positions(const std::vector<SavedPosition>& saved) {
-  for (const auto& [key, position] : positions_) *position = {};
+  for (const auto& [key, position] : positions_)
+    *position = {.order = position->order, .shuffles_like_torch = position->shuffles_like_torch};
   for (const SavedPosition& dataset : saved) {
     restored_sizes_[dataset.name] = dataset.samples;
     *position_in(dataset.name, dataset.samples) = {dataset.samples_used / samples_in_micro_batch(), dataset.clusters,
-                                                   dataset.order};
+                                                   dataset.order, dataset.shuffles_like_torch};
   }
 }
 

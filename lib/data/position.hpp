@@ -20,9 +20,10 @@ using OrderSettings = std::map<std::string, std::string>;
 
 // How far a dataset has been used. It is the same on all ranks.
 struct Position {
-  int64_t micro_batches = 0;        // handed out
-  std::vector<Cluster> clusters{};  // as of the last global batch that was handed out whole
-  OrderSettings order{};            // of its latest loader
+  int64_t micro_batches = 0;         // handed out
+  std::vector<Cluster> clusters{};   // as of the last global batch that was handed out whole
+  OrderSettings order{};             // of its latest loader
+  bool shuffles_like_torch = false;  // chosen at the start and then kept, so that a resumed run goes on in its order
 };
 
 // A position as a checkpoint stores it: in samples, since a resumed run may have another micro-batch size.
@@ -32,6 +33,7 @@ struct SavedPosition {
   int64_t samples_used = 0;
   std::vector<Cluster> clusters;
   OrderSettings order;  // empty in checkpoints of the first release
+  bool shuffles_like_torch = false;
 };
 
 }  // namespace drawbar::data

@@ -1,5 +1,8 @@
 #include "data/stream.hpp"
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randperm.h>
+
 #include "data/permutation.hpp"
 #include "drawbar/util/log.hpp"
 
@@ -31,16 +34,34 @@ Stream::Stream(Source source, const config::Settings& settings, const LoaderOpti
 }
 
 void Stream::begin_pass() {
+  options_.shuffles_like_torch = source_.position->shuffles_like_torch;
   own_position_ = source_.position->micro_batches;
   draws_.clear();
-  end_ = end_of_pass_from(own_position_ / batch_.accumulation * batch_.global / epoch_length_);
+  end_ = end_of_pass_from(place().epoch);
+}
+
+// An epoch's first micro-batch is that of the first step which begins within it.
+int64_t Stream::start_of(int64_t epoch) const {
+  return ((epoch * epoch_length_) + batch_.global - 1) / batch_.global * batch_.accumulation;
+}
+
+SampleOrder::Place Stream::place() const {
+  const int64_t used = source_.position->micro_batches;
+  const int64_t epoch = used / batch_.accumulation * batch_.global / epoch_length_;
+  return {epoch, used - start_of(epoch)};
+}
+
+void Stream::seek(Place place) {
+  if (sampler_) throw InputError("the curriculum picks this loader's samples, so it has no epochs to move between");
+  if (place.epoch < 0 || place.epoch > INT64_MAX / 2 / epoch_length_ || place.micro_batches < 0)
+    throw InputError("a loader has no epoch " + std::to_string(place.epoch) + "; count the epochs from 0");
+  own_position_ = source_.position->micro_batches = start_of(place.epoch) + place.micro_batches;
 }
 
 int64_t Stream::end_of_pass_from(int64_t epoch) const {
   const int64_t epochs = options_.epochs.value();
   const bool is_endless = epochs == 0 || epochs > (INT64_MAX / 2 / epoch_length_) - epoch;
-  return is_endless ? INT64_MAX
-                    : (((epoch + epochs) * epoch_length_) + batch_.global - 1) / batch_.global * batch_.accumulation;
+  return is_endless ? INT64_MAX : start_of(epoch + epochs);
 }
 
 std::optional<detail::Indices> Stream::peek(size_t ahead) {
@@ -51,17 +72,32 @@ std::optional<detail::Indices> Stream::peek(size_t ahead) {
   }
   const int64_t micro_batch = own_position_ + static_cast<int64_t>(ahead);
   if (micro_batch >= end_) return std::nullopt;
-  const int64_t first = (micro_batch * (batch_.global / batch_.accumulation)) + (source_.data_rank * batch_.micro);
+  const int64_t ranks = batch_.global / batch_.accumulation / batch_.micro;
   detail::Indices indices;
-  for (int64_t place = first; place < first + batch_.micro; ++place) indices.push_back(sample_at(place));
+  for (int64_t i = 0; i < batch_.micro; ++i) {
+    // torch deals the samples to the ranks in turn.
+    const int64_t own =
+        options_.shuffles_like_torch ? (i * ranks) + source_.data_rank : (source_.data_rank * batch_.micro) + i;
+    indices.push_back(sample_at((micro_batch * ranks * batch_.micro) + own));
+  }
   return indices;
+}
+
+size_t Stream::shuffled(int64_t epoch, int64_t within) {
+  const auto number = static_cast<uint64_t>(epoch);
+  if (!options_.shuffles_like_torch)
+    return Permutation(source_.samples, options_.seed, number)(static_cast<uint64_t>(within));
+  if (torch_order_.first != epoch) {
+    torch_order_ = {epoch, at::randperm(static_cast<int64_t>(source_.samples),
+                                        at::detail::createCPUGenerator(options_.seed + number), at::kLong)};
+  }
+  return static_cast<size_t>(torch_order_.second.const_data_ptr<int64_t>()[within]);
 }
 
 size_t Stream::sample_at(int64_t place) {
   if (!sampler_) {
-    const auto epoch = static_cast<uint64_t>(place / epoch_length_);
-    const auto within = static_cast<uint64_t>(place % epoch_length_);
-    return options_.shuffle ? Permutation(source_.samples, options_.seed, epoch)(within) : within;
+    const int64_t within = place % epoch_length_;
+    return options_.shuffle ? shuffled(place / epoch_length_, within) : static_cast<size_t>(within);
   }
   const int64_t batches_before = own_position_ / batch_.accumulation;
   while (batches_before + std::ssize(draws_) <= place / batch_.global) {

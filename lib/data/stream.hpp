@@ -26,6 +26,8 @@ class Stream final : public SampleOrder {
   int64_t pass_length() const override { return end_of_pass_from(0); }
   std::optional<detail::Indices> peek(size_t ahead) override;
   Difficulties advance() override;
+  Place place() const override;
+  void seek(Place place) override;
 
  private:
   struct Draw {
@@ -34,6 +36,8 @@ class Stream final : public SampleOrder {
   };
 
   int64_t end_of_pass_from(int64_t epoch) const;
+  int64_t start_of(int64_t epoch) const;
+  size_t shuffled(int64_t epoch, int64_t within);
   size_t sample_at(int64_t place);
 
   Source source_;
@@ -42,8 +46,9 @@ class Stream final : public SampleOrder {
   bool has_metrics_;
   int64_t epoch_length_;
   std::optional<Sampler> sampler_;
-  std::deque<Draw> draws_;    // from the batch of the next micro-batch on
-  int64_t own_position_ = 0;  // where this pass left it
+  std::deque<Draw> draws_;                              // from the batch of the next micro-batch on
+  std::pair<int64_t, at::Tensor> torch_order_{-1, {}};  // the latest epoch that was shuffled like torch
+  int64_t own_position_ = 0;                            // where this pass left it
   int64_t end_ = 0;
 };
 

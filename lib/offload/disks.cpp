@@ -59,7 +59,7 @@ const config::Settings& with_disks(config::Settings& settings, engine::Parameter
   const std::shared_ptr<Nvme> of_weights = open(settings.weight_nvme);
   if (of_state && of_weights) of_weights->file().fail_with(of_state->file());
   const int64_t state = of_state ? optimizer_bytes(parameters, groups) : 0;
-  const int64_t weights = of_weights ? weight_bytes(parameters, units, settings.shards_frozen) : 0;
+  const int64_t weights = of_weights ? weight_bytes(parameters, units, settings.shards_frozen()) : 0;
   const bool is_one_disk = of_state && of_weights && of_state->file().shares_disk_with(of_weights->file());
   const os::Placement place = os::placement();
   const int sharers = sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS) ? 1 : place.size;

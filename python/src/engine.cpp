@@ -12,18 +12,12 @@ using Groups = std::vector<std::tuple<std::vector<at::Tensor>, std::string, std:
 using Attachments = std::map<std::string, py::bytes>;
 using Figures = std::vector<std::tuple<std::string, double, int64_t>>;
 
-std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& config, const Groups& groups,
+std::shared_ptr<Engine> make_engine(const NamedTensors& model, const ResolvedConfig& config, const Groups& groups,
                                     const ModelParallel& layout, const CustomSchedules& schedules,
                                     const std::function<void()>& external_step, bool couples_tensors,
                                     const std::function<void(const Figures&)>& monitor) {
   const py::gil_scoped_release others_may_run;
-  EngineOptions options{.model_parallel = layout,
-                        .schedules = schedules,
-                        .applies_python_keys = true,
-                        .finds_untracked_writes = true,
-                        .skips_unused_parameters = true,
-                        .keeps_mixed_types = true,
-                        .shards_frozen = true};
+  EngineOptions options{.model_parallel = layout, .schedules = schedules};
   for (const auto& [parameters, optimizer, params] : groups) options.groups.push_back({parameters, optimizer, params});
   if (external_step) options.external_optimizer = {external_step, couples_tensors};
   if (monitor) {
@@ -39,14 +33,15 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const Config& con
           }};
 }
 
+// DeepSpeed's clients save within a step, and over an earlier run. With `keep`, that would mix two runs' pruning.
 std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
-                           const Attachments& attachments, bool excludes_frozen, bool is_lenient) {
+                           const Attachments& attachments, bool excludes_frozen, bool becomes_latest) {
   SaveOptions options{.tag = tag,
                       .keep = keep,
                       .excludes_frozen = excludes_frozen,
-                      .allows_within_step = is_lenient,
-                      .allows_other_runs = is_lenient,
-                      .shares_frozen_with_siblings = is_lenient};
+                      .allows_within_step = true,
+                      .allows_other_runs = keep == 0,
+                      .becomes_latest = becomes_latest};
   for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
   const py::gil_scoped_release others_may_run;
   return engine.save_checkpoint(folder, options).folder;
@@ -66,6 +61,9 @@ std::optional<std::filesystem::path> load(Engine& engine, const std::filesystem:
 
 void bind_engine(py::module_& module) {
   py::class_<SampleOrder>(module, "SampleOrder")
+      .def("place",
+           [](const SampleOrder& order) { return std::pair(order.place().epoch, order.place().micro_batches); })
+      .def("seek", [](SampleOrder& order, int64_t epoch, int64_t used) { order.seek({epoch, used}); })
       .def("begin_pass", &SampleOrder::begin_pass)
       .def("pass_length", &SampleOrder::pass_length)
       .def("peek", &SampleOrder::peek, WithoutGil())
@@ -76,8 +74,11 @@ void bind_engine(py::module_& module) {
   };
   const auto sample_order = [](Engine& engine, size_t samples, bool shuffle, uint64_t seed, const std::string& name,
                                bool follows_curriculum) {
-    return engine.sample_order(
-        samples, {.shuffle = shuffle, .seed = seed, .name = name, .follows_curriculum = follows_curriculum});
+    return engine.sample_order(samples, {.shuffle = shuffle,
+                                         .seed = seed,
+                                         .name = name,
+                                         .follows_curriculum = follows_curriculum,
+                                         .shuffles_like_torch = true});
   };
   const auto write_figures = [](Engine& engine, const Figures& tuples) {
     std::vector<Figure> figures;
@@ -87,9 +88,15 @@ void bind_engine(py::module_& module) {
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&make_engine))
       .def("backward", backward, WithoutGil())
-      .def("take_gradients", &Engine::take_gradients, WithoutGil())
+      .def("scale", &Engine::scale)
+      .def("note_forward", &Engine::note_forward)
+      .def("has_gradients", &Engine::has_gradients, WithoutGil())
+      .def("awaits_step", &Engine::awaits_step)
       .def("discard_gradients", &Engine::discard_gradients)
       .def("step", &Engine::step, WithoutGil())
+      .def("end_step_early", &Engine::end_step_early)
+      .def("pause_reduction", &Engine::pause_reduction)
+      .def("resume_reduction", &Engine::resume_reduction)
       .def("set_accumulation_boundary", &Engine::set_accumulation_boundary)
       .def("is_accumulation_boundary", &Engine::is_accumulation_boundary)
       .def("sample_order", sample_order, WithoutGil())
@@ -109,6 +116,8 @@ void bind_engine(py::module_& module) {
       .def("sequence_length", &Engine::sequence_length)
       .def("steps", &Engine::steps)
       .def("skipped_steps", &Engine::skipped_steps)
+      .def("micro_steps", &Engine::micro_steps)
+      .def("was_step_applied", &Engine::was_step_applied)
       .def("loss_scale", &Engine::loss_scale)
       .def("next_loss_scale", &Engine::next_loss_scale)
       .def("gradient_norm", &Engine::gradient_norm)

@@ -61,7 +61,6 @@ void bind_process(py::module_& module) {
   module.def("local_world_size", local_world_size);
   module.def("gpu_count", gpu_count);
   module.def("has_own_gpu", has_own_gpu);
-  module.def("cpu_has_fast_bf16", cpu_has_fast_bf16);
   module.def("to_device", to_device, WithoutGil());
   module.def("set_placement", set_placement);
 
@@ -77,8 +76,15 @@ void bind_process(py::module_& module) {
     Rates scheduled = config.rates(step, {lr, betas}, group, group_count);
     return std::pair(scheduled.lr, std::move(scheduled.betas));
   };
+  const auto resolve = [](const Config& config, int ranks, bool has_own_optimizer, bool has_own_scheduler) {
+    return ResolvedConfig(config, ranks, false, {true, has_own_optimizer, has_own_scheduler});
+  };
   py::class_<ResolvedConfig>(module, "ResolvedConfig")
-      .def(py::init<Config, int>())
+      .def(py::init(resolve))
+      .def_static("for_weights", ResolvedConfig::for_weights, WithoutGil())
+      .def("has_optimizer_plugin", &ResolvedConfig::has_optimizer_plugin)
+      .def("has_scheduler_plugin", &ResolvedConfig::has_scheduler_plugin)
+      .def("optimizer_has_option", &ResolvedConfig::optimizer_has_option)
       .def("json", &ResolvedConfig::json)
       .def("compute_bytes", [](const ResolvedConfig& config) { return config.parameter_bytes().compute; })
       .def("rates", rates)

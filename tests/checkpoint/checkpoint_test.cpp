@@ -194,8 +194,8 @@ TEST_CASE("the last N and each tag's latest are kept, and nobody else's file is 
     if (step == 1) scratch.write(saved.folder / "plot.png", "mine");
   }
   CHECK(names_in(scratch / "run") ==
-        std::set<std::string>{"notes.txt", "000001-step-1", "000003-step-3", "000005-step-5", "000006-step-6"});
-  CHECK(names_in(scratch / "run/000001-step-1") == std::set<std::string>{"plot.png"});
+        std::set<std::string>{"notes.txt", "latest", "global_step1", "best", "global_step5", "global_step6"});
+  CHECK(names_in(scratch / "run/global_step1") == std::set<std::string>{"plot.png"});
   CHECK(message_of<InputError>([&] { engine.load_checkpoint(scratch / "run", {.step = 1}); }) ==
         has("it has step 6, step 5, step 3"));
 
@@ -221,7 +221,7 @@ TEST_CASE("a full disk on one rank fails the save on all, and leaves the previou
     CHECK(engine.load_checkpoint(scratch / "run")->step == 0);
     CHECK(model.parameters[0].second.equal(make_parameters({{100'000}}).parameters[0].second));
   });
-  CHECK(names_in(scratch / "run") == std::set<std::string>{"000001-step-0"});
+  CHECK(names_in(scratch / "run") == std::set<std::string>{"global_step0", "latest"});
 }
 
 TEST_CASE("a damaged file, another model, another optimizer and another batch are named, and change nothing") {
@@ -234,7 +234,7 @@ TEST_CASE("a damaged file, another model, another optimizer and another batch ar
       engine.save_checkpoint(scratch / "good");
     }
   });
-  const fs::path latest = scratch / "run/000002-step-2";
+  const fs::path latest = scratch / "run/global_step2";
   const auto refusal = [&](const std::function<void()>& damage,
                            const std::vector<std::vector<int64_t>>& shapes = {{100}, {3}},
                            const std::string& more = adam, const char* accumulation = "2") {
@@ -262,7 +262,7 @@ TEST_CASE("a damaged file, another model, another optimizer and another batch ar
         has("manifest.json: it is not a JSON object"));
   CHECK(refusal([&] { fs::remove(latest / "manifest.json"); }) == has("manifest.json: cannot read"));
   CHECK(refusal(change("manifest.json", "\"steps\": 2", "\"steps\": 3")) == has("does not match its own checksum"));
-  CHECK(refusal(change("manifest.json", "\"version\": 1", "\"version\": 3")) == has("load it with a newer Drawbar"));
+  CHECK(refusal(change("manifest.json", "\"version\": 2", "\"version\": 3")) == has("load it with a newer Drawbar"));
   CHECK(refusal([] {}, {{100}, {4}}) == has("\"p1\" is [3] there and [4] here"));
   CHECK(refusal([] {}, {{100}}) == has("this model has no \"p1\""));
   CHECK(refusal([] {}, {{100}, {3}}, "optimizer: {type: 'Lion'}") == has("that is of the kind \"adam/1\""));

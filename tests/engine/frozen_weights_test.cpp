@@ -23,8 +23,7 @@ constexpr const char* sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', para
 // Two layers, each a frozen matrix with a trained one added. The frozen ones have a type each.
 struct Adapted {
   Adapted(const Config& config, int64_t seed, int64_t width = 9, bool is_mixed = false)
-      : model(make(seed, width, is_mixed)),
-        engine(model, config, {.keeps_mixed_types = is_mixed, .shards_frozen = true}) {}
+      : model(make(seed, width, is_mixed)), engine(model, config) {}
 
   static NamedTensors make(int64_t seed, int64_t width, bool is_mixed) {
     NamedTensors model;
@@ -136,7 +135,7 @@ TEST_CASE("the frozen weights of deferred units do not pile up while the trainab
     }
     const Adapted joins_the_ranks(config_with(3, sgd), 1);
     const double before = heap_megabytes();
-    const Engine engine(model, config_with(3, sgd), {.shards_frozen = true});
+    const Engine engine(model, config_with(3, sgd));
     // The model has 64 MiB.
     CHECK(peak - before < 40);
   });
@@ -174,30 +173,30 @@ TEST_CASE(
     "changed or damaged frozen weights are saved again, and are deleted with the last checkpoint that uses them") {
   const Scratch scratch;
   Adapted adapted(config_with(3, sgd), 1);
-  adapted.engine.save_checkpoint(scratch / "run");
+  const SaveOptions last_two{.keep = 2, .is_numbered = true};
+  adapted.engine.save_checkpoint(scratch / "run", last_two);
   const fs::path first = frozen_files_in(scratch / "run").at(0);
   scratch.write(first, std::string(fs::file_size(first), 'x'));
   fs::last_write_time(first, fs::last_write_time(first) + std::chrono::seconds(1));
   CHECK(message_of<InputError>([&] { adapted.engine.load_checkpoint(scratch / "run"); }) ==
         has(first.filename().string() + ": its checksum is"));
-  adapted.engine.save_checkpoint(scratch / "run", {.keep = 2});
+  adapted.engine.save_checkpoint(scratch / "run", last_two);
   CHECK(adapted.engine.load_checkpoint(scratch / "run").has_value());
 
   adapted.engine.with_whole({adapted.base(0)}, [&] { adapted.base(0).zero_(); });
-  adapted.engine.save_checkpoint(scratch / "run", {.keep = 2});
+  adapted.engine.save_checkpoint(scratch / "run", last_two);
   CHECK(frozen_files_in(scratch / "run").size() == 2);
-  const CheckpointWeights latest(adapted.engine.save_checkpoint(scratch / "run", {.keep = 2}).folder);
+  const CheckpointWeights latest(adapted.engine.save_checkpoint(scratch / "run", last_two).folder);
   CHECK(frozen_files_in(scratch / "run").size() == 1);
   CHECK_FALSE(fs::exists(first));
   CHECK(latest.read(latest.entries()[0]).equal(at::zeros({9, 9})));
 
   // A renamed checkpoint keeps its frozen weights, and so does one in another tag's folder.
   fs::rename(find_checkpoint(scratch / "run").value(), scratch / "run/best");
-  const SaveOptions tagged{.tag = "last", .shares_frozen_with_siblings = true};
   for (const int value : {1, 2, 3}) {
     adapted.engine.with_whole({adapted.base(0)}, [&] { adapted.base(0).fill_(value); });
     adapted.engine.save_checkpoint(scratch / "run", {.keep = 1});
-    adapted.engine.save_checkpoint(scratch / "tags" / (value == 1 ? "first" : "last"), tagged);
+    adapted.engine.save_checkpoint(scratch / "tags", {.tag = value == 1 ? "first" : "last"});
   }
   for (const char* folder : {"run", "tags"}) CHECK(frozen_files_in(scratch / folder).size() == 2);
   for (const char* folder : {"run/best", "tags/first"})

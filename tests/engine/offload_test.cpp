@@ -32,7 +32,7 @@ Config with_nvme(Config config, const fs::path& folder, const std::vector<std::s
 // Each parameter is a unit, and its gradient depends on its values.
 struct Trial {
   explicit Trial(const Config& config, const Shapes& shapes = {{37, 41}, {1}, {3, 2003}, {129}})
-      : model(with_units(make_parameters(shapes))), engine(model, config, {.finds_untracked_writes = true}) {}
+      : model(with_units(make_parameters(shapes))), engine(model, config) {}
 
   static NamedTensors with_units(NamedTensors model) {
     for (const auto& named : model.parameters) model.units.emplace_back(Unit::Tensors{named.second});

@@ -192,7 +192,6 @@ TEST_CASE("a wrong call of the engine gets an error that says what to do") {
   CHECK(refusal(unclipped(0), {.groups = {{.parameters = {weight}, .params = "lr: -1"}}}) == has("parameter group 0"));
 
   Engine engine(model, unclipped(0));
-  CHECK(message_of<Error>([&] { engine.step(); }) == has("without Engine::backward"));
   CHECK(message_of<Error>([&] { engine.backward(weight); }) == has("take the mean first"));
   engine.backward(weight.sum());
   engine.clip_grad_norm(1e-3);

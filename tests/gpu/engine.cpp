@@ -195,7 +195,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
       for (const bool offloads : {false, true}) {
         const auto run = [&](const std::string& device) {
           const NamedTensors model = make_model();
-          Engine engine(model, Setup{.offloads = offloads}.on(device), {.finds_untracked_writes = true});
+          Engine engine(model, Setup{.offloads = offloads}.on(device));
           take_steps(engine, model, 1);
           model.parameters[2].second.data().neg_();
           take_steps(engine, model, 2);
@@ -300,7 +300,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
             }
             const NamedTensors model = make_model();
             model.parameters[2].second.set_requires_grad(false);
-            Engine engine(model, config, {.shards_frozen = true});
+            Engine engine(model, config);
             take_steps(engine, model, 2);
             Tensors all;
             engine.for_each_weight([&](const auto& /*names*/, const at::Tensor& values) { all.push_back(values); });

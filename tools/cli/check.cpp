@@ -14,7 +14,7 @@ int check(const CheckRequest& request) {
   const ResolvedConfig resolved(config, request.ranks, request.is_strict);
   resolved.dry_run();
   util::note(resolved.summary());
-  for (int stage = 0; model && resolved.config().has("optimizer") && stage <= 3; ++stage) {
+  for (int stage = 0; model && resolved.has_optimizer_plugin() && stage <= 3; ++stage) {
     const auto [memory, disk] = train::estimate_megabytes(*model, resolved, request.ranks, stage);
     util::print("memory a rank at stage " + std::to_string(stage) + ": about " + std::to_string(std::lround(memory)) +
                 " MiB" + (disk > 0 ? ", and " + std::to_string(std::lround(disk)) + " MiB on NVMe" : ""));

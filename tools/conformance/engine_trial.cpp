@@ -28,8 +28,7 @@ NamedTensors make_model(const std::vector<std::vector<int64_t>>& shapes, const V
 
 EngineTrial::EngineTrial(const Config& config, const std::vector<std::vector<int64_t>>& shapes, const Values& weights,
                          bool has_experts, bool has_units, const std::vector<size_t>& frozen)
-    : model_(make_model(shapes, weights, has_experts, has_units, frozen)),
-      engine_(model_, config, {.shards_frozen = true}) {}
+    : model_(make_model(shapes, weights, has_experts, has_units, frozen)), engine_(model_, config) {}
 
 void EngineTrial::feed(const Values& gradients) {
   at::Tensor loss = at::zeros({});

@@ -94,6 +94,7 @@ int run(Request request) {
   const ResolvedConfig checked = draft_config(request, ranks, source);
   const Config draft = checked.config();
   refuse_monitors_among_texts(request, draft);
+  checked.refuse_python_keys();
   checked.require_device();
   checked.dry_run();
   const int64_t global_batch = draft.get<int64_t>("train_batch_size").value();

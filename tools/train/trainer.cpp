@@ -68,7 +68,8 @@ void save(const Job& job, Engine& engine, const StepRecord& record, bool is_stop
   // While the loss is not finite, the weights may be ruined, so no earlier checkpoint is removed.
   const int keep = std::isfinite(record.loss) ? job.record["keep"].get<int>() : 0;
   const Checkpoint saved = engine.save_checkpoint(
-      job.request.out.value(), {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep});
+      job.request.out.value(),
+      {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep, .is_numbered = true});
   if (engine.rank() == 0 && (is_stopping || engine.steps() == job.request.steps))
     util::print("saved " + saved.folder.string() + (is_stopping ? "; go on with --resume" : ""));
   // All ranks must finish saving, since the launcher ends the others when the first exits.
