@@ -12,6 +12,7 @@ class ProcessGroup;
 // These are templates, so that this file needs none of those classes' headers.
 struct detail::Access {
   static const auto& document_of(const auto& config) { return *config.document_; }
+  static const auto& settings_of(const auto& resolved) { return *resolved.settings_; }
   static auto& runner_of(const auto& layer) { return *layer.runner_; }
   static auto& deferred_of(auto& module) { return module.deferred_; }
   static auto& state_of(const auto& unit) { return *unit.state_; }

@@ -163,6 +163,11 @@ std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
     local.role = std::max(local.role, Role::frozen);
     local.is_left_alone = true;
   }
+  for (const at::Tensor& tensor : model.packed) {
+    LocalTensor& local = local_of(tensor, "a packed tensor");
+    local.role = std::max(local.role, Role::frozen);
+    local.is_left_alone = local.is_packed = true;
+  }
   for (const TensorPart& part : model.parts) {
     if (part.tensor.defined()) place_in_whole(local_of(part.tensor, "a part"), part);
   }

@@ -1,25 +1,26 @@
 #include "engine/frozen_weights.hpp"
 
-#include "tensor/buffer.hpp"
+#include <numeric>
+
 #include "tensor/disk.hpp"
 #include "tensor/edits.hpp"
 
 namespace drawbar::engine {
+namespace {
+
+std::vector<size_t> frozen_indices(const Parameters& parameters) {
+  std::vector<size_t> indices(parameters.size_with_frozen() - parameters.size());
+  std::iota(indices.begin(), indices.end(), parameters.size());
+  return indices;
+}
+
+}  // namespace
 
 FrozenWeights::FrozenWeights(const StepSettings& settings, Parameters& parameters, const Catalog& catalog, Units& units,
                              const tensor::Communicator& world)
-    : parameters_(&parameters) {
-  std::map<drawbar_type, std::vector<size_t>> by_type;
-  for (size_t index = parameters.size(); index < parameters.size_with_frozen(); ++index) {
-    by_type[tensor::abi_type(parameters[index].weight_type())].push_back(index);
-    slices_[&parameters[index].local()];
-  }
-  for (const auto& [type, members] : by_type) {
-    drawbar_types types = parameters.types();
-    types.weight = type;
-    for (const Slice& slice : plans_.emplace_back(settings, parameters, members, types, catalog, units, world).slices())
-      slices_[&parameters[slice.parameter].local()].push_back(slice);
-  }
+    : parameters_(&parameters), plan_(settings, parameters, frozen_indices(parameters), catalog, units, world) {
+  for (const size_t index : plan_.members()) slices_[&parameters[index].local()];
+  for (const Slice& slice : plan_.slices()) slices_[&parameters[slice.parameter].local()].push_back(slice);
 }
 
 const std::vector<Slice>* FrozenWeights::slices_of(const LocalTensor& local) const {

@@ -11,18 +11,18 @@ class FrozenWeights {
   FrozenWeights(const StepSettings& settings, Parameters& parameters, const Catalog& catalog, Units& units,
                 const tensor::Communicator& world);
 
-  // This rank's slices of a tensor. Null unless it is one of those parameters.
+  // This rank's slices of a sharded frozen parameter, or null for any other tensor.
   const std::vector<Slice>* slices_of(const LocalTensor& local) const;
 
-  // Brings the slices in line with a weight that the program has changed.
+  // Copies a weight that the program has changed into its slices.
   void sync_user_edit(size_t parameter, bool finds_untracked_writes);
 
-  // After the slices have been overwritten. All ranks call.
-  void publish() { std::ranges::for_each(plans_, &ShardingPlan::publish); }
+  // All-gathers the persistent weights, after a load has overwritten the slices. All ranks call.
+  void publish() { plan_.publish(); }
 
  private:
   Parameters* parameters_;
-  std::deque<ShardingPlan> plans_;  // one for each type
+  ShardingPlan plan_;
   std::unordered_map<const LocalTensor*, std::vector<Slice>> slices_;
 };
 

@@ -67,9 +67,11 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
   const ByStart<int64_t> lengths = cut_blocks(addresses, needs, parameters);
   std::vector<Range> blocks;
   for (const auto& [start, length] : lengths) blocks.push_back({start.first, start.second, length, true});
-  std::ranges::stable_sort(blocks, std::greater(), &Range::count);
+  const auto gradient_type = [&](const Range& block) { return parameters.types_of(block.parameter).accumulation; };
+  std::ranges::stable_sort(blocks, {},
+                           [&](const Range& block) { return std::pair(gradient_type(block), -block.count); });
 
-  // The largest first, each to the rank with the least so far.
+  // The largest block of a dtype comes first, and each goes to the rank that owns the fewest elements so far.
   const int64_t few = int64_t{1} << (parameters.device().is_cpu() ? 20 : 24);
   const int64_t most_at_once = mode == Mode::few_at_once ? few : INT64_MAX;
   std::vector<int64_t> loads(mode == Mode::all_on_first_rank ? 1 : static_cast<size_t>(replicas.size()));
@@ -77,8 +79,9 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
   std::vector<GatheredBlocks> all;
   for (const Range& block : blocks) {
     const auto idlest = static_cast<size_t>(std::ranges::min_element(loads) - loads.begin());
-    if (all.empty() || (loads_at_once[idlest] > 0 && loads_at_once[idlest] + block.count > most_at_once)) {
-      all.push_back({parameters, replicas});
+    const bool is_full = loads_at_once[idlest] > 0 && loads_at_once[idlest] + block.count > most_at_once;
+    if (all.empty() || is_full || all.back().gradient_type_ != gradient_type(block)) {
+      all.push_back({parameters.device(), gradient_type(block), replicas});
       std::ranges::fill(loads_at_once, 0);
     }
     loads[idlest] += block.count;
@@ -102,8 +105,8 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
 }
 
 std::vector<GatheredBlocks::Values> GatheredBlocks::gather() const {
-  const at::TensorOptions options = at::dtype(at::kFloat).device(parameters_->device());
-  const at::ScalarType gradient_type = tensor::scalar_type(parameters_->types().accumulation);
+  const at::TensorOptions options = at::dtype(at::kFloat).device(device_);
+  const at::ScalarType gradient_type = tensor::scalar_type(gradient_type_);
   std::vector<Values> blocks;
   blocks.reserve(own_.size());
   for (const Range& block : own_)
@@ -152,7 +155,7 @@ void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at
   std::vector<int64_t> counts(outgoing.size());
   const int64_t total = for_each_part(
       outgoing, [&](size_t rank, const at::Tensor& part, int64_t /*first*/) { counts[rank] += part.numel(); });
-  const at::Tensor packed = at::empty({total}, at::dtype(type).device(parameters_->device()));
+  const at::Tensor packed = at::empty({total}, at::dtype(type).device(device_));
   for_each_part(outgoing, [&](size_t /*rank*/, const at::Tensor& part, int64_t first) {
     tensor::copy_values(packed.narrow(0, first, part.numel()), part);
   });

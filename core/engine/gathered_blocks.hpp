@@ -45,13 +45,14 @@ class GatheredBlocks {
   };
   using ByRank = std::vector<std::vector<at::Tensor>>;
 
-  GatheredBlocks(const Parameters& parameters, ProcessGroup replicas)
-      : parameters_(&parameters), replicas_(std::move(replicas)) {}
+  GatheredBlocks(at::Device device, drawbar_type gradient_type, ProcessGroup replicas)
+      : device_(device), gradient_type_(gradient_type), replicas_(std::move(replicas)) {}
 
   void exchange(const ByRank& outgoing, const ByRank& incoming, at::ScalarType type, const std::string& tag) const;
   ByRank no_parts() const { return ByRank(static_cast<size_t>(replicas_.size())); }
 
-  const Parameters* parameters_;
+  at::Device device_;
+  drawbar_type gradient_type_;
   ProcessGroup replicas_;
   std::vector<Range> own_;
   std::vector<OwnedPart> owned_parts_;  // both lists are in one order on all ranks

@@ -16,7 +16,11 @@ OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters,
         "the optimizer " + group.optimizer.plugin.name() +
         " runs on the CPU only, so its state stays in host memory, and gradients and weights are copied in each step");
   }
-  for (const size_t index : group.parameters) check_needs(index);
+  for (const size_t index : group.parameters) {
+    check_needs(index);
+    check_type(parameters.types_of(index).weight, index);
+    check_type(parameters.types_of(index).accumulation, index);
+  }
 }
 
 // The offsets of a tensor-parallel part do not say where in the whole an element lies, and sparse gradients are rows.
@@ -32,13 +36,11 @@ void OptimizerGroup::check_needs(size_t index) const {
                    " at once, but it comes in parts; put it in a group with another optimizer");
 }
 
-void OptimizerGroup::check_types(const Slice& slice) const {
-  for (const drawbar_type type :
-       {tensor::abi_type(slice.gradient.scalar_type()), tensor::abi_type(slice.weight.scalar_type())}) {
-    if (optimizer_.takes(type)) continue;
-    throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
-                     " does not take " + host::type_name(type) + "; choose another optimizer or precision");
-  }
+void OptimizerGroup::check_type(drawbar_type type, size_t index) const {
+  if (optimizer_.takes(type)) return;
+  throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
+                   " does not take " + host::type_name(type) + ", which " + util::quote((*parameters_)[index].name()) +
+                   " needs; choose another optimizer or precision, or cast that parameter");
 }
 
 const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<Slice>& slices) {
@@ -46,7 +48,7 @@ const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<S
   at::Device device = host::updates_on_gpu(optimizer_.choice().plugin) ? parameters_->device() : at::kCPU;
   for (const Slice& slice : slices) {
     if (!state_.has(slice.parameter)) continue;
-    check_types(slice);
+    check_type(tensor::abi_type(slice.gradient.scalar_type()), slice.parameter);
     if (slice.gradient.is_cpu() || slice.weight.is_cpu()) device = at::kCPU;
     own.push_back(slice);
   }
@@ -139,21 +141,21 @@ void OptimizerGroup::fetch_gradients() {
   if (has_copied) tensor::wait_for(parameters_->device());
 }
 
-// A parameter that was frozen for a time has had fewer steps than the others.
+// A parameter that was frozen for a time has had fewer steps than the others. Each call also has a single weight dtype,
+// so that a plugin may choose its kernel by the first slice.
 void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
                                          const std::function<void(const drawbar_step&, const Views&)>& work) const {
   // The program's own optimizer counts its steps itself, and must be called once.
   const bool counts_itself = optimizer_.choice().instance != nullptr;
-  std::map<int64_t, Views> by_count;
-  Views& usual = by_count[step.number];
+  std::map<std::pair<int64_t, at::ScalarType>, Views> batches;
   for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
     const int64_t count = step.number - (counts_itself ? 0 : view->parameter->missed_updates);
     if (count > 0 && (includes_frozen || !view->parameter->is_frozen))
-      (count == step.number ? usual : by_count[count]).push_back(view);
+      batches[{count, counts_itself ? at::kFloat : view->parameter->weight_type()}].push_back(view);
   }
-  for (const auto& [count, alike] : by_count) {
-    step.number = count;
-    if (!alike.empty()) work(step, alike);
+  for (const auto& [key, alike] : batches) {
+    step.number = key.first;
+    work(step, alike);
   }
 }
 
@@ -206,7 +208,6 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
 
 void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<Range>& blocks,
                          const std::vector<GatheredBlocks::Values>& values) {
-  const drawbar_type weight_type = parameters_->types().weight;
   Views views;
   std::vector<std::array<at::Tensor, 3>> staged;  // the gathered master, the plugin's, and the weight
   for (size_t i = 0; i < blocks.size(); ++i) {
@@ -214,6 +215,7 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vecto
     View* view = views.emplace_back(blocks_.at({blocks[i].parameter, blocks[i].offset}));
     view->arrays[gradient_array] = values[i].gradient.to(state_.device());
     const at::Tensor master = values[i].master.to(state_.device());
+    const drawbar_type weight_type = parameters_->types_of(blocks[i].parameter).weight;
     const at::Tensor weight = master.to(tensor::scalar_type(weight_type));
     staged.push_back(
         {values[i].master, host::has_master(state_.needs(blocks[i].parameter), weight_type) ? master : weight, weight});

@@ -55,7 +55,7 @@ class OptimizerGroup {
   using Views = std::vector<View*>;
 
   void check_needs(size_t index) const;
-  void check_types(const Slice& slice) const;
+  void check_type(drawbar_type type, size_t index) const;
   void make_sums(const std::vector<Range>& ranges, const std::vector<int64_t>& totals);
   void for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
                            const std::function<void(const drawbar_step&, const Views&)>& work) const;

@@ -116,6 +116,7 @@ void Parameter::refresh() {
 }
 
 void Parameter::refresh_part(c10::function_ref<void(const at::Tensor&)> write) {
+  if (compute_type_ == at::kDouble) return refresh();  // the row functions do not take fp64
   if (!aliases_flat_weight()) write(data_);
   bump_version();
 }

@@ -14,6 +14,13 @@ using util::quote;
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 
+bool is_plain_float(at::ScalarType type) { return is_16_bit(type) || type == at::kFloat || type == at::kDouble; }
+
+bool is_float_parameter(const LocalTensor& local) {
+  return local.role != Role::buffer && !local.is_packed && is_plain_float(local.initial_type) &&
+         local.tensor.numel() > 0;
+}
+
 void check_trainable(const std::string& name, const at::Tensor& tensor) {
   const auto refuse = [&](const char* why) { return InputError("the parameter " + quote(name) + " " + why); };
   if (!tensor.is_leaf()) throw refuse("is computed from another tensor; register that one instead");
@@ -43,10 +50,22 @@ void refuse_aliases(const std::deque<Parameter>& parameters) {
 
 }  // namespace
 
-Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device, bool keeps_mixed_types)
-    : types_(types), frozen_type_(types.weight), device_(device), local_tensors_(local_tensors_of(model)) {
-  if (keeps_mixed_types) look_for_mixed_types();
+Dtypes choose_dtypes(at::ScalarType own, Role role, const drawbar_types& precision, bool model_has_16_bit) {
+  const bool is_trainable = role == Role::trainable;
+  if (!is_plain_float(own) && !is_trainable) return {own, own};
+  // Optimizer plugins do not take fp64.
+  if (is_plain_float(own) && precision.weight == DRAWBAR_FP32)
+    return {is_trainable && own == at::kDouble ? at::kFloat : own, own};
+  if (own == at::kFloat && model_has_16_bit && role != Role::buffer) return {own, own};
+  return {tensor::scalar_type(precision.weight), tensor::scalar_type(precision.compute)};
+}
+
+Parameters::Parameters(const NamedTensors& model, const host::Precision& precision, at::Device device)
+    : types_(precision.types(tensor::abi_device(device))), device_(device), local_tensors_(local_tensors_of(model)) {
+  for (const at::ScalarType weight : {at::kFloat, at::kBFloat16, at::kHalf})
+    types_by_weight_[weight] = precision.types_for(tensor::abi_type(weight), tensor::abi_device(device));
   for (const LocalTensor& local : local_tensors_) {
+    has_16_bit_ = has_16_bit_ || (is_float_parameter(local) && is_16_bit(local.initial_type));
     const std::string owner = module_of(local.name());
     if (local.role == Role::buffer && local.name() == owner + "running_mean" &&
         local.tensor.scalar_type() == at::kFloat)
@@ -54,6 +73,8 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
   }
   for (const LocalTensor& local : local_tensors_) {
     if (local.role == Role::buffer) continue;
+    const Dtypes dtypes = dtypes_of(local);
+    if (is_float_parameter(local)) compute_types_.insert(dtypes.compute);
     std::optional<size_t>& index = indices_[local.tensor.unsafeGetTensorImpl()];
     if (local.role == Role::frozen) {
       refuse_if_sharded(local);
@@ -61,34 +82,18 @@ Parameters::Parameters(const NamedTensors& model, const drawbar_types& types, at
     }
     check_trainable(local.name(), local.tensor);
     index = trainable_.size();
-    all_.push_back(&trainable_.emplace_back(local, tensor::scalar_type(types_.weight), compute_type_of(local)));
+    all_.push_back(&trainable_.emplace_back(local, dtypes.stored, dtypes.compute));
   }
   refuse_aliases(trainable_);
 }
 
-// The trainable parameters are stored in one type. That is fp32 if any comes in it, so that none is rounded.
-void Parameters::look_for_mixed_types() {
-  bool has_narrow = false;
-  bool has_wide = false;
-  bool trains_wide = false;
-  for (const LocalTensor& local : local_tensors_) {
-    if (local.role == Role::buffer || !local.tensor.is_floating_point() || local.tensor.numel() == 0) continue;
-    const bool is_wide = local.tensor.element_size() > 2;
-    (is_wide ? has_wide : has_narrow) = true;
-    trains_wide = trains_wide || (is_wide && local.role == Role::trainable);
-  }
-  is_mixed_ = has_narrow && has_wide;
-  if (is_mixed_ && trains_wide) types_.weight = types_.accumulation = types_.reduction = DRAWBAR_FP32;
-}
-
-at::ScalarType Parameters::compute_type_of(const LocalTensor& local) const {
-  // Running statistics stay in fp32, and batch normalization wants its parameters in their type.
-  if (batch_norms_.contains(module_of(local.name()))) return at::kFloat;
-  if (is_mixed_ && local.role != Role::buffer) {
-    if (c10::elementSize(local.initial_type) > 2) return at::kFloat;
-    if (frozen_type_ == DRAWBAR_FP32) return local.initial_type;
-  }
-  return tensor::scalar_type(types_.compute);
+Dtypes Parameters::dtypes_of(const LocalTensor& local) const {
+  if (local.is_packed) return {local.initial_type, local.initial_type};
+  Dtypes dtypes = choose_dtypes(local.initial_type, local.role, types_, has_16_bit_);
+  // Running statistics stay in fp32, and batch normalization wants its parameters in their dtype.
+  if (types_.weight != DRAWBAR_FP32 && is_16_bit(dtypes.compute) && batch_norms_.contains(module_of(local.name())))
+    dtypes.compute = at::kFloat;
+  return dtypes;
 }
 
 std::optional<size_t> Parameters::index_of(const at::Tensor& tensor, const char* holder) const {
@@ -115,11 +120,12 @@ void Parameters::shard_frozen(const std::vector<Unit>& units) {
   const std::unordered_set<const c10::TensorImpl*> in_units = tensors_in(units);
   for (const LocalTensor& local : local_tensors_) {
     const at::Tensor& tensor = local.tensor;
-    const bool is_plain = tensor.is_floating_point() && tensor.element_size() > 1 && tensor.layout() == at::kStrided;
-    if (local.role != Role::frozen || !is_plain || tensor.numel() == 0 || tensor.is_inference()) continue;
-    if (!in_units.contains(tensor.unsafeGetTensorImpl())) continue;
+    if (local.role != Role::frozen || !is_float_parameter(local) || tensor.layout() != at::kStrided) continue;
+    const Dtypes dtypes = dtypes_of(local);
+    if (dtypes.stored == at::kDouble || tensor.is_inference() || !in_units.contains(tensor.unsafeGetTensorImpl()))
+      continue;
     indices_[tensor.unsafeGetTensorImpl()] = all_.size();
-    all_.push_back(&sharded_frozen_.emplace_back(local, stored_type_of(local), compute_type_of(local)));
+    all_.push_back(&sharded_frozen_.emplace_back(local, dtypes.stored, dtypes.compute));
   }
 }
 
@@ -146,13 +152,8 @@ void Parameters::refuse_unfrozen() const {
 void Parameters::cast_untrained(const LocalTensor& local) const {
   const bool is_due = local.role == Role::frozen || (casts_buffers_ && !batch_norms_.contains(module_of(local.name())));
   if (!is_due || !local.tensor.is_floating_point()) return;
-  local.tensor.set_data(local.tensor.detach().to(stored_type_of(local)).to(compute_type_of(local)));
-}
-
-at::ScalarType Parameters::stored_type_of(const LocalTensor& untrained) const {
-  const bool keeps_own =
-      is_mixed_ && untrained.role == Role::frozen && compute_type_of(untrained) == untrained.initial_type;
-  return keeps_own ? untrained.initial_type : tensor::scalar_type(frozen_type_);
+  const Dtypes dtypes = dtypes_of(local);
+  local.tensor.set_data(local.tensor.detach().to(dtypes.stored).to(dtypes.compute));
 }
 
 }  // namespace drawbar::engine

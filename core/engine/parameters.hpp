@@ -1,25 +1,43 @@
-// The model's parameters as training sees them: which are trained, and in which types.
+// Sorts the model's parameters into trainable and frozen ones, and chooses each one's dtype.
 #pragma once
 
-#include <drawbar/abi/precision.h>
-
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "engine/parameter.hpp"
+#include "host/precision.hpp"
 
 namespace drawbar::engine {
 
-// A model's tensors, sorted by what training does with them. Making it changes none of them.
+struct Dtypes {
+  at::ScalarType stored;   // of the shards and the all-gathers
+  at::ScalarType compute;  // of the model's tensor
+};
+
+inline bool is_16_bit(at::ScalarType type) { return type == at::kBFloat16 || type == at::kHalf; }
+
+// The dtypes for a tensor that comes as `own`. The fp32 precision casts nothing. A 16-bit precision casts floats to its
+// dtype, except the fp32 parameters of a model that has 16-bit ones. Frozen float8 and integers are never cast.
+Dtypes choose_dtypes(at::ScalarType own, Role role, const drawbar_types& precision, bool model_has_16_bit);
+
+// The constructor changes none of the model's tensors.
 class Parameters {
  public:
-  // EngineOptions says what the last does.
-  Parameters(const NamedTensors& model, const drawbar_types& types, at::Device device, bool keeps_mixed_types);
+  Parameters(const NamedTensors& model, const host::Precision& precision, at::Device device);
   Parameters(Parameters&&) = delete;
 
-  // Where the model is to be.
+  // The device that the model will be moved to.
   at::Device device() const { return device_; }
+
+  // The precision's dtypes, and those that the parameter with this index is stored, accumulated and reduced in.
   const drawbar_types& types() const { return types_; }
+  const drawbar_types& types_of(size_t index) const { return types_by_weight_.at(all_[index]->weight_type()); }
+
+  Dtypes dtypes_of(const LocalTensor& local) const;
+
+  // The dtypes that the model's floating parameters have once they are cast.
+  const std::set<at::ScalarType>& compute_types() const { return compute_types_; }
 
   std::deque<LocalTensor>& local_tensors() { return local_tensors_; }
   std::deque<Parameter>& trainable() { return trainable_; }
@@ -31,38 +49,34 @@ class Parameters {
   size_t size() const { return trainable_.size(); }
   size_t size_with_frozen() const { return all_.size(); }
 
-  // Nothing for a frozen or empty parameter. Throws, naming `holder`, if the tensor is not the model's.
+  // The index of a trainable parameter, or nullopt for a frozen or empty one. Throws, naming `holder`, if the tensor is
+  // not the model's. With `index_with_frozen`, a sharded frozen parameter has an index too.
   std::optional<size_t> index_of(const at::Tensor& tensor, const char* holder = "a parameter group") const;
-
-  // The same, but a frozen parameter that is sharded has an index too.
   std::optional<size_t> index_with_frozen(const at::Tensor& tensor, const char* holder) const;
 
   // The indices of a replica group's trainable parameters, ascending.
   std::vector<size_t> held_by(const ReplicaGroup& replicas) const;
 
-  // Gives the frozen parameters of these units their indices, unless they are of a type that plugins do not take.
+  // Marks the frozen fp32, bf16 and fp16 parameters of these units for sharding, by giving them indices.
   void shard_frozen(const std::vector<Unit>& units);
 
-  // Gives all replicas the first one's buffers, and its other frozen parameters.
+  // Broadcasts the buffers and the unsharded frozen parameters from their first replica, and casts them.
   void synchronize(const Catalog& catalog, bool casts_buffers);
 
-  // Throws if a parameter that was frozen at the start now requires a gradient, since it has no place in the plan.
+  // Throws if a parameter that was frozen at the start now requires a gradient, since it has no optimizer state.
   void refuse_unfrozen() const;
 
-  // Rounds a frozen parameter to the precision's types, and a buffer too if the settings ask for that.
+  // Casts a frozen parameter to its dtypes, and a buffer too if the config asks for that.
   void cast_untrained(const LocalTensor& local) const;
-  at::ScalarType stored_type_of(const LocalTensor& untrained) const;
 
  private:
-  void look_for_mixed_types();
-  at::ScalarType compute_type_of(const LocalTensor& local) const;
-
   drawbar_types types_;
-  drawbar_type frozen_type_;  // the precision's weight type
-  bool is_mixed_ = false;
+  std::map<at::ScalarType, drawbar_types> types_by_weight_;
+  std::set<at::ScalarType> compute_types_;
   at::Device device_;
   bool casts_buffers_ = false;
   std::deque<LocalTensor> local_tensors_;
+  bool has_16_bit_ = false;
   std::deque<Parameter> trainable_;
   std::deque<Parameter> sharded_frozen_;
   std::vector<Parameter*> all_;

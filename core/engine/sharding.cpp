@@ -26,7 +26,7 @@ Sharding::Sharding(const StepSettings& settings, Parameters& parameters, const C
                    const tensor::Communicator& world)
     : parameters_(&parameters),
       units_(&units),
-      plan_(settings, parameters, dense_parameters(parameters), parameters.types(), catalog, units, world),
+      plan_(settings, parameters, dense_parameters(parameters), catalog, units, world),
       slices_(plan_.slices()) {
   for (const ReplicaGroup& replicas : catalog.replicas()) {
     for (const size_t index : parameters.held_by(replicas)) {

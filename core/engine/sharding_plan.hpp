@@ -1,61 +1,29 @@
-// One instance of the sharding plugin, and the plan that it has made for some of the parameters.
+// Shards a list of parameters. A sharding plugin handles one dtype, so each dtype gets an instance of its own.
 #pragma once
 
-#include "engine/sharding_host.hpp"
-#include "engine/units.hpp"
+#include "engine/sharding_instance.hpp"
 
 namespace drawbar::engine {
 
 class ShardingPlan {
  public:
-  // Has the plugin make its plan, checks that across the ranks, and from then on tells the plugin of the units.
-  // `members` ascend, and are all trainable or all frozen.
-  ShardingPlan(const StepSettings& settings, Parameters& parameters, const std::vector<size_t>& members,
-               const drawbar_types& types, const Catalog& catalog, Units& units, const tensor::Communicator& world);
-  ShardingPlan(ShardingPlan&&) = delete;
+  // All ranks call. `members` are ascending indices of parameters, which are either all trainable or all frozen.
+  ShardingPlan(const StepSettings& settings, Parameters& parameters, std::vector<size_t> members,
+               const Catalog& catalog, Units& units, const tensor::Communicator& world);
 
   const std::vector<size_t>& members() const { return members_; }
-  bool has(size_t parameter) const { return plan_indices_.contains(parameter); }
+  bool has(size_t parameter) const { return std::ranges::binary_search(members_, parameter); }
   const std::vector<Slice>& slices() const { return slices_; }
 
-  // The events of abi/sharding.h.
-  void backward_begin(bool first, bool last) {
-    check(table_.backward_begin(instance_.get(), first ? 1 : 0, last ? 1 : 0));
-  }
-  void gradient_ready(size_t parameter) { check(table_.gradient_ready(instance_.get(), plan_indices_.at(parameter))); }
-  void backward_end() { check(table_.backward_end(instance_.get())); }
-  void publish();
+  // These pass on the events of abi/sharding.h.
+  void backward_begin(bool first, bool last);
+  void gradient_ready(size_t parameter);
+  void backward_end() { std::ranges::for_each(instances_, &ShardingInstance::backward_end); }
+  void publish() { std::ranges::for_each(instances_, &ShardingInstance::publish); }
 
  private:
-  // A replica group as the plugin sees it.
-  struct Set {
-    const ReplicaGroup* replicas;
-    std::vector<size_t> parameters;
-    std::vector<int64_t> plan_indices;
-    drawbar_channel gradient_channel;
-    drawbar_channel weight_channel;
-    drawbar_replicas abi{};
-  };
-
-  void add_set(const ReplicaGroup& replicas);
-  void add_units(Units& units);
-  void check_claims(const Set& set) const;
-  void check(drawbar_status status) { host_.check(instance_, status); }
-
-  Parameters* parameters_;
   std::vector<size_t> members_;
-  bool is_frozen_;
-  drawbar_types types_;
-  ShardingHost host_;
-  std::unordered_map<size_t, int64_t> plan_indices_;  // by parameter
-  std::vector<const drawbar_parameter*> descriptions_;
-  std::deque<Set> sets_;
-  std::vector<const drawbar_replicas*> abi_sets_;
-  std::deque<std::pair<std::vector<int64_t>, drawbar_unit>> planned_units_;
-  std::vector<const drawbar_unit*> abi_units_;
-  drawbar_plan plan_{};
-  host::Instance instance_;  // declared after all that the plugin may point to, so that it is destroyed first
-  drawbar_sharding table_;
+  std::deque<ShardingInstance> instances_;  // in the same order on all ranks, the largest first
   std::vector<Slice> slices_;
 };
 

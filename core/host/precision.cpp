@@ -16,6 +16,15 @@ drawbar_types Precision::types(drawbar_device device) const {
   return types;
 }
 
+drawbar_types Precision::types_for(drawbar_type weight, drawbar_device device) const {
+  if (const drawbar_types own = types(device); own.weight == weight) return own;
+  const auto type_of = [&](const char* name) {
+    const Option* option = find_option(choice().options, name);
+    return option != nullptr && option->is_set && option->text == "fp32" ? drawbar_type{DRAWBAR_FP32} : weight;
+  };
+  return {sizeof(drawbar_types), weight, weight, type_of("accumulation"), type_of("reduction")};
+}
+
 double Precision::loss_scale() const {
   const double scale = table_.loss_scale(instance_.get());
   if (!std::isfinite(scale) || scale <= 0)

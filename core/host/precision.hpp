@@ -16,9 +16,14 @@ class Precision {
 
   const Choice& choice() const { return instance_.choice(); }
   drawbar_types types(drawbar_device device) const;
+
+  // The types for parameters that are stored as `weight`. Those that the precision has not cast keep their own dtype
+  // throughout, except where its option "accumulation" or "reduction" asks for fp32.
+  drawbar_types types_for(drawbar_type weight, drawbar_device device) const;
+
   double loss_scale() const;
 
-  // Called once a step; moves the loss scale on.
+  // Call it once a step, since it also updates the loss scale.
   bool should_skip(bool overflow);
 
   std::vector<double> save() const;

@@ -16,6 +16,7 @@ bool are_known_equal(const at::Tensor& a, const at::Tensor& b) {
   if (a.const_data_ptr() == b.const_data_ptr()) return true;
   if (!a.is_cpu() || !b.is_cpu()) return false;
   if (is_on_disk(b)) return are_known_equal(a, in_memory(b));
+  if (a.scalar_type() == at::kDouble) return a.view(-1).equal(b.to(at::kDouble));
   const bool is_a_wider = a.element_size() > b.element_size();
   const drawbar_buffer wide = buffer_of(is_a_wider ? a : b);
   const drawbar_buffer narrow = buffer_of(is_a_wider ? b : a);

@@ -199,8 +199,8 @@ class Engine {
   int rank() const { return world().rank(); }
   int world_size() const { return world().size(); }
   at::Device device() const;
-  at::ScalarType precision_type() const;  // that the config names
-  at::ScalarType compute_type() const;    // the same, or fp32 on a CPU that is faster in that
+  at::ScalarType precision_type() const;  // the dtype that the config names
+  at::ScalarType compute_type() const;    // the dtype for inputs: that of the model's parameters, if they have only one
 
   int64_t global_batch_size() const;
   int64_t micro_batch_size() const;

@@ -19,8 +19,9 @@ struct ParameterShape {
   std::vector<int64_t> shape;
   std::optional<int> unit{};  // parameters with the same number are sharded, and gathered together
   bool is_frozen = false;
-  std::optional<int> replicas{};  // the ranks that hold it, if not all
-  at::ScalarType type = at::kFloat;
+  std::optional<int> replicas{};     // the ranks that hold it, if not all
+  at::ScalarType type = at::kFloat;  // before the engine casts it
+  bool is_packed = false;            // see NamedTensors::packed
 };
 
 // The bytes of one rank on a CPU, without activations and the process's own.
@@ -32,8 +33,7 @@ struct MemoryEstimate {
 };
 
 struct EstimateOptions {
-  std::optional<int> stage{};      // in place of the config's
-  bool keeps_mixed_types = false;  // as in EngineOptions
+  std::optional<int> stage{};  // in place of the config's
 };
 
 // For the config's ranks, precision, optimizer and offload. It must name an optimizer, unless all parameters are

@@ -90,6 +90,7 @@ class ResolvedConfig {
 
  private:
   friend class Engine;
+  friend detail::Access;
 
   Config source_;
   std::shared_ptr<const config::Settings> settings_;

@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "api/fp32_matmuls.hpp"
 #include "api/runtime.hpp"
 #include "base/access.hpp"
 #include "checkpoint/gather.hpp"
@@ -69,12 +70,15 @@ struct Engine::State {
         datasets(settings, options.schedules),
         device(device_for(settings)),
         precision(settings.precision),
-        parameters(model, precision.types(tensor::abi_device(device)), device, true),
+        parameters(model, precision, device),
         parameter_groups(groups_for(model, parameters, config.source_, settings, options)),
         process_groups(offload::with_disks(settings, parameters, parameter_groups, model.units), device,
                        options.model_parallel),
         stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
                 options.model_parallel) {
+    for (const at::ScalarType dtype : parameters.compute_types()) {
+      if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
+    }
     for (const Layer& layer : model.layers)
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
   }
@@ -97,6 +101,7 @@ struct Engine::State {
   checkpoint::Restorer restorer{stepper, datasets, saver};
   Reporter reporter{settings, process_groups, stepper};
 
+  std::deque<runtime::Fp32Matmuls> fp32_matmuls;
   std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
   bool is_evaluating = false;
 };
@@ -127,7 +132,7 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   if (options.is_divided && loss.defined())
     return backward(loss.to(at::kFloat).mul(accumulation_steps()), {.retains_graph = options.retains_graph});
   state_->reporter.end_phase(Reporter::program_phase);
-  if (loss.defined() && device().is_cpu() && compute_type() != at::kFloat)
+  if (loss.defined() && device().is_cpu() && std::ranges::any_of(state_->parameters.compute_types(), engine::is_16_bit))
     nn::sum_lookups_in_fp32(engine::Graph({loss}));
   state_->stepper.backward(loss, options.retains_graph);
   state_->reporter.add_loss(loss);
@@ -241,7 +246,11 @@ at::Device Engine::device() const { return state_->device; }
 at::ScalarType Engine::precision_type() const {
   return tensor::scalar_type(state_->precision.types(tensor::abi_device(device())).weight);
 }
-at::ScalarType Engine::compute_type() const { return tensor::scalar_type(state_->parameters.types().compute); }
+at::ScalarType Engine::compute_type() const {
+  const std::set<at::ScalarType>& dtypes = state_->parameters.compute_types();
+  if (precision_type() == at::kFloat && dtypes.size() == 1) return *dtypes.begin();
+  return tensor::scalar_type(state_->parameters.types().compute);
+}
 
 int64_t Engine::global_batch_size() const { return state_->settings.batch.global; }
 int64_t Engine::micro_batch_size() const { return state_->settings.batch.micro; }

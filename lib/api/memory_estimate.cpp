@@ -1,8 +1,12 @@
 // Follows what the shipped sharding plugins allocate. docs/architecture.md has their table.
 #include <map>
 
+#include "api/state_bytes.hpp"
+#include "base/access.hpp"
 #include "config/nvme_keys.hpp"
 #include "drawbar/memory.hpp"
+#include "engine/parameters.hpp"
+#include "tensor/buffer.hpp"
 
 namespace drawbar {
 namespace {
@@ -10,8 +14,11 @@ namespace {
 // The largest buckets on a CPU, and how many are reduced at once.
 constexpr int64_t elements_in_flight = int64_t{3} << 21;
 
-int64_t gathered_bytes(const ParameterBytes& bytes) {
-  return bytes.weight + (bytes.compute != bytes.weight ? bytes.compute : 0);
+int64_t bytes_of(at::ScalarType type) { return static_cast<int64_t>(c10::elementSize(type)); }
+
+// A model that computes in another dtype than the stored one has a copy of the weight.
+int64_t gathered_bytes(const engine::Dtypes& dtypes) {
+  return bytes_of(dtypes.stored) + (dtypes.compute != dtypes.stored ? bytes_of(dtypes.compute) : 0);
 }
 
 int ranks_of(const Config& resolved) {
@@ -22,12 +29,12 @@ int ranks_of(const Config& resolved) {
 
 class Estimator {
  public:
-  Estimator(const ResolvedConfig& resolved, const EstimateOptions& options, bool is_mixed)
-      : resolved_(&resolved),
+  Estimator(const ResolvedConfig& resolved, const EstimateOptions& options, bool has_16_bit)
+      : settings_(&Access::settings_of(resolved)),
         config_(resolved.config()),
-        bytes_(resolved.parameter_bytes()),
+        precision_(settings_->precision),
         ranks_(ranks_of(config_)),
-        is_mixed_(is_mixed),
+        has_16_bit_(has_16_bit),
         stage_(options.stage.value_or(config_.get<int64_t>("zero_optimization.stage").value_or(0))),
         persistence_threshold_(config_.get<int64_t>("sharding.params.param_persistence_threshold").value_or(100'000)),
         has_state_disk_(config_.has("zero_optimization.offload_optimizer")),
@@ -37,24 +44,28 @@ class Estimator {
     const int64_t count = c10::multiply_integers(parameter.shape);
     const int replicas = parameter.replicas.value_or(ranks_);
     if (replicas < 1) throw InputError("estimate_memory: a parameter needs at least 1 replica");
-    const auto own = static_cast<int64_t>(c10::elementSize(parameter.type));
-    const bool keeps_type = is_mixed_ && (own > 2 || (parameter.is_frozen && bytes_.weight > 2));
-    const ParameterBytes bytes = keeps_type ? ParameterBytes{own, own, own} : bytes_;
-    if (stage_ == 3 && parameter.unit && count > persistence_threshold_) {
-      (has_weight_disk_ ? sum_.disk : sum_.weights) += count * bytes.weight / replicas;
-      units_[*parameter.unit] += count;
+    const engine::Dtypes dtypes = dtypes_of(parameter);
+    const bool is_shardable = !parameter.is_packed && (dtypes.stored == at::kFloat || engine::is_16_bit(dtypes.stored));
+    if (stage_ == 3 && parameter.unit && count > persistence_threshold_ && is_shardable) {
+      (has_weight_disk_ ? sum_.disk : sum_.weights) += count * bytes_of(dtypes.stored) / replicas;
+      UnitSize& unit = units_[*parameter.unit];
+      unit.elements += count;
+      unit.stored_bytes += count * bytes_of(dtypes.stored);
+      unit.gathered_bytes += count * gathered_bytes(dtypes);
     } else {
-      sum_.weights += count * (parameter.is_frozen ? bytes.compute : gathered_bytes(bytes));
+      sum_.weights += count * (parameter.is_frozen ? bytes_of(dtypes.compute) : gathered_bytes(dtypes));
     }
-    if (parameter.is_frozen) return;
+    if (parameter.is_frozen || parameter.is_packed) return;
 
-    largest_trained_ = std::max(largest_trained_, count);
-    trained_ += count;
-    if (stage_ < 2) sum_.gradients += count * bytes.gradient;
+    const drawbar_types types = precision_.types_for(tensor::abi_type(dtypes.stored), {DRAWBAR_CPU, 0});
+    const int64_t gradient_bytes = count * drawbar_type_bytes(types.accumulation);
+    largest_gradient_ = std::max(largest_gradient_, count * bytes_of(dtypes.compute));
+    trained_[types.weight] += count;
+    if (stage_ < 2) sum_.gradients += gradient_bytes;
     if (stage_ >= 2 || (stage_ == 1 && has_state_disk_))
-      (has_state_disk_ ? sum_.disk : sum_.gradients) += count * bytes.gradient / replicas;
+      (has_state_disk_ ? sum_.disk : sum_.gradients) += gradient_bytes / replicas;
 
-    const StateBytes state = resolved_->state_bytes(parameter.name, parameter.shape);
+    const StateBytes state = state_bytes_of(*settings_, parameter.name, parameter.shape, types);
     // The slots of whole tensors are shared out at every stage.
     const int sharers = stage_ == 0 && state.gathered == 0 ? 1 : replicas;
     const int64_t on_disk = has_state_disk_ ? state.offloadable : 0;
@@ -65,35 +76,57 @@ class Estimator {
 
   MemoryEstimate total() const {
     MemoryEstimate all = sum_;
-    // The unit in use, and the next one.
-    std::vector<int64_t> sizes{0, 0};
+    // The unit in use is gathered, and the next one is prefetched.
+    std::vector<UnitSize> sizes(2);
     for (const auto& [unit, size] : units_) sizes.push_back(size);
-    std::ranges::sort(sizes, std::greater());
+    std::ranges::sort(sizes, std::greater(), &UnitSize::gathered_bytes);
     const int64_t prefetched = config_.get<int64_t>("sharding.params.prefetch_bucket_size").value_or(50'000'000);
-    all.weights += (sizes[0] * gathered_bytes(bytes_)) + (sizes[1] <= prefetched ? sizes[1] * bytes_.weight : 0);
-    all.gradients +=
-        (largest_trained_ * bytes_.compute) + (std::min(trained_ / 2, elements_in_flight) * bytes_.gradient);
-    // Beside a gathered tensor, a plugin has copies of its own.
+    all.weights += sizes[0].gathered_bytes + (sizes[1].elements <= prefetched ? sizes[1].stored_bytes : 0);
+    all.gradients += largest_gradient_ + buffered_gradient_bytes();
+    // A plugin such as Muon makes working copies of a gathered tensor.
     all.optimizer += 2 * largest_gathered_;
     if (has_state_disk_) all.optimizer += 2 * int64_t{config::nvme_buffer_count} * config::nvme_buffer_bytes;
     return all;
   }
 
  private:
-  const ResolvedConfig* resolved_;
+  struct UnitSize {
+    int64_t elements = 0;
+    int64_t stored_bytes = 0;
+    int64_t gathered_bytes = 0;
+  };
+
+  engine::Dtypes dtypes_of(const ParameterShape& parameter) const {
+    if (parameter.is_packed) return {parameter.type, parameter.type};
+    return engine::choose_dtypes(parameter.type, parameter.is_frozen ? engine::Role::frozen : engine::Role::trainable,
+                                 precision_.types({DRAWBAR_CPU, 0}), has_16_bit_);
+  }
+
+  // The most common dtype has a few buckets in flight. The gradients of the others wait for the end of backward.
+  int64_t buffered_gradient_bytes() const {
+    const auto largest = std::ranges::max_element(trained_, {}, [](const auto& entry) { return entry.second; });
+    int64_t bytes = 0;
+    for (const auto& [weight, count] : trained_) {
+      const int64_t elements = weight == largest->first ? std::min(count / 2, elements_in_flight) : count;
+      bytes += elements * drawbar_type_bytes(precision_.types_for(weight, {DRAWBAR_CPU, 0}).accumulation);
+    }
+    return bytes;
+  }
+
+  const config::Settings* settings_;
   Config config_;
-  ParameterBytes bytes_;
+  host::Precision precision_;
   int ranks_;
-  bool is_mixed_;
+  bool has_16_bit_;
   int64_t stage_;
   int64_t persistence_threshold_;
   bool has_state_disk_;
   bool has_weight_disk_;
 
   MemoryEstimate sum_;
-  std::map<int, int64_t> units_;  // their sharded elements
-  int64_t trained_ = 0;
-  int64_t largest_trained_ = 0;
+  std::map<int, UnitSize> units_;            // of their sharded parameters
+  std::map<drawbar_type, int64_t> trained_;  // elements, by their dtype
+  int64_t largest_gradient_ = 0;
   int64_t largest_gathered_ = 0;
 };
 
@@ -101,9 +134,8 @@ class Estimator {
 
 MemoryEstimate estimate_memory(const ResolvedConfig& config, const std::vector<ParameterShape>& parameters,
                                const EstimateOptions& options) {
-  const auto is_wide = [](const ParameterShape& parameter) { return c10::elementSize(parameter.type) > 2; };
-  const bool is_mixed = std::ranges::any_of(parameters, is_wide) && !std::ranges::all_of(parameters, is_wide);
-  Estimator estimator(config, options, options.keeps_mixed_types && is_mixed);
+  const auto is_16_bit = [](const ParameterShape& one) { return engine::is_16_bit(one.type) && !one.is_packed; };
+  Estimator estimator(config, options, std::ranges::any_of(parameters, is_16_bit));
   for (const ParameterShape& parameter : parameters) estimator.add(parameter);
   return estimator.total();
 }

@@ -1,9 +1,9 @@
 #include "drawbar/resolved_config.hpp"
 
+#include "api/state_bytes.hpp"
 #include "base/access.hpp"
 #include "config/document.hpp"
 #include "config/settings.hpp"
-#include "host/optimizer.hpp"
 #include "host/precision.hpp"
 #include "host/scheduler.hpp"
 #include "machine/gpus.hpp"
@@ -51,32 +51,7 @@ ParameterBytes ResolvedConfig::parameter_bytes() const {
 }
 
 StateBytes ResolvedConfig::state_bytes(const std::string& parameter, const std::vector<int64_t>& shape) const {
-  if (!settings_->optimizer) throw Error("state_bytes: the config names no optimizer");
-  const auto named = std::ranges::find_if(settings_->named_groups,
-                                          [&](const auto& group) { return group.first.matches({parameter}); });
-  const host::Optimizer optimizer(named != settings_->named_groups.end() ? named->second : *settings_->optimizer);
-  const drawbar_types types = host::Precision(settings_->precision).types({DRAWBAR_CPU, 0});
-  const int64_t count = c10::multiply_integers(shape);
-  const drawbar_needs needs =
-      optimizer.needs({sizeof(drawbar_parameter), parameter.c_str(), shape.data(), std::ssize(shape), count});
-
-  StateBytes bytes;
-  for (size_t slot = 0; slot < optimizer.slots().size(); ++slot) {
-    const drawbar_slot& declared = optimizer.slots()[slot];
-    const bool is_replicated = declared.extent == DRAWBAR_PER_PARAMETER && needs.whole == 0;
-    (is_replicated ? bytes.replicated : bytes.sharded) +=
-        optimizer.value_count(slot, needs, count) * drawbar_type_bytes(declared.type);
-  }
-  const bool has_master = host::has_master(needs, types.weight);
-  const int64_t master = count * drawbar_type_bytes(has_master ? drawbar_type{DRAWBAR_FP32} : types.weight);
-  bytes.saved = bytes.sharded + bytes.replicated + (master * (optimizer.has_evaluation_weights() ? 2 : 1));
-  if (has_master && types.weight != DRAWBAR_FP32) bytes.sharded += master;
-  bytes.offloadable = count * optimizer.bytes_per_element(needs, types.weight);
-  // The totals, and a slice's own share of them.
-  bytes.replicated += 2 * needs.extra_sums * drawbar_type_bytes(DRAWBAR_FP64);
-  if (needs.whole != 0)
-    bytes.gathered = count * (drawbar_type_bytes(DRAWBAR_FP32) + drawbar_type_bytes(types.accumulation));
-  return bytes;
+  return state_bytes_of(*settings_, parameter, shape, host::Precision(settings_->precision).types({DRAWBAR_CPU, 0}));
 }
 
 Rates ResolvedConfig::rates(int64_t step, const Rates& own, int64_t group, int64_t group_count) const {

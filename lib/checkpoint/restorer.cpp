@@ -213,12 +213,16 @@ void read_random_state(const PieceReader& reader, int rank) {
   }
 }
 
-// Options that the plugin has gained since do not count. Nor does one that follows from the number of micro-batches.
+// Options that the plugin has gained since do not count. Nor do the accumulation and compute dtypes, which have no
+// bearing on the loss scale.
 bool is_same_precision(const Manifest& manifest, const host::Choice& precision) {
   util::Json now = config::to_json(precision);
   util::Json saved = now;
   saved.merge_patch(util::parse_object(manifest.precision, "the checkpoint's precision"));
-  for (util::Json* one : {&saved, &now}) (*one)["params"].erase("accumulation");
+  for (util::Json* one : {&saved, &now}) {
+    (*one)["params"].erase("accumulation");
+    (*one)["params"].erase("compute");
+  }
   return saved == now;
 }
 

@@ -23,11 +23,25 @@ constexpr uint64_t longest_header = 100'000'000;  // the format's own limit
 constexpr size_t most_dimensions = 32;
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array type_names{
-    TypeName{"F64", at::kDouble},    TypeName{"F32", at::kFloat},       TypeName{"F16", at::kHalf},
-    TypeName{"BF16", at::kBFloat16}, TypeName{"I64", at::kLong},        TypeName{"I32", at::kInt},
-    TypeName{"I16", at::kShort},     TypeName{"I8", at::kChar},         TypeName{"U8", at::kByte},
-    TypeName{"BOOL", at::kBool},     TypeName{"C64", at::kComplexFloat}};
+constexpr std::array type_names{TypeName{"F64", at::kDouble},
+                                TypeName{"F32", at::kFloat},
+                                TypeName{"F16", at::kHalf},
+                                TypeName{"BF16", at::kBFloat16},
+                                TypeName{"I64", at::kLong},
+                                TypeName{"I32", at::kInt},
+                                TypeName{"I16", at::kShort},
+                                TypeName{"I8", at::kChar},
+                                TypeName{"U8", at::kByte},
+                                TypeName{"BOOL", at::kBool},
+                                TypeName{"C64", at::kComplexFloat},
+                                TypeName{"U16", at::kUInt16},
+                                TypeName{"U32", at::kUInt32},
+                                TypeName{"U64", at::kUInt64},
+                                TypeName{"F8_E4M3", at::kFloat8_e4m3fn},
+                                TypeName{"F8_E5M2", at::kFloat8_e5m2},
+                                TypeName{"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                TypeName{"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+                                TypeName{"F8_E8M0", at::kFloat8_e8m0fnu}};
 
 std::vector<uint64_t> numbers_at(const Json& entry, const char* key) {
   const Json list = entry.is_object() ? entry.value(key, Json()) : Json();

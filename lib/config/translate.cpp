@@ -257,7 +257,9 @@ PluginRequest requested_precision(Reader& reader, int64_t micro_batches) {
 
   reader.block("data_types");
   // Each addition rounds the sum. Beyond these counts, that costs more than rounding the gradients does.
-  if ((request.name == "bf16" && micro_batches > 16) || (request.name == "fp16" && micro_batches > 128))
+  // The fp32 precision counts too, since it leaves a model's 16-bit parameters as they are.
+  if (((request.name == "bf16" || request.name == "fp32") && micro_batches > 16) ||
+      (request.name == "fp16" && micro_batches > 128))
     request.implied["accumulation"] = "fp32";
   if (const auto type = read_type_name(reader, "data_types.grad_accum_dtype")) request.implied["accumulation"] = *type;
   if (const auto type = read_type_name(reader, "communication_data_type")) request.implied["reduction"] = *type;

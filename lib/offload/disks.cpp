@@ -11,16 +11,16 @@ namespace {
 
 // With the gradients.
 int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<engine::Group>& groups) {
-  const drawbar_types& types = parameters.types();
   int64_t bytes = 0;
   for (const engine::Group& group : groups) {
     const host::Optimizer optimizer(group.optimizer);
     // A save copies the masters twice if there are other weights for evaluation.
-    const int64_t beside = drawbar_type_bytes(types.accumulation) +
-                           (optimizer.has_evaluation_weights() ? 2 * drawbar_type_bytes(DRAWBAR_FP32) : 0);
+    const int64_t beside = optimizer.has_evaluation_weights() ? 2 * drawbar_type_bytes(DRAWBAR_FP32) : 0;
     for (const size_t index : group.parameters) {
       const drawbar_needs needs = optimizer.needs(parameters[index].whole_description());
-      bytes += parameters[index].count() * (optimizer.bytes_per_element(needs, types.weight) + beside);
+      const drawbar_types& types = parameters.types_of(index);
+      bytes += parameters[index].count() *
+               (optimizer.bytes_per_element(needs, types.weight) + drawbar_type_bytes(types.accumulation) + beside);
     }
   }
   return bytes;
@@ -33,7 +33,7 @@ int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& un
     if (!in_units.contains(local.tensor.unsafeGetTensorImpl())) continue;
     const std::optional<size_t> index = parameters.index_of(local.tensor);
     if (!index && !with_frozen) continue;
-    const at::ScalarType type = index ? parameters[*index].weight_type() : parameters.stored_type_of(local);
+    const at::ScalarType type = parameters.dtypes_of(local).stored;
     bytes += local.tensor.numel() * static_cast<int64_t>(c10::elementSize(type));
   }
   return bytes;

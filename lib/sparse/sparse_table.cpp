@@ -25,7 +25,7 @@ Rows rows_of(const at::Tensor& gradient, const at::Tensor& table) {
 SparseTable::SparseTable(engine::Parameters& parameters, size_t index, const engine::ReplicaGroup& replicas)
     : parameter_(&parameters[index]),
       replicas_(&replicas),
-      types_(parameters.types()),
+      types_(parameters.types_of(index)),
       width_(parameter_->tensor().size(1)),
       table_(tensor::empty_with_huge_pages(parameter_->tensor().sizes(),
                                            at::dtype(scalar_type(types_.weight)).device(parameters.device()))) {
@@ -51,6 +51,7 @@ Rows SparseTable::merged(const Rows& rows, drawbar_type type) const {
 
 void SparseTable::take_gradient() {
   Rows rows = rows_of(std::exchange(parameter_->tensor().mutable_grad(), {}), table_);
+  if (rows.values.scalar_type() == at::kDouble) rows.values = rows.values.to(at::kFloat);
   if (replicas_->copies > 1) rows.values = rows.values.div(replicas_->copies);
   // Rounded even if the model computed in fp32, as dense gradients are.
   micro_batches_.push_back(merged(rows, types_.weight));

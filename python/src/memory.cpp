@@ -12,7 +12,7 @@ void bind_memory(py::module_& module) {
     parameters.reserve(described.size());
     for (const auto& [name, tensor, unit, is_frozen, replicas] : described)
       parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, replicas, tensor.scalar_type()});
-    const MemoryEstimate bytes = estimate_memory(config, parameters, {.keeps_mixed_types = true});
+    const MemoryEstimate bytes = estimate_memory(config, parameters);
     return std::tuple(bytes.weights, bytes.gradients, bytes.optimizer, bytes.disk);
   });
 

@@ -46,7 +46,7 @@ TEST_CASE("a gradient is unscaled by the loss scale that its backward used, also
                                    "optimizer: {type: 'SGD', params: {lr: 1}}, fp16: {enabled: true, "
                                    "initial_scale_power: 14, loss_scale_window: 1, hysteresis: 1}"));
   for (const double scale : {0x1p14, 0x1p14, 0x1p15, 0x1p16, 0x1p17}) {
-    engine.backward(model.parameters[0].second.mul(0.5).sum());
+    engine.backward(model.parameters[0].second.to(at::kFloat).mul(0.5).sum());
     engine.step();
     CHECK(engine.loss_scale() == scale);
     CHECK(engine.was_step_skipped() == (scale * 0.5 > 65504));

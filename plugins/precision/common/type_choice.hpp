@@ -15,7 +15,7 @@ class TypeChoice {
   };
   static constexpr std::array half_options = sdk::join(
       gradient_options,
-      std::array{sdk::option("compute", DRAWBAR_OPTION_TEXT, "\"fastest\"", "fastest|native|fp32",
+      std::array{sdk::option("compute", DRAWBAR_OPTION_TEXT, "\"native\"", "fastest|native|fp32",
                              "the model's tensors: 16-bit (native), fp32 with rounded weights, or the faster")});
 
   TypeChoice(const sdk::Setup& setup, drawbar_type weight)
