@@ -70,7 +70,7 @@ void read_tag_validation(Reader& reader, Json& resolved) {
   if (choice != "warn") resolved["checkpoint"]["tag_validation"] = choice;
 }
 
-bool has_plugin(const host::Search& search, const std::string& kind, const std::string& type) {
+bool has_plugin(const plugins::Search& search, const std::string& kind, const std::string& type) {
   const std::string file_name = plugin_file_name(kind, boost::to_lower_copy(type));
   const auto is_it = [&](const std::filesystem::path& file) { return file.filename() == file_name; };
   return is_deepspeed_name(kind, type) || std::ranges::any_of(search.files(), is_it);
@@ -94,7 +94,7 @@ void read_python_keys(Reader& reader, const std::optional<std::string>& autocast
   read_tag_validation(reader, resolved);
 }
 
-bool read_torch_class(Reader& reader, const host::Search& search, const std::string& kind, Settings& settings,
+bool read_torch_class(Reader& reader, const plugins::Search& search, const std::string& kind, Settings& settings,
                       Json& resolved) {
   const Json& type = reader.document().at(kind + ".type");
   const Json& params = reader.document().at(kind + ".params");

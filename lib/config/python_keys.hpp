@@ -11,7 +11,7 @@ void read_python_keys(Reader& reader, const std::optional<std::string>& autocast
 
 // DeepSpeed takes the name of any of torch's optimizers and schedulers as a "type". Returns true if the block of that
 // kind names one that no plugin can run, and then writes the block to `resolved` for Python to make the class.
-bool read_torch_class(Reader& reader, const host::Search& search, const std::string& kind, Settings& settings,
+bool read_torch_class(Reader& reader, const plugins::Search& search, const std::string& kind, Settings& settings,
                       Json& resolved);
 
 }  // namespace drawbar::config
