@@ -16,7 +16,7 @@ class Accumulation {
     idle,
     forward_done,     // a backward of the program's own would now lack the loss scale
     loss_scaled,      // the program has the scaled loss, and runs backward itself
-    gradients_taken,  // from `.grad`, where the program may put more
+    gradients_taken,  // the engine has taken `.grad`, and the program may put more there
     backward_done,
   };
 
@@ -68,9 +68,9 @@ class Accumulation {
  private:
   int64_t length_;
   bool is_managed_;
-  int64_t position_ = 0;  // of the current micro-batch within its step
+  int64_t position_ = 0;  // the current micro-batch's index within its step
   Phase phase_ = Phase::idle;
-  std::optional<bool> boundary_;  // what the program has said, in place of the count
+  std::optional<bool> boundary_;  // if the program has set this, it overrides the count
   bool is_paused_ = false;
   bool ends_early_ = false;
 };

@@ -181,7 +181,7 @@ std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
 }
 
 Catalog::Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world,
-                 const ModelParallel& layout) {
+                 const std::vector<int>& tensor_parallel_ranks) {
   std::vector<LocalTensor*> shared;
   std::vector<LocalTensor*> parts;
   for (LocalTensor& local : local_tensors) (local.is_part ? parts : shared).push_back(&local);
@@ -201,7 +201,7 @@ Catalog::Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communica
   for (const LocalTensor& local : local_tensors) places.emplace(&local, places.size());
   for (auto& [ranks, set] : sets)
     std::ranges::sort(set, {}, [&](const LocalTensor* local) { return places.at(local); });
-  join_replicas(sets, world, layout);
+  join_replicas(sets, world, tensor_parallel_ranks);
 }
 
 void Catalog::list_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world, Sets& sets) {
@@ -225,7 +225,8 @@ void Catalog::list_parts(const std::vector<LocalTensor*>& parts, const ProcessGr
 }
 
 // Makes a communicator for each replica group. Groups that share no rank are made by the same split.
-void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world, const ModelParallel& layout) {
+void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world,
+                            const std::vector<int>& tensor_parallel_ranks) {
   std::vector<const Sets::value_type*> waiting;
   for (const auto& set : sets) waiting.push_back(&set);
   while (!waiting.empty()) {
@@ -241,7 +242,7 @@ void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world,
     if (own == nullptr) continue;
     const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
     replicas_.push_back({joined, Access::group_on(joined), own->second,
-                         static_cast<int>(std::ranges::count_if(layout.members(), is_holder))});
+                         static_cast<int>(std::ranges::count_if(tensor_parallel_ranks, is_holder))});
     for (LocalTensor* local : own->second) local->replicas = &replicas_.back().group;
   }
 }

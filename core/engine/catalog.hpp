@@ -71,7 +71,8 @@ struct ReplicaGroup {
 class Catalog {
  public:
   // All ranks call. Throws InputError if their models do not fit together.
-  Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world, const ModelParallel& layout);
+  Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communicator& world,
+          const std::vector<int>& tensor_parallel_ranks);
 
   // This list is the same on all ranks.
   const std::vector<GlobalTensor>& tensors() const { return tensors_; }
@@ -89,7 +90,8 @@ class Catalog {
   using Sets = std::map<std::vector<int>, std::vector<LocalTensor*>>;
 
   void list_parts(const std::vector<LocalTensor*>& parts, const ProcessGroup& world, Sets& sets);
-  void join_replicas(const Sets& sets, const tensor::Communicator& world, const ModelParallel& layout);
+  void join_replicas(const Sets& sets, const tensor::Communicator& world,
+                     const std::vector<int>& tensor_parallel_ranks);
 
   std::vector<GlobalTensor> tensors_;
   std::vector<const LocalTensor*> own_;

@@ -14,14 +14,10 @@ class FrozenWeights {
   // This rank's slices of a sharded frozen parameter, or null for any other tensor.
   const std::vector<Slice>* slices_of(const LocalTensor& local) const;
 
-  // Copies a weight that the program has changed into its slices.
-  void sync_user_edit(size_t parameter, bool finds_untracked_writes);
-
   // All-gathers the persistent weights, after a load has overwritten the slices. All ranks call.
   void publish() { plan_.publish(); }
 
  private:
-  Parameters* parameters_;
   ShardingPlan plan_;
   std::unordered_map<const LocalTensor*, std::vector<Slice>> slices_;
 };

@@ -15,8 +15,4 @@ struct Group {
   std::function<void(double)> write_rate{};
 };
 
-// Decides which gradients are sparse.
-void choose_gradient_layouts(Parameters& parameters, const std::vector<Group>& groups,
-                             const std::vector<LookupTable>& tables, bool has_sparse_gradients);
-
 }  // namespace drawbar::engine

@@ -28,7 +28,7 @@ void OptimizerGroup::check_needs(size_t index) const {
   const Parameter& parameter = (*parameters_)[index];
   const drawbar_needs& needs = state_.needs(index);
   const bool fits_parts = needs.whole == 0 && needs.alignment == 1 && needs.extra_sums == 0;
-  const bool fits_rows = parameter.layout != GradientLayout::lazy_sparse ||
+  const bool fits_rows = parameter.layout() != GradientLayout::lazy_sparse ||
                          (needs.whole == 0 && parameter.tensor().size(1) % needs.alignment == 0);
   if (fits_rows && (fits_parts || parameter.local().is_whole())) return;
   throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() + " needs " +
@@ -150,7 +150,7 @@ void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, 
   std::map<std::pair<int64_t, at::ScalarType>, Views> batches;
   for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
     const int64_t count = step.number - (counts_itself ? 0 : view->parameter->missed_updates);
-    if (count > 0 && (includes_frozen || !view->parameter->is_frozen))
+    if (count > 0 && (includes_frozen || !view->parameter->step.is_skipped))
       batches[{count, counts_itself ? at::kFloat : view->parameter->weight_type()}].push_back(view);
   }
   for (const auto& [key, alike] : batches) {

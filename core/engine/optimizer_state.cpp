@@ -2,7 +2,6 @@
 
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
-#include "tensor/edits.hpp"
 
 namespace drawbar::engine {
 
@@ -56,11 +55,11 @@ const std::vector<MasterSlice>& OptimizerState::allocate_masters(const std::vect
   const std::vector<at::Tensor> masters = allocate_array(ranges, DRAWBAR_FP32, 0, true);
   for (size_t i = 0; const Slice& slice : slices) {
     const at::Tensor staged = tensor::staged_on(device_, slice.weight);
-    const at::Tensor master = masters[i].defined() ? masters[i] : staged;
+    const at::Tensor& own_master = masters[i++];
+    const at::Tensor master = own_master.defined() ? own_master : staged;
     tensor::copy_values(master, staged);
     masters_.push_back({slice, staged, master});
     Member& member = members_.at(slice.parameter);
-    member.masters.push_back(i++);
     member.shards.push_back(
         {&member.parameter->local(), nullptr, optimizer_->state_schema(), slice.offset, master, slice.is_primary});
   }
@@ -104,7 +103,7 @@ std::vector<at::Tensor> OptimizerState::allocate_array(const std::vector<Range>&
   std::vector<at::Tensor> parts(ranges.size());
   std::vector<int64_t> counts(ranges.size());
   for (size_t i = 0; i < ranges.size(); ++i) {
-    const bool is_lazy = members_.at(ranges[i].parameter).parameter->layout == GradientLayout::lazy_sparse;
+    const bool is_lazy = members_.at(ranges[i].parameter).parameter->layout() == GradientLayout::lazy_sparse;
     if (disk_ != nullptr && is_per_element && !is_lazy && ranges[i].count > 0) {
       parts[i] = disk_->zeros(ranges[i].count, tensor::scalar_type(type));
     } else {
@@ -127,26 +126,6 @@ std::vector<StateShard> OptimizerState::shards() const {
   std::vector<StateShard> all;
   for (const auto& [index, member] : members_) all.insert(all.end(), member.shards.begin(), member.shards.end());
   return all;
-}
-
-bool OptimizerState::may_be_edited(size_t parameter) const {
-  const Member& member = members_.at(parameter);
-  const at::Tensor& weight = member.parameter->flat_weight();
-  return std::ranges::any_of(member.masters, [&](size_t index) {
-    const MasterSlice& slice = masters_[index];
-    return !tensor::are_known_equal(weight.narrow(0, slice.offset, slice.count()), slice.master);
-  });
-}
-
-void OptimizerState::copy_weight_to_masters(size_t parameter) const {
-  const Member& member = members_.at(parameter);
-  for (const size_t index : member.masters) {
-    const MasterSlice& slice = masters_[index];
-    const at::Tensor edited = member.parameter->flat_weight().narrow(0, slice.offset, slice.count()).to(device_);
-    tensor::take_edit(slice.master, edited);
-    tensor::copy_values(slice.staged, edited);
-    tensor::copy_values(slice.weight, edited);
-  }
 }
 
 }  // namespace drawbar::engine

@@ -65,17 +65,10 @@ class OptimizerState {
   const std::vector<StateShard>& shards_of(size_t parameter) const { return members_.at(parameter).shards; }
   const std::vector<MasterSlice>& masters() const { return masters_; }
 
-  // Whether a parameter's weight may no longer be its masters, rounded.
-  bool may_be_edited(size_t parameter) const;
-
-  // After the program has written to a parameter.
-  void copy_weight_to_masters(size_t parameter) const;
-
  private:
   struct Member {
     const Parameter* parameter;
     drawbar_needs needs;
-    std::vector<size_t> masters{};
     std::vector<StateShard> shards{};
   };
 

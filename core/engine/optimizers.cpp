@@ -5,7 +5,6 @@
 
 #include <boost/algorithm/string/join.hpp>
 
-#include "engine/whole_masters.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
@@ -97,16 +96,16 @@ void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
         state != nullptr ? state->values.const_data_ptr<double>() : nullptr});
 }
 
-void Optimizers::update(float gradient_scale) {
+void Optimizers::update(float gradient_scale, const std::function<void(float)>& external_update) {
   ++updates_;
   if (settings_->external_optimizer) {
-    run_on_whole_masters(gathered_, *parameters_, gradient_scale, settings_->external_optimizer->step);
+    external_update(gradient_scale);
   } else {
     for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
     for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
     run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
   }
-  for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.is_frozen ? 1 : 0;
+  for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.step.is_skipped ? 1 : 0;
 }
 
 void Optimizers::run_round(int64_t round, float gradient_scale) {

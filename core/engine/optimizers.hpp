@@ -21,8 +21,9 @@ class Optimizers {
 
   host::Options upcoming_options(size_t group) const { return options_.at_update(group, updates_ + 1); }
 
-  // Updates this rank's slices from their gradients times `gradient_scale`.
-  void update(float gradient_scale);
+  // Updates this rank's slices from their gradients times `gradient_scale`. With an ExternalOptimizer,
+  // `external_update` does that.
+  void update(float gradient_scale, const std::function<void(float)>& external_update);
 
   // Whether an optimizer on any rank has other weights for evaluation. The second writes them over the masters and the
   // slices' weights; all ranks call.

@@ -2,11 +2,9 @@
 
 #include <ATen/Parallel.h>
 
-#include "drawbar/util/checksum.hpp"
 #include "drawbar/util/log.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/edits.hpp"
 #include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
@@ -16,7 +14,8 @@ drawbar_parameter description_of(const std::string& name, const std::vector<int6
   return {sizeof(drawbar_parameter), name.c_str(), shape.data(), std::ssize(shape), c10::multiply_integers(shape)};
 }
 
-// LibTorch's copy is slower: for a small tensor by its dispatch, and for a large one by going through the cache.
+// LibTorch's copy is slower than this: its dispatch dominates for a small tensor, and for a large one it writes through
+// the cache.
 void copy_flat(const at::Tensor& from, const at::Tensor& to) {
   const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
   if (!is_plain || to.numel() != from.numel()) return void(to.detach().copy_(from.view(to.sizes())));
@@ -42,7 +41,7 @@ Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::S
 void Parameter::place(const at::Tensor& flat) {
   flat_weight_ = flat;
   const at::Tensor weight = flat.view(shape_).copy_(local_->initial_values(flat.device()));
-  // A storage of its own, so that saving or cloning one parameter does not drag its neighbours along.
+  // The tensor gets a storage of its own, so that saving or cloning it does not copy its neighbours too.
   use(aliases_flat_weight()
           ? tensor::wrap_memory(flat.data_ptr(), shape_, flat.options(), std::make_shared<at::Tensor>(flat))
           : weight.to(compute_type_));
@@ -73,13 +72,13 @@ void Parameter::withdraw() {
 void Parameter::restore(const at::Tensor& flat) {
   refuse_lost_edit();
   flat_weight_ = flat;
-  was_gathered_in_backward = true;
+  step.was_gathered = true;
   const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
   swap_storage(values->data_ptr(), gathered_ = values);
-  if (keeps_checksum_) keep_checksum();
+  if (after_refresh_) after_refresh_();
 }
 
-// The same memory under another storage, which `withdraw` leaves alone.
+// The tensor gets a second storage over the same memory, and `withdraw` repoints only the first.
 void Parameter::begin_snapshot() {
   if (snapshots_++ > 0 || !gathered_) return;
   data_before_snapshot_ = data_;
@@ -90,28 +89,15 @@ void Parameter::end_snapshot() {
   if (--snapshots_ == 0 && data_before_snapshot_.defined()) use(std::exchange(data_before_snapshot_, {}));
 }
 
-bool Parameter::is_edited() const {
-  return tensor().const_data_ptr() != seen_data_ || version_.current_version() != seen_version_;
-}
-
 void Parameter::refuse_lost_edit() const {
-  if (!flat_weight_.defined() && is_edited())
+  if (!is_gathered() && is_edited())
     throw Error("the parameter " + util::quote(name()) +
                 " is sharded, so a change to it is lost; make it within Engine::with_whole");
 }
 
-// torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
-void Parameter::refuse_mistyped_load() const {
-  const bool has_new_memory = tensor().const_data_ptr() != seen_data_ && version_.current_version() != seen_version_;
-  if (has_new_memory && tensor().element_size() == 2 && tensor().storage().nbytes() == 2 * tensor().nbytes())
-    throw Error("the parameter " + util::quote(name()) +
-                " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
-                "load before making the engine, or use Engine::load_weights");
-}
-
 void Parameter::refresh() {
-  if (!aliases_flat_weight() && flat_weight_.defined()) copy_flat(flat_weight_, data_);
-  if (keeps_checksum_) keep_checksum();
+  if (!aliases_flat_weight() && is_gathered()) copy_flat(flat_weight_, data_);
+  if (after_refresh_) after_refresh_();
   bump_version();
 }
 
@@ -121,40 +107,13 @@ void Parameter::refresh_part(c10::function_ref<void(const at::Tensor&)> write) {
   bump_version();
 }
 
-// Autograd then refuses a graph that was built on the old values.
+// A new version makes autograd refuse a graph that was built on the old values.
 void Parameter::bump_version() {
   version_.bump();
   seen_version_ = version_.current_version();
 }
 
-std::string Parameter::checksum() const {
-  const std::span bytes(static_cast<const std::byte*>(flat_weight_.const_data_ptr()), flat_weight_.nbytes());
-  return util::Checksum().add(bytes).text();
-}
-
-void Parameter::keep_checksum() {
-  keeps_checksum_ = true;
-  if (flat_weight_.defined()) checksum_ = checksum();
-}
-
-bool Parameter::sync_user_edit(bool compares, c10::function_ref<bool()> differs) {
-  compares = compares && flat_weight_.defined();
-  if (is_edited() || (compares && !tensor::are_known_equal(data_, flat_weight_))) {
-    copy_edit_to_flat_weight();
-  } else if (!compares || (keeps_checksum_ ? checksum_ == checksum() : !differs())) {
-    return false;
-  }
-  if (keeps_checksum_) keep_checksum();
-  return true;
-}
-
-void Parameter::copy_edit_to_flat_weight() {
-  refuse_lost_edit();
-  refuse_mistyped_load();
-  if (tensor().sizes() != shape_)
-    throw Error("the parameter " + util::quote(name()) + " has changed its shape; make a new Engine");
-  if (tensor().const_data_ptr() != flat_weight_.const_data_ptr())
-    tensor::take_edit(flat_weight_, tensor().detach().flatten().to(flat_weight_.device()));
+void Parameter::reattach() {
   if (!aliases_flat_weight()) copy_flat(flat_weight_, data_);
   use(data_);
 }

@@ -1,4 +1,10 @@
-// One parameter: where its weight lives, and what the model's tensor points at.
+// One parameter of the model. Its weight has up to four forms:
+//   - The model's tensor is the one that the program and autograd see.
+//   - The flat weight is the whole weight in the sharding plugin's memory, in the weight dtype. The ABI calls it the
+//     weight's home. The model's tensor is a view of it, or a copy if the compute dtype differs.
+//   - The slices (slice.hpp) are the ranges of the weight that this rank updates.
+//   - The masters (optimizer_state.hpp) are fp32 copies of 16-bit slices.
+// An update writes the masters and the slices. The plugin then all-gathers the slices into the flat weight.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -14,7 +20,18 @@ enum class GradientLayout : uint8_t {
   lazy_sparse,  // travels the same way; the optimizer gets only those rows
 };
 
-// A non-empty tensor of the model that is trainable, or frozen and sharded.
+// What the current step knows of a parameter.
+struct StepState {
+  // During a backward, this is the gradient that the sharding plugin reads. Afterwards it is a late gradient, which a
+  // nested backward completed after the plugin had read the first. PyTorch's reentrant checkpointing causes those.
+  at::Tensor gradient;
+  bool is_gradient_wanted = false;  // in this backward, the plugin has neither got the gradient nor dropped it
+  bool was_gathered = false;        // the weight has had its values at some time in this backward
+  bool was_used = false;            // this rank has computed a gradient in this step
+  bool is_skipped = false;          // it is frozen, or unused on all ranks, so the update skips it as torch.optim does
+};
+
+// A non-empty parameter that is trainable, or frozen and sharded.
 class Parameter {
  public:
   Parameter(const LocalTensor& local, at::ScalarType weight_type, at::ScalarType compute_type);
@@ -28,68 +45,65 @@ class Parameter {
   const drawbar_parameter& description() const { return description_; }
   const drawbar_parameter& whole_description() const { return whole_description_; }
 
-  // The whole weight in the sharding plugin's memory, flat and in the weight type. The ABI calls it the weight's home.
-  // Undefined before `place`, and between `withdraw` and `restore`.
+  GradientLayout layout() const { return layout_; }
+  void set_layout(GradientLayout layout) { layout_ = layout; }
+
+  // There is no flat weight before `place`, nor between `withdraw` and `restore`.
   const at::Tensor& flat_weight() const { return flat_weight_; }
   bool is_placed() const { return seen_data_ != nullptr; }
+  bool is_gathered() const { return flat_weight_.defined(); }
 
-  // All replicas call. Moves the initial values into `flat`. The model's tensor becomes a view of it, or a copy if the
-  // compute type is another than the weight type.
+  // Makes `flat` the flat weight, and moves the initial values into it. All replicas call.
   void place(const at::Tensor& flat);
 
-  // ZeRO-3 frees the weight and gathers it again with these. In between, the tensor and its views read as NaN.
+  // ZeRO-3 reshards the weight with `withdraw`, and calls `restore` once it has all-gathered it. In between, the
+  // model's tensor and its views read as NaN.
   void withdraw();
   void restore(const at::Tensor& flat);
 
-  // After the flat weight has changed: updates the model's copy, if it has one.
-  static constexpr int64_t most_for_one_thread = 32768;  // elements
+  // Call one of these after the flat weight has changed. They update the model's tensor if that is a copy: all of it,
+  // or what `write` writes. A weight of up to `most_for_one_thread` elements is copied by one thread.
+  static constexpr int64_t most_for_one_thread = 32768;
   void refresh();
   void refresh_part(c10::function_ref<void(const at::Tensor& copy)> write);
 
-  // Views that the program takes between these two keep their values when the weight is withdrawn.
+  // Sets a callback that runs after each `refresh` and `restore`, on any thread.
+  void after_refresh(std::function<void()> callback) { after_refresh_ = std::move(callback); }
+
+  // Views that the program takes between these two calls keep their values when the weight is resharded.
   void begin_snapshot();
   void end_snapshot();
 
-  // If the program has written to the tensor since the last call, has the flat weight hold that and returns true.
-  // Autograd does not see a write through `.data`. `compares` finds that too, by asking whether the flat weight differs
-  // from this rank's slices.
-  bool sync_user_edit(bool compares, c10::function_ref<bool()> differs);
+  // These tell whether the program has replaced the tensor's memory, or written to it in a way that autograd sees.
+  bool has_new_memory() const { return tensor_.const_data_ptr() != seen_data_; }
+  bool has_new_version() const { return version_.current_version() != seen_version_; }
+  bool is_edited() const { return has_new_memory() || has_new_version(); }
 
-  // From now on a checksum answers in place of `differs`, which would have to read a disk.
-  void keep_checksum();
+  // Throws if the program has edited the weight while it is sharded.
+  void refuse_lost_edit() const;
 
-  GradientLayout layout = GradientLayout::dense;
-  bool was_gathered_in_backward = false;
+  // The memory that the engine gave the model's tensor. Once an edit has been copied into the flat weight, `reattach`
+  // points the tensor at that memory again, and the parameter counts as unedited.
+  const at::Tensor& compute_weight() const { return data_; }
+  void reattach();
 
-  // What the sharding plugin reads, in a backward. After one, what came too late for that: nested backward passes, as
-  // in PyTorch's reentrant checkpointing, may finish a gradient several times.
-  at::Tensor gradient;
-  bool takes_gradient = false;    // in this backward, the plugin has neither got it nor dropped it
-  bool has_had_gradient = false;  // in this step, on this rank
-
-  // It is frozen or unused in this step, so the update passes it over, as torch.optim's does.
-  bool is_frozen = false;
-  int64_t missed_updates = 0;
+  StepState step;
+  int64_t missed_updates = 0;  // the optimizer's step count for this parameter is lower by this much
 
  private:
   bool aliases_flat_weight() const { return compute_type_ == weight_type_; }
   void use(at::Tensor data);
   void swap_storage(void* data, std::shared_ptr<void> owner);
-  bool is_edited() const;
-  void copy_edit_to_flat_weight();
-  std::string checksum() const;
-  void refuse_lost_edit() const;
-  void refuse_mistyped_load() const;
   void bump_version();
 
-  // Each step reads these of every parameter, so they lie together and need no detour through `local_`.
+  // Each step reads these members of every parameter, so they lie together and are not reached through `local_`.
   at::Tensor tensor_;
   c10::VariableVersion version_;
   const void* seen_data_ = nullptr;
   uint32_t seen_version_ = 0;
   at::ScalarType weight_type_;
   at::ScalarType compute_type_;
-  bool keeps_checksum_ = false;
+  GradientLayout layout_ = GradientLayout::dense;
 
   const LocalTensor* local_;
   std::vector<int64_t> shape_;
@@ -100,7 +114,7 @@ class Parameter {
   at::Tensor data_before_snapshot_;
   int snapshots_ = 0;
   std::shared_ptr<void> gathered_;  // owns the memory of `data_` between `restore` and `withdraw`
-  std::string checksum_;
+  std::function<void()> after_refresh_;
 };
 
 }  // namespace drawbar::engine

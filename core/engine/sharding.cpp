@@ -15,7 +15,7 @@ namespace {
 std::vector<size_t> dense_parameters(const Parameters& parameters) {
   std::vector<size_t> dense;
   for (size_t index = 0; index < parameters.size(); ++index) {
-    if (parameters[index].layout == GradientLayout::dense) dense.push_back(index);
+    if (parameters[index].layout() == GradientLayout::dense) dense.push_back(index);
   }
   return dense;
 }
@@ -40,8 +40,9 @@ Sharding::Sharding(const StepSettings& settings, Parameters& parameters, const C
 void Sharding::prepare_parameters() {
   parameters_->refuse_unfrozen();
   for (Parameter& parameter : parameters_->trainable()) {
-    parameter.was_gathered_in_backward = parameter.flat_weight().defined();
-    parameter.is_frozen = (gradients_ == Gradients::none || parameter.is_frozen) && !parameter.tensor().requires_grad();
+    parameter.step.was_gathered = parameter.is_gathered();
+    parameter.step.is_skipped =
+        (gradients_ == Gradients::none || parameter.step.is_skipped) && !parameter.tensor().requires_grad();
   }
 }
 
@@ -50,8 +51,8 @@ void Sharding::take_gradients(double factor, bool is_last) {
   for (Parameter& parameter : parameters_->trainable()) {
     if (!parameter.tensor().grad().defined()) continue;
     const at::Tensor given = parameter.tensor().grad().detach().mul(factor);
-    parameter.gradient = parameter.gradient.defined() ? parameter.gradient.add(given) : given;
-    parameter.has_had_gradient = true;
+    parameter.step.gradient = parameter.step.gradient.defined() ? parameter.step.gradient.add(given) : given;
+    parameter.step.was_used = true;
   }
   hand_over([] {}, is_last);
 }
@@ -75,8 +76,8 @@ void Sharding::backward(const at::Tensor& loss, bool is_last, bool retains_graph
 void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last) {
   // This also drops what another engine's backward has left, as in adversarial training.
   for (Parameter& parameter : parameters_->trainable()) {
-    parameter.tensor().mutable_grad() = std::exchange(parameter.gradient, {});
-    parameter.takes_gradient = true;
+    parameter.tensor().mutable_grad() = std::exchange(parameter.step.gradient, {});
+    parameter.step.is_gradient_wanted = true;
   }
   // The plugin takes a backward after the last for a new step, and overwrites its sums. So they are kept here.
   if (is_reduced()) tensor::wait_for(parameters_->device());
@@ -92,7 +93,8 @@ void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last
   units_->close_all();
   for (const size_t index : plan_.members()) {
     Parameter& parameter = (*parameters_)[index];
-    if (parameter.takes_gradient) parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+    if (parameter.step.is_gradient_wanted)
+      parameter.step.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   }
   plan_.backward_end();
   for (const auto& table : tables_) {
@@ -100,7 +102,7 @@ void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last
     if (is_last) table->reduce();
   }
   for (Parameter& parameter : parameters_->trainable())
-    parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+    parameter.step.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   if (!is_last) return;
   if (!earlier_sums_.empty()) tensor::wait_for(parameters_->device());
   for (size_t i = 0; const at::Tensor& sum : std::exchange(earlier_sums_, {}))
@@ -110,28 +112,28 @@ void Sharding::hand_over(const std::function<void()>& run_autograd, bool is_last
 
 void Sharding::take_gradient(size_t index) {
   Parameter& parameter = (*parameters_)[index];
-  if (!parameter.was_gathered_in_backward) {
+  if (!parameter.step.was_gathered) {
     throw Error("the parameter " + util::quote(parameter.name()) +
                 " was used outside its unit, where it has no values; " +
                 "use it within a unit that lists it, or take it out of all units");
   }
-  parameter.has_had_gradient = true;
-  if (!plan_.has(index) || !std::exchange(parameter.takes_gradient, false)) return;
-  parameter.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
+  parameter.step.was_used = true;
+  if (!plan_.has(index) || !std::exchange(parameter.step.is_gradient_wanted, false)) return;
+  parameter.step.gradient = std::exchange(parameter.tensor().mutable_grad(), {});
   plan_.gradient_ready(index);
 }
 
 bool Sharding::has_late_gradients() const {
   return std::ranges::any_of(parameters_->trainable(),
-                             [](const Parameter& parameter) { return parameter.gradient.defined(); });
+                             [](const Parameter& parameter) { return parameter.step.gradient.defined(); });
 }
 
 void Sharding::end_step() {
   gradients_ = Gradients::none;
   earlier_sums_.clear();
   for (Parameter& parameter : parameters_->trainable()) {
-    parameter.has_had_gradient = false;
-    parameter.gradient.reset();
+    parameter.step.was_used = false;
+    parameter.step.gradient.reset();
   }
   std::ranges::for_each(tables_, &SparseReducer::end_step);
 }

@@ -99,13 +99,13 @@ void ShardingHost::place_weight(int64_t parameter, drawbar_buffer weight) {
 
 void ShardingHost::withdraw_weight(int64_t parameter) {
   Parameter& withdrawn = parameter_with(parameter, 0, 0);
-  expect(withdrawn.flat_weight().defined(), "only a weight that has a home can be withdrawn");
+  expect(withdrawn.is_gathered(), "only a weight that has a home can be withdrawn");
   withdrawn.withdraw();
 }
 
 void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer weight) {
   Parameter& restored = parameter_with(parameter, 0, 0);
-  expect(restored.is_placed() && !restored.flat_weight().defined(), "only a withdrawn weight can be restored");
+  expect(restored.is_placed() && !restored.is_gathered(), "only a withdrawn weight can be restored");
   restored.restore(checked_flat_weight(restored, weight));
 }
 
@@ -124,7 +124,7 @@ void ShardingHost::claim(const drawbar_claim* given) {
 }
 
 void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {
-  at::Tensor& gradient = parameter_with(parameter, offset, to.count).gradient;
+  at::Tensor& gradient = parameter_with(parameter, offset, to.count).step.gradient;
   const at::Tensor target = memory_of(to);
   if (!gradient.defined()) {
     if (add == 0) zero(to);
@@ -142,8 +142,8 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
 
 void ShardingHost::drop_gradient(int64_t parameter) {
   Parameter& dropped = parameter_with(parameter, 0, 0);
-  dropped.gradient.reset();
-  dropped.takes_gradient = false;
+  dropped.step.gradient.reset();
+  dropped.step.is_gradient_wanted = false;
 }
 
 void ShardingHost::start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket) {

@@ -28,12 +28,12 @@ struct Batch {
 
 struct StepSettings {
   Batch batch;
-  double gradient_clipping = 1;  // 0 is off
-  bool sums_over_ranks = false;  // instead of averaging
-  bool casts_buffers = false;    // floating ones, like frozen parameters
+  double gradient_clipping = 1;  // the largest global norm; 0 turns clipping off
+  bool sums_over_ranks = false;  // gradients are summed over the ranks, not averaged
+  bool casts_buffers = false;    // floating buffers are cast like frozen parameters
   bool has_sparse_gradients = false;
-  bool recomputes = false;              // the default for units
-  bool is_accumulation_managed = true;  // else every call of `step` ends a step
+  bool recomputes = false;              // units use activation checkpointing by default
+  bool is_accumulation_managed = true;  // if false, every call of `step` ends a step
   bool requires_all_gradients = false;  // an unused parameter is an error
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
@@ -41,7 +41,7 @@ struct StepSettings {
   // The step calls this once for each parameter whose gradient is sparse.
   std::unique_ptr<SparseReducer> (*make_sparse_reducer)(Parameters&, size_t index, const ReplicaGroup&) = nullptr;
 
-  // Set for offload to NVMe. The first takes the gradients' shards too.
+  // These are set for offload to NVMe. The optimizer's disk also holds the gradients' shards.
   std::shared_ptr<tensor::Disk> optimizer_disk;
   std::shared_ptr<tensor::Disk> weight_disk;
 

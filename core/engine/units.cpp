@@ -94,17 +94,6 @@ Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
   return results;
 }
 
-std::vector<size_t> Units::units_of(const std::vector<size_t>& parameters) const {
-  std::vector<size_t> units;
-  std::unordered_set<size_t> wanted(parameters.begin(), parameters.end());
-  for (size_t unit = 0; unit < entries_.size() && !listeners_.empty(); ++unit) {
-    const size_t before = wanted.size();
-    for (const size_t index : entries_[unit].parameters) wanted.erase(index);
-    if (wanted.size() < before) units.push_back(unit);
-  }
-  return units;
-}
-
 void Units::prepare_backward(const Graph& graph) {
   for (const Call& call : calls_)
     graph.hook_last_node_between(call.began, call.ended, [opener = opener_of(call)](auto& /*gradients*/) { opener(); });

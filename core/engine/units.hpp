@@ -45,6 +45,7 @@ class Units : public std::enable_shared_from_this<Units> {
 
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
+  bool reshards() const { return !listeners_.empty(); }
   void report_to(Listener listener) { listeners_.push_back(std::move(listener)); }
 
   // `sync` is called for each parameter before its unit is resharded, so that a write to it is not lost.
@@ -56,9 +57,6 @@ class Units : public std::enable_shared_from_this<Units> {
 
   // Leaves a unit that was entered only to read or write its parameters, so that no backward will reach it.
   void leave(size_t unit);
-
-  // Returns units that together hold these parameters. Returns none if there is no listener.
-  std::vector<size_t> units_of(const std::vector<size_t>& parameters) const;
 
   // Hooks `graph`, so that a unit is also gathered if backward enters it by a tensor that is not among its results,
   // such as a loss that a module keeps in a member.

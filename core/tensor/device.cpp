@@ -8,12 +8,11 @@
 #include <c10/cuda/CUDAStream.h>
 #endif
 
-#include "drawbar/device.hpp"
 #include "drawbar/error.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/copy_stream.hpp"
 
-namespace drawbar {
+namespace drawbar::tensor {
 namespace {
 
 c10::Stream stream_of(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
@@ -43,22 +42,17 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   });
 }
 
+at::Tensor copy_on(at::Device gpu, const at::Tensor& pinned) {
+  const at::Tensor copy = at::empty(pinned.sizes(), at::dtype(pinned.dtype()).device(gpu));
+  copy_across(copy, pinned.contiguous());
+  return copy;
+}
+
 }  // namespace
 
-at::Tensor to_device(const at::Tensor& tensor, at::Device device) {
-  const bool is_plain = tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.requires_grad();
-  if (!tensor.is_cpu() || !device.is_cuda() || !is_plain || !tensor.is_contiguous()) return tensor.to(device);
-  const at::Tensor pinned = tensor::empty_on_host(tensor.numel(), tensor.scalar_type(), device).view(tensor.sizes());
-  const at::Tensor moved = at::empty(tensor.sizes(), tensor.options().device(device));
-  tensor::copy_across(moved, pinned.copy_(tensor));
-  return moved;
+void* current_stream(drawbar_device device) {
+  return device.type == DRAWBAR_CUDA ? handle_of(stream_of(torch_device(device))) : nullptr;
 }
-
-void* tensor::current_stream(drawbar_device device) {
-  return device.type == DRAWBAR_CUDA ? handle_of(stream_of(tensor::torch_device(device))) : nullptr;
-}
-
-namespace tensor {
 
 void wait_for(at::Device device) {
   if (device.is_cpu()) return;
@@ -82,16 +76,6 @@ at::Tensor upload(const at::Tensor& numbers, at::Device device) {
   return pinned.copy_(numbers).to(device, numbers.scalar_type(), true);
 }
 
-namespace {
-
-at::Tensor copy_on(at::Device gpu, const at::Tensor& pinned) {
-  const at::Tensor copy = at::empty(pinned.sizes(), at::dtype(pinned.dtype()).device(gpu));
-  copy_across(copy, pinned.contiguous());
-  return copy;
-}
-
-}  // namespace
-
 // LibTorch might convert or add synchronously on the CPU. So only plain copies cross between host and GPU, and the GPU
 // does the arithmetic.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
@@ -108,5 +92,4 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {
   }
 }
 
-}  // namespace tensor
-}  // namespace drawbar
+}  // namespace drawbar::tensor

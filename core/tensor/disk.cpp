@@ -6,21 +6,8 @@
 namespace drawbar::tensor {
 namespace {
 
-constexpr int64_t part_size = int64_t{1} << 20;
-
 // A storage that has this deleter is known to be on a disk.
 void delete_extent(void* extent) { delete static_cast<Extent*>(extent); }
-
-// Cuts a job, whose tensors are flat and equally long, into parts that fit in memory.
-void run_in_parts(const Job& whole, const std::function<void(const std::vector<at::Tensor>&, int64_t first)>& work) {
-  std::vector<Job> jobs;
-  for (int64_t first = 0; first < whole[0].values.numel(); first += part_size) {
-    for (Operand& part : jobs.emplace_back(whole)) part.values = part.values.slice(0, first, first + part_size);
-  }
-  run_jobs(jobs, [&](size_t job, const std::vector<std::vector<at::Tensor>>& values) {
-    for (const std::vector<at::Tensor>& parts : values) work(parts, static_cast<int64_t>(job++) * part_size);
-  });
-}
 
 }  // namespace
 
@@ -53,14 +40,17 @@ at::Tensor in_memory(const at::Tensor& values) {
 
 void change(const at::Tensor& values, bool reads, const std::function<void(const at::Tensor&, int64_t)>& work) {
   if (!is_on_disk(values)) return work(values, 0);
-  run_in_parts({{values, reads, true}}, [&](const auto& parts, int64_t first) { work(parts[0], first); });
+  extent_of(values)->disk().run_in_parts({{values, reads, true}},
+                                         [&](const auto& parts, int64_t first) { work(parts[0], first); });
 }
 
 void copy_values(const at::Tensor& to, const at::Tensor& from, bool add) {
   if (to.is_same(from) && !add) return;
   if (!is_on_disk(to) && !is_on_disk(from)) return void(add ? to.add_(from.to(to.device())) : to.copy_(from));
-  run_in_parts({{to, add, true}, {from}},
-               [&](const auto& parts, int64_t /*first*/) { copy_values(parts[0], parts[1], add); });
+  extent_of(is_on_disk(to) ? to : from)
+      ->disk()
+      .run_in_parts({{to, add, true}, {from}},
+                    [&](const auto& parts, int64_t /*first*/) { copy_values(parts[0], parts[1], add); });
 }
 
 void zero(const at::Tensor& values) {

@@ -30,6 +30,10 @@ class Disk {
 
   // Runs the jobs in order, with a few in memory at a time. They may have tensors of other disks too.
   virtual void run(const std::vector<Job>& jobs, const JobWork& work) = 0;
+
+  // Runs a job of equally long tensors in parts that fit in memory. `first` is the part's first element.
+  using PartWork = std::function<void(const std::vector<at::Tensor>& parts, int64_t first)>;
+  virtual void run_in_parts(const Job& whole, const PartWork& work) = 0;
 };
 
 // The range of a file that an offloaded tensor's storage owns.

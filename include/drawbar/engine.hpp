@@ -28,10 +28,10 @@ namespace drawbar {
 struct ParameterGroup {
   std::vector<at::Tensor> parameters{};
 
-  // As the config's optimizer.type. Empty means the config's optimizer.
+  // The optimizer's name, as in the config's optimizer.type. Empty means the config's optimizer.
   std::string optimizer{};
 
-  // A JSON object of options, such as {"weight_decay": 0}. With the config's optimizer, it changes the config's.
+  // A JSON object of options, such as {"weight_decay": 0}. With the config's optimizer, they override the config's.
   std::string params{};
 
   // The program's own optimizer, in place of the three fields above. The engine steps it, and reads its options anew
@@ -45,13 +45,14 @@ struct EngineOptions {
 
   ModelParallel model_parallel{};
 
-  // For the curricula whose "schedule_type" is "custom".
+  // The schedules of the curricula whose "schedule_type" is "custom".
   CustomSchedules schedules{};
 
-  // It runs all groups, whose `params` may give "lr" and "betas" for the config's scheduler to start from.
+  // An optimizer that the program runs itself, for all groups. A group's `params` may give the "lr" and "betas" that
+  // the config's scheduler starts from.
   std::optional<ExternalOptimizer> external_optimizer{};
 
-  // It gets on rank 0 what the config's monitors get. All ranks give one, or none does.
+  // On rank 0, this callback gets the same figures as the config's monitors. Set it on all ranks or on none.
   Monitor monitor{};
 };
 
@@ -74,7 +75,7 @@ class Engine {
   // The config must have been resolved for the data-parallel ranks of `options.model_parallel`.
   Engine(const NamedTensors& model, const ResolvedConfig& config, const EngineOptions& options = {});
 
-  // For what TORCH_MODULE defines.
+  // This overload takes a module holder, as TORCH_MODULE defines.
   template <class Holder>
     requires requires(const Holder& holder) { holder.ptr(); }
   Engine(const Holder& model, const Config& config, const EngineOptions& options = {})
@@ -84,7 +85,8 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  // For each micro-batch, with its mean loss, unscaled. Further calls before `step` add their gradients.
+  // Runs backward on a micro-batch's mean loss, which the program must not scale. Further calls before `step` add their
+  // gradients.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
 
   // Returns the loss times the loss scale, for a program that runs backward itself. `step` takes `.grad` then.
@@ -93,8 +95,8 @@ class Engine {
   // Tells the engine that a forward has run, so that `step` can refuse gradients of a loss that was not scaled.
   void note_forward();
 
-  // In place of `backward`: takes the parameters' `.grad` as the gradients of a micro-batch's loss times
-  // `next_loss_scale()`, and empties them. All ranks call.
+  // An alternative to `backward`: takes the parameters' `.grad` as the gradients of a micro-batch's loss times
+  // `next_loss_scale()`, and clears them. All ranks call.
   void take_gradients();
 
   // Forgets this step's gradients so far. Its micro-batches still count. All ranks call.
@@ -118,14 +120,14 @@ class Engine {
   void pause_reduction();
   void resume_reduction();
 
-  // Says from now on whether a micro-batch is the last of its step; with nothing, the engine counts again. Gradients
-  // are divided by the config's accumulation steps all the same.
+  // Declares, from now on, whether a micro-batch is the last of its step. With nullopt, the engine counts again.
+  // Gradients are still divided by the config's accumulation steps.
   void set_accumulation_boundary(std::optional<bool> is_boundary);
   bool is_accumulation_boundary() const;
 
-  // Between a step's last backward and `step`, these work on that step's gradients. At any other time they work on the
-  // parameters' `.grad`, taken as already summed over the ranks. All ranks call, and get the same answer.
-  // The first returns the global L2 norm from before clipping. If that is not finite, it scales nothing.
+  // Between a step's last backward and `step`, these two work on that step's gradients. At any other time they work on
+  // the parameters' `.grad`, taken as already summed over the ranks. All ranks call, and get the same answer.
+  // `clip_grad_norm` returns the global L2 norm from before clipping. If that is not finite, it scales nothing.
   double clip_grad_norm(double max_norm);
   bool has_overflow() const;
 
@@ -147,11 +149,11 @@ class Engine {
     return loader(std::forward<Dataset>(dataset), default_collation(), options);
   }
 
-  // What a loader over that many samples is built on.
+  // Returns the order of samples that a loader over that many samples would use, for a program's own loader.
   std::unique_ptr<SampleOrder> sample_order(size_t samples, const LoaderOptions& options = {});
 
-  // The mean over the whole dataset of `measure`, which returns a batch's mean as a tensor. Each sample counts
-  // once, on one rank. It runs without gradients, and a model that was given as a module is in evaluation mode.
+  // Returns the mean of `measure` over the whole dataset; `measure` returns a batch's mean as a tensor. Each sample
+  // counts once, on one rank. It runs without gradients, and a model that was given as a module is in evaluation mode.
   template <class Dataset, class Measure, class Collate>
   double evaluate(Dataset&& dataset, Measure measure, Collate collate) {
     return mean_over(detail::size_of(dataset), [&](const detail::Indices& indices) -> at::Tensor {
@@ -170,32 +172,35 @@ class Engine {
     return prepared(std::move(batch), device(), compute_type());
   }
 
-  // All ranks call these four, and a failure throws on all. `folder` holds the checkpoints of one run. Save between
-  // steps. A load gives nothing if there is no checkpoint yet, and else gives up a step that is under way.
+  // These save and load a checkpoint. `folder` holds the checkpoints of one run. Save between steps. A load returns
+  // nullopt if there is no checkpoint yet, and otherwise abandons a step that is under way. All ranks call, and a
+  // failure throws on all.
   Checkpoint save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options = {});
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options = {});
 
-  // All parameters and buffers as one plain safetensors file, trainable ones in fp32.
+  // These save and load all parameters and buffers as one plain safetensors file, the trainable ones in fp32. All ranks
+  // call, and a failure throws on all.
   void save_weights(const std::filesystem::path& file);
   void load_weights(const std::filesystem::path& file);
 
-  // Shows what `save_weights` would write, a tensor at a time, with all its names. All ranks call, and all get it.
+  // Calls `visit` with each tensor that `save_weights` would write, and all its names. All ranks call, and all get the
+  // values.
   void for_each_weight(
       const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
 
   // Gives the program's own figures to the monitors. It does nothing on ranks other than 0.
   void write_figures(const std::vector<Figure>& figures);
 
-  // A Chrome trace of all ranks, from the first call to the second. All ranks call.
+  // These record a Chrome trace of all ranks, from `start_trace` to `save_trace`. All ranks call.
   void start_trace();
   void save_trace(const std::filesystem::path& file);
 
-  // The signal that has asked any rank to stop, or 0. All ranks call. See catch_stop_signals.
+  // Returns the signal that has asked any rank to stop, or 0. All ranks call. See catch_stop_signals.
   int stop_signal() const;
 
   const ProcessGroup& world() const;
-  const ProcessGroup& data_group() const;    // the ranks that share out a batch
-  const ProcessGroup& tensor_group() const;  // the ranks that work on the same samples
+  const ProcessGroup& data_group() const;    // the data-parallel ranks, which share out a batch
+  const ProcessGroup& tensor_group() const;  // the tensor-parallel ranks, which work on the same samples
   int rank() const { return world().rank(); }
   int world_size() const { return world().size(); }
   at::Device device() const;
@@ -206,10 +211,11 @@ class Engine {
   int64_t micro_batch_size() const;
   int64_t accumulation_steps() const;
 
-  // What "curriculum_learning" of the type "seqlen" says for the step under way. Nothing without one, or in `evaluate`.
+  // Returns the sequence length that a "curriculum_learning" of the type "seqlen" sets for the current step. Returns
+  // nullopt without such a curriculum, and within `evaluate`.
   std::optional<int64_t> sequence_length() const;
 
-  // Finished steps, the skipped ones among them.
+  // `steps` counts the finished steps, including the skipped ones.
   int64_t steps() const;
   int64_t skipped_steps() const;
 
@@ -217,7 +223,7 @@ class Engine {
   int64_t micro_steps() const;
   bool was_step_applied() const;
 
-  // Of the last step, or before any, of the first. The norm is unscaled and from before clipping.
+  // These describe the last step, or the first one if none has run yet. The norm is unscaled and from before clipping.
   double learning_rate(size_t group = 0) const;
   double loss_scale() const;
   double gradient_norm() const;
@@ -225,60 +231,65 @@ class Engine {
 
   double next_loss_scale() const;
 
-  // Replaces the rate in the group's options, from the next step on. A scheduler that has rates of its own ignores it,
+  // Sets the group's learning rate, from the next step on. A scheduler that has learning rates of its own ignores it,
   // with a warning.
   void set_learning_rate(double rate, size_t group = 0);
 
-  // The trainable parameters of each group, with those that the config's "optimizer.groups" has split off.
+  // Returns the trainable parameters of each group, including the groups that the config's "optimizer.groups" adds.
   std::vector<std::vector<at::Tensor>> group_parameters() const;
 
-  // As JSON objects. The first gives a group's options for the next step, as the scheduler has them. The second changes
-  // some, from the next step on; a checkpoint keeps only "lr".
+  // `optimizer_options` returns a group's options for the next step as a JSON object, with the scheduler's values.
+  // `set_optimizer_options` changes the options that `params` names, from the next step on. A checkpoint keeps only
+  // "lr".
   std::string optimizer_options(size_t group = 0) const;
   void set_optimizer_options(const std::string& params, size_t group = 0);
 
-  // For an external optimizer: the parameters that this rank owns. `with_masters` calls `work` while these are as in a
-  // step, but without gradients. It may change them. All ranks call.
+  // These are for an external optimizer. `owned_parameters` lists the parameters that this rank updates. `with_masters`
+  // calls `work` while those hold their whole fp32 master weights, as in a step but without gradients. `work` may
+  // change them. All ranks call.
   std::vector<at::Tensor> owned_parameters() const;
   void with_masters(const std::function<void()>& work);
 
-  // The plugins in use, on one line. Rank 0 also prints it at start-up.
+  // Returns one line that names the plugins in use. Rank 0 also prints it at start-up.
   std::string summary() const;
 
-  // Calls `work`, without gradients, while these parameters have their values at any stage. It may change them, alike
-  // on all ranks. All ranks call.
+  // Calls `work`, with autograd off, while these parameters are gathered. `work` may change them, in the same way on
+  // all ranks. All ranks call.
   void with_whole(const std::vector<at::Tensor>& parameters, const std::function<void()>& work);
 
-  // Its two ends, which leave gradients switched on. With a `source`, all ranks get that rank's values, except of a
-  // TensorPart. A view that is taken in between keeps the values that it had at the end.
+  // `gather` all-gathers the parameters and `release` reshards them. Autograd stays on. With a `source`, `release`
+  // first broadcasts that rank's values, except those of a TensorPart. A view that is taken in between keeps the values
+  // that it had at the release.
   void gather(const std::vector<at::Tensor>& parameters);
   void release(const std::vector<at::Tensor>& parameters, std::optional<int> source = {});
 
-  // False for a parameter that is sharded just now.
+  // Returns false while the parameter is sharded.
   bool has_values(const at::Tensor& parameter) const;
 
-  // Gives the model the weights that its optimizer wants evaluated, such as the average of a schedule-free one, or
-  // those for training again. Most optimizers have no others. `evaluate` and `save_weights` do this themselves. All
-  // ranks call.
+  // Gives the model the weights that its optimizer wants evaluated, such as a schedule-free optimizer's average, or the
+  // training weights again. For most optimizers they are the same. `evaluate` and `save_weights` switch by themselves.
+  // All ranks call.
   void use_evaluation_weights(bool on);
 
-  // Put together from all ranks, so all must call, also those that hold no part of it. A slot is named by the
-  // optimizer, as "exp_avg" is by Adam. Both are in fp32, and a slot that is not per element is flat.
+  // These gather a parameter's whole master weight, or one slot of its optimizer state, in fp32. The optimizer names
+  // its slots, as Adam does "exp_avg". A slot that is not per element is flat. All ranks call, even those that hold no
+  // part of the parameter.
   at::Tensor master_weight(const std::string& parameter) const;
   at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
 
-  // The same for the mean gradient, between `backward` and `step`. It is unscaled, and from before the step's clipping.
+  // Gathers a parameter's mean gradient in the same way, between `backward` and `step`. It is unscaled, and from before
+  // the step's clipping.
   at::Tensor gradient(const std::string& parameter);
 
-  // These change the three. The values have the shape of this rank's tensor. All ranks call, with the same values
-  // where they hold the same tensor.
+  // These set a parameter's master weight, optimizer state or gradient. The values have the shape of this rank's
+  // tensor. All ranks call, with the same values where they hold the same tensor.
   void set_master_weight(const at::Tensor& parameter, const at::Tensor& values);
   void set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values);
   void set_gradient(const at::Tensor& parameter, const at::Tensor& values);
 
-  // Between `backward` and `step`: each parameter whose dense gradient this rank has whole in memory, as at stage 0,
-  // with a view of that. It is the mean times `next_loss_scale()`, and the step uses what is written to it. All ranks
-  // call.
+  // Between `backward` and `step`, returns each parameter whose whole dense gradient is in this rank's memory, as at
+  // stage 0, with a view of that gradient. The view holds the mean times `next_loss_scale()`, and the step uses what is
+  // written to it. All ranks call.
   std::vector<std::pair<at::Tensor, at::Tensor>> gradient_views();
 
  private:

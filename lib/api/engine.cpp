@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "access/weights.hpp"
 #include "api/fp32_matmuls.hpp"
 #include "api/runtime.hpp"
 #include "base/access.hpp"
@@ -19,6 +20,7 @@
 #include "machine/gpus.hpp"
 #include "offload/disks.hpp"
 #include "report/reporter.hpp"
+#include "sparse/layouts.hpp"
 #include "sparse/sparse_table.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
@@ -46,10 +48,13 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
 }
 
 // A model that lists its parameters as frozen is meant to run forward only.
-std::vector<engine::Group> groups_for(const NamedTensors& model, const engine::Parameters& parameters,
-                                      const Config& config, const config::Settings& settings,
-                                      const EngineOptions& options) {
-  if (parameters.size() > 0) return nn::form_groups(options.groups, parameters, config, settings);
+std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Parameters& parameters, const Config& config,
+                                      const config::Settings& settings, const EngineOptions& options) {
+  if (parameters.size() > 0) {
+    std::vector<engine::Group> groups = nn::form_groups(options.groups, parameters, config, settings);
+    sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
+    return groups;
+  }
   if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");
   return {};
 }
@@ -74,8 +79,9 @@ struct Engine::State {
         parameter_groups(groups_for(model, parameters, config.source_, settings, options)),
         process_groups(offload::with_disks(settings, parameters, parameter_groups, model.units), device,
                        options.model_parallel),
-        stepper(settings, precision, parameters, parameter_groups, model, process_groups.communicator,
-                options.model_parallel) {
+        sharded_model(settings, parameters, parameter_groups, model.units, process_groups.communicator,
+                      options.model_parallel.members()),
+        stepper(settings, precision, sharded_model) {
     for (const at::ScalarType dtype : parameters.compute_types()) {
       if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
     }
@@ -88,7 +94,7 @@ struct Engine::State {
       throw InputError(call + " was called, but this engine has nothing to train; give it an optimizer");
   }
 
-  std::optional<runtime::MemoryCache> memory_cache;  // the last to end
+  std::optional<runtime::MemoryCache> memory_cache;  // declared first, so that it is destroyed last
   config::Settings settings;
   data::Datasets datasets;
   at::Device device;
@@ -96,9 +102,11 @@ struct Engine::State {
   engine::Parameters parameters;
   std::vector<engine::Group> parameter_groups;
   distributed::ProcessGroups process_groups;
+  engine::ShardedModel sharded_model;
   engine::Stepper stepper;
-  checkpoint::Saver saver{stepper, datasets};
-  checkpoint::Restorer restorer{stepper, datasets, saver};
+  access::Weights weights{settings, stepper};
+  checkpoint::Saver saver{stepper, weights, datasets};
+  checkpoint::Restorer restorer{stepper, weights, datasets, saver};
   Reporter reporter{settings, process_groups, stepper};
 
   std::deque<runtime::Fp32Matmuls> fp32_matmuls;
@@ -199,7 +207,7 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
       c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
   state_->reporter.end_phase(Reporter::program_phase);
   double mean = 0;
-  state_->stepper.with_weights(
+  state_->weights.with_weights(
       true, [&] { mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
   state_->reporter.end_phase("evaluation");
   return mean;
@@ -208,7 +216,7 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
 Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options) {
   state_->reporter.end_phase(Reporter::program_phase);
   Checkpoint saved{};
-  state_->stepper.with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
+  state_->weights.with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
   state_->reporter.end_phase("checkpoint");
   return saved;
 }
@@ -220,12 +228,12 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
 }
 
 void Engine::save_weights(const std::filesystem::path& file) {
-  state_->stepper.with_weights(true, [&] { state_->saver.save_weights(file); });
+  state_->weights.with_weights(true, [&] { state_->saver.save_weights(file); });
 }
 
 void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
-  state_->stepper.sync_user_edits();
-  state_->stepper.with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->stepper, visit); });
+  state_->weights.take_edits();
+  state_->weights.with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->sharded_model, visit); });
 }
 
 void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
@@ -265,9 +273,11 @@ double Engine::gradient_norm() const { return state_->stepper.progress().gradien
 bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }
 double Engine::next_loss_scale() const { return state_->precision.loss_scale(); }
 
-double Engine::learning_rate(size_t group) const { return state_->stepper.optimizers().options().learning_rate(group); }
+double Engine::learning_rate(size_t group) const {
+  return state_->sharded_model.optimizers().options().learning_rate(group);
+}
 void Engine::set_learning_rate(double rate, size_t group) {
-  state_->stepper.optimizers().options().set_learning_rate(rate, group);
+  state_->sharded_model.optimizers().options().set_learning_rate(rate, group);
 }
 
 std::vector<std::vector<at::Tensor>> Engine::group_parameters() const {
@@ -280,29 +290,29 @@ std::vector<std::vector<at::Tensor>> Engine::group_parameters() const {
 }
 
 std::string Engine::optimizer_options(size_t group) const {
-  host::Choice choice = state_->stepper.optimizers().options().choice_of(group);
-  choice.options = state_->stepper.optimizers().upcoming_options(group);
+  host::Choice choice = state_->sharded_model.optimizers().options().choice_of(group);
+  choice.options = state_->sharded_model.optimizers().upcoming_options(group);
   return config::to_json(choice)["params"].dump();
 }
 
 void Engine::set_optimizer_options(const std::string& params, size_t group) {
-  nn::change_options(state_->stepper.optimizers(), state_->parameters, group, params);
+  nn::change_options(state_->sharded_model.optimizers(), state_->parameters, group, params);
 }
 
 std::vector<at::Tensor> Engine::owned_parameters() const {
   std::vector<at::Tensor> owned;
   if (!state_->settings.external_optimizer) return owned;
-  for (const engine::GatheredBlocks& blocks : state_->stepper.optimizers().gathered_blocks()) {
+  for (const engine::GatheredBlocks& blocks : state_->sharded_model.optimizers().gathered_blocks()) {
     for (const engine::Range& block : blocks.own()) owned.push_back(state_->parameters[block.parameter].tensor());
   }
   return owned;
 }
 
-void Engine::with_masters(const std::function<void()>& work) { state_->stepper.with_masters(work); }
+void Engine::with_masters(const std::function<void()>& work) { state_->weights.with_masters(work); }
 
 std::string Engine::summary() const {
   const drawbar_types& types = state_->parameters.types();
-  return config::summarize(state_->settings, state_->stepper.optimizers().summary()) +
+  return config::summarize(state_->settings, state_->sharded_model.optimizers().summary()) +
          (types.compute == DRAWBAR_FP32 && types.weight != DRAWBAR_FP32 ? " (computed in fp32)" : "");
 }
 
@@ -317,7 +327,7 @@ void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::fu
   release(parameters);
 }
 
-void Engine::gather(const std::vector<at::Tensor>& parameters) { state_->stepper.gather(parameters); }
+void Engine::gather(const std::vector<at::Tensor>& parameters) { state_->weights.gather(parameters); }
 
 void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<int> source) {
   for (const engine::LocalTensor& local : state_->parameters.local_tensors()) {
@@ -325,38 +335,38 @@ void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<in
     if (source && !local.is_part && std::ranges::any_of(parameters, is_it))
       world().broadcast(local.tensor.variable_data(), *source, local.name());
   }
-  state_->stepper.release(parameters);
+  state_->weights.release(parameters);
 }
 
 bool Engine::has_values(const at::Tensor& parameter) const {
   const std::optional<size_t> index = state_->parameters.index_with_frozen(parameter, "the call of has_values");
-  return !index || state_->parameters[*index].flat_weight().defined();
+  return !index || state_->parameters[*index].is_gathered();
 }
 
-void Engine::use_evaluation_weights(bool on) { state_->stepper.use_evaluation_weights(on); }
+void Engine::use_evaluation_weights(bool on) { state_->weights.use_evaluation_weights(on); }
 
 at::Tensor Engine::gradient(const std::string& parameter) {
   return checkpoint::gather_gradient(state_->stepper, parameter);
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {
-  state_->stepper.sync_user_edits();
-  return checkpoint::gather_trainable(state_->stepper, parameter, std::nullopt);
+  state_->weights.take_edits();
+  return checkpoint::gather_trainable(state_->sharded_model, parameter, std::nullopt);
 }
 
 at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
-  return checkpoint::gather_trainable(state_->stepper, parameter, slot);
+  return checkpoint::gather_trainable(state_->sharded_model, parameter, slot);
 }
 
 void Engine::set_master_weight(const at::Tensor& parameter, const at::Tensor& values) {
-  // The edit gives the master the rounded values, so the exact ones come last.
+  // Writing to the parameter gives its master the rounded values, so the exact ones are set afterwards.
   if (values.numel() == parameter.numel())
     with_whole({parameter}, [&] { parameter.copy_(values.reshape(parameter.sizes())); });
-  checkpoint::scatter_trainable(state_->stepper, parameter, std::nullopt, values);
+  checkpoint::scatter_trainable(state_->sharded_model, parameter, std::nullopt, values);
 }
 
 void Engine::set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values) {
-  checkpoint::scatter_trainable(state_->stepper, parameter, slot, values);
+  checkpoint::scatter_trainable(state_->sharded_model, parameter, slot, values);
 }
 
 void Engine::set_gradient(const at::Tensor& parameter, const at::Tensor& values) {

@@ -8,10 +8,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<Piece> frozen_pieces(const engine::Stepper& stepper) {
+std::vector<Piece> frozen_pieces(const engine::ShardedModel& model) {
   std::vector<Piece> pieces;
-  for (const engine::LocalTensor& local : stepper.parameters().local_tensors()) {
-    if (const std::vector<engine::Slice>* slices = stepper.frozen_weights().slices_of(local)) {
+  for (const engine::LocalTensor& local : model.parameters().local_tensors()) {
+    if (const std::vector<engine::Slice>* slices = model.frozen_weights().slices_of(local)) {
       for (const engine::Slice& slice : *slices) {
         if (slice.is_primary) pieces.push_back(piece_of(local, slice));
       }
@@ -24,10 +24,10 @@ std::vector<Piece> frozen_pieces(const engine::Stepper& stepper) {
 
 }  // namespace
 
-std::vector<Manifest::File> FrozenFiles::store(const engine::Stepper& stepper, const fs::path& folder,
+std::vector<Manifest::File> FrozenFiles::store(const engine::ShardedModel& model, const fs::path& folder,
                                                const fs::path& draft) {
-  return described_files(distributed::run_and_gather(stepper.world(), "frozen weights", [&] {
-    const std::vector<Piece> pieces = frozen_pieces(stepper);
+  return described_files(distributed::run_and_gather(model.world(), "frozen weights", [&] {
+    const std::vector<Piece> pieces = frozen_pieces(model);
     if (pieces.empty()) return std::string();
     const std::string checksum = checksum_of_pieces(pieces);
     const fs::path file = folder / frozen_file_name(checksum);

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "checkpoint/manifest.hpp"
-#include "engine/stepper.hpp"
+#include "engine/sharded_model.hpp"
 
 namespace drawbar::checkpoint {
 
 class FrozenFiles {
  public:
   // All ranks call. Writes the files that the folder lacks, by way of the checkpoint's `draft`, and returns all.
-  std::vector<Manifest::File> store(const engine::Stepper& stepper, const std::filesystem::path& folder,
+  std::vector<Manifest::File> store(const engine::ShardedModel& model, const std::filesystem::path& folder,
                                     const std::filesystem::path& draft);
 
  private:

@@ -28,9 +28,9 @@ at::Tensor within_whole(const engine::LocalTensor& local, const at::Tensor& part
 }
 
 // This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
-at::Tensor primary_state(const engine::Stepper& stepper, size_t index, const std::optional<std::string>& slot) {
-  const engine::LocalTensor& local = stepper.parameters()[index].local();
-  const engine::OptimizerState& state = stepper.optimizers().state_of(index);
+at::Tensor primary_state(const engine::ShardedModel& model, size_t index, const std::optional<std::string>& slot) {
+  const engine::LocalTensor& local = model.parameters()[index].local();
+  const engine::OptimizerState& state = model.optimizers().state_of(index);
   const Shape own_shape = slot ? shape_of_slot(state.slots_of(index), *slot, local.name()) : std::nullopt;
   const at::Tensor part =
       at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
@@ -43,10 +43,10 @@ at::Tensor primary_state(const engine::Stepper& stepper, size_t index, const std
 }
 
 // The same for the gradient.
-at::Tensor primary_gradient(const engine::Stepper& stepper, size_t index) {
-  const engine::LocalTensor& local = stepper.parameters()[index].local();
+at::Tensor primary_gradient(const engine::ShardedModel& model, size_t index) {
+  const engine::LocalTensor& local = model.parameters()[index].local();
   const at::Tensor part = at::zeros(local.tensor.sizes(), local.tensor.options().dtype(at::kFloat));
-  for (const engine::Slice& slice : stepper.slices()) {
+  for (const engine::Slice& slice : model.slices()) {
     if (slice.parameter != index || !slice.is_primary) continue;
     const at::Tensor range = part.view(-1).narrow(0, slice.offset, slice.count());
     const at::Tensor values = tensor::in_memory(slice.gradient).to(part.options());
@@ -61,10 +61,10 @@ at::Tensor primary_gradient(const engine::Stepper& stepper, size_t index) {
 }
 
 // Summed as bytes, which works for every type.
-at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const engine::GlobalTensor& global) {
+at::Tensor gather_untrained(const engine::ShardedModel& model, size_t id, const engine::GlobalTensor& global) {
   at::Tensor whole = at::zeros(global.shape, global.type);
-  const engine::LocalTensor* local = stepper.catalog().local_tensor(id);
-  if (const auto* slices = local != nullptr ? stepper.frozen_weights().slices_of(*local) : nullptr) {
+  const engine::LocalTensor* local = model.catalog().local_tensor(id);
+  if (const auto* slices = local != nullptr ? model.frozen_weights().slices_of(*local) : nullptr) {
     const at::Tensor part = local->is_whole() ? whole : at::zeros(local->tensor.sizes(), global.type);
     for (const engine::Slice& slice : *slices) {
       if (slice.is_primary) tensor::copy_values(part.view(-1).narrow(0, slice.offset, slice.count()), slice.weight);
@@ -73,66 +73,65 @@ at::Tensor gather_untrained(const engine::Stepper& stepper, size_t id, const eng
   } else if (local != nullptr && local->replicas->rank() == 0) {
     (local->is_part ? local->part_of(whole) : whole).copy_(local->tensor.detach());
   }
-  if (whole.numel() > 0) stepper.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
+  if (whole.numel() > 0) model.world().all_reduce(whole.view(-1).view(at::kByte), Reduction::sum, global.names[0]);
   return whole;
 }
 
 // The sum of what `own_part` gives on the ranks that hold the parameter.
-at::Tensor sum_over_holders(const engine::Stepper& stepper, const std::string& parameter, const std::string& what,
+at::Tensor sum_over_holders(const engine::ShardedModel& model, const std::string& parameter, const std::string& what,
                             const std::function<at::Tensor(size_t index)>& own_part) {
-  const engine::Catalog& catalog = stepper.catalog();
+  const engine::Catalog& catalog = model.catalog();
   const std::optional<size_t> id = catalog.find(parameter);
   if (!id || catalog.tensors()[*id].role != engine::Role::trainable)
     throw Error("the model has no trainable parameter " + util::quote(parameter));
   const std::string tag = what + " of " + parameter;
-  const at::Device device = stepper.parameters().device();
+  const at::Device device = model.parameters().device();
   at::Tensor whole;
   if (const engine::LocalTensor* local = catalog.local_tensor(*id))
-    whole = own_part(stepper.parameters().index_of(local->tensor).value()).to(device);
+    whole = own_part(model.parameters().index_of(local->tensor).value()).to(device);
   // Only a rank that holds the parameter knows the slot's shape.
-  const int64_t dimensions = tensor::largest_of(stepper.world(), whole.defined() ? whole.dim() : 0, tag);
-  const int64_t count = tensor::largest_of(stepper.world(), whole.defined() ? whole.numel() : 0, tag);
+  const int64_t dimensions = tensor::largest_of(model.world(), whole.defined() ? whole.dim() : 0, tag);
+  const int64_t count = tensor::largest_of(model.world(), whole.defined() ? whole.numel() : 0, tag);
   if (!whole.defined()) {
     whole =
         at::zeros(dimensions > 1 ? catalog.tensors()[*id].shape : std::vector(static_cast<size_t>(dimensions), count),
                   at::dtype(at::kFloat).device(device));
   }
-  stepper.world().all_reduce(whole, Reduction::sum, tag);
+  model.world().all_reduce(whole, Reduction::sum, tag);
   return whole;
 }
 
 }  // namespace
 
-at::Tensor gather_trainable(const engine::Stepper& stepper, const std::string& parameter,
+at::Tensor gather_trainable(const engine::ShardedModel& model, const std::string& parameter,
                             const std::optional<std::string>& slot) {
-  return sum_over_holders(stepper, parameter, slot.value_or("master"),
-                          [&](size_t index) { return primary_state(stepper, index, slot); });
+  return sum_over_holders(model, parameter, slot.value_or("master"),
+                          [&](size_t index) { return primary_state(model, index, slot); });
 }
 
 at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter) {
   const double factor = stepper.finish_gradients();
-  return sum_over_holders(stepper, parameter, "gradient",
-                          [&](size_t index) { return primary_gradient(stepper, index); })
+  return sum_over_holders(stepper.model(), parameter, "gradient",
+                          [&](size_t index) { return primary_gradient(stepper.model(), index); })
       .mul_(factor);
 }
 
-void for_each_whole_tensor(const engine::Stepper& stepper,
+void for_each_whole_tensor(const engine::ShardedModel& model,
                            const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
-  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(stepper)) {
-    visit(global.names, global.role == engine::Role::trainable
-                            ? gather_trainable(stepper, global.names[0], std::nullopt)
-                            : gather_untrained(stepper, id, global));
+  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(model)) {
+    visit(global.names, global.role == engine::Role::trainable ? gather_trainable(model, global.names[0], std::nullopt)
+                                                               : gather_untrained(model, id, global));
     ++id;
   }
 }
 
-std::vector<engine::GlobalTensor> current_tensors(const engine::Stepper& stepper) {
-  std::vector<engine::GlobalTensor> tensors = stepper.catalog().tensors();
+std::vector<engine::GlobalTensor> current_tensors(const engine::ShardedModel& model) {
+  std::vector<engine::GlobalTensor> tensors = model.catalog().tensors();
   util::Json resized = util::Json::array();
-  for (const engine::LocalTensor& local : stepper.parameters().local_tensors()) {
+  for (const engine::LocalTensor& local : model.parameters().local_tensors()) {
     if (!local.is_part && !local.is_whole()) resized.push_back({local.id, local.tensor.sizes().vec()});
   }
-  for (const util::Json& one : util::Json::parse(tensor::broadcast_text(stepper.world(), resized.dump(), "shapes")))
+  for (const util::Json& one : util::Json::parse(tensor::broadcast_text(model.world(), resized.dump(), "shapes")))
     tensors.at(one[0]).shape = one[1].get<std::vector<int64_t>>();
   return tensors;
 }

@@ -21,10 +21,10 @@ using StoredNames = std::map<std::string, std::string>;
 
 // A buffer that the program had resized is resized again.
 bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local,
-          const engine::Stepper& stepper) {
+          const engine::ShardedModel& model) {
   if (stored.shape == whole.shape) return true;
   if (local == nullptr || local->is_part || whole.role == engine::Role::trainable) return false;
-  if (stepper.frozen_weights().slices_of(*local) != nullptr) return false;
+  if (model.frozen_weights().slices_of(*local) != nullptr) return false;
   return stored.shape == local->tensor.sizes() ||
          (!stored.initial_shape.empty() && stored.initial_shape == whole.shape);
 }
@@ -43,9 +43,9 @@ std::map<std::string, const Manifest::Tensor*> by_name(const std::vector<Manifes
   return tensors;
 }
 
-StoredNames match_tensors(const engine::Stepper& stepper, const std::vector<Manifest::Tensor>& stored,
+StoredNames match_tensors(const engine::ShardedModel& model, const std::vector<Manifest::Tensor>& stored,
                           const fs::path& source, bool is_strict) {
-  const engine::Catalog& catalog = stepper.catalog();
+  const engine::Catalog& catalog = model.catalog();
   std::map<std::string, const Manifest::Tensor*> unused = by_name(stored, source, is_strict);
   StoredNames names;
   std::vector<std::string> differences;
@@ -57,7 +57,7 @@ StoredNames match_tensors(const engine::Stepper& stepper, const std::vector<Mani
     }
     if (found == nullptr) {
       if (is_strict) differences.push_back("it lacks " + quote(whole.names[0]));
-    } else if (!fits(*found, whole, local, stepper)) {
+    } else if (!fits(*found, whole, local, model)) {
       differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
                             util::show(whole.shape) + " here");
     } else {
@@ -152,13 +152,13 @@ void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& op
 }
 
 // `rank` is given if each rank can have its own buffers back.
-void read_untrained(const PieceReader& reader, const engine::Stepper& stepper, const StoredNames& names,
+void read_untrained(const PieceReader& reader, const engine::ShardedModel& model, const StoredNames& names,
                     std::optional<int> rank) {
-  engine::Parameters& parameters = stepper.parameters();
+  engine::Parameters& parameters = model.parameters();
   for (const LocalTensor& local : parameters.local_tensors()) {
     if (local.role == engine::Role::trainable || !names.contains(local.name())) continue;
     const std::string& name = names.at(local.name());
-    if (const std::vector<engine::Slice>* slices = stepper.frozen_weights().slices_of(local)) {
+    if (const std::vector<engine::Slice>* slices = model.frozen_weights().slices_of(local)) {
       for (const engine::Slice& slice : *slices) {
         Piece piece = piece_of(local, slice);
         piece.tensor = name;
@@ -191,14 +191,14 @@ void read_missed_updates(const PieceReader& reader, engine::Parameters& paramete
 }
 
 // Of the parameters that have not had their state loaded. Each counts as having missed all updates.
-void restart_state(engine::Stepper& stepper, const StoredNames& loaded, int64_t updates) {
-  for (const engine::StateShard& shard : stepper.optimizers().shards()) {
+void restart_state(engine::ShardedModel& model, const StoredNames& loaded, int64_t updates) {
+  for (const engine::StateShard& shard : model.optimizers().shards()) {
     if (shard.slot != nullptr && !loaded.contains(shard.local->name())) tensor::zero(shard.values);
   }
-  for (engine::Parameter& parameter : stepper.parameters().trainable()) {
+  for (engine::Parameter& parameter : model.parameters().trainable()) {
     if (!loaded.contains(parameter.name())) parameter.missed_updates = updates;
   }
-  for (const auto& [schema, values] : stepper.optimizers().model_states()) {
+  for (const auto& [schema, values] : model.optimizers().model_states()) {
     if (loaded.empty()) values.zero_();
   }
 }
@@ -226,9 +226,9 @@ bool is_same_precision(const Manifest& manifest, const host::Choice& precision) 
   return saved == now;
 }
 
-void prepare_to_load(engine::Stepper& stepper) {
-  stepper.use_evaluation_weights(false);
-  stepper.synchronize();
+void prepare_to_load(access::Weights& weights) {
+  weights.use_evaluation_weights(false);
+  weights.synchronize();
 }
 
 // The ranks share out the files.
@@ -251,8 +251,8 @@ Manifest manifest_to_load(const fs::path& source, bool is_strict) {
 }  // namespace
 
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
-  prepare_to_load(*stepper_);
-  const ProcessGroup& world = stepper_->world();
+  prepare_to_load(*weights_);
+  const ProcessGroup& world = model_->world();
   const fs::path source = distributed::run_on_first(world, "checkpoint folder", [&] {
     return RunFolder(folder).find(options.step, options.tag).value_or("").string();
   });
@@ -265,7 +265,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   run_and_gather(world, "checkpoint files", [&] {
     manifest = manifest_to_load(source, options.is_strict);
     files = files_of(source, manifest);
-    names = match_tensors(*stepper_, manifest.tensors, source, options.is_strict);
+    names = match_tensors(*model_, manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);
     verify_own_files(files, world);
     return "";
@@ -275,29 +275,29 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
   run_and_gather(world, "checkpoint state", [&] {
     for (const StoredFile& file : files) reader.add_pieces(file.first);
-    refuse_untied(reader, stepper_->catalog(), manifest.tensors, source);
+    refuse_untied(reader, model_->catalog(), manifest.tensors, source);
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
       throw InputError(source.string() + ": " + why);
-    pieces = trained_pieces(reader, stepper_->optimizers(), names, with_state);
+    pieces = trained_pieces(reader, model_->optimizers(), names, with_state);
     if (!with_state) return "";
     check_state(reader, pieces, source);
-    check_slot_sizes(reader, stepper_->optimizers(), names, source);
-    refuse_unused_state(reader, stepper_->optimizers(), names, source);
+    check_slot_sizes(reader, model_->optimizers(), names, source);
+    refuse_unused_state(reader, model_->optimizers(), names, source);
     return "";
   });
   stepper_->abandon_step();
   run_and_gather(world, "checkpoint values", [&] {
     for (const Piece& piece : pieces) reader.read(piece);
-    read_untrained(reader, *stepper_, names,
+    read_untrained(reader, *model_, names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
-    if (with_state) read_missed_updates(reader, stepper_->parameters(), names);
+    if (with_state) read_missed_updates(reader, model_->parameters(), names);
     if (options.weights_only) return "";
-    restart_state(*stepper_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
+    restart_state(*model_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
     if (world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
     return "";
   });
-  stepper_->publish_masters();
+  weights_->publish_masters();
   if (!options.weights_only) resume(manifest);
   return loaded;
 }
@@ -315,7 +315,7 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
     }
     util::warn(difference);
   }
-  if (const auto group = stepper_->optimizers().opaque_group())
+  if (const auto group = model_->optimizers().opaque_group())
     throw InputError(*group + ": a checkpoint holds no state for the client's own optimizer; load only the weights");
 }
 
@@ -336,19 +336,19 @@ void Restorer::resume(const Manifest& manifest) const {
 }
 
 void Restorer::load_weights(const fs::path& file) const {
-  prepare_to_load(*stepper_);
-  run_and_gather(stepper_->world(), "weights file", [&] {
+  prepare_to_load(*weights_);
+  run_and_gather(model_->world(), "weights file", [&] {
     PieceReader reader;
     std::vector<Manifest::Tensor> stored;
     for (const auto& [name, entry] : reader.add_plain(file).entries()) stored.push_back({{name}, entry.shape});
-    const StoredNames names = match_tensors(*stepper_, stored, file, true);
-    refuse_untied(reader, stepper_->catalog(), stored, file);
+    const StoredNames names = match_tensors(*model_, stored, file, true);
+    refuse_untied(reader, model_->catalog(), stored, file);
     stepper_->abandon_step();
-    for (const Piece& piece : trained_pieces(reader, stepper_->optimizers(), names, false)) reader.read(piece);
-    read_untrained(reader, *stepper_, names, std::nullopt);
+    for (const Piece& piece : trained_pieces(reader, model_->optimizers(), names, false)) reader.read(piece);
+    read_untrained(reader, *model_, names, std::nullopt);
     return "";
   });
-  stepper_->publish_masters();
+  weights_->publish_masters();
 }
 
 }  // namespace drawbar::checkpoint

@@ -8,8 +8,8 @@ namespace drawbar::checkpoint {
 // All ranks make the same calls, and a failure throws on all. A checkpoint is checked before anything is changed.
 class Restorer {
  public:
-  Restorer(engine::Stepper& stepper, data::Datasets& datasets, Saver& saver)
-      : stepper_(&stepper), datasets_(&datasets), saver_(&saver) {}
+  Restorer(engine::Stepper& stepper, access::Weights& weights, data::Datasets& datasets, Saver& saver)
+      : stepper_(&stepper), model_(&stepper.model()), weights_(&weights), datasets_(&datasets), saver_(&saver) {}
 
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) const;
   void load_weights(const std::filesystem::path& file) const;
@@ -19,6 +19,8 @@ class Restorer {
   void resume(const Manifest& manifest) const;
 
   engine::Stepper* stepper_;
+  engine::ShardedModel* model_;
+  access::Weights* weights_;
   data::Datasets* datasets_;
   Saver* saver_;
 };

@@ -220,7 +220,7 @@ std::vector<fs::path> RunFolder::list() const {
   std::vector<std::pair<int64_t, fs::path>> named;
   for (const fs::path& folder : subfolders()) {
     // A run's folder may hold anything, also folders that this user cannot read.
-    const bool is_readable = access(folder.c_str(), R_OK | X_OK) == 0;
+    const bool is_readable = ::access(folder.c_str(), R_OK | X_OK) == 0;
     if (!is_readable || !can_name_folder(folder.filename())) continue;
     const std::optional<fs::path> found = checkpoint_in(folder);
     const Manifest manifest = found ? manifest_if_whole(*found).value_or(Manifest()) : Manifest();

@@ -69,11 +69,11 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
 }
 
 // So that an export needs no plugin. All ranks call.
-std::vector<Piece> evaluation_pieces(engine::Stepper& stepper) {
+std::vector<Piece> evaluation_pieces(const engine::ShardedModel& model, access::Weights& weights) {
   std::vector<Piece> pieces;
-  if (!stepper.optimizers().has_evaluation_weights()) return pieces;
-  stepper.with_weights(true, [&] {
-    for (const engine::StateShard& shard : stepper.optimizers().shards()) {
+  if (!model.optimizers().has_evaluation_weights()) return pieces;
+  weights.with_weights(true, [&] {
+    for (const engine::StateShard& shard : model.optimizers().shards()) {
       if (shard.slot != nullptr || !shard.is_primary) continue;
       Piece& piece = pieces.emplace_back(piece_of(shard));
       piece.slot = evaluation_slot;
@@ -94,12 +94,12 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .global_batch = stepper_->batch().global,
                     .precision = config::to_json(stepper_->precision().choice()).dump(),
                     .precision_state = stepper_->precision().save(),
-                    .rates = stepper_->optimizers().options().program_rates(),
+                    .rates = model_->optimizers().options().program_rates(),
                     .datasets = datasets_->save_positions(),
                     .tensors = {},
                     .files = {}};
-  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*stepper_)) {
-    const std::vector<int64_t>& initial = stepper_->catalog().tensors()[id++].shape;
+  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*model_)) {
+    const std::vector<int64_t>& initial = model_->catalog().tensors()[id++].shape;
     manifest.tensors.push_back({global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>(),
                                 global.role == Role::frozen, options.excludes_frozen && global.role == Role::frozen});
   }
@@ -110,25 +110,25 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
 }
 
 std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> pieces) const {
-  const int own_rank = stepper_->world().rank();
+  const int own_rank = model_->world().rank();
   const fs::path file = draft / file_name_of(static_cast<size_t>(own_rank));
-  std::ranges::move(own_pieces(stepper_->optimizers(), stepper_->parameters(), own_rank), std::back_inserter(pieces));
+  std::ranges::move(own_pieces(model_->optimizers(), model_->parameters(), own_rank), std::back_inserter(pieces));
   return describe_file(file, write_pieces(file, pieces));
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   if (!options.allows_within_step) refuse_within_step(*stepper_);
-  stepper_->synchronize();
-  std::vector<Piece> extras = evaluation_pieces(*stepper_);
+  weights_->synchronize();
+  std::vector<Piece> extras = evaluation_pieces(*model_, *weights_);
   for (const auto& [name, bytes] : options.attachments) extras.push_back(attachment_piece(name, bytes));
-  const ProcessGroup& world = stepper_->world();
+  const ProcessGroup& world = model_->world();
   if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");
   Manifest manifest = make_manifest(options);
 
   const Publisher publisher(folder, options, manifest);
   const fs::path draft = run_and_gather(world, "checkpoint folder", [&] {
     check_options(options);
-    if (const auto group = stepper_->optimizers().opaque_group())
+    if (const auto group = model_->optimizers().opaque_group())
       throw InputError(*group +
                        ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or "
                        "save_weights");
@@ -137,7 +137,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   try {
     manifest.files =
         described_files(run_and_gather(world, "checkpoint files", [&] { return write_own_file(draft, extras); }));
-    if (!options.excludes_frozen) manifest.frozen_files = frozen_files_.store(*stepper_, draft.parent_path(), draft);
+    if (!options.excludes_frozen) manifest.frozen_files = frozen_files_.store(*model_, draft.parent_path(), draft);
     const fs::path saved =
         run_on_first(world, "checkpoint manifest", [&] { return publisher.publish(draft).string(); });
     return {saved, manifest.steps, options.tag, options.user_json};
@@ -149,8 +149,8 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
 
 void Saver::save_weights(const fs::path& file) const {
   refuse_within_step(*stepper_);
-  stepper_->synchronize();
-  const std::vector<engine::GlobalTensor> tensors = current_tensors(*stepper_);
+  weights_->synchronize();
+  const std::vector<engine::GlobalTensor> tensors = current_tensors(*model_);
   std::vector<SafetensorsWriter::Heading> headings;
   for (const engine::GlobalTensor& global : tensors) {
     for (const std::string& name : global.names)
@@ -158,13 +158,13 @@ void Saver::save_weights(const fs::path& file) const {
   }
   std::optional<SafetensorsWriter> writer;
   const auto on_first_rank = [&](const std::function<void()>& work) {
-    run_on_first(stepper_->world(), "weights file", [&] {
+    run_on_first(model_->world(), "weights file", [&] {
       work();
       return "";
     });
   };
   on_first_rank([&] { writer.emplace(file, headings, std::map<std::string, std::string>{{"format", "pt"}}); });
-  for_each_whole_tensor(*stepper_, [&](const std::vector<std::string>& names, const at::Tensor& values) {
+  for_each_whole_tensor(*model_, [&](const std::vector<std::string>& names, const at::Tensor& values) {
     on_first_rank([&] { std::ranges::for_each(names, [&](const std::string& /*name*/) { writer->append(values); }); });
   });
   on_first_rank([&] { writer->publish(); });

@@ -6,7 +6,7 @@
 namespace drawbar::checkpoint {
 
 // A slot of the optimizer's state, or without a slot the master.
-void scatter_trainable(const engine::Stepper& stepper, const at::Tensor& parameter,
+void scatter_trainable(const engine::ShardedModel& model, const at::Tensor& parameter,
                        const std::optional<std::string>& slot, const at::Tensor& values);
 
 // All ranks call these two. Engine's set_gradient and gradient_views say what they do.

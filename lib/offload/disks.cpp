@@ -9,7 +9,7 @@
 namespace drawbar::offload {
 namespace {
 
-// With the gradients.
+// Returns the bytes of the optimizer state and the gradients.
 int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<engine::Group>& groups) {
   int64_t bytes = 0;
   for (const engine::Group& group : groups) {

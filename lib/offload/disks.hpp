@@ -6,7 +6,8 @@
 
 namespace drawbar::offload {
 
-// Returns the settings, with their disks set. Every rank calls before any writes to its own.
+// Sets the disks in `settings`, and returns it. Call it before the ranks meet, so that every rank checks the free space
+// before any has written.
 const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
                                    const std::vector<engine::Group>& groups, const std::vector<Unit>& units);
 

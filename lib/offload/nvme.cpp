@@ -150,4 +150,15 @@ void Nvme::run(const std::vector<tensor::Job>& jobs, const tensor::JobWork& work
   }
 }
 
+void Nvme::run_in_parts(const tensor::Job& whole, const PartWork& work) {
+  constexpr int64_t part_size = int64_t{1} << 20;
+  std::vector<tensor::Job> jobs;
+  for (int64_t first = 0; first < whole[0].values.numel(); first += part_size) {
+    for (tensor::Operand& part : jobs.emplace_back(whole)) part.values = part.values.slice(0, first, first + part_size);
+  }
+  tensor::run_jobs(jobs, [&](size_t job, const std::vector<std::vector<at::Tensor>>& values) {
+    for (const std::vector<at::Tensor>& parts : values) work(parts, static_cast<int64_t>(job++) * part_size);
+  });
+}
+
 }  // namespace drawbar::offload

@@ -17,6 +17,7 @@ class Nvme final : public tensor::Disk, public std::enable_shared_from_this<Nvme
 
   at::Tensor zeros(int64_t count, at::ScalarType type) override;
   void run(const std::vector<tensor::Job>& jobs, const tensor::JobWork& work) override;
+  void run_in_parts(const tensor::Job& whole, const PartWork& work) override;
 
  private:
   SwapFile file_;

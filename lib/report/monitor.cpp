@@ -66,7 +66,7 @@ Writer open_monitor(const config::Monitor& monitor) {
   const fs::path folder = fs::absolute(fs::path(".") / monitor.folder).lexically_normal();
   std::error_code error;
   fs::create_directories(folder, error);
-  if (error || access(folder.c_str(), W_OK) != 0) {
+  if (error || ::access(folder.c_str(), W_OK) != 0) {
     throw InputError(monitor.origin + ": " + util::quote(monitor.block) + " cannot write to " +
                      util::quote(folder.string()) + ": " + (error ? error.message() : std::strerror(errno)) +
                      "; change its \"output_path\"");

@@ -62,20 +62,21 @@ os::Timeline& Reporter::start_timing() {
 
 void Reporter::end_phase(const char* name) {
   if (!timeline_) return;
-  tensor::wait_for(stepper_->parameters().device());
+  tensor::wait_for(stepper_->model().parameters().device());
   phase_milliseconds_[name] += timeline_->end_phase(name);
 }
 
 void Reporter::add_loss(const at::Tensor& loss) {
   if (!has_monitors_) return;
-  const at::Tensor own = loss.detach().to(stepper_->parameters().device(), at::kDouble).reshape({1});
+  const at::Tensor own = loss.detach().to(stepper_->model().parameters().device(), at::kDouble).reshape({1});
   loss_sum_ = loss_sum_.defined() ? loss_sum_.add(own) : own.clone();
 }
 
 void Reporter::report_step() {
   // That waits for the other ranks, which would keep a CPU from running ahead of its GPU.
   constexpr int64_t interval_on_gpu = 100;
-  if (stepper_->parameters().device().is_cpu() || stepper_->progress().steps % interval_on_gpu == 1) collect_warnings();
+  if (stepper_->model().parameters().device().is_cpu() || stepper_->progress().steps % interval_on_gpu == 1)
+    collect_warnings();
   if (has_monitors_) write_monitors();
   ++steps_since_breakdown_;
   constexpr int64_t default_interval = 10;
@@ -85,7 +86,7 @@ void Reporter::report_step() {
   if (settings_->steps_per_print > 0) {
     std::ostringstream line;
     line << "step " << progress.steps << ": skipped " << progress.skipped_steps << ", lr "
-         << stepper_->optimizers().options().learning_rate(0) << ", gradient norm " << progress.gradient_norm
+         << stepper_->model().optimizers().options().learning_rate(0) << ", gradient norm " << progress.gradient_norm
          << ", loss scale " << progress.loss_scale;
     util::print(line.str());
   }
@@ -105,9 +106,9 @@ void Reporter::write_monitors() {
     const auto terms = static_cast<double>(settings_->batch.accumulation * groups_->data_parallel.size());
     add("train_loss", std::exchange(loss_sum_, {}).item<double>() / terms);
   }
-  add("lr", stepper_->optimizers().options().learning_rate(0));
+  add("lr", stepper_->model().optimizers().options().learning_rate(0));
   add("grad_norm", progress.gradient_norm);
-  if (stepper_->parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)
+  if (stepper_->model().parameters().types().weight == DRAWBAR_FP16 || progress.loss_scale != 1)
     add("loss_scale", progress.loss_scale);
   if (settings_->prints_breakdown) {
     auto spent = std::exchange(phase_milliseconds_, {});

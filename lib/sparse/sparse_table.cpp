@@ -32,7 +32,7 @@ SparseTable::SparseTable(engine::Parameters& parameters, size_t index, const eng
   parameter_->place(table_.view(-1));
   const int rank = replicas.group.rank();
   const at::Tensor own = table_.slice(0, first_row_of(rank), first_row_of(rank + 1)).view(-1);
-  const bool is_lazy = parameter_->layout == engine::GradientLayout::lazy_sparse;
+  const bool is_lazy = parameter_->layout() == engine::GradientLayout::lazy_sparse;
   slice_ = {index, first_row_of(rank) * width_, true, own,
             own.new_zeros({is_lazy ? 0 : own.numel()}, scalar_type(types_.accumulation))};
   if (is_lazy) slice_.rows = at::empty({0}, at::kLong);
@@ -53,7 +53,7 @@ void SparseTable::take_gradient() {
   Rows rows = rows_of(std::exchange(parameter_->tensor().mutable_grad(), {}), table_);
   if (rows.values.scalar_type() == at::kDouble) rows.values = rows.values.to(at::kFloat);
   if (replicas_->copies > 1) rows.values = rows.values.div(replicas_->copies);
-  // Rounded even if the model computed in fp32, as dense gradients are.
+  // The rows are rounded to the weight dtype even if the model computed in fp32, as dense gradients are.
   micro_batches_.push_back(merged(rows, types_.weight));
 }
 
@@ -72,7 +72,7 @@ Rows SparseTable::own_sum() {
 void SparseTable::reduce() {
   const ProcessGroup& group = replicas_->group;
   const Rows own = own_sum();
-  micro_batches_ = {own};  // in case another backward follows
+  micro_batches_ = {own};  // the sum is kept, in case another backward follows
   const std::span numbers(own.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(own.numbers.numel()));
   const auto rows_before = [&](int rank) { return std::ranges::lower_bound(numbers, first_row_of(rank)); };
   std::vector<int64_t> counts(static_cast<size_t>(group.size()));

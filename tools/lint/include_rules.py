@@ -21,6 +21,7 @@ LIB = [
     "lib/distributed",
     "lib/report",
     "lib/data",
+    "lib/access",
     "lib/checkpoint",
     "lib/layer",
     "lib/torch",
@@ -30,19 +31,8 @@ LIB = [
 # The installed headers that the core implements. The others are the library's.
 CORE_HEADERS = [
     f"include/drawbar/{name}.hpp"
-    for name in (
-        "detail",
-        "device",
-        "error",
-        "external_optimizer",
-        "machine",
-        "model",
-        "model_parallel",
-        "process_group",
-        "unit",
-        "world",
-    )
-] + [f"include/drawbar/util/{name}.hpp" for name in ("checksum", "files", "log")]
+    for name in ("detail", "error", "external_optimizer", "model", "process_group", "unit", "util/log")
+]
 
 # What a tool may include beside its own folder, the installed headers and the ABI.
 TOOLS = {

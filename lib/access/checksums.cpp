@@ -1,4 +1,4 @@
-#include "engine/checksums.hpp"
+#include "access/checksums.hpp"
 
 #include <ATen/ops/zeros.h>
 
@@ -8,14 +8,14 @@
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
-namespace drawbar::engine {
+namespace drawbar::access {
 
-// As bits, so that NaN equals NaN. A sharded weight has the sum 0.
-at::Tensor WeightChecksums::of(const Parameters& parameters) {
+// The sums are returned as bits, so that NaN equals NaN. A sharded weight has the sum 0.
+at::Tensor WeightChecksums::of(const engine::Parameters& parameters) {
   const drawbar_device gpu = tensor::abi_device(parameters.device());
   std::vector<drawbar_buffer> weights;
-  for (const Parameter& parameter : parameters.trainable()) {
-    const bool is_readable = parameter.flat_weight().defined() && parameter.tensor().is_contiguous() &&
+  for (const engine::Parameter& parameter : parameters.trainable()) {
+    const bool is_readable = parameter.is_gathered() && parameter.tensor().is_contiguous() &&
                              parameter.tensor().is_cuda() && parameter.tensor().element_size() <= 4;
     weights.push_back(is_readable ? tensor::buffer_of(parameter.tensor())
                                   : drawbar_buffer{nullptr, 0, DRAWBAR_FP32, gpu});
@@ -27,7 +27,7 @@ at::Tensor WeightChecksums::of(const Parameters& parameters) {
   return sums.view(at::kLong);
 }
 
-void WeightChecksums::start_comparing(const Parameters& parameters) {
+void WeightChecksums::start_comparing(const engine::Parameters& parameters) {
   differs_ = tensor::empty_on_host(remembered_.numel(), at::kBool, parameters.device());
   differs_.copy_(of(parameters).ne(remembered_), true);
 }
@@ -40,4 +40,4 @@ std::vector<size_t> WeightChecksums::changed() const {
   return indices;
 }
 
-}  // namespace drawbar::engine
+}  // namespace drawbar::access

@@ -1,4 +1,4 @@
-#include "tensor/edits.hpp"
+#include "access/comparison.hpp"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/where.h>
@@ -10,16 +10,16 @@
 #include "tensor/buffer.hpp"
 #include "tensor/disk.hpp"
 
-namespace drawbar::tensor {
+namespace drawbar::access {
 
 bool are_known_equal(const at::Tensor& a, const at::Tensor& b) {
   if (a.const_data_ptr() == b.const_data_ptr()) return true;
   if (!a.is_cpu() || !b.is_cpu()) return false;
-  if (is_on_disk(b)) return are_known_equal(a, in_memory(b));
+  if (tensor::is_on_disk(b)) return are_known_equal(a, tensor::in_memory(b));
   if (a.scalar_type() == at::kDouble) return a.view(-1).equal(b.to(at::kDouble));
   const bool is_a_wider = a.element_size() > b.element_size();
-  const drawbar_buffer wide = buffer_of(is_a_wider ? a : b);
-  const drawbar_buffer narrow = buffer_of(is_a_wider ? b : a);
+  const drawbar_buffer wide = tensor::buffer_of(is_a_wider ? a : b);
+  const drawbar_buffer narrow = tensor::buffer_of(is_a_wider ? b : a);
   constexpr int64_t block = 2048;
   std::atomic<bool> differs = false;
   at::parallel_for(0, wide.count, 32 * block, [&](int64_t first, int64_t end) {
@@ -38,11 +38,11 @@ bool are_known_equal(const at::Tensor& a, const at::Tensor& b) {
   return !differs;
 }
 
-void take_edit(const at::Tensor& exact, const at::Tensor& edited) {
-  change(exact, true, [&](const at::Tensor& part, int64_t first) {
+void copy_changed(const at::Tensor& exact, const at::Tensor& edited) {
+  tensor::change(exact, true, [&](const at::Tensor& part, int64_t first) {
     const at::Tensor changed = edited.narrow(0, first, part.numel());
     part.copy_(at::where(part.to(changed.scalar_type()).eq(changed), part, changed));
   });
 }
 
-}  // namespace drawbar::tensor
+}  // namespace drawbar::access

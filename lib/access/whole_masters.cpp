@@ -1,17 +1,17 @@
-#include "engine/whole_masters.hpp"
+#include "access/whole_masters.hpp"
 
 #include <c10/util/ScopeExit.h>
 
-namespace drawbar::engine {
+namespace drawbar::access {
 
-void run_on_whole_masters(const std::vector<GatheredBlocks>& blocks, const Parameters& parameters,
+void run_on_whole_masters(const std::vector<engine::GatheredBlocks>& blocks, const engine::Parameters& parameters,
                           std::optional<float> gradient_scale, const std::function<void()>& work) {
   struct Swap {
     at::Tensor parameter;
     at::Tensor weight;
     at::Tensor master;
   };
-  std::vector<std::vector<GatheredBlocks::Values>> values;
+  std::vector<std::vector<engine::GatheredBlocks::Values>> values;
   {
     std::vector<Swap> swaps;
     const auto swap_back = c10::make_scope_exit([&] {
@@ -20,17 +20,17 @@ void run_on_whole_masters(const std::vector<GatheredBlocks>& blocks, const Param
         swap.parameter.set_data(swap.weight);
       }
     });
-    for (const GatheredBlocks& some : blocks) {
+    for (const engine::GatheredBlocks& some : blocks) {
       for (size_t i = 0; auto& [gradient, master] : values.emplace_back(some.gather())) {
-        const Parameter& parameter = parameters[some.own()[i++].parameter];
+        const engine::Parameter& parameter = parameters[some.own()[i++].parameter];
         const at::Tensor& tensor = parameter.tensor();
         tensor.set_data(swaps.emplace_back(tensor, tensor.variable_data(), master.view_as(tensor)).master);
-        if (gradient_scale && !parameter.is_frozen)
+        if (gradient_scale && !parameter.step.is_skipped)
           tensor.mutable_grad() = std::exchange(gradient, {}).to(at::kFloat).mul_(*gradient_scale).view_as(tensor);
       }
     }
     work();
-    // It may have given a parameter new memory.
+    // `work` may have given a parameter new memory.
     for (const Swap& swap : swaps) {
       if (!swap.master.is_set_to(swap.parameter)) swap.master.copy_(swap.parameter.detach());
     }
@@ -38,4 +38,4 @@ void run_on_whole_masters(const std::vector<GatheredBlocks>& blocks, const Param
   for (size_t i = 0; i < blocks.size(); ++i) blocks[i].scatter(values[i]);
 }
 
-}  // namespace drawbar::engine
+}  // namespace drawbar::access
