@@ -16,40 +16,41 @@ struct Checkpoint {
   int64_t step;
   std::string tag;
   std::string user_json;
-  std::map<std::string, std::string> attachments{};  // of a load: those that it asked for and found
+  std::map<std::string, std::string> attachments{};  // after a load: the requested attachments that were found
 };
 
 struct SaveOptions {
-  std::string tag{};        // its folder's name, in place of global_stepN; a later checkpoint of that name replaces it
-  std::string user_json{};  // the program's own state, which comes back as it is
-  int keep = 0;             // how many checkpoints without a tag stay in the folder; 0 is all
+  std::string tag{};        // the folder's name, instead of global_stepN; reusing a tag replaces its checkpoint
+  std::string user_json{};  // the program's own state, which a load returns unchanged
+  int keep = 0;             // how many untagged checkpoints to keep; 0 keeps all
 
-  // Any bytes of this rank's, by name. No two ranks may use one name.
+  // Named byte strings that this rank stores in the checkpoint. No two ranks may use the same name.
   std::map<std::string, std::string_view> attachments{};
 
-  bool excludes_frozen = false;     // parameters that were frozen at the start; only a load that is not strict takes it
-  bool allows_within_step = false;  // that step's gradients are not saved, and a resume begins it again
-  bool allows_other_runs = false;   // in the folder
-  bool becomes_latest = true;       // the file `latest` names it, so that a load without a tag takes it
+  bool excludes_frozen = false;     // omits the initially frozen parameters; the load must then not be strict
+  bool allows_within_step = false;  // the accumulated gradients are not saved, and a resume repeats the step
+  bool allows_other_runs = false;   // permits a folder that holds another run's checkpoints
+  bool becomes_latest = true;       // writes the file `latest`, so that a load without a tag finds it
 
-  // Its folder gets a name such as 000003-step-200, which counts the saves, so that no other checkpoint is replaced.
+  // Names the folder like 000003-step-200, where the first number counts the saves, so that no other checkpoint is
+  // replaced.
   bool is_numbered = false;
 };
 
-// The latest checkpoint, unless a step or a tag is given.
+// A load takes the latest checkpoint, unless a step or a tag is given.
 struct LoadOptions {
   std::optional<int64_t> step{};
   std::string tag{};
-  bool weights_only = false;  // and buffers; the steps, the optimizer's state and all else stay as they are
+  bool weights_only = false;  // loads only parameters and buffers, and not the step count or the optimizer's state
 
-  std::vector<std::string> attachments{};  // the names of those that this rank wants, whichever rank has saved them
+  std::vector<std::string> attachments{};  // the attachments that this rank wants, whichever rank has saved them
 
-  // Called on each rank before anything is changed. A text that is not empty refuses the checkpoint, and says why.
+  // Called on each rank before anything is changed. To refuse the checkpoint, it returns the reason, and else "".
   std::function<std::string(const Checkpoint&)> check{};
 
-  bool is_strict = true;            // else tensors that only the model or only the checkpoint has are passed over
-  bool restarts_optimizer = false;  // its state starts from zero, and all else is resumed
-  bool allows_other_batch = false;  // with a warning, unless a curriculum has picked the loader's samples
+  bool is_strict = true;            // if false, tensors that only the model or only the checkpoint has are skipped
+  bool restarts_optimizer = false;  // resets the optimizer's state to zero, and resumes everything else
+  bool allows_other_batch = false;  // another global batch is only a warning, unless a curriculum picks the samples
 };
 
 // From now on, SIGTERM, SIGINT and SIGHUP only set Engine::stop_signal, and a closed pipe does not end the process. A

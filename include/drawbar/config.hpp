@@ -21,10 +21,10 @@ class Config {
  public:
   static Config load(const std::filesystem::path& file);
 
-  // `name` stands for the text in messages.
+  // Parses a config from text. Error messages use `name` as the file's name.
   static Config parse(std::string_view text, const std::string& name = "config");
 
-  // set("optimizer.params.lr", "1e-4"). A value that is not JSON is taken as a string.
+  // Overrides one key, as in set("optimizer.params.lr", "1e-4"). A value that is not JSON is taken as a string.
   Config& set(std::string_view key_path, std::string_view value);
 
   // Gives the key this value if the config says "auto" for it.
@@ -33,16 +33,18 @@ class Config {
   // Whether the config gives the key a value other than null or "auto".
   bool has(std::string_view key_path) const;
 
-  // Value is bool, int64_t, double or std::string. Nothing unless `has` is true, and InputError for a value of another
-  // type or outside `range`, which is written as in a plugin's option table: "[0, 1)" or "mean|sum".
+  // Returns the key's value as bool, int64_t, double or std::string, or nothing unless `has` is true. Throws InputError
+  // for a value of another type or outside `range`, which is written as in a plugin's option table: "[0, 1)" or
+  // "mean|sum".
   template <class Value>
   std::optional<Value> get(std::string_view key_path, const char* range = nullptr) const;
 
-  // A value or block as it was written, as JSON. It is "null" if the key is missing, and all of the config without a
-  // key.
+  // Returns a value or block as it was written, as JSON. A missing key gives "null", and an empty path the whole
+  // config.
   std::string json(std::string_view key_path = "") const;
 
-  // For messages: where the key or its nearest block was written, such as "config.json:7". Without a key, the name.
+  // Returns where the key or its nearest block was written, such as "config.json:7", for error messages. An empty path
+  // gives the config's name.
   std::string origin(std::string_view key_path = "") const;
 
  private:

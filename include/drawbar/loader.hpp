@@ -17,20 +17,22 @@
 namespace drawbar {
 
 struct LoaderOptions {
-  bool shuffle = true;  // anew in each epoch
+  bool shuffle = true;  // reshuffles in each epoch
   uint64_t seed = 0;
 
-  // In one pass over the loader; 0 is endless. The default is 1, or under "data_efficiency" its "num_epochs".
+  // The epochs in one pass over the loader; 0 is endless. The default is 1, or under "data_efficiency" its
+  // "num_epochs".
   std::optional<int64_t> epochs{};
 
-  int prefetch = 2;  // batches made ahead, on one other thread; 0 makes each in the loop's own thread
+  int prefetch = 2;  // batches prepared ahead on a worker thread; with 0, the loop's own thread makes each
 
   // The engine keeps one position for each name and dataset size, so two datasets of one size need names.
   std::string name{};
 
-  bool follows_curriculum = true;  // that of "data_efficiency"; switch it off for other data than the training set
+  bool follows_curriculum = true;  // applies "data_efficiency"; switch it off for data other than the training set
 
-  // The order is that of torch's DistributedSampler, which DeepSpeed uses. It takes 8 bytes a sample; the usual, none.
+  // Shuffles in the order of torch's DistributedSampler, which DeepSpeed uses. That takes 8 bytes of memory a sample,
+  // where the default order takes none.
   bool shuffles_like_torch = false;
 };
 
@@ -41,13 +43,15 @@ class SampleOrder {
   SampleOrder(SampleOrder&&) = delete;
   virtual ~SampleOrder() = default;
 
-  // A pass goes on from the last micro-batch that was used, to the end of the epoch.
+  // Starts a pass, which continues from the last micro-batch that was used to the end of the epoch.
   virtual void begin_pass() = 0;
 
-  // The micro-batches of the first pass. A later one may be a step shorter, since epochs are laid end to end.
+  // Returns the number of micro-batches in the first pass. A later pass may be a step shorter, since epochs are laid
+  // end to end.
   virtual int64_t pass_length() const = 0;
 
-  // The micro-batch that lies `ahead` of the next unused one, unless that is beyond the pass.
+  // Returns the sample indices of the micro-batch that is `ahead` places after the next unused one, or nothing if that
+  // is beyond the pass.
   virtual std::optional<std::vector<size_t>> peek(size_t ahead) = 0;
 
   // Marks the next micro-batch as used, and returns its difficulties. It must have been peeked at.
@@ -60,7 +64,8 @@ class SampleOrder {
   };
   virtual Place place() const = 0;
 
-  // Moves there, within the running pass. A curriculum that picks samples keeps its own place, so it is refused.
+  // Moves to that place within the current pass. It throws if a curriculum picks the samples, since that keeps its own
+  // position.
   virtual void seek(Place place) = 0;
 };
 
@@ -68,7 +73,7 @@ namespace detail {
 
 using Indices = std::vector<size_t>;
 
-// A thread that runs jobs in order. Its end waits for the running job and drops the rest.
+// A thread that runs jobs in order. The destructor waits for the running job and drops the rest.
 class Worker {
  public:
   Worker();
@@ -116,7 +121,8 @@ template <class Dataset>
 concept IsIndexed =
     requires(Dataset& dataset) { dataset.get(size_t{0}); } || requires(Dataset& dataset) { dataset[size_t{0}]; };
 
-// What torch's `map` returns. The result is a std::vector of samples, or after a collation such as Stack, a batch.
+// This overload is for the datasets that torch's `map` returns. The result is a std::vector of samples, or a batch
+// after a collation such as Stack.
 template <class Dataset>
 auto samples_at(Dataset& dataset, const Indices& indices) {
   return dataset.get_batch(indices);
@@ -169,7 +175,7 @@ class Loader {
     return std::move(*this);
   }
 
-  // Goes on from the last batch that was handed out, to the end of the epoch.
+  // Continues from the last batch that was handed out, to the end of the epoch.
   Iterator begin() {
     ready_.clear();
     order_->begin_pass();

@@ -34,7 +34,7 @@ std::vector<Manifest::File> FrozenFiles::store(const engine::ShardedModel& model
     const bool is_whole = fs::exists(file) && (verified_ == std::pair(file, fs::last_write_time(file)) ||
                                                checksum_of_file(file) == checksum);
     if (!is_whole) {
-      // Another run may be writing the same file.
+      // The file is written in the draft and then renamed, since another run may be writing the same file.
       write_pieces(draft / file.filename(), pieces);
       fs::rename(draft / file.filename(), file);
       util::sync_folder(folder);

@@ -8,16 +8,19 @@ namespace drawbar::checkpoint {
 
 class FrozenFiles {
  public:
-  // All ranks call. Writes the files that the folder lacks, by way of the checkpoint's `draft`, and returns all.
+  // Writes the frozen-weight files that `folder` lacks, by way of the checkpoint's `draft` folder, and returns the
+  // files of all ranks. All ranks must call this.
   std::vector<Manifest::File> store(const engine::ShardedModel& model, const std::filesystem::path& folder,
                                     const std::filesystem::path& draft);
 
  private:
-  // This rank's file when it was last seen to be whole. It need not be read again while it stays as it was.
+  // The path and modification time of this rank's file when it was last verified. It need not be read again while those
+  // stay the same.
   std::pair<std::filesystem::path, std::filesystem::file_time_type> verified_;
 };
 
-// The size and the checksum of a file as a text for other ranks, and the files of such texts. Empty ones are skipped.
+// `describe_file` encodes a file's size and checksum as text to send to other ranks. `described_files` decodes such
+// texts, and skips empty ones.
 std::string describe_file(const std::filesystem::path& file, const std::string& checksum);
 std::vector<Manifest::File> described_files(const std::vector<std::string>& texts);
 

@@ -27,7 +27,7 @@ at::Tensor within_whole(const engine::LocalTensor& local, const at::Tensor& part
   return whole;
 }
 
-// This rank's primary values in a tensor of the whole shape, with zeros elsewhere.
+// Returns a tensor of the full shape with the values for which this rank is primary, and zeros elsewhere.
 at::Tensor primary_state(const engine::ShardedModel& model, size_t index, const std::optional<std::string>& slot) {
   const engine::LocalTensor& local = model.parameters()[index].local();
   const engine::OptimizerState& state = model.optimizers().state_of(index);
@@ -42,7 +42,7 @@ at::Tensor primary_state(const engine::ShardedModel& model, size_t index, const 
   return own_shape ? part : within_whole(local, part);
 }
 
-// The same for the gradient.
+// Like primary_state, for the gradient.
 at::Tensor primary_gradient(const engine::ShardedModel& model, size_t index) {
   const engine::LocalTensor& local = model.parameters()[index].local();
   const at::Tensor part = at::zeros(local.tensor.sizes(), local.tensor.options().dtype(at::kFloat));
@@ -60,7 +60,7 @@ at::Tensor primary_gradient(const engine::ShardedModel& model, size_t index) {
   return within_whole(local, part);
 }
 
-// Summed as bytes, which works for every type.
+// Gathers a frozen parameter or a buffer. The ranks' parts are summed as bytes, which works for every dtype.
 at::Tensor gather_untrained(const engine::ShardedModel& model, size_t id, const engine::GlobalTensor& global) {
   at::Tensor whole = at::zeros(global.shape, global.type);
   const engine::LocalTensor* local = model.catalog().local_tensor(id);

@@ -1,21 +1,21 @@
-// Puts a whole tensor together from the ranks' shards. All ranks call, and all get it.
+// Assembles a full tensor from the ranks' shards. All ranks must call these functions, and all get the result.
 #pragma once
 
 #include "engine/stepper.hpp"
 
 namespace drawbar::checkpoint {
 
-// A slot of a trainable parameter's optimizer state, or without a slot its fp32 master.
+// Gathers a slot of a trainable parameter's optimizer state, or its fp32 master weight if no slot is given.
 at::Tensor gather_trainable(const engine::ShardedModel& model, const std::string& parameter,
                             const std::optional<std::string>& slot);
 
 // The catalog's tensors, with the shapes that they now have on rank 0. A program may resize a buffer.
 std::vector<engine::GlobalTensor> current_tensors(const engine::ShardedModel& model);
 
-// A trainable parameter's gradient in this step so far, as the step would use it before clipping.
+// Gathers a trainable parameter's gradient of this step so far, unscaled and averaged but not clipped.
 at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter);
 
-// Each of those tensors in turn, a trainable one as its master.
+// Gathers each of the model's tensors in turn, and calls `visit` with it. A trainable one comes as its master weight.
 void for_each_whole_tensor(
     const engine::ShardedModel& model,
     const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);

@@ -36,10 +36,11 @@ constexpr uint64_t most_manifest_bytes = uint64_t{256} << 20U;
                    "; restore it from a copy, or load an earlier checkpoint (--resume-from STEP)");
 }
 
-// Bounded, so that arithmetic on counts cannot overflow.
+// Counts are bounded, so that arithmetic on them cannot overflow.
 bool is_count(int64_t number) { return number >= 0 && number <= int64_t{1} << 56; }
 
-// Of the text after the checksum's own line. Line ends may have been converted.
+// Returns the checksum of the text after the checksum's own line. It ignores carriage returns, since line ends may have
+// been converted.
 std::string checksum_of(std::string text) {
   text.erase(0, text.find('\n', text.find("\"checksum\"")) + 1);
   std::erase(text, '\r');

@@ -9,14 +9,14 @@
 
 namespace drawbar::checkpoint {
 
-// All of a checkpoint that is no tensor. docs/checkpoints.md describes the file.
+// Everything in a checkpoint that is not a tensor. docs/formats.md describes the file.
 struct Manifest {
   struct Tensor {
-    std::vector<std::string> names;  // its pieces go by the first
+    std::vector<std::string> names;  // its pieces are stored under the first name
     std::vector<int64_t> shape;
-    std::vector<int64_t> initial_shape{};  // as the model was built, if it has been resized since
+    std::vector<int64_t> initial_shape{};  // the shape at construction, if it has been resized since
     bool is_frozen = false;
-    bool is_left_out = false;  // its values are in no file
+    bool is_left_out = false;  // true if the checkpoint omits its values
   };
   struct File {
     uint64_t bytes = 0;
@@ -31,11 +31,11 @@ struct Manifest {
   int64_t global_batch = 0;
   std::string precision;  // the plugin and its options, as JSON
   std::vector<double> precision_state;
-  std::map<std::string, double> rates;  // that the program has set, by the group's number
+  std::map<std::string, double> rates;  // the learning rates that the program has set, by group index
   std::vector<data::SavedPosition> datasets;
   std::vector<Tensor> tensors;
-  std::vector<File> files;           // by rank
-  std::vector<File> frozen_files{};  // which all checkpoints of the run share
+  std::vector<File> files;           // one for each rank
+  std::vector<File> frozen_files{};  // shared by all checkpoints of the run
 };
 
 constexpr const char* manifest_name = "manifest.json";
@@ -44,10 +44,10 @@ constexpr const char* manifest_name = "manifest.json";
 std::string file_name_of(size_t rank);
 std::string frozen_file_name(const std::string& checksum);
 
-// In the checkpoint's folder or one of the two around it. Nothing if it is in none.
+// Looks for a file of frozen weights in the checkpoint's folder, its parent and its grandparent.
 std::optional<std::filesystem::path> find_frozen_file(const std::filesystem::path& folder, const Manifest::File& file);
 
-// A file of a checkpoint, and what it must be.
+// The path of a checkpoint's file, with its expected size and checksum.
 using StoredFile = std::pair<std::filesystem::path, Manifest::File>;
 
 // The ranks' files and the frozen ones. Throws InputError if one of the latter is missing.

@@ -12,7 +12,7 @@ namespace drawbar::checkpoint {
 
 inline std::string slot_of_rank(int rank) { return "rank." + std::to_string(rank); }
 
-// The state's format is LibTorch's, so its size serves as the schema.
+// Returns the piece for a rank's RNG state. The state's format is LibTorch's, so its size serves as the schema.
 inline Piece random_piece(const machine::RandomState& state, int rank) {
   const int64_t count = state.bytes.numel();
   return {"",
@@ -24,14 +24,15 @@ inline Piece random_piece(const machine::RandomState& state, int rank) {
           "libtorch/" + std::to_string(count)};
 }
 
-// Its values are a copy if the tensor is not contiguous.
+// Returns a local tensor as one piece, whose values are a copy if the tensor is not contiguous.
 inline Piece piece_of(const engine::LocalTensor& local, const std::string& slot) {
   std::vector<int64_t> offsets = local.offsets;
-  offsets.resize(local.tensor.sizes().size());  // in case it has been resized
+  offsets.resize(local.tensor.sizes().size());  // the program may have resized the tensor
   return {local.name(), slot, offsets, local.tensor.sizes().vec(), 0, local.tensor.detach().contiguous().view(-1)};
 }
 
-// An empty parameter counts as frozen, and is not worth a file.
+// True if the tensor goes into the run's shared files of frozen weights. An empty parameter counts as frozen, but is
+// not worth a file.
 inline bool is_stored_once(const engine::LocalTensor& local) {
   return local.role == engine::Role::frozen && local.tensor.numel() > 0;
 }
@@ -40,7 +41,7 @@ inline Piece piece_of(const engine::LocalTensor& frozen, const engine::Slice& sl
   return {frozen.name(), values_slot, frozen.offsets, frozen.tensor.sizes().vec(), slice.offset, slice.weight};
 }
 
-// It is stored only if it is not 0.
+// Returns the piece that counts the updates that a parameter has skipped. It is stored only if the count is not 0.
 inline Piece missed_updates_piece(const engine::Parameter& parameter) {
   return {parameter.name(), "missed_updates", {}, {}, 0, at::full({1}, parameter.missed_updates, at::kLong)};
 }
@@ -55,7 +56,7 @@ inline Piece piece_of(const engine::StateShard& shard) {
 
 inline std::string attachment_slot(const std::string& name) { return "attachment." + name; }
 
-// It borrows the bytes.
+// Returns an attachment as a piece, which borrows the bytes.
 inline Piece attachment_piece(const std::string& name, std::string_view bytes) {
   return {"",  attachment_slot(name),
           {0}, {std::ssize(bytes)},

@@ -24,7 +24,8 @@ bool is_valid(const Piece& piece, int64_t count) {
 
 bool is_same_box(const Piece& a, const Piece& b) { return a.offsets == b.offsets && a.shape == b.shape; }
 
-// Which line of `to`'s box, along the last dimension, is line `line` of `from`'s, if any.
+// A line is a row of a box along its last dimension. Returns the index in `to`'s box of line `line` of `from`'s box, if
+// it lies in both.
 std::optional<int64_t> same_line(int64_t line, const Piece& from, const Piece& to) {
   int64_t found = 0;
   int64_t stride = 1;
@@ -171,7 +172,7 @@ int64_t PieceReader::copy_from_same_box(const Stored& stored, const Piece& wante
   return count;
 }
 
-// Line by line. The stored elements are read ahead in large chunks.
+// Copies the overlap of two different boxes, line by line. The stored elements are read ahead in large chunks.
 int64_t PieceReader::copy_from_other_box(const Stored& stored, const Piece& wanted) {
   constexpr int64_t chunk = int64_t{1} << 20;
   const Piece& source = stored.piece;

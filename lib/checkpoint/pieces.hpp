@@ -11,7 +11,7 @@ namespace drawbar::checkpoint {
 // The slot of a parameter's or a buffer's own values.
 constexpr const char* values_slot = "values";
 
-// The slot of the weights to evaluate and export, if the optimizer has others than it trains.
+// The slot of the weights to evaluate and export, if the optimizer keeps them apart from the training weights.
 constexpr const char* evaluation_slot = "evaluation";
 
 // What the name of an optimizer's slot starts with.
@@ -21,34 +21,34 @@ constexpr std::string_view state_prefix = "state.";
 struct Piece {
   std::string tensor;
   std::string slot;
-  std::vector<int64_t> offsets;  // of the box
+  std::vector<int64_t> offsets;  // the box's origin in the global tensor
   std::vector<int64_t> shape;
-  int64_t first;         // within the box
-  at::Tensor values;     // flat, and perhaps on a disk
-  std::string schema{};  // of an optimizer's slot
+  int64_t first;         // the index of the first element within the box
+  at::Tensor values;     // flat, and possibly offloaded to disk
+  std::string schema{};  // set for a slot of optimizer state
 };
 
-// As one safetensors file, whose metadata says where each belongs. Returns its checksum.
+// Writes the pieces as one safetensors file, whose metadata says where each belongs. Returns the file's checksum.
 std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces);
 
-// What that would return.
+// Returns the checksum that write_pieces would return, without writing a file.
 std::string checksum_of_pieces(const std::vector<Piece>& pieces);
 
 class PieceReader {
  public:
-  // A file from write_pieces.
+  // Adds a file that write_pieces has written.
   void add_pieces(const std::filesystem::path& file);
 
-  // A plain file, whose tensors count as whole pieces of their values.
+  // Adds an ordinary safetensors file. Each of its tensors counts as one piece that holds all its values.
   const SafetensorsFile& add_plain(const std::filesystem::path& file);
 
-  // Nothing if there is no such slot.
+  // Returns the schema of a stored slot, or nothing if there is no such slot.
   std::optional<std::string> schema_of(const std::string& tensor, const std::string& slot) const;
 
   // The schema of the optimizer state that is stored for the tensor, if there is any.
   std::optional<std::string> state_schema_of(const std::string& tensor) const;
 
-  // The slot with the tensor's weights for any use but going on with the run.
+  // Returns the slot to read for anything but a resume: the evaluation weights if there are any, and else the values.
   const char* final_slot_of(const std::string& tensor) const {
     return stored_.contains({tensor, evaluation_slot}) ? evaluation_slot : values_slot;
   }
@@ -56,13 +56,13 @@ class PieceReader {
   // The shape of the slot's box, for a tensor that is not stored in parts.
   std::optional<std::vector<int64_t>> shape_of(const std::string& tensor, const std::string& slot) const;
 
-  // Of the tensor's values; fp32 if it has none.
+  // Returns the dtype of the tensor's stored values, or fp32 if it has none.
   at::ScalarType type_of(const std::string& tensor) const;
 
-  // Whether one stored piece is of that very box.
+  // True if some stored piece has exactly the same box as `wanted`.
   bool holds(const Piece& wanted) const;
 
-  // Fills `wanted.values`, in their own type. Throws InputError if the files lack any.
+  // Fills `wanted.values`, converting to their dtype. Throws InputError if the files lack any element.
   void read(const Piece& wanted) const;
 
  private:

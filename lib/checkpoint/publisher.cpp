@@ -46,7 +46,8 @@ void clear_replaced(const fs::path& folder, std::set<std::string>& frozen_files)
   fs::remove(replaced);
 }
 
-// Any checkpoint that could find the files counts, whatever its name, and one that cannot be read keeps them all.
+// Removes the files of frozen weights that no checkpoint uses. Every checkpoint that could find them counts, whatever
+// its name, and an unreadable one keeps them all.
 void remove_unless_used(const fs::path& folder, std::set<std::string> checksums) {
   if (checksums.empty()) return;
   for (fs::recursive_directory_iterator entry(folder); entry != fs::end(entry); ++entry) {
@@ -73,7 +74,7 @@ std::string Publisher::folder_name() const {
   return std::string(serial_digits - std::min(serial_digits, serial.size()), '0') + serial + "-step-" + step;
 }
 
-// The newest checkpoint that can be read says whose folder this is.
+// Throws if the folder belongs to another run, judging by its newest readable checkpoint.
 void Publisher::refuse_other_run() const {
   const RunFolder run(path_);
   std::vector<fs::path> folders;
@@ -160,7 +161,7 @@ void Publisher::prune(const fs::path& saved, Checksums& frozen_files) const {
     }
     // No manifest is read needlessly, since a run may have thousands of checkpoints.
     if (options_->keep == 0 && (tag.empty() || entry.serial == 0)) continue;
-    // One that cannot be read is left for its owner to look at.
+    // An unreadable checkpoint is left for its owner to look at.
     const std::optional<Manifest> manifest = manifest_if_whole(entry.folder);
     if (!manifest) continue;
     const bool is_replaced = !tag.empty() && manifest->tag == tag;
@@ -171,7 +172,7 @@ void Publisher::prune(const fs::path& saved, Checksums& frozen_files) const {
   }
 }
 
-// A failure to tidy up loses nothing.
+// Runs clean-up work. A failure is only a warning, since no data is lost.
 void Publisher::tidy_up(const std::function<void()>& work) const {
   try {
     work();

@@ -1,4 +1,4 @@
-// Puts a new checkpoint into a run's folder, and removes those that it replaces. Only rank 0 calls.
+// Puts a new checkpoint into a run's folder, and removes those that it replaces. Only rank 0 uses it.
 #pragma once
 
 #include <set>
@@ -8,11 +8,12 @@
 
 namespace drawbar::checkpoint {
 
-// A folder gets its name only when its checkpoint is whole, and loses it before that is taken apart. So a crash at any
-// time leaves a checkpoint to load. Files that the program has put into a checkpoint's folder stay there.
+// A folder gets its final name only when its checkpoint is complete, and loses that name before its files are deleted.
+// So a crash at any time leaves a checkpoint to load. Files that the program has put into a checkpoint's folder stay
+// there.
 class Publisher {
  public:
-  // The options and the manifest must outlive it.
+  // The options and the manifest must outlive the publisher.
   Publisher(std::filesystem::path run, const SaveOptions& options, const Manifest& manifest)
       : path_(std::move(run)), options_(&options), manifest_(&manifest) {}
 

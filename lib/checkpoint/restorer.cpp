@@ -16,10 +16,10 @@ using distributed::run_and_gather;
 using engine::LocalTensor;
 using util::quote;
 
-// From each of the model's tensors to the name that it is stored under, if it is.
+// Maps each of the model's tensors that the checkpoint has to the name that it is stored under.
 using StoredNames = std::map<std::string, std::string>;
 
-// A buffer that the program had resized is resized again.
+// True if the stored tensor's shape suits the model's. A buffer that the program had resized is resized again.
 bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local,
           const engine::ShardedModel& model) {
   if (stored.shape == whole.shape) return true;
@@ -80,7 +80,7 @@ void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
   const auto values_of = [&](const Manifest::Tensor& tensor) {
     const at::Tensor values = at::empty({c10::multiply_integers(tensor.shape)}, at::kFloat);
     reader.read({tensor.names[0], values_slot, std::vector<int64_t>(tensor.shape.size()), tensor.shape, 0, values});
-    return values.view(at::kInt);  // so that NaN equals NaN
+    return values.view(at::kInt);  // bits are compared, so that NaN equals NaN
   };
   for (const engine::GlobalTensor& whole : catalog.tensors()) {
     if (whole.names.size() == 1) continue;
@@ -97,7 +97,7 @@ void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
   }
 }
 
-// The pieces of the masters, and perhaps of the optimizers' state, under their stored names.
+// Returns the pieces of the master weights, and with `with_state` of the optimizer state, under their stored names.
 std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optimizers& optimizers,
                                   const StoredNames& names, bool with_state) {
   std::vector<Piece> pieces;
@@ -124,7 +124,7 @@ void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, co
   }
 }
 
-// The size of such a slot may follow from the optimizer's options.
+// Checks the slots that have their own shape, since that may depend on the optimizer's options.
 void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
                       const fs::path& source) {
   for (const engine::StateShard& shard : optimizers.shards()) {
@@ -151,7 +151,7 @@ void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& op
   }
 }
 
-// `rank` is given if each rank can have its own buffers back.
+// Reads the frozen parameters and buffers. `rank` is given if each rank can get its own buffers back.
 void read_untrained(const PieceReader& reader, const engine::ShardedModel& model, const StoredNames& names,
                     std::optional<int> rank) {
   engine::Parameters& parameters = model.parameters();
@@ -190,7 +190,7 @@ void read_missed_updates(const PieceReader& reader, engine::Parameters& paramete
   }
 }
 
-// Of the parameters that have not had their state loaded. Each counts as having missed all updates.
+// Resets the optimizer state of the parameters whose state was not loaded. Each counts as having skipped all updates.
 void restart_state(engine::ShardedModel& model, const StoredNames& loaded, int64_t updates) {
   for (const engine::StateShard& shard : model.optimizers().shards()) {
     if (shard.slot != nullptr && !loaded.contains(shard.local->name())) tensor::zero(shard.values);
@@ -213,8 +213,8 @@ void read_random_state(const PieceReader& reader, int rank) {
   }
 }
 
-// Options that the plugin has gained since do not count. Nor do the accumulation and compute dtypes, which have no
-// bearing on the loss scale.
+// True if the saved loss scale still applies. Options that the plugin has gained since the save do not count. Nor do
+// the accumulation and compute dtypes, which have no bearing on the loss scale.
 bool is_same_precision(const Manifest& manifest, const host::Choice& precision) {
   util::Json now = config::to_json(precision);
   util::Json saved = now;
@@ -231,7 +231,7 @@ void prepare_to_load(access::Weights& weights) {
   weights.synchronize();
 }
 
-// The ranks share out the files.
+// Verifies this rank's share of the files' checksums.
 void verify_own_files(const std::vector<StoredFile>& files, const ProcessGroup& world) {
   for (auto file = static_cast<size_t>(world.rank()); file < files.size(); file += static_cast<size_t>(world.size()))
     verify_file(files[file]);
@@ -307,7 +307,7 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
     const std::string difference = source.string() + ": it was trained with a global batch of " +
                                    std::to_string(manifest.global_batch) + ", and this run has " +
                                    std::to_string(batch);
-    // A curriculum's place is counted in batches.
+    // A curriculum's position is counted in batches, so it cannot resume with another batch size.
     const auto has_curriculum = [](const data::SavedPosition& dataset) { return !dataset.clusters.empty(); };
     if (!options.allows_other_batch || std::ranges::any_of(manifest.datasets, has_curriculum)) {
       throw InputError(difference + "; set \"train_batch_size\" to " + std::to_string(manifest.global_batch) +
@@ -321,7 +321,7 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
 
 void Restorer::resume(const Manifest& manifest) const {
   saver_->continue_run(manifest.run);
-  // Under other options, the loss scale starts as they say.
+  // If the precision's options have changed, the loss scale starts from its initial value.
   host::Precision& precision = stepper_->precision();
   if (is_same_precision(manifest, precision.choice())) precision.load(manifest.precision_state);
   stepper_->resume(manifest.steps, manifest.skipped_steps, manifest.rates);

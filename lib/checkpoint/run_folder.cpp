@@ -69,7 +69,7 @@ std::vector<fs::path> own_files_in(const fs::path& folder) {
   std::vector<fs::path> files;
   std::error_code error;
   const fs::directory_iterator entries(folder, error);
-  // A running job may have just removed it.
+  // A missing folder is no error, since a running job may have just removed it.
   if (error && error != std::errc::no_such_file_or_directory)
     throw InputError(folder.string() + ": cannot read it: " + error.message());
   for (const fs::directory_entry& entry : entries) {

@@ -25,7 +25,7 @@ class RunFolder {
   // A subfolder such as global_step200, or 000003-step-200 if it is numbered.
   struct Entry {
     std::filesystem::path folder;
-    int64_t serial;  // of the save, or 0 if it is not numbered
+    int64_t serial;  // counts the saves; 0 if the folder is not numbered
     int64_t step;
     bool is_draft;
   };
@@ -35,7 +35,7 @@ class RunFolder {
   bool is_one_checkpoint() const;
 
   // Returns the newest checkpoint of that step and tag, where they are given, and nothing if the folder has none at
-  // all. The folder of one checkpoint stands for itself, even if it is damaged.
+  // all. If this is the folder of a single checkpoint, that one is returned, even if it is damaged.
   std::optional<std::filesystem::path> find(std::optional<int64_t> step, const std::string& tag) const;
 
   // Returns all checkpoints, the oldest first.
@@ -47,7 +47,7 @@ class RunFolder {
   // Returns the subfolders global_stepN, the highest step first.
   std::vector<Entry> named_by_step() const;
 
-  // Returns the subfolder that the file `latest` names, unless that is a numbered one, which their numbers order.
+  // Returns the subfolder that the file `latest` names. A numbered one is ignored, since its number already orders it.
   std::optional<std::filesystem::path> named_as_latest() const;
 
  private:

@@ -1,11 +1,11 @@
-// The start of a safetensors file, by which one's checksum can be known without writing it.
+// Builds the header of a safetensors file, so that a file's checksum can be computed without writing it.
 #pragma once
 
 #include "drawbar/safetensors.hpp"
 
 namespace drawbar::checkpoint {
 
-// All the bytes before those of the tensors. `file` is for messages.
+// Returns all the bytes that precede the tensors' data. `file` is used only in error messages.
 std::string safetensors_header(const std::filesystem::path& file,
                                const std::vector<SafetensorsWriter::Heading>& headings,
                                const std::map<std::string, std::string>& metadata);

@@ -68,7 +68,8 @@ std::vector<Piece> own_pieces(const engine::Optimizers& optimizers, engine::Para
   return pieces;
 }
 
-// So that an export needs no plugin. All ranks call.
+// Returns the optimizer's evaluation weights, which are stored so that an export needs no plugin. All ranks must call
+// this.
 std::vector<Piece> evaluation_pieces(const engine::ShardedModel& model, access::Weights& weights) {
   std::vector<Piece> pieces;
   if (!model.optimizers().has_evaluation_weights()) return pieces;

@@ -5,7 +5,7 @@
 
 namespace drawbar::checkpoint {
 
-// A slot of the optimizer's state, or without a slot the master.
+// Sets a slot of the parameter's optimizer state, or its master weight if no slot is given.
 void scatter_trainable(const engine::ShardedModel& model, const at::Tensor& parameter,
                        const std::optional<std::string>& slot, const at::Tensor& values);
 

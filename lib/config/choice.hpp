@@ -15,7 +15,7 @@ struct PluginRequest {
   std::string params;                               // the path of its block of options
   Json implied = Json::object();                    // values from other keys, for options that the block leaves out
   Json forced = Json::object();                     // values that hold whatever the block says
-  std::map<std::string, std::string> aliases = {};  // option to the path of a DeepSpeed key that also sets it
+  std::map<std::string, std::string> aliases = {};  // maps an option to a DeepSpeed key that also sets it
   std::set<std::string> other_params = {};          // keys of the block that are not for the plugin
   bool tolerates_unknown_params = false;
   std::string mode = {};
@@ -24,7 +24,7 @@ struct PluginRequest {
 // Loads the plugin and checks its options. Problems go to the reader, and then nothing is returned.
 std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request);
 
-// The {"type", "params"} block that makes this choice again.
+// Returns the {"type", "params"} block that selects this plugin with these options.
 Json to_json(const host::Choice& choice);
 
 }  // namespace drawbar::config

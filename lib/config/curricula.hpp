@@ -8,17 +8,17 @@
 
 namespace drawbar::config {
 
-// A difficulty that moves with the steps.
+// A curriculum is a difficulty that changes with the step.
 struct Curriculum {
   std::string name;
   std::string origin;
   int64_t lowest = 0;
   int64_t highest = 0;
-  std::optional<host::Choice> schedule{};  // none if the program gives a function
+  std::optional<host::Choice> schedule{};  // empty if the program supplies a function
 
-  // Set if it decides which samples may be drawn.
+  // The index file of the samples. It is set if the curriculum decides which samples may be drawn.
   std::optional<std::filesystem::path> index_to_sample{};
-  std::optional<std::filesystem::path> index_to_metric{};  // none if the difficulty is a percentile
+  std::optional<std::filesystem::path> index_to_metric{};  // empty if the difficulty is a percentile
 };
 
 struct Curricula {

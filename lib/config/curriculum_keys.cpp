@@ -41,7 +41,7 @@ class Block {
     return read;
   }
 
-  // Those keys are then known without being needed.
+  // Accepts these keys without requiring them, so that they are not reported as unknown.
   void allow(std::initializer_list<const char*> keys) const {
     for (const char* key : keys) reader_->value(join_path(path_, key));
   }

@@ -6,7 +6,7 @@
 
 namespace drawbar::config {
 
-// Also adds the blocks, as they are resolved, to `resolved`.
+// Reads both blocks, and adds them to `resolved` with their defaults filled in.
 Curricula read_curricula(Reader& reader, const plugins::Search& search, Json& resolved);
 
 }  // namespace drawbar::config

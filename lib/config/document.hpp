@@ -20,13 +20,13 @@ constexpr size_t most_config_bytes = size_t{1} << 20U;
 struct Document {
   Json root = Json::object();
   std::string name;
-  std::filesystem::path folder;  // what relative paths in it start from
+  std::filesystem::path folder;  // the base of relative paths in the config
   std::map<std::string, std::string, std::less<>> origins;
 
-  // Such as "config.json:7". For a missing key, the place of its nearest block.
+  // Returns where the key was written, such as "config.json:7". A missing key gives the place of its nearest block.
   std::string origin_of(std::string_view path) const;
 
-  // Null if the key is missing.
+  // Returns the key's value, or null if it is missing.
   const Json& at(std::string_view path) const;
 
   void set(std::string_view path, Json value, const std::string& origin);

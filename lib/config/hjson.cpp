@@ -17,7 +17,7 @@ constexpr size_t longest_key = 256;
 
 bool is_among(char c, std::string_view characters) { return characters.find(c) != std::string_view::npos; }
 
-// Configs are often copied out of a Python script.
+// Accepts Python's True, False and None, since configs are often copied out of a script.
 std::string as_json_word(const std::string& word) {
   if (word == "True" || word == "False") return word == "True" ? "true" : "false";
   return word == "None" ? "null" : word;
@@ -134,7 +134,7 @@ class Parser {
 
   Json value(const std::string& path, int depth) {
     skip_space();
-    // A template's placeholder, which the reader names.
+    // This is a template's unfilled placeholder. It is kept as text, which the Reader reports later.
     if (rest().starts_with("{{")) return std::string(take_through("}}", "this placeholder")) + "}}";
     if (take("{")) return object(path, depth + 1, true);
     if (take("[")) {
@@ -149,7 +149,8 @@ class Parser {
     return unquoted_value();
   }
 
-  // A number, true, false or null if the text up to the next separator is one; else a string to the line's end.
+  // Reads a number, true, false or null if the text up to the next separator is one, and else a string to the end of
+  // the line.
   Json unquoted_value() {
     const std::string word = boost::trim_copy(std::string(rest().substr(0, rest().find_first_of(",]}#/\n"))));
     const std::string_view after = rest().substr(std::min(rest().size(), rest().find_first_of(",]}#/\n")));
@@ -158,7 +159,7 @@ class Parser {
       consume(word.size());
       return literal;
     }
-    // Python's json module writes this for float("inf"), as transformers' "steps_per_print" is.
+    // Python's json module writes this for float("inf"), which transformers puts in "steps_per_print".
     if (word == "Infinity") return std::string(consume(word.size()));
     std::string line = boost::trim_copy(std::string(consume(rest().find('\n'))));
     if (line.find_first_of("{}[]\"") != std::string::npos && swallowed_line_ == 0) swallowed_line_ = line_;

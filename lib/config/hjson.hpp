@@ -9,7 +9,7 @@ namespace drawbar::config {
 // line of each key. Throws InputError, naming the line.
 Document parse_hjson(std::string_view text, const std::string& name);
 
-// Reads a file of at most `most_config_bytes`, which messages call `role`.
+// Reads a file of at most `most_config_bytes`. `role` names it in error messages.
 Document load_hjson(const std::filesystem::path& file, const std::string& role);
 
 }  // namespace drawbar::config

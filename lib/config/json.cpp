@@ -5,7 +5,7 @@
 namespace drawbar::util {
 namespace {
 
-// The parser could tell too, but with a callback it takes quadratic time.
+// Checks the nesting depth before parsing. The JSON parser could too, but with a callback it takes quadratic time.
 bool is_too_deep(std::string_view text) {
   int depth = 0;
   bool is_in_string = false;

@@ -9,9 +9,9 @@ namespace drawbar::config {
 
 // The DeepSpeed keys that Drawbar does not act on.
 struct UnsupportedKeys {
-  std::vector<std::string> tuning;  // get a note
-  std::vector<std::string> output;  // get a warning, if they ask for any
-  std::vector<std::string> result;  // get an error, if they would have changed it
+  std::vector<std::string> tuning;  // these only affect speed, and get a note
+  std::vector<std::string> output;  // these get a warning if they ask for any output
+  std::vector<std::string> result;  // these get an error if they would change the result
 };
 
 struct KeyReference {

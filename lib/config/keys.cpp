@@ -17,7 +17,7 @@ constexpr const char* unset = "null";
 constexpr const char* required = nullptr;
 constexpr const char* any = nullptr;
 
-// Batch sizes are multiplied with each other and with step numbers.
+// Batch sizes are bounded, since they are multiplied with each other and with step numbers.
 constexpr const char* batch_range = "[1, 16777216]";
 
 constexpr drawbar_option key(const char* path, int32_t type, const char* usual, const char* range, const char* help) {

@@ -9,13 +9,13 @@ struct NamedGroup {
   std::vector<std::string> patterns;
   std::string type;  // empty for the config's optimizer
   Json params;
-  std::string origin;  // the start of a message about it
+  std::string origin;  // the location that error messages about the group start with
 
   // A tied parameter has several names, of which any may match.
   bool matches(const std::vector<std::string>& names) const;
 };
 
-// Checks only their form. Problems go to the reader.
+// Reads the groups, and checks only their syntax. Problems are reported to the reader.
 std::vector<NamedGroup> read_named_groups(Reader& reader);
 
 }  // namespace drawbar::config

@@ -13,7 +13,7 @@ std::optional<NvmePath> read_nvme_path(Reader& reader, const std::string& what) 
     reader.warn(block + ".device", util::quote(block) + " has no \"nvme_path\", so it goes to the CPU's memory");
     return std::nullopt;
   }
-  // These are hints, so any number will do, and so will the block's other keys.
+  // The "aio" keys are only hints, so their values are clamped instead of refused, and other keys are ignored.
   reader.value("aio");
   return NvmePath{folder, reader.document().origin_of(block + ".nvme_path"),
                   std::clamp(reader.setting<int64_t>("aio.block_size"), int64_t{1} << 16, int64_t{1} << 26),

@@ -9,10 +9,11 @@
 
 namespace drawbar::config {
 
-// The value in its declared form (5e8 as an integer, a choice in its own letter case), if it fits.
+// Returns the value in its declared form (5e8 as an integer, a choice in its own letter case), or nothing if it does
+// not fit the declaration.
 std::optional<Json> conform_value(const Json& value, const drawbar_option& declared);
 
-// Such as "a number in [0, 1)".
+// Describes the allowed values in words, such as "a number in [0, 1)".
 std::string describe_values(const drawbar_option& declared);
 
 OptionInfo describe_option(const drawbar_option& declared);
@@ -20,7 +21,7 @@ OptionInfo describe_option(const drawbar_option& declared);
 // What is wrong with a plugin's declaration itself, if anything.
 std::optional<std::string> declaration_fault(const drawbar_option& declared);
 
-// Null if the option may stay unset or is required.
+// Returns the option's default, or null if it may stay unset or is required.
 Json default_of(const drawbar_option& declared);
 
 // `value` is null or has passed conform_value.

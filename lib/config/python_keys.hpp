@@ -1,4 +1,4 @@
-// The keys that only Python's front can apply, since they concern the program's modules or need its packages.
+// The keys that only the Python package can apply, since they concern the program's modules or need its packages.
 #pragma once
 
 #include "config/settings.hpp"

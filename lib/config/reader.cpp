@@ -14,7 +14,8 @@ using util::quote;
 // A file of junk should not bury its first problem.
 constexpr size_t most_diagnostics = 50;
 
-// As in ${SIZE}, $SIZE, {{size}} or <size>. Hjson takes the comma after an unquoted one as part of it.
+// True for a template's placeholder, such as ${SIZE}, $SIZE, {{size}} or <size>. Hjson takes the comma after an
+// unquoted one as part of it.
 bool is_marked_placeholder(const Json& value) {
   if (!value.is_string()) return false;
   const auto& text = value.get_ref<const std::string&>();
@@ -22,7 +23,7 @@ bool is_marked_placeholder(const Json& value) {
          text.find("{{") != std::string::npos;
 }
 
-// As in BATCH_SIZE, which could also be meant as it stands.
+// True for a text such as BATCH_SIZE, which may be a placeholder or may be meant literally.
 bool is_in_capitals(const Json& value) {
   if (!value.is_string()) return false;
   const auto& text = value.get_ref<const std::string&>();

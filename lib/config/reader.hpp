@@ -23,7 +23,7 @@ class Reader {
   const Document& document() const { return *document_; }
   Diagnostics& diagnostics() { return diagnostics_; }
 
-  // Null if missing. What lies below the key counts as known.
+  // Returns the key's value, or null if it is missing. All keys below it then count as known.
   const Json& value(const std::string& path);
 
   bool is_known(const std::string& path) const { return known_.contains(path); }
@@ -31,7 +31,7 @@ class Reader {
   // Whether the block is there. Its keys count as known only once they are asked for.
   bool block(const std::string& path);
 
-  // The value, if it fits the declaration.
+  // Returns the key's value if it fits the declaration, and reports an error if it does not.
   std::optional<Json> checked(const std::string& path, const drawbar_option& declared);
 
   // Value is bool, int64_t, double or std::string, and `range` is as in an option table.
@@ -44,7 +44,7 @@ class Reader {
     return found ? std::optional(found->get<Value>()) : std::nullopt;
   }
 
-  // For the keys in the table of keys.cpp. The second gives the default where the first gives nothing.
+  // These read the keys that keys.cpp declares. For a missing key, `given` returns nothing and `setting` the default.
   template <class Value>
   std::optional<Value> given(const std::string& path) {
     return given<Value>(path, declared_key(path).range);
@@ -72,7 +72,7 @@ class Reader {
   std::set<std::string> known_;
   std::set<std::string> blocks_;
   std::set<std::string> left_at_auto_;
-  std::set<std::string> unfilled_;  // placeholders that have been named
+  std::set<std::string> unfilled_;  // the placeholders that have already been reported
 };
 
 }  // namespace drawbar::config

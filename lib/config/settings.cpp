@@ -20,7 +20,7 @@ constexpr const char* global_key = "train_batch_size";
 constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
 
-// Where the config leaves the batch to "auto" and the program gives none.
+// The micro-batch size if the config leaves the batch to "auto" and the program gives none.
 constexpr int64_t automatic_micro_batch = 8;
 
 constexpr int64_t largest_batch = 16777216;
@@ -104,7 +104,7 @@ std::vector<Monitor> read_monitors(Reader& reader, Json& resolved) {
   return monitors;
 }
 
-// DeepSpeed compares the limit as a Python number, which true is too.
+// DeepSpeed treats the limit as a Python number, so true means 1 and false means off.
 double read_clipping(Reader& reader) {
   const Json& given = reader.value("gradient_clipping");
   if (given.is_boolean()) return given == true ? 1 : 0;
@@ -157,7 +157,7 @@ bool wants_scheduler(Reader& reader, const Program& program) {
   return false;
 }
 
-// Python applies the keys that C++ refuses, but has no units that run again.
+// Python applies the keys that C++ refuses, but does not support the engine's activation checkpointing.
 void report_keys_of_other_front(Reader& reader, const Program& program, Settings& settings) {
   if (program.is_python) settings.python_keys.clear();
   std::ranges::copy(settings.python_keys, std::back_inserter(reader.diagnostics().notes));
@@ -184,7 +184,7 @@ std::optional<host::Choice> read_moe(Reader& reader, const plugins::Search& sear
   return choice;
 }
 
-// Without the defaults, which would win over the program's own options.
+// Returns only the options that the config sets, since defaults would override the program's own options.
 Json given_options(const Config& config, const host::Choice& choice, const std::string& block) {
   Json params = to_json(choice)["params"];
   for (const host::Option& option : choice.options) {

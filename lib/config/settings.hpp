@@ -15,24 +15,23 @@ namespace drawbar::config {
 using engine::Batch;
 
 struct Monitor {
-  std::string block;  // its key
+  std::string block;  // the config key, such as "tensorboard"
   std::filesystem::path folder;
   std::string origin;
 };
 
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings : engine::StepSettings {
-  int ranks = 1;  // that share out a batch
-  std::optional<std::string>
-      gpu_request;  // set if the run is on GPUs: the start of a message that says who asks for that
+  int ranks = 1;  // the data-parallel world size
+  std::optional<std::string> gpu_request;
   bool drops_last_batch = false;
   bool prints_breakdown = false;
-  int64_t steps_per_print = 0;  // 0 is never
+  int64_t steps_per_print = 0;  // 0 means never
   std::vector<Monitor> monitors;
   std::optional<std::string> wandb_origin;  // set if that block is enabled
-  std::vector<std::string> python_keys;     // a message for each that would change the result
+  std::vector<std::string> python_keys;     // a message for each Python-only key that would change the result
   std::optional<host::Choice> optimizer;
-  std::optional<host::Choice> schedule;  // also where Python steps it, and the engine so has no `scheduler`
+  std::optional<host::Choice> schedule;  // the config's scheduler, set even if Python steps it instead of the engine
   std::vector<std::pair<NamedGroup, host::Choice>> named_groups;
   std::optional<host::Choice> moe;
   std::optional<NvmePath> optimizer_nvme;
@@ -43,7 +42,7 @@ struct Settings : engine::StepSettings {
   std::string json;  // all of the above, as a config
 };
 
-// `ranks` are those that share out a batch. Prints notes and warnings, and throws one InputError that lists all
+// `ranks` is the data-parallel world size. Prints notes and warnings, and throws one InputError that lists all
 // problems.
 Settings resolve(const Config& config, int ranks, bool strict = false, const Program& program = {});
 
@@ -61,7 +60,8 @@ host::Choice resolve_group_optimizer(const Config& config, const std::string& ty
 // A layer plugin with the options `params`, a JSON object or empty. Where the config has a block for it, that wins.
 host::Choice resolve_layer(const Config& config, const std::string& name, const std::string& params);
 
-// Why the experts cannot be shared out over groups of `ep_size` of those ranks, if so. 0 experts are any number.
+// Returns why the experts cannot be split over groups of `ep_size` of those ranks, or nothing if they can. If `experts`
+// is 0, only the ranks are checked.
 std::optional<std::string> expert_split_fault(int64_t ep_size, int64_t experts, int ranks);
 
 }  // namespace drawbar::config

@@ -40,13 +40,13 @@ PluginRequest named_or_implied(Reader& reader, const std::string& kind, const st
   return *named;
 }
 
-// A key of a plugin's params that the translation itself acts on.
+// Marks a key of the params as one that the translation handles and the plugin never sees. Returns its path.
 std::string own_param(PluginRequest& request, const std::string& key) {
   request.other_params.insert(key);
   return join_path(request.params, key);
 }
 
-// Options of DeepSpeed's and torch's optimizers that no plugin has.
+// Handles the options of DeepSpeed's and torch's optimizers that no plugin has.
 void read_foreign_optimizer_params(Reader& reader, PluginRequest& request) {
   if (const std::string path = own_param(request, "max_grad_norm"); !reader.value(path).is_null()) {
     reader.error(path, quote(path) + " is not supported; use the top-level \"gradient_clipping\"");
@@ -123,7 +123,7 @@ bool is_among(const std::string& name, std::initializer_list<std::string_view> n
   return std::ranges::count(names, name) > 0;
 }
 
-// "fp32", "bf16" or "fp16", from any of the names that DeepSpeed takes.
+// Reads a dtype under any of the names that DeepSpeed takes, and returns "fp32", "bf16" or "fp16".
 std::optional<std::string> read_type_name(Reader& reader, const std::string& path) {
   static const std::map<std::string, std::string> names{{"fp32", "fp32"}, {"float32", "fp32"},  {"float", "fp32"},
                                                         {"bf16", "bf16"}, {"bfloat16", "bf16"}, {"bfp16", "bf16"},
@@ -273,7 +273,7 @@ PluginRequest requested_precision(Reader& reader, int64_t micro_batches) {
 std::optional<PluginRequest> requested_curriculum(const std::string& path, const std::string& type) {
   const std::string name = boost::to_lower_copy(type);
   if (is_deepspeed_name("curriculum", name)) return std::nullopt;
-  // Templates give every schedule the keys of all three.
+  // Config templates often give a schedule the keys of all three of DeepSpeed's, so unknown ones are tolerated.
   const bool is_deepspeeds = is_among(name, {"fixed_linear", "fixed_root", "fixed_discrete"});
   return PluginRequest{.kind = "curriculum",
                        .name = name,

@@ -5,13 +5,13 @@
 
 namespace drawbar::config {
 
-// Whether a "type" of this name is translated, so that no plugin can be reached by it.
+// True if a "type" of this name is translated as DeepSpeed's, so that it cannot select a plugin of the same name.
 bool is_deepspeed_name(const std::string& kind, const std::string& name);
 
-// The values of "type" that lead to a plugin when nothing else is said, its own name first.
+// Returns the values of "type" that select the plugin by default, its own name first.
 std::vector<std::string> type_names_of(const std::string& kind, const std::string& plugin);
 
-// Requests whose aliases, taken together, are all the keys that stand for an option of a plugin.
+// Returns requests whose aliases together cover all DeepSpeed keys that set an option of a plugin.
 std::vector<PluginRequest> requests_with_aliases();
 
 std::optional<PluginRequest> requested_optimizer(Reader& reader);
@@ -22,14 +22,15 @@ PluginRequest requested_communication(Reader& reader, bool takes_nccl, bool is_p
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host);
 PluginRequest requested_precision(Reader& reader, int64_t micro_batches);
 
-// The "schedule_type" of the block at `path`. Nothing if the program is to give a function.
+// Requests the plugin for the "schedule_type" of the block at `path`, or nothing if the program supplies a function.
 std::optional<PluginRequest> requested_curriculum(const std::string& path, const std::string& type);
 
-// A layer's options stand in the block `params`. Only "moe" is a block of the config; the others are the program's.
+// Requests a layer plugin, whose options are in the block `params`. Only "moe" has a block in the config; the program
+// gives the other layers' options.
 PluginRequest requested_layer(const std::string& name);
 std::optional<PluginRequest> requested_moe(Reader& reader);
 
-// The type that "torch_autocast" asks for, if it is enabled.
+// Returns the dtype that "torch_autocast" asks for, if it is enabled.
 std::optional<std::string> requested_autocast(Reader& reader, bool is_on_gpu);
 
 // fp16 needs a loss scale under autocast too, so fp32 weights then get the plugin fp16.

@@ -47,7 +47,7 @@ constexpr std::array tuning_keys{
          "log_trace_cache_warnings enable_sanity_checks"},
 };
 
-// Each may be written with "stage3_" in front.
+// Each of these keys may also be written with "stage3_" in front.
 constexpr std::string_view stage3_tuning_keys =
     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters "
     "max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential";

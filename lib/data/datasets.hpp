@@ -10,13 +10,13 @@ namespace drawbar::data {
 
 class Datasets {
  public:
-  // The settings must outlive it.
+  // The settings must outlive this object.
   Datasets(const config::Settings& settings, const CustomSchedules& custom);
 
-  // For a new loader, which goes on from where the last one of that name and size stopped.
+  // Returns the order for a new loader, which continues where the last one of that name and size stopped.
   std::unique_ptr<SampleOrder> sample_order(size_t samples, int data_rank, const LoaderOptions& options);
 
-  // The curricula follow this count.
+  // Sets the step count that the curricula follow.
   void set_finished_steps(int64_t steps) { *finished_steps_ = steps; }
   std::optional<int64_t> sequence_length() const;
 
@@ -32,7 +32,7 @@ class Datasets {
   // Loaders share these, and may outlive the engine.
   std::shared_ptr<const Schedules> schedules_;
   std::shared_ptr<int64_t> finished_steps_ = std::make_shared<int64_t>(0);
-  std::map<std::pair<std::string, size_t>, std::shared_ptr<Position>> positions_;  // by name and size
+  std::map<std::pair<std::string, size_t>, std::shared_ptr<Position>> positions_;  // keyed by name and size
 
   // The sizes of a loaded checkpoint's datasets, until a loader of that name is made.
   std::map<std::string, size_t> restored_sizes_;

@@ -1,4 +1,4 @@
-// Shares an evaluation set out among the ranks, so that each sample counts exactly once.
+// Splits an evaluation set among the ranks, so that each sample counts exactly once.
 #pragma once
 
 #include "drawbar/loader.hpp"
@@ -6,7 +6,8 @@
 
 namespace drawbar::data {
 
-// All members call. `measure` returns the mean over the samples that it is given, `micro_batch` of them at most.
+// Returns the mean over all samples. All members must call this. `measure` gets at most `micro_batch` samples, and
+// returns their mean.
 double mean_over(size_t samples, size_t micro_batch, const ProcessGroup& group,
                  const std::function<at::Tensor(const detail::Indices&)>& measure);
 

@@ -28,7 +28,7 @@ struct ElementType {
   }
 };
 
-// By their code, from 1.
+// The element types in the order of their codes in the file, which start at 1.
 constexpr std::array<ElementType, 8> element_types{
     {{1, false}, {1, true}, {2, true}, {4, true}, {8, true}, {2, false}, {4, false}, {8, false}}};
 
@@ -39,7 +39,7 @@ int64_t read_number(std::span<const std::byte> bytes, int64_t at, int64_t width,
   return is_signed ? static_cast<int64_t>(bits << spare) >> spare : static_cast<int64_t>(bits);
 }
 
-// Gathers small writes.
+// Buffers small writes into larger ones.
 class NumberWriter {
  public:
   explicit NumberWriter(const fs::path& file) : file_(file) {}
@@ -71,7 +71,7 @@ size_t narrowest_type(std::span<const int64_t> elements) {
   return best;
 }
 
-// People name either file as often as the pair.
+// Returns the common stem of the two files, since users often give the .idx or the .bin file instead.
 std::string pair_named_by(const fs::path& path) {
   const bool names_one =
       (path.extension() == ".idx" || path.extension() == ".bin") && !fs::exists(path.string() + ".idx");

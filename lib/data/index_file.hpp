@@ -9,13 +9,14 @@ namespace drawbar::data {
 
 class IndexFile {
  public:
-  // Throws InputError, naming the file, unless the two are whole and belong together.
+  // Throws InputError, naming the file, unless both files are complete and match each other.
   explicit IndexFile(const std::filesystem::path& path);
 
   const std::string& name() const { return name_; }
   int64_t rows() const { return rows_; }
 
-  // Elements are numbered through all rows. The row after the last starts at their count.
+  // Returns the index of a row's first element, counting through all rows. For the row after the last, that is the
+  // number of elements.
   int64_t start_of(int64_t row) const;
   int64_t count() const { return std::ssize(elements_.bytes()) / element_bytes_; }
   int64_t operator[](int64_t element) const;
@@ -31,7 +32,8 @@ class IndexFile {
   bool is_signed_ = false;
 };
 
-// In the narrowest type that fits. `lengths` are those of the rows; without any, each element is a row.
+// Writes both files, in the narrowest integer type that fits. `lengths` has each row's length; if it is empty, each
+// element is a row.
 void write_index_file(const std::filesystem::path& path, std::span<const int64_t> elements,
                       std::span<const int64_t> lengths = {});
 

@@ -5,8 +5,8 @@
 
 namespace drawbar::data {
 
-// A pseudo-random order of 0 to size - 1 that is worked out on demand, so a dataset of any size shuffles in no
-// time and no memory, and alike on every machine.
+// A pseudo-random permutation of 0 to size - 1 that is computed on demand. So shuffling a dataset of any size takes no
+// time or memory, and gives the same order on every machine.
 class Permutation {
  public:
   Permutation(uint64_t size, uint64_t seed, uint64_t stream);

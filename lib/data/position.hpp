@@ -10,7 +10,7 @@ namespace drawbar::data {
 
 // The samples that one rise in difficulty admitted.
 struct Cluster {
-  std::vector<int64_t> limits;  // by metric: how many of its easiest samples were admitted from then on
+  std::vector<int64_t> limits;  // for each metric, how many of its easiest samples were admitted from then on
   int64_t first_batch = 0;
   int64_t drawn = 0;
 };
@@ -20,10 +20,10 @@ using OrderSettings = std::map<std::string, std::string>;
 
 // How far a dataset has been used. It is the same on all ranks.
 struct Position {
-  int64_t micro_batches = 0;         // handed out
-  std::vector<Cluster> clusters{};   // as of the last global batch that was handed out whole
-  OrderSettings order{};             // of its latest loader
-  bool shuffles_like_torch = false;  // chosen at the start and then kept, so that a resumed run goes on in its order
+  int64_t micro_batches = 0;         // the micro-batches handed out so far
+  std::vector<Cluster> clusters{};   // as of the last global batch that was fully handed out
+  OrderSettings order{};             // the settings of the dataset's latest loader
+  bool shuffles_like_torch = false;  // fixed when the run starts, so that a resumed run keeps its order
 };
 
 // A position as a checkpoint stores it: in samples, since a resumed run may have another micro-batch size.

@@ -23,7 +23,7 @@ std::vector<size_t> Sampler::draw(int64_t batch, int64_t size, const Difficultie
   std::ranges::transform(indices_, limits.begin(), [&](const DifficultyIndex& index) {
     return index.admitted_by(difficulties.at(index.name()));
   });
-  // After a fall in difficulty, the old clusters hold samples that are now too hard.
+  // After the difficulty falls, the old clusters are dropped, since they hold samples that are now too hard.
   if (!clusters.empty() && !std::ranges::equal(clusters.back().limits, limits, std::less_equal())) clusters.clear();
   if (clusters.empty() || clusters.back().limits != limits) clusters.push_back({limits, batch});
   admit(clusters);

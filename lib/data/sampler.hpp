@@ -27,11 +27,12 @@ class Sampler {
   size_t samples_;
   uint64_t seed_;
 
-  // Worked out from the clusters. They lie end to end in the order of admission, which for one metric is its index.
+  // These members are derived from the clusters. The clusters lie end to end in the order of their admission, which for
+  // a single metric is the order of its index.
   std::vector<std::vector<int64_t>> limits_;
   std::vector<int64_t> ends_;
   std::vector<size_t> order_;
-  std::vector<uint16_t> votes_;  // by sample: the metrics that admit it
+  std::vector<uint16_t> votes_;  // for each sample, how many metrics admit it
 };
 
 }  // namespace drawbar::data

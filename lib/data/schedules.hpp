@@ -12,7 +12,7 @@ class Schedules {
   // Throws InputError if a schedule cannot work, or if `custom` are not those that the config leaves to the program.
   Schedules(const config::Curricula& curricula, const CustomSchedules& custom);
 
-  // Both count from 1.
+  // Steps and batches both count from 1.
   Difficulties at_step(int64_t step) const { return difficulties(by_step_, step); }
   Difficulties at_batch(int64_t batch) const { return difficulties(by_batch_, batch); }
 

@@ -46,9 +46,9 @@ class Stream final : public SampleOrder {
   bool has_metrics_;
   int64_t epoch_length_;
   std::optional<Sampler> sampler_;
-  std::deque<Draw> draws_;                              // from the batch of the next micro-batch on
-  std::pair<int64_t, at::Tensor> torch_order_{-1, {}};  // the latest epoch that was shuffled like torch
-  int64_t own_position_ = 0;                            // where this pass left it
+  std::deque<Draw> draws_;                              // the drawn batches, from that of the next micro-batch on
+  std::pair<int64_t, at::Tensor> torch_order_{-1, {}};  // the latest epoch that was shuffled like torch, and its order
+  int64_t own_position_ = 0;                            // the position at which this loader's pass left the dataset
   int64_t end_ = 0;
 };
 

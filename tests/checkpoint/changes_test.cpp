@@ -18,7 +18,7 @@ NamedTensors with_cache(at::IntArrayRef shape) {
   return model;
 }
 
-TEST_CASE("a resized buffer comes back in its new shape, which may differ between ranks") {
+TEST_CASE("a resized buffer is restored in its new shape, which may differ between ranks") {
   const Scratch scratch;
   on_ranks(2, [&] {
     const at::Tensor grown = noise({5 + rank(), 2}, rank());
@@ -43,7 +43,7 @@ TEST_CASE("a resized buffer comes back in its new shape, which may differ betwee
   });
 }
 
-TEST_CASE("a rate that the program has changed in its own optimizer comes back, and an unchanged one gives way") {
+TEST_CASE("a resume restores a client optimizer's learning rate only if the program had changed it") {
   const Scratch scratch;
   const auto rate_after = [&](double initial,
                               const std::function<void(Engine&, torch::optim::OptimizerOptions&)>& work) {
@@ -64,7 +64,7 @@ TEST_CASE("a rate that the program has changed in its own optimizer comes back, 
     CHECK(rate_after(2, [&](Engine& engine, auto&) { engine.load_checkpoint(scratch / "run", {.tag = tag}); }) == rate);
 }
 
-TEST_CASE("two stored tensors go into one tied tensor only if they are equal") {
+TEST_CASE("two stored tensors load into one tied tensor only if they are equal") {
   const Scratch scratch;
   const NamedTensors untied = make_parameters({{3}, {3}});
   NamedTensors tied = make_parameters({{3}});

@@ -34,7 +34,7 @@ void step_once(Engine& engine, const NamedTensors& model) {
   engine.step();
 }
 
-// A sparse table that may be cut, a tied weight, a frozen one, running statistics and dropout.
+// A model with a sparse table that may be sharded, a tied weight, a frozen one, running statistics and dropout.
 struct Medley : torch::nn::Module {
   Medley(const Config& config, const ModelParallel& layout, bool is_noisy)
       : bag(register_module("bag",
@@ -109,7 +109,7 @@ double difference(const fs::path& a, const fs::path& b) {
   return largest;
 }
 
-TEST_CASE("on the same set-up, a run that stops in the middle of epoch 2 goes on bit for bit") {
+TEST_CASE("a run that stops in the middle of epoch 2 resumes bit for bit on the same ranks and stage") {
   const Scratch scratch;
   const MetricIndex index = analyze(100, [](size_t sample) { return sample % 10; }, "size", scratch.path());
   const std::string sampler =
@@ -134,7 +134,7 @@ TEST_CASE("on the same set-up, a run that stops in the middle of epoch 2 goes on
 }
 
 TEST_CASE(
-    "a run goes on at any other world size, stage and tensor-parallel size, and between fused_adam and cpu_adam") {
+    "a run resumes at any other world size, stage and tensor-parallel size, and between fused_adam and cpu_adam") {
   const Scratch scratch;
   run_leg(scratch / "whole", {1, 0}, 10);
   const std::string offload = adam + std::string(", zero_optimization: {cpu_offload: true}");
@@ -149,7 +149,7 @@ TEST_CASE(
   CHECK(scratch.run("grep -lr frozen/values broken | wc -l").out == "1\n");
 }
 
-TEST_CASE("weights alone load in any precision, survive a step at rate 0, and start a new run") {
+TEST_CASE("a weights-only load works in any precision, survives a step at learning rate 0, and starts a new run") {
   const Scratch scratch;
   on_ranks(2, [&] {
     const NamedTensors model = make_parameters({{7, 9}});
@@ -181,7 +181,7 @@ TEST_CASE("weights alone load in any precision, survive a step at rate 0, and st
   });
 }
 
-TEST_CASE("the last N and each tag's latest are kept, and nobody else's file is removed") {
+TEST_CASE("pruning keeps the last N checkpoints and each tag's latest, and removes no other file") {
   const Scratch scratch;
   const NamedTensors model = make_parameters({{3}});
   Engine engine(model, config_with(0, adam));
@@ -224,7 +224,7 @@ TEST_CASE("a full disk on one rank fails the save on all, and leaves the previou
   CHECK(names_in(scratch / "run") == std::set<std::string>{"global_step0", "latest"});
 }
 
-TEST_CASE("a damaged file, another model, another optimizer and another batch are named, and change nothing") {
+TEST_CASE("loading a damaged file, or with another model, optimizer or batch, names the cause and changes nothing") {
   const Scratch scratch;
   on_ranks(2, [&] {
     const NamedTensors model = make_parameters({{100}, {3}});
@@ -271,7 +271,7 @@ TEST_CASE("a damaged file, another model, another optimizer and another batch ar
 
 // Two ranks at stage 2 took one step of this Adam in fp16, from weights 0 to 69 with gradients of 0.5, on samples 0
 // and 1.
-TEST_CASE("a stored checkpoint of format 1 opens whole") {
+TEST_CASE("a stored checkpoint of format version 1 loads completely") {
   const at::Tensor weight = at::zeros({7, 10}).requires_grad_();
   const at::Tensor count = at::zeros({1}, at::kLong);
   Config config = config_with(0,
@@ -297,7 +297,7 @@ TEST_CASE("a stored checkpoint of format 1 opens whole") {
   CHECK(engine.loss_scale() == 32);
 }
 
-TEST_CASE("one checkpoint's folder is loaded even if damaged, and is never saved into") {
+TEST_CASE("a checkpoint's own folder can be loaded, reports its damage, and cannot be saved into") {
   const Scratch scratch;
   Engine engine(make_parameters({{3}}), config_with(0, adam));
   const fs::path saved = engine.save_checkpoint(scratch / "run").folder;
@@ -312,7 +312,7 @@ TEST_CASE("one checkpoint's folder is loaded even if damaged, and is never saved
   CHECK(message_of<InputError>([&] { engine.load_checkpoint(saved); }) == has("rank-0.safetensors: cannot read it"));
 }
 
-TEST_CASE("a save within a step, and one of a client's secret state, are refused") {
+TEST_CASE("saving within a step, or with a client optimizer whose state cannot be read, is refused") {
   const Scratch scratch;
   const NamedTensors model = make_parameters({{3}});
   const auto client = std::make_shared<torch::optim::RMSprop>(std::vector{model.parameters[0].second});

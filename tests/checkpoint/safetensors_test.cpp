@@ -11,7 +11,7 @@ std::string with_header(const std::string& header, const std::string& data) {
   return std::string(1, static_cast<char>(header.size())) + std::string(7, '\0') + header + data;
 }
 
-TEST_CASE("tensors are read as the format lays them out") {
+TEST_CASE("safetensors files are read as the format lays them out") {
   const Scratch scratch;
   const SafetensorsFile file(scratch.write(
       "f",
@@ -23,7 +23,7 @@ TEST_CASE("tensors are read as the format lays them out") {
   CHECK(file.read("b").item<int>() == 7);
 }
 
-TEST_CASE("a damaged file is refused by name") {
+TEST_CASE("a damaged safetensors file is refused by name") {
   const Scratch scratch;
   const auto refusal = [&](const std::string& bytes) {
     return message_of<InputError>([&] { const SafetensorsFile file(scratch.write("model.safetensors", bytes)); });

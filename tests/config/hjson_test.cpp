@@ -19,13 +19,13 @@ TEST_CASE("Python's True, False and None mean what JSON's words do, unless they 
         R"({"a":true,"b":[false,null],"c":"None"})");
 }
 
-TEST_CASE("plain JSON reads as a JSON library reads it") {
+TEST_CASE("the Hjson parser reads plain JSON as a JSON library does") {
   const std::string text =
       R"({"a": [1, -2.5e3, true, null, {"b": "x\n\u00e9\"\ud83d\ude00"}], "c": {}, "d": "http://x/*y*/#z"})";
   CHECK(parsed(text) == Json::parse(text));
 }
 
-TEST_CASE("files as people save them read like clean ones") {
+TEST_CASE("configs with comments, trailing commas or other line ends parse like plain JSON") {
   const Json expected = {{"a", 1}, {"b", {1, 2}}};
   for (const char* text :
        {"\xEF\xBB\xBF{\"a\": 1, \"b\": [1, 2]}", "{\r\n\"a\": 1,\r\n\"b\": [1, 2]\r\n}\r\n",
@@ -36,13 +36,13 @@ TEST_CASE("files as people save them read like clean ones") {
   CHECK(parsed(std::string("\xFF\xFE{\0a\0:\0\x31\0}\0", 12)) == Json{{"a", 1}});
 }
 
-TEST_CASE("an unquoted value that is no literal is a string to the end of its line") {
+TEST_CASE("an unquoted value that is not a literal is a string to the end of its line") {
   CHECK(parsed("{\na: Yes, # x\nb: .5\nc: 3 apples\nd: 1/2\n}") ==
         Json{{"a", "Yes, # x"}, {"b", ".5"}, {"c", "3 apples"}, {"d", "1/2"}});
   CHECK(parsed("a:\n  '''\n  one\n   two\n  '''") == Json{{"a", "one\n two"}});
 }
 
-TEST_CASE("keys know their line") {
+TEST_CASE("a parsed config records the line of each key") {
   const config::Document document = config::parse_hjson("{\r\n/* a\n b */\n\"x\": {\n\"y\": 1}}", "c.json");
   CHECK(document.origin_of("x") == "c.json:4");
   CHECK(document.origin_of("x.y") == "c.json:5");
@@ -50,7 +50,7 @@ TEST_CASE("keys know their line") {
   CHECK(document.origin_of("missing") == "c.json");
 }
 
-TEST_CASE("bad text is refused with its line and a fix") {
+TEST_CASE("invalid Hjson is refused with its line and a fix") {
   CHECK(refusal("") == has("c.json:1: there is nothing in it"));
   CHECK(refusal("[1]") == has("write a JSON object"));
   CHECK(refusal("{\n\"a\": 1,\n\"a\": 2}") == has("c.json:3: the key \"a\" is given twice, first at c.json:2"));
@@ -73,7 +73,7 @@ TEST_CASE("a config that is not UTF-8 is refused, with the line") {
   CHECK(message_of<InputError>([] { Config::parse("{}").set("caf\xE9", "1"); }) == has("not UTF-8"));
 }
 
-TEST_CASE("size and nesting have limits") {
+TEST_CASE("a config that is too large or too deeply nested is refused") {
   CHECK(parsed(std::string(256, 'k') + ": 1").size() == 1);
   CHECK(refusal(std::string(257, 'k') + ": 1") == has("longer than the limit of 256 bytes"));
   CHECK(parsed("a: " + std::string(63, '[') + std::string(63, ']')).contains("a"));

@@ -27,7 +27,7 @@ TEST_CASE("the schema has each key's values and default, also those of plugins")
         json{{"type", "number"}, {"minimum", 0}, {"exclusiveMaximum", 1}});
 }
 
-TEST_CASE("the reader knows every key of the schema") {
+TEST_CASE("the config reader knows every key of the schema") {
   std::vector<std::string> paths;
   collect_paths(json::parse(Scratch().run("drawbar schema").out), "", paths);
   REQUIRE(paths.size() > 200);
@@ -40,7 +40,7 @@ TEST_CASE("the reader knows every key of the schema") {
 }
 
 // A build may lack some of the plugins.
-TEST_CASE("docs/reference.md has all that the tables say") {
+TEST_CASE("docs/reference.md is up to date with the tables of keys and plugin options") {
   const std::string page = read_text(source_folder() / "docs/reference.md");
   std::istringstream lines(Scratch().run("drawbar schema --markdown").out);
   REQUIRE(lines.str().size() > page.size() * 9 / 10);

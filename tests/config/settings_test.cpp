@@ -27,7 +27,7 @@ Config triple(int global, int micro, int accumulation) {
   return config;
 }
 
-TEST_CASE("any two of the batch triple give the third") {
+TEST_CASE("any two of the global batch, micro-batch and accumulation steps give the third") {
   const auto derived = [](int global, int micro, int accumulation) {
     const config::Batch batch = config::resolve(triple(global, micro, accumulation), 2).batch;
     return std::array{batch.global, batch.micro, batch.accumulation};
@@ -41,7 +41,7 @@ TEST_CASE("any two of the batch triple give the third") {
   CHECK(derived(0, 4, 0) == Triple{8, 4, 1});
 }
 
-TEST_CASE("an impossible batch triple is refused with values that would work") {
+TEST_CASE("inconsistent batch sizes are refused with values that would work") {
   CHECK(refusal(triple(25, 4, 0), 2) == has("make it 24 or 32"));
   CHECK(refusal(triple(48, 4, 3), 2) == has("make it 24, or leave one of the three out"));
   CHECK(refusal(triple(2, 0, 0), 3) == has("not a multiple of 3 ranks; make it 3"));
@@ -68,7 +68,7 @@ TEST_CASE("DeepSpeed's keys choose the plugins") {
   CHECK(resolved("scheduler: {type: 'ConstantLR'}")["scheduler"]["params"]["total_iters"] == 5);
 }
 
-TEST_CASE("the resolved config is a clean config that resolves to itself") {
+TEST_CASE("a resolved config has no warnings and resolves to itself") {
   const std::string once = config::resolve(with_batch(R"(
       bf16: {enabled: true, check_grad_overflow: false}, zero_optimization: {stage: 1, overlap_comm: true}, steps_per_print: 5
       optimizer: {type: "Adam", params: {adam_w_mode: false, lr: 0.5}}
@@ -90,7 +90,7 @@ TEST_CASE("a misspelt or misplaced key is named, with the right one") {
   CHECK(resolved("gradient_cliping: 3")["gradient_clipping"] == 1.0);
 }
 
-TEST_CASE("auto is resolved at load, or named") {
+TEST_CASE("an auto value is resolved when the config is loaded, or else reported by its key") {
   Config config = with_batch(R"(gradient_clipping: "auto", bf16: {enabled: "auto"}
       optimizer: {type: "AdamW", params: {lr: 0.25, betas: "auto"}}
       scheduler: {type: "WarmupDecayLR", params: {total_num_steps: "auto", warmup_max_lr: "auto"}})");
@@ -104,7 +104,7 @@ TEST_CASE("auto is resolved at load, or named") {
   CHECK(json["precision"]["type"] == "fp32");
 }
 
-TEST_CASE("a template's placeholders are named together") {
+TEST_CASE("a config template's unfilled placeholders are all reported together") {
   const std::string message = refusal(Config::parse(R"({"train_batch_size": BATCH_SIZE,
       "steps_per_print": {{ interval }}, "prescale_gradients": PRESCALE_GRAD,
       "zero_optimization": {"stage": "${STAGE}"}})",
@@ -116,7 +116,7 @@ TEST_CASE("a template's placeholders are named together") {
   CHECK(refusal(with_batch("'$schema': 'x.json', tensorboard: {job_name: 'MY_RUN'}")) == "nothing was thrown");
 }
 
-TEST_CASE("only moe takes options from the config") {
+TEST_CASE("moe is the only layer plugin that takes options from the config") {
   const Config config = with_batch("layer: {mode: 'max'}, moe: {k: 2}");
   const auto params_of = [&](const char* layer, const char* params) {
     return config::to_json(config::resolve_layer(config, layer, params))["params"];
@@ -125,13 +125,13 @@ TEST_CASE("only moe takes options from the config") {
   CHECK(params_of("moe", "{k: 1, num_experts: 4}")["k"] == 2);
 }
 
-TEST_CASE("a switch may be in quotes, or a 0 or 1") {
+TEST_CASE("a boolean key may be in quotes, or a 0 or 1") {
   const auto resolved = [](const std::string& text) { return config::resolve(with_batch(text), 1).json; };
   CHECK(resolved(R"(bf16: {enabled: "True"}, fp16: {enabled: 0})") == resolved("bf16: {enabled: true}"));
   CHECK(resolved(R"(bf16: {enabled: "false"}, fp16: {enabled: 1})") == resolved("fp16: {enabled: true}"));
 }
 
-TEST_CASE("all wrong values are reported together, each with its line") {
+TEST_CASE("all wrong values of a config are reported together, each with its line") {
   const std::string message = refusal(with_batch(R"(bf16: {enabled: "off"}
       zero_optimization: {stage: 1.5}
       optimizer: {type: "Adam", params: {betas: [0.9, 1], amsgrad: true}}
@@ -143,13 +143,13 @@ TEST_CASE("all wrong values are reported together, each with its line") {
   CHECK(message == has("c.json:5: \"scheduler\" is 7; write a block"));
 }
 
-TEST_CASE("a missing feature is an error only if it is switched on") {
+TEST_CASE("an unsupported DeepSpeed feature is an error only if it is switched on") {
   CHECK(refusal(with_batch("amp: {enabled: true}")) == has("\"amp\" would change the result"));
   CHECK(refusal(with_batch("amp: {enabled: false, opt_level: 'O2'}")) == "nothing was thrown");
   CHECK(refusal(with_batch("fp16: {enabled: true}, bf16: {enabled: true}")) == has("keep one"));
 }
 
-TEST_CASE("a block that asks for nothing is off") {
+TEST_CASE("an unsupported feature's block that asks for nothing counts as off") {
   for (const char* block :
        {"tensor_parallel: {autotp_size: 1}", "tensor_parallel: {autotp_size: 0, tp_overlap_comm: false}",
         "expert_parallel: {autoep_size: 1}", "pipeline: {stages: 1, seed_layers: true}", "amp: {opt_level: 'O1'}",
@@ -169,7 +169,7 @@ TEST_CASE("a block that asks for nothing is off") {
   }
 }
 
-TEST_CASE("a clipping of true is 1, and one of false is off") {
+TEST_CASE("a gradient_clipping of true is 1, and false turns clipping off") {
   CHECK(resolved("gradient_clipping: true")["gradient_clipping"] == 1);
   CHECK(resolved("gradient_clipping: false")["gradient_clipping"] == 0);
 }
@@ -184,7 +184,7 @@ TEST_CASE("autocast to fp16 scales the loss of fp32 weights, also when the resol
   CHECK(refusal(with_batch("data_types: {keep_in_fp32_modules: 'gate'}")) == has("or a list of name patterns"));
 }
 
-TEST_CASE("overrides take JSON or bare text, and leave the original alone") {
+TEST_CASE("config overrides take JSON or bare text, and leave the original config alone") {
   const Config original = with_batch("optimizer: {type: 'Adam'}");
   Config changed = original;
   changed.set("optimizer.params.betas", "[0.5, 0.6]").set("sharding.type", "zero1");

@@ -51,7 +51,7 @@ Numbers lengths_under(const Config& config, const EngineOptions& options = {}) {
   return lengths;
 }
 
-TEST_CASE("the legacy block gives DeepSpeed's lengths") {
+TEST_CASE("the legacy curriculum_learning block gives DeepSpeed's sequence lengths") {
   on_ranks(2, [] {
     for (const std::string half : halves) {
       CHECK(lengths_under(
@@ -66,7 +66,7 @@ TEST_CASE("the legacy block gives DeepSpeed's lengths") {
   });
 }
 
-TEST_CASE("roots, skipped steps, micro-batches, a third party's schedule and a function all count by the step") {
+TEST_CASE("curriculum schedules count optimizer steps, skipped ones too, whether built in, plugins or functions") {
   const Config root = batch_of(2, legacy(from_2_to_10 + std::string(", root_degree: 2}, schedule_type: 'Fixed_Root'")));
   // 2 + 8 sqrt(n / 8) is 4.8, 6, 6.9, 7.7, 8.3, 8.9, 9.5 and 10.
   const Numbers expected{4, 6, 6, 6, 8, 8, 8, 10, 10, 10};
@@ -83,13 +83,13 @@ TEST_CASE("roots, skipped steps, micro-batches, a third party's schedule and a f
   CHECK(message_of<InputError>([&] { lengths_under(custom); }) == has("gives no function"));
 }
 
-TEST_CASE("a minimum below the difficulty step never gives a length of 0") {
+TEST_CASE("a min_difficulty below the difficulty_step never gives a sequence length of 0") {
   CHECK(lengths_under(batch_of(2, legacy("min_difficulty: 4, max_difficulty: 8, schedule_type: 'fixed_linear', "
                                          "schedule_config: {total_curriculum_step: 4, difficulty_step: 8}"))) ==
         Numbers{4, 4, 4, 8, 8, 8, 8, 8, 8, 8});
 }
 
-TEST_CASE("a schedule that cannot work is refused at load") {
+TEST_CASE("a curriculum schedule that cannot work is refused when the config is loaded") {
   const auto refusal = [](const std::string& schedule) {
     return message_of<InputError>([&] { const Engine engine(make_parameters({{1}}), batch_of(1, legacy(schedule))); });
   };
@@ -153,7 +153,7 @@ struct Drawn {
   friend std::ostream& operator<<(std::ostream& out, const Drawn& drawn) { return out << drawn.sample; }
 };
 
-// The global batches end to end. A new loader takes over every `stretch` micro-batches.
+// Returns the samples of all global batches, in order. A new loader takes over every `stretch` micro-batches.
 std::vector<Drawn> draws_under(const Config& config, int steps, const EngineOptions& options = {}, int stretch = 1000) {
   const NamedTensors model = make_parameters({{1}});
   Engine engine(model, config, options);
@@ -206,7 +206,7 @@ TEST_CASE("no sample harder than the difficulty is drawn, and every admitted one
   });
 }
 
-TEST_CASE("so it is with a value and a percentile at once, and with a difficulty that falls") {
+TEST_CASE("the sampler draws only admitted samples with two metrics at once, and when the difficulty falls") {
   const Scratch scratch;
   const std::string metrics =
       metric_block(scratch, "size", by_size) +
@@ -224,7 +224,7 @@ TEST_CASE("so it is with a value and a percentile at once, and with a difficulty
 }
 
 TEST_CASE(
-    "the global batches follow from the seed, whatever the ranks, the layout, the micro-batches and the loaders") {
+    "sampled batches depend only on the seed, whatever the ranks, the layout, the micro-batches and the loaders") {
   const Scratch scratch;
   const Config config = batch_of(12, sampler(metric_block(scratch, "size", by_size)));
   const std::vector<Drawn> expected = draws_under(config, 60);
@@ -234,7 +234,7 @@ TEST_CASE(
   on_ranks(4, [&] { CHECK(draws_under(config, 60, {.model_parallel = ModelParallel(2)}) == expected); });
 }
 
-TEST_CASE("an index that is cut off, mixed up or for other data is refused by name, and so is an empty start") {
+TEST_CASE("a truncated or mismatched index, or a first difficulty that admits no sample, is refused by name") {
   const Scratch scratch;
   const auto refusal = [&](const std::function<void()>& damage, const std::string& rest = by_size) {
     const Config config = batch_of(2, sampler(metric_block(scratch, "size", rest)));
@@ -264,7 +264,7 @@ TEST_CASE("an index that is cut off, mixed up or for other data is refused by na
                 "schedule_config: {difficulty: 0}") == has("\"size\" is 0 (the easiest sample needs 1)"));
 }
 
-TEST_CASE("index files have DeepSpeed's layout, in the narrowest type") {
+TEST_CASE("index files have DeepSpeed's layout, in the narrowest integer type") {
   const Scratch scratch;
   const auto little = [](const Numbers& numbers, size_t width) {
     std::string bytes;

@@ -27,7 +27,7 @@ Engine engine_with_batch(int global, int accumulation = 1, const std::string& mo
   return {make_parameters({{1}}), config};
 }
 
-// One pass, over all ranks.
+// Returns the samples of one pass over the loader, from all ranks.
 Numbers drawn(Engine& engine, size_t samples, const LoaderOptions& options) {
   Numbers all;
   for (const Numbers& batch : engine.loader(Counting{samples}, as_is, options)) {
@@ -50,7 +50,7 @@ TEST_CASE("a permutation hits every value once, and each about equally often in 
   for (const int count : firsts) CHECK(std::abs(count - 2000) < 160);  // four standard deviations
 }
 
-TEST_CASE("in order, a short last batch is filled from the next epoch, or dropped") {
+TEST_CASE("without shuffling, a short last batch is filled from the next epoch, or dropped") {
   Engine filling = engine_with_batch(4);
   CHECK(drawn(filling, 6, {.shuffle = false}) == Numbers{0, 1, 2, 3, 4, 5, 0, 1});
   CHECK(drawn(filling, 6, {.shuffle = false}) == Numbers{2, 3, 4, 5});
@@ -75,7 +75,7 @@ TEST_CASE("each epoch has all samples in a new order, which depends on the seed 
   });
 }
 
-TEST_CASE("after a break, the batches that were only prefetched are not lost") {
+TEST_CASE("after a loop breaks early, the batches that were only prefetched are not lost") {
   Engine engine = engine_with_batch(2);
   for (const Numbers& batch : engine.loader(Counting{8}, as_is, {.shuffle = false, .prefetch = 3})) {
     if (batch[0] == 2) break;
