@@ -23,6 +23,7 @@ struct Monitor {
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings : engine::StepSettings {
   int ranks = 1;  // the data-parallel world size
+  // Set if the run is on GPUs. It says where the config asks for them, as the start of an error message.
   std::optional<std::string> gpu_request;
   bool drops_last_batch = false;
   bool prints_breakdown = false;
