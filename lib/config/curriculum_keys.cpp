@@ -1,5 +1,7 @@
 #include "config/curriculum_keys.hpp"
 
+#include <boost/algorithm/string/case_conv.hpp>
+
 #include "config/translate.hpp"
 #include "drawbar/util/log.hpp"
 
@@ -37,6 +39,7 @@ class Block {
     const std::string type = text("schedule_type", "\"fixed_linear\"");
     if (const auto request = requested_curriculum(path_, type); request && reader_->value(request->key).is_string())
       read.schedule = choose(*reader_, search, *request);
+    (*resolved_)["schedule_type"] = boost::to_lower_copy(type);
     if (read.schedule) (*resolved_)["schedule_config"] = to_json(*read.schedule)["params"];
     return read;
   }

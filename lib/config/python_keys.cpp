@@ -71,9 +71,10 @@ void read_tag_validation(Reader& reader, Json& resolved) {
 }
 
 bool has_plugin(const plugins::Search& search, const std::string& kind, const std::string& type) {
+  if (is_deepspeed_name(kind, type)) return true;
   const std::string file_name = plugin_file_name(kind, boost::to_lower_copy(type));
   const auto is_it = [&](const std::filesystem::path& file) { return file.filename() == file_name; };
-  return is_deepspeed_name(kind, type) || std::ranges::any_of(search.files(), is_it);
+  return std::ranges::any_of(search.files(), is_it);
 }
 
 }  // namespace

@@ -6,24 +6,28 @@ The names in __all__ are the API. Modules whose names start with an underscore m
 # First, since the compiled module would crash on another torch.
 from drawbar import _torch_check  # noqa: F401  # isort: skip
 
+from drawbar import zero
 from drawbar._as_deepspeed import as_deepspeed
 from drawbar._build import VERSION
 from drawbar._C import catch_stop_signals
-from drawbar._distributed import init_distributed
-from drawbar._engine import Engine
-from drawbar._errors import Error, InputError, PeerError
-from drawbar._full_values import (
-    GatheredParameters,
+from drawbar._data.loader import Loader
+from drawbar._engine.engine import Engine
+from drawbar._engine.fragments import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,
+    safe_set_full_fp32_param,
+    safe_set_full_grad,
+    safe_set_full_optimizer_state,
 )
-from drawbar._initialize import initialize
-from drawbar._layers import EmbeddingBag1D, MoE
-from drawbar._loader import Loader
+from drawbar._engine.initialize import initialize
+from drawbar._engine.memory import MemoryEstimate, estimate_memory
+from drawbar._errors import Error, InputError, PeerError
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
-from drawbar._memory import MemoryEstimate, estimate_memory
-from drawbar._units import set_z3_leaf_modules
+from drawbar._parallel.distributed import init_distributed
+from drawbar._parallel.layers import EmbeddingBag1D, MoE
+from drawbar._zero.gathered import GatheredParameters
+from drawbar._zero.leaf_modules import set_z3_leaf_modules
 
 __version__ = VERSION
 __all__ = [
@@ -44,7 +48,11 @@ __all__ = [
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
     "set_z3_leaf_modules",
+    "zero",
 ]
 
 _send_messages_to_logging()

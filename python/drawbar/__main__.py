@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from drawbar import _c10d
+from drawbar._parallel import c10d
 
 PACKAGE = Path(__file__).parent
 
@@ -21,7 +21,7 @@ def run_within_python(words: list[str]) -> int:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        _c10d.use_store(lambda: torch.distributed.FileStore(str(Path(folder, "store"))))
+        c10d.use_store(lambda: torch.distributed.FileStore(str(Path(folder, "store"))))
         command = ctypes.CDLL(str(PACKAGE / "lib/libdrawbar_command.so"))
         status = command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*map(os.fsencode, words)))
         ctypes.CDLL(None).fflush(None)

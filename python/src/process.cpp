@@ -94,6 +94,8 @@ void bind_process(py::module_& module) {
       .def(py::init())
       .def(py::init<std::vector<std::vector<int>>>())
       .def("rank", &ModelParallel::rank)
+      .def("data_rank", &ModelParallel::data_rank)
+      .def("data_size", &ModelParallel::data_size)
       .def("size", &ModelParallel::size);
 }
 

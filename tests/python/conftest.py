@@ -22,7 +22,7 @@ def default_group():
 @pytest.fixture(autouse=True)
 def small_tables_are_units(monkeypatch):
     """At ZeRO-3 a real model's untied embedding and head are units of their own, so the tests' are too."""
-    monkeypatch.setattr(drawbar._units, "LARGE_TABLE", 256)
+    monkeypatch.setattr(drawbar._zero.units, "LARGE_TABLE", 256)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from drawbar._units import LARGE_TABLE
+from drawbar._zero.units import LARGE_TABLE
 
 WIDTH = 128
 WORDS = "the a engine pulls pushes every long short heavy train wagon over under bridge hill at night and then stops"

@@ -1,1 +1,1 @@
-"""DeepSpeed's API over Drawbar's. modules.py says which of DeepSpeed's names is which of these."""
+"""The stand-in for DeepSpeed: its names for Drawbar's own classes and functions, and its launcher."""

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drawbar._deepspeed.errors import refuse
+from drawbar._errors import refuse
+from drawbar._parallel.distributed import device_type
 
 
 class Accelerator:
@@ -70,7 +71,7 @@ class Cpu(Accelerator):
         return "cpu"
 
     def device_count(self) -> int:
-        """The ranks on this host."""
+        """Returns the number of ranks on this host."""
         return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
     def manual_seed(self, seed: int) -> None:
@@ -86,10 +87,10 @@ class Cpu(Accelerator):
         torch.set_rng_state(new_state)
 
     def empty_cache(self) -> None:
-        """torch keeps none on a CPU."""
+        """There is nothing to do, since torch caches no memory on a CPU."""
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        """The resident size of this process."""
+        """Returns the resident size of this process."""
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
@@ -120,11 +121,11 @@ class Cuda(Accelerator):
 
 @functools.cache
 def get_accelerator() -> Accelerator:
-    name = os.environ.get("DS_ACCELERATOR") or ("cuda" if torch.cuda.device_count() > 0 else "cpu")
+    name = device_type()
     if name not in ("cpu", "cuda"):
         refuse(f'accelerator "{name}"', "set DS_ACCELERATOR to cpu or cuda")
     return Cpu(name) if name == "cpu" else Cuda(name)
 
 
 def is_current_accelerator_supported() -> bool:
-    return os.environ.get("DS_ACCELERATOR", "cpu") in ("cpu", "cuda")
+    return device_type() in ("cpu", "cuda")

@@ -12,7 +12,7 @@ _is_configured = False
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     output = torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
-    # As DeepSpeed gives them.
+    # DeepSpeed unpacks a single output, and gives several as a tuple.
     if isinstance(output, list | tuple):
         return output[0] if len(output) == 1 else tuple(output)
     return output
@@ -30,4 +30,4 @@ def is_configured() -> bool:
 
 
 def reset() -> None:
-    """Nothing is kept between steps."""
+    """There is nothing to do, since no activations are kept between steps."""

@@ -1,46 +1,10 @@
-"""DeepSpeed's loaders and its curriculum scheduler."""
+"""DeepSpeed's repeating loader and its curriculum scheduler."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
-
-from drawbar._deepspeed.config import resolve_blocks
+from drawbar._config.resolved import resolve_blocks
 from drawbar._errors import InputError
-
-
-class DeepSpeedDataLoader:
-    """Each loop begins a pass. After a whole one, the order is drawn anew."""
-
-    def __init__(self, dataset: Any, data_sampler: Any, num_local_io_workers: int, **options: Any) -> None:
-        """The engine's deepspeed_io makes one."""
-        self.dataset, self.data_sampler, self.num_local_io_workers = dataset, data_sampler, num_local_io_workers
-        self.batch_size: int = options["batch_size"]
-        self.post_process_func: Callable[[Any, dict[str, Any]], Any] | None = None
-        self._options = options
-        self._pass: Iterator[Any] | None = None
-
-    def __len__(self) -> int:
-        return len(self._loader())
-
-    def __iter__(self) -> "DeepSpeedDataLoader":
-        self._pass = None
-        return self
-
-    def __next__(self) -> Any:
-        self._pass = self._pass or self._one_pass()
-        return next(self._pass)
-
-    def _one_pass(self) -> Iterator[Any]:
-        for batch in self._loader():
-            yield self.post_process_func(batch, {}) if self.post_process_func else batch
-        if isinstance(self.data_sampler, DistributedSampler):
-            self.data_sampler.set_epoch(self.data_sampler.epoch + 1)
-
-    def _loader(self) -> DataLoader[Any]:
-        return DataLoader(
-            self.dataset, sampler=self.data_sampler, num_workers=self.num_local_io_workers, **self._options
-        )
 
 
 class RepeatingLoader:
@@ -63,8 +27,9 @@ class CurriculumScheduler:
     """`config` is a block like "curriculum_learning". A curriculum plugin works out the difficulties."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        plugin = resolve_blocks(curriculum_learning={**config, "enabled": True, "curriculum_type": "seqlen"})
-        self._schedule: Callable[[int], int] | None = None if config["schedule_type"] == "custom" else plugin.difficulty
+        resolved = resolve_blocks(curriculum_learning={**config, "enabled": True, "curriculum_type": "seqlen"})
+        is_custom = resolved.get("curriculum_learning.schedule_type") == "custom"
+        self._schedule: Callable[[int], int] | None = None if is_custom else resolved.native.difficulty
         self.state = {**config, "current_difficulty": config["min_difficulty"]}
 
     def get_difficulty(self, global_steps: int) -> int:

@@ -9,29 +9,17 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+import drawbar
 from drawbar._build import VERSION
-from drawbar._deepspeed import (
-    accelerator,
-    checkpointing,
-    comm,
-    config,
-    data,
-    launcher,
-    leaf_modules,
-    lr_schedules,
-    moe,
-    ops,
-    tensor_fragment,
-    timer,
-    utils,
-    zero,
-    zero_to_fp32,
-)
-from drawbar._deepspeed.engine import DeepSpeedEngine, autocast_if_enabled
-from drawbar._deepspeed.errors import UsageError, lacking
-from drawbar._deepspeed.initialize import initialize
-from drawbar._deepspeed.optimizer import DeepSpeedOptimizer
-from drawbar._deepspeed.partition import ZeroParamStatus
+from drawbar._checkpoint import zero_to_fp32
+from drawbar._config.resolved import DeepSpeedConfig, DeepSpeedZeroConfig
+from drawbar._deepspeed import accelerator, checkpointing, comm, config, data, launcher, moe, op_builders, timer, utils
+from drawbar._engine import fragments
+from drawbar._errors import InputError, refuse
+from drawbar._optim import classes, schedules
+from drawbar._optim.wrapper import DeepSpeedOptimizer
+from drawbar._parallel.distributed import latest_data_parallel_group
+from drawbar._zero import leaf_modules
 
 DEEPSPEED_VERSION = (0, 19, 6)
 
@@ -46,8 +34,13 @@ def _matching(module: ModuleType, part: str) -> Names:
     return {name: value for name, value in vars(module).items() if part in name and not name.startswith("_")}
 
 
-def _lack(feature: str, names: str, *advice: str) -> Names:
-    return {name: lacking(name, feature, *advice) for name in names.split()}
+def _lacking(name: str, feature: str, advice: str) -> type:
+    """Returns a class or function that can be imported, subclassed and named in isinstance, but not called."""
+    return type(name, (), {"__new__": lambda *_, **__: refuse(f"{feature} ({name})", advice)})
+
+
+def _lack(feature: str, names: str, advice: str = "run this job without `drawbar as-deepspeed`") -> Names:
+    return {name: _lacking(name, feature, advice) for name in names.split()}
 
 
 _version = ".".join(map(str, DEEPSPEED_VERSION))
@@ -57,34 +50,41 @@ _comm = {
     **_take(dist, "get_rank get_world_size get_global_rank barrier monitored_barrier send recv isend irecv"),
     **_take(dist, "all_reduce reduce reduce_scatter reduce_scatter_tensor broadcast broadcast_object_list"),
     **_take(dist, "all_gather all_gather_object gather scatter all_to_all all_to_all_single"),
-    **_take(comm, "init_distributed get_local_rank get_world_group get_all_ranks_from_group all_gather_into_tensor"),
+    "init_distributed": drawbar.init_distributed,
+    **_take(comm, "get_local_rank get_world_group get_all_ranks_from_group all_gather_into_tensor"),
     **_lack("log of collectives", "log_summary", 'set "wall_clock_breakdown"'),
     "inference_all_reduce": dist.all_reduce,
     "allgather_fn": comm.all_gather_into_tensor,
     "reduce_scatter_fn": dist.reduce_scatter_tensor,
 }
 _groups = {
-    "_get_data_parallel_group": comm.data_parallel_group,
+    "_get_data_parallel_group": latest_data_parallel_group,
     "_get_data_parallel_rank": comm.data_parallel_rank,
     "_get_data_parallel_world_size": comm.data_parallel_world_size,
     "_get_model_parallel_world_size": comm.model_parallel_world_size,
 }
-_zero = {
-    **_take(zero, "Init GatheredParameters register_external_parameter unwrap_model_for_generation"),
-    "MiCS_Init": zero.Init,
-    "ZeroParamStatus": ZeroParamStatus,
-}
+_zero = _take(drawbar.zero, " ".join(drawbar.zero.__all__)) | {"MiCS_Init": drawbar.zero.Init}
 _leaves = _matching(leaf_modules, "leaf_module")
-_fragments = _matching(tensor_fragment, "safe_")
+_fragments = _matching(fragments, "safe_")
 _logging = _take(utils, "logger log_dist set_log_level_from_string")
-_loaders = _take(data, "DeepSpeedDataLoader RepeatingLoader")
+_loaders = {"DeepSpeedDataLoader": drawbar.Loader, "RepeatingLoader": data.RepeatingLoader}
+# Beside the classes, WARMUP_LR is a class's name, and WARMUP_MIN_LR a key.
+_schedules = {
+    **{one.__name__: one for one in schedules.SCHEDULES.values()},
+    **{plugin.upper(): one.__name__ for plugin, one in schedules.SCHEDULES.items()},
+    **{key.upper(): key for one in schedules.SCHEDULES.values() for key in one.ARGUMENTS},
+    "VALID_LR_SCHEDULES": [one.__name__ for one in schedules.SCHEDULES.values()],
+    "WARMUP_LOG_RATE": "log",
+    "WARMUP_LINEAR_RATE": "linear",
+}
+_config = {"DeepSpeedConfig": DeepSpeedConfig, "DeepSpeedConfigError": InputError}
 _checkpointing = {
     **_take(checkpointing, "checkpoint configure is_configured reset"),
     "non_reentrant_checkpoint": checkpointing.checkpoint,
     **_lack("tracker of random states", "get_cuda_rng_tracker model_parallel_cuda_manual_seed", "use Megatron's own"),
 }
 _optimizer_names = {f"{name.upper()}_OPTIMIZER": name for name in ("adagrad", "adam", "adamw", "lamb", "lion", "muon")}
-_builders = {name: type(name, (ops.OpBuilder,), {"NAME": op}) for name, (op, _) in ops.BUILDERS.items()}
+_builders = {name: type(name, (op_builders.OpBuilder,), {"NAME": op}) for name, (op, _) in op_builders.BUILDERS.items()}
 _pipeline = _lack("pipeline parallelism", "PipelineModule PipelineEngine LayerSpec TiedLayerSpec", "use ZeRO-3")
 _inference = _lack("inference engine", "init_inference InferenceEngine DeepSpeedHybridEngine")
 _one_bit = _lack("1-bit optimizers", "OnebitAdam OnebitLamb ZeroOneAdam", "use Adam or Lamb")
@@ -101,12 +101,11 @@ MODULES: dict[str, Names] = {
         "__git_hash__": "unknown",
         "__git_branch__": "unknown",
         "__drawbar_version__": VERSION,
-        "initialize": initialize,
-        "init_distributed": comm.init_distributed,
-        "DeepSpeedEngine": DeepSpeedEngine,
+        **_take(drawbar, "initialize init_distributed"),
+        "DeepSpeedEngine": drawbar.Engine,
         "DeepSpeedOptimizer": DeepSpeedOptimizer,
-        "DeepSpeedConfigError": UsageError,
-        **_take(config, "add_config_arguments DeepSpeedConfig"),
+        "add_config_arguments": config.add_config_arguments,
+        **_config,
         **_accelerator,
         **_logging,
         **_pipeline,
@@ -135,14 +134,14 @@ MODULES: dict[str, Names] = {
     "moe.layer": {"MoE": moe.MoE},
     "moe.sharded_moe": _internals("top1gating top2gating topkgating _route_slots _sparse_encode _sparse_decode"),
     "moe.utils": _matching(moe, "moe_") | _matching(moe, "split_params"),
-    "ops": {"__compatible_ops__": dict(ops.BUILDERS.values())},
-    "ops.adagrad": _take(ops, "DeepSpeedCPUAdagrad"),
-    "ops.adam": _take(ops, "FusedAdam DeepSpeedCPUAdam"),
-    "ops.adam.cpu_adam": _take(ops, "DeepSpeedCPUAdam"),
-    "ops.adam.fused_adam": _take(ops, "FusedAdam"),
+    "ops": {"__compatible_ops__": dict(op_builders.BUILDERS.values())},
+    "ops.adagrad": _take(classes, "DeepSpeedCPUAdagrad"),
+    "ops.adam": _take(classes, "FusedAdam DeepSpeedCPUAdam"),
+    "ops.adam.cpu_adam": _take(classes, "DeepSpeedCPUAdam"),
+    "ops.adam.fused_adam": _take(classes, "FusedAdam"),
     "ops.aio": {"AsyncIOBuilder": _builders["AsyncIOBuilder"]},
-    "ops.lamb": _take(ops, "FusedLamb"),
-    "ops.lion": _take(ops, "FusedLion DeepSpeedCPULion"),
+    "ops.lamb": _take(classes, "FusedLamb"),
+    "ops.lion": _take(classes, "FusedLion DeepSpeedCPULion"),
     "ops.op_builder": _builders,
     "pipe": _pipeline,
     "profiling.flops_profiler": _lack("profiler", "FlopsProfiler get_model_profile", "use torch.utils.flop_counter"),
@@ -150,16 +149,15 @@ MODULES: dict[str, Names] = {
     "runtime.activation_checkpointing.checkpointing": _checkpointing,
     "runtime.base_optimizer": dict.fromkeys(("DeepSpeedOptimizer", "ZeROOptimizer"), DeepSpeedOptimizer),
     "runtime.bf16_optimizer": _paths("BF16_Optimizer"),
-    "runtime.config": _optimizer_names
-    | {"DeepSpeedConfig": config.DeepSpeedConfig, "DeepSpeedConfigError": UsageError},
+    "runtime.config": _optimizer_names | _config,
     "runtime.data_pipeline.curriculum_scheduler": _take(data, "CurriculumScheduler"),
     "runtime.dataloader": _loaders,
     "runtime.engine": _optimizer_names
-    | {"DeepSpeedEngine": DeepSpeedEngine, "autocast_if_enabled": autocast_if_enabled},
+    | {"DeepSpeedEngine": drawbar.Engine, "autocast_if_enabled": drawbar.Engine._autocast},
     "runtime.fp16.fused_optimizer": _paths("FP16_Optimizer"),
     "runtime.fp16.onebit": _one_bit,
     "runtime.fp16.unfused_optimizer": _paths("FP16_UnfusedOptimizer"),
-    "runtime.lr_schedules": lr_schedules.NAMES,
+    "runtime.lr_schedules": _schedules,
     "runtime.pipe": _pipeline,
     "runtime.pipe.engine": _pipeline,
     "runtime.pipe.module": _pipeline,
@@ -167,14 +165,16 @@ MODULES: dict[str, Names] = {
     "runtime.swap_tensor": {"MIN_SWAPPABLE_BYTES": 1 << 20},
     "runtime.utils": _take(utils, "see_memory_usage"),
     "runtime.zero": _zero,
-    "runtime.zero.config": _take(config, "DeepSpeedZeroConfig ZeroStageEnum"),
+    "runtime.zero.config": {"DeepSpeedZeroConfig": DeepSpeedZeroConfig, "ZeroStageEnum": config.ZeroStageEnum},
     # The units that Drawbar chooses hold their experts whole, so it needs none by default.
-    "runtime.zero.leaf_module_config": {f"DEFAULT_LEAF_MODULE_{key.upper()}": [] for key in config.LEAF_MODULE_KEYS},
+    "runtime.zero.leaf_module_config": {
+        f"DEFAULT_LEAF_MODULE_{key}": [] for key in ("CLASSES", "NAMES", "NAME_SUFFIXES")
+    },
     "runtime.zero.offload_config": _take(config, "OffloadDeviceEnum OffloadStateTypeEnum"),
     "runtime.zero.partition_parameters": {
         **_zero,
         **_accelerator,
-        **_take(zero, "zero_wrapper_for_fp_tensor_constructor"),
+        **_take(utils, "zero_wrapper_for_fp_tensor_constructor"),
         "_orig_torch_arange": torch.arange,
         **_internals("MultipleAllGatherHandles"),
         "partitioned_param_data_shape": [0],
@@ -183,7 +183,7 @@ MODULES: dict[str, Names] = {
     | _estimate("estimate_zero3_model_states_mem_needs_all_live"),
     "runtime.zero.stage_1_and_2": _paths("DeepSpeedZeroOptimizer")
     | _estimate("estimate_zero2_model_states_mem_needs_all_live"),
-    "runtime.zero.utils": {"ZeRORuntimeException": UsageError},
+    "runtime.zero.utils": {"ZeRORuntimeException": InputError},
     "utils": _logging | _fragments | _leaves | _take(data, "RepeatingLoader"),
     "utils.groups": _groups,
     "utils.logging": _logging,
@@ -201,7 +201,7 @@ def _not_there(name: str) -> str:
 
 
 class _Refuser:
-    """Every module that there is, is in sys.modules, so only the others get here."""
+    """Refuses the import of any other module of DeepSpeed. Those in the table are in sys.modules already."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:

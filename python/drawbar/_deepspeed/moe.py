@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drawbar import _layers
-from drawbar._deepspeed import comm
-from drawbar._deepspeed.errors import refuse
+from drawbar._errors import refuse
+from drawbar._parallel import layers
 
 Group = dict[str, Any]
 
 
-class MoE(_layers.MoE):
+class MoE(layers.MoE):
     def __init__(
         self,
         hidden_size: int,
@@ -34,7 +33,6 @@ class MoE(_layers.MoE):
     ) -> None:
         if enable_expert_tensor_parallelism:
             refuse("tensor parallelism within experts", "raise ep_size instead")
-        comm.init_distributed()
         super().__init__(
             *(hidden_size, expert, num_experts, ep_size, k),
             capacity_factor=capacity_factor,
@@ -73,7 +71,7 @@ def split_params_into_shared_and_expert_params(params: Iterable[Tensor]) -> tupl
 def split_params_into_different_moe_groups_for_optimizer(
     param_groups: Group | Iterable[Group], max_group_size: float = torch.inf
 ) -> list[Group]:
-    """The groups without their experts, and then those. Drawbar needs no limit on a group's size."""
+    """Returns the groups without their experts, and then groups of the experts. Their size needs no limit."""
     shared_groups, expert_groups = [], []
     for group in [param_groups] if isinstance(param_groups, dict) else param_groups:
         shared, experts = split_params_into_shared_and_expert_params(group["params"])

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable
 
 from drawbar._deepspeed.accelerator import get_accelerator
-from drawbar._deepspeed.errors import UsageError
 from drawbar._deepspeed.utils import log_dist
+from drawbar._errors import InputError
 
 
 def _now() -> float:
@@ -26,12 +26,12 @@ class SynchronizedWallClockTimer:
 
         def start(self) -> None:
             if self.started_:
-                raise UsageError(f'the timer "{self.name_}" is running already; stop it first')
+                raise InputError(f'the timer "{self.name_}" is running already; stop it first')
             self.started_, self._start = True, _now()
 
         def stop(self, reset: bool = False, record: bool = False) -> None:
             if not self.started_:
-                raise UsageError(f'the timer "{self.name_}" is not running; start it first')
+                raise InputError(f'the timer "{self.name_}" is not running; start it first')
             self.started_ = False
             self._intervals.append(_now() - self._start)
 

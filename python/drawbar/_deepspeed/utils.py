@@ -2,36 +2,19 @@
 
 import logging
 import operator
-import os
-import secrets
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drawbar import _C
 from drawbar._deepspeed.accelerator import get_accelerator
 
 logger = logging.getLogger("DeepSpeed")
 logger.addHandler(logging.StreamHandler())
 logger.setLevel(logging.WARNING)
 logger.propagate = False
-
-
-class Monitor:
-    def __init__(self, engine: _C.Engine, enabled: bool) -> None:
-        self._engine = weakref.ref(engine)
-        self.enabled = enabled
-
-    def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
-        """Takes tags, values and steps. Only rank 0's are written."""
-        if self.enabled and (engine := self._engine()):
-            with torch.no_grad():
-                engine.write_figures([(str(tag), float(value), int(step)) for tag, value, step in event_list])
 
 
 def recursive_getattr(model: Any, module_name: str) -> Any:
@@ -43,20 +26,20 @@ def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
     setattr(recursive_getattr(model, parent) if parent else model, name, module)
 
 
-def replace_file(file: Path, write: Callable[[Path], object]) -> None:
-    """A crash leaves the old file or the new one, and so do several ranks that write it at once."""
-    draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}.part")
-    try:
-        write(draft)
-        with draft.open("rb") as written:
-            os.fsync(written)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+def zero_wrapper_for_fp_tensor_constructor(
+    fn: Callable[..., Tensor], target_fp_dtype: torch.dtype
+) -> Callable[..., Tensor]:
+    """transformers replaces this to keep buffers in fp32. Drawbar's zero.Init casts none, so it never calls this."""
+
+    def construct(*args: Any, **kwargs: Any) -> Tensor:
+        tensor = fn(*args, **kwargs)
+        return tensor.to(target_fp_dtype) if tensor.is_floating_point() else tensor
+
+    return construct
 
 
 def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
-    """On those ranks, or with -1 on all."""
+    """Logs on those ranks, or with -1 on all."""
     if not dist.is_initialized() or {-1, dist.get_rank()} & set(ranks or ()):
         logger.log(level, message)
 

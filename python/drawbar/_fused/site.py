@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from drawbar import _C
-from drawbar._sharded import is_sharded, require_values
+from drawbar._zero.guard import is_sharded, require_values
 
 # A fused form takes its site and the call's arguments. It returns the result, or a string that says why it declines.
 Form = Callable[..., Any]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from drawbar._fused.known import PATCHED, is_original, unknown_release
 from drawbar._fused.loss import are_classes
 from drawbar._fused.site import Site, attempt
-from drawbar._sharded import keep_until_backward
+from drawbar._zero.sharded import keep_until_backward
 
 _KERNELS = "trl.kernels.chunked_logprob"
 

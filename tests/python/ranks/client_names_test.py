@@ -36,14 +36,13 @@ from deepspeed.utils import zero_to_fp32
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 
-def start(model, stage, initialize=deepspeed.initialize, **more):
-    return initialize(model=model, config=config_for(stage, optimizer=SGD, **more))[0]
+def start(model, stage, **more):
+    return deepspeed.initialize(model=model, config=config_for(stage, optimizer=SGD, **more))[0]
 
 
-@pytest.mark.parametrize("initialize", [deepspeed.initialize, drawbar.initialize])
 @pytest.mark.parametrize("is_own", [False, True])
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_optimizer_step_updates_once_and_leaves_the_scheduler_to_the_loop(stage, is_own, initialize):
+def test_optimizer_step_updates_once_and_leaves_the_scheduler_to_the_loop(stage, is_own):
     def halving(optimizer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
@@ -52,7 +51,9 @@ def test_optimizer_step_updates_once_and_leaves_the_scheduler_to_the_loop(stage,
     model = seeded(Regression)
     config = config_for(stage, optimizer=SGD, gradient_accumulation_steps=2)
     own = sgd(model.parameters()) if is_own else None
-    engine, optimizer, _, scheduler = initialize(model=model, optimizer=own, lr_scheduler=halving, config=config)
+    engine, optimizer, _, scheduler = deepspeed.initialize(
+        model=model, optimizer=own, lr_scheduler=halving, config=config
+    )
     for batch in regression_batches():
         for half in 0, 1:
             engine.backward(engine(**{key: rows.chunk(2)[half] for key, rows in own_share(batch).items()}))
@@ -82,14 +83,13 @@ def test_coalesced_backward_calls_make_one_step(stage):
     assert_same_weights(engine, reference)
 
 
-@pytest.mark.parametrize("initialize", [deepspeed.initialize, drawbar.initialize])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_torch_autocast_computes_in_16_bits_on_fp32_weights(dtype, initialize):
+def test_torch_autocast_computes_in_16_bits_on_fp32_weights(dtype):
     # Without a loss scale, these gradients would vanish in fp16.
     factor = 2.0**-24
     reference, batch = seeded(Regression), regression_batches()[0]
     reference(**batch).mul(factor).backward()
-    engine = start(seeded(Regression), 2, initialize, torch_autocast={"enabled": True, "dtype": str(dtype)[6:]})
+    engine = start(seeded(Regression), 2, torch_autocast={"enabled": True, "dtype": str(dtype)[6:]})
     types = []
     engine.head.register_forward_hook(lambda head, _, output: types.extend([head.weight.dtype, output.dtype]))
     engine.backward(engine(**own_share(batch)) * factor)
@@ -112,15 +112,14 @@ class Router(nn.Module):
         return (self.gate(x.to(self.gate.weight.dtype)) + self.offset).sum()
 
 
-@pytest.mark.parametrize("way", ["stage 2", "zero.Init", "drawbar.initialize"])
+@pytest.mark.parametrize("way", ["stage 2", "zero.Init"])
 @pytest.mark.parametrize("patterns", ["auto", ["0.*set"], []])
 def test_the_named_modules_stay_in_fp32(patterns, way):
     precision = {"type": "bf16", "params": {"compute": "native"}}
     keys = {"precision": precision, "data_types": {"keep_in_fp32_modules": patterns}}
     with deepspeed.zero.Init(config_dict_or_path=keys, enabled=way == "zero.Init"):
         model = nn.Sequential(Router())
-    initialize = drawbar.initialize if way == "drawbar.initialize" else deepspeed.initialize
-    engine = start(model, 3 if way == "zero.Init" else 2, initialize, **keys)
+    engine = start(model, 3 if way == "zero.Init" else 2, **keys)
     engine.backward(engine(torch.ones(1, 7)))
     engine.step()
     kept_type = torch.float32 if patterns else torch.bfloat16

@@ -19,7 +19,7 @@ from support import (
     train_alone,
 )
 
-from drawbar import _c10d
+from drawbar._parallel import c10d
 
 HAS_GPU = torch.cuda.is_available()
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -56,9 +56,9 @@ def test_training_a_write_and_a_resume(make_optimizer, offload, stage, shared_fo
 
 @pytest.mark.skipif(not HAS_GPU, reason="it needs a GPU")
 def test_the_c10d_plugins_groups_have_a_real_nccl_communicator():
-    _c10d._new_process_group(f"alone/{dist.get_rank()}", 0, 1, 60, True)
+    c10d._new_process_group(f"alone/{dist.get_rank()}", 0, 1, 60, True)
     values = torch.arange(5.0, device="cuda")
-    _c10d._latest_group._get_backend(values.device).allreduce([values]).wait()
+    c10d._latest_group._get_backend(values.device).allreduce([values]).wait()
     assert values.tolist() == [0, 1, 2, 3, 4]
 
 

@@ -33,7 +33,7 @@ from support import (
 from torch import nn
 
 import drawbar
-from drawbar import _c10d
+from drawbar._parallel import c10d
 
 
 class Mixture(Regression):
@@ -274,6 +274,10 @@ def test_a_deleted_engine_frees_its_memory(stage):
     during = megabytes()
     gc.disable()
     del engine
+    if stage == 3:
+        # The sharded model keeps its engine, and the optimizer keeps the parameters.
+        del model
+        gc.collect()
     after = megabytes()
     gc.enable()
     assert during > before + 40
@@ -293,7 +297,7 @@ def test_the_c10d_transport(stage):
 
 def test_no_rank_gets_its_c10d_group_while_another_is_still_connecting(monkeypatch):
     """If that rank then ended, Gloo would fail on the slow one."""
-    connect, store = _c10d._native.ProcessGroupGloo, _c10d._open_store()
+    connect, store = c10d._native.ProcessGroupGloo, c10d._open_store()
 
     def connect_slowly(*arguments):
         backend = connect(*arguments)
@@ -301,6 +305,6 @@ def test_no_rank_gets_its_c10d_group_while_another_is_still_connecting(monkeypat
         store.add("connected", 1)
         return backend
 
-    monkeypatch.setattr(_c10d._native, "ProcessGroupGloo", connect_slowly)
-    _c10d._new_process_group("slow", dist.get_rank(), dist.get_world_size(), 60, False)
+    monkeypatch.setattr(c10d._native, "ProcessGroupGloo", connect_slowly)
+    c10d._new_process_group("slow", dist.get_rank(), dist.get_world_size(), 60, False)
     assert store.add("connected", 0) == dist.get_world_size()

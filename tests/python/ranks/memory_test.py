@@ -26,7 +26,7 @@ from support import (
 from torch import nn
 
 import drawbar
-from drawbar import _units
+from drawbar._zero import units as _units
 
 drawbar.as_deepspeed()
 
@@ -131,7 +131,7 @@ def test_a_deepspeed_script_on_nvme_trains_resumes_and_exports(shared_folder):
 
 
 def test_no_rank_holds_the_model_from_its_making_to_its_export(shared_folder, monkeypatch):
-    monkeypatch.setattr("drawbar._deepspeed.zero.MOST_WHOLE_BYTES", 0)
+    monkeypatch.setattr("drawbar._zero.init.MOST_WHOLE_BYTES", 0)
     config = with_nvme(config_for(3, optimizer=SGD), shared_folder)
     del config["zero_optimization"]["reduce_bucket_size"]
 

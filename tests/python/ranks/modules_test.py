@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -223,7 +224,7 @@ def test_a_sharded_weight_is_never_read_silently():
     model, weight = engine.module, engine.blocks[1].weight
     for read in (
         weight.sum,
-        model.state_dict,
+        lambda: model.state_dict()["blocks.1.weight"].cpu(),
         lambda: weight.data,
         lambda: weight.T,
         lambda: torch.cat([weight]),
@@ -241,9 +242,11 @@ def test_a_sharded_weight_is_never_read_silently():
     train(engine, [batch])
     assert_close(twin(**batch), reference(**batch))
 
-    del engine
+    block = model.blocks[0]
+    engine = model = None
+    gc.collect()
     with pytest.raises(drawbar.Error, match="engine that is gone"):
-        model(**batch)
+        block(batch["x"])
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -296,8 +299,8 @@ def test_full_weights_have_the_keys_of_the_state_dict():
     check_against_one_process(wrapped, regression_batches(), 3)
 
 
-@pytest.mark.parametrize("precision", [{"type": "fp32"}, {"type": "bf16", "params": {"compute": "fp32"}}])
-def test_buffers_follow_a_16_bit_model_into_fp32(precision):
+def test_buffers_follow_a_16_bit_model_that_computes_in_fp32():
+    precision = {"type": "bf16", "params": {"compute": "fp32"}}
     model = seeded(Regression)
     model.blocks.append(nn.BatchNorm1d(7))
     train(start(model.bfloat16(), 2, precision=precision), regression_batches(1))

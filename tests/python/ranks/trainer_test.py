@@ -111,7 +111,7 @@ def test_trainer_trains_evaluates_resumes_and_saves(stage, shared_folder):
         config = auto_config(stage, **optimizer if stage % 2 else {})
         args = arguments(shared_folder, config, max_steps=steps, save_strategy="steps", save_steps=2)
         model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
-        assert (model.lm_head.weight.numel() == 0) == (stage == 3)
+        assert hasattr(model.lm_head.weight, "ds_tensor") == (stage == 3)
         return hf.Trainer(model, args, train_dataset=SAMPLES, eval_dataset=SAMPLES[-BATCH:])
 
     make_trainer(2).train()

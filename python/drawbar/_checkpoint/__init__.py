@@ -1,0 +1,1 @@
+"""Checkpoints, and the model's weights as whole tensors."""

@@ -1,0 +1,108 @@
+"""Makes an engine from the arguments of deepspeed.initialize."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from drawbar import _C
+from drawbar._build import VERSION
+from drawbar._config.resolved import DeepSpeedConfig
+from drawbar._config.source import ConfigSource
+from drawbar._data.loader import Loader
+from drawbar._engine.dtypes import apply_kept_modules
+from drawbar._engine.engine import Engine
+from drawbar._engine.registry import engine_of
+from drawbar._errors import InputError, refuse
+from drawbar._parallel.distributed import init_distributed, layout_of, use_mpu
+from drawbar._zero.guard import is_sharded, require_values
+from drawbar._zero.leaf_modules import apply_zero_leaf_module_config
+from drawbar._zero.shares import shares
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[Engine, Any, Loader | None, Any]:
+    """Returns the engine, the optimizer, the loader and the scheduler. All ranks call."""
+    if not isinstance(model, nn.Module):
+        raise InputError("initialize needs a torch.nn.Module as `model`")
+    if mesh_param is not None:
+        refuse("sequence parallelism", "leave `mesh_param` out")
+    if hasattr(lr_scheduler, "step") and not isinstance(optimizer, Optimizer):
+        _C.warn("`lr_scheduler` changes an optimizer that is not given; pass that too, or a function that makes one")
+    source = _config_among(args, config if config is not None else config_params)
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    if hasattr(sys.modules.get("deepspeed"), "__drawbar_version__"):
+        _C.note(f"Drawbar {VERSION} runs this job in place of DeepSpeed")
+    _check_accelerates_count()
+    if hasattr(args, "local_rank"):
+        args.local_rank = _C.local_rank()
+    layout = layout_of(mpu)
+    use_mpu(mpu)
+    resolved = DeepSpeedConfig(
+        source,
+        ranks=layout.data_size(),
+        has_own_optimizer=optimizer is not None,
+        has_own_scheduler=lr_scheduler is not None,
+    )
+
+    _take_from_earlier_engines(model)
+    apply_zero_leaf_module_config(model, resolved.zero_config.leaf_module)
+    apply_kept_modules(model, resolved)
+    wanted = list(model.parameters() if model_parameters is None else model_parameters)
+    if optimizer is None and resolved.get("optimizer.type") and not resolved.native.has_optimizer_plugin():
+        optimizer = getattr(torch.optim, resolved.get("optimizer.type"))(wanted, **resolved.get("optimizer.params"))
+    elif callable(optimizer) and not isinstance(optimizer, Optimizer):
+        optimizer = optimizer(wanted)
+    engine = Engine(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, engine.basic_optimizer and engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def _config_among(args: Any, config: ConfigSource | None) -> ConfigSource:
+    named = [getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")]
+    sources: list[ConfigSource] = [source for source in (config, *named) if source is not None]
+    if len(sources) != 1:
+        raise InputError("give initialize one config: as `config`, or else as `args.deepspeed_config`")
+    return sources[0]
+
+
+def _check_accelerates_count() -> None:
+    """Accelerate shares out the samples, so with a wrong count several ranks would train on the same ones."""
+    state = sys.modules["accelerate.state"].PartialState._shared_state if "accelerate.state" in sys.modules else {}
+    if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] != _C.world_size():
+        raise InputError(
+            f"the job has {_C.world_size()} ranks, but Accelerate counts {state['num_processes']}, so ranks would "
+            "train on the same batches; start the job with `drawbar as-deepspeed` before torchrun, deepspeed or "
+            "accelerate launch, or call drawbar.as_deepspeed() before anything of Accelerate is set up"
+        )
+
+
+def _take_from_earlier_engines(model: nn.Module) -> None:
+    """A sharded parameter's values exist only in its engine, which therefore hands them over and ends."""
+    for parameter in filter(is_sharded, model.parameters()):
+        if earlier := engine_of(parameter):
+            if earlier._trained and not any(map(earlier._trains, model.parameters())):
+                raise InputError(
+                    f'another engine has sharded the frozen parameter "{earlier._name_of(parameter)}", and still needs '
+                    "it; at stage 3, give each engine its own copy of a frozen module"
+                )
+            earlier._hand_back_weights()
+        elif parameter not in shares:
+            require_values(parameter)

@@ -1,0 +1,1 @@
+"""Optimizers and learning-rate schedulers, as torch's classes."""

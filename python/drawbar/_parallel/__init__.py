@@ -1,0 +1,1 @@
+"""Process groups, and the layers that are spread over the ranks."""

@@ -1,0 +1,186 @@
+"""zero.Init, which shards a model's parameters while it is being built."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+from torch.utils import _pytree as pytree
+
+from drawbar import _C
+from drawbar._config.resolved import resolve_for_weights
+from drawbar._config.source import read_config
+from drawbar._engine.dtypes import is_packed, kept_in_fp32
+from drawbar._engine.registry import engine_of
+from drawbar._errors import Error, refuse
+from drawbar._parallel.distributed import data_parallel_group as group_of
+from drawbar._parallel.distributed import init_distributed
+from drawbar._zero.guard import CONVERSIONS, Guard, is_sharded, mark, needs_values, without_values
+from drawbar._zero.shares import Share, shares
+
+# While a model is being built, its most recently used parameters stay whole, up to this size.
+MOST_WHOLE_BYTES = 64 << 20
+
+_VIEWS = {"__get__", "__getitem__", "detach", "narrow", "t", "transpose"}
+
+building: list["Init"] = []  # the contexts that are open, the outermost first
+
+
+class Init:
+    """Parameters that are made within this context are sharded over the ranks, with the first rank's values."""
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        **tuning: Any,
+    ) -> None:
+        self._is_enabled = enabled
+        if not enabled:
+            return
+        if zero_quantized_weights or zero_quantized_nontrainable_weights:
+            refuse("quantized weights", "leave that argument of zero.Init out")
+        init_distributed()
+        source = config if config_dict_or_path is None else config_dict_or_path
+        given = None if source is None else read_config(source)
+        self._config = resolve_for_weights(given) if given else None
+        self._dtype = dtype or (self._config.cast_type() if self._config else None)
+        offload = remote_device or (self._config and self._config.get("zero_optimization.offload_param.device"))
+        store = _C.WeightStore.open(given) if given and offload == "nvme" else None
+        self._options = data_parallel_group or group_of(mpu), self._dtype, offload in ("cpu", "nvme"), store
+        self._modules: dict[int, nn.Module] = {}
+        self._whole: dict[Tensor, int] = {}  # with their bytes, the most recently used last
+        if module is not None:
+            self._shard_all([module], [])
+
+    def __enter__(self) -> None:
+        if not self._is_enabled:
+            return
+        building.append(self)
+        if len(building) == 1:
+            self._hooks = [
+                module_hooks.register_module_parameter_registration_hook(self._on_parameter),
+                # A deep copy registers no parameters.
+                module_hooks.register_module_module_registration_hook(self._on_module),
+            ]
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if not self._is_enabled or (building.pop() and building):
+            return
+        for hook in self._hooks:
+            hook.remove()
+        modules, whole = list(self._modules.values()), list(self._whole)
+        self._modules, self._whole = {}, {}
+        if failure is None:
+            self._shard_all(modules, whole)
+
+    def use(self, parameters: Iterable[Tensor]) -> None:
+        """All-gathers these parameters, and shards those that have not been used for the longest."""
+        used = {p for p in parameters if p in shares}
+        for parameter in in_common_order(used):
+            shares[parameter].gather(parameter)
+            self._whole.pop(parameter, None)
+            self._whole[parameter] = parameter.nbytes
+        excess = sum(self._whole.values()) - MOST_WHOLE_BYTES
+        for parameter in list(self._whole) if excess > 0 else ():
+            if excess > 0 and parameter not in used and shares[parameter].users == 0:
+                excess -= self._whole.pop(parameter)
+                shares[parameter].shard(parameter, 0)
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        self._modules[id(parent)] = parent
+
+    def _on_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        self._modules[id(module)] = module
+        if parameter is not None and parameter not in shares and self._adopt(parameter):
+            self.use([*module.parameters(recurse=False), parameter])
+
+    def _adopt(self, parameter: Tensor) -> bool:
+        is_expert = getattr(parameter, "allreduce", True) is False
+        if nn.parameter.is_lazy(parameter) or is_expert or engine_of(parameter):
+            return False
+        if parameter.is_meta or is_packed(parameter) or parameter.numel() == 0:
+            return False
+        shares[parameter] = Share(_guard, *self._options)
+        mark(parameter)
+        return True
+
+    def _shard_all(self, modules: list[nn.Module], others: list[Tensor]) -> None:
+        children = {child for module in modules for child in module.children()}
+        roots = (module for module in modules if module not in children)
+        kept = {tensor for root in roots for tensor in kept_in_fp32(root, self._config, self._dtype)}
+        for tensor in kept:
+            tensor.data = tensor.data.float()
+        for parameter in *nn.ModuleList(modules).parameters(), *others:
+            is_due = parameter in shares or self._adopt(parameter)
+            if is_due and parameter in kept:
+                shares[parameter].dtype = torch.float32
+            if is_due and not is_sharded(parameter) and shares[parameter].users == 0:
+                shares[parameter].shard(parameter, 0)
+
+
+def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """A set's order differs between the ranks, and their collectives must not."""
+    return sorted(parameters, key=lambda parameter: int(vars(parameter)["ds_id"]))
+
+
+class _InitGuard(Guard):
+    """While a model is being built, a use all-gathers the parameter. After that, perhaps not all ranks make it."""
+
+    def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = function.__name__
+        target: Any = args[0] if args else kwargs.get("tensor")
+        if building and needs_values(function):
+            building[0].use(value for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter))
+        if not is_sharded(target) or not needs_values(function):
+            return super().on_use(function, args, kwargs)
+        if name in _VIEWS:
+            return self.put_on(function(*args, **kwargs))
+        if name in CONVERSIONS:
+            like = function(target.new_empty(0), *args[1:], **kwargs)
+            is_same = (like.dtype, like.device) == (target.dtype, target.device)
+            return target if is_same else self.put_on(without_values(like, target.shape))
+        # A cast of the model ends in this assignment to `.data`.
+        if name == "__set__" and is_sharded(args[1]) and args[1].shape == target.shape:
+            return function(*args)
+        # transformers compares two weights on all ranks before it ties them.
+        if name == "equal" and all(value in shares for value in args):
+            return self._are_equal(*args)
+        # Clients count on DeepSpeed, where initializing a weight that they have loaded already does nothing.
+        if name.endswith("_") and not name.endswith("__") and name != "copy_":
+            _C.warn(f"`{name}` has no effect on a parameter that zero.Init has sharded; use GatheredParameters")
+            return target
+        return super().on_use(function, args, kwargs)
+
+    def require_values(self, tensor: Tensor) -> None:
+        raise Error(
+            f"zero.Init has sharded this parameter of shape {tuple(tensor.shape)}; use it within "
+            "zero.GatheredParameters, and run the model only after initialize"
+        )
+
+    def deep_copy(self, tensor: Any, memo: dict[int, Any]) -> Any:
+        if tensor not in shares:
+            self.require_values(tensor)
+        return memo.setdefault(id(tensor), shares[tensor].copy_with(tensor))
+
+    @staticmethod
+    def _are_equal(first: Any, second: Any) -> bool:
+        is_equal = first.shape == second.shape and torch.equal(shares[first].own(first), shares[second].own(second))
+        answers = [is_equal] * dist.get_world_size(shares[first].group)
+        dist.all_gather_object(answers, is_equal, shares[first].group)
+        return all(answers)
+
+
+_guard = _InitGuard()

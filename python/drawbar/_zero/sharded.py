@@ -1,0 +1,219 @@
+"""Runs a model whose weights ZeRO-3 has sharded.
+
+A unit's forward is wrapped, so that the engine all-gathers its parameters meanwhile. At other times they are guarded:
+a use within the model's forward all-gathers them too, and outside it is an error.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from drawbar import _C
+from drawbar._errors import Error
+from drawbar._zero.guard import CONVERSIONS, Guard, is_sharded, mark, refusing_alias, remove_guard, require_values
+from drawbar._zero.units import has_forward
+
+if TYPE_CHECKING:
+    from drawbar._engine.engine import Engine
+
+# Maps the id of a sharded parameter to its model.
+_models: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDictionary()
+
+
+class Unit(NamedTuple):
+    native: _C.Unit
+    parameters: list[nn.Parameter]  # the sharded ones
+
+
+class _Owner:
+    """By this a sharded model keeps its engine, which has its values. A copy of the model does not."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
+def shard_model(engine: "Engine", units: dict[nn.Module, tuple[_C.Unit, list[nn.Parameter]]]) -> "ShardedModel | None":
+    """Guards the parameters that the C++ engine has sharded. Returns None if there are none."""
+    model, native = engine.module, engine._native
+    absent = {owner: Unit(unit, [p for p in own if not native.has_values(p)]) for owner, (unit, own) in units.items()}
+    absent = {owner: unit for owner, unit in absent.items() if unit.parameters}
+    sharded = ShardedModel(model, absent, native, engine._model.names) if absent else None
+    if sharded:
+        vars(model)["_drawbar_owner"] = _Owner(engine)
+    if engine.zero_optimization_partition_weights():
+        vars(model)["ds_external_parameters"] = tuple
+        for parameter in model.parameters():
+            mark(parameter)
+            vars(parameter)["ds_persist"] = not is_sharded(parameter)
+    return sharded
+
+
+def keep_until_backward(parameter: Tensor) -> bool:
+    """Has the running forward use the parameter as if it had called its unit, so that backward all-gathers it too.
+
+    Returns False for a sharded parameter if no forward of its model is running.
+    """
+    model = _models.get(id(parameter))
+    return model is None or model.enter_unit_of(parameter)
+
+
+class ShardedModel(Guard):
+    """The parameters keep this alive, and this does not keep the engine alive."""
+
+    def __init__(
+        self, model: nn.Module, units: dict[nn.Module, Unit], engine: _C.Engine, names: dict[int, str]
+    ) -> None:
+        super().__init__()
+        self._engine = weakref.ref(engine)
+        self._names = names
+        self._unit_of = {id(p): unit for unit in units.values() for p in unit.parameters}
+        _models.update(dict.fromkeys(self._unit_of, self))
+        self._uses = Counter(dict.fromkeys(self._unit_of, 1))
+        # For each forward that is running: the units that it has entered, with what `enter` gave.
+        self._forwards: list[list[tuple[Unit, int]]] = []
+        self._own_forwards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._wrap_down_to_units(model, units)
+        self.guard({id(p): p for unit in units.values() for p in unit.parameters}.values())
+
+    def unguard(self, parameters: Iterable[Tensor]) -> None:
+        """Gives the parameters their own class back while they have values. Calls nest."""
+        for parameter in parameters:
+            if id(parameter) in self._uses:
+                self._uses[id(parameter)] += 1
+                if self._uses[id(parameter)] == 1:
+                    remove_guard(parameter)
+
+    def guard(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if id(parameter) in self._uses:
+                self._uses[id(parameter)] -= 1
+                if self._uses[id(parameter)] == 0:
+                    self.put_on(parameter)
+
+    def enter_unit_of(self, parameter: Tensor) -> bool:
+        """The unit is left with the innermost running forward. Returns False if there is none."""
+        if self._forwards:
+            self._enter(self._unit_of[id(parameter)])
+        return bool(self._forwards)
+
+    def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = function.__name__
+        # model.to(...) does these to a parameter that is already there.
+        if name == "__set__" and args[0] is args[1]:
+            return None
+        if name in CONVERSIONS and function(*args, **kwargs) is args[0]:
+            return args[0]
+        # Clients call state_dict for its keys, or on ranks that then save nothing.
+        if name == "detach" and not self._forwards and not self._live_engine(args[0]).has_values(args[0]):
+            return refusing_alias(args[0], self._names[id(args[0])])
+        return super().on_use(function, args, kwargs)
+
+    def require_values(self, tensor: Tensor) -> None:
+        if not self._live_engine(tensor).has_values(tensor) and not self.enter_unit_of(tensor):
+            require_values(refusing_alias(tensor, self._names[id(tensor)]))
+
+    def unwrap(self, model: nn.Module) -> None:
+        del vars(model)["_drawbar_owner"]
+        for key in self._unit_of:
+            del _models[key]
+        for module, forward in self._own_forwards.items():
+            module.__dict__.pop("forward", None)  # transformers may have taken it off
+            if forward:
+                module.__dict__["forward"] = forward
+
+    def _wrap_down_to_units(self, module: nn.Module, units: dict[nn.Module, Unit]) -> bool:
+        holds_units = module in units or any([self._wrap_down_to_units(child, units) for child in module.children()])
+        if holds_units and has_forward(module) and module not in self._own_forwards:
+            self._own_forwards[module] = module.__dict__.get("forward")
+            module.__dict__["forward"] = types.MethodType(self._wrapped_forward(module, units.get(module)), module)
+        return holds_units
+
+    def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
+        own_forward = self._own_forwards[module]
+        # A deep copy of the module must run such a method on itself.
+        is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
+        begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)
+
+        @functools.wraps(type(module).forward)
+        def forward(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                begin(called, unit)
+                if own_forward and not is_method:
+                    output = own_forward(*args, **kwargs)
+                else:
+                    output = (own_forward.__func__ if is_method else type(called).forward)(called, *args, **kwargs)
+            except BaseException:
+                # The first cause is the one to report.
+                with contextlib.suppress(Error):
+                    end(None)
+                raise
+            return end(output)
+
+        forward.__name__ = "forward"
+        # torch.compile takes the module's own code, and leaves the gathering out.
+        wrapped: Callable[..., Any] = torch.compiler.disable(forward, recursive=False)
+        return wrapped
+
+    def _begin_forward(self, module: nn.Module, unit: Unit | None) -> None:
+        self._forwards.append([])
+        # A deep copy of the module has this forward too, but parameters of its own.
+        if unit and module in self._own_forwards:
+            self._enter(unit)
+
+    def _end_forward(self, output: Any) -> Any:
+        entered = self._forwards.pop()
+        if not entered:
+            return output
+        results = given = list(_tensors_in(output))
+        for unit, entry in reversed(entered):
+            results = unit.native.leave(entry, results)
+            self.guard(unit.parameters)
+        copies = {id(old): new for old, new in zip(given, results, strict=True) if old is not new}
+        return _with_copies(output, copies) if copies else output
+
+    def _enter(self, unit: Unit) -> None:
+        self._live_engine(unit.parameters[0])
+        self._forwards[-1].append((unit, unit.native.enter()))
+        self.unguard(unit.parameters)
+
+    def _live_engine(self, parameter: Tensor) -> _C.Engine:
+        if engine := self._engine():
+            return engine
+        raise Error(
+            f'the parameter "{self._names[id(parameter)]}" was sharded by an engine that is gone, and its values with '
+            "it; keep the engine or its model, or take its full_state_dict first"
+        )
+
+
+def _fields_of(value: Any) -> list[str]:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return [field.name for field in dataclasses.fields(value)] if is_instance else []
+
+
+def _tensors_in(output: Any) -> Iterator[Tensor]:
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        for name in _fields_of(leaf):
+            yield from _tensors_in(getattr(leaf, name))
+
+
+def _with_copies(output: Any, copies: dict[int, Tensor]) -> Any:
+    def replaced(leaf: Any) -> Any:
+        for name in _fields_of(leaf):
+            object.__setattr__(leaf, name, _with_copies(getattr(leaf, name), copies))
+        return copies.get(id(leaf), leaf)
+
+    return pytree.tree_map(replaced, output)

@@ -1,0 +1,71 @@
+"""Chooses a model's units: the modules whose parameters ZeRO-3 gathers together."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+LEAF_MARK = "_is_drawbar_leaf"
+# From this many elements on, an embedding or a head is worth a unit of its own.
+LARGE_TABLE = 1 << 24
+
+
+def has_forward(module: nn.Module) -> bool:
+    """True if the module has a forward of its own in Python, which can be wrapped."""
+    is_opaque = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    return not is_opaque and type(module).forward is not nn.Module.forward
+
+
+def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+    """A parameter that is also registered outside all units is left out, since it is needed there too."""
+    units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
+    units += _large_tables(model, set(units))
+    outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
+    return {unit: [p for p in unit.parameters() if id(p) not in outside] for unit in units}
+
+
+def _large_tables(model: nn.Module, units: set[nn.Module]) -> list[nn.Module]:
+    """Returns the input and output layers, unless they are tied: then both ends of a pass need them."""
+    ends = []
+    for getter in "get_input_embeddings", "get_output_embeddings":
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            ends.append(getattr(model, getter)())
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    return [
+        module
+        for module in dict.fromkeys(_modules_outside(model, units))
+        if module in ends and type(module) in (nn.Embedding, nn.Linear) and _size_of(module) >= LARGE_TABLE
+        if all(uses[id(p)] == 1 for p in module.parameters())
+    ]
+
+
+def _size_of(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
+
+
+def _units_within(module: nn.Module, model_size: int, is_repeated: bool) -> Iterator[nn.Module]:
+    if has_forward(module) and getattr(module, LEAF_MARK, False):
+        yield module
+        return
+    holds_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    # What torch.compile has wrapped stands in the wrapper's place.
+    passes_on = is_repeated and "_orig_mod" in module._modules
+    inner = [
+        unit
+        for name, child in module.named_children()
+        # Ranks may each run other experts.
+        if "expert" not in name and not isinstance(child, torch.jit.ScriptModule)
+        for unit in _units_within(child, model_size, holds_list or passes_on)
+    ]
+    # A backbone in a Sequential is no repeated block.
+    is_backbone = bool(inner) and 2 * _size_of(module) > model_size
+    yield from [module] if is_repeated and has_forward(module) and not is_backbone else inner
+
+
+def _modules_outside(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+    if module not in units:
+        yield module
+        for child in module.children():
+            yield from _modules_outside(child, units)
