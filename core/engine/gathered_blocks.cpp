@@ -9,12 +9,12 @@
 namespace drawbar::engine {
 namespace {
 
-// From a parameter and an element to something that starts there.
+// The key is a parameter and the element at which a block or slice starts.
 template <class Value>
 using ByStart = std::map<std::pair<size_t, int64_t>, Value>;
 
-// The lengths of the blocks to gather. A `whole` parameter is among them even if it is not cut, which shares out the
-// work.
+// Returns the lengths of the blocks that a slice boundary cuts. A `whole` parameter is gathered even if it is not cut,
+// so that only one rank computes its update.
 ByStart<int64_t> cut_blocks(const std::vector<SliceAddress>& addresses, const std::map<size_t, drawbar_needs>& needs,
                             const Parameters& parameters) {
   ByStart<int64_t> blocks;
@@ -33,7 +33,8 @@ ByStart<int64_t> cut_blocks(const std::vector<SliceAddress>& addresses, const st
   return blocks;
 }
 
-// What is left of the slices. A block that overlaps a slice starts in it, or is the last one to start before it.
+// Returns the parts of the slices that lie in no block. A block that overlaps a slice starts in it, or is the last one
+// to start before it.
 std::vector<MasterSlice> outside(const ByStart<int64_t>& blocks, const std::vector<MasterSlice>& slices) {
   std::vector<MasterSlice> rest;
   for (const MasterSlice& slice : slices) {
@@ -56,6 +57,7 @@ std::vector<MasterSlice> outside(const ByStart<int64_t>& blocks, const std::vect
 std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_needs>& needs,
                                                  const Parameters& parameters, const ProcessGroup& replicas,
                                                  std::vector<MasterSlice>& slices, Mode mode) {
+  if (needs.empty()) return {};
   const auto held = std::views::keys(needs);
   const std::vector<SliceAddress> addresses =
       gather_addresses({slices.begin(), slices.end()}, {held.begin(), held.end()}, replicas);
@@ -110,7 +112,8 @@ std::vector<GatheredBlocks::Values> GatheredBlocks::gather() const {
   std::vector<Values> blocks;
   blocks.reserve(own_.size());
   for (const Range& block : own_)
-    blocks.push_back({at::empty({block.count}, options.dtype(gradient_type)), at::empty({block.count}, options)});
+    blocks.push_back(
+        {block, at::empty({block.count}, options.dtype(gradient_type)), at::empty({block.count}, options)});
   for (const bool is_gradient : {true, false}) {
     ByRank outgoing = no_parts();
     ByRank incoming = no_parts();

@@ -6,27 +6,29 @@
 
 namespace drawbar::engine {
 
-// Blocks that are gathered at once. The owner keeps a block's slots, and the slices keep its masters. So a whole block
-// exists only while the optimizer works on it.
+// A batch of blocks that are gathered together. The owner keeps a block's optimizer state, and the slices keep its
+// masters. So a whole block exists only while the optimizer works on it.
 class GatheredBlocks {
  public:
   enum class Mode : uint8_t { few_at_once, all_at_once, all_on_first_rank };
 
-  // All replicas call. `needs` are those of the parameters that they hold. The parts that lie in gathered blocks are
-  // taken out of `slices`. Each result is held at once.
+  // All replicas call, with the `needs` of the parameters that they hold. Returns the batches, and takes the parts that
+  // lie in them out of `slices`.
   static std::vector<GatheredBlocks> plan(const std::map<size_t, drawbar_needs>& needs, const Parameters& parameters,
-                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices, Mode mode);
+                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices,
+                                          Mode mode = Mode::few_at_once);
 
   // The blocks that this rank owns.
   const std::vector<Range>& own() const { return own_; }
 
-  // One for each of those, on the model's device.
-  struct Values {
+  // A gathered block, on the model's device.
+  struct Values : Range {
     at::Tensor gradient;
     at::Tensor master;  // in fp32
   };
 
-  // All replicas call both. The second writes the slices' masters and weights.
+  // All replicas call both. `gather` returns this rank's blocks. `scatter` sends their masters back to the slices, and
+  // rounds them into the weights.
   std::vector<Values> gather() const;
   void scatter(const std::vector<Values>& blocks) const;
 
@@ -55,7 +57,7 @@ class GatheredBlocks {
   drawbar_type gradient_type_;
   ProcessGroup replicas_;
   std::vector<Range> own_;
-  std::vector<OwnedPart> owned_parts_;  // both lists are in one order on all ranks
+  std::vector<OwnedPart> owned_parts_;  // both lists have the same order on all ranks
   std::vector<HeldPart> held_parts_;
 };
 

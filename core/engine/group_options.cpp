@@ -1,5 +1,8 @@
 #include "engine/group_options.hpp"
 
+#include <cmath>
+
+#include "drawbar/error.hpp"
 #include "drawbar/util/log.hpp"
 
 namespace drawbar::engine {
@@ -26,7 +29,7 @@ void GroupOptions::schedule(int64_t update) {
 }
 
 host::Options GroupOptions::at_update(size_t group, int64_t update) const {
-  return scheduled(group, choice_of(group).options, update);
+  return scheduled(group, groups_[checked(group)].optimizer.options, update);
 }
 
 host::Options GroupOptions::scheduled(size_t group, host::Options options, int64_t update) const {
@@ -41,9 +44,7 @@ void GroupOptions::read_client_options() {
     host::Options& options = groups_[group].optimizer.options;
     const double before = rate_in(options);
     groups_[group].read_options(options);
-    if (std::isnan(before) || rate_in(options) == before) continue;
-    config_rates_.try_emplace(group, before);
-    program_rates_[std::to_string(group)] = rate_in(options);
+    if (!std::isnan(before) && rate_in(options) != before) config_rates_.try_emplace(group, before);
   }
 }
 
@@ -55,9 +56,12 @@ void GroupOptions::warn_if_ignored(size_t group, double config_rate) const {
     util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
 }
 
-const std::map<std::string, double>& GroupOptions::program_rates() {
+std::map<std::string, double> GroupOptions::program_rates() {
   read_client_options();
-  return program_rates_;
+  std::map<std::string, double> rates;
+  for (const auto& [group, config_rate] : config_rates_)
+    rates[std::to_string(group)] = rate_in(groups_[group].optimizer.options);
+  return rates;
 }
 
 double GroupOptions::learning_rate(size_t group) const { return rate_in(scheduled_[checked(group)]); }
@@ -68,13 +72,14 @@ void GroupOptions::set_learning_rate(double rate, size_t group) {
     throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
   if (!std::isfinite(rate) || rate < 0) throw Error("set_learning_rate: the rate must be finite and not negative");
   config_rates_.try_emplace(group, option->number);
-  option->number = program_rates_[std::to_string(group)] = rate;
+  option->number = rate;
   if (groups_[group].write_rate) groups_[group].write_rate(rate);
 }
 
 void GroupOptions::restore_program_rates(const std::map<std::string, double>& rates) {
+  read_client_options();
   for (const auto& [group, rate] : config_rates_) set_learning_rate(rate, group);
-  program_rates_.clear();
+  config_rates_.clear();
   for (size_t group = 0; group < groups_.size(); ++group) {
     if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
       set_learning_rate(rate->second, group);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "engine/groups.hpp"
 #include "host/scheduler.hpp"
@@ -12,16 +13,15 @@ class GroupOptions {
  public:
   GroupOptions(std::vector<Group> groups, const std::optional<host::Choice>& scheduler);
 
-  // Works out the options for the update of that number, from 1.
+  // Computes every group's options for an update, which is counted from 1. `of` returns them.
   void schedule(int64_t update);
   const host::Options& of(size_t group) const { return scheduled_[group]; }
 
-  // What they would be at any update.
+  // Computes one group's options for any update, and stores nothing.
   host::Options at_update(size_t group, int64_t update) const;
 
-  // With the options that the scheduler starts from. For "lr", use set_learning_rate.
-  const host::Choice& choice_of(size_t group) const { return groups_[checked(group)].optimizer; }
-  const std::vector<size_t>& parameters_of(size_t group) const { return groups_[checked(group)].parameters; }
+  // The group, with the options that the scheduler starts from. To change "lr", use set_learning_rate.
+  const Group& group(size_t number) const { return groups_[checked(number)]; }
   void set_options(size_t group, host::Options options) {
     groups_[checked(group)].optimizer.options = std::move(options);
   }
@@ -29,8 +29,9 @@ class GroupOptions {
   double learning_rate(size_t group) const;
   void set_learning_rate(double rate, size_t group);
 
-  // The rates that the program has set, by the group's number.
-  const std::map<std::string, double>& program_rates();
+  // The learning rates that the program has set, by the group's number, as a checkpoint stores them. After a restore,
+  // the other groups have the config's rate again.
+  std::map<std::string, double> program_rates();
   void restore_program_rates(const std::map<std::string, double>& rates);
 
  private:
@@ -43,8 +44,7 @@ class GroupOptions {
   std::optional<host::Scheduler> scheduler_;
   int64_t update_ = 1;
   std::vector<host::Options> scheduled_;
-  std::map<std::string, double> program_rates_;
-  std::map<size_t, double> config_rates_;  // the rates that those have replaced
+  std::map<size_t, double> config_rates_;  // the config's rate of each group whose rate the program has replaced
 };
 
 }  // namespace drawbar::engine

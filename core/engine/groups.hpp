@@ -1,7 +1,9 @@
 // Parameter groups, as in torch.optim.
 #pragma once
 
-#include "engine/parameters.hpp"
+#include <functional>
+
+#include "host/instance.hpp"
 
 namespace drawbar::engine {
 
@@ -10,9 +12,14 @@ struct Group {
   std::vector<size_t> parameters{};
   host::Choice optimizer{};
 
-  // Set if the options live in the program's own optimizer object, where it may change them at any step.
+  // True if the program's own optimizer updates the group. `optimizer` then only holds the options.
+  bool is_external = false;
+
+  // These are set for a torch::optim::Optimizer of the program, whose options may change at any step. `client_step`
+  // steps it at a learning rate, and is set only if no plugin can replace it.
   std::function<void(host::Options&)> read_options{};
   std::function<void(double)> write_rate{};
+  std::function<void(double)> client_step{};
 };
 
 }  // namespace drawbar::engine

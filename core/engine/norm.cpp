@@ -14,7 +14,7 @@
 namespace drawbar::engine {
 namespace {
 
-// A fixed size, so that the sum does not depend on the number of threads.
+// Chunks have a fixed size, so that the sum does not depend on the number of threads.
 void add_chunks(std::vector<drawbar_buffer>& chunks, const at::Tensor& gradient) {
   constexpr int64_t chunk_size = 65536;
   for (int64_t first = 0; first < gradient.numel(); first += chunk_size)
@@ -59,7 +59,7 @@ GradientNorm::GradientNorm(const std::vector<Slice>& own) {
 }
 
 double GradientNorm::over(const ProcessGroup& world, at::Device device, std::span<double> counts) const {
-  // Offloaded gradients may still be on their way.
+  // The GPU may still be copying offloaded gradients to the host.
   if (has_host_) tensor::wait_for(device);
   double on_host = add_squares(0, host_chunks_);
   tensor::run_jobs(on_disk_, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {

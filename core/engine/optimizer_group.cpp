@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include "drawbar/util/log.hpp"
-#include "host/precision.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
@@ -16,43 +15,12 @@ OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters,
         "the optimizer " + group.optimizer.plugin.name() +
         " runs on the CPU only, so its state stays in host memory, and gradients and weights are copied in each step");
   }
-  for (const size_t index : group.parameters) {
-    check_needs(index);
-    check_type(parameters.types_of(index).weight, index);
-    check_type(parameters.types_of(index).accumulation, index);
-  }
-}
-
-// The offsets of a tensor-parallel part do not say where in the whole an element lies, and sparse gradients are rows.
-void OptimizerGroup::check_needs(size_t index) const {
-  const Parameter& parameter = (*parameters_)[index];
-  const drawbar_needs& needs = state_.needs(index);
-  const bool fits_parts = needs.whole == 0 && needs.alignment == 1 && needs.extra_sums == 0;
-  const bool fits_rows = parameter.layout() != GradientLayout::lazy_sparse ||
-                         (needs.whole == 0 && parameter.tensor().size(1) % needs.alignment == 0);
-  if (fits_rows && (fits_parts || parameter.local().is_whole())) return;
-  throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() + " needs " +
-                   (needs.whole != 0 ? "all" : "rows or blocks") + " of " + util::quote(parameter.name()) +
-                   " at once, but it comes in parts; put it in a group with another optimizer");
-}
-
-void OptimizerGroup::check_type(drawbar_type type, size_t index) const {
-  if (optimizer_.takes(type)) return;
-  throw InputError(optimizer_.choice().origin + ": the optimizer " + optimizer_.choice().plugin.name() +
-                   " does not take " + host::type_name(type) + ", which " + util::quote((*parameters_)[index].name()) +
-                   " needs; choose another optimizer or precision, or cast that parameter");
 }
 
 const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<Slice>& slices) {
-  std::vector<Slice> own;
-  at::Device device = host::updates_on_gpu(optimizer_.choice().plugin) ? parameters_->device() : at::kCPU;
-  for (const Slice& slice : slices) {
-    if (!state_.has(slice.parameter)) continue;
-    check_type(tensor::abi_type(slice.gradient.scalar_type()), slice.parameter);
-    if (slice.gradient.is_cpu() || slice.weight.is_cpu()) device = at::kCPU;
-    own.push_back(slice);
-  }
-  return state_.allocate_masters(own, device);
+  const auto is_offloaded = [](const Slice& slice) { return slice.gradient.is_cpu() || slice.weight.is_cpu(); };
+  const bool is_on_cpu = !host::updates_on_gpu(optimizer_.choice().plugin) || std::ranges::any_of(slices, is_offloaded);
+  return state_.allocate_masters(slices, is_on_cpu ? at::kCPU : parameters_->device());
 }
 
 void OptimizerGroup::View::set_weight(const at::Tensor& weight, const at::Tensor& master) {
@@ -87,7 +55,6 @@ void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const st
     return view;
   };
   for (const MasterSlice& slice : slices) {
-    if (!state_.has(slice.parameter)) continue;
     View& view = add_view({slice.parameter, slice.offset, slice.count(), slice.is_primary});
     view.slice = slice;
     const at::Tensor& gradient = view.arrays[gradient_array] = tensor::staged_on(state_.device(), slice.gradient);
@@ -96,9 +63,7 @@ void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const st
     slices_.push_back(&view);
     if (slice.rows.defined() || !gradient.is_same(slice.gradient)) fetched_.push_back(&view);
   }
-  for (const Range& block : blocks) {
-    if (state_.has(block.parameter)) blocks_[{block.parameter, block.offset}] = &add_view(block);
-  }
+  for (const Range& block : blocks) blocks_[{block.parameter, block.offset}] = &add_view(block);
   for (size_t i = 0; const std::vector<at::Tensor>& slots : state_.allocate_slots(ranges)) {
     View& view = views_[i++];
     view.arrays.insert(view.arrays.end(), slots.begin(), slots.end());
@@ -143,15 +108,13 @@ void OptimizerGroup::fetch_gradients() {
 
 // A parameter that was frozen for a time has had fewer steps than the others. Each call also has a single weight dtype,
 // so that a plugin may choose its kernel by the first slice.
-void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, bool includes_frozen,
-                                         const std::function<void(const drawbar_step&, const Views&)>& work) const {
-  // The program's own optimizer counts its steps itself, and must be called once.
-  const bool counts_itself = optimizer_.choice().instance != nullptr;
+void OptimizerGroup::for_each_batch(const Views& views, drawbar_step step, bool includes_frozen,
+                                    const std::function<void(const drawbar_step&, const Views&)>& work) const {
   std::map<std::pair<int64_t, at::ScalarType>, Views> batches;
   for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
-    const int64_t count = step.number - (counts_itself ? 0 : view->parameter->missed_updates);
+    const int64_t count = step.number - view->parameter->missed_updates;
     if (count > 0 && (includes_frozen || !view->parameter->step.is_skipped))
-      batches[{count, counts_itself ? at::kFloat : view->parameter->weight_type()}].push_back(view);
+      batches[{count, view->parameter->weight_type()}].push_back(view);
   }
   for (const auto& [key, alike] : batches) {
     step.number = key.first;
@@ -160,7 +123,7 @@ void OptimizerGroup::for_each_step_count(const Views& views, drawbar_step step, 
 }
 
 void OptimizerGroup::run_on(const Views& views, Phase phase, const drawbar_step& step) const {
-  for_each_step_count(views, step, phase == Phase::evaluation, [&](const drawbar_step& own, const Views& alike) {
+  for_each_batch(views, step, phase == Phase::evaluation, [&](const drawbar_step& own, const Views& alike) {
     uses_disk_ ? run_from_disk(alike, phase, own) : call_plugin(alike, phase, own);
   });
 }
@@ -195,7 +158,7 @@ void OptimizerGroup::run_from_disk(const Views& views, Phase phase, const drawba
 void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
   if (phase == Phase::measure || state_.device() == parameters_->device()) return run_on(slices_, phase, step);
 
-  // Offloaded: each chunk of weights goes to the GPU while the CPU updates the next.
+  // The state is offloaded, so each chunk of weights goes to the GPU while the CPU updates the next.
   const int64_t chunk_size = uses_disk_ ? INT64_MAX : int64_t{1} << 22;
   for (auto next = slices_.begin(); next != slices_.end();) {
     Views chunk;
@@ -206,24 +169,20 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
   }
 }
 
-void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<Range>& blocks,
-                         const std::vector<GatheredBlocks::Values>& values) {
+void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<GatheredBlocks::Values>& blocks) {
   Views views;
-  std::vector<std::array<at::Tensor, 3>> staged;  // the gathered master, the plugin's, and the weight
-  for (size_t i = 0; i < blocks.size(); ++i) {
-    if (!state_.has(blocks[i].parameter)) continue;
-    View* view = views.emplace_back(blocks_.at({blocks[i].parameter, blocks[i].offset}));
-    view->arrays[gradient_array] = values[i].gradient.to(state_.device());
-    const at::Tensor master = values[i].master.to(state_.device());
-    const drawbar_type weight_type = parameters_->types_of(blocks[i].parameter).weight;
-    const at::Tensor weight = master.to(tensor::scalar_type(weight_type));
-    staged.push_back(
-        {values[i].master, host::has_master(state_.needs(blocks[i].parameter), weight_type) ? master : weight, weight});
-    view->set_weight(weight, staged.back()[1]);
+  std::vector<std::pair<at::Tensor, at::Tensor>> results;  // the gathered master, and the one that the plugin updates
+  for (const GatheredBlocks::Values& block : blocks) {
+    View* view = views.emplace_back(blocks_.at({block.parameter, block.offset}));
+    view->arrays[gradient_array] = block.gradient.to(state_.device());
+    const at::Tensor master = block.master.to(state_.device());
+    const at::Tensor weight = master.to(view->parameter->weight_type());
+    const bool has_master = host::has_master(state_.needs(block.parameter), tensor::abi_type(weight.scalar_type()));
+    view->set_weight(weight, results.emplace_back(block.master, has_master ? master : weight).second);
     view->point_at(view->arrays);
   }
   run_on(views, phase, step);
-  for (const auto& [gathered, master, weight] : staged) gathered.copy_(master);
+  for (const auto& [gathered, updated] : results) gathered.copy_(updated);
   for (View* view : views) std::fill_n(view->arrays.begin(), first_slot, at::Tensor());
 }
 
@@ -244,7 +203,7 @@ void OptimizerGroup::write_sums(const at::Tensor& totals, const at::Tensor& mode
 
 void OptimizerGroup::combine(const drawbar_step& step, const at::Tensor& totals) const {
   for (const SliceSums& sums : sums_) sums.read_from(totals);
-  for_each_step_count(firsts_, step, false, [&](const drawbar_step& own, const Views& alike) {
+  for_each_batch(firsts_, step, false, [&](const drawbar_step& own, const Views& alike) {
     for (const View* view : alike) optimizer_.combine(own, *view->abi.parameter, view->abi.sums, view->abi.state);
   });
 }

@@ -1,5 +1,7 @@
 #include "engine/optimizer_state.hpp"
 
+#include <numeric>
+
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
@@ -96,8 +98,8 @@ std::vector<std::vector<at::Tensor>> OptimizerState::allocate_slots(const std::v
   return slots;
 }
 
-// Zeros, or nothing for a count of 0. In memory they are views of one array, so that many small tensors are read as
-// fast as a large one.
+// Returns zeros for each range, or an undefined tensor if it is empty. In memory they are views of one array, so that
+// many small tensors are read as fast as a large one.
 std::vector<at::Tensor> OptimizerState::allocate_array(const std::vector<Range>& ranges, drawbar_type type,
                                                        size_t array_number, bool is_per_element) const {
   std::vector<at::Tensor> parts(ranges.size());
@@ -112,7 +114,9 @@ std::vector<at::Tensor> OptimizerState::allocate_array(const std::vector<Range>&
   }
   const int64_t in_line = 64 / drawbar_type_bytes(type);
   // Arrays that are read side by side would, at equal offsets, compete for the same sets of the caches.
-  std::vector<int64_t> starts{static_cast<int64_t>(array_number) * 1297 * in_line};
+  // A small array gets a small gap, since thousands of small groups would waste gigabytes on it.
+  const int64_t lines = std::reduce(counts.begin(), counts.end()) / in_line;
+  std::vector<int64_t> starts{static_cast<int64_t>(array_number) * std::min<int64_t>(lines, 1297) * in_line};
   for (const int64_t count : counts) starts.push_back(starts.back() + ((count + in_line - 1) / in_line * in_line));
   const at::Tensor all =
       tensor::empty_with_huge_pages({starts.back()}, at::dtype(tensor::scalar_type(type)).device(device_)).zero_();

@@ -14,13 +14,13 @@ struct MasterSlice : Slice {
   at::Tensor staged;  // `weight`, or a copy of it on the state's device
   at::Tensor master;  // `staged` itself if that is fp32, or if the optimizer wants no master
 
-  // The part from the parameter's element `first` on.
+  // Returns the `length` elements that start at the parameter's element `first`.
   MasterSlice part(int64_t first, int64_t length) const;
 
   void copy_master_to_weight() const;
 };
 
-// Elements of a parameter that this rank's optimizer updates as one.
+// A slice or a gathered block: the elements of a parameter that the optimizer gets in one piece.
 struct Range {
   size_t parameter;
   int64_t offset;
@@ -28,7 +28,7 @@ struct Range {
   bool is_primary;
 };
 
-// One flat array of the store: the master of one slice, or one slot of one range.
+// The master of one slice, or one slot of one range. A slot is a kind of optimizer state, such as Adam's `exp_avg`.
 struct StateShard {
   const LocalTensor* local;
   const char* slot;    // null for the master
@@ -37,24 +37,23 @@ struct StateShard {
   at::Tensor values;
   bool is_primary;  // over all ranks, the primary shards hold each value once
 
-  // Of a slot that does not have a value for each element. It is empty for a single value.
+  // The shape of a slot that does not have a value for each element. It is empty for a scalar.
   std::optional<std::vector<int64_t>> own_shape{};
 };
 
 class OptimizerState {
  public:
-  // Asks the optimizer what each parameter needs. Nothing is allocated yet. With a disk, what has a value for each
-  // element goes there, except of a table whose update touches only some rows.
+  // Asks the optimizer what each parameter needs. Nothing is allocated yet. With a disk, per-element state
+  // goes there, except that of a table whose update touches only some rows.
   OptimizerState(const host::Optimizer& optimizer, const Parameters& parameters, const std::vector<size_t>& members,
                  tensor::Disk* disk);
 
-  bool has(size_t parameter) const { return members_.contains(parameter); }
   const drawbar_needs& needs(size_t parameter) const { return members_.at(parameter).needs; }
 
   // The names of the slots that the parameter uses, with their `own_shape`.
   std::map<std::string, std::optional<std::vector<int64_t>>> slots_of(size_t parameter) const;
 
-  // Once each, in this order. Masters start as the weights, and slots as zeros. The second gives each range's slots,
+  // Call each once, in this order. Masters start as the weights, and slots as zeros. Each range gets its slots,
   // which are undefined where the parameter does not use one.
   const std::vector<MasterSlice>& allocate_masters(const std::vector<Slice>& slices, at::Device device);
   std::vector<std::vector<at::Tensor>> allocate_slots(const std::vector<Range>& ranges);

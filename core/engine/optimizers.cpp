@@ -3,62 +3,73 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
-#include <boost/algorithm/string/join.hpp>
-
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar::engine {
+namespace {
+
+// Sorts slices or blocks by their parameter's group in one pass, since there may be thousands of groups.
+template <class Item>
+std::map<size_t, std::vector<Item>> by_group(const std::vector<Item>& items, const std::vector<size_t>& group_of) {
+  std::map<size_t, std::vector<Item>> sorted;
+  for (const Item& item : items) sorted[group_of[item.parameter]].push_back(item);
+  return sorted;
+}
+
+}  // namespace
 
 Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& settings, Parameters& parameters,
                        const Catalog& catalog, const std::vector<Slice>& slices, ProcessGroup world)
-    : settings_(&settings),
-      parameters_(&parameters),
+    : parameters_(&parameters),
       world_(std::move(world)),
       options_(groups, settings.scheduler),
-      optimizer_of_(parameters.size()) {
-  std::vector<MasterSlice> masters;
+      group_of_(parameters.size()) {
   for (const Group& group : groups) {
-    OptimizerGroup& optimizer = optimizers_.emplace_back(group, parameters, settings.optimizer_disk.get());
-    for (const size_t index : group.parameters) optimizer_of_[index] = &optimizer;
-    std::ranges::copy(optimizer.make_masters(slices), std::back_inserter(masters));
-    rounds_ = std::max(rounds_, optimizer.optimizer().rounds());
-    has_evaluation_weights_ = has_evaluation_weights_ || optimizer.optimizer().has_evaluation_weights();
+    for (const size_t index : group.parameters) group_of_[index] = optimizers_.size();
+    const host::Optimizer& optimizer =
+        optimizers_.emplace_back(group, parameters, settings.optimizer_disk.get()).optimizer();
+    rounds_ = std::max(rounds_, optimizer.rounds());
+    has_evaluation_weights_ = has_evaluation_weights_ || optimizer.has_evaluation_weights();
   }
   rounds_ = tensor::largest_of(world_, rounds_, "optimizer rounds");
   has_evaluation_weights_ = tensor::largest_of(world_, has_evaluation_weights_ ? 1 : 0, "evaluation weights") != 0;
 
+  std::vector<MasterSlice> masters;
+  auto slices_of = by_group(slices, group_of_);
+  for (size_t group = 0; group < groups.size(); ++group)
+    std::ranges::copy(optimizers_[group].make_masters(slices_of[group]), std::back_inserter(masters));
+  plan_gathering(catalog, masters);
+  std::vector<Range> blocks;
+  for (const GatheredBlocks& some : gathered_) std::ranges::copy(some.own(), std::back_inserter(blocks));
+
+  const std::vector<int64_t> totals = lay_out_totals(catalog);
+  auto masters_of = by_group(masters, group_of_);
+  auto blocks_of = by_group(blocks, group_of_);
+  for (size_t group = 0; group < groups.size(); ++group)
+    optimizers_[group].make_slots(masters_of[group], blocks_of[group], totals);
+}
+
+// Takes the parts that lie in gathered blocks out of `masters`.
+void Optimizers::plan_gathering(const Catalog& catalog, std::vector<MasterSlice>& masters) {
   for (const ReplicaGroup& replicas : catalog.replicas()) {
     std::map<size_t, drawbar_needs> in_blocks;
-    for (const size_t index : parameters.held_by(replicas)) {
+    for (const size_t index : parameters_->held_by(replicas)) {
       const drawbar_needs& needs = state_of(index).needs(index);
       if (needs.whole != 0 || needs.alignment > 1) in_blocks.emplace(index, needs);
     }
-    if (!in_blocks.empty())
-      std::ranges::move(GatheredBlocks::plan(in_blocks, parameters, replicas.group, masters, gathering_mode(replicas)),
-                        std::back_inserter(gathered_));
+    std::ranges::move(GatheredBlocks::plan(in_blocks, *parameters_, replicas.group, masters),
+                      std::back_inserter(gathered_));
   }
-  std::vector<Range> blocks;
-  for (const GatheredBlocks& some : gathered_) std::ranges::copy(some.own(), std::back_inserter(blocks));
-  const std::vector<int64_t> totals = lay_out_totals(catalog);
-  for (OptimizerGroup& optimizer : optimizers_) optimizer.make_slots(masters, blocks, totals);
 }
 
-GatheredBlocks::Mode Optimizers::gathering_mode(const ReplicaGroup& replicas) const {
-  if (!settings_->external_optimizer) return GatheredBlocks::Mode::few_at_once;
-  if (!settings_->external_optimizer->couples_tensors) return GatheredBlocks::Mode::all_at_once;
-  if (replicas.group.size() == world_.size()) return GatheredBlocks::Mode::all_on_first_rank;
-  throw InputError(
-      "the optimizer must see all parameters at once, but no rank holds all experts; use an optimizer plugin");
-}
-
-// Returns where each global tensor's totals start. Only its holders know how many it has.
+// Returns where each global tensor's totals start. Only the ranks that hold it know how many it has.
 std::vector<int64_t> Optimizers::lay_out_totals(const Catalog& catalog) {
   std::vector<int64_t> starts(catalog.tensors().size());
   for (size_t index = 0; index < parameters_->size(); ++index)
     starts[(*parameters_)[index].local().id] =
-        optimizer_of_[index]->optimizer().sum_count() + state_of(index).needs(index).extra_sums;
+        optimizers_[group_of_[index]].optimizer().sum_count() + state_of(index).needs(index).extra_sums;
   world_.all_reduce(at::from_blob(starts.data(), {std::ssize(starts)}, at::kLong), Reduction::max, "optimizer sums");
   int64_t end = 0;
   for (int64_t& start : starts) start = std::exchange(end, end + start);
@@ -87,7 +98,7 @@ at::Tensor Optimizers::model_totals_of(size_t group) const {
 
 void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
                            const std::function<void(const drawbar_step&)>& work) const {
-  if (round >= optimizers_[group].optimizer().rounds()) return;
+  if (round >= optimizers_[group].optimizer().rounds() || options_.group(group).is_external) return;
   const host::OptionView options(options_.of(group));
   const drawbar_device device = tensor::abi_device(optimizers_[group].state().device());
   const ModelState* state = model_state_of(group);
@@ -96,15 +107,12 @@ void Optimizers::with_step(size_t group, int64_t round, float gradient_scale,
         state != nullptr ? state->values.const_data_ptr<double>() : nullptr});
 }
 
-void Optimizers::update(float gradient_scale, const std::function<void(float)>& external_update) {
+void Optimizers::update(float gradient_scale) {
   ++updates_;
-  if (settings_->external_optimizer) {
-    external_update(gradient_scale);
-  } else {
-    for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
-    for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
-    run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
-  }
+  for (OptimizerGroup& optimizer : optimizers_) optimizer.fetch_gradients();
+  for (int64_t round = 0; round < rounds_; ++round) run_round(round, gradient_scale);
+  run_phase(OptimizerGroup::Phase::update, 0, gradient_scale);
+  if (external_update_) external_update_(gradient_scale);
   for (Parameter& parameter : parameters_->trainable()) parameter.missed_updates += parameter.step.is_skipped ? 1 : 0;
 }
 
@@ -137,21 +145,11 @@ void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gra
     with_step(group, round, gradient_scale, [&](const drawbar_step& step) { optimizers_[group].run(phase, step); });
   for (const GatheredBlocks& blocks : gathered_) {
     const std::vector<GatheredBlocks::Values> values = blocks.gather();
-    for (size_t group = 0; group < optimizers_.size(); ++group) {
+    for (const auto& [group, own] : by_group(values, group_of_))
       with_step(group, round, gradient_scale,
-                [&](const drawbar_step& step) { optimizers_[group].run(phase, step, blocks.own(), values); });
-    }
+                [&](const drawbar_step& step) { optimizers_[group].run(phase, step, own); });
     if (phase != OptimizerGroup::Phase::measure) blocks.scatter(values);
   }
-}
-
-std::string Optimizers::summary() const {
-  std::vector<std::string> names;
-  for (const OptimizerGroup& group : optimizers_) {
-    const std::string name = group.optimizer().choice().label();
-    if (std::ranges::count(names, name) == 0) names.push_back(name);
-  }
-  return names.empty() ? "none" : boost::join(names, " + ");
 }
 
 std::vector<StateShard> Optimizers::shards() const {
@@ -176,13 +174,6 @@ void Optimizers::resume(int64_t updates, const std::map<std::string, double>& ra
   updates_ = updates;
   options_.restore_program_rates(rates);
   schedule();
-}
-
-std::optional<std::string> Optimizers::opaque_group() const {
-  for (const OptimizerGroup& group : optimizers_) {
-    if (group.optimizer().choice().instance != nullptr) return group.optimizer().choice().origin;
-  }
-  return std::nullopt;
 }
 
 }  // namespace drawbar::engine

@@ -1,4 +1,5 @@
-// The update of all parameter groups: rounds of sums over the ranks, and then the new weights.
+// Updates all parameter groups. An optimizer that needs sums over whole tensors, such as Lamb's norms, first gets
+// rounds of measuring and all-reducing.
 #pragma once
 
 #include "engine/group_options.hpp"
@@ -9,46 +10,40 @@ namespace drawbar::engine {
 
 class Optimizers {
  public:
-  // All ranks call. The settings must outlive it.
+  // All ranks call.
   Optimizers(const std::vector<Group>& groups, const StepSettings& settings, Parameters& parameters,
              const Catalog& catalog, const std::vector<Slice>& slices, ProcessGroup world);
 
   GroupOptions& options() { return options_; }
   const GroupOptions& options() const { return options_; }
 
-  // Works out every group's options for the next update.
+  // Computes every group's options for the next update.
   void schedule() { options_.schedule(updates_ + 1); }
 
   host::Options upcoming_options(size_t group) const { return options_.at_update(group, updates_ + 1); }
 
-  // Updates this rank's slices from their gradients times `gradient_scale`. With an ExternalOptimizer,
-  // `external_update` does that.
-  void update(float gradient_scale, const std::function<void(float)>& external_update);
+  // Updates this rank's slices from their gradients times `gradient_scale`.
+  void update(float gradient_scale);
 
-  // Whether an optimizer on any rank has other weights for evaluation. The second writes them over the masters and the
-  // slices' weights; all ranks call.
+  // An optimizer such as schedule-free AdamW has other weights for evaluation. `write_evaluation_weights` overwrites
+  // the masters and the slices' weights with them; all ranks call it.
   bool has_evaluation_weights() const { return has_evaluation_weights_; }
   void write_evaluation_weights() { run_phase(OptimizerGroup::Phase::evaluation, 0, 1); }
 
-  // The blocks that are gathered for their owners.
-  const std::vector<GatheredBlocks>& gathered_blocks() const { return gathered_; }
-
-  std::string summary() const;
+  // `update` calls this with its gradient scale, to update the external groups.
+  void set_external_update(std::function<void(float)> update) { external_update_ = std::move(update); }
 
   std::vector<StateShard> shards() const;
-  const OptimizerState& state_of(size_t parameter) const { return optimizer_of_[parameter]->state(); }
+  const OptimizerState& state_of(size_t parameter) const { return optimizers_[group_of_[parameter]].state(); }
 
-  // The state of the whole model, by the optimizers' schema. A checkpoint can be read into it.
+  // Optimizer state that belongs to the whole model, such as Prodigy's step size, by schema. A load writes into it.
   std::map<std::string, at::Tensor> model_states() const;
 
-  // After the masters have been overwritten.
+  // Rounds the masters into the slices' weights, after something other than a step has changed them.
   void copy_masters_to_weights();
 
-  // `rates` are those of GroupOptions::program_rates.
+  // Continues from a checkpoint. `rates` come from GroupOptions::program_rates.
   void resume(int64_t updates, const std::map<std::string, double>& rates);
-
-  // The name of a group that runs the program's own optimizer, whose state the engine cannot see, if there is one.
-  std::optional<std::string> opaque_group() const;
 
  private:
   struct ModelState {
@@ -57,7 +52,7 @@ class Optimizers {
     at::Tensor values;
   };
 
-  GatheredBlocks::Mode gathering_mode(const ReplicaGroup& replicas) const;
+  void plan_gathering(const Catalog& catalog, std::vector<MasterSlice>& masters);
   std::vector<int64_t> lay_out_totals(const Catalog& catalog);
   void with_step(size_t group, int64_t round, float gradient_scale,
                  const std::function<void(const drawbar_step&)>& work) const;
@@ -66,15 +61,15 @@ class Optimizers {
   const ModelState* model_state_of(size_t group) const;
   at::Tensor model_totals_of(size_t group) const;
 
-  const StepSettings* settings_;
   Parameters* parameters_;
   ProcessGroup world_;
   GroupOptions options_;
   std::deque<OptimizerGroup> optimizers_;
-  std::vector<OptimizerGroup*> optimizer_of_;  // by parameter
+  std::vector<size_t> group_of_;  // by parameter
+  std::function<void(float)> external_update_;
   std::vector<GatheredBlocks> gathered_;
   std::map<std::string, ModelState> model_states_;
-  at::Tensor totals_;  // of the sums: each global tensor's, and then the model's
+  at::Tensor totals_;  // the all-reduced sums of each global tensor, and then those of the whole model
   int64_t rounds_ = 1;
   bool has_evaluation_weights_ = false;
   int64_t updates_ = 0;

@@ -1,11 +1,8 @@
 #include "engine/parameters.hpp"
 
-#include <map>
-
 #include "drawbar/util/log.hpp"
 #include "engine/units.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -19,33 +16,6 @@ bool is_plain_float(at::ScalarType type) { return is_16_bit(type) || type == at:
 bool is_float_parameter(const LocalTensor& local) {
   return local.role != Role::buffer && !local.is_packed && is_plain_float(local.initial_type) &&
          local.tensor.numel() > 0;
-}
-
-void check_trainable(const std::string& name, const at::Tensor& tensor) {
-  const auto refuse = [&](const char* why) { return InputError("the parameter " + quote(name) + " " + why); };
-  if (!tensor.is_leaf()) throw refuse("is computed from another tensor; register that one instead");
-  if (!tensor.is_floating_point() || tensor.layout() != at::kStrided)
-    throw refuse("must be a dense tensor of real floats");
-  if (!tensor.is_cpu() && !tensor.is_cuda()) throw refuse("is neither on the CPU nor on a CUDA device");
-}
-
-// A trainable one may be NaN on purpose, until a checkpoint is loaded. A frozen one is more likely to be shared.
-void refuse_if_sharded(const LocalTensor& frozen) {
-  if (!frozen.tensor.has_storage() || !tensor::are_nan_pages(frozen.tensor.storage().data())) return;
-  throw InputError("the frozen parameter " + quote(frozen.name()) +
-                   " has no values, since another engine has sharded " +
-                   "it; give each engine its own copy, or leave it out of all units");
-}
-
-// Each parameter moves to memory of its own, which would silently cut such a tie.
-void refuse_aliases(const std::deque<Parameter>& parameters) {
-  std::map<const void*, const Parameter*> starts;
-  for (const Parameter& parameter : parameters) {
-    const auto [first, is_new] = starts.emplace(parameter.tensor().const_data_ptr(), &parameter);
-    if (is_new) continue;
-    throw InputError("the parameters " + quote(first->second->name()) + " and " + quote(parameter.name()) +
-                     " are two tensors over the same memory; to tie them, use one tensor in both places");
-  }
 }
 
 }  // namespace
@@ -76,15 +46,10 @@ Parameters::Parameters(const NamedTensors& model, const host::Precision& precisi
     const Dtypes dtypes = dtypes_of(local);
     if (is_float_parameter(local)) compute_types_.insert(dtypes.compute);
     std::optional<size_t>& index = indices_[local.tensor.unsafeGetTensorImpl()];
-    if (local.role == Role::frozen) {
-      refuse_if_sharded(local);
-      continue;
-    }
-    check_trainable(local.name(), local.tensor);
+    if (local.role == Role::frozen) continue;
     index = trainable_.size();
     all_.push_back(&trainable_.emplace_back(local, dtypes.stored, dtypes.compute));
   }
-  refuse_aliases(trainable_);
 }
 
 Dtypes Parameters::dtypes_of(const LocalTensor& local) const {

@@ -1,5 +1,7 @@
 #include "engine/sharded_model.hpp"
 
+#include <numeric>
+
 #include "base/access.hpp"
 
 namespace drawbar::engine {
@@ -13,6 +15,12 @@ Parameters& prepared_for_sharding(Parameters& parameters, const std::vector<Unit
   return parameters;
 }
 
+std::vector<size_t> frozen_indices(const Parameters& parameters) {
+  std::vector<size_t> indices(parameters.size_with_frozen() - parameters.size());
+  std::iota(indices.begin(), indices.end(), parameters.size());
+  return indices;
+}
+
 }  // namespace
 
 ShardedModel::ShardedModel(const StepSettings& settings, Parameters& parameters, const std::vector<Group>& groups,
@@ -23,7 +31,7 @@ ShardedModel::ShardedModel(const StepSettings& settings, Parameters& parameters,
       catalog_(parameters.local_tensors(), world, tensor_parallel_ranks),
       units_(Units::attach(units, prepared_for_sharding(parameters, units, catalog_, settings), settings.recomputes)),
       sharding_(settings, parameters, catalog_, *units_, world),
-      frozen_weights_(settings, parameters, catalog_, *units_, world),
+      frozen_weights_(settings, parameters, frozen_indices(parameters), catalog_, *units_, world),
       optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_) {}
 
 }  // namespace drawbar::engine

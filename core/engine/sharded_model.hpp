@@ -1,7 +1,6 @@
 // Everything that one rank holds of a model in training: its parameters, their shards, and the optimizer state.
 #pragma once
 
-#include "engine/frozen_weights.hpp"
 #include "engine/optimizers.hpp"
 #include "engine/sharding.hpp"
 
@@ -22,8 +21,11 @@ class ShardedModel {
   const std::vector<Slice>& slices() const { return sharding_.slices(); }
 
   Sharding& sharding() { return sharding_; }
-  FrozenWeights& frozen_weights() { return frozen_weights_; }
-  const FrozenWeights& frozen_weights() const { return frozen_weights_; }
+
+  // The plan for the sharded frozen parameters. Their slices have no gradient, master or optimizer state.
+  ShardingPlan& frozen_weights() { return frozen_weights_; }
+  const ShardingPlan& frozen_weights() const { return frozen_weights_; }
+
   Optimizers& optimizers() { return optimizers_; }
   const Optimizers& optimizers() const { return optimizers_; }
 
@@ -33,7 +35,7 @@ class ShardedModel {
   Catalog catalog_;
   std::shared_ptr<Units> units_;
   Sharding sharding_;
-  FrozenWeights frozen_weights_;
+  ShardingPlan frozen_weights_;
   Optimizers optimizers_;
 };
 

@@ -93,7 +93,7 @@ void ShardingHost::place_weight(int64_t parameter, drawbar_buffer weight) {
   Parameter& placed = parameter_with(parameter, 0, 0);
   expect(is_planning_ && !placed.is_placed(), "each weight is placed once, in plan");
   placed.place(checked_flat_weight(placed, weight));
-  // glibc would keep what its first values have freed, so that a rank came to hold the whole model after all.
+  // glibc would keep the freed memory of the initial values, and so a rank would hold the whole model after all.
   if (placed.count() >= 1 << 18) malloc_trim(0);
 }
 
@@ -130,12 +130,12 @@ void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buff
     if (add == 0) zero(to);
     return;
   }
-  // In fp32, since a row may come thousands of times.
+  // The rows are summed in fp32, since one may occur thousands of times.
   if (gradient.is_sparse()) gradient = gradient.to(at::kFloat).to_dense();
   gradient = gradient.contiguous();
   at::Tensor range = gradient.view(-1).narrow(0, offset, to.count);
   if (const int copies = planned_[static_cast<size_t>(parameter)].copies; copies > 1) range = range.div(copies);
-  // Rounded even if the model computed in fp32, so that an overflow is as real as in 16 bits.
+  // The gradient is rounded even if the model computed in fp32, so that it overflows as it would in 16 bits.
   const bool copy_rounds = add == 0 && target.scalar_type() == weight_type_;
   tensor::transfer(target, copy_rounds ? range : range.to(weight_type_), add != 0);
 }
@@ -189,7 +189,7 @@ at::Tensor ShardingHost::memory_of(const drawbar_buffer& buffer) const {
   return memory;
 }
 
-// For the CPU to work on: a GPU may still be copying to or from host memory.
+// Waits for the GPU first, which may still be copying to or from this host memory.
 at::Tensor ShardingHost::synced_tensor_of(const drawbar_buffer& buffer) const {
   if (buffer.device.type == DRAWBAR_CPU) tensor::wait_for(device_);
   return tensor_of(buffer);

@@ -10,6 +10,7 @@ ShardingPlan::ShardingPlan(const StepSettings& settings, Parameters& parameters,
   std::map<at::ScalarType, int64_t> sizes;
   for (const size_t index : members_) {
     const Parameter& parameter = parameters[index];
+    slices_by_tensor_.try_emplace(&parameter.local());
     by_dtype[parameter.weight_type()].push_back(index);
     sizes[parameter.weight_type()] += parameter.local().is_part ? 0 : parameter.count();
   }
@@ -20,6 +21,12 @@ ShardingPlan::ShardingPlan(const StepSettings& settings, Parameters& parameters,
         instances_.emplace_back(settings, parameters, by_dtype[dtype], catalog, units, world);
     std::ranges::copy(instance.slices(), std::back_inserter(slices_));
   }
+  for (const Slice& slice : slices_) slices_by_tensor_[&parameters[slice.parameter].local()].push_back(slice);
+}
+
+const std::vector<Slice>* ShardingPlan::slices_of(const LocalTensor& local) const {
+  const auto found = slices_by_tensor_.find(&local);
+  return found != slices_by_tensor_.end() ? &found->second : nullptr;
 }
 
 void ShardingPlan::backward_begin(bool first, bool last) {

@@ -15,7 +15,10 @@ class ShardingPlan {
   bool has(size_t parameter) const { return std::ranges::binary_search(members_, parameter); }
   const std::vector<Slice>& slices() const { return slices_; }
 
-  // These pass on the events of abi/sharding.h.
+  // This rank's slices of one member, or null if the tensor is not a member.
+  const std::vector<Slice>* slices_of(const LocalTensor& local) const;
+
+  // These pass on the events of abi/sharding.h. Frozen parameters get only `publish`, after a load.
   void backward_begin(bool first, bool last);
   void gradient_ready(size_t parameter);
   void backward_end() { std::ranges::for_each(instances_, &ShardingInstance::backward_end); }
@@ -25,6 +28,7 @@ class ShardingPlan {
   std::vector<size_t> members_;
   std::deque<ShardingInstance> instances_;  // in the same order on all ranks, the largest first
   std::vector<Slice> slices_;
+  std::unordered_map<const LocalTensor*, std::vector<Slice>> slices_by_tensor_;
 };
 
 }  // namespace drawbar::engine

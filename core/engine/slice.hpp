@@ -9,7 +9,7 @@ namespace drawbar::engine {
 struct Slice {
   size_t parameter;
   int64_t offset;
-  bool is_primary;  // this rank owns it: it counts in the norm and is saved from here. Else it repeats the owner's work
+  bool is_primary;  // if so, it counts in the norm and is saved; otherwise it duplicates another rank's slice
   at::Tensor weight;
   at::Tensor gradient;
 
@@ -28,11 +28,11 @@ struct SliceAddress {
   bool is_primary;
 };
 
-// The slices that all the replicas have of the parameters `held`, each rank's in its own order.
+// All-gathers the addresses of the replicas' slices of the parameters `held`, in the order of the ranks.
 std::vector<SliceAddress> gather_addresses(const std::vector<Slice>& own, const std::vector<size_t>& held,
                                            const ProcessGroup& replicas);
 
-// What breaks the rule that each element is primary on exactly one rank and updated at most once by any, if anything.
+// Each element must be primary on exactly one rank, and no rank may claim it twice. Describes the first violation.
 std::optional<std::string> find_coverage_fault(std::vector<SliceAddress> addresses, const std::vector<size_t>& held,
                                                const Parameters& parameters);
 

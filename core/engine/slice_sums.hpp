@@ -7,7 +7,8 @@
 
 namespace drawbar::engine {
 
-// For slices that have equally many sums. The order of additions is fixed, and nothing here waits for a GPU.
+// All slices of one SliceSums have equally many sums. The order of additions is fixed, and nothing here waits for a
+// GPU.
 class SliceSums {
  public:
   struct Source {
@@ -21,7 +22,7 @@ class SliceSums {
 
   void clear() const { sums_.zero_(); }
 
-  // Writes this rank's part of its tensors' totals, and adds the first of each tensor's to `model_totals`.
+  // Writes this rank's part of its tensors' totals, and adds each tensor's leading sums to `model_totals`.
   void write_to(const at::Tensor& totals, const at::Tensor& model_totals) const;
 
   // Gives each slice the totals of its tensor.
@@ -29,9 +30,9 @@ class SliceSums {
 
  private:
   at::Tensor sums_;           // a row for each slice, and one of zeros
-  at::Tensor slice_totals_;   // by slice: its `total`
-  at::Tensor tensor_totals_;  // the same, for each tensor with a primary slice here
-  at::Tensor terms_;          // for each of those: its primary slices, filled up with the row of zeros
+  at::Tensor slice_totals_;   // each slice's `total`
+  at::Tensor tensor_totals_;  // the `total` of each tensor that has a primary slice on this rank
+  at::Tensor terms_;          // the rows of each such tensor's primary slices, padded with the row of zeros
 };
 
 }  // namespace drawbar::engine

@@ -6,7 +6,6 @@
 #include <memory>
 #include <optional>
 
-#include "drawbar/external_optimizer.hpp"
 #include "host/instance.hpp"
 
 namespace drawbar::tensor {
@@ -44,8 +43,6 @@ struct StepSettings {
   // These are set for offload to NVMe. The optimizer's disk also holds the gradients' shards.
   std::shared_ptr<tensor::Disk> optimizer_disk;
   std::shared_ptr<tensor::Disk> weight_disk;
-
-  std::optional<ExternalOptimizer> external_optimizer;
 
   bool shards_frozen() const { return sharding.plugin.can(DRAWBAR_SHARDING_TAKES_FROZEN); }
 };

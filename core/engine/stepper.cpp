@@ -131,7 +131,7 @@ void Stepper::update(const PhaseListener& end_phase) {
   if (progress_.was_skipped) {
     ++progress_.skipped_steps;
   } else {
-    model_->optimizers().update(static_cast<float>(to_mean * clipping), hooks_.external_update);
+    model_->optimizers().update(static_cast<float>(to_mean * clipping));
     end_phase("optimizer");
     sharding_->publish();
     end_phase("weights");

@@ -32,9 +32,6 @@ class Stepper {
     std::function<void()> before_norm = [] {};
     std::function<void()> before_update = [] {};  // this and the next also run in a skipped step
     std::function<void()> after_update = [] {};
-
-    // This runs in place of the optimizer plugins if there is an ExternalOptimizer.
-    std::function<void(float gradient_scale)> external_update{};
   };
 
   // The arguments must outlive the Stepper.

@@ -4,8 +4,7 @@
 
 namespace drawbar::host {
 
-Instance::Instance(Choice choice) : choice_(std::move(choice)), instance_(choice_.instance) {
-  if (instance_) return;
+Instance::Instance(Choice choice) : choice_(std::move(choice)) {
   const drawbar_plugin& descriptor = plugin().descriptor();
   void* made = nullptr;
   if (descriptor.create != nullptr) {

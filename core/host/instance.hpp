@@ -15,7 +15,6 @@ struct Choice {
   const drawbar_host* services = nullptr;  // the host table that the plugin may call
   std::string origin;                      // the config's file and line that ask for it
   std::string mode{};                      // shown after its name, as in "fused_adam (L2 decay)"
-  std::shared_ptr<void> instance{};        // set for a built-in plugin, whose instance exists already
 
   std::string label() const { return plugin.name() + (mode.empty() ? "" : " (" + mode + ")"); }
 };

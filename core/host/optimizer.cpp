@@ -10,7 +10,7 @@
 namespace drawbar::host {
 namespace {
 
-// Small enough that a tile's gradient and weight are still in cache when they are converted.
+// A tile is small enough that its gradient and weight are still in cache when they are converted.
 constexpr int64_t tile_size = 1024;
 
 int64_t divide_up(int64_t number, int64_t divisor) { return (number + divisor - 1) / divisor; }
@@ -103,11 +103,11 @@ void Optimizer::measure(const drawbar_step& step, Slices slices) const {
   for (std::span rest(tiles); !rest.empty(); rest = rest.subspan(tasks.back().tiles.size())) {
     const drawbar_slice* slice = rest[0].slice;
     if (tasks.empty() || tasks.back().tiles[0].slice != slice) extra = needs(*slice->parameter).extra_sums;
-    // Long sums are shared by so many tiles that they take little memory beside the slice.
+    // If there are many extra sums, many tiles share one set, so that the sums take little memory beside the slice.
     const auto most = std::min(rest.size(), static_cast<size_t>(1 + (32 * extra / rest[0].count)));
     const auto end = std::ranges::find_if(rest.first(most), [&](const Tile& tile) { return tile.slice != slice; });
     tasks.push_back({{rest.begin(), end}, all_sums, static_cast<size_t>(sum_count() + extra)});
-    all_sums += tasks.back().sum_count + 1;  // one more, which shows an overrun
+    all_sums += tasks.back().sum_count + 1;  // the spare sum detects an overrun
   }
   std::vector<double> sums(all_sums);
   sdk::parallel_for(*step.host, tasks.size(), [&](size_t i) {
@@ -147,7 +147,7 @@ void Optimizer::update(const drawbar_step& step, Slices slices) const {
 
 void Optimizer::write_evaluation_weights(const drawbar_step& step, Slices slices) const {
   if (!has_evaluation_weights()) return;
-  // All rows, also of a sparse table.
+  // A sparse table gets all its rows written, not only those of the last step.
   std::vector<drawbar_slice> dense;
   std::vector<const drawbar_slice*> pointers;
   dense.reserve(slices.size());

@@ -42,23 +42,23 @@ class Optimizer {
   bool has_evaluation_weights() const { return table_.evaluation_weights != nullptr; }
   bool takes(drawbar_type type) const;
 
-  // With an alignment of 1 to the parameter's count. Throws InputError if the plugin asks for something impossible.
+  // Asks the plugin, and clamps the alignment to the parameter's size. Throws InputError for an impossible answer.
   drawbar_needs needs(const drawbar_parameter& parameter) const;
 
   // How many values a slot has for that many elements, which start at a block.
   int64_t value_count(size_t slot, const drawbar_needs& needs, int64_t elements) const;
 
-  // Of the per-element slots, and of a master that is not the weight itself.
+  // Counts the per-element slots, and the master unless the weight serves as one.
   int64_t bytes_per_element(const drawbar_needs& needs, drawbar_type weight) const;
 
-  // The phases of a step; see abi/optimizer.h.
+  // These are the phases of a step; see abi/optimizer.h.
   void measure(const drawbar_step& step, Slices slices) const;
   void combine_model(const drawbar_step& step, const double* totals, double* state) const;
   void combine(const drawbar_step& step, const drawbar_parameter& parameter, const double* totals,
                float* const* state) const;
   void update(const drawbar_step& step, Slices slices) const;
 
-  // Overwrites the masters and the weights.
+  // Overwrites the masters and the weights with the optimizer's weights for evaluation.
   void write_evaluation_weights(const drawbar_step& step, Slices slices) const;
 
  private:

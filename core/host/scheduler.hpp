@@ -12,7 +12,7 @@ class Scheduler {
   explicit Scheduler(Choice choice)
       : instance_(std::move(choice)), table_(instance_.plugin().table<drawbar_scheduler>()) {}
 
-  // Moves the "lr" and "betas" among an optimizer's options to their values at a step.
+  // Sets the optimizer options "lr" and "betas" to their scheduled values for a step.
   void apply(int64_t step, int64_t group, int64_t group_count, Options& options) const;
 
  private:

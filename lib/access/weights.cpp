@@ -1,6 +1,5 @@
 #include "access/weights.hpp"
 
-#include "access/whole_masters.hpp"
 #include "tensor/device.hpp"
 #include "tensor/disk.hpp"
 
@@ -25,7 +24,7 @@ std::vector<size_t> units_holding(const std::vector<size_t>& parameters, const e
 }  // namespace
 
 Weights::Weights(const engine::StepSettings& settings, engine::Stepper& stepper)
-    : settings_(&settings), stepper_(&stepper), model_(&stepper.model()), edits_(settings, *model_) {
+    : stepper_(&stepper), model_(&stepper.model()), edits_(settings, *model_) {
   stepper.set_hooks({
       .before_backward =
           [this] {
@@ -35,8 +34,6 @@ Weights::Weights(const engine::StepSettings& settings, engine::Stepper& stepper)
       .before_norm = [this] { edits_.before_norm(); },
       .before_update = [this] { edits_.before_update(); },
       .after_update = [this] { edits_.after_update(); },
-      .external_update =
-          [this](float gradient_scale) { run_on_masters(gradient_scale, settings_->external_optimizer->step); },
   });
 }
 
@@ -71,15 +68,9 @@ void Weights::release(const std::vector<at::Tensor>& parameters) {
   }
 }
 
-void Weights::run_on_masters(std::optional<float> gradient_scale, const std::function<void()>& work) const {
-  run_on_whole_masters(model_->optimizers().gathered_blocks(), model_->parameters(), gradient_scale, work);
-}
-
-void Weights::with_masters(const std::function<void()>& work) {
-  if (!settings_->external_optimizer)
-    throw Error("with_masters is for an external optimizer, and this engine has none");
+void Weights::change_masters(const std::function<void()>& work) {
   take_edits();
-  run_on_masters(std::nullopt, work);
+  work();
   model_->sharding().publish(true);
 }
 

@@ -10,14 +10,16 @@ namespace drawbar::access {
 // All ranks call each function.
 class Weights {
  public:
-  // Sets the stepper's hooks, so that each step takes the program's edits and can run an external optimizer.
+  // Sets the stepper's hooks, so that each step takes the program's edits.
   Weights(const engine::StepSettings& settings, engine::Stepper& stepper);
 
   // Engine's functions of the same names say what these do.
   void gather(const std::vector<at::Tensor>& parameters);
   void release(const std::vector<at::Tensor>& parameters);
-  void with_masters(const std::function<void()>& work);
   void use_evaluation_weights(bool on);
+
+  // Takes the edits, calls `work`, which writes the masters and the slices, and all-gathers the new weights.
+  void change_masters(const std::function<void()>& work);
 
   // Calls `work` with the evaluation weights or with the training weights, and then switches back. After an exception
   // it does not switch back, since no collective is safe then.
@@ -34,9 +36,7 @@ class Weights {
 
  private:
   std::vector<size_t> indices_of(const std::vector<at::Tensor>& parameters) const;
-  void run_on_masters(std::optional<float> gradient_scale, const std::function<void()>& work) const;
 
-  const engine::StepSettings* settings_;
   engine::Stepper* stepper_;
   engine::ShardedModel* model_;
   EditFinder edits_;

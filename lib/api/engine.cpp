@@ -24,8 +24,10 @@
 #include "sparse/sparse_table.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
+#include "torch/external_optimizer.hpp"
 #include "torch/group_changes.hpp"
 #include "torch/lookups.hpp"
+#include "torch/model_checks.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
 #include "torch/tidy_up.hpp"
@@ -43,16 +45,17 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
   if (settings.wandb_origin && !options.monitor)
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
   settings.make_sparse_reducer = sparse::make_table;
-  settings.external_optimizer = options.external_optimizer;
   return settings;
 }
 
 // A model that lists its parameters as frozen is meant to run forward only.
 std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Parameters& parameters, const Config& config,
                                       const config::Settings& settings, const EngineOptions& options) {
+  nn::check_parameters(parameters);
   if (parameters.size() > 0) {
-    std::vector<engine::Group> groups = nn::form_groups(options.groups, parameters, config, settings);
+    std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
     sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
+    for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
     return groups;
   }
   if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");
@@ -81,6 +84,7 @@ struct Engine::State {
                        options.model_parallel),
         sharded_model(settings, parameters, parameter_groups, model.units, process_groups.communicator,
                       options.model_parallel.members()),
+        external_optimizers(options.external_optimizer, parameter_groups, sharded_model),
         stepper(settings, precision, sharded_model) {
     for (const at::ScalarType dtype : parameters.compute_types()) {
       if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
@@ -103,6 +107,7 @@ struct Engine::State {
   std::vector<engine::Group> parameter_groups;
   distributed::ProcessGroups process_groups;
   engine::ShardedModel sharded_model;
+  nn::ExternalOptimizers external_optimizers;
   engine::Stepper stepper;
   access::Weights weights{settings, stepper};
   checkpoint::Saver saver{stepper, weights, datasets};
@@ -214,6 +219,11 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
 }
 
 Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options) {
+  if (const auto group = state_->external_optimizers.client_group()) {
+    throw InputError(
+        *group +
+        ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or save_weights");
+  }
   state_->reporter.end_phase(Reporter::program_phase);
   Checkpoint saved{};
   state_->weights.with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
@@ -222,7 +232,13 @@ Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const Sa
 }
 
 std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
-  std::optional<Checkpoint> loaded = state_->restorer.load_checkpoint(folder, options);
+  LoadOptions checked = options;
+  if (const auto group = state_->external_optimizers.client_group(); group && !options.weights_only) {
+    checked.check = [why = *group +
+                           ": a checkpoint holds no state for the client's own optimizer; load only the weights"](
+                        const Checkpoint& /*found*/) { return why; };
+  }
+  std::optional<Checkpoint> loaded = state_->restorer.load_checkpoint(folder, checked);
   state_->reporter.collect_warnings();
   return loaded;
 }
@@ -290,7 +306,7 @@ std::vector<std::vector<at::Tensor>> Engine::group_parameters() const {
 }
 
 std::string Engine::optimizer_options(size_t group) const {
-  host::Choice choice = state_->sharded_model.optimizers().options().choice_of(group);
+  host::Choice choice = state_->sharded_model.optimizers().options().group(group).optimizer;
   choice.options = state_->sharded_model.optimizers().upcoming_options(group);
   return config::to_json(choice)["params"].dump();
 }
@@ -299,20 +315,15 @@ void Engine::set_optimizer_options(const std::string& params, size_t group) {
   nn::change_options(state_->sharded_model.optimizers(), state_->parameters, group, params);
 }
 
-std::vector<at::Tensor> Engine::owned_parameters() const {
-  std::vector<at::Tensor> owned;
-  if (!state_->settings.external_optimizer) return owned;
-  for (const engine::GatheredBlocks& blocks : state_->sharded_model.optimizers().gathered_blocks()) {
-    for (const engine::Range& block : blocks.own()) owned.push_back(state_->parameters[block.parameter].tensor());
-  }
-  return owned;
-}
+std::vector<at::Tensor> Engine::owned_parameters() const { return state_->external_optimizers.owned_parameters(); }
 
-void Engine::with_masters(const std::function<void()>& work) { state_->weights.with_masters(work); }
+void Engine::with_masters(const std::function<void()>& work) {
+  state_->weights.change_masters([&] { state_->external_optimizers.with_owned_masters(std::nullopt, work); });
+}
 
 std::string Engine::summary() const {
   const drawbar_types& types = state_->parameters.types();
-  return config::summarize(state_->settings, state_->sharded_model.optimizers().summary()) +
+  return config::summarize(state_->settings, nn::optimizer_names(state_->parameter_groups)) +
          (types.compute == DRAWBAR_FP32 && types.weight != DRAWBAR_FP32 ? " (computed in fp32)" : "");
 }
 

@@ -315,8 +315,6 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
     }
     util::warn(difference);
   }
-  if (const auto group = model_->optimizers().opaque_group())
-    throw InputError(*group + ": a checkpoint holds no state for the client's own optimizer; load only the weights");
 }
 
 void Restorer::resume(const Manifest& manifest) const {

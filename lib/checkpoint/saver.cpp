@@ -129,10 +129,6 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   const Publisher publisher(folder, options, manifest);
   const fs::path draft = run_and_gather(world, "checkpoint folder", [&] {
     check_options(options);
-    if (const auto group = model_->optimizers().opaque_group())
-      throw InputError(*group +
-                       ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or "
-                       "save_weights");
     return world.rank() == 0 ? publisher.begin().string() : "";
   })[0];
   try {

@@ -43,8 +43,7 @@ int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& un
 
 const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
                                    const std::vector<engine::Group>& groups, const std::vector<Unit>& units) {
-  const auto is_programs = [](const engine::Group& group) { return group.optimizer.instance != nullptr; };
-  if (settings.optimizer_nvme && (settings.external_optimizer || std::ranges::any_of(groups, is_programs))) {
+  if (settings.optimizer_nvme && std::ranges::any_of(groups, &engine::Group::is_external)) {
     util::warn(settings.optimizer_nvme->origin +
                ": the program's own optimizer keeps its state in memory; for NVMe, use an optimizer plugin");
     settings.optimizer_nvme.reset();

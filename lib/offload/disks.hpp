@@ -3,6 +3,7 @@
 
 #include "config/settings.hpp"
 #include "engine/groups.hpp"
+#include "engine/parameters.hpp"
 
 namespace drawbar::offload {
 

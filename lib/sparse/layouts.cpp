@@ -12,7 +12,7 @@ void choose_gradient_layouts(engine::Parameters& parameters, const std::vector<e
   }
   for (const engine::Group& group : groups) {
     // A client's own optimizer needs every row on every rank.
-    if (group.optimizer.instance) continue;
+    if (group.client_step) continue;
     for (const size_t index : group.parameters) {
       engine::Parameter& parameter = parameters[index];
       if (parameter.tensor().dim() != 2) continue;

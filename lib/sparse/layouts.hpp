@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/groups.hpp"
+#include "engine/parameters.hpp"
 
 namespace drawbar::sparse {
 

@@ -8,12 +8,11 @@
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/sgd.h>
 
-#include <drawbar/sdk/optimizer.hpp>
+#include <unordered_set>
 
 #include "config/option_check.hpp"
 #include "config/settings.hpp"
-#include "machine/services.hpp"
-#include "tensor/buffer.hpp"
+#include "torch/external_optimizer.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -33,7 +32,7 @@ std::optional<Json> adam_params(const optim::OptimizerOptions& given, bool is_de
               {"adam_w_mode", is_decoupled}};
 }
 
-// One of the client's groups as a config's optimizer block, if a config can say all that it does.
+// Translates one of the client's groups into a config's optimizer block, or gives nullopt if no block does the same.
 std::optional<Json> as_block(const optim::Optimizer& client, size_t group) {
   const optim::OptimizerOptions& given = client.param_groups()[group].options();
   const auto block = [](const char* type, const std::optional<Json>& params) {
@@ -89,23 +88,13 @@ engine::Group translated_group(const Client& client, size_t index, const Config&
   return group;
 }
 
-// Runs the client's own step on the fp32 masters, which stand in for its parameters' data meanwhile.
-class Adapter {
+// The engine sees one learning rate of a client that runs as it is: that of its first group.
+class ClientRate {
  public:
-  static constexpr sdk::About about{"client", DRAWBAR_VERSION, "the program's own optimizer",
-                                    DRAWBAR_OPTIMIZER_BF16 | DRAWBAR_OPTIMIZER_FP16 | DRAWBAR_TAKES_CUDA};
-  static constexpr const char* state_schema = "opaque";
-  static constexpr std::array<drawbar_slot, 0> slots{};
-  static constexpr std::array options{sdk::number("lr", sdk::unset, sdk::any_value, "the rate of its first group")};
+  explicit ClientRate(Client client) : client_(std::move(client)) {}
 
-  Adapter() = default;
-  Adapter(Client client, const engine::Parameters& parameters) : client_(std::move(client)) {
-    for (const engine::Parameter& parameter : parameters.trainable())
-      tensors_[&parameter.whole_description()] = parameter.tensor();
-  }
-
-  // Nothing if the client's options have no get_lr.
-  std::optional<double> rate() const {
+  // Gives nullopt if the client's options do not implement get_lr.
+  std::optional<double> get() const {
     try {
       return client_->param_groups()[0].options().get_lr();
     } catch (const c10::Error&) {
@@ -113,10 +102,10 @@ class Adapter {
     }
   }
 
-  // The other groups keep their proportion to the first, also through a time at rate 0.
-  void set_rate(double first) {
+  // The other groups keep their proportion to the first, even after a time at rate 0.
+  void set(double first) {
     std::vector<optim::OptimizerParamGroup>& groups = client_->param_groups();
-    const double before = rate().value();
+    const double before = get().value();
     proportions_.resize(groups.size(), 1);
     for (size_t i = 0; i < groups.size(); ++i) {
       if (before > 0) proportions_[i] = groups[i].options().get_lr() / before;
@@ -124,82 +113,54 @@ class Adapter {
     }
   }
 
-  void update(const sdk::Step& step, sdk::Slices slices) {
-    std::vector<at::Tensor> own_data;
-    std::vector<double> own_rates;
+  // The client gets its own rates back afterwards, since the scheduler starts from those in each step.
+  void step_at(double scheduled) {
+    if (std::isnan(scheduled) || scheduled == get()) return void(client_->step());
+    std::vector<double> own;
+    for (const optim::OptimizerParamGroup& group : client_->param_groups()) own.push_back(group.options().get_lr());
     const auto restore = c10::make_scope_exit([&] {
-      for (size_t i = 0; i < own_data.size(); ++i) swap_in(*slices[i], own_data[i], {});
-      for (size_t i = 0; i < own_rates.size(); ++i) client_->param_groups()[i].options().set_lr(own_rates[i]);
+      for (size_t i = 0; i < own.size(); ++i) client_->param_groups()[i].options().set_lr(own[i]);
     });
-    if (step.options.is_set("lr") && step.options.number("lr") != rate()) {
-      for (const optim::OptimizerParamGroup& group : client_->param_groups())
-        own_rates.push_back(group.options().get_lr());
-      set_rate(step.options.number("lr"));
-    }
-    for (const drawbar_slice* slice : slices) {
-      own_data.push_back(tensors_.at(slice->parameter).detach());
-      const at::Tensor gradient = tensor::view_of(slice->gradient).to(at::kFloat).mul(step.gradient_scale);
-      swap_in(*slice, master_of(*slice).view_as(own_data.back()), gradient.view_as(own_data.back()));
-    }
+    set(scheduled);
     client_->step();
-    for (const drawbar_slice* slice : slices) {
-      // Copied even to the master, in case the client gave the parameter new data.
-      const at::Tensor updated = tensors_.at(slice->parameter).detach().flatten();
-      for (const at::Tensor& target : {master_of(*slice), tensor::view_of(slice->weight)}) {
-        if (target.const_data_ptr() != updated.const_data_ptr()) target.copy_(updated);
-      }
-    }
   }
 
  private:
-  static at::Tensor master_of(const drawbar_slice& slice) {
-    return tensor::view_of({slice.master, slice.count, DRAWBAR_FP32, slice.weight.device});
-  }
-
-  void swap_in(const drawbar_slice& slice, const at::Tensor& data, const at::Tensor& gradient) const {
-    const at::Tensor& parameter = tensors_.at(slice.parameter);
-    parameter.set_data(data);
-    parameter.mutable_grad() = gradient;
-  }
-
   Client client_;
   std::vector<double> proportions_;
-  std::map<const drawbar_parameter*, at::Tensor> tensors_;
 };
 
-ClientGroup adapted_group(const Client& client, const engine::Parameters& parameters, const std::string& name) {
-  const auto adapter = std::make_shared<Adapter>(client, parameters);
-  ClientGroup adapted;
+ClientGroup external_group(const Client& client, const std::string& name) {
+  ClientGroup result{{}, {.optimizer = external_choice("", name), .is_external = true}};
   std::unordered_set<const c10::TensorImpl*> seen;
   for (optim::OptimizerParamGroup& group : client->param_groups()) {
     // Module::parameters lists a tied weight once for each name, and the client would update it as often.
     std::erase_if(group.params(),
                   [&](const at::Tensor& tensor) { return !seen.insert(tensor.unsafeGetTensorImpl()).second; });
-    adapted.tensors.insert(adapted.tensors.end(), group.params().begin(), group.params().end());
+    result.tensors.insert(result.tensors.end(), group.params().begin(), group.params().end());
   }
-  adapted.group.optimizer = {.plugin = host::Plugin::built_in(sdk::optimizer<Adapter>),
-                             .options = {config::typed_option(Adapter::options[0], {})},
-                             .services = &machine::services(),
-                             .origin = name,
-                             .instance = adapter};
-  if (!adapter->rate()) return adapted;
-  adapted.group.read_options = [adapter](host::Options& options) {
-    options[0] = config::typed_option(Adapter::options[0], adapter->rate().value());
+  const auto rate = std::make_shared<ClientRate>(client);
+  result.group.client_step = [rate](double scheduled) { rate->step_at(scheduled); };
+  if (!rate->get()) return result;
+  result.group.read_options = [rate](host::Options& options) {
+    host::Option& option = *host::find_option(options, "lr");
+    option.is_set = true;
+    option.number = rate->get().value();
   };
-  adapted.group.write_rate = [adapter](double rate) { adapter->set_rate(rate); };
-  return adapted;
+  result.group.write_rate = [rate](double value) { rate->set(value); };
+  return result;
 }
 
 }  // namespace
 
-std::vector<ClientGroup> groups_of_client(const Client& client, const engine::Parameters& parameters,
-                                          const Config& config, const host::Plugin& sharding, const std::string& name) {
+std::vector<ClientGroup> groups_of_client(const Client& client, const Config& config, const host::Plugin& sharding,
+                                          const std::string& name) {
   if (dynamic_cast<const optim::LBFGS*>(client.get()) != nullptr) {
     throw InputError(
         name + ": LBFGS evaluates the loss again within a step, which an engine cannot do; choose another optimizer");
   }
   if (const std::optional<std::string> why = why_opaque(*client)) {
-    if (sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS)) return {adapted_group(client, parameters, name)};
+    if (sharding.can(DRAWBAR_SHARDING_KEEPS_WHOLE_PARAMETERS)) return {external_group(client, name)};
     throw InputError(
         name + ": the sharding " + sharding.name() + " cannot cut the state of this optimizer, since " + *why +
         "; set zero_optimization.stage to 0, or use an optimizer plugin (`drawbar new-plugin` starts one)");

@@ -35,17 +35,17 @@ void write_options(host::Choice& choice, const std::string& params, const std::s
 void change_options(engine::Optimizers& optimizers, const engine::Parameters& parameters, size_t number,
                     const std::string& params) {
   const std::string owner = "parameter group " + std::to_string(number);
-  const host::Choice before = optimizers.options().choice_of(number);
+  const host::Choice before = optimizers.options().group(number).optimizer;
   host::Choice after = before;
   write_options(after, params, owner);
   const host::Optimizer trial(after);
-  for (const size_t index : optimizers.options().parameters_of(number)) {
+  for (const size_t index : optimizers.options().group(number).parameters) {
     if (fits_state(trial.needs(parameters[index].whole_description()), optimizers.state_of(index).needs(index)))
       continue;
     throw InputError(owner + ": with " + params + ", " + after.plugin.name() +
                      " needs other state than it began with; set that before the engine is made");
   }
-  // A checkpoint keeps a rate that is set in this way.
+  // set_learning_rate marks the rate as the program's, so that a checkpoint keeps it.
   const host::Option* rate = host::find_option(after.options, "lr");
   if (rate != nullptr && rate->number != host::find_option(before.options, "lr")->number)
     optimizers.options().set_learning_rate(rate->number, number);

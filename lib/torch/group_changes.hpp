@@ -5,7 +5,8 @@
 
 namespace drawbar::nn {
 
-// `params` is a JSON object. Throws InputError, and changes nothing, unless the optimizer can follow all of it.
+// `params` is a JSON object. Throws InputError, and changes nothing, if any option is invalid or needs other
+// optimizer state.
 void change_options(engine::Optimizers& optimizers, const engine::Parameters& parameters, size_t number,
                     const std::string& params);
 

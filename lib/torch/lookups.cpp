@@ -8,14 +8,14 @@
 namespace drawbar::nn {
 namespace {
 
-// With fewer terms, the error stays near that of rounding the sum.
+// With fewer lookups than this, a 16-bit sum is about as exact as a rounded fp32 one.
 constexpr int64_t many_lookups = 256;
 
 bool is_narrow(const at::Tensor& gradient) {
   return gradient.defined() && gradient.is_cpu() && gradient.element_size() == 2;
 }
 
-// For the operations that make their result in the type that they are given. Autograd then rounds it once.
+// These operations sum in the dtype of the incoming gradient, so that is cast to fp32. Autograd rounds the result once.
 void widen(std::vector<at::Tensor>& gradients) {
   if (is_narrow(gradients[0])) gradients[0] = gradients[0].to(at::kFloat);
 }

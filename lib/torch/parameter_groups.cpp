@@ -1,5 +1,7 @@
 #include "torch/parameter_groups.hpp"
 
+#include <boost/algorithm/string/join.hpp>
+
 #include "config/hjson.hpp"
 #include "drawbar/util/log.hpp"
 #include "torch/client_optimizer.hpp"
@@ -49,7 +51,8 @@ struct OpenGroup {
   std::string params;
 };
 
-// The config's group has the last word. Another optimizer gets those of the program's options that it has.
+// The options of the config's group override the program's. If the group names another optimizer, that one inherits
+// only the options that it declares.
 host::Choice refined(const Config& config, const config::NamedGroup& named, const host::Choice& alone,
                      const OpenGroup& open) {
   util::Json params = util::Json::object();
@@ -90,7 +93,7 @@ std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wa
     const std::string name = "parameter group " + std::to_string(grouping.groups().size());
     if (given.client || !given.optimizer.empty())
       throw InputError(name + ": an external optimizer runs all groups; name no other");
-    grouping.add(given.parameters, {.optimizer = external_choice(given.params, name)});
+    grouping.add(given.parameters, {.optimizer = external_choice(given.params, name), .is_external = true});
   }
   if (const std::vector<size_t> rest = grouping.left_over(); !rest.empty())
     throw InputError(util::quote(parameters[rest[0]].name()) +
@@ -100,9 +103,10 @@ std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wa
 
 }  // namespace
 
-std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted, const engine::Parameters& parameters,
+std::vector<engine::Group> form_groups(const EngineOptions& options, const engine::Parameters& parameters,
                                        const Config& config, const config::Settings& settings) {
-  if (settings.external_optimizer) return external_groups(wanted, parameters, settings);
+  const std::vector<ParameterGroup>& wanted = options.groups;
+  if (options.external_optimizer) return external_groups(wanted, parameters, settings);
   Grouping grouping(parameters);
   std::vector<OpenGroup> open_groups;
   for (const ParameterGroup& given : wanted) {
@@ -112,8 +116,7 @@ std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted
       grouping.add(given.parameters,
                    {.optimizer = config::resolve_group_optimizer(config, given.optimizer, given.params, name)});
     } else if (given.parameters.empty() && given.optimizer.empty() && given.params.empty()) {
-      for (const auto& [tensors, group] :
-           groups_of_client(given.client, parameters, config, settings.sharding.plugin, name))
+      for (const auto& [tensors, group] : groups_of_client(given.client, config, settings.sharding.plugin, name))
         grouping.add(tensors, group);
     } else {
       throw InputError(name +
@@ -130,6 +133,15 @@ std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted
   }
   split_by_name(groups, open_groups, parameters, config, settings);
   return groups;
+}
+
+std::string optimizer_names(const std::vector<engine::Group>& groups) {
+  std::vector<std::string> names;
+  for (const engine::Group& group : groups) {
+    const std::string name = group.optimizer.label();
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return names.empty() ? "none" : boost::join(names, " + ");
 }
 
 }  // namespace drawbar::nn

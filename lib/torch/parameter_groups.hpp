@@ -4,11 +4,15 @@
 #include "config/settings.hpp"
 #include "drawbar/engine.hpp"
 #include "engine/groups.hpp"
+#include "engine/parameters.hpp"
 
 namespace drawbar::nn {
 
 // Puts each trainable parameter into exactly one group.
-std::vector<engine::Group> form_groups(const std::vector<ParameterGroup>& wanted, const engine::Parameters& parameters,
+std::vector<engine::Group> form_groups(const EngineOptions& options, const engine::Parameters& parameters,
                                        const Config& config, const config::Settings& settings);
+
+// The distinct optimizers of the groups, as in "muon + fused_adam".
+std::string optimizer_names(const std::vector<engine::Group>& groups);
 
 }  // namespace drawbar::nn

@@ -7,6 +7,7 @@
 
 #include "support/check.hpp"
 #include "support/models.hpp"
+#include "support/scratch.hpp"
 
 namespace drawbar::test::client_test {
 namespace {
@@ -88,7 +89,7 @@ TEST_CASE("any other runs as it is at stage 0, on the masters") {
   on_ranks(2, [] {
     for (int run = 0; run < 4; ++run) {
       const auto check = [&](const Make& make) {
-        check_like_twin(make, 0, run % 2 == 0 ? "fp32" : "bf16", run < 2, "client + sgd");
+        check_like_twin(make, 0, run % 2 == 0 ? "fp32" : "bf16", run < 2, "external + sgd");
       };
       check(maker<optim::RMSprop>(optim::RMSpropOptions(0.01).momentum(0.5)));
       check(maker<optim::Adam>(optim::AdamOptions(0.1).amsgrad(true)));
@@ -133,6 +134,46 @@ TEST_CASE("what cannot be sharded is refused with the reason") {
   tensors[0].sum().backward();
   used->step();
   CHECK(refusal(used, 2) == has("already holds state"));
+}
+
+TEST_CASE("two clients that run as they are each step once, also over parameters of two dtypes") {
+  NamedTensors model = make_parameters({{3}, {3}, {3}});
+  model.parameters[1].second = summable({3}, 1).to(at::kBFloat16).requires_grad_();
+  std::vector<at::Tensor> tensors;
+  std::vector<at::Tensor> before;
+  for (const auto& [name, tensor] : model.parameters) before.push_back(tensors.emplace_back(tensor).detach().clone());
+  const auto first = std::make_shared<Doubled>(std::vector{tensors[0], tensors[1]}, optim::SGDOptions(1));
+  const auto second = std::make_shared<Doubled>(std::vector{tensors[2]}, optim::SGDOptions(4));
+  Engine engine(model, config_with(0, "gradient_clipping: 0"), {.groups = {{.client = first}, {.client = second}}});
+  engine.backward(tensors[0].sum().add(tensors[1].sum()).add(tensors[2].sum()));
+  engine.step();
+  CHECK(tensors[1].scalar_type() == at::kBFloat16);
+  for (size_t i = 0; i < 3; ++i) CHECK(largest_difference(tensors[i], before[i].sub(i < 2 ? 2 : 8)) < 1e-6);
+}
+
+TEST_CASE("a learning rate that the program has set survives two resumes, even if one has it as the config's rate") {
+  const Scratch scratch;
+  const auto start = [](const std::string& rate) {
+    return Engine(make_parameters({{3}}), config_with(0, "optimizer: {type: 'SGD', params: {lr: " + rate + "}}"));
+  };
+  Engine first = start("1");
+  first.set_learning_rate(0.5);
+  first.save_checkpoint(scratch / "first");
+  Engine second = start("0.5");
+  second.load_checkpoint(scratch / "first");
+  second.save_checkpoint(scratch / "second");
+  Engine third = start("2");
+  third.load_checkpoint(scratch / "second");
+  CHECK(third.learning_rate() == 0.5);
+}
+
+TEST_CASE("a thousand small parameter groups take a few kilobytes each") {
+  const NamedTensors model = make_parameters(std::vector<std::vector<int64_t>>(1000, {8}));
+  EngineOptions options;
+  for (const auto& [name, tensor] : model.parameters) options.groups.push_back({.parameters = {tensor}});
+  const double before = heap_megabytes();
+  const Engine engine(model, config_with(2, "optimizer: {type: 'Adam'}"), options);
+  CHECK(heap_megabytes() - before < 30);
 }
 
 }  // namespace

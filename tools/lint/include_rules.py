@@ -30,8 +30,7 @@ LIB = [
 
 # The installed headers that the core implements. The others are the library's.
 CORE_HEADERS = [
-    f"include/drawbar/{name}.hpp"
-    for name in ("detail", "error", "external_optimizer", "model", "process_group", "unit", "util/log")
+    f"include/drawbar/{name}.hpp" for name in ("detail", "error", "model", "process_group", "unit", "util/log")
 ]
 
 # What a tool may include beside its own folder, the installed headers and the ABI.
