@@ -263,6 +263,10 @@ class Engine {
   void gather(const std::vector<at::Tensor>& parameters);
   void release(const std::vector<at::Tensor>& parameters, std::optional<int> source = {});
 
+  // Returns how many updates the optimizer has given this parameter. Steps in which it was frozen or unused do not
+  // count.
+  int64_t updates_of(const at::Tensor& parameter) const;
+
   // Returns false while the parameter is sharded.
   bool has_values(const at::Tensor& parameter) const;
 

@@ -349,6 +349,11 @@ void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<in
   state_->weights.release(parameters);
 }
 
+int64_t Engine::updates_of(const at::Tensor& parameter) const {
+  const std::optional<size_t> index = state_->parameters.index_of(parameter, "the call of updates_of");
+  return index ? steps() - skipped_steps() - state_->parameters[*index].missed_updates : 0;
+}
+
 bool Engine::has_values(const at::Tensor& parameter) const {
   const std::optional<size_t> index = state_->parameters.index_with_frozen(parameter, "the call of has_values");
   return !index || state_->parameters[*index].is_gathered();

@@ -18,10 +18,10 @@ ResolvedConfig ResolvedConfig::for_weights(const Config& config) {
   const config::Document& whole = Access::document_of(config);
   config::Document part = whole;
   part.root = {{"train_batch_size", 1}};
-  for (const char* path :
-       {"fp16.enabled", "bf16.enabled", "bfloat16.enabled", "precision", "plugin_paths",
-        "data_types.keep_in_fp32_modules", "zero_optimization.stage", "zero_optimization.cpu_offload_param",
-        "zero_optimization.offload_param.device", "zero_optimization.offload_param.nvme_path"}) {
+  for (const char* path : {"fp16.enabled", "bf16.enabled", "bfloat16.enabled", "precision", "plugin_paths",
+                           "data_types.keep_in_fp32_modules", "zero_optimization.stage",
+                           "zero_optimization.enable_sanity_checks", "zero_optimization.cpu_offload_param",
+                           "zero_optimization.offload_param.device", "zero_optimization.offload_param.nvme_path"}) {
     const util::Json& value = whole.at(path);
     if (!value.is_null() && value != "auto") part.set(path, value, whole.origin_of(path));
   }

@@ -68,6 +68,8 @@ constexpr std::array key_table{
         "if false, a parameter that gets no gradient is an error"),
     key("zero_optimization.stage3_gather_16bit_weights_on_model_save", bool_type, "false", any,
         "at stage 3, Trainer and Accelerate save the whole model only if this is true"),
+    key("zero_optimization.enable_sanity_checks", bool_type, "false", any,
+        "in Python, a change within GatheredParameters needs a modifier_rank"),
     key("checkpoint.tag_validation", text_type, "\"warn\"", any,
         "in Python, Ignore, Warn or Fail if the ranks give different tags"),
     key("fp16.enabled", bool_type, "false", any, "train in fp16, with a loss scale"),

@@ -54,6 +54,8 @@ void read_zero3_keys(Reader& reader, Json& resolved) {
     if (Json names = read_names(reader, join_path(leaves, key), "a list of names"); !names.empty())
       resolved["zero_optimization"]["leaf_module"][key] = std::move(names);
   }
+  if (reader.setting<bool>("zero_optimization.enable_sanity_checks"))
+    resolved["zero_optimization"]["enable_sanity_checks"] = true;
   for (const std::string key : {"stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save",
                                 "stage3_gather_fp16_weights_on_model_save"}) {
     if (reader.given<bool>("zero_optimization." + key, nullptr) == true)

@@ -44,7 +44,7 @@ constexpr std::array tuning_keys{
          "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply "
          "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
          "pipeline_loading_checkpoint "
-         "log_trace_cache_warnings enable_sanity_checks"},
+         "log_trace_cache_warnings"},
 };
 
 // Each of these keys may also be written with "stage3_" in front.

@@ -5,6 +5,9 @@ import logging
 
 from drawbar import _C
 
+# DeepSpeed's clients write to this logger, and set its level.
+deepspeed_logger = logging.getLogger("DeepSpeed")
+
 
 def send_messages_to_logging() -> None:
     logger = logging.getLogger("drawbar")

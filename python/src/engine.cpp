@@ -129,6 +129,7 @@ void bind_engine(py::module_& module) {
       .def("with_masters", &Engine::with_masters, WithoutGil())
       .def("gather", &Engine::gather, WithoutGil())
       .def("release", &Engine::release, WithoutGil())
+      .def("updates_of", &Engine::updates_of)
       .def("has_values", &Engine::has_values)
       .def("use_evaluation_weights", &Engine::use_evaluation_weights, WithoutGil())
       .def("master_weight", &Engine::master_weight, WithoutGil())

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from drawbar import _C
 from drawbar._config.source import ConfigSource, read_config
+from drawbar._log import deepspeed_logger
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -51,10 +52,14 @@ class DeepSpeedZeroConfig(SimpleNamespace):
         super().__init__(**defaults | {key: value for key, value in keys.items() if value != "auto"})
         for key in "offload_optimizer", "offload_param":
             setattr(self, key, SimpleNamespace(**{"device": "none"} | block[key]) if block.get(key) else None)
-        leaves = block.get("leaf_module") or {}
+        leaves = {key: (block.get("leaf_module") or {}).get(key, []) for key in ("classes", "names", "name_suffixes")}
         self.leaf_module = SimpleNamespace(
-            **{key: leaves.get(key, []) for key in ("classes", "names", "name_suffixes")}
+            **{key: [one] if isinstance(one, str) else one for key, one in leaves.items()}
         )
+        if block.get("elastic_checkpoint") and block.get("stage") == 3:
+            deepspeed_logger.warning(
+                "elastic checkpointing is deprecated and needless: any checkpoint loads on other ranks"
+            )
 
 
 class DeepSpeedConfig(ResolvedKeys):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from drawbar._deepspeed.accelerator import get_accelerator
+from drawbar._log import deepspeed_logger as logger
 
-logger = logging.getLogger("DeepSpeed")
 logger.addHandler(logging.StreamHandler())
 logger.setLevel(logging.WARNING)
 logger.propagate = False

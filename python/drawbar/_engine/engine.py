@@ -26,6 +26,7 @@ from drawbar._engine.monitors import Monitor, wandb_monitor
 from drawbar._engine.registry import register
 from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
+from drawbar._log import deepspeed_logger
 from drawbar._optim.grouping import Grouping
 from drawbar._optim.schedules import scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
@@ -333,9 +334,13 @@ class Engine(ConfigGetters, nn.Module):
         return weights.consolidated_state_dict(self._model, self._native, exclude_frozen_parameters, folder)
 
     def _change_recovery_script_permissions(self, script: Folder) -> None:
-        # Some shared file systems have no modes.
-        with contextlib.suppress(OSError):
+        try:
             os.chmod(script, os.stat(script).st_mode | 0o111)
+        except OSError as error:  # some shared file systems have no modes
+            deepspeed_logger.info(f"{script}: cannot make it executable: {error}")
+
+    def _get_optimizer_ckpt_name(self, *_: Any) -> str:
+        refuse("file for the optimizer alone", "a checkpoint has one file for each rank")
 
     # The rest of DeepSpeed's calls.
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from drawbar import _C
 from drawbar._build import VERSION
-from drawbar._config.resolved import DeepSpeedConfig
+from drawbar._config.resolved import DeepSpeedConfig, DeepSpeedZeroConfig
 from drawbar._config.source import ConfigSource
 from drawbar._data.loader import Loader
 from drawbar._engine.dtypes import apply_kept_modules
@@ -62,7 +62,7 @@ def initialize(
     )
 
     _take_from_earlier_engines(model)
-    apply_zero_leaf_module_config(model, resolved.zero_config.leaf_module)
+    apply_zero_leaf_module_config(model, DeepSpeedZeroConfig(**resolved.get("zero_optimization", {})).leaf_module)
     apply_kept_modules(model, resolved)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is None and resolved.get("optimizer.type") and not resolved.native.has_optimizer_plugin():

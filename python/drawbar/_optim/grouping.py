@@ -13,7 +13,7 @@ from drawbar._config.source import to_json
 from drawbar._errors import Error, InputError
 from drawbar._optim.classes import give_class_of_plugin
 from drawbar._optim.foreign import ForeignOptimizer
-from drawbar._optim.param_groups import LiveGroups, PluginOptimizer, options_of
+from drawbar._optim.param_groups import LiveGroups, PluginOptimizer, PluginState, options_of
 from drawbar._optim.stock import UNSUPPORTED, EngineStep, translate
 
 
@@ -65,6 +65,7 @@ class Grouping:
         vars(optimizer)["overflow"] = False
         if not self.foreign:
             EngineStep(optimizer, step)
+            optimizer.state = PluginState(engine)
             optimizer.register_load_state_dict_pre_hook(_refuse_state)
             optimizer.register_state_dict_pre_hook(_warn_of_partial_state)
         return optimizer, LiveGroups(optimizer, list(keys))

@@ -1,6 +1,8 @@
 """Keeps an optimizer's `param_groups` and the engine's options in step, so that any torch scheduler works."""
 
 import json
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +28,24 @@ class PluginOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         """The engine's hook has done the step by now."""
+
+
+class PluginState(defaultdict[Any, Any]):
+    """This is `optimizer.state` under a plugin. It has each parameter's "step", but not the sharded tensors."""
+
+    def __init__(self, engine: _C.Engine) -> None:
+        super().__init__(dict)
+        self._engine = weakref.ref(engine)
+
+    def __missing__(self, parameter: Any) -> Any:
+        # Once the engine is gone, the optimizer may step by itself, and fills its state as usual.
+        if (engine := self._engine()) is None:
+            return self.setdefault(parameter, {})
+        updates = engine.updates_of(parameter)
+        return {"step": torch.tensor(float(updates))} if updates else {}
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict, dict(self))
 
 
 def options_of(engine: _C.Engine, group: int) -> Options:

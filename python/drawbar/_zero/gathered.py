@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError
-from drawbar._parallel.distributed import current_device
-from drawbar._zero.init import building, in_common_order
+from drawbar._parallel.distributed import current_device, from_all_ranks
+from drawbar._zero.init import SANITY_CHECKS, building, in_common_order
 from drawbar._zero.shares import shares
 
 
@@ -43,8 +43,12 @@ class GatheredParameters:
         for parameter in self._of_init:
             shares[parameter].users += 1
             shares[parameter].gather(parameter)
+        checked = [p for p in self._of_init if shares[p].needs_modifier_rank]
+        checked += [p for engine, own in self._by_engine.items() if engine._config.get(SANITY_CHECKS) for p in own]
+        self._versions = [(p, p._version) for p in checked if self._modifier_rank is None]
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        is_changed = any(parameter._version != version for parameter, version in self._versions)
         # After a failure the other ranks may never come, so nothing is broadcast.
         source = None if failure else self._modifier_rank
         for parameter in filter(shares.__contains__, self._of_init):
@@ -58,6 +62,8 @@ class GatheredParameters:
                 parameter.data.copy_(values)
         for engine, parameters in self._by_engine.items():
             engine._release(parameters, source)
+        if self._versions and not failure and any(from_all_ranks(is_changed)):
+            raise InputError(f'with "{SANITY_CHECKS}", an in-place modification needs a `modifier_rank`; give one')
 
 
 def unwrap_model_for_generation(model: nn.Module) -> GatheredParameters:

@@ -23,6 +23,8 @@ from drawbar._zero.shares import Share, shares
 # While a model is being built, its most recently used parameters stay whole, up to this size.
 MOST_WHOLE_BYTES = 64 << 20
 
+SANITY_CHECKS = "zero_optimization.enable_sanity_checks"
+
 _VIEWS = {"__get__", "__getitem__", "detach", "narrow", "t", "transpose"}
 
 building: list["Init"] = []  # the contexts that are open, the outermost first
@@ -114,6 +116,7 @@ class Init:
         if parameter.is_meta or is_packed(parameter) or parameter.numel() == 0:
             return False
         shares[parameter] = Share(_guard, *self._options)
+        shares[parameter].needs_modifier_rank = bool(self._config and self._config.get(SANITY_CHECKS))
         mark(parameter)
         return True
 

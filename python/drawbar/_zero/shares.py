@@ -44,6 +44,7 @@ class Share:
     ) -> None:
         self.guard, self.group, self.dtype, self.stays_on_host, self.store = guard, group, dtype, stays_on_host, store
         self._read: Callable[[], Tensor] | None = None  # set while the share is on NVMe
+        self.needs_modifier_rank = False
         self.users = 0  # the contexts that need the parameter whole
 
     def shard(self, parameter: Any, source: int | None) -> None:

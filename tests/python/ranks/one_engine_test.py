@@ -223,3 +223,24 @@ def test_a_crash_while_a_tag_is_replaced_loses_nothing(shared_folder):
     engine.save_checkpoint(shared_folder, "best")
     assert {path.name for path in shared_folder.iterdir()} == {"best", "latest", "zero_to_fp32.py"}
     assert not (shared_folder / "best/rank-7.safetensors").exists()
+
+
+def test_the_optimizers_state_counts_each_parameters_own_steps():
+    engine = start(seeded(Regression), 2)
+    train(engine, regression_batches(2))
+    engine.head.requires_grad_(False)
+    train(engine, regression_batches(1))
+    assert [engine.optimizer.state[p]["step"] for p in (engine.blocks[0].bias, engine.head.bias)] == [3, 2]
+
+
+def test_with_sanity_checks_a_change_on_one_rank_needs_a_modifier_rank():
+    engine = start(seeded(Regression), 3, zero_optimization={"stage": 3, "enable_sanity_checks": True})
+
+    def change(**options):
+        with drawbar.GatheredParameters(engine.head.bias, **options), torch.no_grad():
+            if dist.get_rank() == 0:
+                engine.head.bias.add_(1)
+
+    change(modifier_rank=0)
+    with pytest.raises(drawbar.InputError, match="needs a `modifier_rank`"):
+        change()
