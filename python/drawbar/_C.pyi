@@ -71,7 +71,7 @@ class WeightStore:
     def put(self, values: Tensor, /) -> Callable[[], Tensor]: ...
 
 def estimate_memory(
-    config: ResolvedConfig, parameters: list[tuple[str, Tensor, int | None, bool, int | None]], /
+    config: ResolvedConfig, parameters: list[tuple[str, Tensor, int | None, bool, int | None, bool]], /
 ) -> tuple[int, int, int, int]: ...
 
 class ModelParallel:

@@ -6,12 +6,12 @@
 namespace drawbar::python {
 
 void bind_memory(py::module_& module) {
-  using Described = std::tuple<std::string, at::Tensor, std::optional<int>, bool, std::optional<int>>;
+  using Described = std::tuple<std::string, at::Tensor, std::optional<int>, bool, std::optional<int>, bool>;
   module.def("estimate_memory", [](const ResolvedConfig& config, const std::vector<Described>& described) {
     std::vector<ParameterShape> parameters;
     parameters.reserve(described.size());
-    for (const auto& [name, tensor, unit, is_frozen, replicas] : described)
-      parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, replicas, tensor.scalar_type()});
+    for (const auto& [name, tensor, unit, is_frozen, replicas, is_packed] : described)
+      parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, replicas, tensor.scalar_type(), is_packed});
     const MemoryEstimate bytes = estimate_memory(config, parameters);
     return std::tuple(bytes.weights, bytes.gradients, bytes.optimizer, bytes.disk);
   });

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from drawbar import _C
 from drawbar._config.source import ConfigSource, read_config
+from drawbar._engine.dtypes import is_packed
 from drawbar._errors import InputError
 from drawbar._parallel.layers import MoE
 from drawbar._zero.guard import is_sharded
@@ -58,7 +59,8 @@ def estimate_memory(
         for p in layer.get_submodule("experts").parameters()
     }
     described = [
-        (name, shapes[p], unit_of.get(p), not p.requires_grad, replicas.get(p)) for name, p in model.named_parameters()
+        (name, shapes[p], unit_of.get(p), not p.requires_grad, replicas.get(p), is_packed(p))
+        for name, p in model.named_parameters()
     ]
     weights, gradients, optimizer, disk = _C.estimate_memory(resolved, described)
 
