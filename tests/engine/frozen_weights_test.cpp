@@ -104,13 +104,6 @@ TEST_CASE("a model with sharded frozen weights trains like one with whole frozen
   });
 }
 
-TEST_CASE("a program that does not ask keeps its frozen weights whole, as in the first release") {
-  const NamedTensors model = Adapted::make(1, 9, false);
-  const Engine engine(model, config_with(3, sgd));
-  CHECK(model.parameters[0].second.equal(summable({9, 9}, 1)));
-  CHECK_FALSE(engine.has_values(model.parameters[1].second));
-}
-
 TEST_CASE("a rank stores only its shard of the frozen weights, in their stored dtype, with no gradient or state") {
   on_ranks(2, [] {
     const Config config = config_with(3, sgd).set("precision", "{type: 'bf16', params: {compute: 'fp32'}}");

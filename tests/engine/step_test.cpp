@@ -80,7 +80,7 @@ TEST_CASE("gradient_allreduce_op sum leaves out the division by the ranks") {
   });
 }
 
-TEST_CASE("a head that is never used, and one used on rank 0 only, hang nothing and leave the ranks equal") {
+TEST_CASE("a parameter that no rank uses is skipped, and one that only rank 0 uses is updated on all ranks") {
   on_each_stage(3, [](int stage) {
     const NamedTensors model = make_parameters({{900}, {900}, {900}, {900}});
     const at::Tensor unused_before = model.parameters[1].second.detach().clone();
@@ -93,7 +93,7 @@ TEST_CASE("a head that is never used, and one used on rank 0 only, hang nothing 
                  }));
     }
     CHECK(engine.gradient_norm() == near(30 * std::sqrt(4 + 4 + 1), 1e-7));
-    CHECK(largest_difference(model.parameters[1].second, unused_before.mul(0.875 * 0.875)) < 1e-6);
+    CHECK(model.parameters[1].second.equal(unused_before));
     check_ranks_agree(engine, model);
   });
 }
@@ -108,6 +108,24 @@ TEST_CASE("a tied weight gets one update from both of its uses") {
     train_once(engine, weight.sum().add(model.parameters[1].second.sum()));
     CHECK(engine.gradient_norm() == near(20, 1e-12));
     CHECK(largest_difference(engine.master_weight("twin"), before.sub(0.125)) < 1e-6);
+  });
+}
+
+TEST_CASE("the update starts from what the program has written to a weight, whether or not autograd saw the write") {
+  on_each_stage(2, [](int stage) {
+    for (const char* is_bf16 : {"false", "true"}) {
+      CAPTURE(is_bf16);
+      const NamedTensors model = make_parameters({{100}, {100}});
+      const at::Tensor seen = model.parameters[0].second;
+      const at::Tensor unseen = model.parameters[1].second;
+      Engine engine(model, unclipped(stage).set("bf16.enabled", is_bf16));
+      seen.detach().fill_(2);
+      unseen.variable_data().fill_(4);
+      train_once(engine, seen.sum().add(unseen.sum()));
+      // Without averages, Adam moves each element by the learning rate.
+      CHECK(largest_difference(engine.master_weight("p0"), at::full({100}, 2 - 0.125)) < 1e-6);
+      CHECK(largest_difference(engine.master_weight("p1"), at::full({100}, 4 - 0.125)) < 1e-6);
+    }
   });
 }
 
