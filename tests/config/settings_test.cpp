@@ -181,7 +181,7 @@ TEST_CASE("autocast to fp16 scales the loss of fp32 weights, also when the resol
   CHECK(once["fp16"]["enabled"] == false);
   CHECK(Json::parse(config::resolve(Config::parse(once.dump(), "again"), 1, true).json) == once);
   CHECK(resolved("torch_autocast: {enabled: true, dtype: 'bfloat16'}")["precision"]["type"] == "fp32");
-  CHECK(refusal(with_batch("data_types: {keep_in_fp32_modules: 'gate'}")) == has("or a list of name patterns"));
+  CHECK(refusal(with_batch("data_types: {keep_in_fp32_modules: [3]}")) == has("or a list of name patterns"));
 }
 
 TEST_CASE("config overrides take JSON or bare text, and leave the original config alone") {
