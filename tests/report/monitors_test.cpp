@@ -55,7 +55,7 @@ TEST_CASE("outside Python, wandb gets a warning, and a key that only Python appl
   const std::string command = "drawbar train " + std::string(job) + "--steps 1 --set ";
   const Result result = scratch.run(command + "torch_autocast.enabled=true");
   CHECK(result.status == 2);
-  CHECK(result.err == has("\"torch_autocast\" works only in Python; remove it"));
+  CHECK(result.err == has("\"torch_autocast\" works only in Python; elsewhere, remove it"));
   CHECK(scratch.run(command + "wandb.enabled=true").err == has("\"wandb\" logs only from Python"));
 }
 
