@@ -68,7 +68,7 @@ _leaves = _matching(leaf_modules, "leaf_module")
 _fragments = _matching(fragments, "safe_")
 _logging = _take(utils, "logger log_dist set_log_level_from_string")
 _loaders = {"DeepSpeedDataLoader": drawbar.Loader, "RepeatingLoader": data.RepeatingLoader}
-# Beside the classes, WARMUP_LR is a class's name, and WARMUP_MIN_LR a key.
+# The module also has constants: those like WARMUP_LR hold a class's name, and those like WARMUP_MIN_LR a key.
 _schedules = {
     **{one.__name__: one for one in schedules.SCHEDULES.values()},
     **{plugin.upper(): one.__name__ for plugin, one in schedules.SCHEDULES.items()},

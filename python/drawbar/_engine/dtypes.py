@@ -12,7 +12,8 @@ from drawbar._config.resolved import ResolvedKeys
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 # These layers fail on an input whose dtype is not that of their weights.
-_STRICT_LAYERS = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (nn.LayerNorm, nn.GroupNorm)
+_STRICT_LAYERS = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, *_NORMS)
 
 
 def is_packed(parameter: Tensor) -> bool:
@@ -88,6 +89,9 @@ class InputCasts:
 def _cast_inputs(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     weight = next((p for p in layer._parameters.values() if p is not None), None)
     if weight is None or is_packed(weight) or torch.is_autocast_enabled(weight.device.type):
+        return None
+    # On a CPU, an fp32 norm takes a 16-bit input as it is, and what follows expects that dtype back.
+    if isinstance(layer, _NORMS) and weight.is_cpu and weight.dtype == torch.float32:
         return None
     return tuple(x.to(weight.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
 

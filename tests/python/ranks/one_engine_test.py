@@ -75,6 +75,14 @@ def test_an_fp32_head_on_a_bf16_body_trains_in_fp32_and_sees_exact_targets(stage
     assert engine.packed.view(torch.uint8).equal(reference.packed.view(torch.uint8))
 
 
+def test_an_fp32_norm_among_bf16_layers_gives_what_it_gives_in_pytorch():
+    model = nn.Sequential(nn.Linear(7, 7).bfloat16(), nn.LayerNorm(7))
+    engine = start(model, 2, fused_layers=False, **BF16)
+    x = regression_batches()[0]["x"].bfloat16()
+    expected = nn.functional.layer_norm(model[0](x), (7,), model[1].weight, model[1].bias)
+    torch.testing.assert_close(engine(x), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("word", ["false", "False", 0])
 def test_a_flag_means_the_same_as_text_or_as_a_number(word):
     keys = {"managed_gradient_accumulation": word, "fused_layers": word, "curriculum_learning": {"enabled": word}}
