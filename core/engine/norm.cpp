@@ -25,8 +25,8 @@ void add_chunks(std::vector<drawbar_buffer>& chunks, const at::Tensor& gradient)
 double add_squares(double total, const std::vector<drawbar_buffer>& chunks) {
   std::vector<double> sums(chunks.size());
   at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t first, int64_t end) {
-    for (auto i = static_cast<size_t>(first); i < static_cast<size_t>(end); ++i)
-      sums[i] = simd::sum_of_squares(chunks[i]);
+    std::transform(chunks.begin() + first, chunks.begin() + end, sums.begin() + first,
+                   [](const drawbar_buffer& chunk) { return simd::sum_of_squares(chunk); });
   });
   return std::accumulate(sums.begin(), sums.end(), total);
 }

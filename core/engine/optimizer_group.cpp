@@ -109,7 +109,7 @@ void OptimizerGroup::fetch_gradients() {
 // A parameter that was frozen for a time has had fewer steps than the others. Each call also has a single weight dtype,
 // so that a plugin may choose its kernel by the first slice.
 void OptimizerGroup::for_each_batch(const Views& views, drawbar_step step, bool includes_frozen,
-                                    const std::function<void(const drawbar_step&, const Views&)>& work) const {
+                                    const std::function<void(const drawbar_step&, const Views&)>& work) {
   std::map<std::pair<int64_t, at::ScalarType>, Views> batches;
   for (View* view : views) {  // NOLINT(misc-const-correctness): the lists do not take const ones
     const int64_t count = step.number - view->parameter->missed_updates;

@@ -55,8 +55,8 @@ class OptimizerGroup {
   using Views = std::vector<View*>;
 
   void make_sums(const std::vector<Range>& ranges, const std::vector<int64_t>& totals);
-  void for_each_batch(const Views& views, drawbar_step step, bool includes_frozen,
-                      const std::function<void(const drawbar_step&, const Views&)>& work) const;
+  static void for_each_batch(const Views& views, drawbar_step step, bool includes_frozen,
+                             const std::function<void(const drawbar_step&, const Views&)>& work);
   void run_on(const Views& views, Phase phase, const drawbar_step& step) const;
   void call_plugin(std::span<View* const> views, Phase phase, const drawbar_step& step) const;
   void run_from_disk(const Views& views, Phase phase, const drawbar_step& step) const;

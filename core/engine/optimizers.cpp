@@ -145,9 +145,9 @@ void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gra
     with_step(group, round, gradient_scale, [&](const drawbar_step& step) { optimizers_[group].run(phase, step); });
   for (const GatheredBlocks& blocks : gathered_) {
     const std::vector<GatheredBlocks::Values> values = blocks.gather();
-    for (const auto& [group, own] : by_group(values, group_of_))
-      with_step(group, round, gradient_scale,
-                [&](const drawbar_step& step) { optimizers_[group].run(phase, step, own); });
+    for (const auto& own : by_group(values, group_of_))
+      with_step(own.first, round, gradient_scale,
+                [&](const drawbar_step& step) { optimizers_[own.first].run(phase, step, own.second); });
     if (phase != OptimizerGroup::Phase::measure) blocks.scatter(values);
   }
 }

@@ -146,7 +146,7 @@ std::optional<fs::path> RunFolder::named_as_latest() const {
 
 std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
   if (!step && tag.empty() && is_one_checkpoint()) return path_;
-  const std::optional<fs::path> named = find_named(step, tag);
+  std::optional<fs::path> named = find_named(step, tag);
   // A save into a numbered folder would have written its own name into `latest`.
   if (named && !is_in_numbered_folder(*named)) return named;
   const std::optional<fs::path> numbered = find_numbered(step, tag);

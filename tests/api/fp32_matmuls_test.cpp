@@ -17,14 +17,14 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Operation = std::function<at::Tensor(const Tensors&)>;
 
-// The result and then the inputs' gradients, computed in `dtype` from values that `rounding` can hold.
+// The result and then the inputs' gradients, computed in `compute` from values that `rounding` can hold.
 Tensors results_of(const Operation& operation, const std::vector<std::vector<int64_t>>& shapes, at::ScalarType rounding,
-                   at::ScalarType dtype) {
+                   at::ScalarType compute) {
   Tensors inputs;
   for (const auto& shape : shapes)
-    inputs.push_back(noise(shape, std::ssize(inputs)).to(rounding).to(dtype).requires_grad_());
+    inputs.push_back(noise(shape, std::ssize(inputs)).to(rounding).to(compute).requires_grad_());
   Tensors results{operation(inputs)};
-  results[0].backward(summable(results[0].sizes(), 9).to(dtype));
+  results[0].backward(summable(results[0].sizes(), 9).to(compute));
   for (const at::Tensor& input : inputs) results.push_back(input.grad());
   return results;
 }

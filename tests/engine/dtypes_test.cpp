@@ -183,7 +183,7 @@ TEST_CASE("a bf16 parameter beside an fp32 one takes two bytes for its weight an
       estimate_memory(ResolvedConfig(config, 1), {{.name = "a", .shape = {count}, .type = at::kBFloat16},
                                                   {.name = "b", .shape = {3}},
                                                   {.name = "c", .shape = {5}, .is_frozen = true, .type = at::kByte}});
-  CHECK(estimate.weights == (2 * count) + (4 * 3) + 5);
+  CHECK(estimate.weights == (2 * count) + (int64_t{4} * 3) + 5);
   CHECK(estimate.optimizer == 4 * count);
 }
 

@@ -62,7 +62,7 @@ TEST_CASE("a run that saves at every step and is killed again and again ends wit
   const std::string steps = std::to_string(count_of("\n", read_text(scratch / "metrics.jsonl")) + 3);
   const Metrics broken = train(scratch, saving + steps);
   CHECK(read_text(scratch / ".err") == has("resumed from"));
-  CHECK(scratch.run("ls run | wc -l").out == "2\n");
+  CHECK(scratch.run("ls --ignore=latest run | wc -l").out == "2\n");
   const Metrics unbroken = train(scratch, job + "--out whole --steps " + steps);
   REQUIRE(broken.size() == unbroken.size());
   for (size_t step = 0; step < broken.size(); ++step) CHECK(broken[step]["loss"] == unbroken[step]["loss"]);
@@ -143,7 +143,7 @@ TEST_CASE("resuming with another run's folder or flags is refused, and an export
 
   for (const std::string more : {"--steps 4 --keep 0", "--steps 5 --resume"})
     train(scratch, "--model tiny --data text.txt --out all --save-every 1 " + more);
-  CHECK(scratch.run("ls all | wc -l").out == "5\n");
+  CHECK(scratch.run("ls --ignore=latest all | wc -l").out == "5\n");
   CHECK(refusal("export all model") == has("no earlier export of this run"));
 }
 

@@ -18,12 +18,23 @@ class HookHolder:
     """TRL takes ZeRO-3's hooks off a model while all its weights are gathered. Drawbar's can stay."""
 
     def __init__(self, engine: "Engine") -> None:
-        self.module = engine.module
+        self._engine_or_none = weakref.ref(engine)
         self.forward_hooks: list[Any] = []
         self.backward_hooks: list[Any] = []
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         pass
+
+    @property
+    def module(self) -> nn.Module:
+        """A reference of its own would keep a sharded model alive, and so its engine."""
+        return self._engine.module
+
+    @property
+    def _engine(self) -> "Engine":
+        if (engine := self._engine_or_none()) is None:
+            raise Error("this optimizer's engine is gone")
+        return engine
 
 
 class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
@@ -32,7 +43,6 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
     def __init__(self, engine: "Engine", optimizer: torch.optim.Optimizer) -> None:
         HookHolder.__init__(self, engine)
         self.optimizer = optimizer
-        self._engine_or_none = weakref.ref(engine)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "optimizer"), name)
@@ -76,12 +86,6 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
 
     loss_scale = cur_scale
     loss_scale_config = loss_scaler
-
-    @property
-    def _engine(self) -> "Engine":
-        if (engine := self._engine_or_none()) is None:
-            raise Error("this optimizer's engine is gone")
-        return engine
 
 
 class LossScaler:

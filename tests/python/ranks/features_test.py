@@ -275,7 +275,7 @@ def test_a_deleted_engine_frees_its_memory(stage):
     gc.disable()
     del engine
     if stage == 3:
-        # The sharded model keeps its engine, and the optimizer keeps the parameters.
+        # A sharded model keeps its engine.
         del model
         gc.collect()
     after = megabytes()
