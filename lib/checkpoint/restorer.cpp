@@ -328,7 +328,7 @@ void Restorer::resume(const Manifest& manifest) const {
   // With another batch, the loader goes back to where a step of the new size would have begun.
   for (data::SavedPosition& position : positions) {
     if (const int64_t batch = stepper_->batch().global; batch != manifest.global_batch)
-      position.samples_used -= position.samples_used % batch;
+      position.samples_used = data::samples_used_with(batch, position, manifest.global_batch);
   }
   datasets_->restore_positions(positions);
 }

@@ -239,6 +239,9 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   settings.weight_nvme = read_nvme(reader, "param", json);
   PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
   const std::optional<std::string> autocast = requested_autocast(reader, settings.gpu_request.has_value());
+  if (autocast && (precision.name == "bf16" || precision.name == "fp16") && precision.name != *autocast)
+    reader.error("torch_autocast.dtype", "\"torch_autocast\" computes in " + *autocast + ", but the weights are in " +
+                                             precision.name + "; give both one dtype");
   scale_loss_for_autocast(precision, autocast);
   settings.precision = chosen(precision).value_or(host::Choice());
   settings.casts_buffers = requests_buffer_cast(reader, precision);

@@ -1,6 +1,7 @@
 // How far training has come in a dataset.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -35,5 +36,24 @@ struct SavedPosition {
   OrderSettings order;  // empty in checkpoints of the first release
   bool shuffles_like_torch = false;
 };
+
+// Returns how many places an epoch has in the stream of samples. Where that is more than there are samples, the epoch's
+// first ones fill its last step, as torch's DistributedSampler pads, so that all epochs have equally many steps.
+inline int64_t epoch_length(size_t samples, int64_t global_batch, bool drops_last, bool shuffles_like_torch) {
+  const auto count = static_cast<int64_t>(samples);
+  if (drops_last) return count - (count % global_batch);
+  return shuffles_like_torch ? (count + global_batch - 1) / global_batch * global_batch : count;
+}
+
+// Returns the same place for another global batch, which may give the epochs another length.
+inline int64_t samples_used_with(int64_t batch, const SavedPosition& saved, int64_t saved_batch) {
+  const auto drop_last = saved.order.find("dataloader_drop_last");
+  const bool drops_last = drop_last != saved.order.end() && drop_last->second == "true";
+  const int64_t before = epoch_length(saved.samples, saved_batch, drops_last, saved.shuffles_like_torch);
+  const int64_t now = epoch_length(saved.samples, batch, drops_last, saved.shuffles_like_torch);
+  if (before <= 0) return 0;
+  const int64_t used = (saved.samples_used / before * now) + std::min(saved.samples_used % before, now);
+  return used - (used % batch);
+}
 
 }  // namespace drawbar::data

@@ -13,11 +13,10 @@ Stream::Stream(Source source, const config::Settings& settings, const LoaderOpti
       batch_(settings.batch),
       options_(options),
       has_metrics_(options.follows_curriculum && !settings.curricula.by_batch.empty()),
-      epoch_length_(static_cast<int64_t>(source_.samples)) {
+      drops_last_(settings.drops_last_batch) {
   if (source_.samples == 0) throw InputError("the dataset is empty, or has no known size");
   if (options.epochs && *options.epochs < 0) throw InputError("a loader's epochs cannot be negative");
-  if (settings.drops_last_batch) epoch_length_ -= epoch_length_ % batch_.global;
-  if (epoch_length_ == 0) {
+  if (epoch_length() == 0) {
     throw InputError("the dataset has " + std::to_string(source_.samples) +
                      " samples, and \"dataloader_drop_last\" drops them " + "all; lower \"train_batch_size\" from " +
                      std::to_string(batch_.global));
@@ -33,6 +32,10 @@ Stream::Stream(Source source, const config::Settings& settings, const LoaderOpti
     util::warn("the curriculum picks samples at random, although the loader is asked not to shuffle");
 }
 
+int64_t Stream::epoch_length() const {
+  return data::epoch_length(source_.samples, batch_.global, drops_last_, source_.position->shuffles_like_torch);
+}
+
 void Stream::begin_pass() {
   options_.shuffles_like_torch = source_.position->shuffles_like_torch;
   own_position_ = source_.position->micro_batches;
@@ -42,25 +45,25 @@ void Stream::begin_pass() {
 
 // An epoch's first micro-batch is that of the first step which begins within it.
 int64_t Stream::start_of(int64_t epoch) const {
-  return ((epoch * epoch_length_) + batch_.global - 1) / batch_.global * batch_.accumulation;
+  return ((epoch * epoch_length()) + batch_.global - 1) / batch_.global * batch_.accumulation;
 }
 
 SampleOrder::Place Stream::place() const {
   const int64_t used = source_.position->micro_batches;
-  const int64_t epoch = used / batch_.accumulation * batch_.global / epoch_length_;
+  const int64_t epoch = used / batch_.accumulation * batch_.global / epoch_length();
   return {epoch, used - start_of(epoch)};
 }
 
 void Stream::seek(Place place) {
   if (sampler_) throw InputError("the curriculum picks this loader's samples, so it has no epochs to move between");
-  if (place.epoch < 0 || place.epoch > INT64_MAX / 2 / epoch_length_ || place.micro_batches < 0)
+  if (place.epoch < 0 || place.epoch > INT64_MAX / 2 / epoch_length() || place.micro_batches < 0)
     throw InputError("a loader has no epoch " + std::to_string(place.epoch) + "; count the epochs from 0");
   own_position_ = source_.position->micro_batches = start_of(place.epoch) + place.micro_batches;
 }
 
 int64_t Stream::end_of_pass_from(int64_t epoch) const {
   const int64_t epochs = options_.epochs.value();
-  const bool is_endless = epochs == 0 || epochs > (INT64_MAX / 2 / epoch_length_) - epoch;
+  const bool is_endless = epochs == 0 || epochs > (INT64_MAX / 2 / epoch_length()) - epoch;
   return is_endless ? INT64_MAX : start_of(epoch + epochs);
 }
 
@@ -96,8 +99,8 @@ size_t Stream::shuffled(int64_t epoch, int64_t within) {
 
 size_t Stream::sample_at(int64_t place) {
   if (!sampler_) {
-    const int64_t within = place % epoch_length_;
-    return options_.shuffle ? shuffled(place / epoch_length_, within) : static_cast<size_t>(within);
+    const int64_t within = place % epoch_length() % static_cast<int64_t>(source_.samples);
+    return options_.shuffle ? shuffled(place / epoch_length(), within) : static_cast<size_t>(within);
   }
   const int64_t batches_before = own_position_ / batch_.accumulation;
   while (batches_before + std::ssize(draws_) <= place / batch_.global) {

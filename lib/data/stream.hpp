@@ -35,6 +35,7 @@ class Stream final : public SampleOrder {
     std::vector<Cluster> clusters_after;
   };
 
+  int64_t epoch_length() const;
   int64_t end_of_pass_from(int64_t epoch) const;
   int64_t start_of(int64_t epoch) const;
   size_t shuffled(int64_t epoch, int64_t within);
@@ -44,7 +45,7 @@ class Stream final : public SampleOrder {
   config::Batch batch_;
   LoaderOptions options_;
   bool has_metrics_;
-  int64_t epoch_length_;
+  bool drops_last_;
   std::optional<Sampler> sampler_;
   std::deque<Draw> draws_;                              // the drawn batches, from that of the next micro-batch on
   std::pair<int64_t, at::Tensor> torch_order_{-1, {}};  // the latest epoch that was shuffled like torch, and its order

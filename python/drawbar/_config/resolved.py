@@ -2,7 +2,7 @@
 
 import functools
 import json
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from drawbar import _C
 from drawbar._config.source import ConfigSource, read_config
+from drawbar._errors import InputError
 from drawbar._log import deepspeed_logger
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -89,6 +90,13 @@ class DeepSpeedConfig(ResolvedKeys):
         """It also has the keys that only tune DeepSpeed, as they were written, since clients read them back."""
         written = self._param_dict.get("zero_optimization")
         return DeepSpeedZeroConfig(**(written if isinstance(written, dict) else {}) | self.get("zero_optimization", {}))
+
+    def make_torch_class(self, block: str, module: ModuleType, first_argument: Any) -> Any:
+        """Makes the optimizer or scheduler of that block, whose "type" is a class of torch's and no plugin."""
+        try:
+            return getattr(module, self.get(f"{block}.type"))(first_argument, **self.get(f"{block}.params"))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the config's \"{block}.params\" do not fit torch's class: {error}") from None
 
     def _configure_train_batch_size(self) -> None:
         """Works out the batch sizes that are None from those that a program has set."""

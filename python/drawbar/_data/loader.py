@@ -47,7 +47,10 @@ class Loader:
         self.post_process_func: PostProcess | None = None
         self._options = options if "batch_sampler" in options else options | {"batch_size": batch_size}
         self._activity = activity
-        self._seen_loads = 0
+        self._seen_loads = self._skippable_epochs = 0
+        self._runs_at_resume: int | None = None
+        # While a pass has not reached its end, this has the engine's runs, the epoch and the place at its start.
+        self._unfinished: tuple[int, int, int] | None = None
         self._pass: Iterator[Any] | None = None
 
     def __len__(self) -> int:
@@ -62,27 +65,43 @@ class Loader:
         return next(self._pass)
 
     def _one_pass(self) -> Iterator[Any]:
-        is_resumed = self._seen_loads != self._activity.loads
-        self._seen_loads = self._activity.loads
-        if is_resumed and isinstance(self.data_sampler, TrainingOrder) and self.data_sampler.has_epochs:
-            yield from self._resumed_batches(self.data_sampler.native)
-        else:
+        if not isinstance(self.data_sampler, TrainingOrder) or not self.data_sampler.has_epochs:
             yield from self._batches()
+            return
+        order, runs = self.data_sampler.native, self._activity.runs
+        if self._seen_loads != self._activity.loads:
+            self._seen_loads, self._runs_at_resume, self._skippable_epochs = (
+                self._activity.loads,
+                runs,
+                order.place()[0],
+            )
+        # A loop that has only looked at some batches, as `next(iter(loader))` does, has not used them up.
+        elif self._unfinished and self._unfinished[:2] == (runs, order.place()[0]):
+            order.seek(*self._unfinished[1:])
+        self._unfinished = (runs, *order.place())
+        yield from self._resumed_batches(order) if runs == self._runs_at_resume else self._batches()
+        self._unfinished = None
 
     def _resumed_batches(self, order: _C.SampleOrder) -> Iterator[Any]:
-        """DeepSpeed's loader begins the epoch again after a resume, so its users skip the batches that they have done.
+        """DeepSpeed's loader starts again after a resume, so its users skip the batches that they have done.
 
-        A loop that does so must not lose as many again. It is known by drawing them without running the engine, and
-        those draws then count from the start of the epoch.
+        A loop that does so must not lose as many again. It is known by drawing them without running the engine. Those
+        draws then count from the start of the epoch, and whole passes of them stand for the earlier epochs.
         """
-        (epoch, done), runs, drawn = order.place(), self._activity.runs, 0
+        (epoch, done), drawn = order.place(), 0
         for drawn, batch in enumerate(self._batches(), 1):
             yield batch
-            if drawn == done and self._activity.runs == runs:
+            if drawn == done and self._is_skipping():
                 break
-        if done > 0 and self._activity.runs == runs:
+        if done > 0 and self._is_skipping():
             order.seek(epoch, drawn)
             yield from self._batches()
+        if self._skippable_epochs > 0 and self._is_skipping():
+            self._skippable_epochs -= 1
+            order.seek(epoch, 0)
+
+    def _is_skipping(self) -> bool:
+        return self._activity.runs == self._runs_at_resume
 
     def _batches(self) -> Iterator[Any]:
         order = self.data_sampler if isinstance(self.data_sampler, TrainingOrder) else None
@@ -153,14 +172,17 @@ class Loaders:
         drop_last = self._config.dataloader_drop_last
         return Loader(dataset, sampler, size, self.activity, sampler=sampler, drop_last=drop_last, **options)
 
-    def resume(self, loader: Loader | None, client_state: dict[str, Any], keeps_place: bool) -> None:
+    def resume(self, loader: Loader | None, client_state: dict[str, Any], micro_steps: int, keeps_place: bool) -> None:
         """Follows a checkpoint that the C++ engine has just loaded."""
         epoch = client_state.pop(STORED_EPOCH, None)
         if keeps_place:
             return
         self.activity.loads += 1
-        if epoch is not None and loader is not None and hasattr(loader.data_sampler, "set_epoch"):
-            loader.data_sampler.set_epoch(epoch)
+        order = None if loader is None else loader.data_sampler
+        if epoch is not None and isinstance(order, TrainingOrder) and order.has_epochs:
+            # The place within that epoch follows from the steps, unless they have also had other data.
+            done = micro_steps - epoch * len(order)
+            order.native.seek(epoch, done if 0 <= done <= len(order) else 0)
 
     def _name_for(self, dataset: Any) -> str:
         """The engine keeps one position for each name and length, so another dataset of that length needs a name."""

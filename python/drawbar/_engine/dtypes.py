@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.utils import _pytree as pytree
 
 from drawbar._config.resolved import ResolvedKeys
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 # These layers fail on an input whose dtype is not that of their weights.
-_NORMS = (nn.LayerNorm, nn.GroupNorm)
-_STRICT_LAYERS = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, *_NORMS)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, _NormBase)
+_STRICT_LAYERS = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.PReLU, *_NORMS)
 
 
 def is_packed(parameter: Tensor) -> bool:
@@ -82,18 +84,20 @@ class InputCasts:
             # transformers' Conv1D is a linear layer with a transposed weight.
             is_strict = isinstance(module, _STRICT_LAYERS) or type(module).__name__ == "Conv1D"
             if is_strict and _cast_inputs not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(_cast_inputs)
+                module.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
         self._are_hooks_due = False
 
 
-def _cast_inputs(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     weight = next((p for p in layer._parameters.values() if p is not None), None)
     if weight is None or is_packed(weight) or torch.is_autocast_enabled(weight.device.type):
         return None
-    # On a CPU, an fp32 norm takes a 16-bit input as it is, and what follows expects that dtype back.
-    if isinstance(layer, _NORMS) and weight.is_cpu and weight.dtype == torch.float32:
+    # These fp32 norms take a 16-bit input as it is, and what follows expects that dtype back.
+    if isinstance(layer, _NORMS if weight.is_cpu else _NormBase) and weight.dtype == torch.float32:
         return None
-    return tuple(x.to(weight.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
+    if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) == weight.dtype:
+        return None
+    return pytree.tree_map_only(Tensor, lambda x: x.to(weight.dtype) if x.is_floating_point() else x, (args, kwargs))
 
 
 def _matching(module: nn.Module, patterns: list[str]) -> set[Tensor]:

@@ -285,7 +285,7 @@ class Engine(ConfigGetters, nn.Module):
             self._native, load_dir, tag, options, self.lr_scheduler, load_lr_scheduler_states
         )
         if state is not None:
-            self._loaders.resume(self.training_dataloader, state, keeps_place=load_module_only)
+            self._loaders.resume(self.training_dataloader, state, self.micro_steps, keeps_place=load_module_only)
         return folder, state
 
     def full_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any] | None:

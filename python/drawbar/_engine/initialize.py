@@ -66,7 +66,7 @@ def initialize(
     apply_kept_modules(model, resolved)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is None and resolved.get("optimizer.type") and not resolved.native.has_optimizer_plugin():
-        optimizer = getattr(torch.optim, resolved.get("optimizer.type"))(wanted, **resolved.get("optimizer.params"))
+        optimizer = resolved.make_torch_class("optimizer", torch.optim, wanted)
     elif callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(wanted)
     engine = Engine(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)

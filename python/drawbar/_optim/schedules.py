@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from drawbar._config.resolved import ResolvedKeys, resolve_blocks
+from drawbar._config.resolved import DeepSpeedConfig, ResolvedKeys, resolve_blocks
 from drawbar._parallel.distributed import from_all_ranks
 
 _WARMUP = ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type")
@@ -97,7 +97,7 @@ def _betas_in(group: dict[str, Any]) -> list[float]:
     return [float(beta) for beta in group.get("betas", ())]
 
 
-def scheduler_for(optimizer: Optimizer | None, own: Any, config: ResolvedKeys) -> Any:
+def scheduler_for(optimizer: Optimizer | None, own: Any, config: DeepSpeedConfig) -> Any:
     """Returns the program's scheduler, which may come as a function of the optimizer, or else the config's."""
     if own is not None:
         return own(optimizer) if callable(own) and not hasattr(own, "step") else own
@@ -105,7 +105,7 @@ def scheduler_for(optimizer: Optimizer | None, own: Any, config: ResolvedKeys) -
         return None
     if config.native.has_scheduler_plugin():
         return Schedule.of_config(optimizer, config)
-    return getattr(lr_scheduler, config.get("scheduler.type"))(optimizer, **config.get("scheduler.params"))
+    return config.make_torch_class("scheduler", lr_scheduler, optimizer)
 
 
 def step_scheduler(scheduler: Any, lr_kwargs: dict[str, Any]) -> None:

@@ -83,6 +83,21 @@ def test_an_fp32_norm_among_bf16_layers_gives_what_it_gives_in_pytorch():
     torch.testing.assert_close(engine(x), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: nn.BatchNorm1d(7), lambda layer, x: layer(x)),
+        (lambda: nn.PReLU(), lambda layer, x: layer(x)),
+        (lambda: nn.LSTM(7, 7), lambda layer, x: layer(x, (x[:1], x[:1]))[0]),
+        (lambda: nn.MultiheadAttention(7, 1), lambda layer, x: layer(query=x, key=x, value=x)[0]),
+    ],
+)
+def test_torchs_bf16_layers_take_fp32_inputs(make, call):
+    model, x = seeded(make).bfloat16(), regression_batches()[0]["x"]
+    expected = call(copy.deepcopy(model), x.bfloat16())
+    assert_close(call(start(model, 0, **BF16), x), expected, 0.02)
+
+
 @pytest.mark.parametrize("word", ["false", "False", 0])
 def test_a_flag_means_the_same_as_text_or_as_a_number(word):
     keys = {"managed_gradient_accumulation": word, "fused_layers": word, "curriculum_learning": {"enabled": word}}
@@ -99,6 +114,7 @@ def test_a_flag_means_the_same_as_text_or_as_a_number(word):
         '"optimizer": {"type": "SGD"}, "managed_gradient_accumulation": false',
         '"optimizer": {"type": "SGD"}, "checkpoint": {"tag_validation": "Fail"}',
         '"optimizer": {"type": "OneBitAdam"}',
+        '"optimizer": {"type": "SGD"}, "bf16": {"enabled": true}, "torch_autocast": {"enabled": true, "dtype": "fp16"}',
         '"optimizer": {"type": "SGD"}, "zero_optimization": {"leaf_module": {"classes": 3}}',
     ],
 )
@@ -126,11 +142,13 @@ def test_only_the_innermost_switch_of_a_curriculum_counts():
     assert next(iter(loader)) == (3, {"seqlen": 3})
 
 
-@pytest.mark.parametrize("done", [1, 2, 4, 7])
-@pytest.mark.parametrize("skips", [False, True])
-def test_a_resume_goes_on_in_place_whether_or_not_the_loop_skips_what_it_has_done(done, skips, shared_folder):
+@pytest.mark.parametrize(
+    ("done", "skipped"),
+    [(1, 0), (1, 1), (2, 2), (4, 0), (4, 4), (5, 0), (5, 5), (7, 0), (7, 2), (7, 7), (10, 5), (12, 12)],
+)
+def test_a_resume_goes_on_in_place_whether_or_not_the_loop_skips_what_it_has_done(done, skipped, shared_folder):
     def started():
-        samples = list(torch.arange(5.0 * BATCH)[:, None])
+        samples = list(torch.arange(5.0 * BATCH - 2)[:, None])
         engine, _, loader, _ = drawbar.initialize(
             model=nn.Linear(1, 1), config=config_for(1, optimizer=SGD), training_data=samples
         )
@@ -149,8 +167,28 @@ def test_a_resume_goes_on_in_place_whether_or_not_the_loop_skips_what_it_has_don
     engine.save_checkpoint(shared_folder)
     resumed, resumed_batches = started()
     resumed.load_checkpoint(shared_folder)
-    rest = itertools.islice(resumed_batches, done % 5 if skips else 0, None)
+    rest = itertools.islice(resumed_batches, skipped, None)
     assert run(resumed, rest, 6) == run(engine, batches, 6)
+
+
+def test_every_epoch_has_the_loaders_length_and_all_samples_also_after_a_look_at_a_batch():
+    loader = start(Regression(), 0).deepspeed_io(range(BATCH + 1))
+    next(iter(loader))
+    for _ in range(3):
+        batches = [batch.tolist() for batch in loader]
+        assert len(batches) == len(loader) == 2
+        assert {sample for own in from_all_ranks(batches) for batch in own for sample in batch} == set(range(BATCH + 1))
+
+
+def test_a_resume_with_another_batch_stays_in_its_epoch(shared_folder):
+    engine = start(Regression(), 0)
+    loader = engine.deepspeed_io(range(13))
+    for _ in range(4):
+        list(loader)
+    engine.save_checkpoint(shared_folder)
+    later = start(Regression(), 0, train_batch_size=2 * BATCH)
+    later.load_checkpoint(shared_folder)
+    assert later.deepspeed_io(range(13)).data_sampler.native.place() == (4, 0)
 
 
 @pytest.mark.parametrize("stage", [0, 3])
