@@ -45,9 +45,7 @@ def main() -> None:
         config, metrics = Path(folder, "config.json"), Path(folder, "metrics.jsonl")
         job = [str(config), f"--model={args.model}", f"--ranks={args.ranks}"]
         for stage in range(4):
-            options = {} if args.precision == "fp32" else {"compute": "fastest"}
-            precision = {"precision": {"type": args.precision, "params": options}}
-            config.write_text(json.dumps(adamw_config(4, stage) | precision))
+            config.write_text(json.dumps(adamw_config(4, stage, precision=args.precision)))
             notes = subprocess.run([str(DRAWBAR), "check", *job], capture_output=True, text=True, check=True).stderr
             estimate = re.findall(r"about (\d+) MiB", notes)[stage]
             peak = peak_of([str(DRAWBAR), "train", *job, *PLAIN_RUN, "--steps=4", f"--metrics={metrics}"])

@@ -103,7 +103,18 @@ void choose_batch(Config& config, const ConfigRequest& request, int ranks, const
   config.set("train_batch_size", std::to_string((model.usual_batch + unit - 1) / unit * unit));
 }
 
+// The GPT takes only tokens, so it can hold fp32 tensors on a CPU that lacks its dtype. That saves the casts round each
+// matmul, which are a fifth of a small model's step.
+void choose_compute(Config& config) {
+  const util::Json type = value_at(config, "precision.type");
+  const auto is_enabled = [&](const char* key) { return value_at(config, key) == true; };
+  const bool is_16_bit =
+      type.is_null() ? is_enabled("bf16.enabled") || is_enabled("fp16.enabled") : type == "bf16" || type == "fp16";
+  if (is_16_bit && !config.has("precision.params.compute")) config.set("precision.params.compute", "fastest");
+}
+
 void fit_to_model(Config& config, const ModelSource& model) {
+  choose_compute(config);
   if (model.shape.experts > 0 && !config.has("moe.num_experts"))
     config.set("moe.num_experts", std::to_string(model.shape.experts));
   if (model.shape.experts == 0 && config.has("moe"))

@@ -192,9 +192,9 @@ def test_a_resume_with_another_batch_stays_in_its_epoch(shared_folder):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("samples", [3, 7, 13])
-def test_the_evaluation_loader_gives_each_sample_once(stage, samples):
-    batches = list(start(Regression(), stage).deepspeed_io(range(samples), route="eval"))
+@pytest.mark.parametrize(("samples", "size"), [(3, 2), (7, 1), (13, 2)])
+def test_the_evaluation_loader_gives_each_sample_once(stage, samples, size):
+    batches = list(start(Regression(), stage).deepspeed_io(range(samples), size, route="eval"))
     everyone = from_all_ranks([batch.tolist() for batch in batches])
     assert sorted(sample for own in everyone for batch in own for sample in batch) == list(range(samples))
     assert stage == 0 or len(set(map(len, everyone))) == 1
