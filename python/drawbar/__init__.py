@@ -3,7 +3,7 @@
 The names in __all__ are the API. Modules whose names start with an underscore may change.
 """
 
-# First, since the compiled module would crash on another torch.
+# This import comes first, since the compiled module would crash on another torch.
 from drawbar import _torch_check  # noqa: F401  # isort: skip
 
 from drawbar import zero

@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parent
 
 
 def run_within_python(words: list[str]) -> int:
-    """In a child, since the command handles its signals on one thread, and importing torch has started others."""
+    """Runs the command in a child process, since it handles signals on one thread and torch has started others."""
     with tempfile.TemporaryDirectory() as folder:
         if child := os.fork():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -34,7 +34,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     if words[1:2] == ["as-deepspeed"]:
         os.environ["DRAWBAR_PYTHON"] = sys.executable
-    # That plugin gets its process groups from Python.
+    # The plugin c10d gets its process groups from Python.
     if words[1:2] == ["conform"] and any(word == "c10d" or word.endswith("_c10d.so") for word in words):
         sys.exit(run_within_python(words))
     os.execv(words[0], words)

@@ -108,7 +108,7 @@ class Checkpoints:
         if (loaded := engine.load_checkpoint(os.fspath(folder), options, read)) is None:
             _C.note(f"{folder}: it holds no checkpoint, so nothing is loaded")
             return None, None
-        # A C++ program's checkpoint has none of this.
+        # A C++ program's checkpoint has no Python state.
         saved = found.get(ENGINE_STATE, {})
         self.model.set_extra_state(saved.get("extra_state", {}))
         self.model.set_new_buffers(saved.get("new_buffers", {}), engine.device())

@@ -30,7 +30,7 @@ class SwappedState:
         return _Place(offset, values.to("meta"))
 
     def mapped(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The tensors outlive the file. Tied ones stay tied."""
+        """Turns the markers into tensors that are mapped from the file and outlive it. Tied tensors stay tied."""
         self._file.flush()
         tensors = {}
         for offset, like in {id(one): one for one in state.values() if isinstance(one, _Place)}.values():

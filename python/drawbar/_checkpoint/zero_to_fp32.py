@@ -21,7 +21,7 @@ from drawbar._errors import InputError
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.guard import is_sharded
 
-# It is written beside the checkpoints, where DeepSpeed's users look for it.
+# This script is written beside the checkpoints, where DeepSpeed's users look for it.
 SCRIPT = '''#!/usr/bin/env python3
 """Writes the latest checkpoint as plain fp32 weights: python zero_to_fp32.py . OUTPUT_DIR"""
 import drawbar

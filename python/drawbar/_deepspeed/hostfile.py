@@ -34,7 +34,7 @@ def read_hostfile(file: Path) -> Hosts:
 
 
 def select(hosts: Hosts, include: str, exclude: str) -> Hosts:
-    """Both are like "first@second:0,2". A host without numbers stands for all its slots."""
+    """Applies --include or --exclude, such as "first@second:0,2". A host without numbers stands for all its slots."""
     named: Hosts = {}
     for part in filter(None, (include or exclude).split("@")):
         match = re.fullmatch(r"([^:]+)(?::([0-9]{1,3}(?:,[0-9]{1,3})*))?", part)

@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--enable_each_rank_log", metavar="DIR", help="Send each rank's output to a file in this folder")
     add("--bind_cores_to_rank", action="store_true", help="Give each rank its own share of the cores")
     add("--bind_core_list", help="The cores to share out, such as 0-3,8")
-    # They mean nothing without ssh, or ask for DeepSpeed's own messages.
+    # These flags mean nothing without ssh, or ask for DeepSpeed's own messages.
     for flag in "--launcher", "--launcher_args", "--ssh_port", "--venv_script", "--log_level":
         add(flag, help=argparse.SUPPRESS)
     for flags in ["--no_ssh_check"], ["--force_multi"], ["-q", "--quiet"]:
@@ -82,7 +82,7 @@ def cores_for(args: argparse.Namespace) -> list[int]:
 
 
 def command_for(args: argparse.Namespace) -> list[str]:
-    """Also sets the variables that it needs."""
+    """Returns the command that starts the ranks, and sets the environment variables that it needs."""
     hosts = hosts_for(args)
     node = args.node_rank if len(hosts) > 1 else 0
     is_placed = args.no_ssh and 0 <= node < len(hosts)
@@ -107,7 +107,7 @@ def command_for(args: argparse.Namespace) -> list[str]:
         Path(args.enable_each_rank_log).mkdir(parents=True, exist_ok=True)
         log = str(Path(args.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S")))
     python = [] if args.no_python else [sys.executable, "-u", *["-m"] * args.module]
-    # In a variable, since torchrun would expand the dollar signs of arguments.
+    # The job travels in a variable, since torchrun would expand the dollar signs of arguments.
     os.environ["DRAWBAR_RANK_COMMAND"] = json.dumps(
         {
             "program": [*python, args.user_script],

@@ -88,7 +88,7 @@ _builders = {name: type(name, (op_builders.OpBuilder,), {"NAME": op}) for name, 
 _pipeline = _lack("pipeline parallelism", "PipelineModule PipelineEngine LayerSpec TiedLayerSpec", "use ZeRO-3")
 _inference = _lack("inference engine", "init_inference InferenceEngine DeepSpeedHybridEngine")
 _one_bit = _lack("1-bit optimizers", "OnebitAdam OnebitLamb ZeroOneAdam", "use Adam or Lamb")
-# Programs name these to tell DeepSpeed's code paths apart. No object is of them.
+# Programs test for these classes to tell DeepSpeed's code paths apart. They have no instances here.
 _paths = functools.partial(_lack, "optimizer class for one stage or precision")
 _estimate = functools.partial(_lack, "such estimate")
 _internals = functools.partial(_lack, "such internals")

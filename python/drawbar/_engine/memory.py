@@ -19,7 +19,7 @@ from drawbar._parallel.layers import MoE
 from drawbar._zero.guard import is_sharded
 from drawbar._zero.units import choose_units
 
-# The kernels that a first step loads, and their scratch space.
+# A first step loads kernels and allocates their scratch space, which takes about this much.
 FIRST_STEP_BYTES = 100 << 20
 
 

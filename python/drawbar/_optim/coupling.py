@@ -32,7 +32,7 @@ def couples_tensors(optimizer: Optimizer) -> bool:
             warnings.simplefilter("ignore")
             return not _gives_same_result_apart(optimizer)
     except Exception:
-        # It may be bound to the real shapes, or need every gradient.
+        # The optimizer may be bound to the real shapes, or need every gradient.
         return True
 
 
@@ -40,7 +40,7 @@ def _gives_same_result_apart(optimizer: Optimizer) -> bool:
     trainable = [
         (number, p) for number, group in enumerate(optimizer.param_groups) for p in group["params"] if p.requires_grad
     ]
-    # The trial takes one tensor of each group and rank first.
+    # The trial takes one tensor of each group and number of dimensions first.
     kinds = {(number, p.dim()): p for number, p in trainable}
     chosen = list(dict.fromkeys([*kinds.values(), *(p for _, p in trainable)]))[:MOST_TENSORS]
     # A wrapper's state cannot be taken apart by parameter.
@@ -89,7 +89,7 @@ def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, dict[Tensor, Tensor]]:
     for p in parameters:
         state = optimizer.state.get(p, {})
         replaced |= {id(value): corner(value) for value in state.values() if isinstance(value, Tensor)}
-    # A scheduler puts a `step` there, which calls the real optimizer.
+    # A scheduler puts a `step` into the instance, which calls the real optimizer.
     members = {name: value for name, value in vars(optimizer).items() if name not in ("step", "train", "eval")}
     vars(trial).update(copy.deepcopy(members, replaced))
     for group in trial.param_groups:

@@ -36,7 +36,7 @@ class ForeignOptimizer:
             _C.note(f"the optimizer {self.name} runs in Python, and its state {where}")
         if self.optimizer.state:
             self._on_masters(self._take_up_state)
-        # With these, a schedule-free optimizer moves the weights by its state.
+        # In train() and eval(), a schedule-free optimizer moves the weights by its state.
         for name in "train", "eval":
             if method := getattr(type(self.optimizer), name, None):
                 setattr(self.optimizer, name, lambda method=method: self._on_masters(lambda: method(self.optimizer)))
@@ -74,7 +74,7 @@ class ForeignOptimizer:
         }
 
     def load(self, parts: list[Any], common: dict[str, Any]) -> None:
-        """All ranks call. A part is None for a parameter that was not trained."""
+        """Loads what `save` returned, on all ranks. A part is None for a parameter that was not trained."""
         if self.couples_tensors:
             return self._on_masters(lambda: [self.optimizer.load_state_dict(whole) for whole in parts])
         places = self._places_in(common)

@@ -23,7 +23,7 @@ class PluginOptimizer(torch.optim.Optimizer):
         super().__init__(groups[:1], {})
         # torch would compare each further group with all before it, which the C++ engine has done in linear time.
         self.param_groups += groups[1:]
-        # Schedulers look there for the keys that they can cycle.
+        # Schedulers look in `defaults` for the keys that they can cycle.
         self.defaults = options_of(engine, 0)
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]

@@ -19,7 +19,7 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
-    """A parameter that is also registered outside all units is left out, since it is needed there too."""
+    """Returns each unit's parameters, except those that are also registered outside all units and needed there."""
     units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
     units += _large_tables(model, set(units))
     outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
@@ -50,7 +50,7 @@ def _units_within(module: nn.Module, model_size: int, is_repeated: bool) -> Iter
         yield module
         return
     holds_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    # What torch.compile has wrapped stands in the wrapper's place.
+    # A module that torch.compile has wrapped counts as if it had its wrapper's place.
     passes_on = is_repeated and "_orig_mod" in module._modules
     inner = [
         unit
