@@ -70,16 +70,13 @@ class Loader:
             return
         order, runs = self.data_sampler.native, self._activity.runs
         if self._seen_loads != self._activity.loads:
-            self._seen_loads, self._runs_at_resume, self._skippable_epochs = (
-                self._activity.loads,
-                runs,
-                order.place()[0],
-            )
+            self._seen_loads, self._runs_at_resume = self._activity.loads, runs
+            self._skippable_epochs = order.place()[0]
         # A loop that has only looked at some batches, as `next(iter(loader))` does, has not used them up.
         elif self._unfinished and self._unfinished[:2] == (runs, order.place()[0]):
             order.seek(*self._unfinished[1:])
         self._unfinished = (runs, *order.place())
-        yield from self._resumed_batches(order) if runs == self._runs_at_resume else self._batches()
+        yield from self._resumed_batches(order) if self._is_skipping() else self._batches()
         self._unfinished = None
 
     def _resumed_batches(self, order: _C.SampleOrder) -> Iterator[Any]:

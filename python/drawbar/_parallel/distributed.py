@@ -63,9 +63,9 @@ def init_distributed(
             os.environ.setdefault(name, str(value))
 
 
-def from_all_ranks(value: Value) -> list[Value]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+def from_all_ranks(value: Value, group: Any = None) -> list[Value]:
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
     return values
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils import _pytree as pytree
@@ -16,7 +15,7 @@ from drawbar._engine.dtypes import is_packed, kept_in_fp32
 from drawbar._engine.registry import engine_of
 from drawbar._errors import Error, refuse
 from drawbar._parallel.distributed import data_parallel_group as group_of
-from drawbar._parallel.distributed import init_distributed
+from drawbar._parallel.distributed import from_all_ranks, init_distributed
 from drawbar._zero.guard import CONVERSIONS, Guard, is_sharded, mark, needs_values, without_values
 from drawbar._zero.shares import Share, shares
 
@@ -181,9 +180,7 @@ class _InitGuard(Guard):
     @staticmethod
     def _are_equal(first: Any, second: Any) -> bool:
         is_equal = first.shape == second.shape and torch.equal(shares[first].own(first), shares[second].own(second))
-        answers = [is_equal] * dist.get_world_size(shares[first].group)
-        dist.all_gather_object(answers, is_equal, shares[first].group)
-        return all(answers)
+        return all(from_all_ranks(is_equal, shares[first].group))
 
 
 _guard = _InitGuard()
