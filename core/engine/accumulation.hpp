@@ -1,7 +1,6 @@
 // The state machine of a step: how far the current micro-batch has come, and whether it is the last of its step.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -11,22 +10,30 @@ namespace drawbar::engine {
 
 class Accumulation {
  public:
-  // A micro-batch goes through these in order, and may skip any.
-  enum class Phase : uint8_t {
-    idle,
-    forward_done,     // a backward of the program's own would now lack the loss scale
-    loss_scaled,      // the program has the scaled loss, and runs backward itself
-    gradients_taken,  // the engine has taken `.grad`, and the program may put more there
-    backward_done,
+  // What has happened in the current micro-batch.
+  struct MicroBatch {
+    bool had_forward = false;     // a backward of the program's own would now lack the loss scale
+    bool is_loss_scaled = false;  // the program has the scaled loss, and runs backward itself
+    bool has_gradients = false;
+    bool has_shared_gradients = false;  // some of them have gone to the sharding plugin
   };
 
   // Unless `is_managed`, the engine does not count, and every call of `step` ends a step.
   Accumulation(int64_t micro_batches, bool is_managed) : length_(micro_batches), is_managed_(is_managed) {}
 
-  Phase phase() const { return phase_; }
-  void reach(Phase phase) { phase_ = std::max(phase_, phase); }
-  bool awaits_step() const { return phase_ >= Phase::gradients_taken; }
+  MicroBatch& current() { return current_; }
+  bool awaits_step() const { return current_.has_gradients || is_between_backwards_; }
+  bool has_finished_micro_batches() const { return position_ != 0 || is_between_backwards_; }
   bool is_within_step() const { return awaits_step() || position_ != 0; }
+
+  // A program that has declared a micro-batch not to be the last need not call `step`, so its backward ends it.
+  void end_backward(bool is_shared) {
+    current_.has_gradients = true;
+    current_.has_shared_gradients = current_.has_shared_gradients || is_shared;
+    if (!is_shared || boundary_.value_or(true)) return;
+    current_.has_gradients = current_.has_shared_gradients = false;
+    is_between_backwards_ = true;
+  }
 
   // Whether the current backward is the last of its step, in which some sharding plugins do all their reduction.
   bool is_boundary() const { return is_managed_ && !is_paused_ && boundary_.value_or(position_ + 1 >= length_); }
@@ -53,23 +60,24 @@ class Accumulation {
   }
 
   void end_micro_batch() {
-    position_ = next_ends_step() ? 0 : position_ + 1;
-    phase_ = Phase::idle;
-    ends_early_ = false;
+    const int64_t next = next_ends_step() ? 0 : position_ + 1;
+    restart();
+    position_ = next;
   }
 
   // Forgets the step that is under way.
   void restart() {
     position_ = 0;
-    phase_ = Phase::idle;
-    ends_early_ = false;
+    current_ = {};
+    is_between_backwards_ = ends_early_ = false;
   }
 
  private:
   int64_t length_;
   bool is_managed_;
   int64_t position_ = 0;  // the current micro-batch's index within its step
-  Phase phase_ = Phase::idle;
+  MicroBatch current_;
+  bool is_between_backwards_ = false;
   std::optional<bool> boundary_;  // if the program has set this, it overrides the count
   bool is_paused_ = false;
   bool ends_early_ = false;

@@ -3,7 +3,10 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
+
+#include "drawbar/error.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -12,20 +15,18 @@ namespace autograd = torch::autograd;
 using autograd::Edge;
 using autograd::Node;
 
-class ReadyHook final : public autograd::PostAccumulateGradHook {
+class AfterNodeHook final : public autograd::FunctionPostHook {
  public:
-  ReadyHook(PostAccumulateGradHook* program_hook, const std::function<void(size_t)>& ready, size_t index)
-      : program_hook_(program_hook), ready_(&ready), index_(index) {}
+  explicit AfterNodeHook(std::function<void()> work) : work_(std::move(work)) {}
 
-  void operator()(const at::Tensor& parameter) override {
-    if (program_hook_ != nullptr) (*program_hook_)(parameter);
-    (*ready_)(index_);
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    call_from_torch(work_);
+    return outputs;
   }
 
  private:
-  PostAccumulateGradHook* program_hook_;
-  const std::function<void(size_t)>* ready_;
-  size_t index_;
+  std::function<void()> work_;
 };
 
 class NodeHook final : public autograd::FunctionPreHook {
@@ -34,7 +35,7 @@ class NodeHook final : public autograd::FunctionPreHook {
 
   autograd::variable_list operator()(const autograd::variable_list& given) override {
     autograd::variable_list gradients = given;
-    hook_(gradients);
+    call_from_torch([&] { hook_(gradients); });
     return gradients;
   }
 
@@ -42,19 +43,62 @@ class NodeHook final : public autograd::FunctionPreHook {
   Graph::Hook hook_;
 };
 
+std::function<void(const std::exception_ptr&)>& error_translator() {
+  static std::function<void(const std::exception_ptr&)> translator;
+  return translator;
+}
+
+// A nested backward ends within a node of the outer one, so a hook on that node passes the work on.
+void pass_outwards(const std::shared_ptr<std::function<void()>>& work) {
+  at_end_of_backward([work] {
+    const auto outer = autograd::get_current_node();
+    if (!outer) return (*work)();
+    outer->add_post_hook(std::make_unique<AfterNodeHook>([once = work]() mutable {
+      if (once) pass_outwards(std::exchange(once, nullptr));
+    }));
+  });
+}
+
 }  // namespace
 
-GradientHooks::GradientHooks(const Parameters& parameters, std::function<void(size_t)> ready)
-    : parameters_(&parameters), ready_(std::move(ready)) {
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    auto& hook = autograd::impl::post_acc_grad_hooks(parameters[index].tensor());
-    program_hooks_.push_back(std::exchange(hook, std::make_unique<ReadyHook>(hook.get(), ready_, index)));
+GradientHooks::GradientHooks(const Parameters& parameters, Callback before, Callback after)
+    : parameters_(&parameters),
+      before_(std::make_shared<Callback>(std::move(before))),
+      after_(std::make_shared<Callback>(std::move(after))),
+      accumulators_(parameters.size()) {
+  renew();
+}
+
+// The hooks are on the accumulator, as DDP's are, since the tensor's own slot for one belongs to the program.
+void GradientHooks::renew() {
+  for (size_t index = 0; index < accumulators_.size(); ++index) {
+    const at::Tensor& tensor = (*parameters_)[index].tensor();
+    const bool was_trained = tensor.requires_grad();
+    auto accumulator = autograd::impl::grad_accumulator(tensor.set_requires_grad(true));
+    tensor.set_requires_grad(was_trained);
+    if (accumulator.get() == accumulators_[index].first) continue;
+    const auto call = [index](const std::weak_ptr<Callback>& callback) {
+      return [index, callback](auto&&... /*gradients*/) {
+        if (const std::shared_ptr<Callback> alive = callback.lock()) (*alive)(index);
+      };
+    };
+    Graph::add_hook(*accumulator, call(before_));
+    accumulator->add_post_hook(std::make_unique<AfterNodeHook>(call(after_)));
+    accumulators_[index] = {accumulator.get(), std::make_shared<decltype(accumulator)>(accumulator)};
   }
 }
 
-GradientHooks::~GradientHooks() {
-  for (size_t index = 0; index < program_hooks_.size(); ++index)
-    autograd::impl::set_post_acc_grad_hooks((*parameters_)[index].tensor(), std::move(program_hooks_[index]));
+void set_error_translator(std::function<void(const std::exception_ptr&)> translator) {
+  error_translator() = std::move(translator);
+}
+
+void call_from_torch(c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (const Error&) {
+    if (error_translator()) error_translator()(std::current_exception());
+    throw;
+  }
 }
 
 uint64_t next_sequence_number() { return at::sequence_number::get_and_increment(); }
@@ -64,8 +108,16 @@ bool has_node_after(const at::Tensor& tensor, uint64_t sequence_number) {
 }
 
 void at_end_of_backward(std::function<void()> work) {
-  autograd::Engine::get_default_engine().queue_callback(std::move(work));
+  autograd::Engine::get_default_engine().queue_callback([work = std::move(work)] { call_from_torch(work); });
 }
+
+std::weak_ptr<void> at_end_of_outermost_backward(std::function<void()> work) {
+  const auto shared = std::make_shared<std::function<void()>>(std::move(work));
+  pass_outwards(shared);
+  return shared;
+}
+
+bool is_autograd_running() { return autograd::get_current_graph_task_id() != -1; }
 
 Graph::Graph(const std::vector<at::Tensor>& roots, const std::function<bool(Edge&)>& follows) {
   std::unordered_set<const Node*> seen{nullptr};
@@ -86,6 +138,23 @@ void Graph::add_hook(Node& node, Hook hook) { node.add_pre_hook(std::make_unique
 void Graph::hook_last_node_between(uint64_t began, uint64_t ended, const Hook& hook) const {
   const auto after = std::ranges::lower_bound(nodes_, ended, {}, &Node::sequence_nr);
   if (after != nodes_.begin() && after[-1]->sequence_nr() > began) add_hook(*after[-1], hook);
+}
+
+std::shared_ptr<void> Graph::scale_leaves(double factor, const std::function<bool(const at::Tensor&)>& selects) const {
+  std::vector<std::pair<Node*, const void*>> hooks;
+  for (Node* node : nodes_) {
+    const auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node);
+    if (leaf == nullptr || !selects(leaf->variable)) continue;
+    add_hook(*node, [factor](std::vector<at::Tensor>& gradients) {
+      if (gradients[0].defined()) gradients[0] = gradients[0].mul(factor);
+    });
+    hooks.emplace_back(node, node->pre_hooks().back().get());
+  }
+  // An accumulator can outlive many graphs, so its hook must be taken off again.
+  return {nullptr, [hooks](void* /*nothing*/) {
+            for (const auto& hooked : hooks)
+              std::erase_if(hooked.first->pre_hooks(), [&](const auto& hook) { return hook.get() == hooked.second; });
+          }};
 }
 
 }  // namespace drawbar::engine

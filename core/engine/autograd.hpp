@@ -9,24 +9,31 @@
 namespace torch::autograd {
 struct Edge;
 struct Node;
-struct PostAccumulateGradHook;
 }  // namespace torch::autograd
 
 namespace drawbar::engine {
 
-// While this object lives, autograd calls `ready` with a parameter's index once its gradient is complete. The program's
-// own hook on the parameter runs first.
+// While this object lives, any backward calls `before` and `after` with a parameter's index, round the accumulation of
+// its gradient in `.grad`. The program's own hooks on the parameter run in between.
 class GradientHooks {
  public:
-  GradientHooks(const Parameters& parameters, std::function<void(size_t)> ready);
-  GradientHooks(GradientHooks&&) = delete;
-  ~GradientHooks();
+  using Callback = std::function<void(size_t index)>;
+
+  GradientHooks(const Parameters& parameters, Callback before, Callback after);
+
+  // Hooks the parameters again whose accumulator autograd has replaced, as it does after a change of dtype.
+  void renew();
 
  private:
   const Parameters* parameters_;
-  std::function<void(size_t)> ready_;
-  std::vector<std::unique_ptr<torch::autograd::PostAccumulateGradHook>> program_hooks_;
+  std::shared_ptr<Callback> before_;
+  std::shared_ptr<Callback> after_;
+  std::vector<std::pair<const torch::autograd::Node*, std::shared_ptr<void>>> accumulators_;  // each with its owner
 };
+
+// Runs code that PyTorch has called. An Error is passed to the program's translator, if it has set one.
+void call_from_torch(c10::function_ref<void()> work);
+void set_error_translator(std::function<void(const std::exception_ptr&)> translator);
 
 // Takes a new sequence number. Autograd numbers its nodes as they are made, and runs the highest first.
 uint64_t next_sequence_number();
@@ -36,6 +43,11 @@ bool has_node_after(const at::Tensor& tensor, uint64_t sequence_number);
 
 // Runs `work` when the current backward ends. That backward may be nested in another.
 void at_end_of_backward(std::function<void()> work);
+
+// Runs `work` when the outermost backward ends. The result expires then, and also if that backward fails.
+std::weak_ptr<void> at_end_of_outermost_backward(std::function<void()> work);
+
+bool is_autograd_running();
 
 // The nodes that a backward from some tensors would run.
 class Graph {
@@ -51,6 +63,9 @@ class Graph {
   // A hook runs just before its node, and may change the gradients that the node gets.
   static void add_hook(torch::autograd::Node& node, Hook hook);
   void hook_last_node_between(uint64_t began, uint64_t ended, const Hook& hook) const;
+
+  // Multiplies the gradients of the leaves that `selects` accepts, for as long as the result lives.
+  std::shared_ptr<void> scale_leaves(double factor, const std::function<bool(const at::Tensor&)>& selects) const;
 
  private:
   std::vector<torch::autograd::Node*> nodes_;

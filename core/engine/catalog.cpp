@@ -7,6 +7,7 @@
 
 #include "base/access.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/lazy.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar::engine {
@@ -114,7 +115,10 @@ std::map<std::string, Gathered> gather_parts(const std::vector<LocalTensor*>& pa
 at::Tensor LocalTensor::initial_values(at::Device device) const {
   const at::TensorOptions options = tensor.options().device(device);
   const bool makes = make && (is_made_by_all || replicas->rank() == 0);
-  const at::Tensor source = makes ? make() : tensor;
+  // A weight that an earlier engine has sharded is lazy, and gives its values to a clone.
+  const at::Tensor source = makes                                        ? make()
+                            : tensor::LazyStorage::of(tensor) != nullptr ? tensor.detach().clone()
+                                                                         : tensor;
   at::Tensor values = make && !makes ? tensor.new_empty(tensor.sizes(), options) : source.detach().to(options);
   if (values.sizes() != tensor.sizes())
     throw Error("the values made for " + quote(name()) + " have another shape than it has");
@@ -248,9 +252,11 @@ void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world,
 }
 
 std::optional<size_t> Catalog::find(const std::string& name) const {
-  const auto found = std::ranges::find_if(
-      tensors_, [&](const GlobalTensor& whole) { return std::ranges::count(whole.names, name) > 0; });
-  return found != tensors_.end() ? std::optional(static_cast<size_t>(found - tensors_.begin())) : std::nullopt;
+  for (; named_ < tensors_.size(); ++named_) {
+    for (const std::string& one : tensors_[named_].names) ids_.emplace(one, named_);
+  }
+  const auto found = ids_.find(name);
+  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 }  // namespace drawbar::engine

@@ -96,6 +96,10 @@ class Catalog {
   std::vector<GlobalTensor> tensors_;
   std::vector<const LocalTensor*> own_;
   std::deque<ReplicaGroup> replicas_;
+
+  // `find` indexes the tensors by name when it is first called.
+  mutable std::map<std::string, size_t> ids_;
+  mutable size_t named_ = 0;
 };
 
 }  // namespace drawbar::engine

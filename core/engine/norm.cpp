@@ -4,83 +4,78 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include <numeric>
-
 #include "cuda/squares.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
 namespace drawbar::engine {
-namespace {
 
-// Chunks have a fixed size, so that the sum does not depend on the number of threads.
-void add_chunks(std::vector<drawbar_buffer>& chunks, const at::Tensor& gradient) {
-  constexpr int64_t chunk_size = 65536;
-  for (int64_t first = 0; first < gradient.numel(); first += chunk_size)
-    chunks.push_back(
+// On the host, chunks have a fixed size, so that the sum does not depend on the number of threads.
+void GradientNorm::add_buffers(Buffers& buffers, const at::Tensor& gradient, int64_t id) {
+  const int64_t chunk_size = gradient.is_cpu() ? 65536 : gradient.numel();
+  for (int64_t first = 0; first < gradient.numel(); first += chunk_size) {
+    buffers.gradients.push_back(
         drawbar_subrange(tensor::buffer_of(gradient), first, std::min(chunk_size, gradient.numel() - first)));
+    buffers.ids.push_back(id);
+  }
 }
 
-double add_squares(double total, const std::vector<drawbar_buffer>& chunks) {
-  std::vector<double> sums(chunks.size());
-  at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t first, int64_t end) {
-    std::transform(chunks.begin() + first, chunks.begin() + end, sums.begin() + first,
+void GradientNorm::add_squares(const Buffers& chunks, std::span<double> totals) {
+  std::vector<double> sums(chunks.ids.size());
+  at::parallel_for(0, std::ssize(sums), 1, [&](int64_t first, int64_t end) {
+    std::transform(chunks.gradients.begin() + first, chunks.gradients.begin() + end, sums.begin() + first,
                    [](const drawbar_buffer& chunk) { return simd::sum_of_squares(chunk); });
   });
-  return std::accumulate(sums.begin(), sums.end(), total);
+  for (size_t i = 0; i < sums.size(); ++i) totals[static_cast<size_t>(chunks.ids[i])] += sums[i];
 }
 
-at::Tensor squares_on_gpu(const std::vector<drawbar_buffer>& gradients, at::Device gpu) {
-  const at::Tensor sums = at::zeros({std::ssize(gradients)}, at::dtype(at::kDouble).device(gpu));
-#ifdef DRAWBAR_HAS_CUDA
-  cuda::add_squares(gradients, sums.data_ptr<double>(), tensor::current_stream(tensor::abi_device(gpu)));
-#endif
-  return sums.sum();
-}
-
-}  // namespace
-
-GradientNorm::GradientNorm(const std::vector<Slice>& own) {
+GradientNorm::GradientNorm(const std::vector<Slice>& own, const Parameters& parameters) : device_(parameters.device()) {
   const bool has_disk = std::ranges::any_of(own, tensor::is_on_disk, &Slice::gradient);
   for (const Slice& slice : own) {
     has_host_ = has_host_ || slice.gradient.is_cpu();
     if (!slice.is_primary) continue;
+    const auto id = static_cast<int64_t>(parameters[slice.parameter].local().id);
     if (slice.rows.defined()) {
-      of_rows_.push_back(slice.gradient);
-    } else if (!slice.gradient.is_cpu()) {
-      on_gpu_.push_back(tensor::buffer_of(slice.gradient));
-    } else if (has_disk) {
-      on_disk_.push_back({{slice.gradient}});
+      of_rows_.gradients.push_back(slice.gradient);
+      of_rows_.ids.push_back(id);
+    } else if (slice.gradient.is_cpu() && has_disk) {
+      on_disk_.gradients.push_back({{slice.gradient}});
+      on_disk_.ids.push_back(id);
     } else {
-      add_chunks(host_chunks_, slice.gradient);
+      add_buffers(slice.gradient.is_cpu() ? host_chunks_ : on_gpu_, slice.gradient, id);
     }
   }
 }
 
-double GradientNorm::over(const ProcessGroup& world, at::Device device, std::span<double> counts) const {
+void GradientNorm::sum_squares(const ProcessGroup& world, std::span<double> totals) const {
   // The GPU may still be copying offloaded gradients to the host.
-  if (has_host_) tensor::wait_for(device);
-  double on_host = add_squares(0, host_chunks_);
-  tensor::run_jobs(on_disk_, [&](size_t /*first*/, const std::vector<std::vector<at::Tensor>>& values) {
-    std::vector<drawbar_buffer> chunks;
-    for (const std::vector<at::Tensor>& job : values) add_chunks(chunks, job[0]);
-    on_host = add_squares(on_host, chunks);
+  if (has_host_) tensor::wait_for(device_);
+  add_squares(host_chunks_, totals);
+  tensor::run_jobs(on_disk_.gradients, [&](size_t first, const std::vector<std::vector<at::Tensor>>& values) {
+    Buffers chunks;
+    for (const std::vector<at::Tensor>& job : values) add_buffers(chunks, job[0], on_disk_.ids[first++]);
+    add_squares(chunks, totals);
   });
-  std::vector<drawbar_buffer> row_chunks;
-  std::vector<drawbar_buffer> on_gpu = on_gpu_;
-  for (const at::Tensor& rows : of_rows_)
-    rows.is_cpu() ? add_chunks(row_chunks, rows) : on_gpu.push_back(tensor::buffer_of(rows));
+  Buffers row_chunks;
+  Buffers on_gpu = on_gpu_;
+  for (size_t i = 0; const at::Tensor& rows : of_rows_.gradients)
+    add_buffers(rows.is_cpu() ? row_chunks : on_gpu, rows, of_rows_.ids[i++]);
+  add_squares(row_chunks, totals);
 
   // All ranks reduce on the model's device, even one without slices.
-  std::vector<double> terms(counts.begin(), counts.end());
-  terms.push_back(add_squares(on_host, row_chunks));
-  const at::Tensor totals = tensor::upload(at::tensor(terms, at::kDouble), device);
-  if (!on_gpu.empty()) totals[-1].add_(squares_on_gpu(on_gpu, device));
-  world.all_reduce(totals, Reduction::sum, "gradient norm");
-  const at::Tensor results = totals.cpu();
-  std::copy_n(results.const_data_ptr<double>(), counts.size(), counts.begin());
-  return std::sqrt(results.const_data_ptr<double>()[counts.size()]);
+  const at::Tensor sums =
+      tensor::upload(at::tensor(at::ArrayRef<double>(totals.data(), totals.size()), at::kDouble), device_);
+#ifdef DRAWBAR_HAS_CUDA
+  if (!on_gpu.ids.empty()) {
+    const at::Tensor squares = at::zeros({std::ssize(on_gpu.ids)}, sums.options());
+    cuda::add_squares(on_gpu.gradients, squares.data_ptr<double>(),
+                      tensor::current_stream(tensor::abi_device(device_)));
+    sums.index_add_(0, tensor::upload(at::tensor(on_gpu.ids, at::kLong), device_), squares);
+  }
+#endif
+  world.all_reduce(sums, Reduction::sum, "gradient norm");
+  std::copy_n(sums.cpu().const_data_ptr<double>(), totals.size(), totals.begin());
 }
 
 }  // namespace drawbar::engine

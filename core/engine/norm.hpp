@@ -12,17 +12,30 @@ namespace drawbar::engine {
 // reading them.
 class GradientNorm {
  public:
-  explicit GradientNorm(const std::vector<Slice>& own);
+  GradientNorm(const std::vector<Slice>& own, const Parameters& parameters);
 
-  // All ranks call. Returns the L2 norm of all ranks' primary gradients. It is finite exactly if every element is.
-  // `counts` are summed over the ranks along with it, so that a GPU is waited for only once.
-  double over(const ProcessGroup& world, at::Device device, std::span<double> counts = {}) const;
+  // All ranks call. `totals` starts with a zero for each global tensor, which becomes the sum of the squares of its
+  // primary gradients. That is finite exactly if every element is. The further numbers are summed over the ranks along
+  // with those, so that a GPU is waited for only once.
+  void sum_squares(const ProcessGroup& world, std::span<double> totals) const;
 
  private:
-  std::vector<drawbar_buffer> host_chunks_;
-  std::vector<drawbar_buffer> on_gpu_;
-  std::vector<tensor::Job> on_disk_;  // replaces `host_chunks_` if any gradient is on a disk
-  std::vector<at::Tensor> of_rows_;   // sparse gradients, whose memory changes in each step
+  // Gradients, each with the index of its global tensor.
+  template <class Gradient>
+  struct Listed {
+    std::vector<Gradient> gradients;
+    std::vector<int64_t> ids;
+  };
+  using Buffers = Listed<drawbar_buffer>;
+
+  static void add_buffers(Buffers& buffers, const at::Tensor& gradient, int64_t id);
+  static void add_squares(const Buffers& chunks, std::span<double> totals);
+
+  at::Device device_;
+  Buffers host_chunks_;
+  Buffers on_gpu_;
+  Listed<tensor::Job> on_disk_;  // replaces `host_chunks_` if any gradient is on a disk
+  Listed<at::Tensor> of_rows_;   // sparse gradients, whose memory changes in each step
   bool has_host_ = false;
 };
 

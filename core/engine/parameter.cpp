@@ -5,7 +5,6 @@
 #include "drawbar/util/log.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
-#include "tensor/nan_pages.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -18,12 +17,27 @@ drawbar_parameter description_of(const std::string& name, const std::vector<int6
 // the cache.
 void copy_flat(const at::Tensor& from, const at::Tensor& to) {
   const bool is_plain = from.is_cpu() && to.is_cpu() && to.scalar_type() == at::kFloat && to.is_contiguous();
-  if (!is_plain || to.numel() != from.numel()) return void(to.detach().copy_(from.view(to.sizes())));
+  if (!is_plain || to.numel() != from.numel()) return void(to.variable_data().copy_(from.view(to.sizes())));
   const drawbar_buffer source = tensor::buffer_of(from);
   auto* const target = to.mutable_data_ptr<float>();
   at::parallel_for(0, source.count, Parameter::most_for_one_thread, [&](int64_t begin, int64_t end) {
     simd::widen_non_temporal(drawbar_subrange(source, begin, end - begin), target + begin);
   });
+}
+
+// The result has a storage of its own, so that saving or cloning it does not copy its neighbours too.
+at::Tensor alone_over(const at::Tensor& memory, at::IntArrayRef shape) {
+  return tensor::wrap_memory(memory.data_ptr(), shape, memory.options(), std::make_shared<at::Tensor>(memory));
+}
+
+// If the program still has a tensor over this storage, that gets memory of its own.
+void leave_to_program(const at::Tensor& old) {
+  if (!old.defined() || old.storage().use_count() == 1) return;
+  if (tensor::LazyStorage* lazy = tensor::LazyStorage::of(old)) {
+    lazy->lender.reset();
+    return lazy->fill(old.clone());
+  }
+  old.storage().set_data_ptr_noswap(old.clone().storage().set_data_ptr({}));
 }
 
 }  // namespace
@@ -39,70 +53,103 @@ Parameter::Parameter(const LocalTensor& local, at::ScalarType weight_type, at::S
       whole_description_(description_of(name(), local.whole_shape)) {}
 
 void Parameter::place(const at::Tensor& flat) {
+  flat.view(shape_).copy_(local_->initial_values(flat.device()));
   flat_weight_ = flat;
-  const at::Tensor weight = flat.view(shape_).copy_(local_->initial_values(flat.device()));
-  // The tensor gets a storage of its own, so that saving or cloning it does not copy its neighbours too.
-  use(aliases_flat_weight()
-          ? tensor::wrap_memory(flat.data_ptr(), shape_, flat.options(), std::make_shared<at::Tensor>(flat))
-          : weight.to(compute_type_));
-}
-
-void Parameter::use(at::Tensor data) {
-  data_ = std::move(data);
-  tensor().set_data(data_);
-  seen_data_ = data_.const_data_ptr();
+  renew_memory();
   seen_version_ = version_.current_version();
 }
 
-// Autograd has saved views of the tensor, so it is their common storage that changes.
-void Parameter::swap_storage(void* data, std::shared_ptr<void> owner) {
-  data_.storage().set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
-      data, [owner = std::move(owner)](void* /*data*/) {}, tensor().device()));
-  seen_data_ = data;
+const at::Tensor& Parameter::current() const {
+  if (snapshot_.defined()) return snapshot_;
+  return is_sharded() && openings_ == 0 ? lazy_ : data_;
 }
 
+bool Parameter::is_replaced() const {
+  const at::Tensor& own = current();
+  return !tensor_.is_alias_of(own) || tensor_.sizes() != own.sizes() || tensor_.strides() != own.strides() ||
+         tensor_.storage_offset() != own.storage_offset() || tensor_.dtype() != own.dtype();
+}
+
+// Memory that the program has given the tensor stays there until lib/access has taken its values.
+void Parameter::repoint(c10::function_ref<void()> change) {
+  const bool was_replaced = is_replaced();
+  change();
+  if (!was_replaced) tensor_.set_data(current());
+}
+
+void Parameter::make_lazy() {
+  const auto storage = c10::make_intrusive<tensor::LazyStorage>(
+      static_cast<size_t>(count()) * c10::elementSize(compute_type_), data_.device(),
+      "the parameter " + util::quote(name()) + " is sharded, and this tensor cannot gather it; use the parameter " +
+          "itself while its engine lives, or a clone that was made while it had values");
+  std::tie(storage->lender, storage->index) = lender_;
+  data_ = storage->tensor(shape_, compute_type_, false);
+  lazy_ = storage->tensor(shape_, compute_type_, true);
+}
+
+void Parameter::set_lender(std::weak_ptr<tensor::Lender> lender, size_t index) {
+  lender_ = {std::move(lender), index};
+  if (tensor::LazyStorage* storage = tensor::LazyStorage::of(lazy_))
+    std::tie(storage->lender, storage->index) = lender_;
+}
+
+// Autograd has saved views of the tensor, so it is their common storage that is emptied and filled.
 void Parameter::withdraw() {
   flat_weight_.reset();
-  gathered_.reset();
-  refuse_lost_edit();
-  const std::shared_ptr<void> absent = tensor::nan_pages(tensor().nbytes(), tensor().device());
-  swap_storage(absent.get(), absent);
+  if (!is_sharded()) repoint([&] { make_lazy(); });
+  tensor::LazyStorage::of(data_)->fill({});
 }
 
 void Parameter::restore(const at::Tensor& flat) {
-  refuse_lost_edit();
   flat_weight_ = flat;
-  step.was_gathered = true;
-  const auto values = std::make_shared<at::Tensor>(flat.to(compute_type_));
-  swap_storage(values->data_ptr(), gathered_ = values);
-  if (after_refresh_) after_refresh_();
+  tensor::LazyStorage::of(data_)->fill(flat.to(compute_type_));
 }
 
-// The tensor gets a second storage over the same memory, and `withdraw` repoints only the first.
+void Parameter::open() {
+  is_sharded() ? repoint([&] { ++openings_; }) : void(++openings_);
+}
+
+void Parameter::close() {
+  is_sharded() ? repoint([&] { --openings_; }) : void(--openings_);
+}
+
 void Parameter::begin_snapshot() {
-  if (snapshots_++ > 0 || !gathered_) return;
-  data_before_snapshot_ = data_;
-  use(tensor::wrap_memory(data_.data_ptr(), shape_, data_.options(), gathered_));
+  if (snapshots_++ == 0 && is_sharded())
+    repoint([&] { snapshot_ = alone_over(tensor::LazyStorage::of(data_)->values(), shape_); });
 }
 
 void Parameter::end_snapshot() {
-  if (--snapshots_ == 0 && data_before_snapshot_.defined()) use(std::exchange(data_before_snapshot_, {}));
+  if (--snapshots_ == 0) repoint([&] { snapshot_.reset(); });
 }
 
-void Parameter::refuse_lost_edit() const {
-  if (!is_gathered() && is_edited())
-    throw Error("the parameter " + util::quote(name()) +
-                " is sharded, so a change to it is lost; make it within Engine::with_whole");
+void Parameter::renew_memory(const at::Tensor& followed) {
+  const bool was_engines = data_.defined() && (is_sharded() || aliases_flat_weight());
+  const std::array old{was_engines ? data_ : at::Tensor(), snapshot_};
+  const at::Tensor values = followed.defined() ? followed : flat_weight_.to(compute_type_);
+  follows_program_ = followed.defined();
+  if (is_sharded()) {
+    make_lazy();
+    tensor::LazyStorage::of(data_)->fill(values);
+  } else {
+    data_ = follows_program_ ? followed : alone_over(values, shape_);
+  }
+  if (snapshot_.defined()) snapshot_ = alone_over(values, shape_);
+  tensor_.set_data(current());
+  std::ranges::for_each(old, leave_to_program);
+}
+
+void Parameter::accept_edit() {
+  if (!aliases_flat_weight()) copy_flat(flat_weight_, data_);
+  seen_version_ = version_.current_version();
 }
 
 void Parameter::refresh() {
-  if (!aliases_flat_weight() && is_gathered()) copy_flat(flat_weight_, data_);
-  if (after_refresh_) after_refresh_();
+  if (is_gathered() && !aliases_flat_weight()) copy_flat(flat_weight_, data_);
   bump_version();
 }
 
 void Parameter::refresh_part(c10::function_ref<void(const at::Tensor&)> write) {
-  if (compute_type_ == at::kDouble) return refresh();  // the row functions do not take fp64
+  if (compute_type_ == at::kDouble || !data_.is_contiguous()) return refresh();  // the row functions take neither
   if (!aliases_flat_weight()) write(data_);
   bump_version();
 }
@@ -111,11 +158,6 @@ void Parameter::refresh_part(c10::function_ref<void(const at::Tensor&)> write) {
 void Parameter::bump_version() {
   version_.bump();
   seen_version_ = version_.current_version();
-}
-
-void Parameter::reattach() {
-  if (!aliases_flat_weight()) copy_flat(flat_weight_, data_);
-  use(data_);
 }
 
 }  // namespace drawbar::engine

@@ -1,7 +1,8 @@
 // One parameter of the model. Its weight has up to four forms:
 //   - The model's tensor is the one that the program and autograd see.
 //   - The flat weight is the whole weight in the sharding plugin's memory, in the weight dtype. The ABI calls it the
-//     weight's home. The model's tensor is a view of it, or a copy if the compute dtype differs.
+//     weight's home. The model's tensor is a view of it, or a copy if the compute dtype differs or the program has
+//     given the tensor other memory.
 //   - The slices (slice.hpp) are the ranges of the weight that this rank updates.
 //   - The masters (optimizer_state.hpp) are fp32 copies of 16-bit slices.
 // An update writes the masters and the slices. The plugin then all-gathers the slices into the flat weight.
@@ -10,6 +11,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "engine/catalog.hpp"
+#include "tensor/lazy.hpp"
 
 namespace drawbar::engine {
 
@@ -22,13 +24,18 @@ enum class GradientLayout : uint8_t {
 
 // What the current step knows of a parameter.
 struct StepState {
-  // During a backward, this is the gradient that the sharding plugin reads. Afterwards it is a late gradient, which a
-  // nested backward completed after the plugin had read the first. PyTorch's reentrant checkpointing causes those.
-  at::Tensor gradient;
+  at::Tensor gradient;  // during a backward, the sharding plugin reads this
+
+  // The sum of the gradients that wait for a later backward. Some backwards give the plugin none, and a nested one may
+  // complete a second gradient after the plugin has read the first, as PyTorch's reentrant checkpointing does.
+  at::Tensor held;
+
   bool is_gradient_wanted = false;  // in this backward, the plugin has neither got the gradient nor dropped it
-  bool was_gathered = false;        // the weight has had its values at some time in this backward
-  bool was_used = false;            // this rank has computed a gradient in this step
+  bool is_new = false;              // this backward has computed a gradient
+  bool is_mixed = false;            // and that has been added to others, so it cannot be taken back
+  bool was_used = false;            // this rank has given the plugin a gradient in this step
   bool is_skipped = false;          // it is frozen, or unused on all ranks, so the update skips it as torch.optim does
+  std::optional<double> norm;       // of the reduced sum, until the program overwrites that
 };
 
 // A non-empty parameter that is trainable, or frozen and sharded.
@@ -50,16 +57,20 @@ class Parameter {
 
   // There is no flat weight before `place`, nor between `withdraw` and `restore`.
   const at::Tensor& flat_weight() const { return flat_weight_; }
-  bool is_placed() const { return seen_data_ != nullptr; }
+  bool is_placed() const { return data_.defined(); }
   bool is_gathered() const { return flat_weight_.defined(); }
 
   // Makes `flat` the flat weight, and moves the initial values into it. All replicas call.
   void place(const at::Tensor& flat);
 
-  // ZeRO-3 reshards the weight with `withdraw`, and calls `restore` once it has all-gathered it. In between, the
-  // model's tensor and its views read as NaN.
+  // ZeRO-3 reshards the weight with `withdraw`, and calls `restore` once it has all-gathered it. From the first
+  // `withdraw` on, the weight is sharded, and the model's tensor is lazy except between `open` and `close`.
   void withdraw();
   void restore(const at::Tensor& flat);
+  bool is_sharded() const { return lazy_.defined(); }
+  void open();
+  void close();
+  void set_lender(std::weak_ptr<tensor::Lender> lender, size_t index);
 
   // Call one of these after the flat weight has changed. They update the model's tensor if that is a copy: all of it,
   // or what `write` writes. A weight of up to `most_for_one_thread` elements is copied by one thread.
@@ -67,39 +78,38 @@ class Parameter {
   void refresh();
   void refresh_part(c10::function_ref<void(const at::Tensor& copy)> write);
 
-  // Sets a callback that runs after each `refresh` and `restore`, on any thread.
-  void after_refresh(std::function<void()> callback) { after_refresh_ = std::move(callback); }
-
   // Views that the program takes between these two calls keep their values when the weight is resharded.
   void begin_snapshot();
   void end_snapshot();
 
-  // These tell whether the program has replaced the tensor's memory, or written to it in a way that autograd sees.
-  bool has_new_memory() const { return tensor_.const_data_ptr() != seen_data_; }
+  // These tell whether the program has given the tensor other memory, or written to it in a way that autograd sees.
+  bool is_replaced() const;
   bool has_new_version() const { return version_.current_version() != seen_version_; }
-  bool is_edited() const { return has_new_memory() || has_new_version(); }
 
-  // Throws if the program has edited the weight while it is sharded.
-  void refuse_lost_edit() const;
-
-  // The memory that the engine gave the model's tensor. Once an edit has been copied into the flat weight, `reattach`
-  // points the tensor at that memory again, and the parameter counts as unedited.
+  // The memory that the engine keeps up to date for the model, and whether that is the flat weight itself.
   const at::Tensor& compute_weight() const { return data_; }
-  void reattach();
+  bool aliases_flat_weight() const { return data_.const_data_ptr() == flat_weight_.const_data_ptr(); }
+
+  // Points the tensor at new memory of the engine's, or at `followed`, which each `refresh` then writes. Tensors that
+  // the program has taken from the old memory keep their values.
+  void renew_memory(const at::Tensor& followed = {});
+  bool follows_program() const { return follows_program_; }
+
+  // Brings the tensor in line with the flat weight, once that has the program's edit. It then counts as unedited.
+  void accept_edit();
 
   StepState step;
   int64_t missed_updates = 0;  // the optimizer's step count for this parameter is lower by this much
 
  private:
-  bool aliases_flat_weight() const { return compute_type_ == weight_type_; }
-  void use(at::Tensor data);
-  void swap_storage(void* data, std::shared_ptr<void> owner);
+  const at::Tensor& current() const;
+  void repoint(c10::function_ref<void()> change);
+  void make_lazy();
   void bump_version();
 
   // Each step reads these members of every parameter, so they lie together and are not reached through `local_`.
   at::Tensor tensor_;
   c10::VariableVersion version_;
-  const void* seen_data_ = nullptr;
   uint32_t seen_version_ = 0;
   at::ScalarType weight_type_;
   at::ScalarType compute_type_;
@@ -110,11 +120,13 @@ class Parameter {
   drawbar_parameter description_;
   drawbar_parameter whole_description_;
   at::Tensor flat_weight_;
-  at::Tensor data_;  // what the model's tensor points at
-  at::Tensor data_before_snapshot_;
+  at::Tensor data_;
+  at::Tensor lazy_;      // lies over the same storage as `data_`
+  at::Tensor snapshot_;  // lies over the same memory, but in a storage of its own
+  int openings_ = 0;
   int snapshots_ = 0;
-  std::shared_ptr<void> gathered_;  // owns the memory of `data_` between `restore` and `withdraw`
-  std::function<void()> after_refresh_;
+  bool follows_program_ = false;
+  std::pair<std::weak_ptr<tensor::Lender>, size_t> lender_;
 };
 
 }  // namespace drawbar::engine

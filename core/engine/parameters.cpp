@@ -73,6 +73,10 @@ std::optional<size_t> Parameters::index_with_frozen(const at::Tensor& tensor, co
   return found->second;
 }
 
+bool Parameters::trains(const at::Tensor& tensor) const {
+  return indices_.contains(tensor.unsafeGetTensorImpl()) && index_of(tensor);
+}
+
 std::vector<size_t> Parameters::held_by(const ReplicaGroup& replicas) const {
   std::vector<size_t> indices;
   for (const LocalTensor* local : replicas.local_tensors) {
@@ -102,15 +106,6 @@ void Parameters::synchronize(const Catalog& catalog, bool casts_buffers) {
       local->tensor.set_data(local->initial_values(device_));
       cast_untrained(*local);
     }
-  }
-}
-
-void Parameters::refuse_unfrozen() const {
-  for (const LocalTensor& local : local_tensors_) {
-    if (local.role != Role::frozen || local.is_left_alone || !local.tensor.requires_grad() || local.tensor.numel() == 0)
-      continue;
-    throw Error("the parameter " + quote(local.name()) + " was frozen when the engine was made, so it cannot be " +
-                "trained; to unfreeze it later, make the engine first and freeze it then");
   }
 }
 

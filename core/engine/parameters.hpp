@@ -54,6 +54,8 @@ class Parameters {
   std::optional<size_t> index_of(const at::Tensor& tensor, const char* holder = "a parameter group") const;
   std::optional<size_t> index_with_frozen(const at::Tensor& tensor, const char* holder) const;
 
+  bool trains(const at::Tensor& tensor) const;
+
   // The indices of a replica group's trainable parameters, ascending.
   std::vector<size_t> held_by(const ReplicaGroup& replicas) const;
 
@@ -62,9 +64,6 @@ class Parameters {
 
   // Broadcasts the buffers and the unsharded frozen parameters from their first replica, and casts them.
   void synchronize(const Catalog& catalog, bool casts_buffers);
-
-  // Throws if a parameter that was frozen at the start now requires a gradient, since it has no optimizer state.
-  void refuse_unfrozen() const;
 
   // Casts a frozen parameter to its dtypes, and a buffer too if the config asks for that.
   void cast_untrained(const LocalTensor& local) const;

@@ -28,10 +28,13 @@ ShardedModel::ShardedModel(const StepSettings& settings, Parameters& parameters,
                            const std::vector<int>& tensor_parallel_ranks)
     : parameters_(&parameters),
       world_(Access::group_on(world)),
+      turns_(world, settings.patience_seconds),
       catalog_(parameters.local_tensors(), world, tensor_parallel_ranks),
       units_(Units::attach(units, prepared_for_sharding(parameters, units, catalog_, settings), settings.recomputes)),
       sharding_(settings, parameters, catalog_, *units_, world),
       frozen_weights_(settings, parameters, frozen_indices(parameters), catalog_, *units_, world),
-      optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_) {}
+      optimizers_(groups, settings, parameters, catalog_, sharding_.slices(), world_) {
+  units_->start(turns_, world_);
+}
 
 }  // namespace drawbar::engine

@@ -17,10 +17,12 @@ class ShardedModel {
   const ProcessGroup& world() const { return world_; }
   const Catalog& catalog() const { return catalog_; }
   Parameters& parameters() const { return *parameters_; }
+  Turns& turns() { return turns_; }
   Units& units() const { return *units_; }
   const std::vector<Slice>& slices() const { return sharding_.slices(); }
 
   Sharding& sharding() { return sharding_; }
+  const Sharding& sharding() const { return sharding_; }
 
   // The plan for the sharded frozen parameters. Their slices have no gradient, master or optimizer state.
   ShardingPlan& frozen_weights() { return frozen_weights_; }
@@ -32,6 +34,7 @@ class ShardedModel {
  private:
   Parameters* parameters_;
   ProcessGroup world_;
+  Turns turns_;
   Catalog catalog_;
   std::shared_ptr<Units> units_;
   Sharding sharding_;

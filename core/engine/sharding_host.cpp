@@ -124,12 +124,14 @@ void ShardingHost::claim(const drawbar_claim* given) {
 }
 
 void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {
-  at::Tensor& gradient = parameter_with(parameter, offset, to.count).step.gradient;
+  StepState& step = parameter_with(parameter, offset, to.count).step;
+  at::Tensor& gradient = step.gradient;
   const at::Tensor target = memory_of(to);
   if (!gradient.defined()) {
     if (add == 0) zero(to);
     return;
   }
+  step.is_mixed = true;
   // The rows are summed in fp32, since one may occur thousands of times.
   if (gradient.is_sparse()) gradient = gradient.to(at::kFloat).to_dense();
   gradient = gradient.contiguous();

@@ -13,11 +13,14 @@ class SparseReducer {
   // Returns the rows that this rank updates. There are none on some ranks if the table has fewer rows than replicas.
   virtual const Slice& slice() const = 0;
 
-  // Takes the parameter's `.grad` after a backward.
-  virtual void take_gradient() = 0;
+  // Takes the parameter's gradient after a backward. It is undefined if this rank has none.
+  virtual void take_gradient(const at::Tensor& gradient) = 0;
 
   // Sums the gradients of all micro-batches and replicas into the slice.
   virtual void reduce() = 0;
+
+  // Multiplies the gradients that it has taken, which a later `reduce` sums again.
+  virtual void scale(double factor) = 0;
 
   // Drops this step's gradients.
   virtual void end_step() = 0;

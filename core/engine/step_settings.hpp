@@ -34,6 +34,8 @@ struct StepSettings {
   bool recomputes = false;              // units use activation checkpointing by default
   bool is_accumulation_managed = true;  // if false, every call of `step` ends a step
   bool requires_all_gradients = false;  // an unused parameter is an error
+  bool accumulates_locally = false;     // the sharding plugin communicates only in a step's last backward
+  double patience_seconds = 30;         // how long a rank that reads a lazy tensor waits for the others
   host::Choice sharding;
   std::optional<host::Choice> scheduler;
 

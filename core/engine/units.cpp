@@ -1,9 +1,11 @@
 #include "engine/units.hpp"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/zeros.h>
 
 #include "base/access.hpp"
 #include "engine/autograd.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -29,7 +31,7 @@ std::unordered_set<const c10::TensorImpl*> tensors_in(const std::vector<Unit>& u
   return tensors;
 }
 
-std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes) {
+std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, Parameters& parameters, bool recomputes) {
   auto attached = std::make_shared<Units>();
   attached->parameters_ = &parameters;
   attached->recomputes_ = recomputes;
@@ -49,17 +51,68 @@ std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, const Param
   return attached;
 }
 
-void Units::open(size_t unit, bool in_backward) const {
+void Units::start(Turns& turns, const ProcessGroup& world) {
+  turns_ = &turns;
+  const at::Tensor flags = at::zeros({tensor::largest_of(world, std::ssize(entries_), "units")}, at::kLong);
+  for (int64_t* flag = flags.data_ptr<int64_t>(); const Entry& entry : entries_) {
+    *flag++ = std::ranges::count_if(entry.parameters, [&](size_t index) {
+      return (*parameters_)[index].is_sharded() && (*parameters_)[index].local().replicas->size() > 1;
+    });
+  }
+  world.all_reduce(flags, Reduction::max, "sharded units");
+  for (const int64_t* flag = flags.data_ptr<int64_t>(); Entry& entry : entries_) entry.takes_turns = *flag++ != 0;
+  take_turns_ = flags.any().item<bool>();
+  // Of the units that the ranks wish for, forward takes the first and backward the last.
+  turns.serve_with(Turn::Kind::unit_forward, [this](int64_t unit) { serve(static_cast<size_t>(unit), false); });
+  turns.serve_with(Turn::Kind::unit_backward, [this](int64_t unit) { serve(static_cast<size_t>(-unit), true); });
+}
+
+void Units::gather(size_t unit, bool in_backward) const {
   for (const Listener& listener : listeners_) listener.enter(unit, in_backward);
 }
 
-void Units::close(size_t unit) const {
+void Units::reshard(size_t unit) const {
   for (const Listener& listener : listeners_) listener.exit(unit);
+  // No round may be in flight if the program ends here.
+  if (entries_[unit].takes_turns) turns_->is_unanimous();
+}
+
+void Units::serve(size_t unit, bool in_backward) {
+  if (unit >= entries_.size()) return;
+  // The other ranks gather this rank's shards, which must have what the program has written.
+  const bool is_held = entries_[unit].holders > 0;
+  if (is_held) watcher_.closing(unit, Use::loan);
+  gather(unit, in_backward);
+  if (!is_held) watcher_.opened(unit, Use::service);
+  reshard(unit);
+}
+
+void Units::open(size_t unit, Use use, const std::string& subject) {
+  Entry& entry = entries_[unit];
+  const auto number = static_cast<int64_t>(unit);
+  if (entry.holders == 0) {
+    if (entry.takes_turns)
+      turns_->take(
+          use == Use::backward ? Turn{Turn::Kind::unit_backward, -number} : Turn{Turn::Kind::unit_forward, number},
+          subject);
+    gather(unit, use == Use::backward);
+    watcher_.opened(unit, use);
+  }
+  ++entry.holders;
+  for (size_t i = 0; i < entry.parameters.size() && use != Use::loan; ++i) (*parameters_)[entry.parameters[i]].open();
+}
+
+void Units::close(size_t unit, Use use) {
+  Entry& entry = entries_[unit];
+  if (entry.holders == 1) watcher_.closing(unit, use);
+  for (size_t i = 0; i < entry.parameters.size() && use != Use::loan; ++i) (*parameters_)[entry.parameters[i]].close();
+  if (--entry.holders == 0) reshard(unit);
 }
 
 uint64_t Units::enter(size_t unit) {
   if (listeners_.empty()) return 0;
-  open(unit, false);
+  watcher_.end_loans();
+  open(unit, Use::forward);
   ++running_;
   return next_sequence_number();
 }
@@ -67,8 +120,8 @@ uint64_t Units::enter(size_t unit) {
 void Units::leave(size_t unit) {
   if (listeners_.empty()) return;
   --running_;
-  std::ranges::for_each(entries_[unit].parameters, sync_);
-  close(unit);
+  watcher_.end_loans();
+  close(unit, Use::forward);
 }
 
 Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
@@ -83,7 +136,7 @@ Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
   leave(unit);
   if (call.ended > call.began + 1) calls_.push_back(call);
   // These hooks also fire in the program's own torch::autograd::grad, whose graph the engine never sees.
-  const auto hook = [opener = opener_of(call)](const at::Tensor& /*gradient*/) { opener(); };
+  const auto hook = [opener = opener_of(call)](const at::Tensor& /*gradient*/) { call_from_torch(opener); };
   for (const at::Tensor& result : results) {
     if (!has_node_after(result, began)) continue;
     result.register_hook(hook);
@@ -107,31 +160,39 @@ std::function<void()> Units::opener_of(const Call& call) {
 
 // Autograd works from the latest operation to the earliest, so it is done with all calls that began after this one.
 void Units::reach(const Call& call) {
+  watcher_.end_loans();
   close_calls(call.ended);
   if (kept_open_.contains(call.unit) || std::ranges::count(in_backward_, call.began, &Call::began) > 0) return;
-  open(call.unit, true);
+  open(call.unit, Use::backward);
   if (at::GradMode::is_enabled()) return void(kept_open_.insert(call.unit));
   in_backward_.push_back(call);
   // The unit is resharded when this backward ends. Nothing else would do that if the backward is nested, as it is in
   // PyTorch's reentrant checkpointing.
-  at_end_of_backward([units = shared_from_this(), time = call.began] { units->close_calls(time, time); });
+  at_end_of_backward([units = weak_from_this(), time = call.began] {
+    if (const std::shared_ptr<Units> alive = units.lock()) alive->close_calls(time, time);
+  });
 }
 
 void Units::close_calls(uint64_t first_time, uint64_t last_time) {
-  for (const Call& call : std::exchange(in_backward_, {}))
-    call.began >= first_time&& call.began <= last_time ? close(call.unit) : in_backward_.push_back(call);
+  for (const Call& call : std::exchange(in_backward_, {})) {
+    const bool is_due = call.began >= first_time && call.began <= last_time;
+    is_due ? close(call.unit, Use::backward) : in_backward_.push_back(call);
+  }
 }
 
 void Units::close_finished() {
-  if (running_ > 0)
-    throw Error(
-        "backward, step and loading cannot run within a unit, or while parameters are gathered; call them outside");
+  watcher_.end_loans();
   close_calls(0);
 }
 
 void Units::close_all() {
   close_finished();
-  for (const size_t unit : std::exchange(kept_open_, {})) close(unit);
+  for (const size_t unit : std::exchange(kept_open_, {})) close(unit, Use::backward);
+}
+
+void Units::refuse_if_running() const {
+  if (is_running())
+    throw Error("a step, a save or a load cannot run within a unit, or while parameters are gathered; call it outside");
 }
 
 }  // namespace drawbar::engine

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "engine/parameters.hpp"
+#include "engine/turns.hpp"
 
 namespace drawbar::engine {
 
@@ -32,6 +33,8 @@ class Units : public std::enable_shared_from_this<Units> {
   struct Entry {
     std::string name;
     std::vector<size_t> parameters;  // ascending
+    bool takes_turns = false;        // gathering it is a collective
+    int holders = 0;
   };
 
   // Each sharding plugin that reshards units has a listener. Below ZeRO-3 there is none.
@@ -40,16 +43,33 @@ class Units : public std::enable_shared_from_this<Units> {
     std::function<void(size_t unit)> exit;
   };
 
+  // Why a unit is open. With a loan its parameters stay lazy, and in service only other ranks need it.
+  enum class Use : uint8_t { forward, backward, loan, service };
+
+  // lib/access sets these, so that no write to a gathered weight is lost.
+  struct Watcher {
+    std::function<void()> end_loans = [] {};
+    std::function<void(size_t unit, Use)> opened = [](size_t, Use) {};   // is called for the first holder
+    std::function<void(size_t unit, Use)> closing = [](size_t, Use) {};  // is called for the last holder
+  };
+
   // Makes an engine's Units, and connects each of `units` to it.
-  static std::shared_ptr<Units> attach(const std::vector<Unit>& units, const Parameters& parameters, bool recomputes);
+  static std::shared_ptr<Units> attach(const std::vector<Unit>& units, Parameters& parameters, bool recomputes);
+
+  // Call this once the sharding plugins have made their plans. All ranks call.
+  void start(Turns& turns, const ProcessGroup& world);
+  bool take_turns() const { return take_turns_; }
 
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
   bool reshards() const { return !listeners_.empty(); }
   void report_to(Listener listener) { listeners_.push_back(std::move(listener)); }
 
-  // `sync` is called for each parameter before its unit is resharded, so that a write to it is not lost.
-  void before_leaving(std::function<void(size_t parameter)> sync) { sync_ = std::move(sync); }
+  void set_watcher(Watcher watcher) { watcher_ = std::move(watcher); }
+
+  // `subject` is as for Turns::take.
+  void open(size_t unit, Use use, const std::string& subject = "");
+  void close(size_t unit, Use use);
 
   // These implement Unit::enter and Unit::leave. `began` is the number that `enter` returned.
   uint64_t enter(size_t unit);
@@ -63,10 +83,16 @@ class Units : public std::enable_shared_from_this<Units> {
   void prepare_backward(const Graph& graph);
   bool has_calls() const { return !calls_.empty(); }
 
-  // Both reshard the units that backward has gathered, and throw if a unit's forward is still running. `close_finished`
-  // spares those that a second derivative needs.
+  // True within a unit's forward, and while the program has parameters gathered.
+  bool is_running() const { return running_ > 0; }
+
+  // Both reshard the units that backward or a loan has gathered. `close_finished` spares those that a second derivative
+  // needs.
   void close_finished();
   void close_all();
+
+  // Throws unless all units can be resharded.
+  void refuse_if_running() const;
 
   // Forgets the recorded forward calls. After an update their graphs can no longer be used.
   void forget_calls() { calls_.clear(); }
@@ -79,17 +105,20 @@ class Units : public std::enable_shared_from_this<Units> {
     uint64_t ended;
   };
 
-  void open(size_t unit, bool in_backward) const;
-  void close(size_t unit) const;
+  void gather(size_t unit, bool in_backward) const;
+  void reshard(size_t unit) const;
+  void serve(size_t unit, bool in_backward);
   std::function<void()> opener_of(const Call& call);
   void reach(const Call& call);
   void close_calls(uint64_t first_time, uint64_t last_time = UINT64_MAX);
 
-  const Parameters* parameters_ = nullptr;
+  Parameters* parameters_ = nullptr;
+  Turns* turns_ = nullptr;
+  bool take_turns_ = false;
   std::vector<Entry> entries_;
   bool recomputes_ = false;
   std::vector<Listener> listeners_;
-  std::function<void(size_t parameter)> sync_;
+  Watcher watcher_;
   int running_ = 0;
   std::vector<Call> calls_;  // the forward calls that a backward may still reach
   std::vector<Call> in_backward_;

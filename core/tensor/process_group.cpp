@@ -16,7 +16,8 @@ namespace {
 using tensor::buffer_of;
 using tensor::collective;
 
-at::Tensor dense(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
+// `resolve_conj` also gives a lazy tensor memory that a transport can use.
+at::Tensor dense(const at::Tensor& tensor) { return tensor.detach().contiguous().resolve_conj(); }
 
 // A collective that only moves data needs no arithmetic, so any dtype can travel as bytes.
 drawbar_buffer bytes_of(const at::Tensor& tensor) {

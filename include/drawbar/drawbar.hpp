@@ -5,6 +5,7 @@
 #include "drawbar/config.hpp"
 #include "drawbar/engine.hpp"
 #include "drawbar/error.hpp"
+#include "drawbar/lazy_tensor.hpp"
 #include "drawbar/loader.hpp"
 #include "drawbar/memory.hpp"
 #include "drawbar/nn/as_unit.hpp"

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -65,8 +66,11 @@ struct BackwardOptions {
 // then makes the same calls in the same order.
 //
 // The engine casts the parameters to the config's precision, and copies each parameter and buffer from the first rank
-// that holds it to the others. Parameters that require no gradient at that time stay frozen; the others can be frozen
-// and unfrozen between steps.
+// that holds it to the others. Parameters can be frozen and unfrozen at any time, alike on all ranks.
+//
+// Any backward that reaches a parameter counts: this engine's, a loss's own, or another engine's. From its end until
+// `step`, the parameter's `.grad` is a lazy tensor (lazy_tensor.hpp) for the step's mean gradient so far. Its norm,
+// scaling, clipping and dropping work as in PyTorch, if all ranks change it alike.
 class Engine {
  public:
   Engine(const std::shared_ptr<torch::nn::Module>& model, const Config& config, const EngineOptions& options = {});
@@ -89,28 +93,40 @@ class Engine {
   // gradients.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
 
-  // Returns the loss times the loss scale, for a program that runs backward itself. `step` takes `.grad` then.
+  // Returns the loss times the loss scale, for a program that runs backward itself.
   at::Tensor scale(const at::Tensor& loss);
 
-  // Tells the engine that a forward has run, so that `step` can refuse gradients of a loss that was not scaled.
+  // Tells the engine that a forward has run, so that it can refuse the backward of a loss that was not scaled.
   void note_forward();
 
-  // An alternative to `backward`: takes the parameters' `.grad` as the gradients of a micro-batch's loss times
-  // `next_loss_scale()`, and clears them. All ranks call.
+  // At ZeRO-3, serves the ranks that still run units which this one has skipped. Call it after a forward if a
+  // collective of the program's own comes before `backward`. All ranks call.
+  void end_forward();
+
+  // Serves what the other ranks need of this one, such as a read of `.grad` on rank 0 alone, until all have called.
+  void wait_for_ranks();
+
+  // An alternative to `backward`: takes tensors that the program has put into `.grad` as the gradients of a
+  // micro-batch's loss times `next_loss_scale()`. All ranks call.
   void take_gradients();
 
-  // Forgets this step's gradients so far. Its micro-batches still count. All ranks call.
+  // Empties the parameters' `.grad`, which drops what that stands for. Micro-batches that `step` has taken stay.
+  void zero_grad();
+
+  // Forgets all of this step's gradients so far. Its micro-batches still count. All ranks call.
   void discard_gradients();
 
-  // Whether this step has any gradients so far. Unless `backward` has run, it first takes those in `.grad`. All ranks
-  // call.
+  // Whether any rank has gradients in this step so far. All ranks call.
   bool has_gradients();
+
+  // Whether there is a gradient for `gradient` to gather.
+  bool has_gradient(const at::Tensor& parameter) const;
 
   // Whether the current micro-batch has had its backward, and `step` is due.
   bool awaits_step() const;
 
-  // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was. If `backward` has
-  // not run, it takes the parameters' `.grad`.
+  // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was. It takes the
+  // parameters' `.grad`, and leaves them empty.
   bool step();
 
   // Makes the next call of `step` update the weights, whatever the count of micro-batches.
@@ -238,6 +254,17 @@ class Engine {
   // Returns the trainable parameters of each group, including the groups that the config's "optimizer.groups" adds.
   std::vector<std::vector<at::Tensor>> group_parameters() const;
 
+  // Trains further parameters, or further groups, which come after the present ones. `model` and `groups` say how all
+  // is now. The optimizer's state stays, and is held twice during the call. `backward` and `step` call this by
+  // themselves if `has_unfrozen`: a parameter that was frozen when the engine was made requires a gradient. All ranks
+  // call.
+  void replan(const NamedTensors& model, const std::vector<ParameterGroup>& groups);
+  bool has_unfrozen() const;
+
+  // Returns the frozen parameters whose optimizer state such a load would find. `load_checkpoint` makes room for that
+  // by itself. All ranks call.
+  std::vector<at::Tensor> unfrozen_in(const std::filesystem::path& folder, const LoadOptions& options) const;
+
   // `optimizer_options` returns a group's options for the next step as a JSON object, with the scheduler's values.
   // `set_optimizer_options` changes the options that `params` names, from the next step on. A checkpoint keeps only
   // "lr".
@@ -249,6 +276,10 @@ class Engine {
   // change them. All ranks call.
   std::vector<at::Tensor> owned_parameters() const;
   void with_masters(const std::function<void()>& work);
+
+  // Has all ranks run the external optimizer's `answer`. The others join at their next call of the engine. If they do
+  // not come soon, the error names the `subject`.
+  void ask_optimizer(int64_t question, const std::string& subject);
 
   // Returns one line that names the plugins in use. Rank 0 also prints it at start-up.
   std::string summary() const;
@@ -275,11 +306,18 @@ class Engine {
   // All ranks call.
   void use_evaluation_weights(bool on);
 
+  // Switches them off after an exception. Since the other ranks may have ended, it waits for them only briefly.
+  void abandon_evaluation_weights();
+
   // These gather a parameter's whole master weight, or one slot of its optimizer state, in fp32. The optimizer names
   // its slots, as Adam does "exp_avg". A slot that is not per element is flat. All ranks call, even those that hold no
   // part of the parameter.
   at::Tensor master_weight(const std::string& parameter) const;
   at::Tensor optimizer_state(const std::string& parameter, const std::string& slot) const;
+
+  // Returns a lazy tensor for each slot of the parameter's optimizer state, and for its "step", as torch.optim names
+  // them. They follow the updates, and can be written alike on all ranks.
+  std::map<std::string, at::Tensor> optimizer_slots(const at::Tensor& parameter);
 
   // Gathers a parameter's mean gradient in the same way, between `backward` and `step`. It is unscaled, and from before
   // the step's clipping.
@@ -290,11 +328,6 @@ class Engine {
   void set_master_weight(const at::Tensor& parameter, const at::Tensor& values);
   void set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values);
   void set_gradient(const at::Tensor& parameter, const at::Tensor& values);
-
-  // Between `backward` and `step`, returns each parameter whose whole dense gradient is in this rank's memory, as at
-  // stage 0, with a view of that gradient. The view holds the mean times `next_loss_scale()`, and the step uses what is
-  // written to it. All ranks call.
-  std::vector<std::pair<at::Tensor, at::Tensor>> gradient_views();
 
  private:
   struct State;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 namespace drawbar {
@@ -13,6 +14,9 @@ struct ExternalOptimizer {
 
   // Whether a tensor's update depends on other tensors. Then rank 0 owns them all.
   bool couples_tensors = true;
+
+  // Called on every rank together when any has called Engine::ask_optimizer, so that they can exchange their state.
+  std::function<void(int64_t question)> answer{};
 };
 
 }  // namespace drawbar

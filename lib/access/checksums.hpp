@@ -1,26 +1,13 @@
-// Finds writes through `.data` on a GPU, where comparing the weights with their masters would cost as much as the
-// update, or with offload, a copy of the model.
+// Checksums of tensors, by which the program's writes are found and compared between ranks.
 #pragma once
 
-#include "engine/parameters.hpp"
+#include <ATen/core/Tensor.h>
 
 namespace drawbar::access {
 
-class WeightChecksums {
- public:
-  // Records the weights' checksums. Call it when the weights agree with the masters.
-  void remember(const engine::Parameters& parameters) { remembered_ = of(parameters); }
+// Returns an int64 for each tensor, on the device that they are all on. It does not wait for a GPU.
+at::Tensor checksums_of(const std::vector<at::Tensor>& tensors, at::Device device);
 
-  // `start_comparing` enqueues a comparison with the recorded checksums. After the next wait for the GPU, `changed`
-  // lists the parameters that differ.
-  void start_comparing(const engine::Parameters& parameters);
-  std::vector<size_t> changed() const;
-
- private:
-  static at::Tensor of(const engine::Parameters& parameters);
-
-  at::Tensor remembered_;
-  at::Tensor differs_;  // in host memory
-};
+uint64_t checksum_of(const at::Tensor& tensor);
 
 }  // namespace drawbar::access

@@ -1,126 +1,204 @@
 #include "access/edit_finder.hpp"
 
-#include "access/comparison.hpp"
-#include "drawbar/util/checksum.hpp"
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+
+#include "access/checksums.hpp"
+#include "access/shards.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::access {
 namespace {
 
 using engine::Parameter;
 
-std::string checksum_of(const Parameter& parameter) {
-  const at::Tensor& weight = parameter.flat_weight();
-  return util::Checksum().add({static_cast<const std::byte*>(weight.const_data_ptr()), weight.nbytes()}).text();
-}
-
 at::Tensor range_of(const Parameter& parameter, const engine::Slice& slice) {
   return parameter.flat_weight().narrow(0, slice.offset, slice.count());
 }
 
-// torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
-void refuse_mistyped_load(const Parameter& parameter) {
+void check_new_memory(const Parameter& parameter) {
   const at::Tensor& tensor = parameter.tensor();
-  const bool is_loaded = parameter.has_new_memory() && parameter.has_new_version();
+  const std::string subject = "the parameter " + util::quote(parameter.name());
+  if (tensor.sizes() != parameter.compute_weight().sizes())
+    throw Error(subject + " has changed its shape; make a new Engine");
+  // torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
+  const bool is_loaded = parameter.has_new_version() && !tensor.is_alias_of(parameter.compute_weight());
   if (is_loaded && tensor.element_size() == 2 && tensor.storage().nbytes() == 2 * tensor.nbytes())
-    throw Error("the parameter " + util::quote(parameter.name()) +
-                " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
+    throw Error(subject + " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
                 "load before making the engine, or use Engine::load_weights");
 }
 
-void copy_to_flat_weight(Parameter& parameter) {
-  parameter.refuse_lost_edit();
-  refuse_mistyped_load(parameter);
-  const at::Tensor& tensor = parameter.tensor();
-  const at::Tensor& flat = parameter.flat_weight();
-  if (tensor.sizes() != parameter.compute_weight().sizes())
-    throw Error("the parameter " + util::quote(parameter.name()) + " has changed its shape; make a new Engine");
-  if (tensor.const_data_ptr() != flat.const_data_ptr()) copy_changed(flat, tensor.detach().flatten().to(flat.device()));
-  parameter.reattach();
+// A lazy tensor whose unit is just being gathered has its values, and must not ask for them again.
+at::Tensor copy_of(const at::Tensor& given) {
+  const tensor::LazyStorage* storage = tensor::LazyStorage::of(given);
+  const bool is_filled = storage != nullptr && storage->values().defined();
+  const c10::impl::ExcludeDispatchKeyGuard direct(is_filled ? c10::DispatchKeySet(tensor::lazy_key)
+                                                            : c10::DispatchKeySet());
+  return given.clone();
 }
+
+bool shows_edit(const Parameter& parameter) { return parameter.has_new_version() || parameter.is_replaced(); }
 
 }  // namespace
 
-EditFinder::EditFinder(const engine::StepSettings& settings, engine::ShardedModel& model)
+EditFinder::EditFinder(const engine::StepSettings& settings, engine::ShardedModel& model, Marks& marks)
     : model_(&model),
       parameters_(&model.parameters()),
+      marks_(&marks),
       masters_(parameters_->size()),
-      nvme_checksums_(parameters_->size_with_frozen()) {
+      is_in_place_(parameters_->size_with_frozen()),
+      remembered_(is_in_place_.size()),
+      has_baseline_(is_in_place_.size()) {
   std::set<const engine::OptimizerState*> states;
   for (size_t index = 0; index < parameters_->size(); ++index) states.insert(&model.optimizers().state_of(index));
+  bool has_copies = false;
   for (const engine::OptimizerState* state : states) {
-    for (const engine::MasterSlice& slice : state->masters()) masters_[slice.parameter].push_back(&slice);
+    for (const engine::MasterSlice& slice : state->masters()) {
+      masters_[slice.parameter].push_back(&slice);
+      const Parameter& parameter = (*parameters_)[slice.parameter];
+      if (parameter.is_sharded() || parameter.weight_type() != at::kFloat) continue;
+      has_copies = has_copies || !slice.master.is_alias_of(parameter.flat_weight());
+    }
   }
-
-  if (!parameters_->device().is_cpu()) gpu_checksums_.emplace().remember(*parameters_);
-  for (size_t index = 0; !gpu_checksums_ && index < nvme_checksums_.size(); ++index) {
-    Parameter& parameter = (*parameters_)[index];
-    const bool is_offloaded = settings.weight_disk || (settings.optimizer_disk && index < parameters_->size());
-    if (!is_offloaded || parameter.layout() != engine::GradientLayout::dense) continue;
-    nvme_checksums_[index].emplace();
-    update_checksum(index);
-    parameter.after_refresh([this, index] { update_checksum(index); });
+  has_copies = tensor::largest_of(model.world(), has_copies ? 1 : 0, "copies of weights") != 0;
+  for (size_t index = 0; index < parameters_->size(); ++index) {
+    const Parameter& parameter = (*parameters_)[index];
+    // Replicas that each update all of a weight may differ in its last bits, which is no write.
+    const bool may_drift = parameter.local().replicas->size() > 1 && is_whole_everywhere(model, settings, index);
+    is_in_place_[index] = !has_copies && !may_drift && !parameter.is_sharded() &&
+                          parameter.weight_type() == at::kFloat && parameter.aliases_flat_weight();
   }
-  model.units().before_leaving([this](size_t index) { take_edit(index, routine_search()); });
+  remember(true);
 }
 
-void EditFinder::take_edit(size_t index, Search search) {
+void EditFinder::remember(bool is_after_load) {
+  std::vector<size_t> whole;
+  for (size_t index = 0; index < (is_after_load ? parameters_->size_with_frozen() : parameters_->size()); ++index) {
+    has_baseline_[index] = false;
+    if (!is_in_place_[index] && !(*parameters_)[index].is_sharded()) whole.push_back(index);
+  }
+  if (is_after_load) readings_.clear();
+  read(std::move(whole), true);
+}
+
+void EditFinder::read(std::vector<size_t> indices, bool is_baseline) {
+  if (indices.empty()) return;
+  std::vector<at::Tensor> weights;
+  for (const size_t index : indices) {
+    weights.push_back((*parameters_)[index].compute_weight());
+    if (is_baseline) has_baseline_[index] = true;
+  }
+  readings_.push_back({std::move(indices), checksums_of(weights, parameters_->device()), is_baseline});
+  // A GPU's readings wait for the step, so that no unit has to wait for the GPU.
+  constexpr size_t most_readings = 4096;
+  if (parameters_->device().is_cpu() || readings_.size() > most_readings) judge_readings(true);
+}
+
+void EditFinder::judge_readings(bool is_last_current) {
+  if (readings_.empty()) return;
+  const std::vector<Reading> readings = std::exchange(readings_, {});
+  std::vector<at::Tensor> parts(readings.size());
+  std::ranges::transform(readings, parts.begin(), &Reading::checksums);
+  const at::Tensor all = parts.size() == 1 ? parts[0].cpu() : at::cat(parts).cpu();
+  const auto* checksum = static_cast<const uint64_t*>(all.const_data_ptr());
+  for (const Reading& reading : readings) {
+    const bool is_current = is_last_current && &reading == &readings.back();
+    for (const size_t index : reading.indices)
+      reading.is_baseline ? void(remembered_[index] = *checksum++) : judge(index, *checksum++, is_current);
+  }
+}
+
+void EditFinder::judge(size_t index, uint64_t checksum, bool is_current) {
   Parameter& parameter = (*parameters_)[index];
-  const bool compares = search == Search::values_too && parameter.is_gathered();
-  if (parameter.is_edited() || (compares && !are_known_equal(parameter.compute_weight(), parameter.flat_weight()))) {
-    copy_to_flat_weight(parameter);
-  } else if (!compares || !differs_from_slices(index)) {
-    return;
+  uint64_t& mark = marks_->at(Marks::Of::weight, index);
+  if (is_in_place_[index]) {
+    mark = checksum;
+    return parameter.aliases_flat_weight() ? parameter.accept_edit() : copy_to_slices(index);
   }
-  update_checksum(index);
+  const uint64_t before = remembered_[index].value();
+  if (checksum == before) return parameter.has_new_version() && is_current ? parameter.accept_edit() : void();
+  if (!is_current)
+    throw Error("a forward has written to the sharded parameter " + util::quote(parameter.name()) +
+                " through `.data`, which a GPU shows too late; write to the parameter itself, with gradients off");
   copy_to_slices(index);
+  remembered_[index] = checksum = checksum_of(parameter.compute_weight());
+  // A whole weight can still be set right, or back. A sharded one has gone into the shards, so its history counts.
+  parameter.is_sharded() ? marks_->add(Marks::Of::weight, index, checksum) : void(mark += checksum - before);
 }
 
-void EditFinder::take_all_edits() {
-  for (size_t index = 0; index < parameters_->size_with_frozen(); ++index) take_edit(index, Search::values_too);
+// As in PyTorch, the parameter goes on sharing memory that the program has given it and still holds.
+void EditFinder::follow_memory(size_t index) {
+  Parameter& parameter = (*parameters_)[index];
+  if (!parameter.is_replaced() && !parameter.follows_program()) return;
+  check_new_memory(parameter);
+  const at::Tensor given = parameter.tensor().variable_data();
+  const at::Tensor& own = parameter.compute_weight();
+  const size_t own_holders = given.is_alias_of(own) ? 3 : 2;
+  const bool follows = given.storage().use_count() > own_holders && !parameter.is_sharded() &&
+                       given.options().type_equal(own.options()) && given.device() == own.device() &&
+                       given.is_non_overlapping_and_dense() && tensor::LazyStorage::of(given) == nullptr &&
+                       (parameter.follows_program() || !given.is_alias_of(own));
+  if (follows && !parameter.is_replaced()) return;
+  const at::Tensor values = follows ? given : copy_of(given);
+  parameter.renew_memory(follows ? given : at::Tensor());
+  if (!follows) parameter.compute_weight().copy_(values);
 }
 
-// The norm waits for the GPU anyway, so the comparison costs no wait of its own.
-void EditFinder::before_norm() {
-  if (gpu_checksums_) gpu_checksums_->start_comparing(*parameters_);
+void EditFinder::take(const std::vector<size_t>& indices) {
+  const at::NoGradGuard no_gradients;
+  for (const size_t index : indices) follow_memory(index);
+  read(indices, false);
+  judge_readings(!indices.empty());
 }
 
-void EditFinder::before_update() {
-  for (size_t index = 0; index < parameters_->size(); ++index) take_edit(index, routine_search());
-  if (!gpu_checksums_) return;
-  for (const size_t index : gpu_checksums_->changed()) take_edit(index, Search::values_too);
-}
-
-void EditFinder::after_update() {
-  if (gpu_checksums_) gpu_checksums_->remember(*parameters_);
-}
-
-void EditFinder::update_checksum(size_t index) {
-  const Parameter& parameter = (*parameters_)[index];
-  if (nvme_checksums_[index] && parameter.is_gathered()) nvme_checksums_[index] = checksum_of(parameter);
-}
-
-bool EditFinder::differs_from_slices(size_t index) const {
-  const Parameter& parameter = (*parameters_)[index];
-  if (nvme_checksums_[index]) return nvme_checksums_[index] != checksum_of(parameter);
-  if (index < masters_.size()) {
-    return std::ranges::any_of(masters_[index], [&](const engine::MasterSlice* slice) {
-      return !are_known_equal(range_of(parameter, *slice), slice->master);
-    });
+void EditFinder::take_whole(bool is_before_update) {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < parameters_->size_with_frozen(); ++index) {
+    const Parameter& parameter = (*parameters_)[index];
+    if (parameter.is_sharded()) continue;
+    const bool is_table = is_before_update && parameter.layout() == engine::GradientLayout::lazy_sparse;
+    const bool needs_nothing = is_in_place_[index] && (is_table || parameter.local().replicas->size() == 1) &&
+                               parameter.aliases_flat_weight() && !shows_edit(parameter);
+    needs_nothing ? void(marks_->at(Marks::Of::weight, index) = 0) : indices.push_back(index);
   }
-  return std::ranges::any_of(*model_->frozen_weights().slices_of(parameter.local()), [&](const engine::Slice& slice) {
-    return !are_known_equal(range_of(parameter, slice), slice.weight);
-  });
+  take(indices);
 }
 
-void EditFinder::copy_to_slices(size_t index) const {
-  const Parameter& parameter = (*parameters_)[index];
+void EditFinder::opened(size_t unit, Use use) {
+  std::vector<size_t> unread;
+  std::vector<size_t> replaced;
+  for (const size_t index : model_->units().entries()[unit].parameters) {
+    const Parameter& parameter = (*parameters_)[index];
+    if (!parameter.is_sharded()) continue;
+    const bool is_replaced = parameter.is_replaced();
+    if (is_replaced) replaced.push_back(index);
+    if (!has_baseline_[index] && (is_replaced || use != Use::service)) unread.push_back(index);
+  }
+  read(std::move(unread), true);
+  if (!replaced.empty()) take(replaced);
+}
+
+void EditFinder::closing(size_t unit, Use use) {
+  std::vector<size_t> sharded = model_->units().entries()[unit].parameters;
+  std::erase_if(sharded, [&](size_t index) { return !(*parameters_)[index].is_sharded() || !has_baseline_[index]; });
+  if (use == Use::loan || std::ranges::any_of(sharded, [&](size_t index) { return shows_edit((*parameters_)[index]); }))
+    return take(sharded);
+  // A backward computes with the weights, and only a hook that goes through `.data` could change them unseen.
+  if (use == Use::forward) read(std::move(sharded), false);
+}
+
+void EditFinder::copy_to_slices(size_t index) {
+  const at::NoGradGuard no_gradients;
+  Parameter& parameter = (*parameters_)[index];
+  if (!parameter.aliases_flat_weight()) copy_changed(parameter.flat_weight(), parameter.compute_weight().flatten());
+  parameter.accept_edit();
   if (index >= masters_.size()) {
     for (const engine::Slice& slice : *model_->frozen_weights().slices_of(parameter.local()))
       tensor::copy_values(slice.weight, range_of(parameter, slice));
     return;
   }
-  for (const engine::MasterSlice* slice : masters_[index]) {
+  for (const engine::MasterSlice* slice : is_in_place_[index] ? decltype(masters_)::value_type() : masters_[index]) {
     const at::Tensor edited = range_of(parameter, *slice).to(model_->optimizers().state_of(index).device());
     copy_changed(slice->master, edited);
     tensor::copy_values(slice->staged, edited);

@@ -1,46 +1,58 @@
 // Finds the program's writes to the model's weights, and copies them into the shards and the master weights.
 //
-// A write that autograd sees changes the tensor's version or its memory, which is cheap to check. A write through
-// `.data` changes neither, so it is found by a search of the values:
-//   - on the CPU, by comparing the weight with this rank's masters, or with its shards if it is frozen;
-//   - if those are on NVMe, by a checksum of the weight;
-//   - on a GPU, by checksums that a kernel computes.
+// One rule serves all devices and all ways of writing: a weight has been written if its checksum is no longer the one
+// that the engine remembers. Whole weights are checked before each update and save, and sharded ones before their unit
+// is resharded. A tensor that has been given other memory is followed there first.
 #pragma once
 
-#include "access/checksums.hpp"
-#include "engine/sharded_model.hpp"
+#include "access/marks.hpp"
 
 namespace drawbar::access {
 
 class EditFinder {
  public:
-  enum class Search : uint8_t { version_only, values_too };
+  using Use = engine::Units::Use;
 
-  EditFinder(const engine::StepSettings& settings, engine::ShardedModel& model);
-  EditFinder(EditFinder&&) = delete;
+  EditFinder(const engine::StepSettings& settings, engine::ShardedModel& model, Marks& marks);
 
-  // These take over whatever the program has written to one parameter, or to any, since the last call.
-  void take_edit(size_t index, Search search);
-  void take_all_edits();
+  // Remembers the checksums. Call it whenever the engine has changed the weights; frozen ones change only in a load.
+  void remember(bool is_after_load);
 
-  // These are the step's hooks of the same names.
-  void before_norm();
-  void before_update();
-  void after_update();
+  // These take the writes to some gathered parameters, or to all whole ones. Before an update it leaves out a table
+  // that the update works on in place, since reading all of it would take longer than the step.
+  void take(const std::vector<size_t>& indices);
+  void take_whole(bool is_before_update);
+
+  // These are the events of Units::Watcher.
+  void opened(size_t unit, Use use);
+  void closing(size_t unit, Use use);
 
  private:
-  // On a GPU, only the weights whose checksum has changed are searched.
-  Search routine_search() const { return gpu_checksums_ ? Search::version_only : Search::values_too; }
+  // Checksums that a GPU may still be computing.
+  struct Reading {
+    std::vector<size_t> indices;
+    at::Tensor checksums;
+    bool is_baseline;
+  };
 
-  void update_checksum(size_t index);
-  bool differs_from_slices(size_t index) const;
-  void copy_to_slices(size_t index) const;
+  void read(std::vector<size_t> indices, bool is_baseline);
+  // A current reading is of the values that the weights have now.
+  void judge_readings(bool is_last_current);
+  void judge(size_t index, uint64_t checksum, bool is_current);
+  void follow_memory(size_t index);
+  void copy_to_slices(size_t index);
 
   engine::ShardedModel* model_;
   engine::Parameters* parameters_;
+  Marks* marks_;
   std::vector<std::vector<const engine::MasterSlice*>> masters_;  // by trainable parameter
-  std::vector<std::optional<std::string>> nvme_checksums_;        // by parameter; set if its slices are on NVMe
-  std::optional<WeightChecksums> gpu_checksums_;
+
+  // The optimizer updates these weights where the model reads them, so a write needs no copy and nothing is remembered.
+  // Their checksums are only compared between the ranks.
+  std::vector<bool> is_in_place_;
+  std::vector<std::optional<uint64_t>> remembered_;
+  std::vector<bool> has_baseline_;  // the checksum is remembered, or among the readings
+  std::vector<Reading> readings_;
 };
 
 }  // namespace drawbar::access

@@ -2,41 +2,37 @@
 #include "drawbar/engine.hpp"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 
-#include "access/weights.hpp"
+#include "access/shards.hpp"
 #include "api/fp32_matmuls.hpp"
+#include "api/replan.hpp"
 #include "api/runtime.hpp"
 #include "base/access.hpp"
 #include "checkpoint/gather.hpp"
 #include "checkpoint/restorer.hpp"
 #include "checkpoint/saver.hpp"
-#include "checkpoint/scatter.hpp"
 #include "config/choice.hpp"
 #include "data/evaluation.hpp"
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
 #include "layer/runner.hpp"
 #include "machine/gpus.hpp"
-#include "offload/disks.hpp"
+#include "os/tidy_up.hpp"
 #include "report/reporter.hpp"
-#include "sparse/layouts.hpp"
 #include "sparse/sparse_table.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
-#include "torch/external_optimizer.hpp"
 #include "torch/group_changes.hpp"
 #include "torch/lookups.hpp"
-#include "torch/model_checks.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
-#include "torch/tidy_up.hpp"
 
 namespace drawbar {
 namespace {
 
 using report::Reporter;
-using Phase = engine::Accumulation::Phase;
 
 config::Settings settings_for(config::Settings settings, const EngineOptions& options) {
   if (settings.ranks != options.model_parallel.data_size())
@@ -46,20 +42,6 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
   settings.make_sparse_reducer = sparse::make_table;
   return settings;
-}
-
-// A model that lists its parameters as frozen is meant to run forward only.
-std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Parameters& parameters, const Config& config,
-                                      const config::Settings& settings, const EngineOptions& options) {
-  nn::check_parameters(parameters);
-  if (parameters.size() > 0) {
-    std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
-    sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
-    for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
-    return groups;
-  }
-  if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");
-  return {};
 }
 
 at::Device device_for(const config::Settings& settings) {
@@ -73,46 +55,89 @@ at::Device device_for(const config::Settings& settings) {
 // Members are made in this order, so the config and the groups are checked before the ranks meet and the model is
 // changed.
 struct Engine::State {
-  State(const NamedTensors& model, const ResolvedConfig& config, const EngineOptions& options)
-      : settings(settings_for(*config.settings_, options)),
+  State(NamedTensors given, const ResolvedConfig& resolved, EngineOptions wanted)
+      : model(std::move(given)),
+        options(std::move(wanted)),
+        config(resolved.source_),
+        settings(settings_for(*resolved.settings_, options)),
         datasets(settings, options.schedules),
         device(device_for(settings)),
         precision(settings.precision),
-        parameters(model, precision, device),
-        parameter_groups(groups_for(model, parameters, config.source_, settings, options)),
-        process_groups(offload::with_disks(settings, parameters, parameter_groups, model.units), device,
-                       options.model_parallel),
-        sharded_model(settings, parameters, parameter_groups, model.units, process_groups.communicator,
-                      options.model_parallel.members()),
-        external_optimizers(options.external_optimizer, parameter_groups, sharded_model),
-        stepper(settings, precision, sharded_model) {
-    for (const at::ScalarType dtype : parameters.compute_types()) {
+        first_selection(select(model)),
+        process_groups(settings, device, options.model_parallel),
+        training(plan(std::move(first_selection))) {
+    begin_training();
+    for (const at::ScalarType dtype : parameters().compute_types()) {
       if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
     }
     for (const Layer& layer : model.layers)
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
   }
 
+  std::unique_ptr<runtime::Selection> select(const NamedTensors& tensors) const {
+    return std::make_unique<runtime::Selection>(tensors, options, config, settings, precision, device);
+  }
+
+  std::unique_ptr<runtime::Training> plan(std::unique_ptr<runtime::Selection> selection) {
+    return std::make_unique<runtime::Training>(std::move(selection), model, options, precision,
+                                               process_groups.communicator);
+  }
+
+  void begin_training() {
+    model.deferred.clear();
+    dormant = runtime::dormant_parameters(*training);
+    const std::string run = saver ? saver->run() : "";
+    saver = std::make_unique<checkpoint::Saver>(stepper(), weights(), datasets);
+    saver->continue_run(run);
+    reporter.follow(stepper());
+  }
+
+  engine::Parameters& parameters() const { return training->selection->parameters; }
+  const std::vector<engine::Group>& groups() const { return training->selection->groups; }
+  engine::ShardedModel& sharded_model() const { return training->sharded_model; }
+  engine::Stepper& stepper() const { return training->stepper; }
+  engine::Backward& backward() const { return training->stepper.backward(); }
+  access::Weights& weights() const { return training->access.weights(); }
+  access::Gradients& gradients() const { return training->access.gradients(); }
+  checkpoint::Restorer restorer() { return {stepper(), weights(), datasets, *saver}; }
+
   void require_optimizer(const std::string& call) const {
-    if (parameter_groups.empty())
+    if (groups().empty())
       throw InputError(call + " was called, but this engine has nothing to train; give it an optimizer");
   }
 
+  size_t trained_index(const at::Tensor& parameter) const {
+    if (const auto index = parameters().index_of(parameter, "the call")) return *index;
+    throw InputError("the parameter is not trained, so it has no master, optimizer state or gradient");
+  }
+
+  // Returns nothing if this rank holds no trainable parameter of that name.
+  std::optional<size_t> index_named(const std::string& name) const {
+    const std::optional<size_t> id = sharded_model().catalog().find(name);
+    const engine::LocalTensor* local = id ? sharded_model().catalog().local_tensor(*id) : nullptr;
+    return local != nullptr && local->role == engine::Role::trainable ? parameters().index_of(local->tensor)
+                                                                      : std::nullopt;
+  }
+
+  // A load has dropped the step's gradients, unless it found nothing or was refused.
+  void after_load() const {
+    if (!backward().has_gradients()) gradients().expire();
+  }
+
   std::optional<runtime::MemoryCache> memory_cache;  // declared first, so that it is destroyed last
+  NamedTensors model;
+  EngineOptions options;
+  Config config;
   config::Settings settings;
   data::Datasets datasets;
   at::Device device;
   host::Precision precision;
-  engine::Parameters parameters;
-  std::vector<engine::Group> parameter_groups;
+  std::unique_ptr<runtime::Selection> first_selection;
   distributed::ProcessGroups process_groups;
-  engine::ShardedModel sharded_model;
-  nn::ExternalOptimizers external_optimizers;
-  engine::Stepper stepper;
-  access::Weights weights{settings, stepper};
-  checkpoint::Saver saver{stepper, weights, datasets};
-  checkpoint::Restorer restorer{stepper, weights, datasets, saver};
-  Reporter reporter{settings, process_groups, stepper};
+  std::unique_ptr<runtime::Training> training;
+  std::unique_ptr<checkpoint::Saver> saver;
+  Reporter reporter{settings, process_groups, training->stepper};
+  std::vector<at::Tensor> dormant;
 
   std::deque<runtime::Fp32Matmuls> fp32_matmuls;
   std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
@@ -142,59 +167,96 @@ Engine::~Engine() = default;
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   state_->require_optimizer("backward");
-  if (options.is_divided && loss.defined())
-    return backward(loss.to(at::kFloat).mul(accumulation_steps()), {.retains_graph = options.retains_graph});
+  if (has_unfrozen()) replan(state_->model, state_->options.groups);
   state_->reporter.end_phase(Reporter::program_phase);
-  if (loss.defined() && device().is_cpu() && std::ranges::any_of(state_->parameters.compute_types(), engine::is_16_bit))
+  if (loss.defined() && device().is_cpu() &&
+      std::ranges::any_of(state_->parameters().compute_types(), engine::is_16_bit))
     nn::sum_lookups_in_fp32(engine::Graph({loss}));
-  state_->stepper.backward(loss, options.retains_graph);
-  state_->reporter.add_loss(loss);
+  state_->backward().run(loss, options.is_divided, options.retains_graph);
+  state_->reporter.add_loss(loss, options.is_divided);
   state_->reporter.end_phase("backward");
 }
 
 at::Tensor Engine::scale(const at::Tensor& loss) {
   state_->require_optimizer("scale");
   if (loss.numel() != 1) throw InputError("scale takes a loss of one element; take the mean first");
-  state_->stepper.accumulation().reach(Phase::loss_scaled);
+  state_->stepper().accumulation().current().is_loss_scaled = true;
   return loss.to(at::kFloat).mul(next_loss_scale());
 }
 
-void Engine::note_forward() { state_->stepper.accumulation().reach(Phase::forward_done); }
+void Engine::note_forward() { state_->stepper().accumulation().current().had_forward = true; }
+
+void Engine::end_forward() {
+  if (state_->sharded_model().units().take_turns())
+    state_->sharded_model().turns().take({engine::Turn::Kind::forward_end});
+}
+
+void Engine::wait_for_ranks() { state_->backward().meet(); }
 
 void Engine::take_gradients() {
   state_->require_optimizer("take_gradients");
-  state_->stepper.take_gradients();
+  state_->gradients().refresh();
 }
 
-void Engine::discard_gradients() { state_->stepper.discard_gradients(); }
-bool Engine::has_gradients() { return state_->stepper.has_gradients(); }
-bool Engine::awaits_step() const { return state_->stepper.accumulation().awaits_step(); }
+void Engine::zero_grad() {
+  state_->backward().recover();
+  for (const engine::Parameter& parameter : state_->parameters().trainable()) parameter.tensor().mutable_grad().reset();
+  // After a failed backward, `.grad` no longer shows the micro-batch's earlier ones.
+  if (state_->backward().is_spoiled() && !state_->stepper().accumulation().has_finished_micro_batches())
+    discard_gradients();
+}
+
+void Engine::discard_gradients() { state_->training->access.discard_gradients(); }
+
+bool Engine::has_gradients() {
+  state_->gradients().refresh();
+  const bool has_own = state_->backward().has_gradients();
+  return !state_->backward().meet(has_own ? 1 : 0) || has_own;
+}
+
+bool Engine::has_gradient(const at::Tensor& parameter) const {
+  const std::optional<size_t> index = state_->parameters().index_of(parameter, "the call of has_gradient");
+  return index && state_->gradients().has(*index);
+}
+
+bool Engine::awaits_step() const { return state_->stepper().accumulation().awaits_step(); }
 
 bool Engine::step() {
   state_->require_optimizer("step");
-  if (!state_->stepper.step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
-  const bool has_sharded_frozen = state_->parameters.size_with_frozen() > state_->parameters.size();
-  if (has_sharded_frozen && std::isnan(gradient_norm()) && precision_type() != at::kHalf) {
-    util::warn(
-        "the gradients are NaN. A frozen weight of a unit reads as NaN outside that unit; if the model uses one "
-        "there, take it out of all units");
-  }
+  if (has_unfrozen()) replan(state_->model, state_->options.groups);
+  if (!state_->stepper().step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
   state_->datasets.set_finished_steps(steps());
   state_->reporter.report_step();
   return true;
 }
 
-void Engine::end_step_early() { state_->stepper.accumulation().end_step_early(); }
-void Engine::pause_reduction() { state_->stepper.accumulation().pause(); }
-void Engine::resume_reduction() { state_->stepper.accumulation().unpause(); }
+bool Engine::has_unfrozen() const { return std::ranges::any_of(state_->dormant, &at::Tensor::requires_grad); }
+
+void Engine::replan(const NamedTensors& model, const std::vector<ParameterGroup>& groups) {
+  State& state = *state_;
+  state.require_optimizer("replan");
+  state.model = model;
+  state.options.groups = groups;
+  state.training = runtime::replan(*state.training, state.model, std::bind_front(&State::select, &state),
+                                   std::bind_front(&State::plan, &state));
+  state.begin_training();
+}
+
+std::vector<at::Tensor> Engine::unfrozen_in(const std::filesystem::path& folder, const LoadOptions& options) const {
+  return state_->restorer().trained_in(folder, options, state_->dormant);
+}
+
+void Engine::end_step_early() { state_->stepper().accumulation().end_step_early(); }
+void Engine::pause_reduction() { state_->stepper().accumulation().pause(); }
+void Engine::resume_reduction() { state_->stepper().accumulation().unpause(); }
 
 void Engine::set_accumulation_boundary(std::optional<bool> is_boundary) {
-  state_->stepper.accumulation().set_boundary(is_boundary);
+  state_->stepper().accumulation().set_boundary(is_boundary);
 }
-bool Engine::is_accumulation_boundary() const { return state_->stepper.accumulation().is_boundary(); }
+bool Engine::is_accumulation_boundary() const { return state_->stepper().accumulation().is_boundary(); }
 
-double Engine::clip_grad_norm(double max_norm) { return state_->stepper.clip_grad_norm(max_norm); }
-bool Engine::has_overflow() const { return state_->stepper.has_overflow(); }
+double Engine::clip_grad_norm(double max_norm) { return state_->gradients().clip_grad_norm(max_norm); }
+bool Engine::has_overflow() const { return !std::isfinite(state_->gradients().norm()); }
 
 std::unique_ptr<SampleOrder> Engine::sample_order(size_t samples, const LoaderOptions& options) {
   return state_->datasets.sample_order(samples, data_group().rank(), options);
@@ -211,48 +273,59 @@ double Engine::mean_over(size_t samples, const std::function<at::Tensor(const de
   const auto end_evaluation =
       c10::make_scope_exit([&, was = std::exchange(state_->is_evaluating, true)] { state_->is_evaluating = was; });
   state_->reporter.end_phase(Reporter::program_phase);
-  double mean = 0;
-  state_->weights.with_weights(
-      true, [&] { mean = data::mean_over(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
+  double sum = 0;
+  state_->weights().with_weights(
+      true, [&] { sum = data::own_sum(samples, static_cast<size_t>(micro_batch_size()), data_group(), measure); });
+  wait_for_ranks();
+  const at::Tensor total = at::scalar_tensor(sum, at::kDouble);
+  data_group().all_reduce(total, Reduction::sum, "evaluation");
   state_->reporter.end_phase("evaluation");
-  return mean;
+  return total.item<double>() / static_cast<double>(samples);
 }
 
 Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options) {
-  if (const auto group = state_->external_optimizers.client_group()) {
+  if (const auto group = state_->training->external_optimizers.client_group()) {
     throw InputError(
         *group +
         ": only the client knows this optimizer's state, so no checkpoint can hold it; use a plugin, or save_weights");
   }
   state_->reporter.end_phase(Reporter::program_phase);
   Checkpoint saved{};
-  state_->weights.with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
+  state_->weights().with_weights(false, [&] { saved = state_->saver->save_checkpoint(folder, options); });
   state_->reporter.end_phase("checkpoint");
   return saved;
 }
 
 std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
   LoadOptions checked = options;
-  if (const auto group = state_->external_optimizers.client_group(); group && !options.weights_only) {
+  if (const auto group = state_->training->external_optimizers.client_group(); group && !options.weights_only) {
     checked.check = [why = *group +
                            ": a checkpoint holds no state for the client's own optimizer; load only the weights"](
                         const Checkpoint& /*found*/) { return why; };
   }
-  std::optional<Checkpoint> loaded = state_->restorer.load_checkpoint(folder, checked);
+  {
+    const std::shared_ptr<void> as_trained = runtime::requiring_gradients(unfrozen_in(folder, options));
+    if (has_unfrozen()) replan(state_->model, state_->options.groups);
+  }
+  std::optional<Checkpoint> loaded = state_->restorer().load_checkpoint(folder, checked);
+  state_->after_load();
   state_->reporter.collect_warnings();
   return loaded;
 }
 
 void Engine::save_weights(const std::filesystem::path& file) {
-  state_->weights.with_weights(true, [&] { state_->saver.save_weights(file); });
+  state_->weights().with_weights(true, [&] { state_->saver->save_weights(file); });
 }
 
 void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
-  state_->weights.take_edits();
-  state_->weights.with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->sharded_model, visit); });
+  state_->weights().take_edits();
+  state_->weights().with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->sharded_model(), visit); });
 }
 
-void Engine::load_weights(const std::filesystem::path& file) { state_->restorer.load_weights(file); }
+void Engine::load_weights(const std::filesystem::path& file) {
+  state_->restorer().load_weights(file);
+  state_->after_load();
+}
 
 void Engine::write_figures(const std::vector<Figure>& figures) { state_->reporter.write_figures(figures); }
 
@@ -260,6 +333,7 @@ void Engine::start_trace() { state_->reporter.start_trace(); }
 void Engine::save_trace(const std::filesystem::path& file) { state_->reporter.save_trace(file); }
 
 int Engine::stop_signal() const {
+  state_->backward().meet();
   return static_cast<int>(tensor::largest_of(world(), distributed::stop_signal(), "stop signal"));
 }
 
@@ -271,59 +345,69 @@ at::ScalarType Engine::precision_type() const {
   return tensor::scalar_type(state_->precision.types(tensor::abi_device(device())).weight);
 }
 at::ScalarType Engine::compute_type() const {
-  const std::set<at::ScalarType>& dtypes = state_->parameters.compute_types();
+  const std::set<at::ScalarType>& dtypes = state_->parameters().compute_types();
   if (precision_type() == at::kFloat && dtypes.size() == 1) return *dtypes.begin();
-  return tensor::scalar_type(state_->parameters.types().compute);
+  return tensor::scalar_type(state_->parameters().types().compute);
 }
 
 int64_t Engine::global_batch_size() const { return state_->settings.batch.global; }
 int64_t Engine::micro_batch_size() const { return state_->settings.batch.micro; }
 int64_t Engine::accumulation_steps() const { return state_->settings.batch.accumulation; }
 
-int64_t Engine::steps() const { return state_->stepper.progress().steps; }
-int64_t Engine::skipped_steps() const { return state_->stepper.progress().skipped_steps; }
-int64_t Engine::micro_steps() const { return state_->stepper.progress().micro_steps; }
-bool Engine::was_step_applied() const { return state_->stepper.progress().was_applied; }
-double Engine::loss_scale() const { return state_->stepper.progress().loss_scale; }
-double Engine::gradient_norm() const { return state_->stepper.progress().gradient_norm; }
-bool Engine::was_step_skipped() const { return state_->stepper.progress().was_skipped; }
+int64_t Engine::steps() const { return state_->stepper().progress().steps; }
+int64_t Engine::skipped_steps() const { return state_->stepper().progress().skipped_steps; }
+int64_t Engine::micro_steps() const { return state_->stepper().progress().micro_steps; }
+bool Engine::was_step_applied() const { return state_->stepper().progress().was_applied; }
+double Engine::loss_scale() const { return state_->stepper().progress().loss_scale; }
+double Engine::gradient_norm() const { return state_->stepper().progress().gradient_norm; }
+bool Engine::was_step_skipped() const { return state_->stepper().progress().was_skipped; }
 double Engine::next_loss_scale() const { return state_->precision.loss_scale(); }
 
 double Engine::learning_rate(size_t group) const {
-  return state_->sharded_model.optimizers().options().learning_rate(group);
+  return state_->sharded_model().optimizers().options().learning_rate(group);
 }
 void Engine::set_learning_rate(double rate, size_t group) {
-  state_->sharded_model.optimizers().options().set_learning_rate(rate, group);
+  state_->sharded_model().optimizers().options().set_learning_rate(rate, group);
 }
 
 std::vector<std::vector<at::Tensor>> Engine::group_parameters() const {
   std::vector<std::vector<at::Tensor>> groups;
-  for (const engine::Group& group : state_->parameter_groups) {
+  for (const engine::Group& group : state_->groups()) {
     groups.emplace_back();
-    for (const size_t index : group.parameters) groups.back().push_back(state_->parameters[index].tensor());
+    for (const size_t index : group.parameters) groups.back().push_back(state_->parameters()[index].tensor());
   }
   return groups;
 }
 
 std::string Engine::optimizer_options(size_t group) const {
-  host::Choice choice = state_->sharded_model.optimizers().options().group(group).optimizer;
-  choice.options = state_->sharded_model.optimizers().upcoming_options(group);
+  host::Choice choice = state_->sharded_model().optimizers().options().group(group).optimizer;
+  choice.options = state_->sharded_model().optimizers().upcoming_options(group);
   return config::to_json(choice)["params"].dump();
 }
 
 void Engine::set_optimizer_options(const std::string& params, size_t group) {
-  nn::change_options(state_->sharded_model.optimizers(), state_->parameters, group, params);
+  nn::change_options(state_->sharded_model().optimizers(), state_->parameters(), group, params);
 }
 
-std::vector<at::Tensor> Engine::owned_parameters() const { return state_->external_optimizers.owned_parameters(); }
+std::vector<at::Tensor> Engine::owned_parameters() const {
+  return state_->training->external_optimizers.owned_parameters();
+}
 
 void Engine::with_masters(const std::function<void()>& work) {
-  state_->weights.change_masters([&] { state_->external_optimizers.with_owned_masters(std::nullopt, work); });
+  state_->weights().change_masters(
+      [&] { state_->training->external_optimizers.with_owned_masters(std::nullopt, work); });
+}
+
+void Engine::ask_optimizer(int64_t question, const std::string& subject) {
+  const std::optional<ExternalOptimizer>& external = state_->options.external_optimizer;
+  if (!external || !external->answer) throw Error("ask_optimizer is for an external optimizer that has an `answer`");
+  state_->backward().take_turn({engine::Turn::Kind::question, question}, subject);
+  external->answer(question);
 }
 
 std::string Engine::summary() const {
-  const drawbar_types& types = state_->parameters.types();
-  return config::summarize(state_->settings, nn::optimizer_names(state_->parameter_groups)) +
+  const drawbar_types& types = state_->parameters().types();
+  return config::summarize(state_->settings, nn::optimizer_names(state_->groups())) +
          (types.compute == DRAWBAR_FP32 && types.weight != DRAWBAR_FP32 ? " (computed in fp32)" : "");
 }
 
@@ -333,64 +417,70 @@ void Engine::with_whole(const std::vector<at::Tensor>& parameters, const std::fu
     const at::NoGradGuard no_gradients;
     work();
   } catch (...) {
-    nn::tidy_up_and_rethrow([&] { release(parameters); });
+    os::tidy_up_and_rethrow([&] { release(parameters); });
   }
   release(parameters);
 }
 
-void Engine::gather(const std::vector<at::Tensor>& parameters) { state_->weights.gather(parameters); }
+void Engine::gather(const std::vector<at::Tensor>& parameters) { state_->weights().gather(parameters); }
 
 void Engine::release(const std::vector<at::Tensor>& parameters, std::optional<int> source) {
-  for (const engine::LocalTensor& local : state_->parameters.local_tensors()) {
-    const auto is_it = [&](const at::Tensor& tensor) { return tensor.is_same(local.tensor); };
-    if (source && !local.is_part && std::ranges::any_of(parameters, is_it))
-      world().broadcast(local.tensor.variable_data(), *source, local.name());
-  }
-  state_->weights.release(parameters);
+  state_->weights().release(parameters, source);
 }
 
 int64_t Engine::updates_of(const at::Tensor& parameter) const {
-  const std::optional<size_t> index = state_->parameters.index_of(parameter, "the call of updates_of");
-  return index ? steps() - skipped_steps() - state_->parameters[*index].missed_updates : 0;
+  const std::optional<size_t> index = state_->parameters().index_of(parameter, "the call of updates_of");
+  state_->training->access.slots().end_loans();
+  return index ? state_->training->access.slots().updates_of(*index) : 0;
 }
 
 bool Engine::has_values(const at::Tensor& parameter) const {
-  const std::optional<size_t> index = state_->parameters.index_with_frozen(parameter, "the call of has_values");
-  return !index || state_->parameters[*index].is_gathered();
+  const std::optional<size_t> index = state_->parameters().index_with_frozen(parameter, "the call of has_values");
+  return !index || state_->parameters()[*index].is_gathered();
 }
 
-void Engine::use_evaluation_weights(bool on) { state_->weights.use_evaluation_weights(on); }
+void Engine::use_evaluation_weights(bool on) { state_->weights().use_evaluation_weights(on); }
+
+void Engine::abandon_evaluation_weights() { state_->weights().abandon_evaluation_weights(); }
 
 at::Tensor Engine::gradient(const std::string& parameter) {
-  return checkpoint::gather_gradient(state_->stepper, parameter);
+  state_->require_optimizer("gradient");
+  const double factor = state_->gradients().factor_of(state_->index_named(parameter).value_or(0));
+  return checkpoint::gather_gradient(state_->sharded_model(), parameter, factor);
 }
 
 at::Tensor Engine::master_weight(const std::string& parameter) const {
-  state_->weights.take_edits();
-  return checkpoint::gather_trainable(state_->sharded_model, parameter, std::nullopt);
+  if (const std::optional<size_t> index = state_->index_named(parameter)) state_->weights().take_edit(*index);
+  state_->backward().meet();
+  return checkpoint::gather_trainable(state_->sharded_model(), parameter, std::nullopt);
 }
 
 at::Tensor Engine::optimizer_state(const std::string& parameter, const std::string& slot) const {
-  return checkpoint::gather_trainable(state_->sharded_model, parameter, slot);
+  state_->backward().meet();
+  return checkpoint::gather_trainable(state_->sharded_model(), parameter, slot);
+}
+
+std::map<std::string, at::Tensor> Engine::optimizer_slots(const at::Tensor& parameter) {
+  return state_->training->access.slots().of(state_->trained_index(parameter));
 }
 
 void Engine::set_master_weight(const at::Tensor& parameter, const at::Tensor& values) {
+  const size_t index = state_->trained_index(parameter);
+  const at::Tensor flat = access::flat_values(values, parameter.numel(), state_->parameters()[index].name());
   // Writing to the parameter gives its master the rounded values, so the exact ones are set afterwards.
-  if (values.numel() == parameter.numel())
-    with_whole({parameter}, [&] { parameter.copy_(values.reshape(parameter.sizes())); });
-  checkpoint::scatter_trainable(state_->sharded_model, parameter, std::nullopt, values);
+  with_whole({parameter}, [&] { parameter.copy_(flat.view(parameter.sizes())); });
+  state_->weights().take_edit(index);
+  access::set_state(state_->sharded_model(), index, std::nullopt, flat);
 }
 
 void Engine::set_optimizer_state(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values) {
-  checkpoint::scatter_trainable(state_->sharded_model, parameter, slot, values);
+  const at::Tensor own = tensor::LazyStorage::of(values) != nullptr ? values.clone() : values;
+  state_->training->access.slots().end_loans();
+  state_->training->access.slots().set(state_->trained_index(parameter), slot, own);
 }
 
 void Engine::set_gradient(const at::Tensor& parameter, const at::Tensor& values) {
-  checkpoint::scatter_gradient(state_->stepper, parameter, values);
-}
-
-std::vector<std::pair<at::Tensor, at::Tensor>> Engine::gradient_views() {
-  return checkpoint::gradient_views(state_->stepper);
+  state_->gradients().set(state_->trained_index(parameter), values);
 }
 
 }  // namespace drawbar

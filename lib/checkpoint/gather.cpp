@@ -2,8 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
-#include <ranges>
-
+#include "access/shards.hpp"
 #include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
 #include "tensor/messages.hpp"
@@ -11,53 +10,11 @@
 namespace drawbar::checkpoint {
 namespace {
 
-using Shape = std::optional<std::vector<int64_t>>;
-
-Shape shape_of_slot(const std::map<std::string, Shape>& slots, const std::string& slot, const std::string& parameter) {
-  if (slots.contains(slot)) return slots.at(slot);
-  const auto names = std::views::keys(slots);
-  throw Error("the parameter " + util::quote(parameter) + " has no optimizer state " + util::quote(slot) + "; it has " +
-              util::listed(std::vector(names.begin(), names.end())));
-}
-
 at::Tensor within_whole(const engine::LocalTensor& local, const at::Tensor& part) {
   if (local.is_whole()) return part;
   at::Tensor whole = at::zeros(local.whole_shape, part.options());
   local.part_of(whole).copy_(part);
   return whole;
-}
-
-// Returns a tensor of the full shape with the values for which this rank is primary, and zeros elsewhere.
-at::Tensor primary_state(const engine::ShardedModel& model, size_t index, const std::optional<std::string>& slot) {
-  const engine::LocalTensor& local = model.parameters()[index].local();
-  const engine::OptimizerState& state = model.optimizers().state_of(index);
-  const Shape own_shape = slot ? shape_of_slot(state.slots_of(index), *slot, local.name()) : std::nullopt;
-  const at::Tensor part =
-      at::zeros(own_shape.value_or(local.tensor.sizes().vec()), at::dtype(at::kFloat).device(state.device()));
-  for (const engine::StateShard& shard : state.shards_of(index)) {
-    const bool is_wanted = shard.slot == nullptr ? !slot : slot == shard.slot;
-    if (is_wanted && shard.is_primary)
-      tensor::copy_values(part.view(-1).narrow(0, shard.offset, shard.values.numel()), shard.values);
-  }
-  return own_shape ? part : within_whole(local, part);
-}
-
-// Like primary_state, for the gradient.
-at::Tensor primary_gradient(const engine::ShardedModel& model, size_t index) {
-  const engine::LocalTensor& local = model.parameters()[index].local();
-  const at::Tensor part = at::zeros(local.tensor.sizes(), local.tensor.options().dtype(at::kFloat));
-  for (const engine::Slice& slice : model.slices()) {
-    if (slice.parameter != index || !slice.is_primary) continue;
-    const at::Tensor range = part.view(-1).narrow(0, slice.offset, slice.count());
-    const at::Tensor values = tensor::in_memory(slice.gradient).to(part.options());
-    if (slice.rows.defined()) {
-      range.view({-1, part.size(1)})
-          .index_copy_(0, slice.rows.to(part.device()), values.view({slice.rows.numel(), part.size(1)}));
-    } else {
-      range.copy_(values);
-    }
-  }
-  return within_whole(local, part);
 }
 
 // Gathers a frozen parameter or a buffer. The ranks' parts are summed as bytes, which works for every dtype.
@@ -105,15 +62,18 @@ at::Tensor sum_over_holders(const engine::ShardedModel& model, const std::string
 
 at::Tensor gather_trainable(const engine::ShardedModel& model, const std::string& parameter,
                             const std::optional<std::string>& slot) {
-  return sum_over_holders(model, parameter, slot.value_or("master"),
-                          [&](size_t index) { return primary_state(model, index, slot); });
+  return sum_over_holders(model, parameter, slot.value_or("master"), [&](size_t index) {
+    const at::Tensor own = access::own_state(model, index, slot);
+    const bool has_own_shape = slot && model.optimizers().state_of(index).slots_of(index).at(*slot);
+    return has_own_shape ? own : within_whole(model.parameters()[index].local(), own);
+  });
 }
 
-at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter) {
-  const double factor = stepper.finish_gradients();
-  return sum_over_holders(stepper.model(), parameter, "gradient",
-                          [&](size_t index) { return primary_gradient(stepper.model(), index); })
-      .mul_(factor);
+at::Tensor gather_gradient(const engine::ShardedModel& model, const std::string& parameter, double factor) {
+  return sum_over_holders(model, parameter, "gradient", [&](size_t index) {
+    const at::Tensor own = access::own_gradient(model, index);
+    return within_whole(model.parameters()[index].local(), factor == 0 ? own.zero_() : own.mul_(factor));
+  });
 }
 
 void for_each_whole_tensor(const engine::ShardedModel& model,

@@ -12,8 +12,8 @@ at::Tensor gather_trainable(const engine::ShardedModel& model, const std::string
 // The catalog's tensors, with the shapes that they now have on rank 0. A program may resize a buffer.
 std::vector<engine::GlobalTensor> current_tensors(const engine::ShardedModel& model);
 
-// Gathers a trainable parameter's gradient of this step so far, unscaled and averaged but not clipped.
-at::Tensor gather_gradient(engine::Stepper& stepper, const std::string& parameter);
+// Gathers a trainable parameter's reduced gradient, which each rank that holds it multiplies by its `factor`.
+at::Tensor gather_gradient(const engine::ShardedModel& model, const std::string& parameter, double factor);
 
 // Gathers each of the model's tensors in turn, and calls `visit` with it. A trainable one comes as its master weight.
 void for_each_whole_tensor(

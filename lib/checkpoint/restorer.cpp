@@ -97,18 +97,19 @@ void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
   }
 }
 
-// Returns the pieces of the master weights, and with `with_state` of the optimizer state, under their stored names.
+// Returns the pieces of the master weights, and for `with_state` of the optimizer state, under their stored names.
 std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optimizers& optimizers,
-                                  const StoredNames& names, bool with_state) {
+                                  const StoredNames& names, const StoredNames& with_state) {
   std::vector<Piece> pieces;
   for (const engine::StateShard& shard : optimizers.shards()) {
-    if ((!with_state && shard.slot != nullptr) || !names.contains(shard.local->name())) continue;
+    const bool has_state = with_state.contains(shard.local->name());
+    if ((!has_state && shard.slot != nullptr) || !names.contains(shard.local->name())) continue;
     Piece& piece = pieces.emplace_back(piece_of(shard));
     piece.tensor = names.at(shard.local->name());
-    if (!with_state) piece.slot = reader.final_slot_of(piece.tensor);
+    if (!has_state) piece.slot = reader.final_slot_of(piece.tensor);
   }
   for (const auto& [schema, values] : optimizers.model_states()) {
-    if (with_state) pieces.push_back(model_state_piece(schema, values));
+    if (!with_state.empty()) pieces.push_back(model_state_piece(schema, values));
   }
   return pieces;
 }
@@ -226,9 +227,20 @@ bool is_same_precision(const Manifest& manifest, const host::Choice& precision) 
   return saved == now;
 }
 
-void prepare_to_load(access::Weights& weights) {
-  weights.use_evaluation_weights(false);
-  weights.synchronize();
+// A parameter that was frozen when the checkpoint was saved has no optimizer state there, and starts with none.
+StoredNames with_state_among(StoredNames names, const Manifest& manifest) {
+  std::set<std::string> frozen;
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    if (tensor.is_frozen) frozen.insert(tensor.names[0]);
+  }
+  std::erase_if(names, [&](const auto& entry) { return frozen.contains(entry.second); });
+  return names;
+}
+
+fs::path find_on_first_rank(const ProcessGroup& world, const fs::path& folder, const LoadOptions& options) {
+  return distributed::run_on_first(world, "checkpoint folder", [&] {
+    return RunFolder(folder).find(options.step, options.tag).value_or("").string();
+  });
 }
 
 // Verifies this rank's share of the files' checksums.
@@ -251,11 +263,9 @@ Manifest manifest_to_load(const fs::path& source, bool is_strict) {
 }  // namespace
 
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
-  prepare_to_load(*weights_);
+  weights_->prepare_load();
   const ProcessGroup& world = model_->world();
-  const fs::path source = distributed::run_on_first(world, "checkpoint folder", [&] {
-    return RunFolder(folder).find(options.step, options.tag).value_or("").string();
-  });
+  const fs::path source = find_on_first_rank(world, folder, options);
   if (source.empty()) return std::nullopt;
   const bool with_state = !options.weights_only && !options.restarts_optimizer;
 
@@ -270,6 +280,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     verify_own_files(files, world);
     return "";
   });
+  const StoredNames stateful = with_state ? with_state_among(names, manifest) : StoredNames();
   PieceReader reader;
   std::vector<Piece> pieces;
   Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
@@ -279,10 +290,10 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
       throw InputError(source.string() + ": " + why);
-    pieces = trained_pieces(reader, model_->optimizers(), names, with_state);
+    pieces = trained_pieces(reader, model_->optimizers(), names, stateful);
     if (!with_state) return "";
     check_state(reader, pieces, source);
-    check_slot_sizes(reader, model_->optimizers(), names, source);
+    check_slot_sizes(reader, model_->optimizers(), stateful, source);
     refuse_unused_state(reader, model_->optimizers(), names, source);
     return "";
   });
@@ -291,15 +302,39 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     for (const Piece& piece : pieces) reader.read(piece);
     read_untrained(reader, *model_, names,
                    std::ssize(manifest.files) == world.size() ? std::optional(world.rank()) : std::nullopt);
-    if (with_state) read_missed_updates(reader, model_->parameters(), names);
+    if (with_state) read_missed_updates(reader, model_->parameters(), stateful);
     if (options.weights_only) return "";
-    restart_state(*model_, with_state ? names : StoredNames(), manifest.steps - manifest.skipped_steps);
+    restart_state(*model_, stateful, manifest.steps - manifest.skipped_steps);
     if (world.rank() < std::ssize(manifest.files)) read_random_state(reader, world.rank());
     return "";
   });
   weights_->publish_masters();
   if (!options.weights_only) resume(manifest);
   return loaded;
+}
+
+std::vector<at::Tensor> Restorer::trained_in(const fs::path& folder, const LoadOptions& options,
+                                             const std::vector<at::Tensor>& parameters) const {
+  const ProcessGroup& world = model_->world();
+  if (options.weights_only || options.restarts_optimizer) return {};
+  stepper_->backward().meet();
+  const fs::path source = find_on_first_rank(world, folder, options);
+  if (source.empty()) return {};
+  std::set<std::string> trained;
+  run_and_gather(world, "checkpoint files", [&] {
+    for (const Manifest::Tensor& tensor : read_manifest(source).tensors) {
+      if (!tensor.is_frozen) trained.insert(tensor.names.begin(), tensor.names.end());
+    }
+    return "";
+  });
+  std::unordered_set<const c10::TensorImpl*> wanted;
+  for (const at::Tensor& parameter : parameters) wanted.insert(parameter.unsafeGetTensorImpl());
+  std::vector<at::Tensor> found;
+  for (const LocalTensor& local : model_->parameters().local_tensors()) {
+    if (wanted.contains(local.tensor.unsafeGetTensorImpl()) && trained.contains(local.name()))
+      found.push_back(local.tensor);
+  }
+  return found;
 }
 
 void Restorer::check_resumable(const Manifest& manifest, const fs::path& source, const LoadOptions& options) const {
@@ -334,7 +369,7 @@ void Restorer::resume(const Manifest& manifest) const {
 }
 
 void Restorer::load_weights(const fs::path& file) const {
-  prepare_to_load(*weights_);
+  weights_->prepare_load();
   run_and_gather(model_->world(), "weights file", [&] {
     PieceReader reader;
     std::vector<Manifest::Tensor> stored;
@@ -342,7 +377,7 @@ void Restorer::load_weights(const fs::path& file) const {
     const StoredNames names = match_tensors(*model_, stored, file, true);
     refuse_untied(reader, model_->catalog(), stored, file);
     stepper_->abandon_step();
-    for (const Piece& piece : trained_pieces(reader, model_->optimizers(), names, false)) reader.read(piece);
+    for (const Piece& piece : trained_pieces(reader, model_->optimizers(), names, {})) reader.read(piece);
     read_untrained(reader, *model_, names, std::nullopt);
     return "";
   });

@@ -14,6 +14,10 @@ class Restorer {
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) const;
   void load_weights(const std::filesystem::path& file) const;
 
+  // Returns those of these parameters whose optimizer state such a load would find.
+  std::vector<at::Tensor> trained_in(const std::filesystem::path& folder, const LoadOptions& options,
+                                     const std::vector<at::Tensor>& parameters) const;
+
  private:
   void check_resumable(const Manifest& manifest, const std::filesystem::path& source, const LoadOptions& options) const;
   void resume(const Manifest& manifest) const;

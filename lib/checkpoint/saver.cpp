@@ -119,7 +119,7 @@ std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> piec
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   if (!options.allows_within_step) refuse_within_step(*stepper_);
-  weights_->synchronize();
+  weights_->prepare_save();
   std::vector<Piece> extras = evaluation_pieces(*model_, *weights_);
   for (const auto& [name, bytes] : options.attachments) extras.push_back(attachment_piece(name, bytes));
   const ProcessGroup& world = model_->world();
@@ -146,7 +146,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
 
 void Saver::save_weights(const fs::path& file) const {
   refuse_within_step(*stepper_);
-  weights_->synchronize();
+  weights_->prepare_save();
   const std::vector<engine::GlobalTensor> tensors = current_tensors(*model_);
   std::vector<SafetensorsWriter::Heading> headings;
   for (const engine::GlobalTensor& global : tensors) {

@@ -20,6 +20,7 @@ class Saver {
 
   // After a resume, later checkpoints belong to the run that was loaded.
   void continue_run(std::string run) { run_ = std::move(run); }
+  const std::string& run() const { return run_; }
 
  private:
   Manifest make_manifest(const SaveOptions& options) const;

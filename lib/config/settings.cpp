@@ -237,7 +237,8 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   settings.sharding = chosen(requested_sharding(reader, is_on_host)).value_or(host::Choice());
   settings.optimizer_nvme = read_nvme(reader, "optimizer", json);
   settings.weight_nvme = read_nvme(reader, "param", json);
-  PluginRequest precision = requested_precision(reader, settings.batch.accumulation);
+  PluginRequest precision =
+      requested_precision(reader, settings.batch.accumulation > 1 || !settings.is_accumulation_managed);
   const std::optional<std::string> autocast = requested_autocast(reader, settings.gpu_request.has_value());
   if (autocast && (precision.name == "bf16" || precision.name == "fp16") && precision.name != *autocast)
     reader.error("torch_autocast.dtype", "\"torch_autocast\" computes in " + *autocast + ", but the weights are in " +
@@ -256,6 +257,10 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   report_unsupported_keys(reader);
   reader.finish();
   reader.diagnostics().report(strict);
+  settings.accumulates_locally = accumulates_locally(settings.sharding.plugin.name());
+  // A read that the other ranks never serve should fail long before a stalled collective does.
+  if (const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s"))
+    settings.patience_seconds = timeout->number / 20;
   for (const NamedGroup& group : named_groups)
     settings.named_groups.emplace_back(group,
                                        resolve_group_optimizer(config, group.type, group.params.dump(), group.origin));

@@ -164,7 +164,7 @@ std::vector<PluginRequest> requests_with_aliases() {
                            "stage3_param_persistence_threshold: 0, stage3_prefetch_bucket_size: 0}"}) {
     const Document document = parse_hjson(text, "");
     Reader reader(document);
-    requests.insert(requests.end(), {requested_precision(reader, 1), requested_sharding(reader, false)});
+    requests.insert(requests.end(), {requested_precision(reader, false), requested_sharding(reader, false)});
   }
   return requests;
 }
@@ -232,7 +232,11 @@ PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host) {
   return request;
 }
 
-PluginRequest requested_precision(Reader& reader, int64_t micro_batches) {
+bool accumulates_locally(const std::string& sharding) {
+  return sharding == stage_plugins[0] || sharding == stage_plugins[1];
+}
+
+PluginRequest requested_precision(Reader& reader, bool accumulates) {
   const std::string bf16 = reader.value("bf16").is_null() && !reader.value("bfloat16").is_null() ? "bfloat16" : "bf16";
   if (bf16 == "bf16" && !reader.value("bfloat16").is_null()) reader.note("bfloat16", R"("bf16" overrides "bfloat16")");
   reader.block(bf16);
@@ -256,10 +260,9 @@ PluginRequest requested_precision(Reader& reader, int64_t micro_batches) {
   }
 
   reader.block("data_types");
-  // Each addition rounds the sum. Beyond these counts, that costs more than rounding the gradients does.
-  // The fp32 precision counts too, since it leaves a model's 16-bit parameters as they are.
-  if (((request.name == "bf16" || request.name == "fp32") && micro_batches > 16) ||
-      (request.name == "fp16" && micro_batches > 128))
+  // Each addition would round a 16-bit sum. The fp32 precision counts too, since it leaves 16-bit parameters as they
+  // are.
+  if (accumulates && (request.name == "bf16" || request.name == "fp16" || request.name == "fp32"))
     request.implied["accumulation"] = "fp32";
   if (const auto type = read_type_name(reader, "data_types.grad_accum_dtype")) request.implied["accumulation"] = *type;
   if (const auto type = read_type_name(reader, "communication_data_type")) request.implied["reduction"] = *type;

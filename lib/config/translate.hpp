@@ -20,7 +20,10 @@ std::optional<PluginRequest> requested_scheduler(Reader& reader);
 // Python leaves GPUs and several hosts to torch.distributed, which the program has set up already.
 PluginRequest requested_communication(Reader& reader, bool takes_nccl, bool is_python = false);
 PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host);
-PluginRequest requested_precision(Reader& reader, int64_t micro_batches);
+// True for the stages whose plugins sum the micro-batches on each rank, and communicate only in a step's last.
+bool accumulates_locally(const std::string& sharding);
+
+PluginRequest requested_precision(Reader& reader, bool accumulates);
 
 // Requests the plugin for the "schedule_type" of the block at `path`, or nothing if the program supplies a function.
 std::optional<PluginRequest> requested_curriculum(const std::string& path, const std::string& type);

@@ -1,13 +1,11 @@
 #include "data/evaluation.hpp"
 
-#include <ATen/ops/scalar_tensor.h>
-
 #include <numeric>
 
 namespace drawbar::data {
 
-double mean_over(size_t samples, size_t micro_batch, const ProcessGroup& group,
-                 const std::function<at::Tensor(const detail::Indices&)>& measure) {
+double own_sum(size_t samples, size_t micro_batch, const ProcessGroup& group,
+               const std::function<at::Tensor(const detail::Indices&)>& measure) {
   double sum = 0;
   for (size_t round = 0; round < samples; round += micro_batch * static_cast<size_t>(group.size())) {
     const size_t first = std::min(samples, round + (micro_batch * static_cast<size_t>(group.rank())));
@@ -18,9 +16,7 @@ double mean_over(size_t samples, size_t micro_batch, const ProcessGroup& group,
     const auto mean = measure(indices).item<double>();
     if (count > 0) sum += mean * static_cast<double>(count);
   }
-  const at::Tensor total = at::scalar_tensor(sum, at::kDouble);
-  group.all_reduce(total, Reduction::sum, "evaluation");
-  return total.item<double>() / static_cast<double>(samples);
+  return sum;
 }
 
 }  // namespace drawbar::data

@@ -6,9 +6,8 @@
 
 namespace drawbar::data {
 
-// Returns the mean over all samples. All members must call this. `measure` gets at most `micro_batch` samples, and
-// returns their mean.
-double mean_over(size_t samples, size_t micro_batch, const ProcessGroup& group,
-                 const std::function<at::Tensor(const detail::Indices&)>& measure);
+// Returns the sum over this rank's samples. `measure` gets at most `micro_batch` samples, and returns their mean.
+double own_sum(size_t samples, size_t micro_batch, const ProcessGroup& group,
+               const std::function<at::Tensor(const detail::Indices&)>& measure);
 
 }  // namespace drawbar::data

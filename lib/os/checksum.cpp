@@ -25,4 +25,6 @@ std::string Checksum::text() const {
   return digits.str();
 }
 
+uint64_t checksum_of(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 }  // namespace drawbar::util

@@ -12,6 +12,13 @@
 #include "tensor/messages.hpp"
 
 namespace drawbar::report {
+namespace {
+
+std::string skip_count(int64_t steps) {
+  return std::to_string(steps) + " steps have been skipped, since their gradients held inf or NaN";
+}
+
+}  // namespace
 
 Reporter::Reporter(const config::Settings& settings, const distributed::ProcessGroups& groups,
                    const engine::Stepper& stepper)
@@ -22,6 +29,7 @@ Reporter::~Reporter() {
   // No collective is safe here, since the other ranks may have failed.
   for (const std::string& message : util::take_held_warnings())
     util::print("warning: rank " + std::to_string(groups_->world.rank()) + ": " + message);
+  if (skipped_steps_ > 1) util::print(skip_count(skipped_steps_));
   if (std::uncaught_exceptions() == 0) print_breakdown();
 }
 
@@ -66,13 +74,30 @@ void Reporter::end_phase(const char* name) {
   phase_milliseconds_[name] += timeline_->end_phase(name);
 }
 
-void Reporter::add_loss(const at::Tensor& loss) {
+void Reporter::add_loss(const at::Tensor& loss, bool is_divided) {
   if (!has_monitors_) return;
-  const at::Tensor own = loss.detach().to(stepper_->model().parameters().device(), at::kDouble).reshape({1});
-  loss_sum_ = loss_sum_.defined() ? loss_sum_.add(own) : own.clone();
+  const at::Tensor own = loss.detach()
+                             .to(stepper_->model().parameters().device(), at::kDouble)
+                             .reshape({1})
+                             .mul(is_divided ? settings_->batch.accumulation : 1);
+  loss_sum_ = loss_sum_.defined() ? loss_sum_.add(own) : own;
+}
+
+// The first skipped step gets a warning, and the count is printed whenever it has grown tenfold, and at the end.
+void Reporter::report_skip() {
+  const engine::Stepper::Progress& progress = stepper_->progress();
+  if (++skipped_steps_ == 1) {
+    return util::warn("step " + std::to_string(progress.steps) + " is skipped, since its gradients hold inf or NaN" +
+                      (progress.loss_scale != 1 ? "; that is normal while the loss scale settles"
+                                                : "; if more are, check the data and the model"));
+  }
+  int64_t leading = skipped_steps_;
+  while (leading % 10 == 0) leading /= 10;
+  if (leading == 1) util::print(skip_count(skipped_steps_));
 }
 
 void Reporter::report_step() {
+  if (stepper_->progress().was_skipped && groups_->world.rank() == 0) report_skip();
   // That waits for the other ranks, which would keep a CPU from running ahead of its GPU.
   constexpr int64_t interval_on_gpu = 100;
   if (stepper_->model().parameters().device().is_cpu() || stepper_->progress().steps % interval_on_gpu == 1)

@@ -18,6 +18,9 @@ class Reporter {
   Reporter(Reporter&&) = delete;
   ~Reporter();
 
+  // An engine that has made a new plan has another Stepper.
+  void follow(const engine::Stepper& stepper) { stepper_ = &stepper; }
+
   // Opens the monitors and starts the clock. All ranks must call this. `own_monitor` may be empty.
   void start(const Monitor& own_monitor);
 
@@ -28,7 +31,7 @@ class Reporter {
   void end_phase(const char* name);
 
   // All ranks call `add_loss` after each backward, and `report_step` after each optimizer step.
-  void add_loss(const at::Tensor& loss);
+  void add_loss(const at::Tensor& loss, bool is_divided);
   void report_step();
 
   void write_figures(const std::vector<Figure>& figures) const;
@@ -38,6 +41,7 @@ class Reporter {
 
  private:
   os::Timeline& start_timing();
+  void report_skip();
   void write_monitors();
   void print_breakdown();
 
@@ -48,6 +52,7 @@ class Reporter {
   std::vector<Writer> monitors_;            // empty except on rank 0
   std::shared_ptr<os::Timeline> timeline_;  // null unless the steps are timed
   int64_t steps_since_breakdown_ = 0;
+  int64_t skipped_steps_ = 0;  // these were skipped by this process, not before a resume
 
   // These two accumulate over the current step.
   at::Tensor loss_sum_;

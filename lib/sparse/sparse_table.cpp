@@ -49,12 +49,16 @@ Rows SparseTable::merged(const Rows& rows, drawbar_type type) const {
   return sparse::merged(rows, [&](int64_t count) { return new_rows(count, type); });
 }
 
-void SparseTable::take_gradient() {
-  Rows rows = rows_of(std::exchange(parameter_->tensor().mutable_grad(), {}), table_);
+void SparseTable::take_gradient(const at::Tensor& gradient) {
+  Rows rows = rows_of(gradient, table_);
   if (rows.values.scalar_type() == at::kDouble) rows.values = rows.values.to(at::kFloat);
   if (replicas_->copies > 1) rows.values = rows.values.div(replicas_->copies);
   // The rows are rounded to the weight dtype even if the model computed in fp32, as dense gradients are.
   micro_batches_.push_back(merged(rows, types_.weight));
+}
+
+void SparseTable::scale(double factor) {
+  for (Rows& rows : micro_batches_) rows.values = rows.values.mul(factor);
 }
 
 Rows SparseTable::own_sum() {

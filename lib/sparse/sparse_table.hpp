@@ -13,7 +13,8 @@ class SparseTable final : public engine::SparseReducer {
   SparseTable(engine::Parameters& parameters, size_t index, const engine::ReplicaGroup& replicas);
 
   const engine::Slice& slice() const override { return slice_; }
-  void take_gradient() override;
+  void take_gradient(const at::Tensor& gradient) override;
+  void scale(double factor) override;
   void reduce() override;
   void end_step() override { micro_batches_.clear(); }
   void publish(bool has_all_changed) override;

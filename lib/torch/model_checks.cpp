@@ -2,7 +2,6 @@
 
 #include "drawbar/util/log.hpp"
 #include "host/optimizer.hpp"
-#include "tensor/nan_pages.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -18,9 +17,11 @@ void check_trainable(const engine::LocalTensor& local) {
   if (!tensor.is_cpu() && !tensor.is_cuda()) throw refuse("is neither on the CPU nor on a CUDA device");
 }
 
-// Only frozen parameters are checked, since a trainable one may be without values until a checkpoint is loaded.
+// A trainable parameter is taken over from the engine that has sharded it, but two engines would both need a frozen
+// one.
 void refuse_if_sharded(const engine::LocalTensor& frozen) {
-  if (!frozen.tensor.has_storage() || !tensor::are_nan_pages(frozen.tensor.storage().data())) return;
+  if (tensor::LazyStorage::of(frozen.tensor) == nullptr || tensor::LazyStorage::of(frozen.tensor)->values().defined())
+    return;
   throw InputError("the frozen parameter " + util::quote(frozen.name()) +
                    " has no values, since another engine has sharded " +
                    "it; give each engine its own copy, or leave it out of all units");
@@ -30,6 +31,7 @@ void refuse_if_sharded(const engine::LocalTensor& frozen) {
 void refuse_aliases(const std::deque<engine::Parameter>& parameters) {
   std::map<const void*, const engine::Parameter*> starts;
   for (const engine::Parameter& parameter : parameters) {
+    if (tensor::LazyStorage::of(parameter.tensor()) != nullptr) continue;
     const auto [first, is_new] = starts.emplace(parameter.tensor().const_data_ptr(), &parameter);
     if (is_new) continue;
     throw InputError("the parameters " + util::quote(first->second->name()) + " and " + util::quote(parameter.name()) +

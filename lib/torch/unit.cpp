@@ -3,8 +3,8 @@
 #include <ATen/core/grad_mode.h>
 
 #include "base/access.hpp"
+#include "os/tidy_up.hpp"
 #include "torch/recompute.hpp"
-#include "torch/tidy_up.hpp"
 
 namespace drawbar {
 namespace {
@@ -44,7 +44,7 @@ Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
     results =
         recomputes && at::GradMode::is_enabled() ? nn::run_with_recomputation(state_, work, inputs) : work(inputs);
   } catch (...) {
-    nn::tidy_up_and_rethrow([&] { leave(entry, {}); });
+    os::tidy_up_and_rethrow([&] { leave(entry, {}); });
   }
   return leave(entry, std::move(results));
 }

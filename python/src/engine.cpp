@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "binding.hpp"
+#include "drawbar/lazy_tensor.hpp"
 
 namespace drawbar::python {
 namespace {
@@ -12,14 +13,20 @@ using Groups = std::vector<std::tuple<std::vector<at::Tensor>, std::string, std:
 using Attachments = std::map<std::string, py::bytes>;
 using Figures = std::vector<std::tuple<std::string, double, int64_t>>;
 
+std::vector<ParameterGroup> groups_from(const Groups& tuples) {
+  std::vector<ParameterGroup> groups;
+  for (const auto& [parameters, optimizer, params] : tuples) groups.push_back({parameters, optimizer, params});
+  return groups;
+}
+
 std::shared_ptr<Engine> make_engine(const NamedTensors& model, const ResolvedConfig& config, const Groups& groups,
                                     const ModelParallel& layout, const CustomSchedules& schedules,
                                     const std::function<void()>& external_step, bool couples_tensors,
+                                    const std::function<void(int64_t)>& answer,
                                     const std::function<void(const Figures&)>& monitor) {
   const py::gil_scoped_release others_may_run;
-  EngineOptions options{.model_parallel = layout, .schedules = schedules};
-  for (const auto& [parameters, optimizer, params] : groups) options.groups.push_back({parameters, optimizer, params});
-  if (external_step) options.external_optimizer = {external_step, couples_tensors};
+  EngineOptions options{.groups = groups_from(groups), .model_parallel = layout, .schedules = schedules};
+  if (external_step) options.external_optimizer = {external_step, couples_tensors, answer};
   if (monitor) {
     options.monitor = [monitor](const std::vector<Figure>& figures) {
       Figures tuples;
@@ -72,6 +79,9 @@ void bind_engine(py::module_& module) {
   const auto backward = [](Engine& engine, const at::Tensor& loss, bool is_divided, bool retains_graph) {
     engine.backward(loss, {is_divided, retains_graph});
   };
+  const auto replan = [](Engine& engine, const NamedTensors& model, const Groups& groups) {
+    engine.replan(model, groups_from(groups));
+  };
   const auto sample_order = [](Engine& engine, size_t samples, bool shuffle, uint64_t seed, const std::string& name,
                                bool follows_curriculum) {
     return engine.sample_order(samples, {.shuffle = shuffle,
@@ -91,8 +101,17 @@ void bind_engine(py::module_& module) {
       .def("scale", &Engine::scale)
       .def("note_forward", &Engine::note_forward)
       .def("has_gradients", &Engine::has_gradients, WithoutGil())
-      .def("awaits_step", &Engine::awaits_step)
-      .def("discard_gradients", &Engine::discard_gradients)
+      .def("has_gradient", &Engine::has_gradient)
+      .def("end_forward", &Engine::end_forward, WithoutGil())
+      .def("wait_for_ranks", &Engine::wait_for_ranks, WithoutGil())
+      .def("zero_grad", &Engine::zero_grad, WithoutGil())
+      .def("discard_gradients", &Engine::discard_gradients, WithoutGil())
+      .def("replan", replan, WithoutGil())
+      .def("has_unfrozen", &Engine::has_unfrozen)
+      .def("unfrozen_in", &Engine::unfrozen_in, WithoutGil())
+      .def("ask_optimizer", &Engine::ask_optimizer, WithoutGil())
+      .def("optimizer_slots", &Engine::optimizer_slots)
+      .def("abandon_evaluation_weights", &Engine::abandon_evaluation_weights, WithoutGil())
       .def("step", &Engine::step, WithoutGil())
       .def("end_step_early", &Engine::end_step_early)
       .def("pause_reduction", &Engine::pause_reduction)
@@ -134,8 +153,9 @@ void bind_engine(py::module_& module) {
       .def("gradient", &Engine::gradient, WithoutGil())
       .def("set_master_weight", &Engine::set_master_weight, WithoutGil())
       .def("set_optimizer_state", &Engine::set_optimizer_state, WithoutGil())
-      .def("set_gradient", &Engine::set_gradient, WithoutGil())
-      .def("gradient_views", &Engine::gradient_views, WithoutGil());
+      .def("set_gradient", &Engine::set_gradient, WithoutGil());
+  module.def("is_lazy", is_lazy);
+  module.def("values_of", values_of, WithoutGil());
 }
 
 }  // namespace drawbar::python

@@ -5,6 +5,7 @@
 #include "drawbar/checkpoint.hpp"
 #include "drawbar/config.hpp"
 #include "drawbar/device.hpp"
+#include "drawbar/lazy_tensor.hpp"
 #include "drawbar/machine.hpp"
 #include "drawbar/model_parallel.hpp"
 #include "drawbar/resolved_config.hpp"
@@ -37,6 +38,13 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
   }
 }
 
+// PyTorch's binding would make any Error a RuntimeError, but passes a Python exception on as it is.
+void raise_in_python(const std::exception_ptr& error) {
+  const py::gil_scoped_acquire gil;
+  translate(error);
+  throw py::error_already_set();
+}
+
 void set_log_sink(const std::function<void(py::object)>& sink) {
   if (!sink) return util::set_log_sink({});
   util::set_log_sink([sink](std::string_view line) {
@@ -50,6 +58,7 @@ void set_log_sink(const std::function<void(py::object)>& sink) {
 
 void bind_process(py::module_& module) {
   py::register_local_exception_translator(translate);
+  translate_errors_with(raise_in_python);
   module.def("set_log_sink", set_log_sink);
   module.def("warn", util::warn, WithoutGil());
   module.def("note", util::note, WithoutGil());

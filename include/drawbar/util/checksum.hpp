@@ -1,6 +1,7 @@
 // The checksum that checkpoints use.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -20,5 +21,8 @@ class Checksum {
   struct State;
   std::shared_ptr<State> state_;
 };
+
+// The same hash as a number, for bytes that are all at hand.
+uint64_t checksum_of(std::span<const std::byte> bytes);
 
 }  // namespace drawbar::util

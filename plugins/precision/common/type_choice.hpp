@@ -9,7 +9,7 @@ class TypeChoice {
  public:
   static constexpr std::array gradient_options{
       sdk::option("accumulation", DRAWBAR_OPTION_TEXT, sdk::unset, "fp32|bf16|fp16",
-                  "type of the sums over micro-batches; unset, the weights' type, or fp32 for many"),
+                  "type of the sums over micro-batches; unset, fp32 if a step has several"),
       sdk::option("reduction", DRAWBAR_OPTION_TEXT, sdk::unset, "fp32|bf16|fp16",
                   "type of gradients between ranks; unset, the weights' type"),
   };

@@ -70,10 +70,19 @@ class ShardedWeights final : public ShardedGradients {
     if (latest_entry_) next_unit_[*latest_entry_] = unit;
     latest_entry_ = entry;
     for (Handle* handle : handles_of_[unit]) ++handle->use_count;
-    choose_prefetched(next_unit_.contains(entry) ? handles_of_[next_unit_[entry]] : std::vector<Handle*>());
 
-    for (Handle* handle : handles_of_[unit]) gather(*handle, unit);
-    for (Handle* handle : prefetched_) gather(*handle, next_unit_[entry]);
+    // The all-gathers follow from the order of entries alone. That is the same on all replicas, but a replica that
+    // enters a unit only for the others leaves it sooner.
+    std::vector<Handle*> at_hand = prefetched_;
+    const auto gather_missing = [&](const std::vector<Handle*>& handles, int64_t of_unit) {
+      for (Handle* handle : handles) {
+        if (std::ranges::count(at_hand, handle) == 0) gather(*at_hand.emplace_back(handle), of_unit);
+      }
+    };
+    choose_prefetched(next_unit_.contains(entry) ? handles_of_[next_unit_[entry]] : std::vector<Handle*>(),
+                      handles_of_[unit]);
+    gather_missing(handles_of_[unit], unit);
+    if (!prefetched_.empty()) gather_missing(prefetched_, next_unit_[entry]);
     for (Handle* handle : handles_of_[unit]) {
       if (handle->use_count > 1) continue;
       wait_for_all_gather(*handle);
@@ -95,11 +104,6 @@ class ShardedWeights final : public ShardedGradients {
 
   void backward_end() override {
     reset_prefetch();
-    // If a rank is still all-gathering a unit, this barrier exposes the mismatch, with an error that names the unit.
-    if (!handles_.empty() && !is_on_gpu()) {
-      drawbar_channel* channel = replicas().weight_channel;
-      host().wait(channel, host().start(channel, DRAWBAR_BARRIER, "the end of backward", {}, {}));
-    }
     // A backward that only reduces late gradients enters no unit, and must not reset the counts.
     if (std::ranges::any_of(handles_, &Handle::backward_entries)) {
       for (Handle& handle : handles_) handle.earlier_backward_entries = std::exchange(handle.backward_entries, 0);
@@ -159,28 +163,32 @@ class ShardedWeights final : public ShardedGradients {
 
   // Picks which weights to prefetch, or to keep gathered, from the unit that came next in the previous pass. All
   // replicas have seen the same order, so they pick the same.
-  void choose_prefetched(std::vector<Handle*> handles) {
+  void choose_prefetched(std::vector<Handle*> handles, const std::vector<Handle*>& entered) {
     int64_t count = 0;
     std::erase_if(handles, [&](const Handle* handle) {
-      return !handle->storage && handle->use_count == 0 && (count += handle->flat->span.count) > prefetch_limit_;
+      const bool is_kept = std::ranges::count(prefetched_, handle) + std::ranges::count(entered, handle) > 0;
+      return !is_kept && (count += handle->flat->span.count) > prefetch_limit_;
     });
     for (Handle* handle : std::exchange(prefetched_, std::move(handles))) free_if_idle(*handle);
   }
 
   void reset_prefetch() {
     latest_entry_.reset();
-    choose_prefetched({});
+    choose_prefetched({}, {});
   }
 
   void gather(Handle& handle, int64_t unit) {
-    if (handle.storage) return;
     const Span span = handle.flat->span;
-    handle.storage = host().allocate(types().weight, span.count, DRAWBAR_MEMORY_DEVICE);
+    const drawbar_buffer storage = host().allocate(types().weight, span.count, DRAWBAR_MEMORY_DEVICE);
     for (const Span bucket : handle.flat->buckets) {
       const std::string tag =
           std::string("unit ") + plan_->units[unit]->name + ", from element " + std::to_string(bucket.first);
-      handle.tickets.push_back(start_all_gather(bucket, part_of(*handle.storage, bucket, span.first), tag));
+      handle.tickets.push_back(start_all_gather(bucket, part_of(storage, bucket, span.first), tag));
     }
+    if (!handle.storage) return void(handle.storage = storage);
+    // This replica has the weights in use already, and takes part only because another may not.
+    wait_for_all_gather(handle);
+    host().release(storage);
   }
 
   // The ranks are in sync after each wait, so pending reductions can finish then. Otherwise gradients would pile up.

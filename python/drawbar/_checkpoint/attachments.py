@@ -48,13 +48,14 @@ class Checkpoints:
     ) -> str:
         if not folder:
             raise InputError("save_checkpoint needs a folder as `save_dir`")
+        engine.wait_for_ranks()
         name = self._agreed_tag(tag)
         self.model.refuse_new_parameters()
         self.model.follow_new_buffers()
         if self.groups:
             self.groups.send_changes(engine)
         parts, common = self.foreign.save() if self.foreign else ([], {})
-        values = dict(zip(self._state_names(), parts, strict=True))
+        values = dict(zip(self._state_names(bool(self.foreign and self.foreign.couples_tensors)), parts, strict=True))
         # As in DeepSpeed, each rank has its own client state at stage 3.
         if _C.rank() == 0 or self.config.zero_optimization_stage == 3:
             values[_own_client_state()] = client_state
@@ -76,12 +77,10 @@ class Checkpoints:
         self,
         engine: _C.Engine,
         folder: Folder,
-        tag: object,
         options: _C.LoadOptions,
         scheduler: Any,
         with_scheduler: bool,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        options.tag = "" if tag is None else str(tag)
         options.weights_only = options.weights_only or self.groups is None
         with_state = not options.weights_only and not options.restarts_optimizer
         found: dict[str, Any] = {}
@@ -102,7 +101,7 @@ class Checkpoints:
             ENGINE_STATE,
             CLIENT_STATE,
             _own_client_state(),
-            *(self._state_names() if with_state else []),
+            *(self._state_names(True) + self._state_names(False) if with_state else []),
         ]
         options.allows_other_batch = True
         if (loaded := engine.load_checkpoint(os.fspath(folder), options, read)) is None:
@@ -113,7 +112,9 @@ class Checkpoints:
         self.model.set_extra_state(saved.get("extra_state", {}))
         self.model.set_new_buffers(saved.get("new_buffers", {}), engine.device())
         if with_state and self.foreign:
-            self.foreign.load([found.get(name) for name in self._state_names()], saved["optimizer_common"])
+            # The state has the form that it was saved in, whatever this run knows of the optimizer.
+            parts = [found.get(name) for name in self._state_names(saved["couples_tensors"])]
+            self.foreign.load(parts, saved["optimizer_common"], saved["couples_tensors"])
         if not options.weights_only and self.groups:
             fits = with_scheduler and len(saved.get("options", [])) == len(self.groups.changes)
             self.groups.restore(engine, saved["options"] if fits else self.groups.changes)
@@ -130,10 +131,10 @@ class Checkpoints:
             _C.warn("the ranks give different tags, and the checkpoint gets that of rank 0")
         return tags[0]
 
-    def _state_names(self) -> list[str]:
+    def _state_names(self, is_one_part: bool) -> list[str]:
         if not self.foreign or not self.foreign.owned:
             return []
-        if self.foreign.couples_tensors:
+        if is_one_part:
             return [OPTIMIZER_STATE]
         return [f"{OPTIMIZER_STATE}.{self.model.names[id(p)]}" for p in self.foreign.owned]
 
@@ -144,8 +145,6 @@ class Checkpoints:
         theirs, own = saved.get("optimizer"), self.foreign.name if self.foreign else None
         if resumes and theirs != own:
             return f"its optimizer is {theirs or 'a plugin'}, and this run's is {own or 'a plugin'}{fix}"
-        if resumes and self.foreign and saved["couples_tensors"] != self.foreign.couples_tensors:
-            return f"its optimizer has couples_tensors = {saved['couples_tensors']}{fix}"
         if resumes and saved and self.groups and len(saved["options"]) != len(self.groups.changes):
             return f"its optimizer has {len(saved['options'])} groups, and this run's {len(self.groups.changes)}{fix}"
         return ""

@@ -38,7 +38,7 @@ def full_state_dict(
         own = tensors.get(names[0], values)
         is_cast = not is_packed(own) and (own is values or isinstance(own, nn.Parameter))
         own_type = engine.compute_type() if own is values else own.dtype
-        if _C.rank() == 0:
+        if _C.rank() == 0 and names[0] not in model.outside:
             kept = store(values.to("cpu", (dtype or own_type) if is_cast else None))
             state.update(dict.fromkeys(names if own is values else keys[id(own)], kept))
 

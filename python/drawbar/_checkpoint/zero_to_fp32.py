@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from drawbar import _C
 from drawbar._checkpoint.attachments import CLIENT_STATE
 from drawbar._checkpoint.files import Folder, replace_file
+from drawbar._engine.model import OUTSIDE_PREFIX
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError
 from drawbar._zero.gathered import GatheredParameters
@@ -68,7 +69,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     weights = _open(checkpoint_dir, tag)
     stored: dict[str, Any] = {}
     for entry in weights.entries():
-        if not (exclude_frozen_parameters and entry.is_frozen):
+        if not (exclude_frozen_parameters and entry.is_frozen) and not entry.names[0].startswith(OUTSIDE_PREFIX):
             stored |= dict.fromkeys(entry.names, StoredTensor(weights, entry))
     return stored if lazy_mode else to_torch_tensor(stored)
 

@@ -1,11 +1,12 @@
 """The engine as a torch.nn.Module. It forwards to the C++ engine, and keeps the Python objects in step with it."""
 
 import contextlib
+import copy
 import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,6 @@ from drawbar._data.curriculum import Curricula
 from drawbar._data.loader import Loader, Loaders, PostProcess
 from drawbar._engine.dtypes import InputCasts
 from drawbar._engine.getters import ConfigGetters
-from drawbar._engine.gradients import ShownGradients
 from drawbar._engine.model import Model
 from drawbar._engine.monitors import Monitor, wandb_monitor
 from drawbar._engine.registry import register
@@ -28,7 +28,8 @@ from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
 from drawbar._optim.grouping import Grouping
-from drawbar._optim.schedules import scheduler_for, step_scheduler
+from drawbar._optim.plugin_state import take_assigned_state
+from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
 from drawbar._parallel.distributed import data_parallel_group
 from drawbar._zero.gathered import GatheredParameters
@@ -57,17 +58,15 @@ class Engine(ConfigGetters, nn.Module):
         self.global_rank, self.local_rank, self.world_size = _C.rank(), _C.local_rank(), _C.world_size()
         self.dp_world_size, self.mp_world_size = layout.data_size(), layout.size()
         self.training_dataloader: Loader | None = None
-        self._model = Model(module)
         self._curricula = Curricula(config, module)
 
-        grouping = Grouping(optimizer, parameters, config)
+        self._grouping = grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
-        units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
-        described = self._model.describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
-        described.units = [unit for unit, _ in units.values()]
-        step, couples = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
+        self._model, self._layout = Model(module, grouping.parameters()), layout
+        self._units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
+        external = (foreign.step, foreign.couples_tensors, foreign.answer) if foreign else (None, False, None)
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
-        native = _C.Engine(described, config.native, grouping.groups, layout, schedules, step, couples, wandb)
+        native = _C.Engine(self._described(), config.native, grouping.groups, layout, schedules, *external, wandb)
         self._native_or_none: _C.Engine | None = native
 
         self.device = native.device()
@@ -78,13 +77,13 @@ class Engine(ConfigGetters, nn.Module):
         unfuse(module)
         self._fused = FusedLayers(module, config.source) if config.fused_layers and self.device.type == "cpu" else None
         self._owes_fused_report: bool = config.fused_layers
-        self._sharded = shard_model(self, units)
-        self._shown = ShownGradients(is_on=not config.zero_enabled)
+        self._sharded = shard_model(self, self._units)
         self._loaders = Loaders(config, layout, collate_fn, self.device, is_sharded=self._sharded is not None)
 
         if foreign:
             foreign.attach(native, self._sharded, self._model.sparse_tables())
-        self.basic_optimizer, self._groups = grouping.go_live(native, weakref.WeakMethod(self._step_for_optimizer))
+        grouping.go_live(native, weakref.WeakMethod(self._step_for_optimizer))
+        self.basic_optimizer, self._groups = grouping.optimizer, grouping.live
         self.lr_scheduler = scheduler_for(self.basic_optimizer, scheduler, config)
         self.optimizer: Any = self.basic_optimizer
         if self.basic_optimizer and (config.zero_enabled or config.cast_type()):
@@ -106,10 +105,18 @@ class Engine(ConfigGetters, nn.Module):
             return functools.partial(found, synced_gpus=True)
         return found
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """Returns a copy of the module, which computes as the engine does. A run cannot be copied."""
+        return copy.deepcopy(self.module, memo)
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("an engine cannot be pickled; pickle engine.module, or use engine.save_checkpoint")
+
     # The step. Its state is in the C++ engine.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, with tensor arguments on its device."""
+        self._follow_optimizer()
         self._native.note_forward()
         self._loaders.activity.runs += 1
         if torch.is_grad_enabled():
@@ -125,11 +132,10 @@ class Engine(ConfigGetters, nn.Module):
         """
         if not isinstance(loss, Tensor):
             raise Error(f"backward takes the loss as a tensor, but got {type(loss).__name__}; were labels given?")
+        self._follow_optimizer()
         self._model.refuse_new_parameters()
         self._loaders.activity.runs += 1
-        self._shown.hide()
         self._native.backward(loss, not scale_wrt_gas, retain_graph)
-        self._shown.show(self._native)
         return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -143,11 +149,16 @@ class Engine(ConfigGetters, nn.Module):
             step_scheduler(self.lr_scheduler, lr_kwargs or {})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops gradients that `step` has not taken. From stage 2 on, DeepSpeed keeps them, which loops rely on."""
-        self._shown.hide()
-        self.module.zero_grad()
-        if self._native.awaits_step() and not self.zero_optimization_partition_gradients():
-            self._native.discard_gradients()
+        """Drops the gradients that `.grad` stands for. Between `step` and the next backward there are none."""
+        if set_to_none:
+            self._native.zero_grad()
+        self.module.zero_grad(set_to_none)
+        for parameter in self._model.outside.values():
+            parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
+
+    def discard_gradients(self) -> None:
+        """Drops all of the step's gradients so far, also those that `step` has taken. All ranks call."""
+        self._native.discard_gradients()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Says from now on whether a micro-batch is the last of its step. With None, the engine counts again."""
@@ -257,6 +268,7 @@ class Engine(ConfigGetters, nn.Module):
         keep: int = 0,
     ) -> str:
         """Returns the checkpoint's folder. Of the checkpoints without a tag, the last `keep` stay; 0 keeps all."""
+        self._follow_optimizer()
         options = self.lr_scheduler, dict(client_state or {}), keep, exclude_frozen_parameters, save_latest
         folder = self._checkpoints.save(self._native, save_dir, tag, *options)
         if self.global_rank == 0 and (script := zero_to_fp32.write_script(save_dir)):
@@ -277,12 +289,19 @@ class Engine(ConfigGetters, nn.Module):
         """Returns the checkpoint's folder and its client state, or None twice if there is no checkpoint."""
         if custom_load_fn is not None:
             refuse("custom_load_fn", "take the weights from zero_to_fp32, and load them before initialize")
-        self._shown.hide()
         options = _C.LoadOptions()
+        options.tag = "" if tag is None else str(tag)
         options.is_strict, options.weights_only = load_module_strict, load_module_only
         options.restarts_optimizer = not load_optimizer_states
+        self._follow_optimizer()
+        # A parameter that is frozen now needs room for the optimizer state that the checkpoint has.
+        unfrozen = self._native.unfrozen_in(os.fspath(load_dir), options) if self.basic_optimizer else []
+        for requires_grad in True, False:
+            for parameter in unfrozen:
+                parameter.requires_grad_(requires_grad)
+            self._follow_optimizer()
         folder, state = self._checkpoints.load(
-            self._native, load_dir, tag, options, self.lr_scheduler, load_lr_scheduler_states
+            self._native, load_dir, options, self.lr_scheduler, load_lr_scheduler_states
         )
         if state is not None:
             self._loaders.resume(self.training_dataloader, state, self.micro_steps, keeps_place=load_module_only)
@@ -326,7 +345,13 @@ class Engine(ConfigGetters, nn.Module):
     def evaluation_weights(self) -> Iterator[None]:
         """Within this, the model has the weights that an optimizer plugin wants evaluated."""
         self._native.use_evaluation_weights(True)
-        yield
+        try:
+            yield
+        except BaseException:
+            # The first cause is the one to report.
+            with contextlib.suppress(Error):
+                self._native.abandon_evaluation_weights()
+            raise
         self._native.use_evaluation_weights(False)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
@@ -381,7 +406,6 @@ class Engine(ConfigGetters, nn.Module):
 
     def destroy(self) -> None:
         """Clients go on using the model, or even the engine, so its memory is freed only with the last reference."""
-        self._shown.hide()
 
     # What the rest of the package calls.
 
@@ -391,8 +415,32 @@ class Engine(ConfigGetters, nn.Module):
             raise Error("a later engine has taken over this one's model")
         return self._native_or_none
 
+    def _described(self) -> _C.NamedTensors:
+        described = self._model.describe(self._grouping.parameters(), self._layout)
+        described.units = [unit for unit, _ in self._units.values()]
+        return described
+
+    def _follow_optimizer(self) -> None:
+        """Makes a new plan if the program has unfrozen a parameter, or added some to the optimizer."""
+        native, grouping = self._native, self._grouping
+        if grouping.optimizer is None:
+            return
+        if grouping.has_changed() or native.has_unfrozen():
+            self._model.refuse_new_parameters(allows_added=True)
+            self._model.follow_new_buffers()
+            grouping.read_changes()
+            self._model.add_parameters(grouping.parameters())
+            native.replan(self._described(), grouping.groups)
+            self._trained = {id(p) for tensors in native.group_parameters() for p in tensors}
+            grouping.follow(native)
+            if self._foreign:
+                self._foreign.follow(native)
+            if isinstance(self.lr_scheduler, Schedule):
+                self.lr_scheduler.follow_groups()
+        take_assigned_state(grouping.optimizer)
+
     def _end_micro_batch(self) -> None:
-        self._shown.hide()
+        self._follow_optimizer()
         if self._groups:
             self._groups.send_changes(self._native)
         if not self._native.step():
@@ -405,7 +453,7 @@ class Engine(ConfigGetters, nn.Module):
 
     def _step_for_optimizer(self) -> None:
         """Runs optimizer.step(). As in PyTorch, it applies any gradients so far, and steps no scheduler."""
-        self._shown.hide()
+        self._follow_optimizer()
         if self._native.has_gradients():
             self._native.end_step_early()
             self._end_micro_batch()
@@ -447,5 +495,5 @@ class Engine(ConfigGetters, nn.Module):
         """Leaves the module as a plain one. The all-gathered memory outlives the engine."""
         self._gather([tensor for tensor in self._model.tensors().values() if id(tensor) in self._model.names])
         if self._sharded:
-            self._sharded.unwrap(self.module)
+            self._sharded.unwrap(self.module.parameters())
         self._native_or_none = self._fused = None

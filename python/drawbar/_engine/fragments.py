@@ -26,9 +26,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """Returns this step's gradient so far, averaged over the ranks and not yet clipped, or None if there is none."""
     if not (engine := engine_of(param)):
         return param.grad
-    with engine._shown.hidden(engine._native):
-        has_gradient = engine._trains(param) and engine._native.has_gradients()
-        return engine._native.gradient(engine._name_of(param)) if has_gradient else None
+    return engine._native.gradient(engine._name_of(param)) if engine._native.has_gradient(param) else None
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
@@ -46,9 +44,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    engine = _trainer_of(param)
-    with engine._shown.hidden(engine._native):
-        engine._native.set_gradient(param, value)
+    _trainer_of(param)._native.set_gradient(param, value)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -56,7 +52,7 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
     if not engine._foreign:
         return engine._native.set_optimizer_state(param, optim_state_key, value)
     engine._foreign.state_of(param, optim_state_key)  # raises on all ranks if there is none
-    if (own := engine._foreign.optimizer.state.get(param, {}).get(optim_state_key)) is not None:
+    if (own := engine._foreign.own_state_of(param).get(optim_state_key)) is not None:
         own.copy_(value.reshape(own.shape))
 
 

@@ -61,7 +61,8 @@ def initialize(
         has_own_scheduler=lr_scheduler is not None,
     )
 
-    _take_from_earlier_engines(model)
+    # An earlier engine lives until the new one has taken over the optimizer's state.
+    earlier_engines = _take_from_earlier_engines(model)
     apply_zero_leaf_module_config(model, DeepSpeedZeroConfig(**resolved.get("zero_optimization", {})).leaf_module)
     apply_kept_modules(model, resolved)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
@@ -70,6 +71,7 @@ def initialize(
     elif callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(wanted)
     engine = Engine(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    del earlier_engines
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.basic_optimizer and engine.optimizer, engine.training_dataloader, engine.lr_scheduler
@@ -94,8 +96,9 @@ def _check_accelerates_count() -> None:
         )
 
 
-def _take_from_earlier_engines(model: nn.Module) -> None:
+def _take_from_earlier_engines(model: nn.Module) -> list[_C.Engine]:
     """A sharded parameter's values exist only in its engine, which therefore hands them over and ends."""
+    ended = []
     for parameter in filter(is_sharded, model.parameters()):
         if earlier := engine_of(parameter):
             if earlier._trained and not any(map(earlier._trains, model.parameters())):
@@ -103,6 +106,8 @@ def _take_from_earlier_engines(model: nn.Module) -> None:
                     f'another engine has sharded the frozen parameter "{earlier._name_of(parameter)}", and still needs '
                     "it; at stage 3, give each engine its own copy of a frozen module"
                 )
+            ended.append(earlier._native)
             earlier._hand_back_weights()
         elif parameter not in shares:
             require_values(parameter)
+    return ended

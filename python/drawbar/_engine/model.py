@@ -15,6 +15,9 @@ from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._zero.guard import is_sharded
 from drawbar._zero.shares import hand_to_engine, shares
 
+# A checkpoint names a parameter that is not in the model by this and a number.
+OUTSIDE_PREFIX = "<optimizer>."
+
 
 def plain_name(name: str) -> str:
     """Removes what torch.compile adds to a name, so that a checkpoint fits the model with or without it."""
@@ -22,12 +25,22 @@ def plain_name(name: str) -> str:
 
 
 class Model:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, trained: list[Tensor]) -> None:
         self.module = module
-        self.names = {id(p): plain_name(name) for name, p in module.named_parameters()}
+        self.names: dict[int, str] = {}
+        self.outside: dict[str, Tensor] = {}  # what the optimizer trains beside the model, such as a loss's parameter
+        self._buffers = list(self._registered("_buffers"))
+        self.add_parameters(trained)
+
+    def add_parameters(self, trained: list[Tensor]) -> None:
+        """Lists the parameters that the module and the optimizer have now."""
         # The tensors that the engine knows, each with the dict and the key that it is registered under.
         self._parameters = list(self._registered("_parameters"))
-        self._buffers = list(self._registered("_buffers"))
+        self.names.update({id(p): plain_name(name) for name, p in self.module.named_parameters()})
+        for tensor in trained:
+            if id(tensor) not in self.names:
+                self.names[id(tensor)] = f"{OUTSIDE_PREFIX}{len(self.outside)}"
+                self.outside[self.names[id(tensor)]] = tensor
 
     def _registered(self, kind: str) -> Iterator[tuple[str, dict[str, Tensor | None], str, Tensor]]:
         for prefix, module in self.module.named_modules(remove_duplicate=False):
@@ -38,7 +51,7 @@ class Model:
 
     def describe(self, trained: list[Tensor], layout: _C.ModelParallel) -> _C.NamedTensors:
         described = _C.NamedTensors()
-        described.parameters = [(name, tensor) for name, _, _, tensor in self._parameters]
+        described.parameters = [(name, tensor) for name, _, _, tensor in self._parameters] + [*self.outside.items()]
         described.buffers = [(name, tensor) for name, _, _, tensor in self._buffers]
         wanted = {id(p) for p in trained}
         described.frozen = [p for p in self.module.parameters() if id(p) not in wanted]
@@ -52,7 +65,7 @@ class Model:
                     raise InputError("an embedding has max_norm, by which each rank would change other rows; remove it")
                 described.add_table(module.weight, module.sparse)
         for parameter in self.module.parameters():
-            if is_sharded(parameter):
+            if is_sharded(parameter) and parameter in shares:
                 described.defer(parameter, functools.partial(hand_to_engine, parameter))
             else:
                 shares.pop(parameter, None)
@@ -85,12 +98,15 @@ class Model:
                 if buffer is not None and computes_in_fp32 and buffer.dtype in HALF_TYPES:
                     buffer.data = buffer.float()
 
-    def refuse_new_parameters(self) -> None:
-        present = dict(self.module.named_parameters())
-        new = (name for name, p in present.items() if id(p) not in self.names)
+    def refuse_new_parameters(self, allows_added: bool = False) -> None:
+        present = dict(self.module.named_parameters()) | self.outside
+        new = (name for name, p in present.items() if id(p) not in self.names and not allows_added)
         gone = (self.names[known] for known in self.names.keys() - map(id, present.values()))
         if name := next(new, None) or next(gone, None):
-            raise Error(f'the parameter "{name}" has been added, replaced or removed; do that before initialize')
+            raise Error(
+                f'the parameter "{name}" has been added, replaced or removed; do that before initialize, or give an '
+                "added one to the optimizer's add_param_group"
+            )
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the parameters and buffers that the engine knows, by name."""

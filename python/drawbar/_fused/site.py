@@ -51,6 +51,8 @@ class Site:
             if not is_sharded(tensor) or type(tensor).__bases__[0] is not nn.Parameter:
                 return "a subclass of Tensor"
             require_values(tensor)
+            if is_sharded(tensor):
+                return "a sharded weight outside the model's forward"
         return self.operations().obstacle(x, alike)
 
     def _watcher(self) -> str:

@@ -13,62 +13,84 @@ from drawbar._config.source import to_json
 from drawbar._errors import Error, InputError
 from drawbar._optim.classes import give_class_of_plugin
 from drawbar._optim.foreign import ForeignOptimizer
-from drawbar._optim.param_groups import LiveGroups, PluginOptimizer, PluginState, options_of
-from drawbar._optim.stock import UNSUPPORTED, EngineStep, translate
+from drawbar._optim.param_groups import LiveGroups, PluginOptimizer, options_of
+from drawbar._optim.plugin_state import hand_state_to, state_of_plugin
+from drawbar._optim.stock import UNSUPPORTED, EngineStep, has_plugin, translate
 
 
 class Grouping:
     def __init__(self, optimizer: torch.optim.Optimizer | None, parameters: list[Any], config: ResolvedKeys) -> None:
-        self._optimizer, self._config = optimizer, config
+        self.optimizer, self._config = optimizer, config
         self._live_keys: list[Iterable[str]] = []
         self._labels: list[dict[str, Any]] = []
+        self._sizes: list[int] = []  # of the optimizer's groups, when the engine last followed them
         self.foreign: ForeignOptimizer | None = None
+        self.live: LiveGroups | None = None
         # Each group has its parameters, its optimizer's type, and its options as JSON.
         self.groups: list[tuple[list[Tensor], str, str]] = []
 
         if optimizer is None:
             given = parameters if parameters and isinstance(parameters[0], dict) else [{"params": parameters}]
             for group in given if config.native.has_optimizer_plugin() else []:
-                # As in torch, a group may have keys that its optimizer does not know.
-                options = {
-                    key: group[key] for key in group if key in UNSUPPORTED or config.native.optimizer_has_option(key)
-                }
-                self._labels.append({key: group[key] for key in group.keys() - options.keys() - {"params"}})
-                self._add(group, "", options)
+                self._add(group)
         elif not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(f"`optimizer` is a {type(optimizer).__name__}; give a torch.optim.Optimizer")
-        elif translations := translate(optimizer):
-            for group, translation in zip(optimizer.param_groups, translations, strict=True):
-                self._add(group, translation.type, translation.params)
-                self._live_keys.append(translation.live_keys)
-            optimizer.state.clear()
-            if "overflow" in vars(optimizer):
-                _C.warn(
-                    "an earlier engine has held this optimizer's state, which starts anew; load a checkpoint to keep it"
-                )
         else:
-            self.foreign = ForeignOptimizer(optimizer)
+            self.foreign = None if has_plugin(optimizer) else ForeignOptimizer(optimizer)
             for group in optimizer.param_groups:
-                reported = _reported_options(group)
-                self._add(group, "", reported)
-                self._live_keys.append(tuple(reported))
-        if self.groups and not any(p.requires_grad for tensors, _, _ in self.groups for p in tensors):
+                self._add(group)
+        if self.groups and not any(p.requires_grad for p in self.parameters()):
             raise InputError("none of the optimizer's parameters requires a gradient; was their iterator used before?")
 
-    def go_live(
-        self, engine: _C.Engine, step: "weakref.WeakMethod[Callable[[], None]]"
-    ) -> tuple[torch.optim.Optimizer | None, LiveGroups | None]:
+    def parameters(self) -> list[Tensor]:
+        return [p for tensors, _, _ in self.groups for p in tensors]
+
+    def go_live(self, engine: _C.Engine, step: "weakref.WeakMethod[Callable[[], None]]") -> None:
         if not self.groups:
-            return None, None
-        optimizer = self._optimizer or self._plugin_optimizer(engine)
-        keys = self._live_keys or [options_of(engine, number).keys() for number in range(len(optimizer.param_groups))]
-        vars(optimizer)["overflow"] = False
-        if not self.foreign:
+            return
+        optimizer = self.optimizer = self.optimizer or self._plugin_optimizer(engine)
+        if self.foreign:
+            self.foreign.step_through(step)
+        else:
+            earlier, was_in_engine = state_of_plugin(optimizer), "overflow" in vars(optimizer)
             EngineStep(optimizer, step)
-            optimizer.state = PluginState(engine)
-            optimizer.register_load_state_dict_pre_hook(_refuse_state)
-            optimizer.register_state_dict_pre_hook(_warn_of_partial_state)
-        return optimizer, LiveGroups(optimizer, list(keys))
+            hand_state_to(engine, optimizer)
+            optimizer.state.update(earlier or {})
+            if was_in_engine and earlier is None:
+                _C.warn("this optimizer's state has ended with an earlier engine; keep that one until now, or load it")
+        vars(optimizer)["overflow"] = False
+        self.live = LiveGroups(optimizer, self._keys(engine))
+        self._sizes = [len(group["params"]) for group in optimizer.param_groups]
+
+    def has_changed(self) -> bool:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [len(group["params"]) for group in groups] != self._sizes
+
+    def read_changes(self) -> None:
+        """Takes the groups and the parameters that the program has added to its optimizer."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        if len(groups) < len(self._sizes):
+            raise Error("the optimizer has lost a group; set that group's lr to 0, or freeze its parameters")
+        known = set(self.parameters())
+        for number, group in enumerate(groups[: len(self._sizes)]):
+            # The config's own groups take their parameters out of the program's.
+            self.groups[min(number, len(self.groups) - 1)][0].extend(p for p in group["params"] if p not in known)
+        for group in groups[len(self._sizes) :]:
+            self._add(group)
+
+    def follow(self, engine: _C.Engine) -> None:
+        """Brings the optimizer in line with the engine's new plan."""
+        if isinstance(self.optimizer, PluginOptimizer):
+            self.optimizer.follow(engine)
+        if self.optimizer and self.live:
+            self.live.add_groups(self._keys(engine))
+            self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+            if (state := state_of_plugin(self.optimizer)) is not None:
+                state.follow(engine)
+
+    def _keys(self, engine: _C.Engine) -> list[Iterable[str]]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return self._live_keys or [options_of(engine, number).keys() for number in range(len(groups))]
 
     def _plugin_optimizer(self, engine: _C.Engine) -> torch.optim.Optimizer:
         optimizer = PluginOptimizer(engine)
@@ -79,7 +101,20 @@ class Grouping:
             group.update(labels)
         return optimizer
 
-    def _add(self, group: dict[str, Any], optimizer_type: str, options: dict[str, Any]) -> None:
+    def _add(self, group: dict[str, Any]) -> None:
+        optimizer_type = ""
+        if self.foreign:
+            options = _reported_options(group)
+            self._live_keys.append(tuple(options))
+        elif self.optimizer and not isinstance(self.optimizer, PluginOptimizer):
+            optimizer_type, options, live_keys = translate(self.optimizer, group)
+            self._live_keys.append(live_keys)
+        else:
+            # As in torch, a group may have keys that its optimizer does not know.
+            has_option = self._config.native.optimizer_has_option
+            options = {key: group[key] for key in group if key in UNSUPPORTED or has_option(key)}
+            options = {key: value for key, value in options.items() if value is not None}
+            self._labels.append({key: group[key] for key in group.keys() - options.keys() - {"params"}})
         given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         tensors = [one[1] if isinstance(one, tuple) else one for one in given]
         self.groups.append((tensors, optimizer_type, to_json(options, "a parameter group")))
@@ -91,12 +126,3 @@ def _reported_options(group: dict[str, Any]) -> dict[str, Any]:
     if isinstance(betas := group.get("betas"), tuple | list) and len(betas) == 2:
         options["betas"] = betas
     return options
-
-
-def _refuse_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    if saved["state"]:
-        raise Error("the engine holds this optimizer's state; load it before initialize, or use engine.load_checkpoint")
-
-
-def _warn_of_partial_state(_: torch.optim.Optimizer) -> None:
-    _C.warn("optimizer.state_dict() lacks the state, which the engine holds; use engine.save_checkpoint")

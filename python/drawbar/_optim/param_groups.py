@@ -1,8 +1,6 @@
 """Keeps an optimizer's `param_groups` and the engine's options in step, so that any torch scheduler works."""
 
 import json
-import weakref
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 
 from drawbar import _C
 from drawbar._config.source import to_json
-from drawbar._errors import Error
 
 Options = dict[str, Any]
 
@@ -26,26 +23,15 @@ class PluginOptimizer(torch.optim.Optimizer):
         # Schedulers look in `defaults` for the keys that they can cycle.
         self.defaults = options_of(engine, 0)
 
+    def follow(self, engine: _C.Engine) -> None:
+        """Lists the parameters that the engine has begun to train, and any further groups of the config's."""
+        for number, own in enumerate(engine.group_parameters()):
+            if number == len(self.param_groups):
+                self.param_groups.append(options_of(engine, number))
+            self.param_groups[number]["params"] = own
+
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         """The engine's hook has done the step by now."""
-
-
-class PluginState(defaultdict[Any, Any]):
-    """This is `optimizer.state` under a plugin. It has each parameter's "step", but not the sharded tensors."""
-
-    def __init__(self, engine: _C.Engine) -> None:
-        super().__init__(dict)
-        self._engine = weakref.ref(engine)
-
-    def __missing__(self, parameter: Any) -> Any:
-        # Once the engine is gone, the optimizer may step by itself, and fills its state as usual.
-        if (engine := self._engine()) is None:
-            return self.setdefault(parameter, {})
-        updates = engine.updates_of(parameter)
-        return {"step": torch.tensor(float(updates))} if updates else {}
-
-    def __reduce__(self) -> Any:
-        return defaultdict, (dict, dict(self))
 
 
 def options_of(engine: _C.Engine, group: int) -> Options:
@@ -62,14 +48,20 @@ def _values_in(group: Options, keys: Iterable[str]) -> Options:
 class LiveGroups:
     def __init__(self, optimizer: torch.optim.Optimizer, keys: list[Iterable[str]]) -> None:
         self._optimizer = optimizer
-        self._first = [_values_in(group, some) for group, some in zip(optimizer.param_groups, keys, strict=True)]
-        self._seen = [dict(values) for values in self._first]
-        self.changes: list[Options] = [{} for _ in keys]  # what the program or a scheduler has set, by group
+        self._first: list[Options] = []
+        self._seen: list[Options] = []
+        self.changes: list[Options] = []  # what the program or a scheduler has set, by group
+        self.add_groups(keys)
+
+    def add_groups(self, keys: list[Iterable[str]]) -> None:
+        """`keys` has the live options of all groups, of which the last ones may be new."""
+        for group, some in list(zip(self._optimizer.param_groups, keys, strict=True))[len(self._first) :]:
+            self._first.append(_values_in(group, some))
+            self._seen.append(dict(self._first[-1]))
+            self.changes.append({})
 
     def send_changes(self, engine: _C.Engine) -> None:
-        if len(self._optimizer.param_groups) != len(self._seen):
-            raise Error("the optimizer has other groups than it began with; add them before initialize")
-        for number, (group, seen) in enumerate(zip(self._optimizer.param_groups, self._seen, strict=True)):
+        for number, (group, seen) in enumerate(zip(self._optimizer.param_groups, self._seen, strict=False)):
             if changed := {key: value for key, value in _values_in(group, seen).items() if value != seen[key]}:
                 engine.set_optimizer_options(to_json(changed), number)
                 seen.update(changed)

@@ -44,11 +44,18 @@ class Schedule:
         self._plugin = resolve_blocks(**self._blocks).native
 
     def step(self, last_batch_iteration: int | None = None) -> None:
+        self.follow_groups()
         # DeepSpeed's own schedules overwrite a rate that the program has set. The others scale it from then on.
         for number, group in enumerate(self.optimizer.param_groups if not self.PLUGIN else ()):
             if "lr" in group and group["lr"] != self._last_lr[number]:
                 self._changed_rates[number] = float(group["lr"])
         self._go_to(self.last_batch_iteration + 1 if last_batch_iteration is None else last_batch_iteration)
+
+    def follow_groups(self) -> None:
+        """Puts the groups that the optimizer has gained on the schedule."""
+        if added := self.optimizer.param_groups[len(self._first_rates) :]:
+            self._first_rates += [(float(group.get("lr") or 0), _betas_in(group)) for group in added]
+            self._go_to(self.last_batch_iteration)
 
     def get_lr(self) -> list[float]:
         return list(self._last_lr)

@@ -57,22 +57,21 @@ def has_step_hooks(optimizer: optim.Optimizer) -> bool:
     return any(not isinstance(hook, EngineStep) for hooks in lists for hook in hooks)
 
 
-def translate(optimizer: optim.Optimizer) -> list[Translation] | None:
-    """Returns a translation for each group, or None unless a plugin does all that this optimizer would."""
+def has_plugin(optimizer: optim.Optimizer) -> bool:
+    """True if a plugin does all that this optimizer would."""
     if type(optimizer) not in PLUGINS or has_step_hooks(optimizer):
-        return None
-    # Adagrad fills its state when it is made.
-    has_stepped = any(float(state.get("step", 1)) > 0 for state in optimizer.state.values() if state)
-    is_unsupported = any(group.get(key) for group in optimizer.param_groups for key in UNSUPPORTED)
-    if has_stepped or is_unsupported:
-        return None
+        return False
+    # Adagrad fills its state when it is made. The state of an earlier engine's plugin goes to the next plugin.
+    states = optimizer.state.values() if isinstance(optimizer.state, dict) else ()
+    has_stepped = any(float(state.get("step", 1)) > 0 for state in states if state)
+    return not has_stepped and not any(group.get(key) for group in optimizer.param_groups for key in UNSUPPORTED)
+
+
+def translate(optimizer: optim.Optimizer, group: dict[str, Any]) -> Translation:
     name, keys = PLUGINS[type(optimizer)]
-    translations = []
-    for group in optimizer.param_groups:
-        params = {key: group[key] for key in keys}
-        if name == "Adam":
-            params["adam_w_mode"] = group["decoupled_weight_decay"]
-        if name == "Adagrad":
-            params["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
-        translations.append(Translation(name, params, keys + UNSUPPORTED))
-    return translations
+    params = {key: group[key] for key in keys} | {key: True for key in UNSUPPORTED if group.get(key)}
+    if name == "Adam":
+        params["adam_w_mode"] = group["decoupled_weight_decay"]
+    if name == "Adagrad":
+        params["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
+    return Translation(name, params, keys + UNSUPPORTED)

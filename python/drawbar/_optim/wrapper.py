@@ -47,6 +47,12 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "optimizer"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.optimizer if name in ("state", "param_groups") else self, name, value)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         refuse_closure(closure)
         self._engine._step_for_optimizer()
@@ -61,7 +67,7 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
         self._engine.backward(loss, retain_graph=retain_graph, scale_wrt_gas=False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._engine.zero_grad()
+        self._engine.zero_grad(set_to_none)
 
     def needs_scaler(self) -> bool:
         return bool(self._engine._config.precision["type"] == "fp16")

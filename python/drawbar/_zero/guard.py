@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from drawbar._errors import Error
-
 # These functions need no values.
 _ON_SHAPES = {
     *("__dir__", "__hash__", "__len__", "_has_compatible_shallow_copy_type", "backward", "dim", "element_size"),
@@ -70,7 +68,7 @@ def without_values(like: Tensor, shape: torch.Size) -> Tensor:
 
 
 class Guard:
-    """Decides what happens when a tensor without values is used. This base class refuses every use."""
+    """Decides what happens when a tensor without values is used."""
 
     def __init__(self) -> None:
         self._classes: dict[type, type] = {}
@@ -83,10 +81,7 @@ class Guard:
         return tensor
 
     def require_values(self, tensor: Tensor) -> None:
-        raise Error(
-            f'the parameter "{vars(tensor)["_drawbar_name"]}" is sharded over the ranks; use it within '
-            "drawbar.GatheredParameters, or take all weights from engine.full_state_dict()"
-        )
+        raise NotImplementedError
 
     def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs one of torch's functions, among whose arguments is a guarded tensor."""
@@ -115,13 +110,3 @@ class Guard:
         }
         guarded: type = type(plain)("ShardedParameter", (plain,), members)
         return guarded
-
-
-_refusing = Guard()
-
-
-def refusing_alias(parameter: Tensor, name: str) -> Tensor:
-    """Returns a tensor with the parameter's shape and dtype, any use of whose values is an error that names it."""
-    alias = without_values(parameter, parameter.shape)
-    vars(alias)["_drawbar_name"] = name
-    return _refusing.put_on(alias)

@@ -1,7 +1,7 @@
 """Runs a model whose weights ZeRO-3 has sharded.
 
 A unit's forward is wrapped, so that the engine all-gathers its parameters meanwhile. At other times they are guarded:
-a use within the model's forward all-gathers them too, and outside it is an error.
+a use within the model's forward all-gathers them too, and outside it they are lazy tensors, which any use gathers.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ from torch.utils import _pytree as pytree
 
 from drawbar import _C
 from drawbar._errors import Error
-from drawbar._zero.guard import CONVERSIONS, Guard, is_sharded, mark, refusing_alias, remove_guard, require_values
+from drawbar._zero.guard import Guard, is_sharded, mark, needs_values, remove_guard, require_values
+from drawbar._zero.lazy import call_on_lazy
 from drawbar._zero.units import has_forward
 
 if TYPE_CHECKING:
@@ -49,9 +50,7 @@ def shard_model(engine: "Engine", units: dict[nn.Module, tuple[_C.Unit, list[nn.
     model, native = engine.module, engine._native
     absent = {owner: Unit(unit, [p for p in own if not native.has_values(p)]) for owner, (unit, own) in units.items()}
     absent = {owner: unit for owner, unit in absent.items() if unit.parameters}
-    sharded = ShardedModel(model, absent, native, engine._model.names) if absent else None
-    if sharded:
-        vars(model)["_drawbar_owner"] = _Owner(engine)
+    sharded = ShardedModel(engine, absent) if absent else None
     if engine.zero_optimization_partition_weights():
         vars(model)["ds_external_parameters"] = tuple
         for parameter in model.parameters():
@@ -72,12 +71,10 @@ def keep_until_backward(parameter: Tensor) -> bool:
 class ShardedModel(Guard):
     """The parameters keep this alive, and this does not keep the engine alive."""
 
-    def __init__(
-        self, model: nn.Module, units: dict[nn.Module, Unit], engine: _C.Engine, names: dict[int, str]
-    ) -> None:
+    def __init__(self, engine: "Engine", units: dict[nn.Module, Unit]) -> None:
         super().__init__()
-        self._engine = weakref.ref(engine)
-        self._names = names
+        model = engine.module
+        self._engine, self._root, self._names = weakref.ref(engine), weakref.ref(model), engine._model.names
         self._unit_of = {id(p): unit for unit in units.values() for p in unit.parameters}
         _models.update(dict.fromkeys(self._unit_of, self))
         self._uses = Counter(dict.fromkeys(self._unit_of, 1))
@@ -85,6 +82,10 @@ class ShardedModel(Guard):
         self._forwards: list[list[tuple[Unit, int]]] = []
         self._own_forwards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._wrap_down_to_units(model, units)
+        # A part of the model may outlive the rest, as the one that peft's merge_and_unload returns does.
+        self._owned = weakref.WeakSet([model, *self._own_forwards])
+        for module in self._owned:
+            vars(module)["_drawbar_owner"] = _Owner(engine)
         self.guard({id(p): p for unit in units.values() for p in unit.parameters}.values())
 
     def unguard(self, parameters: Iterable[Tensor]) -> None:
@@ -109,23 +110,30 @@ class ShardedModel(Guard):
         return bool(self._forwards)
 
     def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = function.__name__
-        # model.to(...) does these to a parameter that is already there.
-        if name == "__set__" and args[0] is args[1]:
-            return None
-        if name in CONVERSIONS and function(*args, **kwargs) is args[0]:
-            return args[0]
-        # Clients call state_dict for its keys, or on ranks that then save nothing.
-        if name == "detach" and not self._forwards and not self._live_engine(args[0]).has_values(args[0]):
-            return refusing_alias(args[0], self._names[id(args[0])])
-        return super().on_use(function, args, kwargs)
+        for value in pytree.tree_leaves((args, kwargs)) if self._forwards and needs_values(function) else ():
+            if is_sharded(value):
+                require_values(value)
+        return call_on_lazy(function, args, kwargs)
 
     def require_values(self, tensor: Tensor) -> None:
-        if not self._live_engine(tensor).has_values(tensor) and not self.enter_unit_of(tensor):
-            require_values(refusing_alias(tensor, self._names[id(tensor)]))
+        """Outside a forward, the parameter stays lazy."""
+        self._require_engine(tensor)
+        self.enter_unit_of(tensor)
 
-    def unwrap(self, model: nn.Module) -> None:
-        del vars(model)["_drawbar_owner"]
+    def deep_copy(self, tensor: Any, memo: dict[int, Any]) -> Any:
+        self.unguard([tensor])
+        try:
+            return tensor.__deepcopy__(memo)
+        finally:
+            self.guard([tensor])
+
+    def unwrap(self, parameters: Iterable[Tensor]) -> None:
+        """Takes the guards and the wrappers off."""
+        for parameter in parameters:
+            if id(parameter) in self._unit_of:
+                remove_guard(parameter)
+        for module in self._owned:
+            del vars(module)["_drawbar_owner"]
         for key in self._unit_of:
             del _models[key]
         for module, forward in self._own_forwards.items():
@@ -157,9 +165,9 @@ class ShardedModel(Guard):
             except BaseException:
                 # The first cause is the one to report.
                 with contextlib.suppress(Error):
-                    end(None)
+                    end(None, None)
                 raise
-            return end(output)
+            return end(called, output)
 
         forward.__name__ = "forward"
         # torch.compile takes the module's own code, and leaves the gathering out.
@@ -168,14 +176,21 @@ class ShardedModel(Guard):
 
     def _begin_forward(self, module: nn.Module, unit: Unit | None) -> None:
         self._forwards.append([])
+        if module is self._root() and len(self._forwards) == 1 and (engine := self._engine()):
+            engine._follow_optimizer()
         # A deep copy of the module has this forward too, but parameters of its own.
         if unit and module in self._own_forwards:
             self._enter(unit)
 
-    def _end_forward(self, output: Any) -> Any:
-        entered = self._forwards.pop()
-        if not entered:
-            return output
+    def _end_forward(self, module: nn.Module | None, output: Any) -> Any:
+        if entered := self._forwards.pop():
+            output = self._leave(entered, output)
+        # Another rank may still need this one for units that it has skipped.
+        if module is self._root() and not self._forwards and (engine := self._engine()):
+            engine._native.end_forward()
+        return output
+
+    def _leave(self, entered: list[tuple[Unit, int]], output: Any) -> Any:
         results = given = list(_tensors_in(output))
         for unit, entry in reversed(entered):
             results = unit.native.leave(entry, results)
@@ -184,17 +199,16 @@ class ShardedModel(Guard):
         return _with_copies(output, copies) if copies else output
 
     def _enter(self, unit: Unit) -> None:
-        self._live_engine(unit.parameters[0])
+        self._require_engine(unit.parameters[0])
         self._forwards[-1].append((unit, unit.native.enter()))
         self.unguard(unit.parameters)
 
-    def _live_engine(self, parameter: Tensor) -> _C.Engine:
-        if engine := self._engine():
-            return engine
-        raise Error(
-            f'the parameter "{self._names[id(parameter)]}" was sharded by an engine that is gone, and its values with '
-            "it; keep the engine or its model, or take its full_state_dict first"
-        )
+    def _require_engine(self, parameter: Tensor) -> None:
+        if self._engine() is None:
+            raise Error(
+                f'the parameter "{self._names[id(parameter)]}" was sharded by an engine that is gone, and its values '
+                "with it; keep the engine or its model, or take its full_state_dict first"
+            )
 
 
 def _fields_of(value: Any) -> list[str]:

@@ -4,7 +4,7 @@
 #include <exception>
 #include <functional>
 
-namespace drawbar::nn {
+namespace drawbar::os {
 
 // Call this in a catch block. It rethrows the original exception even if `tidy_up` throws another.
 [[noreturn]] inline void tidy_up_and_rethrow(const std::function<void()>& tidy_up) {
@@ -17,4 +17,4 @@ namespace drawbar::nn {
   std::rethrow_exception(cause);
 }
 
-}  // namespace drawbar::nn
+}  // namespace drawbar::os

@@ -1,0 +1,47 @@
+#include "api/training.hpp"
+
+#include "offload/disks.hpp"
+#include "sparse/layouts.hpp"
+#include "torch/model_checks.hpp"
+#include "torch/parameter_groups.hpp"
+
+namespace drawbar::runtime {
+namespace {
+
+// A model that lists its parameters as frozen is meant to run forward only.
+std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Parameters& parameters, const Config& config,
+                                      const config::Settings& settings, const EngineOptions& options) {
+  nn::check_parameters(parameters);
+  if (parameters.size() > 0) {
+    std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
+    sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
+    for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
+    return groups;
+  }
+  if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");
+  return {};
+}
+
+}  // namespace
+
+Selection::Selection(const NamedTensors& model, const EngineOptions& options, const Config& config,
+                     config::Settings given, const host::Precision& precision, at::Device device)
+    : settings(std::move(given)),
+      parameters(model, precision, device),
+      groups(groups_for(model, parameters, config, settings, options)) {
+  offload::with_disks(settings, parameters, groups, model.units);
+}
+
+Training::Training(std::unique_ptr<Selection> chosen, const NamedTensors& model, const EngineOptions& options,
+                   host::Precision& precision, const tensor::Communicator& world)
+    : selection(std::move(chosen)),
+      sharded_model(selection->settings, selection->parameters, selection->groups, model.units, world,
+                    options.model_parallel.members()),
+      external_optimizers(options.external_optimizer, selection->groups, sharded_model),
+      stepper(selection->settings, precision, sharded_model),
+      access(selection->settings, stepper) {
+  if (options.external_optimizer && options.external_optimizer->answer)
+    sharded_model.turns().serve_with(engine::Turn::Kind::question, options.external_optimizer->answer);
+}
+
+}  // namespace drawbar::runtime

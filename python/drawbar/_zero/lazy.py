@@ -1,0 +1,53 @@
+"""Lets code that addresses a tensor's memory, as saving does, work on a sharded weight and on its views.
+
+LibTorch's operations gather such a lazy tensor by themselves. The few functions here go past them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from drawbar import _C
+
+_ON_MEMORY = {
+    *(
+        "__array__",
+        "__cuda_array_interface__",
+        "__dlpack__",
+        "__reduce_ex__",
+        "_typed_storage",
+        "data_ptr",
+        "is_shared",
+    ),
+    *("numpy", "share_memory_", "storage", "tolist", "untyped_storage"),
+}
+
+
+def call_on_lazy(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs one of torch's functions, while subclasses do not intercept it."""
+    if function.__name__ in _ON_MEMORY:
+        result = function(_C.values_of(args[0]).requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+        return args[0] if function.__name__ == "share_memory_" else result
+    result = function(*args, **kwargs)
+    for value in pytree.tree_leaves(result) if isinstance(result, Tensor | tuple | list) else ():
+        if type(value) is Tensor and _C.is_lazy(value):
+            value.__class__ = ShardedTensor
+    return result
+
+
+class ShardedTensor(Tensor):
+    """A view of a sharded weight, such as its `.data` or its entry in `state_dict()`."""
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return call_on_lazy(function, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
