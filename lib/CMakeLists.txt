@@ -7,7 +7,7 @@ target_link_libraries(drawbar_private_headers INTERFACE drawbar_core_headers dra
 # Those that loop over many bytes or elements get -O2.
 drawbar_add_objects(drawbar_lib_os -O2 os plugins)
 drawbar_add_objects(drawbar_lib_config -O1 config)
-drawbar_add_objects(drawbar_lib_loops -O2 access machine sparse)
+drawbar_add_objects(drawbar_lib_loops -O2 access blocks machine sparse)
 drawbar_add_objects(drawbar_lib_engine -O1 api checkpoint data distributed offload report)
 drawbar_add_objects(drawbar_lib_torch -O1 layer torch)
 

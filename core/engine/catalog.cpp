@@ -116,9 +116,8 @@ at::Tensor LocalTensor::initial_values(at::Device device) const {
   const at::TensorOptions options = tensor.options().device(device);
   const bool makes = make && (is_made_by_all || replicas->rank() == 0);
   // A weight that an earlier engine has sharded is lazy, and gives its values to a clone.
-  const at::Tensor source = makes                                        ? make()
-                            : tensor::LazyStorage::of(tensor) != nullptr ? tensor.detach().clone()
-                                                                         : tensor;
+  const at::Tensor own = tensor::LazyStorage::of(tensor) != nullptr ? tensor.detach().clone() : tensor;
+  const at::Tensor source = makes ? make() : own;
   at::Tensor values = make && !makes ? tensor.new_empty(tensor.sizes(), options) : source.detach().to(options);
   if (values.sizes() != tensor.sizes())
     throw Error("the values made for " + quote(name()) + " have another shape than it has");
@@ -200,6 +199,9 @@ Catalog::Catalog(std::deque<LocalTensor>& local_tensors, const tensor::Communica
   std::iota(everyone.begin(), everyone.end(), 0);
   Sets sets{{everyone, shared}};
   list_parts(parts, Access::group_on(world), sets);
+  for (size_t id = 0; id < tensors_.size(); ++id) {
+    for (const std::string& name : tensors_[id].names) ids_.emplace(name, id);
+  }
   // Buckets follow the model's order. If replicas differ in it, the first broadcast of their values fails.
   std::unordered_map<const LocalTensor*, size_t> places;
   for (const LocalTensor& local : local_tensors) places.emplace(&local, places.size());
@@ -252,9 +254,6 @@ void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world,
 }
 
 std::optional<size_t> Catalog::find(const std::string& name) const {
-  for (; named_ < tensors_.size(); ++named_) {
-    for (const std::string& one : tensors_[named_].names) ids_.emplace(one, named_);
-  }
   const auto found = ids_.find(name);
   return found != ids_.end() ? std::optional(found->second) : std::nullopt;
 }

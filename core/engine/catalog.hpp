@@ -96,10 +96,7 @@ class Catalog {
   std::vector<GlobalTensor> tensors_;
   std::vector<const LocalTensor*> own_;
   std::deque<ReplicaGroup> replicas_;
-
-  // `find` indexes the tensors by name when it is first called.
-  mutable std::map<std::string, size_t> ids_;
-  mutable size_t named_ = 0;
+  std::map<std::string, size_t> ids_;  // by name
 };
 
 }  // namespace drawbar::engine

@@ -169,10 +169,10 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
   }
 }
 
-void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<GatheredBlocks::Values>& blocks) {
+void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<Block>& blocks) {
   Views views;
   std::vector<std::pair<at::Tensor, at::Tensor>> results;  // the gathered master, and the one that the plugin updates
-  for (const GatheredBlocks::Values& block : blocks) {
+  for (const Block& block : blocks) {
     View* view = views.emplace_back(blocks_.at({block.parameter, block.offset}));
     view->arrays[gradient_array] = block.gradient.to(state_.device());
     const at::Tensor master = block.master.to(state_.device());

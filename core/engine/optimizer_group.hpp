@@ -2,7 +2,7 @@
 // update.
 #pragma once
 
-#include "engine/gathered_blocks.hpp"
+#include "engine/block_batch.hpp"
 #include "engine/groups.hpp"
 #include "engine/slice_sums.hpp"
 
@@ -29,7 +29,7 @@ class OptimizerGroup {
 
   // A phase runs on the slices, and then on each batch of gathered blocks.
   void run(Phase phase, const drawbar_step& step);
-  void run(Phase phase, const drawbar_step& step, const std::vector<GatheredBlocks::Values>& blocks);
+  void run(Phase phase, const drawbar_step& step, const std::vector<Block>& blocks);
 
   // A round is clear_sums, the measure phase, write_sums, an all-reduce of the totals, and combine.
   void clear_sums() const;

@@ -40,9 +40,9 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& set
   auto slices_of = by_group(slices, group_of_);
   for (size_t group = 0; group < groups.size(); ++group)
     std::ranges::copy(optimizers_[group].make_masters(slices_of[group]), std::back_inserter(masters));
-  plan_gathering(catalog, masters);
+  plan_gathering(settings, catalog, masters);
   std::vector<Range> blocks;
-  for (const GatheredBlocks& some : gathered_) std::ranges::copy(some.own(), std::back_inserter(blocks));
+  for (const auto& batch : gathered_) std::ranges::copy(batch->own(), std::back_inserter(blocks));
 
   const std::vector<int64_t> totals = lay_out_totals(catalog);
   auto masters_of = by_group(masters, group_of_);
@@ -52,14 +52,15 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& set
 }
 
 // Takes the parts that lie in gathered blocks out of `masters`.
-void Optimizers::plan_gathering(const Catalog& catalog, std::vector<MasterSlice>& masters) {
+void Optimizers::plan_gathering(const StepSettings& settings, const Catalog& catalog,
+                                std::vector<MasterSlice>& masters) {
   for (const ReplicaGroup& replicas : catalog.replicas()) {
     std::map<size_t, drawbar_needs> in_blocks;
     for (const size_t index : parameters_->held_by(replicas)) {
       const drawbar_needs& needs = state_of(index).needs(index);
       if (needs.whole != 0 || needs.alignment > 1) in_blocks.emplace(index, needs);
     }
-    std::ranges::move(GatheredBlocks::plan(in_blocks, *parameters_, replicas.group, masters),
+    std::ranges::move(settings.plan_blocks(in_blocks, *parameters_, replicas.group, masters),
                       std::back_inserter(gathered_));
   }
 }
@@ -143,12 +144,12 @@ void Optimizers::run_round(int64_t round, float gradient_scale) {
 void Optimizers::run_phase(OptimizerGroup::Phase phase, int64_t round, float gradient_scale) {
   for (size_t group = 0; group < optimizers_.size(); ++group)
     with_step(group, round, gradient_scale, [&](const drawbar_step& step) { optimizers_[group].run(phase, step); });
-  for (const GatheredBlocks& blocks : gathered_) {
-    const std::vector<GatheredBlocks::Values> values = blocks.gather();
+  for (const auto& batch : gathered_) {
+    const std::vector<Block> values = batch->gather();
     for (const auto& own : by_group(values, group_of_))
       with_step(own.first, round, gradient_scale,
                 [&](const drawbar_step& step) { optimizers_[own.first].run(phase, step, own.second); });
-    if (phase != OptimizerGroup::Phase::measure) blocks.scatter(values);
+    if (phase != OptimizerGroup::Phase::measure) batch->scatter(values);
   }
 }
 

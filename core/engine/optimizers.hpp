@@ -52,7 +52,7 @@ class Optimizers {
     at::Tensor values;
   };
 
-  void plan_gathering(const Catalog& catalog, std::vector<MasterSlice>& masters);
+  void plan_gathering(const StepSettings& settings, const Catalog& catalog, std::vector<MasterSlice>& masters);
   std::vector<int64_t> lay_out_totals(const Catalog& catalog);
   void with_step(size_t group, int64_t round, float gradient_scale,
                  const std::function<void(const drawbar_step&)>& work) const;
@@ -67,7 +67,7 @@ class Optimizers {
   std::deque<OptimizerGroup> optimizers_;
   std::vector<size_t> group_of_;  // by parameter
   std::function<void(float)> external_update_;
-  std::vector<GatheredBlocks> gathered_;
+  std::vector<std::unique_ptr<BlockBatch>> gathered_;
   std::map<std::string, ModelState> model_states_;
   at::Tensor totals_;  // the all-reduced sums of each global tensor, and then those of the whole model
   int64_t rounds_ = 1;

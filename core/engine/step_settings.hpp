@@ -1,12 +1,18 @@
 // The settings that a training step needs, already checked. lib/config makes them from a DeepSpeed config.
 #pragma once
 
+#include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/sharding.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 
 #include "host/instance.hpp"
+
+namespace drawbar {
+class ProcessGroup;
+}
 
 namespace drawbar::tensor {
 class Disk;
@@ -14,8 +20,10 @@ class Disk;
 
 namespace drawbar::engine {
 
+class BlockBatch;
 class Parameters;
 class SparseReducer;
+struct MasterSlice;
 struct ReplicaGroup;
 
 // global = micro x accumulation x the data-parallel ranks.
@@ -41,6 +49,11 @@ struct StepSettings {
 
   // The step calls this once for each parameter whose gradient is sparse.
   std::unique_ptr<SparseReducer> (*make_sparse_reducer)(Parameters&, size_t index, const ReplicaGroup&) = nullptr;
+
+  // All replicas call this with the parameters whose optimizer needs blocks. It takes the cut ones out of the slices.
+  std::vector<std::unique_ptr<BlockBatch>> (*plan_blocks)(const std::map<size_t, drawbar_needs>&, const Parameters&,
+                                                          const ProcessGroup& replicas,
+                                                          std::vector<MasterSlice>& slices) = nullptr;
 
   // These are set for offload to NVMe. The optimizer's disk also holds the gradients' shards.
   std::shared_ptr<tensor::Disk> optimizer_disk;

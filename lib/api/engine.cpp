@@ -10,6 +10,7 @@
 #include "api/replan.hpp"
 #include "api/runtime.hpp"
 #include "base/access.hpp"
+#include "blocks/gathered_blocks.hpp"
 #include "checkpoint/gather.hpp"
 #include "checkpoint/restorer.hpp"
 #include "checkpoint/saver.hpp"
@@ -41,6 +42,7 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
   if (settings.wandb_origin && !options.monitor)
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
   settings.make_sparse_reducer = sparse::make_table;
+  settings.plan_blocks = blocks::plan_batches;
   return settings;
 }
 

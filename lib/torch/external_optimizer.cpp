@@ -25,7 +25,7 @@ struct External {
   }
 };
 
-using WholeParameters = std::vector<engine::GatheredBlocks::Values>;
+using WholeParameters = std::vector<engine::Block>;
 
 // Calls `work` while each of these parameters is its master. Their gradients are used up.
 void run_on_masters(WholeParameters wholes, const engine::Parameters& parameters, std::optional<float> gradient_scale,
@@ -42,7 +42,7 @@ void run_on_masters(WholeParameters wholes, const engine::Parameters& parameters
       swap.parameter.set_data(swap.weight);
     }
   });
-  for (engine::GatheredBlocks::Values& whole : wholes) {
+  for (engine::Block& whole : wholes) {
     const engine::Parameter& parameter = parameters[whole.parameter];
     const at::Tensor& tensor = parameter.tensor();
     tensor.set_data(swaps.emplace_back(tensor, tensor.variable_data(), whole.master.view_as(tensor)).master);
@@ -82,7 +82,7 @@ ExternalOptimizers::ExternalOptimizers(std::optional<ExternalOptimizer> external
 }
 
 void ExternalOptimizers::plan_gathering(const engine::Catalog& catalog, const ProcessGroup& world) {
-  using Mode = engine::GatheredBlocks::Mode;
+  using Mode = blocks::GatheredBlocks::Mode;
   std::vector<engine::MasterSlice> masters;
   for (const engine::Group& group : *groups_) {
     if (!group.parameters.empty())
@@ -99,14 +99,14 @@ void ExternalOptimizers::plan_gathering(const engine::Catalog& catalog, const Pr
       throw InputError(
           "the optimizer must see all parameters at once, but no rank holds all experts; use an optimizer plugin");
     }
-    std::ranges::move(engine::GatheredBlocks::plan(needs, *parameters_, replicas.group, masters, mode),
+    std::ranges::move(blocks::GatheredBlocks::plan(needs, *parameters_, replicas.group, masters, mode),
                       std::back_inserter(gathered_));
   }
 }
 
 std::vector<at::Tensor> ExternalOptimizers::owned_parameters() const {
   std::vector<at::Tensor> owned;
-  for (const engine::GatheredBlocks& batch : gathered_) {
+  for (const blocks::GatheredBlocks& batch : gathered_) {
     for (const engine::Range& block : batch.own()) owned.push_back((*parameters_)[block.parameter].tensor());
   }
   return owned;
@@ -117,8 +117,8 @@ void ExternalOptimizers::with_owned_masters(std::optional<float> gradient_scale,
   if (!external_) throw Error("with_masters is for an external optimizer, and this engine has none");
   std::vector<WholeParameters> batches;
   WholeParameters all;
-  for (const engine::GatheredBlocks& batch : gathered_) {
-    for (engine::GatheredBlocks::Values& whole : batches.emplace_back(batch.gather())) {
+  for (const blocks::GatheredBlocks& batch : gathered_) {
+    for (engine::Block& whole : batches.emplace_back(batch.gather())) {
       all.push_back(whole);
       whole.gradient.reset();  // so that a 16-bit gradient is freed once it is cast
     }

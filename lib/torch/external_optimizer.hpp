@@ -2,6 +2,7 @@
 // steps, the model's parameters are swapped for their fp32 masters.
 #pragma once
 
+#include "blocks/gathered_blocks.hpp"
 #include "drawbar/external_optimizer.hpp"
 #include "engine/sharded_model.hpp"
 
@@ -36,7 +37,7 @@ class ExternalOptimizers {
   const std::vector<engine::Group>* groups_;
   const engine::Parameters* parameters_;
   const engine::Optimizers* optimizers_;
-  std::vector<engine::GatheredBlocks> gathered_;
+  std::vector<blocks::GatheredBlocks> gathered_;
   std::vector<size_t> client_groups_;
 };
 

@@ -15,6 +15,7 @@ LIB = [
     "lib/os",
     "lib/plugins",
     "lib/sparse",
+    "lib/blocks",
     "lib/machine",
     "lib/config",
     "lib/offload",

@@ -2,13 +2,18 @@
 // Adam. The sharding plugin cuts where it likes, so each block that it has cut is gathered on one rank, its owner.
 #pragma once
 
-#include "engine/optimizer_state.hpp"
+#include "engine/block_batch.hpp"
 
-namespace drawbar::engine {
+namespace drawbar::blocks {
+
+using engine::Block;
+using engine::MasterSlice;
+using engine::Parameters;
+using engine::Range;
 
 // A batch of blocks that are gathered together. The owner keeps a block's optimizer state, and the slices keep its
 // masters. So a whole block exists only while the optimizer works on it.
-class GatheredBlocks {
+class GatheredBlocks final : public engine::BlockBatch {
  public:
   enum class Mode : uint8_t { few_at_once, all_at_once, all_on_first_rank };
 
@@ -18,19 +23,9 @@ class GatheredBlocks {
                                           const ProcessGroup& replicas, std::vector<MasterSlice>& slices,
                                           Mode mode = Mode::few_at_once);
 
-  // The blocks that this rank owns.
-  const std::vector<Range>& own() const { return own_; }
-
-  // A gathered block, on the model's device.
-  struct Values : Range {
-    at::Tensor gradient;
-    at::Tensor master;  // in fp32
-  };
-
-  // All replicas call both. `gather` returns this rank's blocks. `scatter` sends their masters back to the slices, and
-  // rounds them into the weights.
-  std::vector<Values> gather() const;
-  void scatter(const std::vector<Values>& blocks) const;
+  const std::vector<Range>& own() const override { return own_; }
+  std::vector<Block> gather() const override;
+  void scatter(const std::vector<Block>& blocks) const override;
 
  private:
   // A part of a block that this rank owns, and the rank that has it as a slice.
@@ -61,4 +56,10 @@ class GatheredBlocks {
   std::vector<HeldPart> held_parts_;
 };
 
-}  // namespace drawbar::engine
+// This is the function for StepSettings::plan_blocks.
+std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const std::map<size_t, drawbar_needs>& needs,
+                                                              const Parameters& parameters,
+                                                              const ProcessGroup& replicas,
+                                                              std::vector<MasterSlice>& slices);
+
+}  // namespace drawbar::blocks

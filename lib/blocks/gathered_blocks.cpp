@@ -1,4 +1,4 @@
-#include "engine/gathered_blocks.hpp"
+#include "blocks/gathered_blocks.hpp"
 
 #include <ATen/ops/empty.h>
 
@@ -6,8 +6,10 @@
 
 #include "tensor/buffer.hpp"
 
-namespace drawbar::engine {
+namespace drawbar::blocks {
 namespace {
+
+using engine::SliceAddress;
 
 // The key is a parameter and the element at which a block or slice starts.
 template <class Value>
@@ -60,7 +62,7 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
   if (needs.empty()) return {};
   const auto held = std::views::keys(needs);
   const std::vector<SliceAddress> addresses =
-      gather_addresses({slices.begin(), slices.end()}, {held.begin(), held.end()}, replicas);
+      engine::gather_addresses({slices.begin(), slices.end()}, {held.begin(), held.end()}, replicas);
   std::multimap<size_t, SliceAddress> addresses_of;
   for (const SliceAddress& address : addresses) addresses_of.emplace(address.parameter, address);
   ByStart<const MasterSlice*> own_slices;
@@ -106,10 +108,10 @@ std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_
   return all;
 }
 
-std::vector<GatheredBlocks::Values> GatheredBlocks::gather() const {
+std::vector<Block> GatheredBlocks::gather() const {
   const at::TensorOptions options = at::dtype(at::kFloat).device(device_);
   const at::ScalarType gradient_type = tensor::scalar_type(gradient_type_);
-  std::vector<Values> blocks;
+  std::vector<Block> blocks;
   blocks.reserve(own_.size());
   for (const Range& block : own_)
     blocks.push_back(
@@ -131,7 +133,7 @@ std::vector<GatheredBlocks::Values> GatheredBlocks::gather() const {
   return blocks;
 }
 
-void GatheredBlocks::scatter(const std::vector<Values>& blocks) const {
+void GatheredBlocks::scatter(const std::vector<Block>& blocks) const {
   ByRank outgoing = no_parts();
   ByRank incoming = no_parts();
   for (const OwnedPart& part : owned_parts_)
@@ -168,4 +170,14 @@ void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at
   });
 }
 
-}  // namespace drawbar::engine
+std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const std::map<size_t, drawbar_needs>& needs,
+                                                              const Parameters& parameters,
+                                                              const ProcessGroup& replicas,
+                                                              std::vector<MasterSlice>& slices) {
+  std::vector<std::unique_ptr<engine::BlockBatch>> batches;
+  for (GatheredBlocks& batch : GatheredBlocks::plan(needs, parameters, replicas, slices))
+    batches.push_back(std::make_unique<GatheredBlocks>(std::move(batch)));
+  return batches;
+}
+
+}  // namespace drawbar::blocks
