@@ -1,4 +1,4 @@
-"""Optimizers that have no plugin, and whether each couples its tensors."""
+"""Optimizers that have no plugin, and whether each counts as coupling its tensors."""
 
 import prodigyopt
 import schedulefree
@@ -21,6 +21,10 @@ class Lars(torch.optim.Optimizer):
                     velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
                     velocity.mul_(0.5).add_(p.grad, alpha=p.data.norm().item() / p.grad.norm().item())
                     p.data = p.data - group["lr"] * decay * velocity
+
+
+class DeclaredLars(Lars):
+    couples_tensors = False
 
 
 class LateClipping(torch.optim.SGD):
@@ -74,7 +78,8 @@ def schedule_free(parameters):
 FOREIGN = {
     "RMSprop": (lambda parameters: torch.optim.RMSprop(parameters, lr=0.002, momentum=0.5), False),
     "amsgrad": (lambda parameters: torch.optim.AdamW(parameters, lr=0.01, amsgrad=True), False),
-    "Lars": (Lars, False),
+    "Lars": (Lars, True),
+    "DeclaredLars": (DeclaredLars, False),
     "ScheduleFree": (schedule_free, False),
     "Prodigy": (lambda parameters: prodigyopt.Prodigy(parameters, d0=2e-3, use_bias_correction=True), True),
     "Lookahead": (Lookahead, True),

@@ -51,7 +51,7 @@ class Site:
             if not is_sharded(tensor) or type(tensor).__bases__[0] is not nn.Parameter:
                 return "a subclass of Tensor"
             require_values(tensor)
-            if is_sharded(tensor):
+            if _C.is_lazy(tensor):
                 return "a sharded weight outside the model's forward"
         return self.operations().obstacle(x, alike)
 

@@ -116,9 +116,9 @@ def test_a_loop_may_call_the_losss_own_backward(stage, precision):
 
 def test_an_unscaled_backward_is_refused_in_fp16():
     engine = start(Regression(), 2, fp16={"enabled": True})
-    engine(**{key: value.half() for key, value in regression_batches()[0].items()}).backward()
+    loss = engine(**{key: value.half() for key, value in regression_batches()[0].items()})
     with pytest.raises(drawbar.Error, match="has not been scaled"):
-        engine.step()
+        loss.backward()
 
 
 def test_without_managed_accumulation_every_step_updates():

@@ -63,8 +63,7 @@ def peak_growth(work):
 def test_frozen_weights_are_sharded_and_can_be_changed():
     engine, reference = check_against_one_process(partly_frozen, regression_batches(), 3)
     weight = engine.module.blocks[1].weight
-    with pytest.raises(drawbar.Error, match="is sharded over the ranks"):
-        weight.sum()
+    assert not engine._native.has_values(weight)
     with drawbar.GatheredParameters(weight, modifier_rank=1):
         weight.data.add_(dist.get_rank())
     with drawbar.GatheredParameters(weight):

@@ -219,20 +219,20 @@ def test_a_second_engine_takes_over_a_sharded_model():
         first.step()
 
 
-def test_a_sharded_weight_is_never_read_silently():
+def test_a_sharded_weight_has_its_values_wherever_it_is_read():
     engine, reference = check_against_one_process(Regression, regression_batches(), 3)
     model, weight = engine.module, engine.blocks[1].weight
     for read in (
-        weight.sum,
-        lambda: model.state_dict()["blocks.1.weight"].cpu(),
-        lambda: weight.data,
-        lambda: weight.T,
-        lambda: torch.cat([weight]),
-        lambda: copy.deepcopy(model),
-        lambda: nn.init.zeros_(weight),
+        lambda one: one.blocks[1].weight.sum(),
+        lambda one: one.state_dict()["blocks.1.weight"].cpu().numpy(),
+        lambda one: one.blocks[1].weight.T + 0,
+        lambda one: torch.cat([block.weight for block in one.blocks]),
+        lambda one: torch.tensor(one.blocks[2].weight.detach().tolist()),
+        lambda one: torch.asarray(one.blocks[0].weight, dtype=torch.float64, requires_grad=False),
+        lambda one: torch.from_dlpack(one.blocks[1].weight.detach()),
+        lambda one: copy.deepcopy(one).blocks[1].weight,
     ):
-        with pytest.raises(drawbar.Error, match=r'"blocks\.\d\.weight" is sharded'):
-            read()
+        assert_close(read(model), read(reference))
     assert (weight.shape, weight.numel(), model.to("cpu"), repr(weight)[:7]) == ((7, 7), 49, model, "Sharded")
 
     with drawbar.GatheredParameters(model.parameters()):
@@ -242,11 +242,10 @@ def test_a_sharded_weight_is_never_read_silently():
     train(engine, [batch])
     assert_close(twin(**batch), reference(**batch))
 
-    block = model.blocks[0]
     engine = model = None
     gc.collect()
-    with pytest.raises(drawbar.Error, match="engine that is gone"):
-        block(batch["x"])
+    with pytest.raises(drawbar.Error, match="while its engine lives"):
+        weight.sum()
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -38,7 +38,7 @@ STOCK = [
 @pytest.mark.parametrize("make", STOCK)
 def test_a_stock_optimizer_becomes_its_plugin(make, stage):
     engine, _ = check_against_one_process(Regression, regression_batches(), stage, in_two_groups(make))
-    assert not engine.optimizer.state
+    assert engine._foreign is None
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -47,7 +47,7 @@ def test_a_foreign_optimizer(name, stage):
     make, couples = FOREIGN[name]
     engine, _ = check_against_one_process(Regression, regression_batches(8), stage, in_two_groups(make))
     counts = [None] * dist.get_world_size()
-    dist.all_gather_object(counts, sum(bool(engine.optimizer.state.get(p)) for p in engine.parameters()))
+    dist.all_gather_object(counts, sum(bool(engine._foreign.own_state_of(p)) for p in engine.parameters()))
     assert sum(counts) == 8
     assert counts[0] == 8 if couples else min(counts) > 0
 
