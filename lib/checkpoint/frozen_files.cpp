@@ -44,6 +44,11 @@ std::vector<Manifest::File> FrozenFiles::store(const engine::ShardedModel& model
   }));
 }
 
+std::string checksum_of_frozen(const engine::ShardedModel& model) {
+  const std::vector<Piece> pieces = frozen_pieces(model);
+  return pieces.empty() ? "" : checksum_of_pieces(pieces);
+}
+
 std::string describe_file(const fs::path& file, const std::string& checksum) {
   return std::to_string(fs::file_size(file)) + " " + checksum;
 }

@@ -19,6 +19,9 @@ class FrozenFiles {
   std::pair<std::filesystem::path, std::filesystem::file_time_type> verified_;
 };
 
+// Returns the checksum of the file that this rank would store, or "" if it would store none.
+std::string checksum_of_frozen(const engine::ShardedModel& model);
+
 // `describe_file` encodes a file's size and checksum as text to send to other ranks. `described_files` decodes such
 // texts, and skips empty ones.
 std::string describe_file(const std::filesystem::path& file, const std::string& checksum);

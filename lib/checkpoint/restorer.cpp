@@ -7,6 +7,7 @@
 #include "config/choice.hpp"
 #include "distributed/agreement.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::checkpoint {
 namespace {
@@ -237,15 +238,26 @@ void verify_own_files(const std::vector<StoredFile>& files, const ProcessGroup& 
     verify_file(files[file]);
 }
 
-// A load that is not strict goes without frozen weights that are missing.
-Manifest manifest_to_load(const fs::path& source, bool is_strict) {
-  Manifest manifest = read_manifest(source);
+// Missing files of frozen weights are not needed if the model has those very weights. Else the run would go on from
+// another model than it has trained, so only a partial load of the weights may go without them. All ranks call.
+void go_without_missing_frozen(Manifest& manifest, const engine::ShardedModel& model, const fs::path& source,
+                               const LoadOptions& options) {
   const auto is_there = [&](const Manifest::File& file) { return find_frozen_file(source, file).has_value(); };
-  if (is_strict || std::ranges::all_of(manifest.frozen_files, is_there)) return manifest;
-  util::warn(source.string() + ": its run's frozen weights are not with it, so the model keeps its own");
+  const bool has_all = std::ranges::all_of(manifest.frozen_files, is_there);
+  if (options.is_strict || tensor::largest_of(model.world(), has_all ? 0 : 1, "frozen files") == 0) return;
+  std::vector<std::string> own =
+      run_and_gather(model.world(), "frozen sums", [&] { return checksum_of_frozen(model); });
+  std::erase(own, "");
+  if (!std::ranges::equal(own, manifest.frozen_files, {}, {}, &Manifest::File::checksum)) {
+    const std::string fault = source.string() +
+                              ": its run's frozen weights are not with it, and the model's own differ " +
+                              "or are cut over other ranks";
+    if (!options.weights_only)
+      throw InputError(fault + "; copy the run's files frozen-* into that folder, or load only the weights");
+    util::warn(fault + "; the model keeps its own");
+  }
   manifest.frozen_files.clear();
   for (Manifest::Tensor& tensor : manifest.tensors) tensor.is_left_out = tensor.is_left_out || tensor.is_frozen;
-  return manifest;
 }
 
 }  // namespace
@@ -262,8 +274,12 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   Manifest manifest;
   std::vector<StoredFile> files;
   StoredNames names;
+  run_and_gather(world, "checkpoint manifest", [&] {
+    manifest = read_manifest(source);
+    return "";
+  });
+  go_without_missing_frozen(manifest, *model_, source, options);
   run_and_gather(world, "checkpoint files", [&] {
-    manifest = manifest_to_load(source, options.is_strict);
     files = files_of(source, manifest);
     names = match_tensors(*model_, manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);

@@ -7,7 +7,7 @@
 namespace drawbar::report {
 
 // `first_new_sample` is the first sample that this run has not reported yet. What an earlier run wrote from there on is
-// outdated.
+// outdated, and a writer sees to that in its first call.
 using Writer = std::function<void(const std::vector<Figure>& figures, int64_t first_new_sample)>;
 
 // Makes the monitor's folder. Throws InputError if it cannot be written to.

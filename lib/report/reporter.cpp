@@ -36,6 +36,7 @@ void Reporter::start(const Monitor& own_monitor) {
       return "";
     });
   }
+  fresh_monitors_ = monitors_;
   collect_warnings();
   if (settings_->prints_breakdown) start_timing();
 }
@@ -116,6 +117,8 @@ void Reporter::write_monitors() {
     add("elapsed_time_ms_backward", spent["backward"]);
     add("elapsed_time_ms_step", spent["norm"] + spent["optimizer"] + spent["weights"]);
   }
+  // After a load has gone back, the run replaces what it has written itself.
+  if (samples <= std::exchange(reported_samples_, samples)) monitors_ = fresh_monitors_;
   for (const Writer& write : monitors_) write(figures, samples);
 }
 

@@ -45,7 +45,9 @@ class Reporter {
   const distributed::ProcessGroups* groups_;
   const engine::Stepper* stepper_;
   bool has_monitors_ = false;
-  std::vector<Writer> monitors_;            // empty except on rank 0
+  std::vector<Writer> monitors_;        // empty except on rank 0
+  std::vector<Writer> fresh_monitors_;  // copies from before their first call
+  int64_t reported_samples_ = 0;
   std::shared_ptr<os::Timeline> timeline_;  // null unless the steps are timed
   int64_t steps_since_breakdown_ = 0;
 
