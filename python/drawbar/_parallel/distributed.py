@@ -30,6 +30,17 @@ def current_device() -> torch.device:
     return torch.device("cpu") if device_type() == "cpu" else torch.device("cuda", torch.cuda.current_device())
 
 
+def random_states() -> list[torch.Tensor]:
+    """Returns the states of the default generators: the CPU's, and this rank's GPU's."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device_type() == "cuda" else [])]
+
+
+def set_random_states(states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    for state in states[1:]:
+        torch.cuda.set_rng_state(state)
+
+
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
@@ -76,9 +87,12 @@ def layout_of(mpu: Any) -> _C.ModelParallel:
         return _C.ModelParallel()
     if hasattr(mpu, "get_pipeline_model_parallel_world_size") and mpu.get_pipeline_model_parallel_world_size() > 1:
         raise InputError("the mpu has pipeline stages, which Drawbar lacks; use ZeRO-3 in their place")
-    own_group = getattr(mpu, "get_tensor_model_parallel_group", None) or mpu.get_model_parallel_group
-    groups = set(from_all_ranks(tuple(dist.get_process_group_ranks(own_group()))))
+    groups = set(from_all_ranks(tuple(dist.get_process_group_ranks(tensor_parallel_group(mpu)))))
     return _C.ModelParallel([list(ranks) for ranks in sorted(groups)])
+
+
+def tensor_parallel_group(mpu: Any) -> Any:
+    return (getattr(mpu, "get_tensor_model_parallel_group", None) or mpu.get_model_parallel_group)()
 
 
 def data_parallel_group(mpu: Any) -> Any:

@@ -1,9 +1,11 @@
 """zero.Init, which shards a model's parameters while it is being built."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils import _pytree as pytree
@@ -14,10 +16,11 @@ from drawbar._config.source import read_config
 from drawbar._engine.dtypes import is_packed, kept_in_fp32
 from drawbar._engine.registry import engine_of
 from drawbar._errors import Error, refuse
+from drawbar._parallel.distributed import current_device, from_all_ranks, init_distributed
 from drawbar._parallel.distributed import data_parallel_group as group_of
-from drawbar._parallel.distributed import from_all_ranks, init_distributed
 from drawbar._zero.guard import CONVERSIONS, Guard, is_sharded, mark, needs_values, without_values
-from drawbar._zero.shares import Share, shares
+from drawbar._zero.initializers import Call, Initializer, is_for_missing_weights
+from drawbar._zero.shares import Share, is_only_user, shares
 
 # While a model is being built, its most recently used parameters stay whole, up to this size.
 MOST_WHOLE_BYTES = 64 << 20
@@ -25,6 +28,8 @@ MOST_WHOLE_BYTES = 64 << 20
 SANITY_CHECKS = "zero_optimization.enable_sanity_checks"
 
 _VIEWS = {"__get__", "__getitem__", "detach", "narrow", "t", "transpose"}
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_ORIGIN = "_drawbar_origin"  # of a view without values: its parameter, and the calls that lead from there to it
 
 building: list["Init"] = []  # the contexts that are open, the outermost first
 
@@ -95,10 +100,17 @@ class Init:
             self._whole.pop(parameter, None)
             self._whole[parameter] = parameter.nbytes
         excess = sum(self._whole.values()) - MOST_WHOLE_BYTES
-        for parameter in list(self._whole) if excess > 0 else ():
-            if excess > 0 and parameter not in used and shares[parameter].users == 0:
+        idle = [p for p in self._whole if p not in used and shares[p].users == 0] if excess > 0 else []
+        for parameter in self._without_views(idle) if idle else ():
+            if excess > 0:
                 excess -= self._whole.pop(parameter)
                 shares[parameter].shard(parameter, 0)
+
+    def _without_views(self, parameters: list[Tensor]) -> list[Tensor]:
+        """A constructor may yet write through a view that it holds, on any rank, so such a parameter stays whole."""
+        is_free = torch.tensor(list(map(is_only_user, parameters)), dtype=torch.int32, device=current_device())
+        dist.all_reduce(is_free, dist.ReduceOp.MIN, self._options[0])
+        return list(itertools.compress(parameters, is_free.tolist()))
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         self._modules[id(parent)] = parent
@@ -148,8 +160,12 @@ class _InitGuard(Guard):
             building[0].use(value for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter))
         if not is_sharded(target) or not needs_values(function):
             return super().on_use(function, args, kwargs)
+        call = Call.of(function, args, kwargs)
+        parameter, views = (target, ()) if target in shares else vars(target).get(_ORIGIN, (None, ()))
         if name in _VIEWS:
-            return self.put_on(function(*args, **kwargs))
+            view = function(*args, **kwargs)
+            vars(view)[_ORIGIN] = parameter, (*views, call)
+            return self.put_on(view)
         if name in CONVERSIONS:
             like = function(target.new_empty(0), *args[1:], **kwargs)
             is_same = (like.dtype, like.device) == (target.dtype, target.device)
@@ -160,10 +176,12 @@ class _InitGuard(Guard):
         # transformers compares two weights on all ranks before it ties them.
         if name == "equal" and all(value in shares for value in args):
             return self._are_equal(*args)
-        # Clients count on DeepSpeed, where initializing a weight that they have loaded already does nothing.
-        if name.endswith("_") and not name.endswith("__") and name != "copy_":
-            _C.warn(f"`{name}` has no effect on a parameter that zero.Init has sharded; use GatheredParameters")
-            return target
+        if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+            if is_for_missing_weights():
+                return target
+            if parameter is not None and parameter in shares and not any(one.has_tensors() for one in (*views, call)):
+                self._initialize(parameter, views, call)
+                return target
         return super().on_use(function, args, kwargs)
 
     def require_values(self, tensor: Tensor) -> None:
@@ -177,8 +195,18 @@ class _InitGuard(Guard):
             self.require_values(tensor)
         return memo.setdefault(id(tensor), shares[tensor].copy_with(tensor))
 
+    def _initialize(self, parameter: Tensor, views: tuple[Call, ...], call: Call) -> None:
+        initializer = Initializer(parameter, views, call)
+        if not initializer.changes_only_values or not is_sharded(parameter):
+            self.require_values(parameter)
+        shares[parameter].initializers += (initializer,)
+
     @staticmethod
     def _are_equal(first: Any, second: Any) -> bool:
+        for parameter in first, second:
+            if shares[parameter].initializing_rank() is not None:
+                shares[parameter].gather(parameter)
+                shares[parameter].shard(parameter, None)
         is_equal = first.shape == second.shape and torch.equal(shares[first].own(first), shares[second].own(second))
         return all(from_all_ranks(is_equal, shares[first].group))
 

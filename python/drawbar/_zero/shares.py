@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from drawbar import _C
 from drawbar._parallel.distributed import current_device
 from drawbar._zero.guard import Guard, is_sharded, mark, remove_guard, without_values
+from drawbar._zero.initializers import Initializer
 
 # From this many elements on, freed memory is worth handing back to the system.
 _LARGE = 1 << 18
@@ -27,6 +28,11 @@ def share_of(whole: Tensor, rank: int, ranks: int) -> Tensor:
     size = math.ceil(whole.numel() / ranks)
     own = whole.detach().reshape(-1)[rank * size : (rank + 1) * size]
     return torch.cat([own, own.new_zeros(size - own.numel())])
+
+
+def is_only_user(tensor: Tensor) -> bool:
+    """True if no other tensor shares this one's memory. The second user is the storage's own Python object."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
 def from_shares(share: Tensor, shape: torch.Size, group: Any) -> Tensor:
@@ -44,6 +50,7 @@ class Share:
     ) -> None:
         self.guard, self.group, self.dtype, self.stays_on_host, self.store = guard, group, dtype, stays_on_host, store
         self._read: Callable[[], Tensor] | None = None  # set while the share is on NVMe
+        self.initializers: tuple[Initializer, ...] = ()  # this rank has called them since the last gather
         self.needs_modifier_rank = False
         self.users = 0  # the contexts that need the parameter whole
 
@@ -76,8 +83,24 @@ class Share:
         remove_guard(parameter)
         share, self._read = self.own(parameter), None
         del parameter.ds_tensor
+        whole = from_shares(share, parameter.shape, self.group)
+        source = self.initializing_rank()
+        if source == dist.get_rank(self.group):
+            for initializer in self.initializers:
+                whole = initializer.apply(whole)
+        self.initializers = ()
         # The program may have cast the parameter meanwhile.
-        return from_shares(share, parameter.shape, self.group).to(parameter.dtype)
+        whole = whole.to(parameter.dtype)
+        if source is not None:
+            dist.broadcast(whole, group=self.group, group_src=source)
+        return whole
+
+    def initializing_rank(self) -> int | None:
+        """Returns the first rank that has initializers to apply, whose values then count."""
+        ranks = dist.get_world_size(self.group)
+        first = torch.tensor(dist.get_rank(self.group) if self.initializers else ranks, device=current_device())
+        dist.all_reduce(first, dist.ReduceOp.MIN, self.group)
+        return int(first) if first < ranks else None
 
     def copy_with(self, parameter: Any) -> Tensor:
         """Returns a second sharded parameter with the same values. No rank needs another for that."""
