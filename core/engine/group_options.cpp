@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "drawbar/error.hpp"
-#include "drawbar/util/log.hpp"
 
 namespace drawbar::engine {
 namespace {
@@ -25,7 +24,6 @@ void GroupOptions::schedule(int64_t update) {
   read_client_options();
   scheduled_.clear();
   for (size_t group = 0; group < groups_.size(); ++group) scheduled_.push_back(at_update(group, update));
-  for (const auto& [group, config_rate] : config_rates_) warn_if_ignored(group, config_rate);
 }
 
 host::Options GroupOptions::at_update(size_t group, int64_t update) const {
@@ -44,16 +42,35 @@ void GroupOptions::read_client_options() {
     host::Options& options = groups_[group].optimizer.options;
     const double before = rate_in(options);
     groups_[group].read_options(options);
-    if (!std::isnan(before) && rate_in(options) != before) config_rates_.try_emplace(group, before);
+    if (std::isnan(before) || rate_in(options) == before) continue;
+    refuse_if_ignored(group);
+    config_rates_.try_emplace(group, before);
   }
 }
 
-void GroupOptions::warn_if_ignored(size_t group, double config_rate) const {
+std::vector<double> GroupOptions::upcoming_rates(size_t group, double rate) const {
   host::Options options = groups_[group].optimizer.options;
-  if (rate_in(options) == config_rate || learning_rate(group) == 0) return;
-  host::find_option(options, "lr")->number = config_rate;
-  if (rate_in(scheduled(group, options, update_)) == learning_rate(group))
-    util::warn("the scheduler has rates of its own, so the learning rate that the program has set has no effect");
+  host::find_option(options, "lr")->number = rate;
+  std::vector<double> rates;
+  for (const int ahead : {0, 3, 100, 10000}) rates.push_back(rate_in(scheduled(group, options, update_ + ahead)));
+  return rates;
+}
+
+bool GroupOptions::is_rate_ignored(size_t group) const {
+  if (!scheduler_) return false;
+  try {
+    const std::vector<double> rates = upcoming_rates(group, 1);
+    return std::ranges::max(rates) > 0 && rates == upcoming_rates(group, 0);
+  } catch (const Error&) {
+    return false;  // a plugin need not have rates for steps beyond the run's end
+  }
+}
+
+void GroupOptions::refuse_if_ignored(size_t group) const {
+  if (!is_rate_ignored(group)) return;
+  throw InputError(
+      "the scheduler has rates of its own, and would ignore the learning rate that the program has set; "
+      "set the scheduler's options instead, or choose one that scales \"lr\", such as WarmupCosineLR");
 }
 
 std::map<std::string, double> GroupOptions::program_rates() {
@@ -67,6 +84,11 @@ std::map<std::string, double> GroupOptions::program_rates() {
 double GroupOptions::learning_rate(size_t group) const { return rate_in(scheduled_[checked(group)]); }
 
 void GroupOptions::set_learning_rate(double rate, size_t group) {
+  refuse_if_ignored(checked(group));
+  replace_rate(rate, group);
+}
+
+void GroupOptions::replace_rate(double rate, size_t group) {
   host::Option* option = host::find_option(groups_[checked(group)].optimizer.options, "lr");
   if (option == nullptr || std::isnan(learning_rate(group)))
     throw Error("set_learning_rate: the group's optimizer has no option \"lr\"");
@@ -78,11 +100,10 @@ void GroupOptions::set_learning_rate(double rate, size_t group) {
 
 void GroupOptions::restore_program_rates(const std::map<std::string, double>& rates) {
   read_client_options();
-  for (const auto& [group, rate] : config_rates_) set_learning_rate(rate, group);
+  for (const auto& [group, rate] : config_rates_) replace_rate(rate, group);
   config_rates_.clear();
   for (size_t group = 0; group < groups_.size(); ++group) {
-    if (const auto rate = rates.find(std::to_string(group)); rate != rates.end())
-      set_learning_rate(rate->second, group);
+    if (const auto rate = rates.find(std::to_string(group)); rate != rates.end()) replace_rate(rate->second, group);
   }
 }
 

@@ -29,6 +29,10 @@ class GroupOptions {
   double learning_rate(size_t group) const;
   void set_learning_rate(double rate, size_t group);
 
+  // Samples the schedule from now on, as it would be if the group had that "lr". If no "lr" changes it, it is ignored.
+  std::vector<double> upcoming_rates(size_t group, double rate) const;
+  bool is_rate_ignored(size_t group) const;
+
   // The learning rates that the program has set, by the group's number, as a checkpoint stores them. After a restore,
   // the other groups have the config's rate again.
   std::map<std::string, double> program_rates();
@@ -38,7 +42,8 @@ class GroupOptions {
   size_t checked(size_t group) const;
   host::Options scheduled(size_t group, host::Options options, int64_t update) const;
   void read_client_options();
-  void warn_if_ignored(size_t group, double config_rate) const;
+  void refuse_if_ignored(size_t group) const;
+  void replace_rate(double rate, size_t group);
 
   std::vector<Group> groups_;
   std::optional<host::Scheduler> scheduler_;

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "access/weights.hpp"
+#include "api/fp32_lookups.hpp"
 #include "api/fp32_matmuls.hpp"
 #include "api/runtime.hpp"
 #include "base/access.hpp"
@@ -26,7 +27,6 @@
 #include "tensor/messages.hpp"
 #include "torch/external_optimizer.hpp"
 #include "torch/group_changes.hpp"
-#include "torch/lookups.hpp"
 #include "torch/model_checks.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
@@ -54,6 +54,7 @@ std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Paramet
   nn::check_parameters(parameters);
   if (parameters.size() > 0) {
     std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
+    nn::name_tables(groups, parameters, model.tables);
     sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
     for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
     return groups;
@@ -88,6 +89,7 @@ struct Engine::State {
         stepper(settings, precision, sharded_model) {
     for (const at::ScalarType dtype : parameters.compute_types()) {
       if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
+      if (device.is_cpu() && engine::is_16_bit(dtype)) fp32_lookups.emplace();
     }
     for (const Layer& layer : model.layers)
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
@@ -115,6 +117,7 @@ struct Engine::State {
   Reporter reporter{settings, process_groups, stepper};
 
   std::deque<runtime::Fp32Matmuls> fp32_matmuls;
+  std::optional<runtime::Fp32Lookups> fp32_lookups;
   std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
   bool is_evaluating = false;
 };
@@ -145,8 +148,6 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   if (options.is_divided && loss.defined())
     return backward(loss.to(at::kFloat).mul(accumulation_steps()), {.retains_graph = options.retains_graph});
   state_->reporter.end_phase(Reporter::program_phase);
-  if (loss.defined() && device().is_cpu() && std::ranges::any_of(state_->parameters.compute_types(), engine::is_16_bit))
-    nn::sum_lookups_in_fp32(engine::Graph({loss}));
   state_->stepper.backward(loss, options.retains_graph);
   state_->reporter.add_loss(loss);
   state_->reporter.end_phase("backward");

@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace drawbar::nn {
@@ -21,26 +20,6 @@ at::Tensor shaped_like(const Edge& edge) {
 }
 
 }  // namespace
-
-void hook_nodes_named(const engine::Graph& graph, std::string_view name, const engine::Graph::Hook& hook,
-                      bool only_on_leaves) {
-  for (Node* node : graph.nodes()) {
-    const Node* first = node->num_outputs() > 0 ? node->next_edge(0).function.get() : nullptr;
-    const bool is_wanted = !only_on_leaves || (first != nullptr && first->num_outputs() == 0);
-    if (is_wanted && node->name() == name) engine::Graph::add_hook(*node, hook);
-  }
-}
-
-void hook_embeddings(const engine::Graph& graph, const std::function<void(const at::Tensor&, at::Tensor&)>& hook) {
-  for (Node* node : graph.nodes()) {
-    const auto* lookup = dynamic_cast<const autograd::generated::EmbeddingBackward0*>(node);
-    if (lookup == nullptr) continue;
-    engine::Graph::add_hook(*node, [hook, lookup](std::vector<at::Tensor>& gradients) {
-      // Under activation checkpointing the indices can be unpacked only once.
-      hook(lookup->indices_.has_hooks() ? at::Tensor() : lookup->indices_.unpack(), gradients[0]);
-    });
-  }
-}
 
 Subgraph::Subgraph(const std::vector<at::Tensor>& roots, uint64_t since)
     : roots_(roots), graph_(roots, [this, since, now = engine::next_sequence_number()](Edge& edge) {

@@ -1,17 +1,9 @@
-// Hooks on lookups in autograd's graph, and the part of a graph that one recomputed call has made.
+// The part of autograd's graph that one recomputed call has made.
 #pragma once
 
 #include "engine/autograd.hpp"
 
 namespace drawbar::nn {
-
-// Hooks the backward of each embedding. `indices` is undefined if they cannot be read.
-void hook_embeddings(const engine::Graph& graph,
-                     const std::function<void(const at::Tensor& indices, at::Tensor& gradient)>& hook);
-
-// Hooks the nodes of that name. With `only_on_leaves`, their first input must be a leaf, such as a parameter.
-void hook_nodes_named(const engine::Graph& graph, std::string_view name, const engine::Graph::Hook& hook,
-                      bool only_on_leaves);
 
 // The nodes behind `roots` that this thread has made after it took the sequence number `since`.
 class Subgraph {

@@ -4,6 +4,7 @@
 
 #include "config/hjson.hpp"
 #include "drawbar/util/log.hpp"
+#include "engine/group_options.hpp"
 #include "torch/client_optimizer.hpp"
 #include "torch/external_optimizer.hpp"
 
@@ -64,9 +65,27 @@ host::Choice refined(const Config& config, const config::NamedGroup& named, cons
   return config::resolve_group_optimizer(config, named.type, params.dump(), named.origin);
 }
 
+// A group may rightly take nothing if its parameters are frozen, or if other groups of the config have them.
+void check_idle_group(const config::NamedGroup& named, const std::vector<engine::Group>& groups,
+                      engine::Parameters& parameters) {
+  for (const engine::Group& group : groups) {
+    for (const size_t index : group.parameters) {
+      if ((!group.is_external && !group.read_options) || !named.matches(parameters[index].local().names)) continue;
+      throw InputError(named.origin + " names " + util::quote(parameters[index].name()) +
+                       ", which the program's own optimizer updates; make that group in the program, or remove it");
+    }
+  }
+  const auto is_named = [&](const engine::LocalTensor& local) { return named.matches(local.names); };
+  if (std::ranges::none_of(parameters.local_tensors(), is_named)) {
+    throw InputError(named.origin + " names no parameter; its patterns must match all of a name, such as " +
+                     util::quote(parameters[0].name()));
+  }
+  util::warn(named.origin + " takes no parameter, since those that it names are frozen or in other groups");
+}
+
 // Moves the parameters that the config's groups name into new groups at the end.
 void split_by_name(std::vector<engine::Group>& groups, const std::vector<OpenGroup>& open_groups,
-                   const engine::Parameters& parameters, const Config& config, const config::Settings& settings) {
+                   engine::Parameters& parameters, const Config& config, const config::Settings& settings) {
   for (const auto& entry : settings.named_groups) {
     const config::NamedGroup& named = entry.first;
     const auto is_named = [&](size_t index) { return named.matches(parameters[index].local().names); };
@@ -78,16 +97,36 @@ void split_by_name(std::vector<engine::Group>& groups, const std::vector<OpenGro
       if (!taken.empty())
         groups.push_back({.parameters = taken, .optimizer = refined(config, named, entry.second, open)});
     }
-    if (groups.size() == groups_before)
-      util::warn(named.origin + " takes no parameter; its patterns must match all of a name, such as " +
-                 util::quote(parameters[0].name()));
+    if (groups.size() == groups_before) check_idle_group(named, groups, parameters);
   }
 }
 
-std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wanted,
-                                           const engine::Parameters& parameters, const config::Settings& settings) {
-  if (!settings.named_groups.empty())
-    util::warn("the program has its own optimizer, so \"optimizer.groups\" has no effect");
+// A scheduler with rates of its own would give all groups the same one, unless it has a list of them. DeepSpeed's does
+// so too, and its jobs count on that, so Python's groups are checked only if the config has added some.
+void check_rates(const std::vector<engine::Group>& groups, const config::Settings& settings) {
+  if (!settings.schedule || groups.size() < 2) return;
+  if (!settings.scheduler && !util::Json::parse(settings.json).contains(util::Json::json_pointer("/optimizer/groups")))
+    return;
+  const engine::GroupOptions options(groups, settings.schedule);
+  // Each schedule maps to the first group that gets it in place of its own rate.
+  std::map<std::vector<double>, size_t> takers;
+  const auto rate_of = [&](size_t group) {
+    return host::find_option(options.group(group).optimizer.options, "lr")->number;
+  };
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (groups[group].parameters.empty() || !options.is_rate_ignored(group)) continue;
+    const size_t first = takers.try_emplace(options.upcoming_rates(group, rate_of(group)), group).first->second;
+    if (rate_of(first) == rate_of(group)) continue;
+    throw InputError(
+        settings.schedule->origin + ": the parameter groups " + std::to_string(first) + " and " +
+        std::to_string(group) + " differ in \"lr\", but the scheduler " + settings.schedule->plugin.name() +
+        " gives both the same rate of its own; give its rates as lists, with one for each of the " +
+        std::to_string(groups.size()) + " groups, or choose one that scales \"lr\", such as WarmupCosineLR");
+  }
+}
+
+std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wanted, engine::Parameters& parameters,
+                                           const config::Settings& settings) {
   Grouping grouping(parameters);
   for (const ParameterGroup& given : wanted) {
     const std::string name = "parameter group " + std::to_string(grouping.groups().size());
@@ -98,12 +137,14 @@ std::vector<engine::Group> external_groups(const std::vector<ParameterGroup>& wa
   if (const std::vector<size_t> rest = grouping.left_over(); !rest.empty())
     throw InputError(util::quote(parameters[rest[0]].name()) +
                      " is in no group of the external optimizer; add it to one, or freeze it");
+  for (const auto& [named, choice] : settings.named_groups) check_idle_group(named, grouping.groups(), parameters);
+  check_rates(grouping.groups(), settings);
   return grouping.groups();
 }
 
 }  // namespace
 
-std::vector<engine::Group> form_groups(const EngineOptions& options, const engine::Parameters& parameters,
+std::vector<engine::Group> form_groups(const EngineOptions& options, engine::Parameters& parameters,
                                        const Config& config, const config::Settings& settings) {
   const std::vector<ParameterGroup>& wanted = options.groups;
   if (options.external_optimizer) return external_groups(wanted, parameters, settings);
@@ -132,7 +173,25 @@ std::vector<engine::Group> form_groups(const EngineOptions& options, const engin
     groups.push_back({.parameters = rest, .optimizer = config::resolve_group_optimizer(config, "", "", who)});
   }
   split_by_name(groups, open_groups, parameters, config, settings);
+  check_rates(groups, settings);
   return groups;
+}
+
+void name_tables(std::vector<engine::Group>& groups, const engine::Parameters& parameters,
+                 const std::vector<LookupTable>& tables) {
+  std::unordered_set<const c10::TensorImpl*> is_table;
+  for (const LookupTable& table : tables) is_table.insert(table.weight.unsafeGetTensorImpl());
+  for (engine::Group& group : groups) {
+    host::Option* option = host::find_option(group.optimizer.options, "table_names");
+    if (option == nullptr || option->is_set) continue;
+    std::vector<std::string> names;
+    for (const size_t index : group.parameters) {
+      if (is_table.contains(parameters[index].tensor().unsafeGetTensorImpl()))
+        names.push_back(parameters[index].name());
+    }
+    option->text = boost::join(names, "|");
+    option->is_set = true;
+  }
 }
 
 std::string optimizer_names(const std::vector<engine::Group>& groups) {

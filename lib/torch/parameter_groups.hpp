@@ -9,8 +9,12 @@
 namespace drawbar::nn {
 
 // Puts each trainable parameter into exactly one group.
-std::vector<engine::Group> form_groups(const EngineOptions& options, const engine::Parameters& parameters,
+std::vector<engine::Group> form_groups(const EngineOptions& options, engine::Parameters& parameters,
                                        const Config& config, const config::Settings& settings);
+
+// Gives an optimizer's option "table_names", where that is unset, the names of the lookup tables in its group.
+void name_tables(std::vector<engine::Group>& groups, const engine::Parameters& parameters,
+                 const std::vector<LookupTable>& tables);
 
 // The distinct optimizers of the groups, as in "muon + fused_adam".
 std::string optimizer_names(const std::vector<engine::Group>& groups);

@@ -8,7 +8,6 @@
 
 #include "machine/random_state.hpp"
 #include "torch/graph.hpp"
-#include "torch/lookups.hpp"
 
 namespace drawbar::nn {
 namespace {
@@ -78,7 +77,6 @@ struct SavedCall : torch::CustomClassHolder {
     }
     if (roots.empty()) return Tensors(sources.size());
     const Subgraph rerun(roots, began);
-    sum_lookups_in_fp32(rerun.graph());
     if (const std::shared_ptr<engine::Units> units = unit->engine.lock()) units->prepare_backward(rerun.graph());
     if (std::optional<Tensors> found = rerun.gradients(sources, root_gradients)) return std::move(*found);
     throw Error(

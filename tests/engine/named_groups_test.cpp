@@ -42,5 +42,32 @@ TEST_CASE("the error for a faulty entry of optimizer.groups says which entry it 
   }
 }
 
+TEST_CASE("a learning rate that the scheduler would ignore is refused, and one that it scales is taken") {
+  const NamedTensors model = make_parameters({{2}, {2}});
+  const auto under = [](const std::string& params) {
+    return config_with(
+        0, "optimizer: {type: 'SGD', params: {lr: 1}}, scheduler: {type: 'WarmupLR', params: " + params + "}");
+  };
+  const EngineOptions own_rate{.groups = {{.parameters = {model.parameters[0].second}, .params = "{lr: 2}"}}};
+  CHECK(message_of<InputError>([&] { Engine(model, under("{warmup_max_lr: 3}"), own_rate); }) ==
+        has("groups 0 and 1 differ in \"lr\""));
+  CHECK(message_of<InputError>([&] {
+          Engine(model, under("{warmup_max_lr: [2, 1]}"), own_rate).set_learning_rate(4);
+        }) == has("the scheduler has rates of its own"));
+  Engine engine(model, under("{warmup_num_steps: 2, last_batch_iteration: 2}"), own_rate);
+  engine.set_learning_rate(4);
+  engine.backward(model.parameters[0].second.sum());
+  engine.step();
+  CHECK(engine.learning_rate() == 4);
+}
+
+TEST_CASE("a group of the config that names only parameters of the program's own optimizer is refused") {
+  const NamedTensors model = make_parameters({{2}});
+  const EngineOptions own{.groups = {{.parameters = {model.parameters[0].second}}},
+                          .external_optimizer = ExternalOptimizer{[] {}, false}};
+  CHECK(message_of<InputError>([&] { Engine(model, with_groups("[{names: 'p0'}]"), own); }) ==
+        has("names \"p0\", which the program's own optimizer updates"));
+}
+
 }  // namespace
 }  // namespace drawbar::test::named_groups_test

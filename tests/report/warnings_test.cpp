@@ -35,18 +35,5 @@ TEST_CASE("a warning is printed once, whichever ranks have it") {
         "warning: rank 2: at the end\n");
 }
 
-TEST_CASE("a learning rate that the scheduler ignores gets a warning, and one that it scales gets none") {
-  const auto under = [](const std::string& scheduler) {
-    return messages_of(1, [&] {
-      const NamedTensors model = make_parameters({{2}});
-      Engine engine(model, config_with(0, "optimizer: {type: 'SGD', params: {lr: 0.1}}, scheduler: " + scheduler));
-      engine.set_learning_rate(0.01);
-      for (; engine.steps() < 3; engine.step()) engine.backward(model.parameters[0].second.sum());
-    });
-  };
-  CHECK(under("{type: 'WarmupLR', params: {warmup_max_lr: 0.1, warmup_num_steps: 2}}") == has("has no effect"));
-  CHECK(under("{type: 'StepLR', params: {step_size: 1}}").empty());
-}
-
 }  // namespace
 }  // namespace drawbar::test::warnings_test

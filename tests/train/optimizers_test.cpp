@@ -29,5 +29,17 @@ TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ra
   }
 }
 
+TEST_CASE("Muon gives AdamW to GPT-2's two tables, as if they were named") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const std::string job =
+      "--model tiny --data text.txt --no-eval --ranks 1 --steps 5 --set 'optimizer={type: \"Muon\"}' ";
+  const std::string by_name = job + R"(--set 'optimizer.params.table_names=""' )";
+  const auto last_loss = [&](const std::string& arguments) { return train(scratch, arguments).back()["loss"]; };
+  const nlohmann::json loss = last_loss(job);
+  CHECK(loss == last_loss(by_name + R"(--set 'optimizer.params.adam_names="wte|wpe"')"));
+  CHECK(loss != last_loss(by_name));
+}
+
 }  // namespace
 }  // namespace drawbar::test::optimizers_test

@@ -14,6 +14,7 @@ Gpt::Gpt(const ModelShape& shape, const Config& config)
       fused_(config, {.eps = shape.norm_epsilon, .approximate = shape.has_exact_gelu ? "none" : "tanh"}) {
   token_table_ = add_parameter("wte.weight", {shape.vocabulary, shape.width});
   position_table_ = add_parameter("wpe.weight", {shape.context, shape.width});
+  tensors_.tables = {{token_table_}, {position_table_}};
   tensors_.units.emplace_back(Unit::Tensors{token_table_, position_table_}, Recompute::never);
   for (int64_t layer = 0; layer < shape.layers; ++layer)
     add_block("h." + std::to_string(layer) + ".", shape.experts > 0 && layer % 2 == 1, config);

@@ -1,4 +1,5 @@
 #include <cctype>
+#include <set>
 #include <sstream>
 
 #include "newton_schulz.hpp"
@@ -25,19 +26,21 @@ class Muon {
       eps_option("1e-10"),
       sdk::option("adam_names", DRAWBAR_OPTION_TEXT, "\"embed|lm_head\"", sdk::any_value,
                   "a matrix whose name holds one of these words, in any letter case, gets AdamW too"),
+      sdk::option("table_names", DRAWBAR_OPTION_TEXT, sdk::unset, sdk::any_value,
+                  "whole names of further matrices that get AdamW; unset, the model's embedding tables"),
   };
 
-  explicit Muon(const sdk::Setup& setup) : configured_lr_(setup.options.number("lr")) {
-    std::istringstream words(lower_case(setup.options.text("adam_names")));
-    for (std::string word; std::getline(words, word, '|');) {
-      if (!word.empty()) adam_words_.push_back(word);
-    }
+  explicit Muon(const sdk::Setup& setup)
+      : configured_lr_(setup.options.number("lr")),
+        adam_words_(words_in(lower_case(setup.options.text("adam_names")))) {
+    if (setup.options.is_set("table_names")) tables_ = words_in(std::string(setup.options.text("table_names")));
   }
 
   void describe_needs(const drawbar_parameter& parameter, drawbar_needs& needs) const {
     const std::string name = lower_case(parameter.name);
     const auto is_in_name = [&](const std::string& word) { return name.find(word) != std::string::npos; };
-    if (parameter.dimensions < 2 || std::ranges::any_of(adam_words_, is_in_name)) return;
+    if (parameter.dimensions < 2 || std::ranges::any_of(adam_words_, is_in_name) || tables_.contains(parameter.name))
+      return;
     needs.whole = 1;
     needs.unused_slots = 1U << 1U;
   }
@@ -55,6 +58,15 @@ class Muon {
     std::string lower(text);
     for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
     return lower;
+  }
+
+  static std::set<std::string> words_in(const std::string& text) {
+    std::set<std::string> words;
+    std::istringstream stream(text);
+    for (std::string word; std::getline(stream, word, '|');) {
+      if (!word.empty()) words.insert(word);
+    }
+    return words;
   }
 
   static drawbar_type iteration_type(const sdk::Step& step, const drawbar_slice& slice) {
@@ -101,7 +113,8 @@ class Muon {
   }
 
   double configured_lr_;
-  std::vector<std::string> adam_words_;
+  std::set<std::string> adam_words_;
+  std::set<std::string> tables_;
 };
 
 }  // namespace
