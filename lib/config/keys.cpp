@@ -40,7 +40,7 @@ constexpr std::array key_table{
         "bf16, or fp16 with a loss scale; unset, fp16 on GPUs and else bf16"),
     key("dataloader_drop_last", bool_type, "false", any, "drop an epoch's short last batch instead of filling it"),
     key("managed_gradient_accumulation", bool_type, "true", any, "if false, every call of step ends a step"),
-    key("activation_checkpointing.enabled", bool_type, "false", any, "in C++, units run again in backward"),
+    key("activation_checkpointing.enabled", bool_type, "false", any, "units run again in backward"),
     key("device", text_type, "\"auto\"", "auto|cpu|cuda",
         "auto takes GPUs if there are any, unless DS_ACCELERATOR is cpu"),
     key("optimizer.type", text_type, unset, any, "Adam, AdamW, a plugin's name, or in Python a class of torch.optim"),

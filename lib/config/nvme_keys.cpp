@@ -1,7 +1,6 @@
 #include "config/nvme_keys.hpp"
 
 #include "config/reader.hpp"
-#include "drawbar/util/log.hpp"
 
 namespace drawbar::config {
 
@@ -9,10 +8,7 @@ std::optional<NvmePath> read_nvme_path(Reader& reader, const std::string& what) 
   const std::string block = "zero_optimization.offload_" + what;
   if (reader.setting<std::string>(block + ".device") != "nvme") return std::nullopt;
   const auto folder = reader.setting<std::string>(block + ".nvme_path");
-  if (folder.empty()) {
-    reader.warn(block + ".device", util::quote(block) + " has no \"nvme_path\", so it goes to the CPU's memory");
-    return std::nullopt;
-  }
+  if (folder.empty()) return std::nullopt;
   // The "aio" keys are only hints, so their values are clamped instead of refused, and other keys are ignored.
   reader.value("aio");
   return NvmePath{folder, reader.document().origin_of(block + ".nvme_path"),

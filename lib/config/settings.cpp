@@ -157,17 +157,27 @@ bool wants_scheduler(Reader& reader, const Program& program) {
   return false;
 }
 
-// Python applies the keys that C++ refuses, but does not support the engine's activation checkpointing.
+// Python applies the keys that C++ refuses.
 void report_keys_of_other_front(Reader& reader, const Program& program, Settings& settings) {
   if (program.is_python) settings.python_keys.clear();
   std::ranges::copy(settings.python_keys, std::back_inserter(reader.diagnostics().notes));
-  const std::string path = "activation_checkpointing.enabled";
-  if (program.is_python && settings.recomputes)
-    reader.warn(path, util::quote(path) + " has no effect in Python; use torch.utils.checkpoint in the model");
+}
+
+void refuse_typed_groups(Reader& reader, const std::vector<NamedGroup>& groups) {
+  if (std::ranges::all_of(groups, &std::string::empty, &NamedGroup::type)) return;
+  reader.error("optimizer.groups", R"(a group of "optimizer.groups" has a "type", but the program's own optimizer or )"
+                                   R"(torch's class updates all parameters; remove that "type", or use a plugin)");
 }
 
 std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json& resolved) {
   std::optional<NvmePath> path = read_nvme_path(reader, what);
+  const std::string block = "zero_optimization.offload_" + what;
+  const util::Json::json_pointer sharding("/sharding/type");
+  const bool is_used = what == "optimizer" || resolved.value(sharding, "") == "zero3";
+  if (!path && is_used && reader.setting<std::string>(block + ".device") == "nvme") {
+    reader.error(block + ".device", util::quote(block) + R"( has the device "nvme" but no "nvme_path"; )" +
+                                        R"(add a folder on that disk, or make the device "cpu")");
+  }
   if (!path) return path;
   resolved["zero_optimization"]["offload_" + what] = {{"device", "nvme"}, {"nvme_path", path->folder}};
   resolved["aio"] = {{"block_size", path->block_size}, {"queue_depth", path->queue_depth}};
@@ -219,10 +229,15 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
     if (choice) json[choice->plugin.kind()] = to_json(*choice);
     return choice;
   };
-  if (!read_torch_class(reader, search, "optimizer", settings, json))
-    settings.optimizer = chosen(requested_optimizer(reader));
-  const std::vector<NamedGroup> named_groups = read_named_groups(reader);
+  const bool is_torch_class = read_torch_class(reader, search, "optimizer", settings, json);
+  if (!is_torch_class) settings.optimizer = chosen(requested_optimizer(reader));
+  std::vector<NamedGroup> named_groups = read_named_groups(reader);
   if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");
+  // Python adds these groups to an optimizer of torch's, before the engine sees it.
+  if (is_torch_class || (program.is_python && program.has_own_optimizer)) {
+    refuse_typed_groups(reader, named_groups);
+    named_groups.clear();
+  }
   if (wants_scheduler(reader, program) && !read_torch_class(reader, search, "scheduler", settings, json))
     settings.schedule = chosen(requested_scheduler(reader));
   if (!program.is_python) settings.scheduler = settings.schedule;

@@ -1,6 +1,6 @@
 #include "offload/disks.hpp"
 
-#include "drawbar/util/log.hpp"
+#include "drawbar/error.hpp"
 #include "engine/units.hpp"
 #include "host/optimizer.hpp"
 #include "offload/nvme.hpp"
@@ -43,10 +43,11 @@ int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& un
 
 const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
                                    const std::vector<engine::Group>& groups, const std::vector<Unit>& units) {
-  if (settings.optimizer_nvme && std::ranges::any_of(groups, &engine::Group::is_external)) {
-    util::warn(settings.optimizer_nvme->origin +
-               ": the program's own optimizer keeps its state in memory; for NVMe, use an optimizer plugin");
-    settings.optimizer_nvme.reset();
+  const auto is_client = [](const engine::Group& group) { return static_cast<bool>(group.client_step); };
+  if (settings.optimizer_nvme && std::ranges::any_of(groups, is_client)) {
+    throw InputError(settings.optimizer_nvme->origin +
+                     ": only the client knows its optimizer's state, so that cannot " +
+                     "move to NVMe; use an optimizer plugin, or remove \"offload_optimizer\"");
   }
   const host::Plugin& sharding = settings.sharding.plugin;
   if (sharding.table<drawbar_sharding>().unit_enter == nullptr) settings.weight_nvme.reset();

@@ -265,9 +265,9 @@ TEST_CASE("a kill during an update on NVMe leaves no swap file, and the resumed 
   });
 }
 
-TEST_CASE("NVMe without a path means the CPU's memory, and a resolved config keeps the path") {
+TEST_CASE("NVMe without a path is refused, and a resolved config keeps the path") {
   const Config config = config_with(3, adam).set("zero_optimization.offload_param.device", "nvme");
-  CHECK(message_of<InputError>([&] { ResolvedConfig(config, 1, true); }) == has("has no \"nvme_path\""));
+  CHECK(message_of<InputError>([&] { ResolvedConfig(config, 1); }) == has("but no \"nvme_path\""));
   const ResolvedConfig resolved(with_nvme(config, "/disk").set("aio", "{queue_depth: 999, single_submit: true}"), 1,
                                 true);
   CHECK(resolved.config().get<int64_t>("aio.queue_depth") == 64);

@@ -26,13 +26,13 @@ int count_ranks(const Request& request) {
                    std::to_string(world_size()) + "; leave --ranks out");
 }
 
-// Returns the names of the curricula that truncate the samples, and warns of any others.
+// Returns the names of the curricula that truncate the samples, and refuses any others.
 std::vector<std::string> length_curricula(const Config& config, const Config& resolved) {
   std::vector<std::string> names;
   const auto add = [&](const std::string& name, const std::string& block) {
     if (name.starts_with("seqlen")) return names.push_back(name);
-    util::warn(config.origin(block) + ": `train` does nothing with the curriculum " + util::quote(name) +
-               "; it cuts samples by those whose names start with \"seqlen\"");
+    throw InputError(config.origin(block) + ": `train` cannot apply the curriculum " + util::quote(name) +
+                     "; it cuts samples by those whose names start with \"seqlen\", so rename or remove it");
   };
   const std::string block = "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics";
   const util::Json metrics = util::Json::parse(resolved.json(block));

@@ -23,13 +23,16 @@ from drawbar._engine.getters import ConfigGetters
 from drawbar._engine.gradients import ShownGradients
 from drawbar._engine.model import Model
 from drawbar._engine.monitors import Monitor, wandb_monitor
+from drawbar._engine.recompute import set_recomputing, stop_recomputing
 from drawbar._engine.registry import register
+from drawbar._engine.swapped_optimizer import with_swapped_state
 from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
 from drawbar._optim.grouping import Grouping
 from drawbar._optim.schedules import scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
+from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.sharded import shard_model
@@ -59,13 +62,15 @@ class Engine(ConfigGetters, nn.Module):
         self.training_dataloader: Loader | None = None
         self._model = Model(module)
         self._curricula = Curricula(config, module)
+        self._copies = Copies(module, self._model.tensors(), mpu)
 
         grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
         units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
         described = self._model.describe([p for tensors, _, _ in grouping.groups for p in tensors], layout)
         described.units = [unit for unit, _ in units.values()]
-        step, couples = (foreign.step, foreign.couples_tensors) if foreign else (None, False)
+        step = with_swapped_state(foreign.step, foreign.optimizer, config) if foreign else None
+        couples = foreign is not None and foreign.couples_tensors
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
         native = _C.Engine(described, config.native, grouping.groups, layout, schedules, step, couples, wandb)
         self._native_or_none: _C.Engine | None = native
@@ -75,9 +80,12 @@ class Engine(ConfigGetters, nn.Module):
         self._trained = {id(p) for tensors in native.group_parameters() for p in tensors}
         self._model.fit_buffers(native, config)
         self._inputs = InputCasts(module, config, native.compute_type())
+        stop_recomputing(module)
         unfuse(module)
         self._fused = FusedLayers(module, config.source) if config.fused_layers and self.device.type == "cpu" else None
         self._owes_fused_report: bool = config.fused_layers
+        if config.get("activation_checkpointing.enabled"):
+            set_recomputing(module)
         self._sharded = shard_model(self, units)
         self._shown = ShownGradients(is_on=not config.zero_enabled)
         self._loaders = Loaders(config, layout, collate_fn, self.device, is_sharded=self._sharded is not None)
@@ -113,9 +121,9 @@ class Engine(ConfigGetters, nn.Module):
         self._native.note_forward()
         self._loaders.activity.runs += 1
         if torch.is_grad_enabled():
-            self._curricula.add_length(kwargs, self._native.sequence_length())
+            args = self._curricula.apply_length(args, kwargs, self._native.sequence_length())
         kwargs = {key: self._prepared(value) for key, value in kwargs.items()}
-        with self._autocast():
+        with self._autocast(), self._copies.watch_forward():
             return self.module(*map(self._prepared, args), **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -393,6 +401,8 @@ class Engine(ConfigGetters, nn.Module):
 
     def _end_micro_batch(self) -> None:
         self._shown.hide()
+        self._curricula.refuse_unused_length()
+        self._copies.check_gradients()
         if self._groups:
             self._groups.send_changes(self._native)
         if not self._native.step():

@@ -10,11 +10,13 @@ from torch.optim import Optimizer
 
 from drawbar import _C
 from drawbar._build import VERSION
+from drawbar._config.named_groups import add_named_groups
 from drawbar._config.resolved import DeepSpeedConfig, DeepSpeedZeroConfig
 from drawbar._config.source import ConfigSource
 from drawbar._data.loader import Loader
 from drawbar._engine.dtypes import apply_kept_modules
 from drawbar._engine.engine import Engine
+from drawbar._engine.model import plain_name
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
 from drawbar._parallel.distributed import init_distributed, layout_of, use_mpu
@@ -43,8 +45,6 @@ def initialize(
         raise InputError("initialize needs a torch.nn.Module as `model`")
     if mesh_param is not None:
         refuse("sequence parallelism", "leave `mesh_param` out")
-    if hasattr(lr_scheduler, "step") and not isinstance(optimizer, Optimizer):
-        _C.warn("`lr_scheduler` changes an optimizer that is not given; pass that too, or a function that makes one")
     source = _config_among(args, config if config is not None else config_params)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if hasattr(sys.modules.get("deepspeed"), "__drawbar_version__"):
@@ -69,7 +69,11 @@ def initialize(
         optimizer = resolved.make_torch_class("optimizer", torch.optim, wanted)
     elif callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(wanted)
+    if isinstance(optimizer, Optimizer):
+        names = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+        add_named_groups(optimizer, names, resolved, lr_scheduler)
     engine = Engine(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    _connect_scheduler(engine)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.basic_optimizer and engine.optimizer, engine.training_dataloader, engine.lr_scheduler
@@ -81,6 +85,27 @@ def _config_among(args: Any, config: ConfigSource | None) -> ConfigSource:
     if len(sources) != 1:
         raise InputError("give initialize one config: as `config`, or else as `args.deepspeed_config`")
     return sources[0]
+
+
+def _connect_scheduler(engine: Engine) -> None:
+    """If the scheduler was made on another optimizer for the same parameters, that gets the engine's groups."""
+    other, own = getattr(engine.lr_scheduler, "optimizer", None), engine.basic_optimizer
+    if own is None or not isinstance(other, Optimizer) or other.param_groups[0] is own.param_groups[0]:
+        return
+    theirs, ours = (
+        [set(map(id, filter(engine._trains, group["params"]))) for group in one.param_groups] for one in (other, own)
+    )
+    if theirs != ours:
+        raise InputError(
+            "`lr_scheduler` changes an optimizer with other groups than the engine's; pass that one as `optimizer`, or "
+            "give `lr_scheduler` as a function of the optimizer"
+        )
+    for group, scheduled in zip(own.param_groups, other.param_groups, strict=True):
+        # torch's schedulers keep their bounds in the groups, under keys such as "initial_lr" and "max_momentum".
+        group.update({key: scheduled[key] for key in scheduled if key == "lr" or key.endswith(("_lr", "_momentum"))})
+    # `_opt_called` keeps those schedulers from warning that their optimizer has not stepped.
+    vars(other).update(param_groups=own.param_groups, _opt_called=True)
+    own.register_load_state_dict_post_hook(lambda loaded: vars(other).update(param_groups=loaded.param_groups))
 
 
 def _check_accelerates_count() -> None:

@@ -11,6 +11,7 @@ from drawbar import _C
 from drawbar._config.resolved import ResolvedKeys
 from drawbar._engine.dtypes import HALF_TYPES, is_packed
 from drawbar._errors import Error, InputError
+from drawbar._parallel.copies import is_cut
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._zero.guard import is_sharded
 from drawbar._zero.shares import hand_to_engine, shares
@@ -56,14 +57,10 @@ class Model:
                 described.defer(parameter, functools.partial(hand_to_engine, parameter))
             else:
                 shares.pop(parameter, None)
-            if getattr(parameter, "tensor_model_parallel", False) or getattr(parameter, "model_parallel", False):
-                shape, offsets, cut = (
-                    list(parameter.shape),
-                    [0] * parameter.dim(),
-                    getattr(parameter, "partition_dim", 0),
-                )
-                shape[cut], offsets[cut] = shape[cut] * layout.size(), shape[cut] * layout.rank()
-                described.add_part(parameter, shape, offsets)
+        for tensor in filter(is_cut, {id(tensor): tensor for tensor in self.tensors().values()}.values()):
+            shape, offsets, cut = list(tensor.shape), [0] * tensor.dim(), getattr(tensor, "partition_dim", 0)
+            shape[cut], offsets[cut] = shape[cut] * layout.size(), shape[cut] * layout.rank()
+            described.add_part(tensor, shape, offsets)
         return described
 
     def has_experts(self) -> bool:

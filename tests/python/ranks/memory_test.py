@@ -174,3 +174,40 @@ def test_the_estimate_counts_what_each_stage_keeps(tmp_path):
     # A rank has the state of its own expert, and a third of the gate's.
     moe = drawbar.MoE(10, nn.Linear(10, 10, bias=False), num_experts=3, ep_size=3)
     assert drawbar.estimate_memory(moe, config_for(2), ranks=3).optimizer == 8 * (100 + 30 / 3)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_optimizer_of_ones_own_has_its_masters_and_state_on_nvme(stage, shared_folder, monkeypatch):
+    def adamax(parameters):
+        return torch.optim.Adamax(parameters, lr=0.05)
+
+    def started():
+        model = seeded(Regression)
+        return drawbar.initialize(model=model, optimizer=adamax, config=with_nvme(config_for(stage), shared_folder))[0]
+
+    monkeypatch.setattr("drawbar._engine.swapped_optimizer.LEAST_SWAPPED_BYTES", 8, raising=False)
+    reference, engine, batches = seeded(Regression), started(), regression_batches()
+    train_alone(reference, adamax(reference.parameters()), batches)
+    train(engine, batches[:2])
+    engine.save_checkpoint(shared_folder / "run")
+    engine = started()
+    engine.load_checkpoint(shared_folder / "run")
+    train(engine, batches[2:])
+    assert_same_weights(engine, reference)
+    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(shared_folder) in line]
+    on_disk = {int(line.partition("-")[0], 16) for line in mappings}
+    moments = [state["exp_avg"] for state in engine.basic_optimizer.state.values() if state["exp_avg"].numel() > 1]
+    assert moments
+    assert all(moment.data_ptr() in on_disk for moment in moments)
+
+
+def test_nvme_without_a_path_is_refused_where_it_would_be_used():
+    def started(stage, block):
+        config = config_for(stage, optimizer=SGD)
+        config["zero_optimization"][block] = {"device": "nvme", "nvme_path": None}
+        return drawbar.initialize(model=Regression(), config=config)
+
+    for stage, block in (2, "offload_optimizer"), (3, "offload_param"):
+        with pytest.raises(drawbar.InputError, match=f'{block}" has the device "nvme" but no "nvme_path"'):
+            started(stage, block)
+    started(2, "offload_param")
