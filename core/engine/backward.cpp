@@ -1,6 +1,7 @@
 #include "engine/backward.hpp"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
@@ -9,6 +10,7 @@
 #include <numeric>
 
 #include "drawbar/util/log.hpp"
+#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar::engine {
@@ -180,7 +182,7 @@ void Backward::begin(double loss_factor, bool may_share) {
   } else if (!has_deferred_) {
     is_deferring_alone_ = !accumulation_->current().has_gradients && !sharding_->holds_gradients();
   }
-  norm_.reset();
+  is_reduced_ = false;
   pass_ = Pass{unit() / loss_factor, shares};
 }
 
@@ -215,7 +217,7 @@ void Backward::begin_sharing() {
 
 void Backward::begin_plugin(bool is_last) {
   apply_scale();
-  norm_.reset();
+  is_reduced_ = false;
   is_last_ = is_last;
   has_deferred_ = is_deferring_alone_ = false;
   if (is_last || !settings_->accumulates_locally) {
@@ -236,7 +238,7 @@ void Backward::end_sharing() {
 void Backward::hold(size_t index, const at::Tensor& gradient, double factor) {
   sharding_->add_gradient(index, gradient.detach().to(at::kFloat).mul(factor));
   (*parameters_)[index].step.is_new = (*parameters_)[index].step.is_mixed = false;
-  norm_.reset();
+  is_reduced_ = false;
   has_gradients_ = has_deferred_ = true;
   is_deferring_alone_ = false;
   accumulation_->end_backward(false);
@@ -293,22 +295,29 @@ void Backward::reduce() {
   measure();
 }
 
-// After the sums of squares, the all-reduce counts the ranks that used each global tensor, and then those that hold
-// gradients.
+// The ranks first count those that have used each global tensor, and at the end those that hold gradients.
 void Backward::measure() {
   const size_t tensors = model_->catalog().tensors().size();
-  std::vector<double> totals((2 * tensors) + 1);
+  std::vector<int64_t> counts(tensors + 1);
   for (const Parameter& parameter : parameters_->trainable())
-    totals[tensors + parameter.local().id] = parameter.step.was_used ? 1 : 0;
-  totals.back() = sharding_->holds_gradients() ? 1 : 0;
-  squares_.sum_squares(model_->world(), totals);
-  if (totals.back() != 0) return reduce();
-  for (Parameter& parameter : parameters_->trainable()) {
-    parameter.step.norm = std::sqrt(totals[parameter.local().id]);
-    parameter.step.is_skipped = totals[tensors + parameter.local().id] == 0;
-  }
-  norm_ = std::sqrt(std::accumulate(totals.begin(), totals.begin() + static_cast<ptrdiff_t>(tensors), 0.0));
+    counts[parameter.local().id] = parameter.step.was_used ? 1 : 0;
+  counts.back() = sharding_->holds_gradients() ? 1 : 0;
+  model_->world().all_reduce(at::from_blob(counts.data(), {std::ssize(counts)}, at::kLong), Reduction::sum,
+                             "used parameters");
+  if (counts.back() != 0) return reduce();
+  for (Parameter& parameter : parameters_->trainable()) parameter.step.is_skipped = counts[parameter.local().id] == 0;
+  unread_squares_ = squares_.sum_squares(model_->world(), tensors);
+  is_reduced_ = true;
   is_norm_stale_ = false;
+}
+
+double Backward::read_norms(bool has_waited) {
+  if (!unread_squares_.defined()) return norm_;
+  if (!has_waited) tensor::wait_for(parameters_->device());
+  const at::Tensor read = std::exchange(unread_squares_, {});
+  const std::span squares(read.const_data_ptr<double>(), static_cast<size_t>(read.numel()));
+  for (Parameter& parameter : parameters_->trainable()) parameter.step.norm = std::sqrt(squares[parameter.local().id]);
+  return norm_ = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
 }
 
 void Backward::apply_scale() {
@@ -318,11 +327,13 @@ void Backward::apply_scale() {
 }
 
 void Backward::scale(size_t index, double factor) {
+  read_norms();
   sharding_->scale_sum(index, factor);
   is_norm_stale_ = true;
 }
 
 void Backward::clear(size_t index, bool is_dropped) {
+  read_norms();
   sharding_->clear_sum(index);
   StepState& step = (*parameters_)[index].step;
   step.was_used = step.was_used && !is_dropped;
@@ -332,11 +343,12 @@ void Backward::clear(size_t index, bool is_dropped) {
 
 void Backward::set(size_t index, const at::Tensor& mean) {
   apply_scale();
+  read_norms();
   sharding_->set_sum(index, mean.reshape(-1).to(at::kFloat).div(to_mean()));
   StepState& step = (*parameters_)[index].step;
   step.is_skipped = false;
   has_gradients_ = is_norm_stale_ = true;
-  if (step.held.defined()) norm_.reset();
+  if (step.held.defined()) is_reduced_ = false;
 }
 
 void Backward::discard() {
@@ -356,7 +368,7 @@ void Backward::discard_deferred() {
 void Backward::end_step() {
   sharding_->end_step();
   gradient_hooks_.renew();
-  norm_.reset();
+  is_reduced_ = false;
   scale_ = 1;
   has_gradients_ = has_deferred_ = is_deferring_alone_ = has_communicated_ = is_spoiled_ = false;
   accumulation_->current().has_gradients = false;

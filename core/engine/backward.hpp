@@ -49,10 +49,12 @@ class Backward {
 
   // Finishes the reduction, and measures the norms. All ranks call this together, after a turn.
   void reduce();
-  bool is_reduced() const { return norm_.has_value(); }
+  bool is_reduced() const { return is_reduced_; }
 
-  // The norm of the reduced sums, unless they have changed since it was measured.
-  std::optional<double> norm() const { return is_norm_stale_ ? std::nullopt : norm_; }
+  // `has_norm` is false if the reduced sums have changed since. `read_norms` sets the parameters' norms, and returns
+  // that of all. It waits for the GPU, unless the caller has just done so.
+  bool has_norm() const { return is_reduced_ && !is_norm_stale_; }
+  double read_norms(bool has_waited = false);
 
   // A micro-batch's gradient goes into the sums times `unit`. The step's mean gradient is the sums times `to_mean`.
   double unit() const;
@@ -117,7 +119,9 @@ class Backward {
 
   std::optional<Pass> pass_;
   bool is_last_ = false;  // of the plugin's current backward
-  std::optional<double> norm_;
+  bool is_reduced_ = false;
+  at::Tensor unread_squares_;
+  double norm_ = 0;
   bool is_norm_stale_ = false;
   double scale_ = 1;
   bool has_gradients_ = false;

@@ -48,7 +48,8 @@ GradientNorm::GradientNorm(const std::vector<Slice>& own, const Parameters& para
   }
 }
 
-void GradientNorm::sum_squares(const ProcessGroup& world, std::span<double> totals) const {
+at::Tensor GradientNorm::sum_squares(const ProcessGroup& world, size_t tensors) const {
+  std::vector<double> totals(tensors);
   // The GPU may still be copying offloaded gradients to the host.
   if (has_host_) tensor::wait_for(device_);
   add_squares(host_chunks_, totals);
@@ -64,8 +65,7 @@ void GradientNorm::sum_squares(const ProcessGroup& world, std::span<double> tota
   add_squares(row_chunks, totals);
 
   // All ranks reduce on the model's device, even one without slices.
-  const at::Tensor sums =
-      tensor::upload(at::tensor(at::ArrayRef<double>(totals.data(), totals.size()), at::kDouble), device_);
+  const at::Tensor sums = tensor::upload(at::tensor(totals, at::kDouble), device_);
 #ifdef DRAWBAR_HAS_CUDA
   if (!on_gpu.ids.empty()) {
     const at::Tensor squares = at::zeros({std::ssize(on_gpu.ids)}, sums.options());
@@ -75,7 +75,7 @@ void GradientNorm::sum_squares(const ProcessGroup& world, std::span<double> tota
   }
 #endif
   world.all_reduce(sums, Reduction::sum, "gradient norm");
-  std::copy_n(sums.cpu().const_data_ptr<double>(), totals.size(), totals.begin());
+  return tensor::download(sums);
 }
 
 }  // namespace drawbar::engine

@@ -14,10 +14,9 @@ class GradientNorm {
  public:
   GradientNorm(const std::vector<Slice>& own, const Parameters& parameters);
 
-  // All ranks call. `totals` starts with a zero for each global tensor, which becomes the sum of the squares of its
-  // primary gradients. That is finite exactly if every element is. The further numbers are summed over the ranks along
-  // with those, so that a GPU is waited for only once.
-  void sum_squares(const ProcessGroup& world, std::span<double> totals) const;
+  // All ranks call. Returns the sum of the squares of each global tensor's primary gradients, as tensor::download does.
+  // A sum is finite exactly if every element is.
+  at::Tensor sum_squares(const ProcessGroup& world, size_t tensors) const;
 
  private:
   // Gradients, each with the index of its global tensor.

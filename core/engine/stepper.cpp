@@ -1,6 +1,7 @@
 #include "engine/stepper.hpp"
 
-#include "drawbar/util/log.hpp"
+#include "drawbar/error.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::engine {
 
@@ -28,11 +29,12 @@ bool Stepper::step(const PhaseListener& end_phase) {
 
 void Stepper::update(const PhaseListener& end_phase) {
   // The last backward has measured the norm, unless a rank has changed or added gradients since.
-  const bool has_norm = backward_.norm().has_value();
-  const bool have_all_norm = backward_.meet(has_norm ? 1 : 0) && has_norm && backward_.norm();
-  hooks_.before_update();
+  const bool have_all_norm = backward_.meet(backward_.has_norm() ? 1 : 0) && backward_.has_norm();
   if (!have_all_norm) backward_.reduce();
-  const double norm = std::abs(backward_.to_mean()) * backward_.norm().value();
+  hooks_.before_wait();
+  tensor::wait_for(model_->parameters().device());
+  const double norm = std::abs(backward_.to_mean()) * backward_.read_norms(true);
+  hooks_.before_update();
   const double scale = backward_.to_mean() * clipping_factor(norm, settings_->gradient_clipping);
   progress_.gradient_norm = norm / std::exchange(clipping_, 1);
   progress_.loss_scale = precision_->loss_scale();

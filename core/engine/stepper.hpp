@@ -26,6 +26,7 @@ class Stepper {
   // lib/access sets these, so that the step respects what the program has done to the gradients and the weights.
   struct Hooks {
     std::function<void(bool ends_step)> before_step = [](bool) {};
+    std::function<void()> before_wait = [] {};    // starts what the step's one wait for the GPU should cover
     std::function<void()> before_update = [] {};  // runs on all ranks together, and may throw to refuse the update
     std::function<void()> after_update = [] {};   // also runs after a skipped step
   };

@@ -67,6 +67,9 @@ class Units : public std::enable_shared_from_this<Units> {
 
   void set_watcher(Watcher watcher) { watcher_ = std::move(watcher); }
 
+  // Unit::run calls this before a forward's first unit. The engine may replace these Units in it.
+  std::function<void()> before_forward = [] {};
+
   // `subject` is as for Turns::take.
   void open(size_t unit, Use use, const std::string& subject = "");
   void close(size_t unit, Use use);

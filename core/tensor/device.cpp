@@ -76,6 +76,11 @@ at::Tensor upload(const at::Tensor& numbers, at::Device device) {
   return pinned.copy_(numbers).to(device, numbers.scalar_type(), true);
 }
 
+at::Tensor download(const at::Tensor& numbers) {
+  if (numbers.is_cpu()) return numbers;
+  return empty_on_host(numbers.numel(), numbers.scalar_type(), numbers.device()).copy_(numbers, true);
+}
+
 // LibTorch might convert or add synchronously on the CPU. So only plain copies cross between host and GPU, and the GPU
 // does the arithmetic.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add) {

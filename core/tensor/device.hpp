@@ -23,6 +23,9 @@ at::Tensor staged_on(at::Device device, const at::Tensor& values);
 // Copies a small tensor to a device, without waiting for the device.
 at::Tensor upload(const at::Tensor& numbers, at::Device device);
 
+// Starts a copy of a few numbers to the host. They are there after the next `wait_for` their device.
+at::Tensor download(const at::Tensor& numbers);
+
 // Computes to = from, or to += from, between any dtypes and devices. If a GPU takes part, the work is only enqueued,
 // and host memory must be contiguous.
 void transfer(const at::Tensor& to, const at::Tensor& from, bool add = false);

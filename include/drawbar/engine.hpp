@@ -247,8 +247,7 @@ class Engine {
 
   double next_loss_scale() const;
 
-  // Sets the group's learning rate, from the next step on. A scheduler that has learning rates of its own ignores it,
-  // with a warning.
+  // Sets the group's learning rate, from the next step on. It throws if the scheduler has rates of its own.
   void set_learning_rate(double rate, size_t group = 0);
 
   // Returns the trainable parameters of each group, including the groups that the config's "optimizer.groups" adds.

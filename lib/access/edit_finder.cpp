@@ -1,11 +1,11 @@
 #include "access/edit_finder.hpp"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/cat.h>
 
 #include "access/checksums.hpp"
 #include "access/shards.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 
 namespace drawbar::access {
@@ -79,33 +79,31 @@ void EditFinder::remember(bool is_after_load) {
     if (!is_in_place_[index] && !(*parameters_)[index].is_sharded()) whole.push_back(index);
   }
   if (is_after_load) readings_.clear();
-  read(std::move(whole), true);
+  read(std::move(whole), true, false);
 }
 
-void EditFinder::read(std::vector<size_t> indices, bool is_baseline) {
+void EditFinder::read(std::vector<size_t> indices, bool is_baseline, bool is_taken_now) {
   if (indices.empty()) return;
   std::vector<at::Tensor> weights;
   for (const size_t index : indices) {
     weights.push_back((*parameters_)[index].compute_weight());
     if (is_baseline) has_baseline_[index] = true;
   }
-  readings_.push_back({std::move(indices), checksums_of(weights, parameters_->device()), is_baseline});
   // A GPU's readings wait for the step, so that no unit has to wait for the GPU.
   constexpr size_t most_readings = 4096;
-  if (parameters_->device().is_cpu() || readings_.size() > most_readings) judge_readings(true);
+  const bool is_judged_now = parameters_->device().is_cpu() || readings_.size() > most_readings;
+  readings_.push_back({std::move(indices), tensor::download(checksums_of(weights, parameters_->device())), is_baseline,
+                       is_taken_now || is_judged_now});
+  if (!is_judged_now) return;
+  tensor::wait_for(parameters_->device());
+  judge_readings();
 }
 
-void EditFinder::judge_readings(bool is_last_current) {
-  if (readings_.empty()) return;
-  const std::vector<Reading> readings = std::exchange(readings_, {});
-  std::vector<at::Tensor> parts(readings.size());
-  std::ranges::transform(readings, parts.begin(), &Reading::checksums);
-  const at::Tensor all = parts.size() == 1 ? parts[0].cpu() : at::cat(parts).cpu();
-  const auto* checksum = static_cast<const uint64_t*>(all.const_data_ptr());
-  for (const Reading& reading : readings) {
-    const bool is_current = is_last_current && &reading == &readings.back();
+void EditFinder::judge_readings() {
+  for (const Reading& reading : std::exchange(readings_, {})) {
+    const auto* checksum = static_cast<const uint64_t*>(reading.checksums.const_data_ptr());
     for (const size_t index : reading.indices)
-      reading.is_baseline ? void(remembered_[index] = *checksum++) : judge(index, *checksum++, is_current);
+      reading.is_baseline ? void(remembered_[index] = *checksum++) : judge(index, *checksum++, reading.is_current);
   }
 }
 
@@ -145,24 +143,31 @@ void EditFinder::follow_memory(size_t index) {
   if (!follows) parameter.compute_weight().copy_(values);
 }
 
-void EditFinder::take(const std::vector<size_t>& indices) {
+void EditFinder::start_taking(const std::vector<size_t>& indices) {
   const at::NoGradGuard no_gradients;
   for (const size_t index : indices) follow_memory(index);
-  read(indices, false);
-  judge_readings(!indices.empty());
+  read(indices, false, true);
 }
 
-void EditFinder::take_whole(bool is_before_update) {
+void EditFinder::take(const std::vector<size_t>& indices) {
+  start_taking(indices);
+  if (!readings_.empty()) tensor::wait_for(parameters_->device());
+  judge_readings();
+}
+
+// An update leaves out a table that it changes in place by rows, since reading all of that would take longer than the
+// step.
+std::vector<size_t> EditFinder::whole_weights(bool is_for_update) {
   std::vector<size_t> indices;
   for (size_t index = 0; index < parameters_->size_with_frozen(); ++index) {
     const Parameter& parameter = (*parameters_)[index];
     if (parameter.is_sharded()) continue;
-    const bool is_table = is_before_update && parameter.layout() == engine::GradientLayout::lazy_sparse;
+    const bool is_table = is_for_update && parameter.layout() == engine::GradientLayout::lazy_sparse;
     const bool needs_nothing = is_in_place_[index] && (is_table || parameter.local().replicas->size() == 1) &&
                                parameter.aliases_flat_weight() && !shows_edit(parameter);
     needs_nothing ? void(marks_->at(Marks::Of::weight, index) = 0) : indices.push_back(index);
   }
-  take(indices);
+  return indices;
 }
 
 void EditFinder::opened(size_t unit, Use use) {
@@ -175,7 +180,7 @@ void EditFinder::opened(size_t unit, Use use) {
     if (is_replaced) replaced.push_back(index);
     if (!has_baseline_[index] && (is_replaced || use != Use::service)) unread.push_back(index);
   }
-  read(std::move(unread), true);
+  read(std::move(unread), true, false);
   if (!replaced.empty()) take(replaced);
 }
 
@@ -185,7 +190,7 @@ void EditFinder::closing(size_t unit, Use use) {
   if (use == Use::loan || std::ranges::any_of(sharded, [&](size_t index) { return shows_edit((*parameters_)[index]); }))
     return take(sharded);
   // A backward computes with the weights, and only a hook that goes through `.data` could change them unseen.
-  if (use == Use::forward) read(std::move(sharded), false);
+  if (use == Use::forward) read(std::move(sharded), false, false);
 }
 
 void EditFinder::copy_to_slices(size_t index) {

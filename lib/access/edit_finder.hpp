@@ -18,10 +18,13 @@ class EditFinder {
   // Remembers the checksums. Call it whenever the engine has changed the weights; frozen ones change only in a load.
   void remember(bool is_after_load);
 
-  // These take the writes to some gathered parameters, or to all whole ones. Before an update it leaves out a table
-  // that the update works on in place, since reading all of it would take longer than the step.
+  // These take the writes to some gathered parameters, or to all whole ones.
   void take(const std::vector<size_t>& indices);
-  void take_whole(bool is_before_update);
+  void take_whole() { take(whole_weights(false)); }
+
+  // These two do that for an update, round its wait for the GPU.
+  void before_wait() { start_taking(whole_weights(true)); }
+  void after_wait() { judge_readings(); }
 
   // These are the events of Units::Watcher.
   void opened(size_t unit, Use use);
@@ -33,11 +36,13 @@ class EditFinder {
     std::vector<size_t> indices;
     at::Tensor checksums;
     bool is_baseline;
+    bool is_current = false;  // the weights are still gathered, with those values
   };
 
-  void read(std::vector<size_t> indices, bool is_baseline);
-  // A current reading is of the values that the weights have now.
-  void judge_readings(bool is_last_current);
+  std::vector<size_t> whole_weights(bool is_for_update);
+  void start_taking(const std::vector<size_t>& indices);
+  void read(std::vector<size_t> indices, bool is_baseline, bool is_taken_now);
+  void judge_readings();
   void judge(size_t index, uint64_t checksum, bool is_current);
   void follow_memory(size_t index);
   void copy_to_slices(size_t index);

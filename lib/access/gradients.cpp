@@ -5,11 +5,11 @@
 #include <ATen/ops/zeros.h>
 
 #include <bit>
-#include <numeric>
 
 #include "access/shards.hpp"
 #include "drawbar/lazy_tensor.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/device.hpp"
 
 namespace drawbar::access {
 namespace {
@@ -232,6 +232,7 @@ std::optional<double> Gradients::norm_of(size_t index) {
   if (!shown_[index].is_in_grad || !end_unpinned_loan(index)) return std::nullopt;
   if (shown_[index].is_zeroed) return 0;
   require_reduced(index);
+  backward_->read_norms();
   const std::optional<double> norm = (*parameters_)[index].step.norm;
   return norm ? std::optional(std::abs(backward_->to_mean() * shown_[index].factor) * *norm) : std::nullopt;
 }
@@ -275,7 +276,7 @@ double Gradients::norm() {
     backward_->refuse_if_spoiled();
     backward_->meet();
     backward_->reduce();
-    return std::abs(backward_->to_mean()) * backward_->norm().value();
+    return std::abs(backward_->to_mean()) * backward_->read_norms();
   }
   std::vector<engine::Slice> given;
   for (engine::Slice slice : model_->slices()) {
@@ -284,9 +285,10 @@ double Gradients::norm() {
     slice.gradient = gradient.to_dense().contiguous().view(-1).narrow(0, slice.offset, slice.count());
     given.push_back(slice);
   }
-  std::vector<double> squares(model_->catalog().tensors().size());
-  engine::GradientNorm(given, *parameters_).sum_squares(model_->world(), squares);
-  return std::sqrt(std::reduce(squares.begin(), squares.end()));
+  const at::Tensor squares =
+      engine::GradientNorm(given, *parameters_).sum_squares(model_->world(), model_->catalog().tensors().size());
+  tensor::wait_for(parameters_->device());
+  return std::sqrt(squares.sum().item<double>());
 }
 
 double Gradients::clip_grad_norm(double max_norm) {

@@ -40,9 +40,10 @@ ModelAccess::ModelAccess(const engine::StepSettings& settings, engine::Stepper& 
             stepper_->model().units().close_all();
             if (ends_step) weights_->take_replaced();
           },
+      .before_wait = [this] { weights_->edits().before_wait(); },
       .before_update =
           [this] {
-            weights_->edits().take_whole(true);
+            weights_->edits().after_wait();
             marks_.check(static_cast<uint64_t>(stepper_->backward().discarded_after()));
           },
       .after_update = [this] { weights_->edits().remember(false); },

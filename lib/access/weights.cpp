@@ -91,7 +91,7 @@ void Weights::take_edit(size_t index) {
 void Weights::take_own_edits() {
   take_replaced();
   stepper_->backward().meet();
-  edits_.take_whole(false);
+  edits_.take_whole();
 }
 
 void Weights::take_edits() {

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "access/shards.hpp"
+#include "api/fp32_lookups.hpp"
 #include "api/fp32_matmuls.hpp"
 #include "api/replan.hpp"
 #include "api/runtime.hpp"
@@ -26,7 +27,6 @@
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
 #include "torch/group_changes.hpp"
-#include "torch/lookups.hpp"
 #include "torch/module.hpp"
 #include "torch/parameter_groups.hpp"
 
@@ -59,6 +59,7 @@ at::Device device_for(const config::Settings& settings) {
 struct Engine::State {
   State(NamedTensors given, const ResolvedConfig& resolved, EngineOptions wanted)
       : model(std::move(given)),
+        named_tables(model.tables),
         options(std::move(wanted)),
         config(resolved.source_),
         settings(settings_for(*resolved.settings_, options)),
@@ -71,13 +72,14 @@ struct Engine::State {
     begin_training();
     for (const at::ScalarType dtype : parameters().compute_types()) {
       if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
+      if (device.is_cpu() && engine::is_16_bit(dtype)) fp32_lookups.emplace();
     }
     for (const Layer& layer : model.layers)
       Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
   }
 
   std::unique_ptr<runtime::Selection> select(const NamedTensors& tensors) const {
-    return std::make_unique<runtime::Selection>(tensors, options, config, settings, precision, device);
+    return std::make_unique<runtime::Selection>(tensors, options, config, settings, precision, device, named_tables);
   }
 
   std::unique_ptr<runtime::Training> plan(std::unique_ptr<runtime::Selection> selection) {
@@ -92,6 +94,21 @@ struct Engine::State {
     saver = std::make_unique<checkpoint::Saver>(stepper(), weights(), datasets);
     saver->continue_run(run);
     reporter.follow(stepper());
+    // A forward must not save views of sharded weights that a new plan then moves.
+    if (sharded_model().units().reshards()) sharded_model().units().before_forward = [this] { follow_unfrozen(); };
+  }
+
+  bool has_unfrozen() const { return std::ranges::any_of(dormant, &at::Tensor::requires_grad); }
+
+  void replan() {
+    require_optimizer("replan");
+    training =
+        runtime::replan(*training, model, std::bind_front(&State::select, this), std::bind_front(&State::plan, this));
+    begin_training();
+  }
+
+  void follow_unfrozen() {
+    if (has_unfrozen()) replan();
   }
 
   engine::Parameters& parameters() const { return training->selection->parameters; }
@@ -121,6 +138,20 @@ struct Engine::State {
                                                                       : std::nullopt;
   }
 
+  // A checkpoint from before optimizers were told of tables has a matrix's state for them. Its run goes on that way.
+  bool forget_matrix_tables(const std::filesystem::path& folder, const LoadOptions& load) {
+    const auto is_told = [](const engine::Group& group) {
+      return host::find_option(group.optimizer.options, "table_names") != nullptr;
+    };
+    if (std::ranges::none_of(groups(), is_told)) return false;
+    const std::set<std::string> lacking = restorer().lacking_state(folder, load);
+    const auto is_matrix = [&](const LookupTable& table) {
+      const std::optional<size_t> index = parameters().index_of(table.weight);
+      return index && lacking.contains(parameters()[*index].name());
+    };
+    return tensor::largest_of(process_groups.world, std::erase_if(named_tables, is_matrix) > 0 ? 1 : 0, "tables") != 0;
+  }
+
   // A load has dropped the step's gradients, unless it found nothing or was refused.
   void after_load() const {
     if (!backward().has_gradients()) gradients().expire();
@@ -128,6 +159,7 @@ struct Engine::State {
 
   std::optional<runtime::MemoryCache> memory_cache;  // declared first, so that it is destroyed last
   NamedTensors model;
+  std::vector<LookupTable> named_tables;
   EngineOptions options;
   Config config;
   config::Settings settings;
@@ -142,6 +174,7 @@ struct Engine::State {
   std::vector<at::Tensor> dormant;
 
   std::deque<runtime::Fp32Matmuls> fp32_matmuls;
+  std::optional<runtime::Fp32Lookups> fp32_lookups;
   std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
   bool is_evaluating = false;
 };
@@ -154,6 +187,8 @@ Engine::Engine(const NamedTensors& model, const ResolvedConfig& config, const En
   runtime::share_cores();
   state_ = std::make_unique<State>(model, config, options);
   state_->memory_cache.emplace();
+  // Gradients from before the engine belong to no step of its own.
+  zero_grad();
   util::note(summary());
   state_->reporter.start(options.monitor);
 }
@@ -169,11 +204,8 @@ Engine::~Engine() = default;
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   state_->require_optimizer("backward");
-  if (has_unfrozen()) replan(state_->model, state_->options.groups);
+  state_->follow_unfrozen();
   state_->reporter.end_phase(Reporter::program_phase);
-  if (loss.defined() && device().is_cpu() &&
-      std::ranges::any_of(state_->parameters().compute_types(), engine::is_16_bit))
-    nn::sum_lookups_in_fp32(engine::Graph({loss}));
   state_->backward().run(loss, options.is_divided, options.retains_graph);
   state_->reporter.add_loss(loss, options.is_divided);
   state_->reporter.end_phase("backward");
@@ -225,23 +257,19 @@ bool Engine::awaits_step() const { return state_->stepper().accumulation().await
 
 bool Engine::step() {
   state_->require_optimizer("step");
-  if (has_unfrozen()) replan(state_->model, state_->options.groups);
+  state_->follow_unfrozen();
   if (!state_->stepper().step([&](const char* phase) { state_->reporter.end_phase(phase); })) return false;
   state_->datasets.set_finished_steps(steps());
   state_->reporter.report_step();
   return true;
 }
 
-bool Engine::has_unfrozen() const { return std::ranges::any_of(state_->dormant, &at::Tensor::requires_grad); }
+bool Engine::has_unfrozen() const { return state_->has_unfrozen(); }
 
 void Engine::replan(const NamedTensors& model, const std::vector<ParameterGroup>& groups) {
-  State& state = *state_;
-  state.require_optimizer("replan");
-  state.model = model;
-  state.options.groups = groups;
-  state.training = runtime::replan(*state.training, state.model, std::bind_front(&State::select, &state),
-                                   std::bind_front(&State::plan, &state));
-  state.begin_training();
+  state_->model = model;
+  state_->options.groups = groups;
+  state_->replan();
 }
 
 std::vector<at::Tensor> Engine::unfrozen_in(const std::filesystem::path& folder, const LoadOptions& options) const {
@@ -307,7 +335,7 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
   }
   {
     const std::shared_ptr<void> as_trained = runtime::requiring_gradients(unfrozen_in(folder, options));
-    if (has_unfrozen()) replan(state_->model, state_->options.groups);
+    if (state_->forget_matrix_tables(folder, options) || has_unfrozen()) state_->replan();
   }
   std::optional<Checkpoint> loaded = state_->restorer().load_checkpoint(folder, checked);
   state_->after_load();

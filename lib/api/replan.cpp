@@ -66,7 +66,9 @@ void move_optimizer_state(Training& old, Training& fresh) {
                           summed(parameters[from], access::own_state(old.sharded_model, from, slot)));
       };
       move(std::nullopt);
-      for (const auto& slot : old.sharded_model.optimizers().state_of(from).slots_of(from)) move(slot.first);
+      for (const auto& slot : old.sharded_model.optimizers().state_of(from).slots_of(from)) {
+        if (fresh.sharded_model.optimizers().state_of(to).slots_of(to).contains(slot.first)) move(slot.first);
+      }
       fresh.selection->parameters[to].missed_updates = parameters[from].missed_updates;
     }
   }

@@ -10,10 +10,12 @@ namespace {
 
 // A model that lists its parameters as frozen is meant to run forward only.
 std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Parameters& parameters, const Config& config,
-                                      const config::Settings& settings, const EngineOptions& options) {
+                                      const config::Settings& settings, const EngineOptions& options,
+                                      const std::vector<LookupTable>& tables) {
   nn::check_parameters(parameters);
   if (parameters.size() > 0) {
     std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
+    nn::name_tables(groups, parameters, tables);
     sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
     for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
     return groups;
@@ -25,10 +27,11 @@ std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Paramet
 }  // namespace
 
 Selection::Selection(const NamedTensors& model, const EngineOptions& options, const Config& config,
-                     config::Settings given, const host::Precision& precision, at::Device device)
+                     config::Settings given, const host::Precision& precision, at::Device device,
+                     const std::vector<LookupTable>& named_tables)
     : settings(std::move(given)),
       parameters(model, precision, device),
-      groups(groups_for(model, parameters, config, settings, options)) {
+      groups(groups_for(model, parameters, config, settings, options, named_tables)) {
   offload::with_disks(settings, parameters, groups, model.units);
 }
 

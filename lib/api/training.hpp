@@ -8,10 +8,11 @@
 
 namespace drawbar::runtime {
 
-// The parameters and their groups. Making this checks them, and changes none of the model's tensors.
+// The parameters and their groups. Making this checks them, and changes none of the model's tensors. An optimizer
+// that treats tables apart, as Muon does, is told of the `named_tables`.
 struct Selection {
   Selection(const NamedTensors& model, const EngineOptions& options, const Config& config, config::Settings given,
-            const host::Precision& precision, at::Device device);
+            const host::Precision& precision, at::Device device, const std::vector<LookupTable>& named_tables);
 
   config::Settings settings;  // this copy has the disks for these parameters
   engine::Parameters parameters;

@@ -7,6 +7,7 @@
 #include "config/choice.hpp"
 #include "distributed/agreement.hpp"
 #include "drawbar/util/log.hpp"
+#include "tensor/messages.hpp"
 
 namespace drawbar::checkpoint {
 namespace {
@@ -249,15 +250,26 @@ void verify_own_files(const std::vector<StoredFile>& files, const ProcessGroup& 
     verify_file(files[file]);
 }
 
-// A load that is not strict goes without frozen weights that are missing.
-Manifest manifest_to_load(const fs::path& source, bool is_strict) {
-  Manifest manifest = read_manifest(source);
+// Missing files of frozen weights are not needed if the model has those very weights. Else the run would go on from
+// another model than it has trained, so only a partial load of the weights may go without them. All ranks call.
+void go_without_missing_frozen(Manifest& manifest, const engine::ShardedModel& model, const fs::path& source,
+                               const LoadOptions& options) {
   const auto is_there = [&](const Manifest::File& file) { return find_frozen_file(source, file).has_value(); };
-  if (is_strict || std::ranges::all_of(manifest.frozen_files, is_there)) return manifest;
-  util::warn(source.string() + ": its run's frozen weights are not with it, so the model keeps its own");
+  const bool has_all = std::ranges::all_of(manifest.frozen_files, is_there);
+  if (options.is_strict || tensor::largest_of(model.world(), has_all ? 0 : 1, "frozen files") == 0) return;
+  std::vector<std::string> own =
+      run_and_gather(model.world(), "frozen sums", [&] { return checksum_of_frozen(model); });
+  std::erase(own, "");
+  if (!std::ranges::equal(own, manifest.frozen_files, {}, {}, &Manifest::File::checksum)) {
+    const std::string fault = source.string() +
+                              ": its run's frozen weights are not with it, and the model's own differ " +
+                              "or are cut over other ranks";
+    if (!options.weights_only)
+      throw InputError(fault + "; copy the run's files frozen-* into that folder, or load only the weights");
+    util::warn(fault + "; the model keeps its own");
+  }
   manifest.frozen_files.clear();
   for (Manifest::Tensor& tensor : manifest.tensors) tensor.is_left_out = tensor.is_left_out || tensor.is_frozen;
-  return manifest;
 }
 
 }  // namespace
@@ -272,8 +284,12 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   Manifest manifest;
   std::vector<StoredFile> files;
   StoredNames names;
+  run_and_gather(world, "checkpoint manifest", [&] {
+    manifest = read_manifest(source);
+    return "";
+  });
+  go_without_missing_frozen(manifest, *model_, source, options);
   run_and_gather(world, "checkpoint files", [&] {
-    manifest = manifest_to_load(source, options.is_strict);
     files = files_of(source, manifest);
     names = match_tensors(*model_, manifest.tensors, source, options.is_strict);
     if (!options.weights_only) check_resumable(manifest, source, options);
@@ -313,12 +329,36 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   return loaded;
 }
 
+fs::path Restorer::source_of_state(const fs::path& folder, const LoadOptions& options) const {
+  if (options.weights_only || options.restarts_optimizer) return {};
+  stepper_->backward().meet();
+  return find_on_first_rank(model_->world(), folder, options);
+}
+
+std::set<std::string> Restorer::lacking_state(const fs::path& folder, const LoadOptions& options) const {
+  std::set<std::string> lacking;
+  const fs::path source = source_of_state(folder, options);
+  if (source.empty()) return lacking;
+  run_and_gather(model_->world(), "checkpoint state", [&] {
+    PieceReader reader;
+    for (size_t rank = 0, ranks = read_manifest(source).files.size(); rank < ranks; ++rank)
+      reader.add_pieces(source / file_name_of(rank));
+    for (size_t index = 0; index < model_->parameters().size(); ++index) {
+      const std::string& name = model_->parameters()[index].name();
+      for (const auto& slot : model_->optimizers().state_of(index).slots_of(index)) {
+        if (reader.state_schema_of(name) && !reader.schema_of(name, std::string(state_prefix) + slot.first))
+          lacking.insert(name);
+      }
+    }
+    return "";
+  });
+  return lacking;
+}
+
 std::vector<at::Tensor> Restorer::trained_in(const fs::path& folder, const LoadOptions& options,
                                              const std::vector<at::Tensor>& parameters) const {
   const ProcessGroup& world = model_->world();
-  if (options.weights_only || options.restarts_optimizer) return {};
-  stepper_->backward().meet();
-  const fs::path source = find_on_first_rank(world, folder, options);
+  const fs::path source = source_of_state(folder, options);
   if (source.empty()) return {};
   std::set<std::string> trained;
   run_and_gather(world, "checkpoint files", [&] {

@@ -18,7 +18,13 @@ class Restorer {
   std::vector<at::Tensor> trained_in(const std::filesystem::path& folder, const LoadOptions& options,
                                      const std::vector<at::Tensor>& parameters) const;
 
+  // Returns the names of the parameters for which such a load would find some optimizer state, but not every slot.
+  std::set<std::string> lacking_state(const std::filesystem::path& folder, const LoadOptions& options) const;
+
  private:
+  // Returns the checkpoint whose optimizer state a load would read, or an empty path.
+  std::filesystem::path source_of_state(const std::filesystem::path& folder, const LoadOptions& options) const;
+
   void check_resumable(const Manifest& manifest, const std::filesystem::path& source, const LoadOptions& options) const;
   void resume(const Manifest& manifest) const;
 

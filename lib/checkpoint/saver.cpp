@@ -118,6 +118,7 @@ std::string Saver::write_own_file(const fs::path& draft, std::vector<Piece> piec
 }
 
 Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+  stepper_->refuse_if_half_updated();
   if (!options.allows_within_step) refuse_within_step(*stepper_);
   weights_->prepare_save();
   std::vector<Piece> extras = evaluation_pieces(*model_, *weights_);

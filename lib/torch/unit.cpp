@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "base/access.hpp"
+#include "engine/autograd.hpp"
 #include "os/tidy_up.hpp"
 #include "torch/recompute.hpp"
 
@@ -35,6 +36,9 @@ Unit::Unit(const NamedTensors& part, Recompute recompute) : Unit(values_of(part.
 }
 
 Unit::Tensors Unit::run(const Work& work, const Tensors& inputs) const {
+  if (const std::shared_ptr<engine::Units> first = state_->engine.lock()) {
+    if (!first->is_running() && !first->has_calls() && !engine::is_autograd_running()) first->before_forward();
+  }
   const std::shared_ptr<engine::Units> units = state_->engine.lock();
   const bool recomputes =
       state_->recompute == Recompute::by_config ? units && units->recomputes() : state_->recompute == Recompute::always;

@@ -29,7 +29,7 @@ TEST_CASE("a resolved config computes the batch sizes, and the bytes that a para
   CHECK(resolved.optimizer_has_option("betas"));
   CHECK(!resolved.optimizer_has_option("momentum"));
   const ParameterBytes bytes = resolved.parameter_bytes();
-  CHECK(std::vector{bytes.weight, bytes.compute, bytes.gradient} == std::vector<int64_t>{2, 4, 2});
+  CHECK(std::vector{bytes.weight, bytes.compute, bytes.gradient} == std::vector<int64_t>{2, 4, 4});
   CHECK(resolved.state_bytes("weight", {5, 2}).sharded == 10 * 12);
 }
 

@@ -151,7 +151,7 @@ TEST_CASE("Muon updates each matrix of a mixed model as it does in a model of th
   });
 }
 
-TEST_CASE("a bf16 parameter under the fp32 precision sums its micro-batches in fp32 if asked, or if they are many") {
+TEST_CASE("a bf16 parameter under the fp32 precision sums its micro-batches in fp32, unless told otherwise") {
   const auto summed = [](int micro_batches, const std::string& more) {
     const NamedTensors model = with_dtypes({{3}}, {at::kBFloat16});
     Engine engine(model, config_with(1, sgd + more)
@@ -165,8 +165,8 @@ TEST_CASE("a bf16 parameter under the fp32 precision sums its micro-batches in f
     }
     return engine.gradient("p0")[0].item<double>() * micro_batches;
   };
-  CHECK(summed(2, "") == 1024);
-  CHECK(summed(2, ", data_types: {grad_accum_dtype: 'fp32'}") == 1025);
+  CHECK(summed(2, "") == 1025);
+  CHECK(summed(2, ", data_types: {grad_accum_dtype: 'bf16'}") == 1024);
   CHECK(summed(32, "") == 1055);
 }
 

@@ -97,7 +97,7 @@ TEST_CASE("a model with sharded frozen weights trains like one with whole frozen
         one->step();
       }
       CHECK(sharded.weights().equal(whole.weights()));
-      CHECK(sharded.base(1).isnan().all().item<bool>());
+      CHECK_FALSE(sharded.engine.has_values(sharded.base(1)));
       CHECK(message_of<InputError>([&] { const Engine second(sharded.model, config_at(0)); }) ==
             has("another engine has sharded"));
     }

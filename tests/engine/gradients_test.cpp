@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 #include <torch/serialize.h>
 
@@ -56,7 +57,7 @@ void check_like_plain(const Loss& loss, const std::function<void(const Net&)>& s
           CHECK(largest_difference(engine.master_weight(name), weight) < 1e-5);
         }
       }
-      CHECK(net.model.parameters[1].second.isnan().any().item<bool>() == (run >= 3));
+      CHECK(engine.has_values(net.model.parameters[1].second) == (run < 3));
     }
   });
 }
@@ -163,13 +164,57 @@ TEST_CASE("a temporarily frozen parameter is skipped as in torch's AdamW, also a
   });
 }
 
-TEST_CASE("unfreezing a parameter that was frozen when the engine was made is an error") {
-  const NamedTensors model = make_parameters({{2}, {2}});
-  model.parameters[1].second.set_requires_grad(false);
-  Engine engine(model, config_with(0, unit_sgd));
-  model.parameters[1].second.set_requires_grad(true);
-  CHECK(message_of<Error>([&] { engine.backward(model.parameters[1].second.sum()); }) ==
-        has("\"p1\" was frozen when the engine was made"));
+TEST_CASE("a parameter that was frozen when the engine was made trains once it is unfrozen, also within a step") {
+  on_ranks(2, [] {
+    const std::string adam =
+        "gradient_clipping: 0, optimizer: {type: 'AdamW', params: {lr: 0.1, eps: 1, weight_decay: 0}}";
+    for (int stage = 0; stage < stage_count; ++stage) {
+      CAPTURE(stage);
+      const Net plain;
+      Net net;
+      net.model.units = {Unit(Tensors()), Unit(Tensors{net.model.parameters[1].second})};
+      Tensors weights;
+      for (const auto& [name, weight] : plain.model.parameters) weights.push_back(weight);
+      torch::optim::AdamW twin(weights, torch::optim::AdamWOptions(0.1).eps(1).weight_decay(0));
+      net.model.parameters[1].second.set_requires_grad(false);
+      Engine engine(net.model, config_with(stage, adam).set("gradient_accumulation_steps", "2"));
+      for (int micro_step = 0; micro_step < 6; ++micro_step) {
+        const auto loss_of = [&](const Net& one, int on_rank) {
+          one.model.parameters[1].second.set_requires_grad(micro_step >= 3);
+          const auto middle = [&one](const Tensors& inputs) { return Tensors{one.layer(1, inputs[0])}; };
+          return one.layer(2, one.in_unit(middle, {one.layer(0, noise({3, 4}, (2 * micro_step) + on_rank))})[0]).sum();
+        };
+        engine.backward(loss_of(net, rank()));
+        (loss_of(plain, 0) + loss_of(plain, 1)).div(4).backward();
+        if (!engine.step()) continue;
+        twin.step();
+        twin.zero_grad();
+      }
+      for (const auto& [name, weight] : plain.model.parameters)
+        CHECK(largest_difference(engine.master_weight(name), weight) < 1e-5);
+    }
+  });
+}
+
+TEST_CASE("LibTorch's own clipping and zero_grad work on the gradients of any backward") {
+  on_ranks(2, [] {
+    for (int stage = 0; stage < stage_count; ++stage) {
+      CAPTURE(stage);
+      const NamedTensors model = make_parameters({{5, 7}, {9}});
+      const Tensors weights{model.parameters[0].second, model.parameters[1].second};
+      const at::Tensor before = weights[0].detach().clone();
+      Engine engine(model, config_with(stage, unit_sgd));
+      const auto loss_of = [&](double slope) { return (weights[0].sum() + weights[1].sum()) * slope * (1 + rank()); };
+      engine.backward(loss_of(100));
+      torch::optim::AdamW(weights).zero_grad();
+      engine.backward(loss_of(1));
+      loss_of(3).backward();
+      CHECK(weights[1].grad().equal(at::full({9}, 6.0)));
+      CHECK(torch::nn::utils::clip_grad_norm_(weights, std::sqrt(44)) == near(6 * std::sqrt(44), 1e-6));
+      engine.step();
+      CHECK(largest_difference(weights[0], before - 1) < 1e-6);
+    }
+  });
 }
 
 Config in_native_bf16() {

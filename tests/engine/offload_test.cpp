@@ -236,7 +236,7 @@ TEST_CASE("a failed NVMe read ends the run with an error that names the disk, an
     // Half of an update must not replace the last checkpoint, even if the disk comes back.
     fs::resize_file(file, size);
     CHECK(message_of<Error>([&] { trial.engine.save_checkpoint(scratch / "run", {.keep = 1}); }) ==
-          has("an earlier read or write has failed"));
+          has("an update has failed halfway"));
     CHECK(Trial(config()).engine.load_checkpoint(scratch / "run", {.weights_only = true})->step == 1);
   });
 }
@@ -265,9 +265,9 @@ TEST_CASE("a kill during an update on NVMe leaves no swap file, and the resumed 
   });
 }
 
-TEST_CASE("NVMe without a path means the CPU's memory, and a resolved config keeps the path") {
+TEST_CASE("NVMe without a path is refused, and a resolved config keeps the path") {
   const Config config = config_with(3, adam).set("zero_optimization.offload_param.device", "nvme");
-  CHECK(message_of<InputError>([&] { ResolvedConfig(config, 1, true); }) == has("has no \"nvme_path\""));
+  CHECK(message_of<InputError>([&] { ResolvedConfig(config, 1); }) == has("but no \"nvme_path\""));
   const ResolvedConfig resolved(with_nvme(config, "/disk").set("aio", "{queue_depth: 999, single_submit: true}"), 1,
                                 true);
   CHECK(resolved.config().get<int64_t>("aio.queue_depth") == 64);

@@ -211,9 +211,6 @@ TEST_CASE("a wrong call of the engine gets an error that says what to do") {
 
   Engine engine(model, unclipped(0));
   CHECK(message_of<Error>([&] { engine.backward(weight); }) == has("take the mean first"));
-  engine.backward(weight.sum());
-  engine.clip_grad_norm(1e-3);
-  CHECK(message_of<Error>([&] { engine.backward(weight.sum()); }) == has("clip after the step's last backward"));
 }
 
 TEST_CASE("gradients add up alike however the program marks the end of a step") {

@@ -20,8 +20,6 @@ using torch::nn::Sequential;
 
 constexpr const char* plain_sgd = "gradient_clipping: 0, optimizer: {type: 'SGD', params: {lr: 0.1}}";
 
-bool is_absent(const at::Tensor& weight) { return weight.isnan().all().item<bool>(); }
-
 // Units within a unit, one that runs twice, dropout, running statistics, and a weight that two units share.
 struct Tangle : torch::nn::Module {
   Tangle() {
@@ -85,7 +83,7 @@ TEST_CASE("a unit's weights are gathered only during its forward and backward, e
     Engine engine(model, config_with(3, plain_sgd).set("zero_optimization.stage3_param_persistence_threshold", "8"));
     std::string seen;
     const auto look = [&] {
-      for (const Linear& layer : layers) seen += is_absent(layer->weight) ? '-' : 'w';
+      for (const Linear& layer : layers) seen += engine.has_values(layer->weight) ? 'w' : '-';
       seen += ' ';
     };
     for (const Linear& layer : layers) layer->weight.register_hook([&](const at::Tensor& /*gradient*/) { look(); });
@@ -98,11 +96,11 @@ TEST_CASE("a unit's weights are gathered only during its forward and backward, e
       look();
       CHECK(std::exchange(seen, "") == "--- --w -w- w-- --- ");
     }
-    CHECK_FALSE(is_absent(layers[0]->bias));
+    CHECK(engine.has_values(layers[0]->bias));
   });
 }
 
-TEST_CASE("a write to a sharded weight is kept within with_whole, and is an error outside it") {
+TEST_CASE("a write to a sharded weight is kept, within with_whole and outside it") {
   on_ranks(3, [] {
     for (const std::string optimizer : {"SGD", "Muon"}) {
       const Linear layer(4, 4);
@@ -116,34 +114,50 @@ TEST_CASE("a write to a sharded weight is kept within with_whole, and is an erro
         engine.step();
       }
       layer->weight.detach().mul_(2);
-      CHECK(message_of<Error>([&] { engine.master_weight("weight"); }) == has("within Engine::with_whole"));
+      CHECK(engine.master_weight("weight").equal(at::eye(4) * 4));
+      CHECK(message_of<c10::Error>([&] { layer->weight.data_ptr(); }) == has("\"weight\" is sharded"));
     }
   });
 }
 
-TEST_CASE("the error names a unit that ranks run unequally often, or a weight that is used outside its unit") {
-  const auto failure = [](const std::function<at::Tensor(AsUnit&, AsUnit&)>& forward) {
-    return outcome_on_ranks(2,
-                            [&] {
-                              AsUnit loop(Linear(4, 4));
-                              AsUnit head(Linear(4, 4));
-                              NamedTensors model;
-                              model.add(*loop, "loop.");
-                              model.add(*head, "head.");
-                              Engine engine(model, config_with(3, plain_sgd));
-                              engine.backward(forward(loop, head).sum());
-                              engine.step();
-                            })
-        .message;
+TEST_CASE("ranks may run units unequally often, and use a weight outside its unit") {
+  using Forward = std::function<at::Tensor(AsUnit & loop, AsUnit & head, const at::Tensor& x, int on_rank)>;
+  const std::vector<Forward> forwards{
+      [](AsUnit& loop, AsUnit& head, const at::Tensor& x, int on) {
+        return head(on == 0 ? loop(x) : loop(loop(loop(x))));
+      },
+      [](AsUnit& loop, AsUnit& head, const at::Tensor& x, int on) { return on == 0 ? head(loop(x)) : loop(head(x)); },
+      [](AsUnit& /*loop*/, AsUnit& head, const at::Tensor& x, int on) { return on == 0 ? head(x) : x; },
+      [](AsUnit& loop, AsUnit& head, const at::Tensor& x, int on) {
+        return on == 0 ? loop(x).matmul(head->parameters()[0].t()) : head(x);
+      },
   };
-  const at::Tensor x = noise({1, 4}, 0);
-  CHECK(failure([&](AsUnit& loop, AsUnit& head) { return head(rank() == 0 ? loop(x) : loop(loop(loop(x)))); }) ==
-        has("unit loop"));
-  CHECK(failure([&](AsUnit& loop, AsUnit& head) { return rank() == 0 ? head(loop(x)) : loop(x); }) == has("unit head"));
-  CHECK(failure([&](AsUnit& /*loop*/, AsUnit& head) { return rank() == 0 ? head(x) : x; }) ==
-        has("the end of backward"));
-  CHECK(failure([&](AsUnit& loop, AsUnit& head) { return loop(x).matmul(head->parameters()[0]); }) ==
-        has("\"head.weight\" was used outside its unit"));
+  on_ranks(2, [&] {
+    for (size_t run = 0; run < forwards.size(); ++run) {
+      CAPTURE(run);
+      const auto make = [] {
+        at::manual_seed(0);
+        return Sequential(AsUnit(Linear(4, 4)), AsUnit(Linear(4, 4)));
+      };
+      const Sequential plain = make();
+      const Sequential model = make();
+      Engine engine(model, config_with(3, plain_sgd));
+      for (int step = 0; step < 4; ++step) {
+        const auto loss_of = [&](const Sequential& one, int on_rank) {
+          AsUnit loop(one->ptr<nn::AsUnitImpl>(0));
+          AsUnit head(one->ptr<nn::AsUnitImpl>(1));
+          return forwards[run](loop, head, noise({1, 4}, step), on_rank).square().mean();
+        };
+        engine.backward(loss_of(model, rank()));
+        engine.step();
+        (loss_of(plain, 0) + loss_of(plain, 1)).div(2).backward();
+        for (const auto& named : plain->named_parameters()) {
+          if (named->grad().defined()) named->detach().sub_(std::exchange(named->mutable_grad(), {}), 0.1);
+          CHECK(largest_difference(engine.master_weight(named.key()), named.value()) < 1e-6);
+        }
+      }
+    }
+  });
 }
 
 TEST_CASE("a recomputed unit keeps no activations") {
@@ -194,7 +208,7 @@ TEST_CASE("a loss kept in a member, and a view that is then changed in place, ge
       engine.backward(loss_through([&](const at::Tensor& x) { return unit(x); }, *leaky, inputs[1]));
       engine.step();
       CHECK(largest_difference(engine.master_weight("linear.weight"), expected) < 1e-6);
-      CHECK(largest_difference(inputs[1].grad() * 2, inputs[0].grad()) < 1e-6);
+      CHECK(largest_difference(inputs[1].grad(), inputs[0].grad()) < 1e-6);
     }
   });
 }

@@ -1,5 +1,6 @@
 
 
+#include "drawbar/lazy_tensor.hpp"
 #include "support/check.hpp"
 #include "support/models.hpp"
 #include "support/scratch.hpp"
@@ -29,7 +30,7 @@ TEST_CASE("each ZeRO stage holds only as much memory as its formula says") {
       if (stage == 2) engine.backward(loss_with_gradients(model, [](size_t /*i*/) { return noise({1}, 0); }));
       CHECK((megabytes_in_use() - before) / 16 ==
             doctest::Approx(expected.at(static_cast<size_t>(stage))).epsilon(0.15));
-      for (const auto& [name, parameter] : model.parameters) CHECK_FALSE(parameter.grad().defined());
+      for (const auto& [name, parameter] : model.parameters) CHECK(is_lazy(parameter.grad()) == (stage == 2));
     });
   }
 }

@@ -30,10 +30,12 @@ void compare(Options options, const at::Tensor& input, const at::Tensor& offsets
   const at::Tensor output = cut(input, offsets, both_weights[0]);
   const at::Tensor expected = whole(input, offsets, both_weights[1]);
   CHECK(largest_difference(output, expected) < 1e-6);
+  bool is_sparse = false;
+  cut->weight.register_hook([&](const at::Tensor& gradient) { is_sparse = gradient.is_sparse(); });
   output.backward(noise(expected.sizes(), 3));
   expected.backward(noise(expected.sizes(), 3));
   const at::Tensor own_columns = whole->weight.grad().tensor_split(world_size(), 1).at(static_cast<size_t>(rank()));
-  CHECK(cut->weight.grad().is_sparse() == options.sparse());
+  CHECK(is_sparse == options.sparse());
   CHECK(largest_difference(cut->weight.grad().to_dense(), own_columns) < 1e-6);
   if (has_weights) CHECK(largest_difference(both_weights[0].grad(), both_weights[1].grad()) < 1e-5);
 }

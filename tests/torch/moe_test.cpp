@@ -99,7 +99,7 @@ void compare_with_loop(int64_t k, int ep_size, int stage, const ModelParallel& l
     CHECK(largest_difference(result.output, expected.output) < 1e-5);
     CHECK(largest_difference(result.auxiliary_loss, expected.auxiliary_loss) < 1e-5);
     CHECK(result.expert_counts.equal(expected.expert_counts));
-    CHECK(largest_difference(tokens.grad(), theirs.grad()) < 1e-5);
+    CHECK(largest_difference(tokens.grad().div(layout.data_size()), theirs.grad()) < 1e-5);
   }
   CHECK(largest_difference(engine.master_weight("gate.weight"), loop.gate - loop.gate.grad()) < 1e-5);
   for (int number = 0; const auto& bend : loop.bends) {
@@ -306,7 +306,7 @@ TEST_CASE("a unit that only one rank runs before an all-to-all is a prompt error
     moe(rank() == 0 ? head(noise({2, width}, 0)) : noise({2, width}, 0));
   });
   CHECK(outcome.message == has("the ranks wait for each other"));
-  CHECK(outcome.message == has("rank 0 waited for rank 1 in all-gather \"unit head"));
+  CHECK(outcome.message == has("rank 0 waited for rank 1 in all-gather \"the engine's next turn"));
   CHECK(outcome.message == has("rank 1 waited for rank 0 in all-to-all \"MoE counts"));
 }
 

@@ -23,7 +23,9 @@ from drawbar._engine.dtypes import InputCasts
 from drawbar._engine.getters import ConfigGetters
 from drawbar._engine.model import Model
 from drawbar._engine.monitors import Monitor, wandb_monitor
+from drawbar._engine.recompute import set_recomputing, stop_recomputing
 from drawbar._engine.registry import register
+from drawbar._engine.swapped_optimizer import with_swapped_state
 from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
@@ -31,6 +33,7 @@ from drawbar._optim.grouping import Grouping
 from drawbar._optim.plugin_state import take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
+from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.sharded import shard_model
@@ -63,8 +66,10 @@ class Engine(ConfigGetters, nn.Module):
         self._grouping = grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
         self._model, self._layout = Model(module, grouping.parameters()), layout
+        self._copies = Copies(module, self._model.tensors(), mpu)
         self._units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
-        external = (foreign.step, foreign.couples_tensors, foreign.answer) if foreign else (None, False, None)
+        step = with_swapped_state(foreign, config) if foreign else None
+        external = (step, foreign.couples_tensors, foreign.answer) if foreign else (None, False, None)
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
         native = _C.Engine(self._described(), config.native, grouping.groups, layout, schedules, *external, wandb)
         self._native_or_none: _C.Engine | None = native
@@ -74,9 +79,12 @@ class Engine(ConfigGetters, nn.Module):
         self._trained = {id(p) for tensors in native.group_parameters() for p in tensors}
         self._model.fit_buffers(native, config)
         self._inputs = InputCasts(module, config, native.compute_type())
+        stop_recomputing(module)
         unfuse(module)
         self._fused = FusedLayers(module, config.source) if config.fused_layers and self.device.type == "cpu" else None
         self._owes_fused_report: bool = config.fused_layers
+        if config.get("activation_checkpointing.enabled"):
+            set_recomputing(module)
         self._sharded = shard_model(self, self._units)
         self._loaders = Loaders(config, layout, collate_fn, self.device, is_sharded=self._sharded is not None)
 
@@ -120,9 +128,9 @@ class Engine(ConfigGetters, nn.Module):
         self._native.note_forward()
         self._loaders.activity.runs += 1
         if torch.is_grad_enabled():
-            self._curricula.add_length(kwargs, self._native.sequence_length())
+            args = self._curricula.apply_length(args, kwargs, self._native.sequence_length())
         kwargs = {key: self._prepared(value) for key, value in kwargs.items()}
-        with self._autocast():
+        with self._autocast(), self._copies.watch_forward():
             return self.module(*map(self._prepared, args), **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -441,6 +449,8 @@ class Engine(ConfigGetters, nn.Module):
 
     def _end_micro_batch(self) -> None:
         self._follow_optimizer()
+        self._curricula.refuse_unused_length()
+        self._copies.check_gradients()
         if self._groups:
             self._groups.send_changes(self._native)
         if not self._native.step():

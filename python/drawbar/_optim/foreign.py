@@ -104,7 +104,7 @@ class ForeignOptimizer:
         raise Error(f'the parameter has no optimizer state "{key}"')
 
     def own_state_of(self, parameter: Tensor) -> dict[str, Any]:
-        with self._own_state():
+        with self.own_state():
             own: dict[str, Any] = self.optimizer.state.get(parameter, {})
             return own
 
@@ -113,7 +113,7 @@ class ForeignOptimizer:
 
         If the optimizer couples its tensors, one part has it all. Else each owned parameter has one, with its group.
         """
-        with self._own_state():
+        with self.own_state():
             saved = self.optimizer.state_dict()
         if self.couples_tensors:
             return [saved] if self.owned else [], {}
@@ -163,7 +163,7 @@ class ForeignOptimizer:
         raise Error("the engine is gone, and each rank has only a part of this optimizer's state; make a new one")
 
     @contextlib.contextmanager
-    def _own_state(self) -> Iterator[None]:
+    def own_state(self) -> Iterator[None]:
         """Within this, the optimizer is as its class has made it, with this rank's state."""
         members, spread = vars(self.optimizer), self._spread if not self._is_running else None
         if spread is not None and members["state"] is spread:
@@ -190,7 +190,7 @@ class ForeignOptimizer:
         if self._sharded:
             self._sharded.unguard(self.owned)
         try:
-            with self._own_state():
+            with self.own_state():
                 work()
         finally:
             if self._sharded:

@@ -176,7 +176,9 @@ class ShardedModel(Guard):
 
     def _begin_forward(self, module: nn.Module, unit: Unit | None) -> None:
         self._forwards.append([])
-        if module is self._root() and len(self._forwards) == 1 and (engine := self._engine()):
+        # A forward must not save views of weights that a new plan then moves.
+        is_outermost = len(self._forwards) == 1 and torch._C._current_graph_task_id() == -1
+        if is_outermost and module in self._own_forwards and (engine := self._engine()):
             engine._follow_optimizer()
         # A deep copy of the module has this forward too, but parameters of its own.
         if unit and module in self._own_forwards:
