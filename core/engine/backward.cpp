@@ -27,9 +27,9 @@ thread_local Driver driver;
 
 // The engines of this process that train something, the newest last.
 std::mutex trainers_mutex;
-std::vector<const Backward*> all_trainers;
+std::vector<Backward*> all_trainers;
 
-std::vector<const Backward*> trainers() {
+std::vector<Backward*> trainers() {
   const std::scoped_lock lock(trainers_mutex);
   return all_trainers;
 }
@@ -153,6 +153,10 @@ void Backward::before_gradient(size_t index) {
     pass_.value().running = at_end_of_outermost_backward([self = std::weak_ptr(self_)] {
       if (const auto alive = self.lock()) (*alive)->end();
     });
+    for (Backward* other : trainers()) {
+      if (other != this && other->pass_ && !other->pass_->running.expired())
+        other->pass_->is_joint = pass_->is_joint = true;
+    }
   }
   pass_.value().accumulating = index;
 }
@@ -188,10 +192,14 @@ void Backward::begin(double loss_factor, bool may_share) {
 
 void Backward::end() {
   const at::NoGradGuard no_gradients;
-  const bool is_shared = std::exchange(pass_, std::nullopt).value().is_shared;
+  const Pass pass = std::exchange(pass_, std::nullopt).value();
+  const bool is_shared = pass.is_shared;
+  is_deferring_alone_ = is_deferring_alone_ && pass.is_joint;
   has_gradients_ = true;
   has_deferred_ = !is_shared;
   is_shared ? end_sharing() : sharding_->keep_new();
+  // A rank that went on could write to a weight that another's backward has yet to gather.
+  if (!is_shared && !model_->units().is_running()) model_->units().end_pass();
   accumulation_->end_backward(is_shared);
   for (size_t index = 0; index < parameters_->size() && is_shared && settings_->requires_all_gradients; ++index) {
     const Parameter& parameter = (*parameters_)[index];

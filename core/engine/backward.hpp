@@ -66,7 +66,8 @@ class Backward {
   void clear(size_t index, bool is_dropped);
   void set(size_t index, const at::Tensor& mean);
 
-  // Drops the step's gradients so far, or with `discard_deferred` only those that this micro-batch holds.
+  // Drops the step's gradients so far, or with `discard_deferred` only those that this micro-batch holds from
+  // backwards through several engines.
   void discard();
   void discard_deferred();
   bool has_only_deferred() const { return is_deferring_alone_; }
@@ -86,8 +87,9 @@ class Backward {
  private:
   // A backward that has reached this engine, and has not ended.
   struct Pass {
-    double factor;   // turns autograd's gradients into units
-    bool is_shared;  // the plugin gets the gradients; otherwise they are deferred, and held as whole tensors
+    double factor;          // turns autograd's gradients into units
+    bool is_shared;         // the plugin gets the gradients; otherwise they are deferred, and held as whole tensors
+    bool is_joint = false;  // it has reached another engine too
     std::weak_ptr<void> running{};
     std::optional<size_t> accumulating{};  // the parameter whose `.grad` autograd is filling
   };
@@ -126,7 +128,7 @@ class Backward {
   double scale_ = 1;
   bool has_gradients_ = false;
   bool has_deferred_ = false;
-  bool is_deferring_alone_ = false;  // the held gradients are all of this micro-batch, and it has no others
+  bool is_deferring_alone_ = false;  // this micro-batch has only held gradients, of joint backwards
   bool has_communicated_ = false;
   bool is_spoiled_ = false;
   int64_t shared_backwards_ = 0;

@@ -54,9 +54,6 @@ struct LocalTensor {
   at::Tensor part_of(const at::Tensor& whole) const;
 };
 
-// Lists each distinct tensor of the model once, in the model's order.
-std::deque<LocalTensor> local_tensors_of(const NamedTensors& model);
-
 // The ranks that hold the same parts of some tensors, and so reduce those gradients among themselves.
 struct ReplicaGroup {
   tensor::Communicator communicator;

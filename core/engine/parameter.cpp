@@ -66,7 +66,7 @@ const at::Tensor& Parameter::current() const {
 
 bool Parameter::is_replaced() const {
   const at::Tensor& own = current();
-  return !tensor_.is_alias_of(own) || tensor_.sizes() != own.sizes() || tensor_.strides() != own.strides() ||
+  return !tensor::share_storage(tensor_, own) || tensor_.sizes() != own.sizes() || tensor_.strides() != own.strides() ||
          tensor_.storage_offset() != own.storage_offset() || tensor_.dtype() != own.dtype();
 }
 

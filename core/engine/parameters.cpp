@@ -30,8 +30,8 @@ Dtypes choose_dtypes(at::ScalarType own, Role role, const drawbar_types& precisi
   return {tensor::scalar_type(precision.weight), tensor::scalar_type(precision.compute)};
 }
 
-Parameters::Parameters(const NamedTensors& model, const host::Precision& precision, at::Device device)
-    : types_(precision.types(tensor::abi_device(device))), device_(device), local_tensors_(local_tensors_of(model)) {
+Parameters::Parameters(std::deque<LocalTensor> local_tensors, const host::Precision& precision, at::Device device)
+    : types_(precision.types(tensor::abi_device(device))), device_(device), local_tensors_(std::move(local_tensors)) {
   for (const at::ScalarType weight : {at::kFloat, at::kBFloat16, at::kHalf})
     types_by_weight_[weight] = precision.types_for(tensor::abi_type(weight), tensor::abi_device(device));
   for (const LocalTensor& local : local_tensors_) {

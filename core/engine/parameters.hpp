@@ -24,7 +24,7 @@ Dtypes choose_dtypes(at::ScalarType own, Role role, const drawbar_types& precisi
 // The constructor changes none of the model's tensors.
 class Parameters {
  public:
-  Parameters(const NamedTensors& model, const host::Precision& precision, at::Device device);
+  Parameters(std::deque<LocalTensor> local_tensors, const host::Precision& precision, at::Device device);
   Parameters(Parameters&&) = delete;
 
   // The device that the model will be moved to.

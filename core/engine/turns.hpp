@@ -21,7 +21,7 @@ struct Turn {
     state_read,
     unit_forward,
     unit_backward,
-    forward_end,
+    pass_end,  // of a forward, or of a backward that the sharding plugin has no part in
     backward_begin,
     backward_end,
     gradient_read,

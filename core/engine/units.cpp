@@ -67,6 +67,11 @@ void Units::start(Turns& turns, const ProcessGroup& world) {
   turns.serve_with(Turn::Kind::unit_backward, [this](int64_t unit) { serve(static_cast<size_t>(-unit), true); });
 }
 
+void Units::end_pass() {
+  if (!is_autograd_running()) close_finished();
+  if (take_turns_) turns_->take({Turn::Kind::pass_end});
+}
+
 void Units::gather(size_t unit, bool in_backward) const {
   for (const Listener& listener : listeners_) listener.enter(unit, in_backward);
 }
@@ -127,10 +132,9 @@ void Units::leave(size_t unit) {
 Unit::Tensors Units::leave(size_t unit, uint64_t began, Unit::Tensors results) {
   if (listeners_.empty()) return results;
   for (at::Tensor& result : results) {
-    const auto is_source = [&](size_t index) { return result.is_alias_of((*parameters_)[index].tensor()); };
+    const auto is_source = [&](size_t index) { return tensor::share_storage(result, (*parameters_)[index].tensor()); };
     // A result that is a view of a weight would lose its values when the weight is resharded.
-    if (result.defined() && result.has_storage() && std::ranges::any_of(entries_[unit].parameters, is_source))
-      result = result.clone();
+    if (std::ranges::any_of(entries_[unit].parameters, is_source)) result = result.clone();
   }
   const Call call{unit, began, next_sequence_number()};
   leave(unit);

@@ -60,6 +60,9 @@ class Units : public std::enable_shared_from_this<Units> {
   void start(Turns& turns, const ProcessGroup& world);
   bool take_turns() const { return take_turns_; }
 
+  // Serves the other ranks until none needs a unit any more.
+  void end_pass();
+
   const std::vector<Entry>& entries() const { return entries_; }
   bool recomputes() const { return recomputes_; }
   bool reshards() const { return !listeners_.empty(); }

@@ -39,4 +39,9 @@ class LazyStorage final : public c10::StorageImpl {
   std::string_view absence_;  // the storage keeps the text
 };
 
+// This is Tensor::is_alias_of for tensors that may be lazy, whose memory that would look at.
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && b.has_storage() && a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
+
 }  // namespace drawbar::tensor

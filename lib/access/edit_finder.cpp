@@ -23,7 +23,7 @@ void check_new_memory(const Parameter& parameter) {
   if (tensor.sizes() != parameter.compute_weight().sizes())
     throw Error(subject + " has changed its shape; make a new Engine");
   // torch::load puts the file's memory under a tensor without converting it, and the tensor then reads as noise.
-  const bool is_loaded = parameter.has_new_version() && !tensor.is_alias_of(parameter.compute_weight());
+  const bool is_loaded = parameter.has_new_version() && !tensor::share_storage(tensor, parameter.compute_weight());
   if (is_loaded && tensor.element_size() == 2 && tensor.storage().nbytes() == 2 * tensor.nbytes())
     throw Error(subject + " is of a 16-bit type, and torch::load has put fp32 bytes under it; " +
                 "load before making the engine, or use Engine::load_weights");
@@ -132,11 +132,11 @@ void EditFinder::follow_memory(size_t index) {
   check_new_memory(parameter);
   const at::Tensor given = parameter.tensor().variable_data();
   const at::Tensor& own = parameter.compute_weight();
-  const size_t own_holders = given.is_alias_of(own) ? 3 : 2;
+  const size_t own_holders = tensor::share_storage(given, own) ? 3 : 2;
   const bool follows = given.storage().use_count() > own_holders && !parameter.is_sharded() &&
                        given.options().type_equal(own.options()) && given.device() == own.device() &&
                        given.is_non_overlapping_and_dense() && tensor::LazyStorage::of(given) == nullptr &&
-                       (parameter.follows_program() || !given.is_alias_of(own));
+                       (parameter.follows_program() || !tensor::share_storage(given, own));
   if (follows && !parameter.is_replaced()) return;
   const at::Tensor values = follows ? given : copy_of(given);
   parameter.renew_memory(follows ? given : at::Tensor());

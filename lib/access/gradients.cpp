@@ -73,7 +73,7 @@ void Gradients::expire(size_t index) {
   if (!shown.lazy.defined()) return;
   tensor::LazyStorage::of(shown.lazy)->lender.reset();
   at::Tensor& gradient = (*parameters_)[index].tensor().mutable_grad();
-  if (gradient.defined() && gradient.is_alias_of(shown.lazy)) gradient.reset();
+  if (gradient.defined() && tensor::share_storage(gradient, shown.lazy)) gradient.reset();
 }
 
 void Gradients::expire() {
@@ -86,7 +86,7 @@ Gradients::Fate Gradients::fate_of(size_t index) const {
   const Shown& shown = shown_[index];
   if (!shown.is_in_grad) return Fate::unshown;
   const at::Tensor& gradient = (*parameters_)[index].tensor().grad();
-  const bool is_kept = is_lazy(gradient) && gradient.is_alias_of(shown.lazy) && gradient.is_contiguous();
+  const bool is_kept = is_lazy(gradient) && tensor::share_storage(gradient, shown.lazy) && gradient.is_contiguous();
   if (!is_kept) return Fate::dropped;
   return shown.is_zeroed ? Fate::zeroed : Fate::kept;
 }

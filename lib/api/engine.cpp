@@ -220,10 +220,7 @@ at::Tensor Engine::scale(const at::Tensor& loss) {
 
 void Engine::note_forward() { state_->stepper().accumulation().current().had_forward = true; }
 
-void Engine::end_forward() {
-  if (state_->sharded_model().units().take_turns())
-    state_->sharded_model().turns().take({engine::Turn::Kind::forward_end});
-}
+void Engine::end_forward() { state_->sharded_model().units().end_pass(); }
 
 void Engine::wait_for_ranks() { state_->backward().meet(); }
 

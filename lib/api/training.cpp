@@ -2,6 +2,7 @@
 
 #include "offload/disks.hpp"
 #include "sparse/layouts.hpp"
+#include "torch/local_tensors.hpp"
 #include "torch/model_checks.hpp"
 #include "torch/parameter_groups.hpp"
 
@@ -30,7 +31,7 @@ Selection::Selection(const NamedTensors& model, const EngineOptions& options, co
                      config::Settings given, const host::Precision& precision, at::Device device,
                      const std::vector<LookupTable>& named_tables)
     : settings(std::move(given)),
-      parameters(model, precision, device),
+      parameters(nn::local_tensors_of(model), precision, device),
       groups(groups_for(model, parameters, config, settings, options, named_tables)) {
   offload::with_disks(settings, parameters, groups, model.units);
 }
