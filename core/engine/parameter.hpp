@@ -33,6 +33,7 @@ struct StepState {
   bool is_gradient_wanted = false;  // in this backward, the plugin has neither got the gradient nor dropped it
   bool is_new = false;              // this backward has computed a gradient
   bool is_mixed = false;            // and that has been added to others, so it cannot be taken back
+  bool was_unfrozen = false;        // it has required a gradient in some backward of this step
   bool was_used = false;            // this rank has given the plugin a gradient in this step
   bool is_skipped = false;          // it is frozen, or unused on all ranks, so the update skips it as torch.optim does
   std::optional<double> norm;       // of the reduced sum, until the program overwrites that

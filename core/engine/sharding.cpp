@@ -115,7 +115,10 @@ void Sharding::drop_held_gradients() {
 }
 
 void Sharding::keep_new() {
-  for (Parameter& parameter : parameters_->trainable()) parameter.step.is_new = parameter.step.is_mixed = false;
+  for (Parameter& parameter : parameters_->trainable()) {
+    parameter.step.is_new = parameter.step.is_mixed = false;
+    parameter.step.was_unfrozen = parameter.step.was_unfrozen || parameter.tensor().requires_grad();
+  }
 }
 
 bool Sharding::take_back_new() {
@@ -167,7 +170,7 @@ void Sharding::end_step() {
   gradients_ = Gradients::none;
   earlier_sums_.clear();
   drop_held_gradients();
-  for (Parameter& parameter : parameters_->trainable()) parameter.step.was_used = false;
+  for (Parameter& parameter : parameters_->trainable()) parameter.step.was_used = parameter.step.was_unfrozen = false;
   for (const auto& [index, table] : tables_) table->end_step();
 }
 

@@ -50,9 +50,8 @@ void Gradients::show() {
   for (size_t index = 0; index < shown_.size(); ++index) {
     const Parameter& parameter = (*parameters_)[index];
     const bool is_used_here = parameter.step.was_used || parameter.step.held.defined();
-    const bool may_be_used = backward_->is_reduced()
-                                 ? !parameter.step.is_skipped
-                                 : is_used_here || (!is_alone && parameter.tensor().requires_grad());
+    const bool may_be_used = backward_->is_reduced() ? !parameter.step.is_skipped
+                                                     : is_used_here || (!is_alone && parameter.step.was_unfrozen);
     if (may_be_used) show(index);
   }
 }

@@ -35,15 +35,13 @@ class Job(NamedTuple):
     command: str
     alone: str = "python"
     on_ranks: str = LAUNCHER
-    stage: int = 3
 
 
 JOBS = {
     "trainer": Job("trainer.py"),
     "sft": Job("trl_sft.py"),
     "lora": Job("trl_sft.py --use_peft --lora_target_modules all-linear --lora_dropout 0"),
-    # At stage 3 this client saves empty tensors, since its trainer drops the weights that the engine gathers for it.
-    "embeddings": Job("embeddings.py", stage=2),
+    "embeddings": Job("embeddings.py"),
     "llamafactory": Job(
         "llamafactory-cli train --stage sft --do_train --finetuning_type full --model_name_or_path base "
         "--dataset_dir . --dataset chats --template chatml",
@@ -89,7 +87,7 @@ def compare(ranks: Path, alone: Path) -> None:
 
 def train_and_compare(job: Job, folder: Path) -> str:
     words = f"{job.command} {FLAGS} --per_device_train_batch_size"
-    on_ranks = f"{PREFIX} {job.on_ranks} {words} {MICRO_BATCH} --deepspeed zero{job.stage}.json --output_dir ranks"
+    on_ranks = f"{PREFIX} {job.on_ranks} {words} {MICRO_BATCH} --deepspeed zero3.json --output_dir ranks"
     alone = f"{job.alone} {words} {MICRO_BATCH * RANKS} --output_dir alone"
     runs = start(on_ranks, folder, MASTER_PORT=free_port()), start(alone, folder)
     log, _ = map(wait_for, runs)

@@ -27,11 +27,11 @@ DATASET_INFO = {
 }
 
 
-def deepspeed_config(stage: int) -> dict[str, object]:
-    zero = {"stage": stage, "overlap_comm": True, "reduce_bucket_size": "auto"}
-    if stage == 3:
-        zero |= dict.fromkeys(["stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto")
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
+def deepspeed_config() -> dict[str, object]:
+    sizes = dict.fromkeys(
+        ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+    )
+    zero = {"stage": 3, "overlap_comm": True, "stage3_gather_16bit_weights_on_model_save": True, **sizes}
     return {
         **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
         "gradient_clipping": "auto",
@@ -79,6 +79,6 @@ def write_inputs(folder: Path) -> None:
         return {"role": role, "content": " ".join(draw.choices(WORDS.split(), k=draw.randint(1, 12)))}
 
     chats = [{"messages": [message("user"), message("assistant")]} for _ in range(64)]
-    files = {"chats": chats, "dataset_info": DATASET_INFO, "zero2": deepspeed_config(2), "zero3": deepspeed_config(3)}
+    files = {"chats": chats, "dataset_info": DATASET_INFO, "zero3": deepspeed_config()}
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))

@@ -35,6 +35,7 @@ from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
 from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
+from drawbar._zero.consolidated import wholes_for_saving
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.sharded import shard_model
 from drawbar._zero.units import choose_units
@@ -364,7 +365,10 @@ class Engine(ConfigGetters, nn.Module):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         folder = self._config.get("zero_optimization.offload_param.nvme_path")
-        return weights.consolidated_state_dict(self._model, self._native, exclude_frozen_parameters, folder)
+        state = weights.consolidated_state_dict(self._model, self._native, exclude_frozen_parameters, folder)
+        if self._sharded:
+            self._sharded.set_consolidated(wholes_for_saving(self._model.tensors(), state or {}, self._native))
+        return state
 
     def _change_recovery_script_permissions(self, script: Folder) -> None:
         try:

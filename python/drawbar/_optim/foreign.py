@@ -66,7 +66,9 @@ class ForeignOptimizer:
         """Learns which parameters this rank owns in the engine's plan. All ranks call."""
         self.owned = engine.owned_parameters()
         if self._spread is not None:
-            self._spread.follow([p for group in self.optimizer.param_groups for p in group["params"]], self.owned)
+            self._spread.follow(
+                [p for group in self.optimizer.param_groups for p in group["params"]], self._elsewhere()
+            )
             vars(self.optimizer)["state"] = self._spread
 
     def step_through(self, engine_step: "weakref.WeakMethod[Callable[[], None]]") -> None:
@@ -147,12 +149,14 @@ class ForeignOptimizer:
         """Keeps this rank's part of a whole state, or of the present one, in the masters' dtype and on their device."""
         if whole is not None:
             self.optimizer.load_state_dict(whole)
-        owned = set(self.owned)
-        for key in list(self.optimizer.state):
-            if isinstance(key, Tensor) and key.requires_grad and key not in owned:
-                del self.optimizer.state[key]
-        if owned and whole is None:
+        for parameter in self._elsewhere():
+            self.optimizer.state.pop(parameter, None)
+        if self.owned and whole is None:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def _elsewhere(self) -> set[Tensor]:
+        """Returns the parameters that other ranks own."""
+        return {p for group in self._live_engine().group_parameters() for p in group} - set(self.owned)
 
     def _ask(self, question: int) -> None:
         self._live_engine().ask_optimizer(question, "the optimizer's state")

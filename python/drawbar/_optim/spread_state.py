@@ -21,13 +21,14 @@ class SpreadState(MutableMapping[Any, Any]):
         self.own, self._ask = own, ask
         self._parameters: list[Tensor] = []
         self._numbers: dict[int, int] = {}
+        self._elsewhere: set[Tensor] = set()
         self._answer: Any = None
 
-    def follow(self, parameters: list[Tensor], owned: list[Tensor]) -> None:
-        """Learns the optimizer's parameters, and moves their state to the ranks that own them. All ranks call."""
-        self._parameters, self._owned = parameters, set(owned)
+    def follow(self, parameters: list[Tensor], elsewhere: set[Tensor]) -> None:
+        """Learns the parameters, and those that other ranks own, whose state it moves there. All ranks call."""
+        self._parameters, self._elsewhere = parameters, elsewhere
         self._numbers = {id(p): number for number, p in enumerate(parameters)}
-        is_misplaced = [bool(self.own.get(p)) and p not in self._owned and p.requires_grad for p in parameters]
+        is_misplaced = [bool(self.own.get(p)) and p in elsewhere for p in parameters]
         for number, on_ranks in enumerate(zip(*from_all_ranks(is_misplaced), strict=True)):
             if any(on_ranks):
                 self.answer(number)
@@ -43,7 +44,7 @@ class SpreadState(MutableMapping[Any, Any]):
             return
         parameter = self._parameters[question]
         # State that has not moved to its owner yet counts before the owner's lack of any.
-        claims = from_all_ranks((bool(self.own.get(parameter)), parameter in self._owned))
+        claims = from_all_ranks((bool(self.own.get(parameter)), parameter not in self._elsewhere))
         source = claims.index(max(claims))
         is_source = source == dist.get_rank()
         sent = [pytree.tree_map_only(Tensor, Tensor.cpu, self.own.get(parameter, {})) if is_source else None]
@@ -64,7 +65,7 @@ class SpreadState(MutableMapping[Any, Any]):
         return sum(1 for _ in self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if id(key) not in self._numbers or key in self._owned or not key.requires_grad:
+        if key not in self._elsewhere:
             self.own[key] = value
         else:
             self.own.pop(key, None)

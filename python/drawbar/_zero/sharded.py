@@ -10,7 +10,7 @@ import functools
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from drawbar import _C
 from drawbar._errors import Error
+from drawbar._zero.consolidated import Consolidated
 from drawbar._zero.guard import Guard, is_sharded, mark, needs_values, remove_guard, require_values
 from drawbar._zero.lazy import call_on_lazy
 from drawbar._zero.units import has_forward
@@ -81,6 +82,8 @@ class ShardedModel(Guard):
         # For each forward that is running: the units that it has entered, with what `enter` gave.
         self._forwards: list[list[tuple[Unit, int]]] = []
         self._own_forwards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._unit_modules = weakref.WeakSet(units)
+        self._consolidated: Consolidated | None = None
         self._wrap_down_to_units(model, units)
         # A part of the model may outlive the rest, as the one that peft's merge_and_unload returns does.
         self._owned = weakref.WeakSet([model, *self._own_forwards])
@@ -90,6 +93,7 @@ class ShardedModel(Guard):
 
     def unguard(self, parameters: Iterable[Tensor]) -> None:
         """Gives the parameters their own class back while they have values. Calls nest."""
+        self.set_consolidated(None)
         for parameter in parameters:
             if id(parameter) in self._uses:
                 self._uses[id(parameter)] += 1
@@ -103,6 +107,12 @@ class ShardedModel(Guard):
                 if self._uses[id(parameter)] == 0:
                     self.put_on(parameter)
 
+    def set_consolidated(self, wholes: Mapping[int, Tensor] | None) -> None:
+        """Says which whole tensors this rank has for saving, or with None that the weights may change."""
+        if self._consolidated:
+            self._consolidated.end()
+        self._consolidated = None if wholes is None else Consolidated(self._unit_modules, wholes)
+
     def enter_unit_of(self, parameter: Tensor) -> bool:
         """The unit is left with the innermost running forward. Returns False if there is none."""
         if self._forwards:
@@ -110,6 +120,8 @@ class ShardedModel(Guard):
         return bool(self._forwards)
 
     def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._consolidated and function.__name__ != "detach" and needs_values(function):
+            self.set_consolidated(None)
         for value in pytree.tree_leaves((args, kwargs)) if self._forwards and needs_values(function) else ():
             if is_sharded(value):
                 require_values(value)
@@ -176,6 +188,7 @@ class ShardedModel(Guard):
 
     def _begin_forward(self, module: nn.Module, unit: Unit | None) -> None:
         self._forwards.append([])
+        self.set_consolidated(None)
         # A forward must not save views of weights that a new plan then moves.
         is_outermost = len(self._forwards) == 1 and torch._C._current_graph_task_id() == -1
         if is_outermost and module in self._own_forwards and (engine := self._engine()):

@@ -70,6 +70,9 @@ class Run:
         config["train_batch_size"] = BATCH * self.accumulation
         self.engine = drawbar.initialize(model=self.ours.model, optimizer=self.ours.optimizer, config=config)[0]
 
+    def trained(self, side):
+        return [p for p, own in zip(side.parameters(), self.ours.parameters(), strict=True) if self.engine._trains(own)]
+
     def noise(self, *shape):
         return torch.randn(shape, generator=torch.Generator().manual_seed(self.random.getrandbits(30)))
 
@@ -164,6 +167,7 @@ class Run:
     # These come before a micro-batch.
 
     def fail_and_repeat(self):
+        print("fail_and_repeat")
         has_earlier = any(p.grad is not None for p in self.plain.parameters())
         _, loss = self.losses(failing=self.random.randrange(1, DEPTH))
         try:
@@ -266,6 +270,7 @@ def test_any_sequence_of_acts_gives_the_result_of_one_process(stage, seed, share
     run = Run(stage, seed, shared_folder)
     for _ in range(STEPS):
         run.step()
+        assert_close(run.ours.temperature, run.plain.temperature, 2e-5)
+        assert_close([drawbar.safe_get_full_fp32_param(p) for p in run.trained(run.ours)], run.trained(run.plain), 2e-5)
     assert run.engine.global_steps == STEPS
     assert_close([p.detach().clone() for p in run.ours.parameters()], run.plain.parameters(), 2e-5)
-    assert_close(run.ours.temperature, run.plain.temperature, 2e-5)

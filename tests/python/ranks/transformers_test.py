@@ -173,3 +173,24 @@ def test_transformers_loads_the_full_weights(shared_folder):
     if (state := engine.full_state_dict()) is not None:
         engine.save_pretrained(shared_folder, state_dict=state)
         assert_close(hf.AutoModelForCausalLM.from_pretrained(shared_folder).state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("way", ["on all ranks", "as Accelerate", "on rank 0", "after Trainer", "an adapter"])
+def test_save_pretrained_writes_the_sharded_weights(way, shared_folder):
+    def make():
+        lora = peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(llama(), lora) if way == "an adapter" else llama()
+
+    engine, is_first = start(seeded(make), 3), dist.get_rank() == 0
+    folder = shared_folder / str(dist.get_rank() if way == "an adapter" else 0)
+    state = engine._zero3_consolidated_16bit_state_dict() if way != "on all ranks" else None
+    if way == "as Accelerate":
+        engine.module.save_pretrained(folder, is_main_process=is_first, state_dict=state)
+    elif is_first or way != "on rank 0":
+        del state
+        engine.module.save_pretrained(folder)
+    dist.barrier()
+    if way == "an adapter":
+        assert_close(peft.load_peft_weights(str(folder), "cpu"), peft.get_peft_model_state_dict(seeded(make)), 0)
+    else:
+        assert_close(hf.LlamaForCausalLM.from_pretrained(folder).state_dict(), seeded(make).state_dict(), 0)
