@@ -331,7 +331,7 @@ double Backward::read_norms(bool has_waited) {
 void Backward::apply_scale() {
   if (scale_ == 1) return;
   for (size_t index = 0; index < parameters_->size(); ++index) scale(index, scale_);
-  scale_ = 1;
+  scale_ = clipping_ = 1;
 }
 
 void Backward::scale(size_t index, double factor) {
@@ -377,7 +377,7 @@ void Backward::end_step() {
   sharding_->end_step();
   gradient_hooks_.renew();
   is_reduced_ = false;
-  scale_ = 1;
+  scale_ = clipping_ = 1;
   has_gradients_ = has_deferred_ = is_deferring_alone_ = has_communicated_ = is_spoiled_ = false;
   accumulation_->current().has_gradients = false;
   discarded_after_ = 0;

@@ -66,6 +66,13 @@ class Backward {
   void clear(size_t index, bool is_dropped);
   void set(size_t index, const at::Tensor& mean);
 
+  // Scales all too, but the step reports its norm without this factor.
+  void clip(double factor) {
+    scale_all(factor);
+    clipping_ *= factor;
+  }
+  double clipping() const { return clipping_; }
+
   // Drops the step's gradients so far, or with `discard_deferred` only those that this micro-batch holds from
   // backwards through several engines.
   void discard();
@@ -126,6 +133,7 @@ class Backward {
   double norm_ = 0;
   bool is_norm_stale_ = false;
   double scale_ = 1;
+  double clipping_ = 1;
   bool has_gradients_ = false;
   bool has_deferred_ = false;
   bool is_deferring_alone_ = false;  // this micro-batch has only held gradients, of joint backwards

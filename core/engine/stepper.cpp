@@ -36,7 +36,7 @@ void Stepper::update(const PhaseListener& end_phase) {
   const double norm = std::abs(backward_.to_mean()) * backward_.read_norms(true);
   hooks_.before_update();
   const double scale = backward_.to_mean() * clipping_factor(norm, settings_->gradient_clipping);
-  progress_.gradient_norm = norm / std::exchange(clipping_, 1);
+  progress_.gradient_norm = norm / backward_.clipping();
   progress_.loss_scale = precision_->loss_scale();
   end_phase("norm");
 
@@ -57,11 +57,6 @@ void Stepper::update(const PhaseListener& end_phase) {
   ++progress_.steps;
 }
 
-void Stepper::clip(double factor) {
-  backward_.scale_all(factor);
-  clipping_ *= factor;
-}
-
 void Stepper::refuse_if_half_updated() const {
   if (is_half_updated_)
     throw Error("an update has failed halfway, so the weights are not those of any step; load a checkpoint");
@@ -71,7 +66,6 @@ void Stepper::abandon_step() {
   backward_.discard();
   backward_.end_step();
   accumulation_.restart();
-  clipping_ = 1;
   is_half_updated_ = false;
 }
 

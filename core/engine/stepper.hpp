@@ -41,9 +41,6 @@ class Stepper {
   // Ends a micro-batch. Updates the weights if that was the last of a step, and says whether it was.
   bool step(const PhaseListener& end_phase);
 
-  // Clips the reduced gradients. The step still reports the norm from before.
-  void clip(double factor);
-
   Accumulation& accumulation() { return accumulation_; }
   bool is_within_step() const { return accumulation_.is_within_step(); }
 
@@ -73,7 +70,6 @@ class Stepper {
   Progress progress_;
   Accumulation accumulation_;
   Backward backward_;
-  double clipping_ = 1;
   bool is_half_updated_ = false;
 };
 

@@ -296,7 +296,7 @@ double Gradients::clip_grad_norm(double max_norm) {
   if (!std::isfinite(before)) return before;
   const double factor = engine::clipping_factor(before, max_norm);
   if (stepper_->is_within_step()) {
-    stepper_->clip(factor);
+    backward_->clip(factor);
     return before;
   }
   for (const Parameter& parameter : parameters_->trainable()) {

@@ -1,4 +1,4 @@
-// The public Engine. It puts the core's Stepper together with the library's parts, and forwards to them.
+// The public Engine. It forwards to the parts in engine_state.hpp.
 #include "drawbar/engine.hpp"
 
 #include <ATen/core/grad_mode.h>
@@ -6,24 +6,14 @@
 #include <c10/util/ScopeExit.h>
 
 #include "access/shards.hpp"
-#include "api/fp32_lookups.hpp"
-#include "api/fp32_matmuls.hpp"
+#include "api/engine_state.hpp"
 #include "api/replan.hpp"
-#include "api/runtime.hpp"
-#include "base/access.hpp"
-#include "blocks/gathered_blocks.hpp"
 #include "checkpoint/gather.hpp"
-#include "checkpoint/restorer.hpp"
-#include "checkpoint/saver.hpp"
 #include "config/choice.hpp"
 #include "data/evaluation.hpp"
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
-#include "layer/runner.hpp"
-#include "machine/gpus.hpp"
 #include "os/tidy_up.hpp"
-#include "report/reporter.hpp"
-#include "sparse/sparse_table.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/messages.hpp"
 #include "torch/group_changes.hpp"
@@ -31,153 +21,8 @@
 #include "torch/parameter_groups.hpp"
 
 namespace drawbar {
-namespace {
 
 using report::Reporter;
-
-config::Settings settings_for(config::Settings settings, const EngineOptions& options) {
-  if (settings.ranks != options.model_parallel.data_size())
-    throw InputError("the config was resolved for " + std::to_string(settings.ranks) + " ranks; resolve it for " +
-                     std::to_string(options.model_parallel.data_size()));
-  if (settings.wandb_origin && !options.monitor)
-    util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
-  settings.make_sparse_reducer = sparse::make_table;
-  settings.plan_blocks = blocks::plan_batches;
-  return settings;
-}
-
-at::Device device_for(const config::Settings& settings) {
-  if (!settings.gpu_request) return at::kCPU;
-  machine::require_gpu(*settings.gpu_request);
-  return machine::take_gpu();
-}
-
-}  // namespace
-
-// Members are made in this order, so the config and the groups are checked before the ranks meet and the model is
-// changed.
-struct Engine::State {
-  State(NamedTensors given, const ResolvedConfig& resolved, EngineOptions wanted)
-      : model(std::move(given)),
-        named_tables(model.tables),
-        options(std::move(wanted)),
-        config(resolved.source_),
-        settings(settings_for(*resolved.settings_, options)),
-        datasets(settings, options.schedules),
-        device(device_for(settings)),
-        precision(settings.precision),
-        first_selection(select(model)),
-        process_groups(settings, device, options.model_parallel),
-        training(plan(std::move(first_selection))) {
-    begin_training();
-    for (const at::ScalarType dtype : parameters().compute_types()) {
-      if (device.is_cpu()) fp32_matmuls.emplace_back(dtype);
-      if (device.is_cpu() && engine::is_16_bit(dtype)) fp32_lookups.emplace();
-    }
-    for (const Layer& layer : model.layers)
-      Access::runner_of(layer).connect(process_groups.communicator, options.model_parallel);
-  }
-
-  std::unique_ptr<runtime::Selection> select(const NamedTensors& tensors) const {
-    return std::make_unique<runtime::Selection>(tensors, options, config, settings, precision, device, named_tables);
-  }
-
-  std::unique_ptr<runtime::Training> plan(std::unique_ptr<runtime::Selection> selection) {
-    return std::make_unique<runtime::Training>(std::move(selection), model, options, precision,
-                                               process_groups.communicator);
-  }
-
-  void begin_training() {
-    model.deferred.clear();
-    dormant = runtime::dormant_parameters(*training);
-    const std::string run = saver ? saver->run() : "";
-    saver = std::make_unique<checkpoint::Saver>(stepper(), weights(), datasets);
-    saver->continue_run(run);
-    reporter.follow(stepper());
-    // A forward must not save views of sharded weights that a new plan then moves.
-    if (sharded_model().units().reshards()) sharded_model().units().before_forward = [this] { follow_unfrozen(); };
-  }
-
-  bool has_unfrozen() const { return std::ranges::any_of(dormant, &at::Tensor::requires_grad); }
-
-  void replan() {
-    require_optimizer("replan");
-    training =
-        runtime::replan(*training, model, std::bind_front(&State::select, this), std::bind_front(&State::plan, this));
-    begin_training();
-  }
-
-  void follow_unfrozen() {
-    if (has_unfrozen()) replan();
-  }
-
-  engine::Parameters& parameters() const { return training->selection->parameters; }
-  const std::vector<engine::Group>& groups() const { return training->selection->groups; }
-  engine::ShardedModel& sharded_model() const { return training->sharded_model; }
-  engine::Stepper& stepper() const { return training->stepper; }
-  engine::Backward& backward() const { return training->stepper.backward(); }
-  access::Weights& weights() const { return training->access.weights(); }
-  access::Gradients& gradients() const { return training->access.gradients(); }
-  checkpoint::Restorer restorer() { return {stepper(), weights(), datasets, *saver}; }
-
-  void require_optimizer(const std::string& call) const {
-    if (groups().empty())
-      throw InputError(call + " was called, but this engine has nothing to train; give it an optimizer");
-  }
-
-  size_t trained_index(const at::Tensor& parameter) const {
-    if (const auto index = parameters().index_of(parameter, "the call")) return *index;
-    throw InputError("the parameter is not trained, so it has no master, optimizer state or gradient");
-  }
-
-  // Returns nothing if this rank holds no trainable parameter of that name.
-  std::optional<size_t> index_named(const std::string& name) const {
-    const std::optional<size_t> id = sharded_model().catalog().find(name);
-    const engine::LocalTensor* local = id ? sharded_model().catalog().local_tensor(*id) : nullptr;
-    return local != nullptr && local->role == engine::Role::trainable ? parameters().index_of(local->tensor)
-                                                                      : std::nullopt;
-  }
-
-  // A checkpoint from before optimizers were told of tables has a matrix's state for them. Its run goes on that way.
-  bool forget_matrix_tables(const std::filesystem::path& folder, const LoadOptions& load) {
-    const auto is_told = [](const engine::Group& group) {
-      return host::find_option(group.optimizer.options, "table_names") != nullptr;
-    };
-    if (std::ranges::none_of(groups(), is_told)) return false;
-    const std::set<std::string> lacking = restorer().lacking_state(folder, load);
-    const auto is_matrix = [&](const LookupTable& table) {
-      const std::optional<size_t> index = parameters().index_of(table.weight);
-      return index && lacking.contains(parameters()[*index].name());
-    };
-    return tensor::largest_of(process_groups.world, std::erase_if(named_tables, is_matrix) > 0 ? 1 : 0, "tables") != 0;
-  }
-
-  // A load has dropped the step's gradients, unless it found nothing or was refused.
-  void after_load() const {
-    if (!backward().has_gradients()) gradients().expire();
-  }
-
-  std::optional<runtime::MemoryCache> memory_cache;  // declared first, so that it is destroyed last
-  NamedTensors model;
-  std::vector<LookupTable> named_tables;
-  EngineOptions options;
-  Config config;
-  config::Settings settings;
-  data::Datasets datasets;
-  at::Device device;
-  host::Precision precision;
-  std::unique_ptr<runtime::Selection> first_selection;
-  distributed::ProcessGroups process_groups;
-  std::unique_ptr<runtime::Training> training;
-  std::unique_ptr<checkpoint::Saver> saver;
-  Reporter reporter{settings, process_groups, training->stepper};
-  std::vector<at::Tensor> dormant;
-
-  std::deque<runtime::Fp32Matmuls> fp32_matmuls;
-  std::optional<runtime::Fp32Lookups> fp32_lookups;
-  std::shared_ptr<torch::nn::Module> module;  // null if the model was given as NamedTensors
-  bool is_evaluating = false;
-};
 
 Engine::Engine(const NamedTensors& model, const Config& config, const EngineOptions& options)
     : Engine(model, ResolvedConfig(config, options.model_parallel.data_size()), options) {}
@@ -332,7 +177,8 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
   }
   {
     const std::shared_ptr<void> as_trained = runtime::requiring_gradients(unfrozen_in(folder, options));
-    if (state_->forget_matrix_tables(folder, options) || has_unfrozen()) state_->replan();
+    state_->follow_unfrozen();
+    if (state_->forget_matrix_tables(folder, options)) state_->replan();
   }
   std::optional<Checkpoint> loaded = state_->restorer().load_checkpoint(folder, checked);
   state_->after_load();

@@ -97,7 +97,8 @@ void ExternalOptimizers::plan_gathering(const engine::Catalog& catalog, const Pr
     for (const size_t index : parameters_->held_by(replicas)) needs.emplace(index, whole);
     if (!needs.empty() && external_->couples_tensors && replicas.group.size() != world.size()) {
       throw InputError(
-          "the optimizer must see all parameters at once, but no rank holds all experts; use an optimizer plugin");
+          "the optimizer may need all parameters at once, but no rank holds all experts; use an optimizer plugin, or "
+          "if it updates each tensor by itself, set its couples_tensors to false");
     }
     std::ranges::move(blocks::GatheredBlocks::plan(needs, *parameters_, replicas.group, masters, mode),
                       std::back_inserter(gathered_));

@@ -30,7 +30,7 @@ from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
 from drawbar._optim.grouping import Grouping
-from drawbar._optim.plugin_state import take_assigned_state
+from drawbar._optim.plugin_state import state_of_plugin, take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
 from drawbar._parallel.copies import Copies
@@ -312,6 +312,8 @@ class Engine(ConfigGetters, nn.Module):
         folder, state = self._checkpoints.load(
             self._native, load_dir, options, self.lr_scheduler, load_lr_scheduler_states
         )
+        if state is not None and (own := state_of_plugin(self.basic_optimizer)) is not None:
+            own.is_lost = False
         if state is not None:
             self._loaders.resume(self.training_dataloader, state, self.micro_steps, keeps_place=load_module_only)
         return folder, state
@@ -455,6 +457,8 @@ class Engine(ConfigGetters, nn.Module):
         self._follow_optimizer()
         self._curricula.refuse_unused_length()
         self._copies.check_gradients()
+        if (state := state_of_plugin(self.basic_optimizer)) is not None:
+            state.before_step()
         if self._groups:
             self._groups.send_changes(self._native)
         if not self._native.step():

@@ -52,12 +52,8 @@ class Grouping:
         if self.foreign:
             self.foreign.step_through(step)
         else:
-            earlier, was_in_engine = state_of_plugin(optimizer), "overflow" in vars(optimizer)
             EngineStep(optimizer, step)
             hand_state_to(engine, optimizer)
-            optimizer.state.update(earlier or {})
-            if was_in_engine and earlier is None:
-                _C.warn("this optimizer's state has ended with an earlier engine; keep that one until now, or load it")
         vars(optimizer)["overflow"] = False
         self.live = LiveGroups(optimizer, self._keys(engine))
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from drawbar import _C
-from drawbar._errors import InputError
+from drawbar._errors import Error, InputError
 
 # Adafactor's plugin derives these in each step, and keeps the two factors flat.
 _DERIVED = {"row_mean", "step_size"}
@@ -88,7 +88,17 @@ class PluginState(MutableMapping[Any, Any]):
     def __init__(self, engine: _C.Engine) -> None:
         self.engine = weakref.ref(engine)
         self._plain: defaultdict[Any, Any] = defaultdict(dict)
+        self.is_lost = False  # an earlier engine has ended with it, and nothing has taken its place
+        self.has_stepped = False
         self.follow(engine)
+
+    def before_step(self) -> None:
+        if self.is_lost:
+            raise Error(
+                "this optimizer's state has ended with an earlier engine; keep that one until the next is made, load a "
+                "state, or call optimizer.state.clear() to start anew"
+            )
+        self.has_stepped = True
 
     def follow(self, engine: _C.Engine) -> None:
         """Learns which parameters the engine trains."""
@@ -127,6 +137,7 @@ class PluginState(MutableMapping[Any, Any]):
         return self[key] if key in self else default
 
     def clear(self) -> None:
+        self.is_lost = self.has_stepped = False
         for key in self:
             del self[key]
 
@@ -134,18 +145,23 @@ class PluginState(MutableMapping[Any, Any]):
         return self.engine() if id(key) in self._trained else None
 
 
-def state_of_plugin(optimizer: Optimizer) -> PluginState | None:
-    state: object = vars(optimizer).get("_plugin_state")
+def state_of_plugin(optimizer: Optimizer | None) -> PluginState | None:
+    state: object = vars(optimizer).get("_plugin_state") if optimizer else None
     return state if isinstance(state, PluginState) and state.engine() else None
 
 
 def hand_state_to(engine: _C.Engine, optimizer: Optimizer) -> None:
-    """Makes the optimizer's state that of the engine, in place of an earlier engine's."""
+    """Makes the optimizer's state that of the engine, which takes over an earlier engine's."""
+    earlier, state = optimizer.state, PluginState(engine)
+    if isinstance(earlier, PluginState):
+        state.update(earlier)
+        has_tensors = any(len(engine.optimizer_slots(p)) > 1 for group in engine.group_parameters() for p in group[:1])
+        state.is_lost = has_tensors and (earlier.is_lost or (earlier.has_stepped and earlier.engine() is None))
     if "_plugin_state" not in vars(optimizer):
         optimizer.register_state_dict_post_hook(_gather_state, prepend=True)
         optimizer.register_load_state_dict_pre_hook(_load_state)
         optimizer.register_load_state_dict_post_hook(take_assigned_state, prepend=True)
-    vars(optimizer).update(dict.fromkeys(("state", "_plugin_state"), PluginState(engine)))
+    vars(optimizer).update(state=state, _plugin_state=state)
 
 
 def take_assigned_state(optimizer: Optimizer) -> None:

@@ -343,6 +343,35 @@ def test_a_second_engine_takes_over_the_optimizers_state():
     assert_same_weights(second, plain)
 
 
+def test_state_that_has_ended_with_its_engine_is_an_error_until_it_is_cleared():
+    _, model, engine = pair(2)
+    train(engine, BATCHES[:1])
+    optimizer = engine.basic_optimizer
+    del engine
+    gc.collect()
+    engine = drawbar.initialize(model=model, optimizer=optimizer, config=config_for(2))[0]
+    with pytest.raises(drawbar.Error, match="ended with an earlier engine"):
+        train(engine, BATCHES[:1])
+    optimizer.state.clear()
+    engine.step()
+    assert engine.was_step_applied()
+
+
+@pytest.mark.parametrize("was_spread", [True, False])
+def test_a_checkpoint_loads_whether_or_not_its_optimizer_was_spread(was_spread, shared_folder):
+    def make(parameters, is_spread):
+        optimizer = torch.optim.RMSprop(parameters, 0.01, eps=0.1, momentum=0.5)
+        optimizer.couples_tensors = not is_spread
+        return optimizer
+
+    plain, _, first = pair(2, make_optimizer=lambda parameters: make(parameters, was_spread))
+    train(first, BATCHES[:2])
+    first.save_checkpoint(shared_folder)
+    second = start(Regression(), 3, lambda parameters: make(parameters, not was_spread))
+    second.load_checkpoint(shared_folder)
+    assert_close(train(second, BATCHES[2:]), train_alone(plain, make(plain.parameters(), True), BATCHES)[2:], 1e-6)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_configs_optimizer_takes_a_new_layer_and_an_unfrozen_one(stage):
     plain, model = seeded(Regression), seeded(Regression)

@@ -151,8 +151,8 @@ typedef struct drawbar_sharding {
   drawbar_status (*publish)(void* instance);
 
   /* Optional, as a pair. From `unit_enter` to its `unit_exit`, the unit's parameters must be gathered in their homes.
-   * Units nest, also within themselves. Replicas should enter the same units in the same order; tag collectives with
-   * the unit's name, so that ranks that diverge get an error. */
+   * Units nest, also within themselves. Replicas enter the same units in the same order, but one that enters a unit
+   * only for the others leaves it at once. So let the collectives follow from the order of entries alone. */
   drawbar_status (*unit_enter)(void* instance, int64_t unit, int32_t in_backward);
   drawbar_status (*unit_exit)(void* instance, int64_t unit);
 } drawbar_sharding;
