@@ -134,7 +134,7 @@ class PluginState(MutableMapping[Any, Any]):
         return defaultdict, (dict, {key: value.copy() for key, value in self.items()})
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return (self[key] or default) if id(key) in self._trained else self._plain.get(key, default)
 
     def clear(self) -> None:
         self.is_lost = self.has_stepped = False

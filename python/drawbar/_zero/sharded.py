@@ -37,10 +37,13 @@ class Unit(NamedTuple):
 
 
 class _Owner:
-    """By this a sharded model keeps its engine, which has its values. A copy of the model does not."""
+    """By this a module keeps the engine that has its values. A copy of the module does not.
 
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
+    Each module down to the units has one, since it may outlive the rest, as in peft's merge_and_unload.
+    """
+
+    def __init__(self, engine: "Engine", own_forward: Any) -> None:
+        self.engine, self.own_forward = engine, own_forward
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
@@ -70,7 +73,7 @@ def keep_until_backward(parameter: Tensor) -> bool:
 
 
 class ShardedModel(Guard):
-    """The parameters keep this alive, and this does not keep the engine alive."""
+    """The parameters keep this alive, so it must keep neither a module nor the engine alive."""
 
     def __init__(self, engine: "Engine", units: dict[nn.Module, Unit]) -> None:
         super().__init__()
@@ -81,14 +84,10 @@ class ShardedModel(Guard):
         self._uses = Counter(dict.fromkeys(self._unit_of, 1))
         # For each forward that is running: the units that it has entered, with what `enter` gave.
         self._forwards: list[list[tuple[Unit, int]]] = []
-        self._own_forwards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the units, and all that hold them
         self._unit_modules = weakref.WeakSet(units)
         self._consolidated: Consolidated | None = None
-        self._wrap_down_to_units(model, units)
-        # A part of the model may outlive the rest, as the one that peft's merge_and_unload returns does.
-        self._owned = weakref.WeakSet([model, *self._own_forwards])
-        for module in self._owned:
-            vars(module)["_drawbar_owner"] = _Owner(engine)
+        self._wrap_down_to_units(model, units, engine)
         self.guard({id(p): p for unit in units.values() for p in unit.parameters}.values())
 
     def unguard(self, parameters: Iterable[Tensor]) -> None:
@@ -144,24 +143,27 @@ class ShardedModel(Guard):
         for parameter in parameters:
             if id(parameter) in self._unit_of:
                 remove_guard(parameter)
-        for module in self._owned:
-            del vars(module)["_drawbar_owner"]
         for key in self._unit_of:
             del _models[key]
-        for module, forward in self._own_forwards.items():
+        for module in self._modules:
             module.__dict__.pop("forward", None)  # transformers may have taken it off
-            if forward:
+            if forward := module.__dict__.pop("_drawbar_owner").own_forward:
                 module.__dict__["forward"] = forward
 
-    def _wrap_down_to_units(self, module: nn.Module, units: dict[nn.Module, Unit]) -> bool:
-        holds_units = module in units or any([self._wrap_down_to_units(child, units) for child in module.children()])
-        if holds_units and has_forward(module) and module not in self._own_forwards:
-            self._own_forwards[module] = module.__dict__.get("forward")
-            module.__dict__["forward"] = types.MethodType(self._wrapped_forward(module, units.get(module)), module)
+    def _wrap_down_to_units(self, module: nn.Module, units: dict[nn.Module, Unit], engine: "Engine") -> bool:
+        holds_units = module in units or any(
+            [self._wrap_down_to_units(one, units, engine) for one in module.children()]
+        )
+        if holds_units and module not in self._modules:
+            self._modules.add(module)
+            module.__dict__["_drawbar_owner"] = _Owner(engine, module.__dict__.get("forward"))
+            if has_forward(module):
+                wrapped = self._wrapped_forward(module, units.get(module))
+                module.__dict__["forward"] = types.MethodType(wrapped, module)
         return holds_units
 
     def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
-        own_forward = self._own_forwards[module]
+        own_forward = module.__dict__.get("forward")
         # A deep copy of the module must run such a method on itself.
         is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
         begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)
@@ -191,10 +193,10 @@ class ShardedModel(Guard):
         self.set_consolidated(None)
         # A forward must not save views of weights that a new plan then moves.
         is_outermost = len(self._forwards) == 1 and torch._C._current_graph_task_id() == -1
-        if is_outermost and module in self._own_forwards and (engine := self._engine()):
+        if is_outermost and module in self._modules and (engine := self._engine()):
             engine._follow_optimizer()
         # A deep copy of the module has this forward too, but parameters of its own.
-        if unit and module in self._own_forwards:
+        if unit and module in self._modules:
             self._enter(unit)
 
     def _end_forward(self, module: nn.Module | None, output: Any) -> Any:
