@@ -119,6 +119,11 @@ std::weak_ptr<void> at_end_of_outermost_backward(std::function<void()> work) {
 
 bool is_autograd_running() { return autograd::get_current_graph_task_id() != -1; }
 
+bool has_program_hooks(const at::Tensor& parameter) {
+  return parameter.requires_grad() &&
+         (!autograd::impl::hooks(parameter).empty() || autograd::impl::post_acc_grad_hooks(parameter) != nullptr);
+}
+
 Graph::Graph(const std::vector<at::Tensor>& roots, const std::function<bool(Edge&)>& follows) {
   std::unordered_set<const Node*> seen{nullptr};
   const auto visit = [&](Node* node) {

@@ -48,6 +48,7 @@ void at_end_of_backward(std::function<void()> work);
 std::weak_ptr<void> at_end_of_outermost_backward(std::function<void()> work);
 
 bool is_autograd_running();
+bool has_program_hooks(const at::Tensor& parameter);
 
 // The nodes that a backward from some tensors would run.
 class Graph {

@@ -1,13 +1,11 @@
 #include "engine/parameters.hpp"
 
-#include "drawbar/util/log.hpp"
+#include "drawbar/error.hpp"
 #include "engine/units.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::engine {
 namespace {
-
-using util::quote;
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 

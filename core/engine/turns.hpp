@@ -25,6 +25,7 @@ struct Turn {
     backward_begin,
     backward_end,
     gradient_read,
+    edit,     // a change to the shards waits for the ranks that still read them
     meeting,  // the ranks go on together, as for a step or a save
   };
 

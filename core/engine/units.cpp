@@ -1,7 +1,7 @@
 #include "engine/units.hpp"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/from_blob.h>
 
 #include "base/access.hpp"
 #include "engine/autograd.hpp"
@@ -53,15 +53,16 @@ std::shared_ptr<Units> Units::attach(const std::vector<Unit>& units, Parameters&
 
 void Units::start(Turns& turns, const ProcessGroup& world) {
   turns_ = &turns;
-  const at::Tensor flags = at::zeros({tensor::largest_of(world, std::ssize(entries_), "units")}, at::kLong);
-  for (int64_t* flag = flags.data_ptr<int64_t>(); const Entry& entry : entries_) {
-    *flag++ = std::ranges::count_if(entry.parameters, [&](size_t index) {
+  // The ranks may have different numbers of units.
+  std::vector<int64_t> flags(static_cast<size_t>(tensor::largest_of(world, std::ssize(entries_), "units")));
+  std::ranges::transform(entries_, flags.begin(), [&](const Entry& entry) {
+    return std::ranges::count_if(entry.parameters, [&](size_t index) {
       return (*parameters_)[index].is_sharded() && (*parameters_)[index].local().replicas->size() > 1;
     });
-  }
-  world.all_reduce(flags, Reduction::max, "sharded units");
-  for (const int64_t* flag = flags.data_ptr<int64_t>(); Entry& entry : entries_) entry.takes_turns = *flag++ != 0;
-  take_turns_ = flags.any().item<bool>();
+  });
+  world.all_reduce(at::from_blob(flags.data(), {std::ssize(flags)}, at::kLong), Reduction::max, "sharded units");
+  for (size_t unit = 0; unit < entries_.size(); ++unit) entries_[unit].takes_turns = flags[unit] != 0;
+  take_turns_ = std::ranges::count(flags, 0) < std::ssize(flags);
   // Of the units that the ranks wish for, forward takes the first and backward the last.
   turns.serve_with(Turn::Kind::unit_forward, [this](int64_t unit) { serve(static_cast<size_t>(unit), false); });
   turns.serve_with(Turn::Kind::unit_backward, [this](int64_t unit) { serve(static_cast<size_t>(-unit), true); });
@@ -86,7 +87,7 @@ void Units::serve(size_t unit, bool in_backward) {
   if (unit >= entries_.size()) return;
   // The other ranks gather this rank's shards, which must have what the program has written.
   const bool is_held = entries_[unit].holders > 0;
-  if (is_held) watcher_.closing(unit, Use::loan);
+  if (is_held) watcher_.closing(unit, Use::service);
   gather(unit, in_backward);
   if (!is_held) watcher_.opened(unit, Use::service);
   reshard(unit);

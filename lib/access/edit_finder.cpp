@@ -5,6 +5,7 @@
 #include "access/checksums.hpp"
 #include "access/shards.hpp"
 #include "drawbar/util/log.hpp"
+#include "engine/autograd.hpp"
 #include "tensor/device.hpp"
 #include "tensor/messages.hpp"
 
@@ -117,7 +118,7 @@ void EditFinder::judge(size_t index, uint64_t checksum, bool is_current) {
   const uint64_t before = remembered_[index].value();
   if (checksum == before) return parameter.has_new_version() && is_current ? parameter.accept_edit() : void();
   if (!is_current)
-    throw Error("a forward has written to the sharded parameter " + util::quote(parameter.name()) +
+    throw Error("a forward or a hook has written to the sharded parameter " + util::quote(parameter.name()) +
                 " through `.data`, which a GPU shows too late; write to the parameter itself, with gradients off");
   copy_to_slices(index);
   remembered_[index] = checksum = checksum_of(parameter.compute_weight());
@@ -140,7 +141,8 @@ void EditFinder::follow_memory(size_t index) {
   if (follows && !parameter.is_replaced()) return;
   const at::Tensor values = follows ? given : copy_of(given);
   parameter.renew_memory(follows ? given : at::Tensor());
-  if (!follows) parameter.compute_weight().copy_(values);
+  // The flat weight may hold an earlier write in place, which the new memory undoes.
+  follows ? copy_changed(parameter.flat_weight(), values.flatten()) : void(parameter.compute_weight().copy_(values));
 }
 
 void EditFinder::start_taking(const std::vector<size_t>& indices) {
@@ -184,13 +186,25 @@ void EditFinder::opened(size_t unit, Use use) {
   if (!replaced.empty()) take(replaced);
 }
 
+bool EditFinder::has_write(size_t unit) {
+  if (!readings_.empty()) take({});
+  return std::ranges::any_of(model_->units().entries()[unit].parameters, [&](size_t index) {
+    const Parameter& parameter = (*parameters_)[index];
+    return parameter.is_sharded() && has_baseline_[index] &&
+           remembered_[index] != checksum_of(parameter.compute_weight());
+  });
+}
+
 void EditFinder::closing(size_t unit, Use use) {
   std::vector<size_t> sharded = model_->units().entries()[unit].parameters;
   std::erase_if(sharded, [&](size_t index) { return !(*parameters_)[index].is_sharded() || !has_baseline_[index]; });
-  if (use == Use::loan || std::ranges::any_of(sharded, [&](size_t index) { return shows_edit((*parameters_)[index]); }))
+  if (use == Use::loan || use == Use::service ||
+      std::ranges::any_of(sharded, [&](size_t index) { return shows_edit((*parameters_)[index]); }))
     return take(sharded);
-  // A backward computes with the weights, and only a hook that goes through `.data` could change them unseen.
-  if (use == Use::forward) read(std::move(sharded), false, false);
+  // A backward only reads the weights, unless the program has hooked it.
+  if (use == Use::backward)
+    std::erase_if(sharded, [&](size_t index) { return !engine::has_program_hooks((*parameters_)[index].tensor()); });
+  read(std::move(sharded), false, false);
 }
 
 void EditFinder::copy_to_slices(size_t index) {

@@ -26,6 +26,9 @@ class EditFinder {
   void before_wait() { start_taking(whole_weights(true)); }
   void after_wait() { judge_readings(); }
 
+  // Says whether the program has written in place to a gathered unit, and takes nothing.
+  bool has_write(size_t unit);
+
   // These are the events of Units::Watcher.
   void opened(size_t unit, Use use);
   void closing(size_t unit, Use use);

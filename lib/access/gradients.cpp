@@ -126,16 +126,23 @@ void Gradients::collect(bool is_for_step) {
 
 // With `keeps_earlier`, dropping everything spares earlier micro-batches if this one has only deferred gradients. So a
 // GAN can drop what its generator's backward has left in the discriminator, and still accumulate.
+void Gradients::drop_all(const std::vector<Fate>& fates, bool keeps_earlier) {
+  if (std::ranges::count(fates, Fate::unshown) == std::ssize(fates)) return;
+  if (keeps_earlier && backward_->has_only_deferred()) {
+    backward_->discard_deferred();
+  } else {
+    if (backward_->is_reduced() || !settings_->accumulates_locally) wait_for_readers();
+    backward_->discard();
+  }
+  for (size_t index = 0; index < fates.size(); ++index) {
+    if (fates[index] == Fate::zeroed) (*parameters_)[index].step.was_used = true;
+  }
+}
+
+// A factor that all gradients have in common is left to the optimizer's pass.
 void Gradients::apply(const std::vector<Fate>& fates, bool keeps_earlier) {
   const auto first_kept = std::ranges::find(fates, Fate::kept);
-  if (first_kept == fates.end()) {
-    if (std::ranges::count(fates, Fate::unshown) == std::ssize(fates)) return;
-    keeps_earlier && backward_->has_only_deferred() ? backward_->discard_deferred() : backward_->discard();
-    for (size_t index = 0; index < fates.size(); ++index) {
-      if (fates[index] == Fate::zeroed) (*parameters_)[index].step.was_used = true;
-    }
-    return;
-  }
+  if (first_kept == fates.end()) return drop_all(fates, keeps_earlier);
   const double common = shown_[static_cast<size_t>(first_kept - fates.begin())].factor;
   bool is_common = true;
   for (size_t index = 0; index < fates.size(); ++index) {
@@ -145,7 +152,7 @@ void Gradients::apply(const std::vector<Fate>& fates, bool keeps_earlier) {
   if (is_common && common == 1) return;
 
   require_reduced(static_cast<size_t>(first_kept - fates.begin()));
-  if (is_common) backward_->scale_all(common);
+  is_common ? backward_->scale_all(common) : wait_for_readers();
   for (size_t index = 0; index < fates.size(); ++index) {
     const double factor = shown_[index].factor;
     if (fates[index] == Fate::unshown || (fates[index] == Fate::kept && factor == 1)) continue;
@@ -158,6 +165,8 @@ void Gradients::apply(const std::vector<Fate>& fates, bool keeps_earlier) {
     }
   }
 }
+
+void Gradients::wait_for_readers() { backward_->take_turn({Kind::edit}); }
 
 void Gradients::mark(size_t index, uint64_t change) {
   marks_->add(Marks::Of::gradient, index, change + static_cast<uint64_t>(backward_->shared_backwards()));
@@ -221,6 +230,7 @@ at::Tensor Gradients::read(size_t index) {
 
 void Gradients::write(size_t index, const at::Tensor& values, uint64_t checksum) {
   require_reduced(index);
+  wait_for_readers();
   backward_->set(index, values);
   shown_[index].factor = 1;
   shown_[index].is_zeroed = false;
@@ -267,7 +277,7 @@ void Gradients::set(size_t index, const at::Tensor& values) {
 }
 
 double Gradients::norm() {
-  engine::Accumulation& accumulation = stepper_->accumulation();
+  const engine::Accumulation& accumulation = stepper_->accumulation();
   if (accumulation.is_within_step()) {
     if (!accumulation.awaits_step() || !accumulation.is_boundary())
       throw Error("a step's gradients are complete only after its last backward; ask then");
@@ -292,17 +302,17 @@ double Gradients::norm() {
 
 double Gradients::clip_grad_norm(double max_norm) {
   if (!(max_norm > 0)) throw Error("clip_grad_norm: the maximum must be above 0");
-  const double before = norm();
-  if (!std::isfinite(before)) return before;
-  const double factor = engine::clipping_factor(before, max_norm);
+  const double total_norm = norm();
+  if (!std::isfinite(total_norm)) return total_norm;
+  const double factor = engine::clipping_factor(total_norm, max_norm);
   if (stepper_->is_within_step()) {
     backward_->clip(factor);
-    return before;
+    return total_norm;
   }
   for (const Parameter& parameter : parameters_->trainable()) {
     if (parameter.tensor().grad().defined()) parameter.tensor().grad().mul_(factor);
   }
-  return before;
+  return total_norm;
 }
 
 }  // namespace drawbar::access

@@ -62,7 +62,9 @@ class Gradients final : public CopyLender {
   void expire(size_t index);
   Fate fate_of(size_t index) const;
   bool is_assigned(size_t index) const;
+  void drop_all(const std::vector<Fate>& fates, bool keeps_earlier);
   void apply(const std::vector<Fate>& fates, bool keeps_earlier);
+  void wait_for_readers();
   void mark(size_t index, uint64_t change);
   void require_reduced(size_t index);
   at::Tensor gather(int64_t id);

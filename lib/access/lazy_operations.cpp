@@ -73,7 +73,7 @@ class Call {
       Stack one(arguments().begin(), arguments().end());
       for (c10::IValue& value : one) {
         if (!value.isList()) continue;
-        c10::impl::GenericList element(value.toList().elementType());
+        const c10::impl::GenericList element(value.toList().elementType());
         element.push_back(value.toList().get(i));
         value = element;
       }

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "access/checksums.hpp"
 #include "drawbar/util/checksum.hpp"
 #include "drawbar/util/log.hpp"
 
@@ -42,6 +43,23 @@ Marks::Marks(const engine::ShardedModel& model) : model_(&model), marks_(model.p
     }
     if (replicas.group.size() > 1 && !held.empty()) shared_.emplace_back(&replicas.group, held);
   }
+  for (const engine::LocalTensor& local : model.parameters().local_tensors()) {
+    if (!local.is_left_alone || local.is_part || !local.tensor.requires_grad() || model.world().size() == 1) continue;
+    if (!model.parameters().index_with_frozen(local.tensor, "the model")) trained_elsewhere_.push_back(&local);
+  }
+}
+
+// Each rank has its own gradient for these, so an optimizer of the program's would train a different model on each.
+void Marks::check_trained_elsewhere() const {
+  if (trained_elsewhere_.empty()) return;
+  std::vector<uint64_t> checksums(trained_elsewhere_.size());
+  std::ranges::transform(trained_elsewhere_, checksums.begin(),
+                         [](const engine::LocalTensor* local) { return checksum_of(local->tensor.detach()); });
+  if (const std::optional<size_t> place = first_difference(model_->world(), checksums))
+    throw Error(
+        "the parameter " + util::quote(trained_elsewhere_[*place]->name()) +
+        " differs between the ranks, and is not in " +
+        "the engine's optimizer; put it there, give it an engine of its own, or average its gradient over the ranks");
 }
 
 void Marks::add(Of what, size_t parameter, uint64_t change) {
@@ -50,6 +68,7 @@ void Marks::add(Of what, size_t parameter, uint64_t change) {
 }
 
 void Marks::check(uint64_t of_all_gradients) {
+  check_trained_elsewhere();
   for (const auto& [group, held] : shared_) {
     std::vector<uint64_t> all;
     for (const size_t index : held) {

@@ -26,7 +26,10 @@ class Marks {
   void clear(Of what);
 
  private:
+  void check_trained_elsewhere() const;
+
   const engine::ShardedModel* model_;
+  std::vector<const engine::LocalTensor*> trained_elsewhere_;                // these get gradients, but are in no group
   std::vector<std::array<uint64_t, 3>> marks_;                               // by parameter
   std::vector<std::pair<const ProcessGroup*, std::vector<size_t>>> shared_;  // each replica group, with its parameters
 };

@@ -19,7 +19,10 @@ ModelAccess::ModelAccess(const engine::StepSettings& settings, engine::Stepper& 
             slots_->end_loans();
           },
       .opened = [this](size_t unit, engine::Units::Use use) { weights_->edits().opened(unit, use); },
-      .closing = [this](size_t unit, engine::Units::Use use) { weights_->edits().closing(unit, use); },
+      .closing =
+          [this](size_t unit, engine::Units::Use use) {
+            if (!weights_->is_lent(unit)) weights_->edits().closing(unit, use);
+          },
   });
   stepper.backward().set_hooks({
       .before =

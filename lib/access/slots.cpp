@@ -71,7 +71,11 @@ void Slots::write(size_t index, const at::Tensor& values, uint64_t checksum) {
 }
 
 void Slots::set(size_t parameter, const std::string& slot, const at::Tensor& values) {
-  if (slot != step_name) return set_state(*model_, parameter, slot, values);
+  if (slot != step_name) {
+    if (!is_whole_everywhere(*model_, *settings_, parameter))
+      stepper_->backward().take_turn({engine::Turn::Kind::edit});
+    return set_state(*model_, parameter, slot, values);
+  }
   const auto updates = values.item<int64_t>();
   if (updates < 0) throw InputError("an optimizer's \"step\" cannot be negative");
   model_->parameters()[parameter].missed_updates += updates_of(parameter) - updates;

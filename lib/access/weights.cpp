@@ -28,6 +28,14 @@ void Weights::begin(size_t loan, size_t index) {
   const bool is_in_pass = engine::is_autograd_running() || model_->units().is_running();
   model_->units().open(loan, Use::loan,
                        is_in_pass ? "" : "the parameter " + util::quote(model_->parameters()[index].name()));
+  lent_units_.insert(loan);
+}
+
+void Weights::end(size_t loan) {
+  const engine::Units::Entry& unit = model_->units().entries()[loan];
+  if (unit.takes_turns && unit.holders == 1 && edits_.has_write(loan)) model_->turns().take({engine::Turn::Kind::edit});
+  lent_units_.erase(loan);
+  model_->units().close(loan, Use::loan);
 }
 
 std::vector<size_t> Weights::indices_of(const std::vector<at::Tensor>& parameters) const {

@@ -15,6 +15,9 @@ class Weights final : public tensor::Lender {
 
   EditFinder& edits() { return edits_; }
 
+  // The writes to a unit that is lent are taken only when the loan ends.
+  bool is_lent(size_t unit) const { return lent_units_.contains(unit); }
+
   // Engine's functions of the same names say what these do.
   void gather(const std::vector<at::Tensor>& parameters);
   void release(const std::vector<at::Tensor>& parameters, std::optional<int> source);
@@ -47,7 +50,7 @@ class Weights final : public tensor::Lender {
  private:
   size_t loan_for(size_t index) const override { return unit_of_[index].value(); }
   void begin(size_t loan, size_t index) override;
-  void end(size_t loan) override { model_->units().close(loan, engine::Units::Use::loan); }
+  void end(size_t loan) override;
 
   std::vector<size_t> indices_of(const std::vector<at::Tensor>& parameters) const;
   std::set<size_t> units_holding(const std::vector<size_t>& indices) const;
@@ -59,6 +62,7 @@ class Weights final : public tensor::Lender {
   engine::ShardedModel* model_;
   Marks* marks_;
   EditFinder edits_;
+  std::set<size_t> lent_units_;
   std::vector<std::optional<size_t>> unit_of_;  // for each parameter, the first unit that gathers it
   std::unordered_map<const c10::TensorImpl*, const engine::LocalTensor*> local_tensors_;
 

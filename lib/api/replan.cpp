@@ -138,6 +138,7 @@ std::unique_ptr<Training> replan(Training& old, NamedTensors model,
 
   // A new plan broadcasts the buffers, of which each rank has its own by now.
   std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+  buffers.reserve(model.buffers.size());
   for (const auto& [name, buffer] : model.buffers) buffers.emplace_back(buffer, buffer.clone());
   std::vector<std::pair<at::Tensor, at::Tensor>> lazy;
   model.deferred.clear();

@@ -32,6 +32,7 @@ from drawbar._log import deepspeed_logger
 from drawbar._optim.grouping import Grouping
 from drawbar._optim.plugin_state import state_of_plugin, take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
+from drawbar._optim.stock import run_step_hooks
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
 from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
@@ -70,9 +71,11 @@ class Engine(ConfigGetters, nn.Module):
         self._copies = Copies(module, self._model.tensors(), mpu)
         self._units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
         step = with_swapped_state(foreign, config) if foreign else None
-        external = (step, foreign.couples_tensors, foreign.answer) if foreign else (None, False, None)
+        couples, answer = (foreign.couples_tensors, foreign.answer) if foreign else (False, None)
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
-        native = _C.Engine(self._described(), config.native, grouping.groups, layout, schedules, *external, wandb)
+        native = _C.Engine(
+            self._described(), config.native, grouping.groups, layout, schedules, step, couples, answer, wandb
+        )
         self._native_or_none: _C.Engine | None = native
 
         self.device = native.device()
@@ -153,8 +156,13 @@ class Engine(ConfigGetters, nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After a step's last one it clips, updates, and steps the scheduler with `lr_kwargs`."""
+        updates = self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation()
+        # An optimizer that runs in Python calls its hooks itself.
+        replaced = None if self._foreign else self.basic_optimizer
+        run_step_hooks(replaced if updates else None, "pre")
         self._end_micro_batch()
         if self.was_step_applied():
+            run_step_hooks(replaced, "post")
             step_scheduler(self.lr_scheduler, lr_kwargs or {})
 
     def zero_grad(self, set_to_none: bool = True) -> None:

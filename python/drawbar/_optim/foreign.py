@@ -41,7 +41,7 @@ class ForeignOptimizer:
         self._own_step = vars(optimizer).setdefault("_own_step", optimizer.step)
         # A wrapper whose `state` is a property keeps showing only this rank's.
         is_spread = _C.world_size() > 1 and "state" in vars(optimizer)
-        self._spread = SpreadState(vars(optimizer)["state"], self._ask) if is_spread else None
+        self._spread = SpreadState(vars(optimizer)["state"], self._ask, self._wait) if is_spread else None
 
     def attach(self, engine: _C.Engine, sharded: ShardedModel | None, sparse_tables: set[Tensor]) -> None:
         """Takes over the optimizer's state and methods. All ranks call."""
@@ -130,7 +130,7 @@ class ForeignOptimizer:
     def load(self, parts: list[Any], common: dict[str, Any], is_one_part: bool) -> None:
         """Loads what `save` returned, on all ranks. A part is None for a parameter that was not trained."""
         if is_one_part:
-            return self._on_masters(lambda: [self._take_up_state(whole) for whole in parts])
+            return self._on_masters(lambda: self._take_up_state(*parts))
         places = self._places_in(common)
         for parameter, part in zip(self.owned, parts, strict=True):
             index, group = places[parameter]
@@ -160,6 +160,10 @@ class ForeignOptimizer:
 
     def _ask(self, question: int) -> None:
         self._live_engine().ask_optimizer(question, "the optimizer's state")
+
+    def _wait(self) -> None:
+        if engine := self._engine():
+            engine.wait_for_ranks()
 
     def _live_engine(self) -> _C.Engine:
         if engine := self._engine():

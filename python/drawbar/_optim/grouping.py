@@ -65,8 +65,10 @@ class Grouping:
     def read_changes(self) -> None:
         """Takes the groups and the parameters that the program has added to its optimizer."""
         groups = self.optimizer.param_groups if self.optimizer else []
-        if len(groups) < len(self._sizes):
-            raise Error("the optimizer has lost a group; set that group's lr to 0, or freeze its parameters")
+        if len(groups) < len(self._sizes) or any(
+            len(g["params"]) < n for g, n in zip(groups, self._sizes, strict=False)
+        ):
+            raise Error("the optimizer has lost a group or a parameter; leave it there, and freeze it instead")
         known = set(self.parameters())
         for number, group in enumerate(groups[: len(self._sizes)]):
             # The config's own groups take their parameters out of the program's.

@@ -17,8 +17,9 @@ _KEYS = -1
 class SpreadState(MutableMapping[Any, Any]):
     """Reads come from the owner. It gets its own tensors and the others get copies, so writes by all ranks are kept."""
 
-    def __init__(self, own: defaultdict[Any, Any], ask: Callable[[int], None]) -> None:
-        self.own, self._ask = own, ask
+    def __init__(self, own: defaultdict[Any, Any], ask: Callable[[int], None], wait: Callable[[], None]) -> None:
+        """`wait` serves the ranks that still read the state, before it is changed."""
+        self.own, self._ask, self._wait = own, ask, wait
         self._parameters: list[Tensor] = []
         self._numbers: dict[int, int] = {}
         self._elsewhere: set[Tensor] = set()
@@ -32,7 +33,7 @@ class SpreadState(MutableMapping[Any, Any]):
         for number, on_ranks in enumerate(zip(*from_all_ranks(is_misplaced), strict=True)):
             if any(on_ranks):
                 self.answer(number)
-                self[parameters[number]] = self._answer
+                self._put(parameters[number], self._answer)
 
     def answer(self, question: int) -> None:
         """All ranks run this together."""
@@ -65,12 +66,17 @@ class SpreadState(MutableMapping[Any, Any]):
         return sum(1 for _ in self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._wait()
+        self._put(key, value)
+
+    def _put(self, key: Any, value: Any) -> None:
         if key not in self._elsewhere:
             self.own[key] = value
         else:
             self.own.pop(key, None)
 
     def __delitem__(self, key: Any) -> None:
+        self._wait()
         self.own.pop(key, None)
 
     def __reduce__(self) -> Any:
@@ -80,6 +86,7 @@ class SpreadState(MutableMapping[Any, Any]):
         return (self[key] or default) if id(key) in self._numbers else self.own.get(key, default)
 
     def clear(self) -> None:
+        self._wait()
         self.own.clear()
 
     def _asked(self, question: int) -> Any:

@@ -57,6 +57,13 @@ def has_step_hooks(optimizer: optim.Optimizer) -> bool:
     return any(not isinstance(hook, EngineStep) for hooks in lists for hook in hooks)
 
 
+def run_step_hooks(optimizer: optim.Optimizer | None, when: str) -> None:
+    """Runs the program's "pre" or "post" hooks, for a step that does not go through the optimizer's own."""
+    for hook in list(getattr(optimizer, f"_optimizer_step_{when}_hooks", {}).values()):
+        if not isinstance(hook, EngineStep):
+            hook(optimizer, (optimizer,), {})
+
+
 def has_plugin(optimizer: optim.Optimizer) -> bool:
     """True if a plugin does all that this optimizer would."""
     if type(optimizer) not in PLUGINS or has_step_hooks(optimizer):

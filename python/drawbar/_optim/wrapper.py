@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from drawbar._errors import Error
-from drawbar._optim.stock import refuse_closure
+from drawbar._optim.stock import refuse_closure, run_step_hooks
 
 if TYPE_CHECKING:
     from drawbar._engine.engine import Engine
@@ -55,7 +55,10 @@ class DeepSpeedOptimizer(HookHolder, torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         refuse_closure(closure)
+        replaced = None if self._engine._foreign else self.optimizer
+        run_step_hooks(replaced, "pre")
         self._engine._step_for_optimizer()
+        run_step_hooks(replaced, "post")
 
     def offload_states(self, *args: Any, **kwargs: Any) -> None:
         self._engine.offload_states(*args, **kwargs)

@@ -27,7 +27,10 @@ _ON_MEMORY = {
 
 def call_on_lazy(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs one of torch's functions, while subclasses do not intercept it."""
-    if function.__name__ in _ON_MEMORY:
+    # These two take their device from the tensor's dispatch key.
+    if function.__name__ in ("new", "new_tensor") and _C.is_lazy(args[0]):
+        return function(args[0].new_empty(0), *args[1:], **kwargs)
+    if function.__name__ in _ON_MEMORY or (function.__name__ == "__format__" and args[0].dim() == 0):
         result = function(_C.values_of(args[0]).requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
         return args[0] if function.__name__ == "share_memory_" else result
     result = function(*args, **kwargs)
@@ -37,14 +40,15 @@ def call_on_lazy(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _torch_function(_: type, function: Any, __: object, args: Any = (), kwargs: Any = None) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return call_on_lazy(function, args, kwargs or {})
+
+
 class ShardedTensor(Tensor):
     """A view of a sharded weight, such as its `.data` or its entry in `state_dict()`."""
 
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return call_on_lazy(function, args, kwargs or {})
+    __torch_function__: Any = classmethod(torch._disable_dynamo(_torch_function))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()

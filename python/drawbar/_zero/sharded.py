@@ -124,6 +124,12 @@ class ShardedModel(Guard):
         for value in pytree.tree_leaves((args, kwargs)) if self._forwards and needs_values(function) else ():
             if is_sharded(value):
                 require_values(value)
+        is_assignment = function.__name__ == "__set__" and needs_values(function)
+        if is_assignment and (args[0].dtype, args[0].device) != (args[1].dtype, args[1].device):
+            raise Error(
+                f'the sharded parameter "{self._names[id(args[0])]}" cannot change its dtype or device; convert a '
+                "copy of the model, or take engine.full_state_dict(dtype)"
+            )
         return call_on_lazy(function, args, kwargs)
 
     def require_values(self, tensor: Tensor) -> None:
@@ -163,7 +169,7 @@ class ShardedModel(Guard):
         return holds_units
 
     def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
-        own_forward = module.__dict__.get("forward")
+        own_forward: Any = module.__dict__.get("forward")
         # A deep copy of the module must run such a method on itself.
         is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
         begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)

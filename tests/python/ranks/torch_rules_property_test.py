@@ -62,7 +62,7 @@ class Run:
         self.accumulation = self.random.choice((1, 1, 2, 3))
         self.plain, self.ours = Side(self.make_optimizer), Side(self.make_optimizer)
         self.sides = self.plain, self.ours
-        self.has_temperature = False
+        self.has_temperature, self.backups = False, []
         self.start(stage)
 
     def start(self, stage):
@@ -147,12 +147,19 @@ class Run:
     def write(self):
         parameters = self.any_parameter()
         values = self.noise(*parameters[0].shape) / 3
+
+        def perturb_and_restore(parameter):
+            self.backups.append(parameter.data.clone())
+            parameter.data.add_(values)
+            parameter.data = self.backups[-1]
+
         write = self.random.choice(
             [
                 lambda p: p.mul_(0.9),
                 lambda p: p.data.copy_(values),
                 lambda p: p.data[0].zero_(),
                 lambda p: setattr(p, "data", values.clone()),
+                perturb_and_restore,
             ]
         )
         is_gathered = self.random.random() < 0.3

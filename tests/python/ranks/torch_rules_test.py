@@ -25,6 +25,7 @@ from support import (
     train_alone,
 )
 from torch import nn
+from torch.nn.utils import clip_grad_value_ as clip_value
 from torch.utils.checkpoint import checkpoint
 
 import drawbar
@@ -102,6 +103,37 @@ def test_rank_0_alone_can_log_norms_and_values(stage):
     engine.step()
     step_alone(plain)
     assert_same_weights(engine, plain, 1e-6)
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, lambda parameters: torch.optim.RMSprop(parameters, 0.01, eps=0.1)])
+def test_rank_0_alone_reads_the_values_from_before_a_change_by_all(make_optimizer):
+    plain, model, engine = pair(3, make_optimizer=make_optimizer)
+    reference = make_optimizer(plain.parameters())
+    train(engine, BATCHES[:1])
+    train_alone(plain, reference, BATCHES[:1])
+    reference.zero_grad()
+    plain(**BATCHES[1]).backward()
+    engine.backward(engine(**own_share(BATCHES[1])))
+
+    def state_of(one, optimizer):
+        return [value.clone() for p in one.parameters() for key, value in optimizer.state[p].items() if key != "step"]
+
+    for read, change in [
+        (lambda one, _: [p.grad.clone() for p in one.parameters()], lambda one, _: clip_value(one.parameters(), 0.01)),
+        (
+            lambda one, _: [p.clone() for p in one.parameters()],
+            lambda one, _: [p.data.mul_(2) for p in one.parameters()],
+        ),
+        (state_of, lambda _, optimizer: optimizer.state.clear()),
+        (lambda one, _: one.head.weight.grad.clone(), lambda one, _: setattr(one.head.weight, "grad", None)),
+    ]:
+        if dist.get_rank() == 0:
+            assert_close(read(model, engine.optimizer), read(plain, reference), 1e-5)
+        change(model, engine.optimizer)
+        change(plain, reference)
+    engine.step()
+    reference.step()
+    assert_same_weights(engine, plain, 1e-5)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -237,6 +269,18 @@ def test_a_forward_may_write_to_its_sharded_weights():
     check_against_one_process(make, BATCHES, 3)
 
 
+def test_a_hook_may_write_to_its_sharded_weight():
+    def halve(bias):
+        bias.data.mul_(0.5)
+
+    def make():
+        model = Regression()
+        model.blocks[1].bias.register_post_accumulate_grad_hook(halve)
+        return model
+
+    check_against_one_process(make, BATCHES, 3)
+
+
 def test_ordinary_code_copies_saves_and_loads_sharded_weights(tmp_path):
     plain, model, engine = pair(3)
     state = model.state_dict()  # as in PyTorch, it follows the training
@@ -250,6 +294,24 @@ def test_ordinary_code_copies_saves_and_loads_sharded_weights(tmp_path):
     other = seeded(Regression, 5)
     model.load_state_dict(other.state_dict())
     assert_same_weights(engine, other, 0)
+
+
+def test_a_sharded_weight_takes_initializers_and_formats_but_no_cast():
+    plain, model, _ = pair(3)
+    for one in plain, model:
+        seeded(lambda one=one: nn.init.trunc_normal_(one.blocks[0].weight))
+    assert f"{model.blocks[0].weight[1, 2]:.5f}" == f"{plain.blocks[0].weight[1, 2]:.5f}"
+    with pytest.raises(drawbar.Error, match="cannot change its dtype"):
+        model.bfloat16()
+
+
+def test_a_second_optimizer_that_trains_the_ranks_apart_is_refused():
+    model = seeded(Regression)
+    engine = drawbar.initialize(model=model, optimizer=sgd(model.blocks.parameters()), config=config_for(2))[0]
+    engine.backward(engine(**own_share(BATCHES[0])))
+    step_alone(model.head)
+    with pytest.raises(drawbar.Error, match=r'"head\.weight" differs between the ranks'):
+        engine.step()
 
 
 def test_a_loop_over_sharded_weights_holds_one_unit():
@@ -341,6 +403,15 @@ def test_a_second_engine_takes_over_the_optimizers_state():
     gc.collect()
     train(second, BATCHES[2:])
     assert_same_weights(second, plain)
+
+
+def test_step_hooks_run_once_round_each_update():
+    _, _, engine = pair(2, **accumulating(2))
+    seen = []
+    engine.optimizer.register_step_pre_hook(lambda *_: seen.append(("pre", engine.global_steps)))
+    engine.optimizer.register_step_post_hook(lambda *_: seen.append(("post", engine.global_steps)))
+    train(engine, BATCHES)
+    assert seen == [("pre", 0), ("post", 1), ("pre", 1), ("post", 2)]
 
 
 def test_state_that_has_ended_with_its_engine_is_an_error_until_it_is_cleared():
