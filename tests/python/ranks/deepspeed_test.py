@@ -218,7 +218,7 @@ def test_a_master_keeps_the_bits_that_bf16_lacks(stage):
 def test_the_adam_classes_become_the_plugin(ours, theirs):
     engine = start(seeded(Regression), 2, ours)
     assert_close(train(engine, regression_batches()), trained_alone(theirs)[1])
-    assert not engine.optimizer.state
+    assert engine._foreign is None
 
 
 def test_the_lamb_class_is_the_configs_lamb():
@@ -362,14 +362,16 @@ def test_a_sharded_model_keeps_its_engine_until_both_go():
     assert engine() is None
 
 
-def test_a_sharded_model_lists_its_keys_and_takes_new_parameters(shared_folder):
+def test_a_sharded_model_saves_its_weights_and_takes_new_parameters(shared_folder):
     model = seeded(Regression)
     engine = start(model, 3)
     sizes = {name: value.numel() for name, value in model.state_dict().items()}
     assert list(sizes) == list(Regression().state_dict())
     assert (sizes["blocks.0.weight"], sizes["head.weight"]) == (49, 7)
-    with pytest.raises(drawbar.Error, match=r'"blocks\.0\.weight" is sharded'):
-        torch.save(model.state_dict(), io.BytesIO())
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file), seeded(Regression).state_dict(), rtol=0, atol=0)
     engine.save_checkpoint(shared_folder, client_state={"rank": dist.get_rank()})
     assert engine.load_checkpoint(shared_folder)[1] == {"rank": dist.get_rank()}
     model.head = copy.deepcopy(model.head)
