@@ -170,8 +170,10 @@ class ShardedModel(Guard):
 
     def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
         own_forward: Any = module.__dict__.get("forward")
-        # A deep copy of the module must run such a method on itself.
+        # A deep copy of the module must run such a method on itself, and must not keep the original alive.
         is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
+        if is_method:
+            own_forward = own_forward.__func__
         begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)
 
         @functools.wraps(type(module).forward)
@@ -181,7 +183,7 @@ class ShardedModel(Guard):
                 if own_forward and not is_method:
                     output = own_forward(*args, **kwargs)
                 else:
-                    output = (own_forward.__func__ if is_method else type(called).forward)(called, *args, **kwargs)
+                    output = (own_forward or type(called).forward)(called, *args, **kwargs)
             except BaseException:
                 # The first cause is the one to report.
                 with contextlib.suppress(Error):

@@ -89,9 +89,7 @@ class Language(nn.Module):
 def test_a_large_embedding_and_head_are_units(monkeypatch):
     monkeypatch.setattr(_units, "LARGE_TABLE", 140)
     engine, _ = check_against_one_process(Language, [{"tokens": torch.arange(BATCH) + step} for step in range(3)], 3)
-    for layer in engine.module.table, engine.module.head:
-        with pytest.raises(drawbar.Error, match="is sharded over the ranks"):
-            layer.weight.sum()
+    assert not engine.module.table.weight.ds_persist and not engine.module.head.weight.ds_persist
 
 
 def test_a_deepspeed_script_on_nvme_trains_resumes_and_exports(shared_folder):
