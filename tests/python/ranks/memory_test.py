@@ -193,7 +193,8 @@ def test_an_optimizer_of_ones_own_has_its_masters_and_state_on_nvme(stage, share
     assert_same_weights(engine, reference)
     mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(shared_folder) in line]
     on_disk = {int(line.partition("-")[0], 16) for line in mappings}
-    moments = [state["exp_avg"] for state in engine.basic_optimizer.state.values() if state["exp_avg"].numel() > 1]
+    # The optimizer's `state` also shows copies of what the other ranks hold.
+    moments = [engine._foreign.own_state_of(p)["exp_avg"] for p in engine._foreign.owned if p.numel() > 1]
     assert moments
     assert all(moment.data_ptr() in on_disk for moment in moments)
 
