@@ -5,6 +5,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <bit>
 #include <mutex>
 #include <numeric>
@@ -28,6 +29,8 @@ thread_local Driver driver;
 // The engines of this process that train something, the newest last.
 std::mutex trainers_mutex;
 std::vector<Backward*> all_trainers;
+// The ranks agree on this once, since each one's garbage collector ends a dropped engine at a time of its own.
+std::atomic<const Backward*> lone_trainer;
 
 std::vector<Backward*> trainers() {
   const std::scoped_lock lock(trainers_mutex);
@@ -68,7 +71,9 @@ Backward::Backward(const StepSettings& settings, const host::Precision& precisio
     begin_plugin(is_last != 0);
     sharding_->end_backward();
   });
+  const bool is_alone = tensor::largest_of(model.world(), std::ssize(trainers()), "engines") == 0;
   const std::scoped_lock lock(trainers_mutex);
+  if (parameters_->size() > 0) lone_trainer = is_alone ? this : nullptr;
   if (parameters_->size() > 0) all_trainers.push_back(this);
 }
 
@@ -148,7 +153,7 @@ void Backward::before_gradient(size_t index) {
   if (!pass_ || pass_->running.expired()) {
     // Two engines' collectives must not interleave, and a program may run many backwards for one micro-batch. So only
     // the first backward of a lone engine is shared.
-    const bool may_share = trainers().size() == 1 && !accumulation_->current().has_gradients;
+    const bool may_share = lone_trainer == this && !accumulation_->current().has_gradients;
     begin(driver.engine != nullptr ? driver.loss_factor : own_loss_scale(), may_share);
     pass_.value().running = at_end_of_outermost_backward([self = std::weak_ptr(self_)] {
       if (const auto alive = self.lock()) (*alive)->end();
@@ -254,7 +259,7 @@ void Backward::hold(size_t index, const at::Tensor& gradient, double factor) {
 
 void Backward::end_micro_batch() {
   // Beside other engines nothing stays held, so that the next micro-batch's deferred gradients can be dropped alone.
-  if (has_deferred_ || (trainers().size() > 1 && sharding_->holds_gradients())) {
+  if (has_deferred_ || (lone_trainer != this && sharding_->holds_gradients())) {
     begin_sharing();
     end_sharing();
   }
@@ -266,7 +271,10 @@ void Backward::recover() {
   if (!pass_ || (!pass_->running.expired() && is_autograd_running())) return;
   const Pass failed = std::exchange(pass_, std::nullopt).value();
   if (failed.accumulating) (*parameters_)[*failed.accumulating].tensor().mutable_grad().reset();
-  const bool is_clean = sharding_->take_back_new();
+  // Ranks that fail at the same place must agree, however much of the new gradients their plugins have summed.
+  const auto is_new = [](const Parameter& parameter) { return parameter.step.is_new; };
+  const bool joins_earlier = has_gradients_ && std::ranges::any_of(parameters_->trainable(), is_new);
+  const bool is_clean = sharding_->take_back_new() && !joins_earlier;
   // The other ranks may be waiting for this rank's part of the reduction, which is now zeros.
   if (failed.is_shared) end_sharing();
   // The program will repeat the micro-batch, so none of its earlier backwards may stay either.
