@@ -279,9 +279,8 @@ void Backward::recover() {
   if (failed.is_shared) end_sharing();
   // The program will repeat the micro-batch, so none of its earlier backwards may stay either.
   if (is_clean && !accumulation_->current().has_gradients) return;
-  const bool is_first = !has_gradients_;
   is_spoiled_ = true;
-  if (is_first) discard();
+  if (!has_gradients_) discard();
 }
 
 void Backward::refuse_if_spoiled() const {
