@@ -71,7 +71,9 @@ Backward::Backward(const StepSettings& settings, const host::Precision& precisio
     begin_plugin(is_last != 0);
     sharding_->end_backward();
   });
-  const bool is_alone = tensor::largest_of(model.world(), std::ssize(trainers()), "engines") == 0;
+  // The plan that this one replaces has the same precision object, and is no other engine.
+  const int64_t others = std::ranges::count_if(trainers(), [&](auto* one) { return one->precision_ != precision_; });
+  const bool is_alone = tensor::largest_of(model.world(), others, "engines") == 0;
   const std::scoped_lock lock(trainers_mutex);
   if (parameters_->size() > 0) lone_trainer = is_alone ? this : nullptr;
   if (parameters_->size() > 0) all_trainers.push_back(this);
