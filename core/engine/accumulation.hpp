@@ -15,7 +15,6 @@ class Accumulation {
     bool had_forward = false;     // a backward of the program's own would now lack the loss scale
     bool is_loss_scaled = false;  // the program has the scaled loss, and runs backward itself
     bool has_gradients = false;
-    bool has_shared_gradients = false;  // some of them have gone to the sharding plugin
   };
 
   // Unless `is_managed`, the engine does not count, and every call of `step` ends a step.
@@ -28,11 +27,9 @@ class Accumulation {
 
   // A program that has declared a micro-batch not to be the last need not call `step`, so its backward ends it.
   void end_backward(bool is_shared) {
-    current_.has_gradients = true;
-    current_.has_shared_gradients = current_.has_shared_gradients || is_shared;
-    if (!is_shared || boundary_.value_or(true)) return;
-    current_.has_gradients = current_.has_shared_gradients = false;
-    is_between_backwards_ = true;
+    const bool ends_micro_batch = is_shared && !boundary_.value_or(true);
+    current_.has_gradients = !ends_micro_batch;
+    if (ends_micro_batch) is_between_backwards_ = true;
   }
 
   // Whether the current backward is the last of its step, in which some sharding plugins do all their reduction.

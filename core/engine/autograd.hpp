@@ -58,9 +58,6 @@ class Graph {
   // If `follows` is given, the walk goes only along the edges that it accepts.
   explicit Graph(const std::vector<at::Tensor>& roots, const std::function<bool(torch::autograd::Edge&)>& follows = {});
 
-  // The nodes are sorted by ascending sequence number.
-  const std::vector<torch::autograd::Node*>& nodes() const { return nodes_; }
-
   // A hook runs just before its node, and may change the gradients that the node gets.
   static void add_hook(torch::autograd::Node& node, Hook hook);
   void hook_last_node_between(uint64_t began, uint64_t ended, const Hook& hook) const;
@@ -69,7 +66,7 @@ class Graph {
   std::shared_ptr<void> scale_leaves(double factor, const std::function<bool(const at::Tensor&)>& selects) const;
 
  private:
-  std::vector<torch::autograd::Node*> nodes_;
+  std::vector<torch::autograd::Node*> nodes_;  // by ascending sequence number
 };
 
 }  // namespace drawbar::engine

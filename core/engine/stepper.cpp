@@ -80,8 +80,7 @@ void Stepper::resume(int64_t steps, int64_t skipped_steps, const std::map<std::s
 void Stepper::take_over(const Stepper& earlier) {
   progress_ = earlier.progress_;
   accumulation_ = earlier.accumulation_;
-  model_->optimizers().resume(progress_.steps - progress_.skipped_steps,
-                              earlier.model_->optimizers().options().program_rates());
+  model_->optimizers().resume(progress_.updates(), earlier.model_->optimizers().options().program_rates());
 }
 
 }  // namespace drawbar::engine

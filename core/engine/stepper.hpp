@@ -21,6 +21,8 @@ class Stepper {
     double loss_scale = 1;
     double gradient_norm = 0;
     bool was_skipped = false;
+
+    int64_t updates() const { return steps - skipped_steps; }
   };
 
   // lib/access sets these, so that the step respects what the program has done to the gradients and the weights.

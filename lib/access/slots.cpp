@@ -39,8 +39,7 @@ std::map<std::string, at::Tensor> Slots::of(size_t parameter) {
 }
 
 int64_t Slots::updates_of(size_t parameter) const {
-  const engine::Stepper::Progress& progress = stepper_->progress();
-  return progress.steps - progress.skipped_steps - model_->parameters()[parameter].missed_updates;
+  return stepper_->progress().updates() - model_->parameters()[parameter].missed_updates;
 }
 
 // All ranks run this in one turn. Each that holds the tensor gets the slot.

@@ -34,7 +34,7 @@ class Weights final : public tensor::Lender {
   // Gathers each sharded weight that the program has given other memory, which takes those values into the shards.
   void take_replaced();
 
-  // Meets the other ranks, and copies what the program has written to one parameter into its master.
+  // Copies what the program has written to one parameter into its master.
   void take_edit(size_t index);
 
   // Does that for all parameters, and checks that the ranks have written the same.

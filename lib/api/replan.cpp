@@ -56,7 +56,7 @@ void keep_group_numbers(const Selection& old, Selection& fresh) {
 
 void move_optimizer_state(Training& old, Training& fresh) {
   const engine::Parameters& parameters = old.selection->parameters;
-  const int64_t updates = old.stepper.progress().steps - old.stepper.progress().skipped_steps;
+  const int64_t updates = old.stepper.progress().updates();
   for (Parameter& parameter : fresh.selection->parameters.trainable()) parameter.missed_updates = updates;
   for (const engine::ReplicaGroup& replicas : old.sharded_model.catalog().replicas()) {
     for (const size_t from : parameters.held_by(replicas)) {

@@ -33,7 +33,7 @@ Selection::Selection(const NamedTensors& model, const EngineOptions& options, co
     : settings(std::move(given)),
       parameters(nn::local_tensors_of(model), precision, device),
       groups(groups_for(model, parameters, config, settings, options, named_tables)) {
-  offload::with_disks(settings, parameters, groups, model.units);
+  offload::open_disks(settings, parameters, groups, model.units);
 }
 
 Training::Training(std::unique_ptr<Selection> chosen, const NamedTensors& model, const EngineOptions& options,

@@ -41,8 +41,8 @@ int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& un
 
 }  // namespace
 
-const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
-                                   const std::vector<engine::Group>& groups, const std::vector<Unit>& units) {
+void open_disks(config::Settings& settings, engine::Parameters& parameters, const std::vector<engine::Group>& groups,
+                const std::vector<Unit>& units) {
   const auto is_client = [](const engine::Group& group) { return static_cast<bool>(group.client_step); };
   if (settings.optimizer_nvme && std::ranges::any_of(groups, is_client)) {
     throw InputError(settings.optimizer_nvme->origin +
@@ -67,7 +67,6 @@ const config::Settings& with_disks(config::Settings& settings, engine::Parameter
   if (of_weights) of_weights->file().require_room((weights + (is_one_disk ? state : 0)) / sharers * place.local_size);
   settings.optimizer_disk = of_state;
   settings.weight_disk = of_weights;
-  return settings;
 }
 
 }  // namespace drawbar::offload

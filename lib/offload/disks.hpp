@@ -7,9 +7,9 @@
 
 namespace drawbar::offload {
 
-// Sets the disks in `settings`, and returns it. Call it before the ranks meet, so that every rank checks the free space
-// before any has written.
-const config::Settings& with_disks(config::Settings& settings, engine::Parameters& parameters,
-                                   const std::vector<engine::Group>& groups, const std::vector<Unit>& units);
+// Sets the disks in `settings`. Call it before the ranks meet, so that every rank checks the free space before any has
+// written.
+void open_disks(config::Settings& settings, engine::Parameters& parameters, const std::vector<engine::Group>& groups,
+                const std::vector<Unit>& units);
 
 }  // namespace drawbar::offload

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from drawbar._errors import InputError
+from drawbar._fused.loss import IGNORED
 
 _INPUTS = ("input_ids", "inputs_embeds")
 _TARGETS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -14,7 +15,6 @@ _TARGETS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 _TIME_LAST = ("position_ids", "cache_position")
 # These count the tokens in a way that a cut would break.
 _UNCUTTABLE = ("past_key_values", "cu_seq_lens_q")
-IGNORED_LABEL = -100
 
 
 def tokens_among(arguments: Mapping[str, Any], may_guess: bool) -> str | None:
@@ -47,7 +47,7 @@ def cut_sequences(arguments: Mapping[str, Any], tokens: str, length: int, has_de
     labels = "shift_labels" if "shift_labels" in changed else "labels"
     if labels in changed and (items := arguments.get("num_items_in_batch")) is not None:
         first = int(labels == "labels" and not has_decoder)  # a causal model never predicts its first label
-        kept, whole = (one[labels][..., first:].ne(IGNORED_LABEL).sum().clamp(min=1) for one in (changed, tensors))
+        kept, whole = (one[labels][..., first:].ne(IGNORED).sum().clamp(min=1) for one in (changed, tensors))
         changed["num_items_in_batch"] = items * kept / whole
     return changed
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from drawbar._zero.units import choose_units, has_forward
+from drawbar._zero.units import choose_units, has_forward, instance_forward
 
 # A buffer up to this size is copied before each forward. A larger one is taken to be a constant, such as a mask.
 _MOST_COPIED_ELEMENTS = 1 << 16
@@ -46,17 +46,8 @@ def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
-def _unbound_forward(module: nn.Module) -> Callable[..., Any]:
-    """A deep copy of the module must run the forward on itself."""
-    if (own := vars(module).get("forward")) is None:
-        return _class_forward
-    if isinstance(own, types.MethodType) and own.__self__ is module:
-        return own.__func__
-    return lambda _, /, *args, **kwargs: own(*args, **kwargs)
-
-
 def _recomputing_forward(module: nn.Module) -> Callable[..., Any]:
-    own_forward, run_twice = _unbound_forward(module), torch.compiler.disable(_run_twice)
+    own_forward, run_twice = instance_forward(module) or _class_forward, torch.compiler.disable(_run_twice)
 
     @functools.wraps(type(module).forward)
     def forward(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

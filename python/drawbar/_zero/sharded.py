@@ -22,7 +22,7 @@ from drawbar._errors import Error
 from drawbar._zero.consolidated import Consolidated
 from drawbar._zero.guard import Guard, is_sharded, mark, needs_values, remove_guard, require_values
 from drawbar._zero.lazy import call_on_lazy
-from drawbar._zero.units import has_forward
+from drawbar._zero.units import has_forward, instance_forward
 
 if TYPE_CHECKING:
     from drawbar._engine.engine import Engine
@@ -169,21 +169,14 @@ class ShardedModel(Guard):
         return holds_units
 
     def _wrapped_forward(self, module: nn.Module, unit: Unit | None) -> Callable[..., Any]:
-        own_forward: Any = module.__dict__.get("forward")
-        # A deep copy of the module must run such a method on itself, and must not keep the original alive.
-        is_method = isinstance(own_forward, types.MethodType) and own_forward.__self__ is module
-        if is_method:
-            own_forward = own_forward.__func__
+        own_forward = instance_forward(module)
         begin, end = torch.compiler.disable(self._begin_forward), torch.compiler.disable(self._end_forward)
 
         @functools.wraps(type(module).forward)
         def forward(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 begin(called, unit)
-                if own_forward and not is_method:
-                    output = own_forward(*args, **kwargs)
-                else:
-                    output = (own_forward or type(called).forward)(called, *args, **kwargs)
+                output = (own_forward or type(called).forward)(called, *args, **kwargs)
             except BaseException:
                 # The first cause is the one to report.
                 with contextlib.suppress(Error):

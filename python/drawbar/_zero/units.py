@@ -1,8 +1,10 @@
 """Chooses a model's units: the modules whose parameters ZeRO-3 gathers together."""
 
 import contextlib
+import types
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +18,17 @@ def has_forward(module: nn.Module) -> bool:
     """True if the module has a forward of its own in Python, which can be wrapped."""
     is_opaque = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
     return not is_opaque and type(module).forward is not nn.Module.forward
+
+
+def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """Returns the forward that stands before the class's, if any, as a function that takes the module first.
+
+    So a deep copy of the module runs it on itself, and does not keep the original alive.
+    """
+    own = vars(module).get("forward")
+    if isinstance(own, types.MethodType) and own.__self__ is module:
+        return own.__func__
+    return None if own is None else lambda _, /, *args, **kwargs: own(*args, **kwargs)
 
 
 def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:

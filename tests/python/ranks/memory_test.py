@@ -182,7 +182,7 @@ def test_an_optimizer_of_ones_own_has_its_masters_and_state_on_nvme(stage, share
         model = seeded(Regression)
         return drawbar.initialize(model=model, optimizer=adamax, config=with_nvme(config_for(stage), shared_folder))[0]
 
-    monkeypatch.setattr("drawbar._engine.swapped_optimizer.LEAST_SWAPPED_BYTES", 8, raising=False)
+    monkeypatch.setattr("drawbar._engine.swapped_optimizer.LEAST_SWAPPED_BYTES", 8)
     reference, engine, batches = seeded(Regression), started(), regression_batches()
     train_alone(reference, adamax(reference.parameters()), batches)
     train(engine, batches[:2])
