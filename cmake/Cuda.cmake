@@ -21,7 +21,13 @@ if(NOT CUDAToolkit_FOUND OR DRAWBAR_NVCC_REFUSES)
   return()
 endif()
 
-set(DRAWBAR_CUDA_ARCHITECTURES 80-real 90-real 100 CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, which LibTorch overwrites")
+# The driver is only known to run what torch's own major version of CUDA makes, and a process can hold only one runtime.
+if(python_torch_cuda AND NOT python_torch_cuda EQUAL CUDAToolkit_VERSION_MAJOR)
+  message(${severity} "The CUDA code is not built: torch is for CUDA ${python_torch_cuda}, but nvcc is ${CUDAToolkit_VERSION}")
+  return()
+endif()
+
+set(DRAWBAR_CUDA_ARCHITECTURES 80-real 75-real 90-real 100 CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, which LibTorch overwrites")
 set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
 set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 enable_language(CUDA)

@@ -8,7 +8,7 @@ if(NOT DRAWBAR_PYTHON)
 endif()
 execute_process(COMMAND "${DRAWBAR_PYTHON}" -E "${PROJECT_SOURCE_DIR}/python/target_python.py"
   OUTPUT_VARIABLE answers COMMAND_ERROR_IS_FATAL ANY)
-foreach(key torch_release torch_headers torch_libraries pybind11_headers nccl_folder python_headers module_suffix)
+foreach(key torch_release torch_cuda torch_headers torch_libraries pybind11_headers nccl_folder python_headers module_suffix)
   string(JSON python_${key} GET "${answers}" ${key})
 endforeach()
 if(NOT SKBUILD)

@@ -32,12 +32,6 @@ target_include_directories(drawbar PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_link_libraries(drawbar
   PUBLIC $<BUILD_INTERFACE:drawbar_torch> Threads::Threads
   PRIVATE drawbar_simd OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} rt)
-if(DRAWBAR_HAS_CUDA)
-  target_compile_definitions(drawbar_lib_loops PRIVATE DRAWBAR_HAS_CUDA)
-  target_link_libraries(drawbar PRIVATE drawbar_squares)
-  # Its copy of the CUDA runtime must not take the place of LibTorch's.
-  target_link_options(drawbar PRIVATE LINKER:--exclude-libs,libcudart_static.a)
-endif()
 if(TARGET c10_cuda)
   target_link_libraries(drawbar PRIVATE c10_cuda)
 endif()

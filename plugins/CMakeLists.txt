@@ -28,11 +28,13 @@ foreach(kind communication sharding)
   target_compile_options(${kind}_common PRIVATE -fno-math-errno -fno-trapping-math)
 endforeach()
 
-# LibTorch's headers take long to parse, so torch_adam and torch_adamw share one compilation.
-drawbar_add_objects(libtorch_adam -Og optimizer/common/libtorch)
-target_include_directories(libtorch_adam PRIVATE .)
-target_link_libraries(libtorch_adam PUBLIC drawbar_torch PRIVATE drawbar_simd)
-set_target_properties(libtorch_adam PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# LibTorch's headers take long to parse, so the plugins that use its Adam share these compilations.
+foreach(folder libtorch libtorch_fused)
+  drawbar_add_objects(${folder}_adam -Og optimizer/common/${folder})
+  target_include_directories(${folder}_adam PRIVATE .)
+  target_link_libraries(${folder}_adam PUBLIC drawbar_torch PRIVATE drawbar_simd)
+  set_target_properties(${folder}_adam PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endforeach()
 
 foreach(folder IN LISTS folders)
   cmake_path(GET folder PARENT_PATH kind)

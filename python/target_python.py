@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import json
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -20,6 +21,7 @@ def describe() -> dict[str, str]:
     own_pybind11 = torch / "include" if (torch / "include/pybind11").is_dir() else torch.parent / "pybind11/include"
     return {
         "torch_release": ".".join(importlib.metadata.version("torch").split(".")[:2]),
+        "torch_cuda": (runpy.run_path(str(torch / "version.py")).get("cuda") or "").partition(".")[0],
         "torch_headers": str(headers),
         "torch_libraries": str(torch / "lib"),
         "pybind11_headers": str(own_pybind11),

@@ -12,12 +12,6 @@ target_link_libraries(drawbar_simd PUBLIC drawbar_sdk PRIVATE hwy::hwy hwy::hwy_
 target_compile_options(drawbar_simd INTERFACE "$<$<COMPILE_LANGUAGE:C,CXX>:-fopenmp-simd;-ffp-contract=off>")
 set_target_properties(drawbar_simd PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-if(DRAWBAR_HAS_CUDA)
-  add_library(drawbar_squares STATIC)
-  drawbar_add_kernels(drawbar_squares cuda/squares.cu)
-  target_include_directories(drawbar_squares PRIVATE . include)
-endif()
-
 # These are the files that `drawbar new-plugin` copies into a new project.
 file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/*)
 foreach(file IN LISTS kit)

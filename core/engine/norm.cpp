@@ -1,24 +1,22 @@
 #include "engine/norm.hpp"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
 
-#include "cuda/squares.hpp"
 #include "simd/simd.hpp"
 #include "tensor/buffer.hpp"
 #include "tensor/device.hpp"
 
 namespace drawbar::engine {
 
-// On the host, chunks have a fixed size, so that the sum does not depend on the number of threads.
+// Chunks have a fixed size, so that the sum does not depend on the number of threads.
 void GradientNorm::add_buffers(Buffers& buffers, const at::Tensor& gradient, int64_t id) {
-  const int64_t chunk_size = gradient.is_cpu() ? 65536 : gradient.numel();
-  for (int64_t first = 0; first < gradient.numel(); first += chunk_size) {
-    buffers.gradients.push_back(
-        drawbar_subrange(tensor::buffer_of(gradient), first, std::min(chunk_size, gradient.numel() - first)));
-    buffers.ids.push_back(id);
-  }
+  constexpr int64_t chunk_size = 65536;
+  for (int64_t first = 0; first < gradient.numel(); first += chunk_size)
+    buffers.add(drawbar_subrange(tensor::buffer_of(gradient), first, std::min(chunk_size, gradient.numel() - first)),
+                id);
 }
 
 void GradientNorm::add_squares(const Buffers& chunks, std::span<double> totals) {
@@ -36,14 +34,14 @@ GradientNorm::GradientNorm(const std::vector<Slice>& own, const Parameters& para
     has_host_ = has_host_ || slice.gradient.is_cpu();
     if (!slice.is_primary) continue;
     const auto id = static_cast<int64_t>(parameters[slice.parameter].local().id);
-    if (slice.rows.defined()) {
-      of_rows_.gradients.push_back(slice.gradient);
-      of_rows_.ids.push_back(id);
-    } else if (slice.gradient.is_cpu() && has_disk) {
-      on_disk_.gradients.push_back({{slice.gradient}});
-      on_disk_.ids.push_back(id);
+    if (!slice.gradient.is_cpu()) {
+      on_gpu_[slice.gradient.scalar_type()].add(slice.gradient, id);
+    } else if (slice.rows.defined()) {
+      of_rows_.add(slice.gradient, id);
+    } else if (has_disk) {
+      on_disk_.add({{slice.gradient}}, id);
     } else {
-      add_buffers(slice.gradient.is_cpu() ? host_chunks_ : on_gpu_, slice.gradient, id);
+      add_buffers(host_chunks_, slice.gradient, id);
     }
   }
 }
@@ -59,21 +57,15 @@ at::Tensor GradientNorm::sum_squares(const ProcessGroup& world, size_t tensors) 
     add_squares(chunks, totals);
   });
   Buffers row_chunks;
-  Buffers on_gpu = on_gpu_;
-  for (size_t i = 0; const at::Tensor& rows : of_rows_.gradients)
-    add_buffers(rows.is_cpu() ? row_chunks : on_gpu, rows, of_rows_.ids[i++]);
+  for (size_t i = 0; const at::Tensor& rows : of_rows_.gradients) add_buffers(row_chunks, rows, of_rows_.ids[i++]);
   add_squares(row_chunks, totals);
 
   // All ranks reduce on the model's device, even one without slices.
   const at::Tensor sums = tensor::upload(at::tensor(totals, at::kDouble), device_);
-#ifdef DRAWBAR_HAS_CUDA
-  if (!on_gpu.ids.empty()) {
-    const at::Tensor squares = at::zeros({std::ssize(on_gpu.ids)}, sums.options());
-    cuda::add_squares(on_gpu.gradients, squares.data_ptr<double>(),
-                      tensor::current_stream(tensor::abi_device(device_)));
-    sums.index_add_(0, tensor::upload(at::tensor(on_gpu.ids, at::kLong), device_), squares);
+  for (const auto& [dtype, alike] : on_gpu_) {
+    const at::Tensor squares = at::stack(at::_foreach_norm(alike.gradients, 2, at::kDouble)).square();
+    sums.index_add_(0, tensor::upload(at::tensor(alike.ids, at::kLong), device_), squares);
   }
-#endif
   world.all_reduce(sums, Reduction::sum, "gradient norm");
   return tensor::download(sums);
 }

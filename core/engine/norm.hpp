@@ -1,6 +1,7 @@
 // The global gradient norm, which is also the overflow check, and clipping by it.
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "engine/slice.hpp"
@@ -24,6 +25,11 @@ class GradientNorm {
   struct Listed {
     std::vector<Gradient> gradients;
     std::vector<int64_t> ids;
+
+    void add(const Gradient& gradient, int64_t id) {
+      gradients.push_back(gradient);
+      ids.push_back(id);
+    }
   };
   using Buffers = Listed<drawbar_buffer>;
 
@@ -32,9 +38,9 @@ class GradientNorm {
 
   at::Device device_;
   Buffers host_chunks_;
-  Buffers on_gpu_;
-  Listed<tensor::Job> on_disk_;  // replaces `host_chunks_` if any gradient is on a disk
-  Listed<at::Tensor> of_rows_;   // sparse gradients, whose memory changes in each step
+  std::map<at::ScalarType, Listed<at::Tensor>> on_gpu_;  // LibTorch's fused norm takes one dtype at a time
+  Listed<tensor::Job> on_disk_;                          // replaces `host_chunks_` if any gradient is on a disk
+  Listed<at::Tensor> of_rows_;                           // sparse gradients, whose memory changes in each step
   bool has_host_ = false;
 };
 

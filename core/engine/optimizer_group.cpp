@@ -18,7 +18,7 @@ OptimizerGroup::OptimizerGroup(const Group& group, const Parameters& parameters,
 }
 
 const std::vector<MasterSlice>& OptimizerGroup::make_masters(const std::vector<Slice>& slices) {
-  const auto is_offloaded = [](const Slice& slice) { return slice.gradient.is_cpu() || slice.weight.is_cpu(); };
+  const auto is_offloaded = [](const Slice& one) { return one.gradient.is_cpu() || tensor::is_on_disk(one.weight); };
   const bool is_on_cpu = !host::updates_on_gpu(optimizer_.choice().plugin) || std::ranges::any_of(slices, is_offloaded);
   return state_.allocate_masters(slices, is_on_cpu ? at::kCPU : parameters_->device());
 }
@@ -156,17 +156,24 @@ void OptimizerGroup::run_from_disk(const Views& views, Phase phase, const drawba
 }
 
 void OptimizerGroup::run(Phase phase, const drawbar_step& step) {
-  if (phase == Phase::measure || state_.device() == parameters_->device()) return run_on(slices_, phase, step);
+  const auto is_away = [&](const View* view) { return view->slice.weight.device() != state_.device(); };
+  if (phase == Phase::measure || std::ranges::none_of(slices_, is_away)) return run_on(slices_, phase, step);
 
-  // The state is offloaded, so each chunk of weights goes to the GPU while the CPU updates the next.
+  // The state or the weights are offloaded, so each chunk of weights is copied across while the next is updated.
   const int64_t chunk_size = uses_disk_ ? INT64_MAX : int64_t{1} << 22;
   for (auto next = slices_.begin(); next != slices_.end();) {
     Views chunk;
-    for (int64_t count = 0; next != slices_.end() && count < chunk_size; ++next)
-      count += chunk.emplace_back(*next)->abi.count;
+    for (int64_t count = 0; next != slices_.end() && count < chunk_size; ++next) {
+      View& view = *chunk.emplace_back(*next);
+      count += view.abi.count;
+      if (view.slice.staged.device() == state_.device()) continue;
+      view.arrays[weight_array] = view.slice.master.to(view.slice.weight.scalar_type());
+      view.point_at(view.arrays);
+    }
     run_on(chunk, phase, step);
-    for (const View* view : chunk) upload_weight(*view, phase == Phase::evaluation);
+    for (View* view : chunk) send_weight(*view, phase == Phase::evaluation);
   }
+  tensor::wait_for(state_.device());
 }
 
 void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vector<Block>& blocks) {
@@ -186,10 +193,11 @@ void OptimizerGroup::run(Phase phase, const drawbar_step& step, const std::vecto
   for (View* view : views) std::fill_n(view->arrays.begin(), first_slot, at::Tensor());
 }
 
-void OptimizerGroup::upload_weight(const View& view, bool has_all_rows) {
+void OptimizerGroup::send_weight(View& view, bool has_all_rows) {
   const MasterSlice& slice = view.slice;
-  if (slice.staged.device() == slice.weight.device()) return;
-  if (has_all_rows || !slice.rows.defined()) return tensor::transfer(slice.weight, slice.staged);
+  const at::Tensor updated = std::exchange(view.arrays[weight_array], slice.staged);
+  if (updated.device() == slice.weight.device()) return;
+  if (has_all_rows || !slice.rows.defined()) return tensor::transfer(slice.weight, updated);
   const std::array shape{slice.count() / view.abi.row_width, view.abi.row_width};
   const at::Tensor rows = slice.staged.view(shape).index_select(0, slice.rows).to(slice.weight.options());
   slice.weight.view(shape).index_copy_(0, tensor::upload(slice.rows, slice.weight.device()), rows);

@@ -19,7 +19,7 @@ class OptimizerGroup {
   const OptimizerState& state() const { return state_; }
 
   // Call each once, in this order, with this group's slices and blocks. The state goes on the model's device, unless a
-  // slice is offloaded or the plugin runs on the CPU only. `totals` has the start of each global tensor's totals.
+  // gradient is offloaded or the plugin runs on the CPU only. `totals` has the start of each global tensor's totals.
   const std::vector<MasterSlice>& make_masters(const std::vector<Slice>& slices);
   void make_slots(const std::vector<MasterSlice>& slices, const std::vector<Range>& blocks,
                   const std::vector<int64_t>& totals);
@@ -60,7 +60,7 @@ class OptimizerGroup {
   void run_on(const Views& views, Phase phase, const drawbar_step& step) const;
   void call_plugin(std::span<View* const> views, Phase phase, const drawbar_step& step) const;
   void run_from_disk(const Views& views, Phase phase, const drawbar_step& step) const;
-  static void upload_weight(const View& view, bool has_all_rows);
+  static void send_weight(View& view, bool has_all_rows);
 
   const Parameters* parameters_;
   host::Optimizer optimizer_;

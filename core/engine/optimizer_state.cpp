@@ -56,8 +56,8 @@ const std::vector<MasterSlice>& OptimizerState::allocate_masters(const std::vect
   }
   const std::vector<at::Tensor> masters = allocate_array(ranges, DRAWBAR_FP32, 0, true);
   for (size_t i = 0; const Slice& slice : slices) {
-    const at::Tensor staged = tensor::staged_on(device_, slice.weight);
     const at::Tensor& own_master = masters[i++];
+    const at::Tensor staged = own_master.is_cuda() ? slice.weight : tensor::staged_on(device_, slice.weight);
     const at::Tensor master = own_master.defined() ? own_master : staged;
     tensor::copy_values(master, staged);
     masters_.push_back({slice, staged, master});

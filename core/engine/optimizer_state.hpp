@@ -11,7 +11,7 @@ namespace drawbar::engine {
 
 // A slice with its master.
 struct MasterSlice : Slice {
-  at::Tensor staged;  // `weight`, or a copy of it on the state's device
+  at::Tensor staged;  // `weight`, or a copy of it on the state's device, unless that is a GPU with a master
   at::Tensor master;  // `staged` itself if that is fp32, or if the optimizer wants no master
 
   // Returns the `length` elements that start at the parameter's element `first`.

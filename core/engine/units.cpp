@@ -96,12 +96,12 @@ void Units::serve(size_t unit, bool in_backward) {
 void Units::open(size_t unit, Use use, const std::string& subject) {
   Entry& entry = entries_[unit];
   const auto number = static_cast<int64_t>(unit);
+  // A forward that runs during backward is a recomputation, and so a part of that.
+  const bool in_backward = use != Use::loan && is_autograd_running();
+  const Turn wish = in_backward ? Turn{Turn::Kind::unit_backward, -number} : Turn{Turn::Kind::unit_forward, number};
   if (entry.holders == 0) {
-    if (entry.takes_turns)
-      turns_->take(
-          use == Use::backward ? Turn{Turn::Kind::unit_backward, -number} : Turn{Turn::Kind::unit_forward, number},
-          subject);
-    gather(unit, use == Use::backward);
+    if (entry.takes_turns) turns_->take(wish, subject);
+    gather(unit, in_backward);
     watcher_.opened(unit, use);
   }
   ++entry.holders;

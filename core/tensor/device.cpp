@@ -24,7 +24,8 @@ void* handle_of(const Stream& stream) {
   return c10::cuda::CUDAStream(stream).stream();
 #else
   if constexpr (requires { stream.native_handle(); }) return stream.native_handle();
-  throw Error("Drawbar was built against a LibTorch without CUDA; build it again");
+  if (stream.id() == 0) return nullptr;  // the default stream
+  throw Error("with torch 2.10, a build without nvcc works only on the default CUDA stream; use a later torch");
 #endif
 }
 
@@ -65,7 +66,7 @@ at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner)
 }
 
 at::Tensor staged_on(at::Device device, const at::Tensor& values) {
-  if (values.device() == device) return values;
+  if (values.device() == device || !device.is_cpu()) return values.to(device);
   return empty_on_host(values.numel(), values.scalar_type(), values.device()).copy_(values);
 }
 

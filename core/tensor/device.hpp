@@ -16,8 +16,7 @@ void wait_for(at::Device device);
 // asynchronous.
 at::Tensor empty_on_host(int64_t count, at::ScalarType type, at::Device partner);
 
-// Returns the flat tensor itself if it is on `device`. Otherwise `device` must be the CPU, and it returns a pinned
-// copy.
+// Returns the flat tensor itself if it is on `device`, and else a copy there, which on the host is pinned.
 at::Tensor staged_on(at::Device device, const at::Tensor& values);
 
 // Copies a small tensor to a device, without waiting for the device.

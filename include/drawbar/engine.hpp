@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -200,9 +201,10 @@ class Engine {
   void load_weights(const std::filesystem::path& file);
 
   // Calls `visit` with each tensor that `save_weights` would write, and all its names. All ranks call, and all get the
-  // values.
+  // values. A tensor whose first name is in `left_out` is not gathered at all.
   void for_each_weight(
-      const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
+      const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit,
+      const std::set<std::string>& left_out = {});
 
   // Gives the program's own figures to the monitors. It does nothing on ranks other than 0.
   void write_figures(const std::vector<Figure>& figures);

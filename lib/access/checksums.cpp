@@ -1,12 +1,11 @@
 #include "access/checksums.hpp"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/sum.h>
 #include <ATen/ops/zeros.h>
 
-#include "cuda/squares.hpp"
 #include "drawbar/util/checksum.hpp"
-#include "tensor/buffer.hpp"
-#include "tensor/device.hpp"
 
 namespace drawbar::access {
 namespace {
@@ -36,23 +35,38 @@ at::Tensor checksums_on_cpu(const std::vector<at::Tensor>& tensors) {
   return sums;
 }
 
+// A GPU sums each tensor's bits in up to 1024 runs, as integers that wrap round, and then weighs each run by its place.
+// So any change to a single element shows. A run has an odd length, so that a change of all its signs does too.
+at::Tensor checksums_on_gpu(const std::vector<at::Tensor>& tensors, at::Device gpu) {
+  constexpr int64_t most_runs = 1024;
+  const at::Tensor runs = at::zeros({std::ssize(tensors), most_runs}, at::dtype(at::kInt).device(gpu));
+  for (int64_t row = 0; const at::Tensor& tensor : tensors) {
+    const at::ScalarType narrow = tensor.element_size() == 1 ? at::kByte : at::kShort;
+    const at::ScalarType type = tensor.element_size() < 4 ? narrow : at::kInt;
+    const at::Tensor bits = tensor.detach().view(-1).view(type);
+    const at::Tensor sums = runs[row++].view(type);
+    const auto sum_runs = [&](int64_t first_run, int64_t count, int64_t first, int64_t length) {
+      at::Tensor out = sums.narrow(0, first_run, count);
+      if (count * length > 0)
+        at::sum_out(out, bits.narrow(0, first, count * length).view({count, length}), 1, false, type);
+    };
+    const int64_t length = ((bits.numel() / most_runs) + 1) | 1;
+    const int64_t count = bits.numel() / length;
+    sum_runs(0, count, 0, length);
+    sum_runs(count, 1, count * length, bits.numel() % length);
+  }
+  // The weights are odd, and are no linear function of the place, whose terms could cancel.
+  const at::Tensor places = at::arange(1, most_runs + 1, runs.options().dtype(at::kLong)).mul_(0x2545F4914F6CDD1D);
+  const at::Tensor weights = places.bitwise_xor(places.bitwise_right_shift(29)).bitwise_or_(1);
+  return runs.mul(weights).sum(1);
+}
+
 }  // namespace
 
 at::Tensor checksums_of(const std::vector<at::Tensor>& tensors, at::Device device) {
-  std::vector<at::Tensor> dense;
-  dense.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    const bool is_too_wide = tensor.element_size() > 4 && !device.is_cpu();
-    dense.push_back(is_too_wide ? tensor.to(at::kFloat).contiguous() : tensor.contiguous());
-  }
-  if (device.is_cpu()) return checksums_on_cpu(dense);
-  const at::Tensor sums = at::zeros({std::ssize(dense)}, at::dtype(at::kDouble).device(device));
-#ifdef DRAWBAR_HAS_CUDA
-  std::vector<drawbar_buffer> buffers(dense.size());
-  std::ranges::transform(dense, buffers.begin(), tensor::buffer_of);
-  cuda::add_checksums(buffers, sums.data_ptr<double>(), tensor::current_stream(tensor::abi_device(device)));
-#endif
-  return sums.view(at::kLong);  // as bits, NaN equals NaN
+  std::vector<at::Tensor> dense(tensors.size());
+  std::ranges::transform(tensors, dense.begin(), [](const at::Tensor& tensor) { return tensor.contiguous(); });
+  return device.is_cpu() ? checksums_on_cpu(dense) : checksums_on_gpu(dense, device);
 }
 
 uint64_t checksum_of(const at::Tensor& tensor) {

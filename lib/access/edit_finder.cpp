@@ -80,21 +80,21 @@ void EditFinder::remember(bool is_after_load) {
     if (!is_in_place_[index] && !(*parameters_)[index].is_sharded()) whole.push_back(index);
   }
   if (is_after_load) readings_.clear();
-  read(std::move(whole), true, false);
+  read(std::move(whole), Purpose::baseline);
 }
 
-void EditFinder::read(std::vector<size_t> indices, bool is_baseline, bool is_taken_now) {
+void EditFinder::read(std::vector<size_t> indices, Purpose purpose) {
   if (indices.empty()) return;
   std::vector<at::Tensor> weights;
   for (const size_t index : indices) {
     weights.push_back((*parameters_)[index].compute_weight());
-    if (is_baseline) has_baseline_[index] = true;
+    if (purpose == Purpose::baseline) has_baseline_[index] = true;
   }
   // A GPU's readings wait for the step, so that no unit has to wait for the GPU.
   constexpr size_t most_readings = 4096;
   const bool is_judged_now = parameters_->device().is_cpu() || readings_.size() > most_readings;
-  readings_.push_back({std::move(indices), tensor::download(checksums_of(weights, parameters_->device())), is_baseline,
-                       is_taken_now || is_judged_now});
+  if (is_judged_now && purpose == Purpose::past) purpose = Purpose::current;
+  readings_.push_back({std::move(indices), tensor::download(checksums_of(weights, parameters_->device())), purpose});
   if (!is_judged_now) return;
   tensor::wait_for(parameters_->device());
   judge_readings();
@@ -104,11 +104,13 @@ void EditFinder::judge_readings() {
   for (const Reading& reading : std::exchange(readings_, {})) {
     const auto* checksum = static_cast<const uint64_t*>(reading.checksums.const_data_ptr());
     for (const size_t index : reading.indices)
-      reading.is_baseline ? void(remembered_[index] = *checksum++) : judge(index, *checksum++, reading.is_current);
+      reading.purpose == Purpose::baseline ? void(remembered_[index] = *checksum++)
+                                           : judge(index, *checksum++, reading.purpose);
   }
 }
 
-void EditFinder::judge(size_t index, uint64_t checksum, bool is_current) {
+void EditFinder::judge(size_t index, uint64_t checksum, Purpose purpose) {
+  const bool is_current = purpose == Purpose::current;
   Parameter& parameter = (*parameters_)[index];
   uint64_t& mark = marks_->at(Marks::Of::weight, index);
   if (is_in_place_[index]) {
@@ -117,11 +119,14 @@ void EditFinder::judge(size_t index, uint64_t checksum, bool is_current) {
   }
   const uint64_t before = remembered_[index].value();
   if (checksum == before) return parameter.has_new_version() && is_current ? parameter.accept_edit() : void();
-  if (!is_current)
+  if (purpose == Purpose::past)
     throw Error("a forward or a hook has written to the sharded parameter " + util::quote(parameter.name()) +
                 " through `.data`, which a GPU shows too late; write to the parameter itself, with gradients off");
-  copy_to_slices(index);
-  remembered_[index] = checksum = checksum_of(parameter.compute_weight());
+  if (is_current) {
+    copy_to_slices(index);
+    checksum = checksum_of(parameter.compute_weight());
+  }
+  remembered_[index] = checksum;
   // A whole weight can still be set right, or back. A sharded one has gone into the shards, so its history counts.
   parameter.is_sharded() ? marks_->add(Marks::Of::weight, index, checksum) : void(mark += checksum - before);
 }
@@ -148,13 +153,29 @@ void EditFinder::follow_memory(size_t index) {
 void EditFinder::start_taking(const std::vector<size_t>& indices) {
   const at::NoGradGuard no_gradients;
   for (const size_t index : indices) follow_memory(index);
-  read(indices, false, true);
+  read(indices, Purpose::current);
 }
 
 void EditFinder::take(const std::vector<size_t>& indices) {
   start_taking(indices);
   if (!readings_.empty()) tensor::wait_for(parameters_->device());
   judge_readings();
+}
+
+bool EditFinder::is_offloaded(size_t index) const {
+  const auto is_on_host = [](const engine::Slice& slice) { return slice.weight.is_cpu(); };
+  if (index >= masters_.size())
+    return std::ranges::any_of(*model_->frozen_weights().slices_of((*parameters_)[index].local()), is_on_host);
+  return std::ranges::any_of(masters_[index],
+                             [&](auto* slice) { return is_on_host(*slice) || slice->master.is_cpu(); });
+}
+
+// Copying a weight that has not changed changes nothing, and on a GPU it is quicker than asking.
+void EditFinder::take_sharded(const std::vector<size_t>& indices) {
+  const auto needs_wait = [&](size_t index) { return is_offloaded(index) || shows_edit((*parameters_)[index]); };
+  if (parameters_->device().is_cpu() || std::ranges::any_of(indices, needs_wait)) return take(indices);
+  for (const size_t index : indices) copy_to_slices(index);
+  read(indices, Purpose::copied);
 }
 
 // An update leaves out a table that it changes in place by rows, since reading all of that would take longer than the
@@ -182,7 +203,7 @@ void EditFinder::opened(size_t unit, Use use) {
     if (is_replaced) replaced.push_back(index);
     if (!has_baseline_[index] && (is_replaced || use != Use::service)) unread.push_back(index);
   }
-  read(std::move(unread), true, false);
+  read(std::move(unread), Purpose::baseline);
   if (!replaced.empty()) take(replaced);
 }
 
@@ -204,7 +225,7 @@ void EditFinder::closing(size_t unit, Use use) {
   // A backward only reads the weights, unless the program has hooked it.
   if (use == Use::backward)
     std::erase_if(sharded, [&](size_t index) { return !engine::has_program_hooks((*parameters_)[index].tensor()); });
-  read(std::move(sharded), false, false);
+  read(std::move(sharded), Purpose::past);
 }
 
 void EditFinder::copy_to_slices(size_t index) {

@@ -22,6 +22,10 @@ class EditFinder {
   void take(const std::vector<size_t>& indices);
   void take_whole() { take(whole_weights(false)); }
 
+  // Does the same for sharded parameters without waiting for a GPU, if their shards are on it too. TRL gathers its head
+  // twice in each step.
+  void take_sharded(const std::vector<size_t>& indices);
+
   // These two do that for an update, round its wait for the GPU.
   void before_wait() { start_taking(whole_weights(true)); }
   void after_wait() { judge_readings(); }
@@ -34,19 +38,26 @@ class EditFinder {
   void closing(size_t unit, Use use);
 
  private:
+  enum class Purpose : uint8_t {
+    baseline,
+    current,  // the weights are still gathered, with those values
+    copied,   // the shards have been given those values already
+    past,
+  };
+
   // Checksums that a GPU may still be computing.
   struct Reading {
     std::vector<size_t> indices;
     at::Tensor checksums;
-    bool is_baseline;
-    bool is_current = false;  // the weights are still gathered, with those values
+    Purpose purpose;
   };
 
   std::vector<size_t> whole_weights(bool is_for_update);
   void start_taking(const std::vector<size_t>& indices);
-  void read(std::vector<size_t> indices, bool is_baseline, bool is_taken_now);
+  void read(std::vector<size_t> indices, Purpose purpose);
   void judge_readings();
-  void judge(size_t index, uint64_t checksum, bool is_current);
+  void judge(size_t index, uint64_t checksum, Purpose purpose);
+  bool is_offloaded(size_t index) const;
   void follow_memory(size_t index);
   void copy_to_slices(size_t index);
 

@@ -76,7 +76,7 @@ void Weights::release(const std::vector<at::Tensor>& parameters, std::optional<i
   // The writes to a whole weight can wait for the step.
   std::vector<size_t> sharded = gathered;
   std::erase_if(sharded, [&](size_t index) { return !model_->parameters()[index].is_sharded(); });
-  edits_.take(sharded);
+  edits_.take_sharded(sharded);
   for (const size_t index : gathered) model_->parameters()[index].end_snapshot();
   for (const size_t unit : units) model_->units().leave(unit);
 }

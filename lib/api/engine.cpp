@@ -190,9 +190,11 @@ void Engine::save_weights(const std::filesystem::path& file) {
   state_->weights().with_weights(true, [&] { state_->saver->save_weights(file); });
 }
 
-void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
+void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit,
+                             const std::set<std::string>& left_out) {
   state_->weights().take_edits();
-  state_->weights().with_weights(true, [&] { checkpoint::for_each_whole_tensor(state_->sharded_model(), visit); });
+  state_->weights().with_weights(true,
+                                 [&] { checkpoint::for_each_whole_tensor(state_->sharded_model(), visit, left_out); });
 }
 
 void Engine::load_weights(const std::filesystem::path& file) {

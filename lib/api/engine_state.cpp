@@ -26,7 +26,7 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
 at::Device device_for(const config::Settings& settings) {
   if (!settings.gpu_request) return at::kCPU;
   machine::require_gpu(*settings.gpu_request);
-  return machine::take_gpu();
+  return machine::take_gpu(settings.has_chosen_gpu);
 }
 
 }  // namespace

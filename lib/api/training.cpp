@@ -1,5 +1,6 @@
 #include "api/training.hpp"
 
+#include "machine/kernel_check.hpp"
 #include "offload/disks.hpp"
 #include "sparse/layouts.hpp"
 #include "torch/local_tensors.hpp"
@@ -18,7 +19,11 @@ std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Paramet
     std::vector<engine::Group> groups = nn::form_groups(options, parameters, config, settings);
     nn::name_tables(groups, parameters, tables);
     sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
-    for (const engine::Group& group : groups) nn::check_optimizer_fits(group, parameters);
+    for (engine::Group& group : groups) {
+      nn::check_optimizer_fits(group, parameters);
+      if (!group.is_external && !group.client_step)
+        group.optimizer = machine::checked_on(parameters.device(), group.optimizer);
+    }
     return groups;
   }
   if (model.frozen.empty()) throw InputError("the model has no parameter that requires a gradient");

@@ -77,11 +77,14 @@ at::Tensor gather_gradient(const engine::ShardedModel& model, const std::string&
 }
 
 void for_each_whole_tensor(const engine::ShardedModel& model,
-                           const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit) {
-  for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(model)) {
+                           const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit,
+                           const std::set<std::string>& left_out) {
+  const std::vector<engine::GlobalTensor> tensors = current_tensors(model);
+  for (size_t id = 0; id < tensors.size(); ++id) {
+    const engine::GlobalTensor& global = tensors[id];
+    if (left_out.contains(global.names[0])) continue;
     visit(global.names, global.role == engine::Role::trainable ? gather_trainable(model, global.names[0], std::nullopt)
                                                                : gather_untrained(model, id, global));
-    ++id;
   }
 }
 

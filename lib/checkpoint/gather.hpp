@@ -18,6 +18,7 @@ at::Tensor gather_gradient(const engine::ShardedModel& model, const std::string&
 // Gathers each of the model's tensors in turn, and calls `visit` with it. A trainable one comes as its master weight.
 void for_each_whole_tensor(
     const engine::ShardedModel& model,
-    const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit);
+    const std::function<void(const std::vector<std::string>& names, const at::Tensor& values)>& visit,
+    const std::set<std::string>& left_out = {});
 
 }  // namespace drawbar::checkpoint

@@ -218,6 +218,7 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   Reader reader(Access::document_of(config));
   Settings settings;
   settings.ranks = ranks;
+  settings.has_chosen_gpu = program.is_python;
   Json json = read_plain_keys(reader, settings);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
   json["plugin_paths"] = plugin_paths;
@@ -274,8 +275,8 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   reader.diagnostics().report(strict);
   settings.accumulates_locally = accumulates_locally(settings.sharding.plugin.name());
   // A read that the other ranks never serve should fail long before a stalled collective does.
-  if (const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s"))
-    settings.patience_seconds = timeout->number / 20;
+  const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s");
+  if (timeout != nullptr && timeout->is_set) settings.patience_seconds = timeout->number / 20;
   for (const NamedGroup& group : named_groups)
     settings.named_groups.emplace_back(group,
                                        resolve_group_optimizer(config, group.type, group.params.dump(), group.origin));

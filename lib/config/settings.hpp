@@ -25,6 +25,7 @@ struct Settings : engine::StepSettings {
   int ranks = 1;  // the data-parallel world size
   // Set if the run is on GPUs. It says where the config asks for them, as the start of an error message.
   std::optional<std::string> gpu_request;
+  bool has_chosen_gpu = false;  // Python has made this rank's GPU the current one
   bool drops_last_batch = false;
   bool prints_breakdown = false;
   int64_t steps_per_print = 0;  // 0 means never

@@ -227,8 +227,8 @@ PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host) {
   }
   const bool offloads_weights = read_offload(reader, "param");
   if (offloads_weights && !is_stage3) reader.note("zero_optimization", "\"offload_param\" has no effect below stage 3");
-  request.implied["offload"] =
-      read_offload(reader, "optimizer") || (offloads_weights && is_stage3) || has_optimizer_on_host;
+  if (is_stage3) request.implied["offload_weights"] = offloads_weights;
+  request.implied["offload"] = read_offload(reader, "optimizer") || has_optimizer_on_host;
   return request;
 }
 

@@ -57,9 +57,12 @@ struct ChunkedHead : torch::autograd::Function<ChunkedHead> {
                                        .to(x.scalar_type());
       of_x.push_back(of_logits.mm(padded));
       if (!context->needs_input_grad(1)) continue;
-      of_table = of_table.defined() ? of_table.addmm_(of_logits.t(), chunk(x)) : of_logits.t().mm(chunk(x));
+      // The chunks are summed in fp32, since a 16-bit sum would be rounded again with each.
+      const at::Tensor term = of_logits.t().mm(chunk(x));
+      of_table = of_table.defined() ? of_table.add_(term) : term.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
     }
-    return {at::cat(of_x), of_table.defined() ? of_table.narrow(0, 0, saved[1].size(0)) : of_table, {}, {}};
+    if (of_table.defined()) of_table = of_table.narrow(0, 0, saved[1].size(0)).to(x.scalar_type());
+    return {at::cat(of_x), of_table, {}, {}};
   }
 };
 

@@ -14,21 +14,12 @@ namespace {
 std::optional<int> counted_gpus;
 std::atomic<c10::DeviceIndex> taken_gpu = -1;
 
-// Returns why this build cannot use CUDA, or nothing if it can.
-std::optional<std::string> why_no_cuda() {
-  if (!at::detail::getCUDAHooks().isBuilt())
-    return "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";
-#ifdef DRAWBAR_HAS_CUDA
-  return std::nullopt;
-#else
-  return "Drawbar was built without its CUDA kernels; build it where nvcc is";
-#endif
-}
+bool has_cuda() { return at::detail::getCUDAHooks().isBuilt(); }
 
 }  // namespace
 
 int gpu_count() {
-  if (why_no_cuda()) return 0;
+  if (!has_cuda()) return 0;
   return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
 }
 
@@ -42,7 +33,7 @@ bool has_own_gpu() {
 }
 
 void count_gpus_before_fork() {
-  if (why_no_cuda() || counted_gpus) return;
+  if (!has_cuda() || counted_gpus) return;
   const pid_t child = fork();
   if (child == 0) _exit(gpu_count());
   int status = 0;
@@ -55,15 +46,19 @@ namespace machine {
 
 void require_gpu(const std::string& request) {
   if (gpu_count() > 0) return;
-  throw InputError(request + ", but " +
-                   why_no_cuda().value_or("CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") +
-                   ", or use the device \"cpu\"");
+  const char* reason = has_cuda()
+                           ? "CUDA finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+                           : "this LibTorch has no CUDA; build with DRAWBAR_LIBTORCH=cuda, or against a torch wheel";
+  throw InputError(request + ", but " + reason + ", or use the device \"cpu\"");
 }
 
-at::Device take_gpu() {
-  const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(os::placement().local_rank % gpu_count()));
+at::Device take_gpu(bool is_chosen) {
   at::globalContext().lazyInitDevice(at::kCUDA);
-  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(gpu);
+  const c10::impl::VirtualGuardImpl devices(at::kCUDA);
+  at::Device gpu = devices.getDevice();
+  if (!is_chosen && gpu.index() == 0)
+    gpu.set_index(static_cast<c10::DeviceIndex>(os::placement().local_rank % gpu_count()));
+  devices.setDevice(gpu);
   taken_gpu = gpu.index();
   return gpu;
 }

@@ -20,7 +20,6 @@ def run_within_python(words: list[str]) -> int:
         if child := os.fork():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         c10d.use_store(lambda: torch.distributed.FileStore(str(Path(folder, "store"))))
         command = ctypes.CDLL(str(PACKAGE / "lib/libdrawbar_command.so"))
         status = command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*map(os.fsencode, words)))

@@ -21,7 +21,7 @@ foreach(suite commands engine kernels nccl)
   if(TARGET simulated_libtorch)
     add_doctest(simulated_gpu/${suite} gpu_tests --test-suite=${suite})
     set_tests_properties(simulated_gpu/${suite} PROPERTIES TIMEOUT 400
-      ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:simulated_cuda> $<TARGET_FILE:simulated_squares> $<TARGET_FILE:simulated_libtorch>")
+      ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:simulated_cuda> $<TARGET_FILE:simulated_libtorch>")
   endif()
 endforeach()
 

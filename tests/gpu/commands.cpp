@@ -105,6 +105,17 @@ TEST_SUITE("anywhere") {
     CHECK(result.out == has(gpus() > 0 ? "pass  gpu" : "skip  gpu"));
   }
 
+  TEST_CASE("an nvcc of another major version than torch's CUDA builds no kernels") {
+    const Scratch scratch;
+    scratch.write("CMakeLists.txt",
+                  "cmake_minimum_required(VERSION 3.24)\nproject(x CXX)\nset(python_torch_cuda 11)\ninclude(\"" +
+                      (source_folder() / "cmake/Cuda.cmake").string() +
+                      "\")\nmessage(STATUS \"kernels: ${DRAWBAR_HAS_CUDA}\")");
+    const Result result = scratch.run("cmake -B build");
+    CHECK(result.out == has("torch is for CUDA 11, but nvcc is"));
+    CHECK(result.out == has("kernels: OFF"));
+  }
+
   TEST_CASE("without a GPU, the commands say why CUDA cannot be used") {
     const Scratch scratch;
     const std::string hidden = "CUDA_VISIBLE_DEVICES= drawbar ";

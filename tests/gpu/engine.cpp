@@ -1,4 +1,5 @@
 // Compares the engine on a GPU with the engine on the CPU.
+#include <c10/core/DeviceGuard.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/rmsprop.h>
 
@@ -149,6 +150,35 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
         }
       });
     }
+  }
+
+  // The simulated GPU cannot run the real plugins' kernels, so there these are the paths of a build without nvcc.
+  TEST_CASE("the shipped Adam gives the CPU's weights with each of its options, also with the weights offloaded") {
+    on_ranks(1, [] {
+      for (const auto& [key, value] : {std::pair("optimizer.params.adam_w_mode", "false"),
+                                       {"optimizer.params.bias_correction", "false"},
+                                       {"zero_optimization.offload_param.device", "cpu"}}) {
+        for (const char* precision : {"fp32", "bf16"}) {
+          INFO(std::string(key), ", ", std::string(precision));
+          const auto run = [&](const std::string& device) {
+            Config config = Setup{.precision = precision, .stage = 3}.on(device);
+            config.set("plugin_paths", "[]").set("optimizer.params.weight_decay", "0.1").set(key, value);
+            const NamedTensors model = make_model();
+            Engine engine(model, config);
+            take_steps(engine, model, 3);
+            return outcome_of(engine, model, precision == std::string("fp32") ? at::kFloat : at::kBFloat16);
+          };
+          check_close(run("cuda"), run("cpu"));
+        }
+      }
+    });
+  }
+
+  TEST_CASE("a rank keeps the GPU that its program has chosen" * doctest::skip(gpus() < 2)) {
+    on_ranks(1, [] {
+      const c10::DeviceGuard second(at::Device(at::kCUDA, 1));
+      CHECK(Engine(make_model(), Setup().on("cuda")).device().index() == 1);
+    });
   }
 
   TEST_CASE("an overflow on one of two GPU ranks skips the step on both") {

@@ -12,6 +12,12 @@ import drawbar
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).parent))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", PYTHONDONTWRITEBYTECODE="1")
+# On a GPU, transformers would download kernels.
+os.environ["USE_HUB_KERNELS"] = "0"
+
+import simulated
+
+simulated.install()
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +40,12 @@ def messages(caplog):
 
 
 @pytest.fixture
-def shared_folder():
+def shared_folder(request):
     """The same on all ranks."""
     with tempfile.TemporaryDirectory() as own:
         folder = [own]
         dist.broadcast_object_list(folder)
         yield Path(folder[0])
-        dist.barrier()
+        # A rank that has failed alone must not wait for the others.
+        if not request.session.testsfailed:
+            dist.barrier()

@@ -49,7 +49,7 @@ def test_the_programs_own_group_under_the_packages_launcher(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and iproute2")
-def test_two_hosts_take_c10d(tmp_path):
+def test_two_hosts_take_c10d_which_finds_the_interface_itself(tmp_path):
     hosts = [f"drawbar-{os.getpid()}-{number}" for number in (0, 1)]
     with contextlib.ExitStack() as stack:
         for host in hosts:
@@ -62,9 +62,12 @@ def test_two_hosts_take_c10d(tmp_path):
             for words in f"address add 10.0.0.{rank + 1}/24 dev wire", "link set lo up", "link set wire up":
                 run(["ip", "-n", host, *words.split()])
         for rank, host in enumerate(hosts):
-            variables = variables_of(rank, "10.0.0.1", "29500", GLOO_SOCKET_IFNAME="wire")
+            # On the first host itself, its name often means loopback.
+            variables = variables_of(rank, "10.0.0.1" if rank else "127.0.0.1", "29500", GLOO_SOCKET_IFNAME="wire")
             ranks.append(
-                stack.enter_context(started(["ip", "netns", "exec", host, *LOOP, "plain", tmp_path], **variables))
+                stack.enter_context(
+                    started(["ip", "netns", "exec", host, *LOOP, "no_interface", tmp_path], **variables)
+                )
             )
         out, err = ranks[0].communicate(timeout=300)
         assert [rank.wait(60) for rank in ranks] == [0, 0], err

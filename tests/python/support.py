@@ -1,7 +1,9 @@
 """Trains a model on all ranks, and the same model in plain PyTorch on the whole batch."""
 
 import copy
+import warnings
 
+import simulated
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -32,7 +34,7 @@ def own_share(batch):
 
 
 def mean_over_ranks(loss):
-    total = loss.detach().double().cpu()
+    total = loss.detach().double().clone()
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
 
@@ -73,6 +75,22 @@ def start(model, stage, make_optimizer=sgd, **more):
     return drawbar.initialize(
         model=model, optimizer=make_optimizer(model.parameters()), config=config_for(stage, **more)
     )[0]
+
+
+def waits_in(work):
+    """Counts how often the work waits for the GPU."""
+    if simulated.IS_LOADED:
+        from simulated_backend import host_waits
+
+        before = host_waits()
+        work()
+        return host_waits() - before
+    with warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        work()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(wait.message) for wait in waits)
 
 
 def fused_report(engine):

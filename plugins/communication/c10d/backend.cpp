@@ -9,8 +9,12 @@
 namespace drawbar::communication {
 namespace {
 
-std::optional<c10::OperatorHandle> group_maker() {
-  return c10::Dispatcher::singleton().findSchema({"drawbar::new_process_group", ""});
+constexpr const char* host_operator = "drawbar::connect_hosts";
+
+// The operator returns the name under which it has registered a process group.
+Backend backend_from(const char* name, torch::jit::Stack arguments, at::DeviceType device) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return c10d::resolve_process_group(arguments.at(0).toStringRef())->getBackend(device);
 }
 
 // The ABI's types are DLPack's, with the bits above the code.
@@ -25,14 +29,15 @@ std::vector<int64_t> in_bytes(std::vector<int64_t> counts, int64_t element_bytes
 
 }  // namespace
 
-bool can_make_backends() { return group_maker().has_value(); }
+bool can_make_backends() { return c10::Dispatcher::singleton().findSchema({host_operator, ""}).has_value(); }
 
-Backends make_backends(const std::string& key, int rank, int size, Seconds timeout, drawbar_device device) {
-  const bool is_on_gpu = device.type == DRAWBAR_CUDA;
-  torch::jit::Stack arguments{key, rank, size, timeout.count(), is_on_gpu};
-  group_maker().value().callBoxed(arguments);
-  const auto group = c10d::resolve_process_group(key);
-  return {group->getBackend(at::kCPU), is_on_gpu ? group->getBackend(at::kCUDA) : Backend()};
+Backend connect_hosts(const std::string& key, int rank, int size, std::optional<double> timeout_s) {
+  return backend_from(host_operator, {key, rank, size, timeout_s}, at::kCPU);
+}
+
+Backend connect_gpus(const std::vector<int>& members, int rank, at::Device gpu, std::optional<double> timeout_s) {
+  const std::vector<int64_t> ranks(members.begin(), members.end());
+  return backend_from("drawbar::connect_gpus", {ranks, rank, int64_t{gpu.index()}, timeout_s}, at::kCUDA);
 }
 
 Work start_on(c10d::Backend& backend, const Request& request, at::Device device) {

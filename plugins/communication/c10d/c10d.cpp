@@ -1,4 +1,8 @@
 // Collectives through PyTorch's own backends: Gloo for host memory, and NCCL for a GPU's.
+//
+// An NCCL communicator takes hundreds of megabytes, and NCCL wants one order of collectives over all of them anyway. So
+// all groups with the same members share one, which is connected at its first use. Its stream still overlaps the
+// computation.
 #include <drawbar/sdk/communication.hpp>
 #include <map>
 #include <numeric>
@@ -13,15 +17,22 @@ class C10d {
   static constexpr sdk::About about{"c10d", DRAWBAR_VERSION,
                                     "collectives through torch.distributed, on any number of hosts; for Python",
                                     DRAWBAR_TAKES_CUDA};
-  static constexpr std::array options{timeout_option};
+  static constexpr std::array options{
+      sdk::number("timeout_s", "null", "(0, inf)",
+                  "how long a rank waits for the others before it gives up; unset, as long as torch's default group")};
+
+  struct Nccl {
+    Backend backend{};
+    GpuHistory history{};
+  };
 
   // The tickets of collectives on a GPU are negative.
   struct Group {
     std::string key;
     int rank;
     std::vector<int> members;  // the members' global ranks
-    std::unique_ptr<HostQueue> on_host;
-    Backend for_gpu;
+    Nccl* nccl;
+    std::unique_ptr<HostQueue> on_host{};
     std::map<drawbar_ticket, Work> on_gpu{};
     drawbar_ticket latest_on_gpu = 0;
     int splits = 0;
@@ -33,7 +44,9 @@ class C10d {
         "it works only in a Python program that has imported drawbar; `python -m drawbar conform c10d` checks it");
   }
 
-  explicit C10d(const sdk::Setup& setup) : timeout_(setup.options.number("timeout_s")) {}
+  explicit C10d(const sdk::Setup& setup) {
+    if (setup.options.is_set("timeout_s")) timeout_s_ = setup.options.number("timeout_s");
+  }
 
   Group& join(const drawbar_world& world) {
     device_ = world.device;
@@ -52,13 +65,19 @@ class C10d {
   }
 
   // PyTorch's NCCL backend follows the current stream, which is the one that the host names.
-  drawbar_ticket start(Group& group, const drawbar_collective& collective) const {
+  drawbar_ticket start(Group& group, const drawbar_collective& collective) {
     const auto size = static_cast<int>(group.members.size());
-    if (collective.receive.device.type != DRAWBAR_CUDA) return group.on_host->enqueue({collective, size});
-    if (!group.for_gpu) throw sdk::Error("the buffers are on a GPU, but the model is not");
+    if (collective.receive.device.type != DRAWBAR_CUDA)
+      return host_queue(group).enqueue({collective, size}, group.nccl->history);
+    if (device_.type != DRAWBAR_CUDA) throw sdk::Error("the buffers are on a GPU, but the model is not");
     const at::Device gpu(at::kCUDA, static_cast<c10::DeviceIndex>(device_.index));
-    if (Work work = start_on(*group.for_gpu, {collective, size, DRAWBAR_CUDA}, gpu))
-      group.on_gpu[group.latest_on_gpu - 1] = std::move(work);
+    const Request request(collective, size, DRAWBAR_CUDA);
+    group.nccl->history.add(group.key, request.signature);
+    if (!group.nccl->backend) group.nccl->backend = connect_gpus(group.members, group.rank, gpu, timeout_s_);
+    // Two communicators that run at once can deadlock, so one waits for the other's stream.
+    if (std::exchange(latest_nccl_, group.nccl) != group.nccl && latest_work_) latest_work_->wait();
+    if (Work work = start_on(*group.nccl->backend, request, gpu))
+      latest_work_ = group.on_gpu[group.latest_on_gpu - 1] = std::move(work);
     return --group.latest_on_gpu;
   }
 
@@ -76,14 +95,26 @@ class C10d {
 
  private:
   Group& add_group(const std::string& key, int rank, const std::vector<int>& members) {
-    const Backends backends = make_backends(key, rank, static_cast<int>(members.size()), timeout_, device_);
-    return groups_.emplace_back(key, rank, members, std::make_unique<HostQueue>(backends.for_host, members),
-                                backends.for_gpu);
+    Group& group = groups_.emplace_back(key, rank, members, &communicators_[members]);
+    // With a model on a GPU, most groups never move host memory, and need no connections for it.
+    if (device_.type == DRAWBAR_CPU) host_queue(group);
+    return group;
   }
 
-  Seconds timeout_;
+  HostQueue& host_queue(Group& group) const {
+    if (!group.on_host) {
+      const Backend gloo = connect_hosts(group.key, group.rank, static_cast<int>(group.members.size()), timeout_s_);
+      group.on_host = std::make_unique<HostQueue>(gloo, group.members);
+    }
+    return *group.on_host;
+  }
+
+  std::optional<double> timeout_s_;
   drawbar_device device_{};
+  std::map<std::vector<int>, Nccl> communicators_;  // keyed by their members
   std::deque<Group> groups_;
+  const Nccl* latest_nccl_ = nullptr;
+  Work latest_work_;
 };
 
 }  // namespace

@@ -17,9 +17,9 @@ HostQueue::~HostQueue() {
   may_be_waiting ? thread_.detach() : thread_.join();
 }
 
-int64_t HostQueue::enqueue(Request request) {
+int64_t HostQueue::enqueue(Request request, GpuHistory history) {
   const std::scoped_lock lock(state_->mutex);
-  state_->requests.push_back(std::move(request));
+  state_->requests.emplace_back(std::move(request), history);
   state_->changed.notify_all();
   return state_->finished + std::ssize(state_->requests) - 1;
 }
@@ -41,9 +41,9 @@ void HostQueue::serve(State& state) {
   while (!state.failure) {
     state.changed.wait(lock, [&] { return !state.requests.empty() || state.is_closed; });
     if (state.is_closed) return;
-    const Request& request = state.requests.front();
+    const auto& [request, history] = state.requests.front();
     lock.unlock();
-    const std::exception_ptr failure = run(state, request);
+    const std::exception_ptr failure = run(state, request, history);
     lock.lock();
     state.failure = failure;
     state.uses_buffers = false;
@@ -53,9 +53,9 @@ void HostQueue::serve(State& state) {
   }
 }
 
-std::exception_ptr HostQueue::run(State& state, const Request& request) {
+std::exception_ptr HostQueue::run(State& state, const Request& request, GpuHistory history) {
   try {
-    compare_with_peers(state, request);
+    compare_with_peers(state, request, history);
     {
       const std::scoped_lock lock(state.mutex);
       if (state.is_closed) return nullptr;
@@ -78,12 +78,13 @@ std::exception_ptr HostQueue::run(State& state, const Request& request) {
   }
 }
 
-void HostQueue::compare_with_peers(const State& state, const Request& request) {
+void HostQueue::compare_with_peers(const State& state, const Request& request, GpuHistory history) {
   struct Handshake {
     Signature signature;
+    GpuHistory history;
     int64_t count;  // for an all-to-all: the elements that the sender has for the receiver
   };
-  std::vector<Handshake> own(state.members.size(), {request.signature, 0});
+  std::vector<Handshake> own(state.members.size(), {request.signature, history, 0});
   for (size_t member = 0; member < request.send_counts.size(); ++member)
     own[member].count = request.send_counts[member];
   std::vector<Handshake> theirs = own;
@@ -96,6 +97,11 @@ void HostQueue::compare_with_peers(const State& state, const Request& request) {
   const int rank = state.members[static_cast<size_t>(state.backend->getRank())];
   for (size_t member = 0; member < theirs.size(); ++member) {
     request.signature.expect_same(rank, theirs[member].signature, state.members[member]);
+    // A rank may be ahead on the GPU. At the end of backward none is.
+    if (theirs[member].history.count == history.count && theirs[member].history.hash != history.hash)
+      throw sdk::Error("ranks " + std::to_string(rank) + " and " + std::to_string(state.members[member]) +
+                       " have started different collectives on their GPUs, or in another order; with experts, make all "
+                       "ranks use the same parameters in a step");
     if (!request.receive_counts.empty())
       request.signature.expect_count(state.members[member], theirs[member].count, rank, request.receive_counts[member]);
   }

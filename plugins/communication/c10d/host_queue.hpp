@@ -1,5 +1,5 @@
 // Runs a group's collectives on host memory in order, on a thread of its own. Before each, the ranks compare what they
-// have called, since Gloo would abort or hang if that differs.
+// have called, here and on the GPU, since Gloo and NCCL would abort, hang or mix up data if that differs.
 #pragma once
 
 #include <condition_variable>
@@ -10,6 +10,17 @@
 
 namespace drawbar::communication {
 
+// Sums up the collectives that a rank has started on an NCCL communicator. NCCL compares nothing itself.
+struct GpuHistory {
+  int64_t count = 0;
+  uint64_t hash = 0;
+
+  void add(const std::string& group, const Signature& signature) {
+    hash = std::hash<std::string>()(std::to_string(hash) + group + signature.describe());
+    ++count;
+  }
+};
+
 class HostQueue {
  public:
   // `members` are the global ranks, which error messages name.
@@ -18,7 +29,7 @@ class HostQueue {
   ~HostQueue();
 
   // `enqueue` returns the collective's number, from 0. `is_done` and `wait` throw if it or an earlier one has failed.
-  int64_t enqueue(Request request);
+  int64_t enqueue(Request request, GpuHistory history);
   bool is_done(int64_t number) const;
   void wait(int64_t number) const;
 
@@ -29,7 +40,7 @@ class HostQueue {
     std::vector<int> members;
     std::mutex mutex{};
     std::condition_variable changed{};
-    std::deque<Request> requests{};
+    std::deque<std::pair<Request, GpuHistory>> requests{};
     int64_t finished = 0;
     std::exception_ptr failure{};
     bool uses_buffers = false;
@@ -37,8 +48,8 @@ class HostQueue {
   };
 
   static void serve(State& state);
-  static void compare_with_peers(const State& state, const Request& request);
-  static std::exception_ptr run(State& state, const Request& request);
+  static void compare_with_peers(const State& state, const Request& request, GpuHistory history);
+  static std::exception_ptr run(State& state, const Request& request, GpuHistory history);
 
   std::shared_ptr<State> state_;
   std::thread thread_;

@@ -1,1 +1,1 @@
-target_link_libraries(optimizer_torch_adamw PRIVATE libtorch_adam)
+target_link_libraries(optimizer_torch_adamw PRIVATE libtorch_adam libtorch_fused_adam)

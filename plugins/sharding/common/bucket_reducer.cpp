@@ -35,6 +35,7 @@ void BucketReducer::backward_begin(bool first, bool last) {
   arrived_.assign(arrived_.size(), false);
   ready_parameters_ = 0;
   next_bucket_ = 0;
+  processed_early_.clear();
 }
 
 void BucketReducer::gradient_ready(int64_t parameter) {
@@ -48,13 +49,13 @@ void BucketReducer::gradient_ready(int64_t parameter) {
 
 void BucketReducer::process_ready() {
   if (is_on_gpu_) {
-    while (follows_gradients_ && is_next_bucket_ready()) process_next();
+    while (is_next_bucket_ready()) process_next();
     return;
   }
   // Further gradients stay with the host until a reduction has finished, so backward never waits for another rank.
   while (true) {
     while (!in_flight_.empty() && host_.test(replicas_->gradient_channel, in_flight_.front().ticket)) finish_oldest();
-    if (in_flight_.size() == max_in_flight || !is_next_bucket_ready()) return;
+    if (in_flight_.size() >= max_in_flight || !is_next_bucket_ready()) return;
     process_next();
   }
 }
@@ -62,22 +63,29 @@ void BucketReducer::process_ready() {
 // On a GPU, waiting for the oldest reduction blocks only the stream. So all ranks launch collectives in the same order,
 // however far the CPU has run ahead.
 void BucketReducer::process_next() {
-  if (in_flight_.size() == max_in_flight) finish_oldest();
-  process(layout_.buckets()[next_bucket_++]);
+  const Span bucket = layout_.buckets()[next_bucket_++];
+  if (is_processed(bucket)) return;
+  while (in_flight_.size() >= max_in_flight) finish_oldest();
+  process(bucket);
 }
 
-void BucketReducer::process_up_to(int64_t end) {
-  while (next_bucket_ < layout_.buckets().size() && layout_.buckets()[next_bucket_].end() <= end) process_next();
+void BucketReducer::process_now(const std::vector<Span>& buckets, size_t most_in_flight) {
+  while (!in_flight_.empty()) finish_oldest();
+  for (const Span bucket : buckets) {
+    if (in_flight_.size() == std::max(max_in_flight, most_in_flight)) finish_oldest();
+    processed_early_.insert(bucket.first);
+    process(bucket);
+  }
 }
 
 void BucketReducer::backward_end() {
   is_in_backward_ = false;
-  process_up_to(layout_.size());
+  while (next_bucket_ < layout_.buckets().size()) process_next();
   while (!in_flight_.empty()) finish_oldest();
 }
 
 bool BucketReducer::is_next_bucket_ready() const {
-  if (next_bucket_ == layout_.buckets().size()) return false;
+  if (!follows_gradients_ || next_bucket_ == layout_.buckets().size()) return false;
   return ready_parameters_ == layout_.parameters().size() ||
          layout_.parameters()[ready_parameters_].span.first >= layout_.buckets()[next_bucket_].end();
 }
@@ -116,12 +124,12 @@ void BucketReducer::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, 
                         }});
 }
 
-void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient) {
+void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient, int32_t weight_memory) {
   const Span shard = layout_.own_shard(bucket);
   drawbar_buffer weights = part_of(whole, shard, bucket.first);
   if (bucket.first < layout_.flats().back().span.first) {
     const drawbar_buffer copy = copied_shards_[bucket.first] =
-        host_.allocate(types_->weight, shard.count, weight_memory());
+        host_.allocate(types_->weight, shard.count, weight_memory);
     host_.copy(copy, std::exchange(weights, copy));
   }
   for (const Fragment& fragment : layout_.fragments_in(shard))

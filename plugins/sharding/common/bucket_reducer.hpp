@@ -6,6 +6,7 @@
 #include <drawbar/sdk/sharding.hpp>
 #include <functional>
 #include <map>
+#include <set>
 
 #include "layout.hpp"
 
@@ -43,25 +44,25 @@ class BucketReducer {
   void place_persistent_weights() { weights_ = place_weights(layout_.flats().back()); }
 
   // Claims this rank's shard of a bucket, as its primary. `whole` holds the bucket's weights. Unless they are
-  // persistent, `whole` will be freed, so the claim gets a copy of the shard. Frozen weights have an empty `gradient`.
-  void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient);
+  // persistent, `whole` will be freed, so the claim gets a copy of the shard in `weight_memory`. Frozen weights have an
+  // empty `gradient`.
+  void claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient,
+                   int32_t weight_memory = DRAWBAR_MEMORY_DEVICE);
 
   // Starts the all-gather of a bucket's weights into `whole`.
   drawbar_ticket start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const;
   void gather_persistent_weights() const;
 
-  // From now on, buckets wait for `process_up_to` or the end of backward, whatever gradients have arrived.
+  // From now on, buckets wait for `process_now` or the end of backward, whatever gradients have arrived.
   void stop_following_gradients() { follows_gradients_ = false; }
-  void process_up_to(int64_t end);
 
-  // Finishes the reductions that are done and starts those that are ready, without blocking.
-  void process_ready();
+  // Finishes the reductions in flight, and starts those of these buckets, with up to `most_in_flight` at a time.
+  void process_now(const std::vector<Span>& buckets, size_t most_in_flight);
+  bool is_processed(Span bucket) const { return processed_early_.contains(bucket.first); }
   bool is_in_backward() const { return is_in_backward_; }
-  bool is_on_gpu() const { return is_on_gpu_; }
 
-  // The kinds of memory for the shards that this rank claims.
+  // The kind of memory for the gradients that this rank claims.
   int32_t gradient_memory() const { return offloads_ ? DRAWBAR_MEMORY_OFFLOADED_GRADIENTS : DRAWBAR_MEMORY_DEVICE; }
-  int32_t weight_memory() const { return offloads_ ? DRAWBAR_MEMORY_OFFLOADED_WEIGHTS : DRAWBAR_MEMORY_DEVICE; }
 
   const drawbar_replicas& replicas() const { return *replicas_; }
   const sdk::ShardingHost& host() const { return host_; }
@@ -82,6 +83,8 @@ class BucketReducer {
   // Called once all of the bucket's gradients have arrived or never will.
   virtual void process(Span bucket) = 0;
 
+  // Finishes the reductions that are done and starts those that are ready, without blocking.
+  void process_ready();
   bool is_next_bucket_ready() const;
   void process_next();
   void finish_oldest();
@@ -101,14 +104,15 @@ class BucketReducer {
   std::vector<bool> arrived_;    // indexed as the plan's parameters are
   size_t ready_parameters_ = 0;  // how many leading parameters of the layout have their gradient
   size_t next_bucket_ = 0;
+  std::set<int64_t> processed_early_;  // the starts of the buckets that `process_now` has had in this backward
   std::deque<Reduction> in_flight_;
 };
 
 constexpr drawbar_option bucket_option = sdk::integer("bucket_size", "500000000", "[1, inf)",
                                                       "upper limit on the elements of a bucket; unlimited, one is an "
                                                       "eighth of the model, at most 2^21, or 2^25 on a GPU");
-constexpr drawbar_option offload_option = sdk::flag(
-    "offload", false, "keep this rank's shards of the weights, gradients and optimizer state in the CPU's memory");
+constexpr drawbar_option offload_option =
+    sdk::flag("offload", false, "keep this rank's shards of the gradients and optimizer state in the CPU's memory");
 
 // A sharding plugin that runs one Strategy, a BucketReducer, for each set of replicas.
 template <class Strategy>

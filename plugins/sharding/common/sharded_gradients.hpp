@@ -15,9 +15,9 @@ class ShardedGradients : public BucketReducer {
 
  protected:
   // Claims this rank's shard of each bucket of a flat parameter, whose weights are in `storage`.
-  void claim_flat(const FlatParameter& flat, drawbar_buffer storage) {
+  void claim_flat(const FlatParameter& flat, drawbar_buffer storage, int32_t weight_memory = DRAWBAR_MEMORY_DEVICE) {
     for (const Span bucket : flat.buckets)
-      claim_shard(bucket, part_of(storage, bucket, flat.span.first), own_gradient(bucket));
+      claim_shard(bucket, part_of(storage, bucket, flat.span.first), own_gradient(bucket), weight_memory);
   }
 
   void place_and_claim_persistent_weights() {

@@ -1,22 +1,34 @@
 // Weights are sharded too. Those of a unit are all-gathered when it is entered, and freed when it is left. Small
 // parameters, and those of no unit, are persistent: they stay whole on every rank.
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "sharding/common/sharded_gradients.hpp"
+#include "unit_order.hpp"
 
 namespace drawbar::sharding {
 namespace {
 
 struct WeightSettings : Settings {
+  bool offloads_weights;
   int64_t persistence_threshold;
-  int64_t prefetch_limit;
+  bool prefetches;
 };
 
 // Parameters that are in the same units are gathered together, so they form one flat parameter.
 struct UnitGrouping {
   std::vector<std::vector<int64_t>> flats;  // in the order of backward, with the persistent one last
   std::vector<std::vector<int64_t>> units;  // the units of each flat parameter but the last
+
+  // Returns each unit once, in the order of the model's parameters.
+  std::vector<int64_t> units_in_order() const {
+    std::vector<int64_t> order;
+    for (const int64_t unit : units | std::views::reverse | std::views::join) {
+      if (std::ranges::count(order, unit) == 0) order.push_back(unit);
+    }
+    return order;
+  }
 };
 
 UnitGrouping group_by_units(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t persistence_threshold) {
@@ -48,16 +60,16 @@ class ShardedWeights final : public ShardedGradients {
   static constexpr std::array options{
       bucket_option,
       offload_option,
+      sdk::flag("offload_weights", false, "keep this rank's shards of the weights in the CPU's memory"),
       sdk::integer("param_persistence_threshold", "100000", "[0, inf)",
                    "a parameter of at most this many elements stays whole"),
-      sdk::integer(
-          "prefetch_bucket_size", "50000000", "[0, inf)",
-          "the next unit is gathered early if it has at most this many elements, or on a GPU unless this is 0"),
+      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)", "the next unit is gathered early, unless this is 0"),
   };
   static WeightSettings settings_from(const sdk::Options& given) {
     return {{given.integer("bucket_size"), given.flag("offload")},
+            given.flag("offload_weights"),
             given.integer("param_persistence_threshold"),
-            given.integer("prefetch_bucket_size")};
+            given.integer("prefetch_bucket_size") > 0};
   }
 
   ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings)
@@ -65,25 +77,29 @@ class ShardedWeights final : public ShardedGradients {
 
   void unit_enter(int64_t unit, bool in_backward) {
     if (!handles_of_.contains(unit)) return;
-    if (in_backward && is_on_gpu()) reduce_finished_units(unit);
-    const UnitEntry entry{unit, in_backward};
-    if (latest_entry_) next_unit_[*latest_entry_] = unit;
-    latest_entry_ = entry;
-    for (Handle* handle : handles_of_[unit]) ++handle->use_count;
+    order_.enter(unit, in_backward);
+    const std::vector<Handle*>& entered = handles_of_[unit];
+    for (Handle* handle : entered) ++handle->use_count;
 
     // The all-gathers follow from the order of entries alone. That is the same on all replicas, but a replica that
     // enters a unit only for the others leaves it sooner.
-    std::vector<Handle*> at_hand = prefetched_;
-    const auto gather_missing = [&](const std::vector<Handle*>& handles, int64_t of_unit) {
-      for (Handle* handle : handles) {
+    std::vector<Handle*> at_hand = kept_;
+    const auto gather_missing = [&](int64_t of_unit) {
+      for (Handle* handle : handles_of_[of_unit]) {
         if (std::ranges::count(at_hand, handle) == 0) gather(*at_hand.emplace_back(handle), of_unit);
       }
     };
-    choose_prefetched(next_unit_.contains(entry) ? handles_of_[next_unit_[entry]] : std::vector<Handle*>(),
-                      handles_of_[unit]);
-    gather_missing(handles_of_[unit], unit);
-    if (!prefetched_.empty()) gather_missing(prefetched_, next_unit_[entry]);
-    for (Handle* handle : handles_of_[unit]) {
+    const std::optional<int64_t> next = order_.next();
+    const bool gets_next = next && (prefetches_ || next == unit);
+    // A unit that backward has entered may be entered again at once, after its recomputation.
+    std::vector<Handle*> to_keep = in_backward ? entered : std::vector<Handle*>();
+    if (gets_next) std::ranges::copy(handles_of_[*next], std::back_inserter(to_keep));
+    keep_only(std::move(to_keep));
+    gather_missing(unit);
+    if (gets_next) gather_missing(*next);
+    // The reductions come after the all-gathers, since a transport may run all of them in one queue.
+    if (in_backward && is_in_backward()) reduce_finished_units();
+    for (Handle* handle : entered) {
       if (handle->use_count > 1) continue;
       wait_for_all_gather(*handle);
       for (const Fragment& whole : layout().fragments_in(handle->flat->span))
@@ -99,20 +115,18 @@ class ShardedWeights final : public ShardedGradients {
       free_if_idle(*handle);
     }
     // Wait for the prefetch too, so that no collective is in flight if the program ends here.
-    for (Handle* handle : prefetched_) wait_for_all_gather(*handle);
+    for (Handle* handle : kept_) wait_for_all_gather(*handle);
   }
 
   void backward_end() override {
-    reset_prefetch();
-    // A backward that only reduces late gradients enters no unit, and must not reset the counts.
-    if (std::ranges::any_of(handles_, &Handle::backward_entries)) {
-      for (Handle& handle : handles_) handle.earlier_backward_entries = std::exchange(handle.backward_entries, 0);
-    }
+    order_.end_backward();
+    keep_only({});
     BucketReducer::backward_end();
   }
 
   void publish() {
-    reset_prefetch();
+    order_.interrupt();
+    keep_only({});
     gather_persistent_weights();
   }
 
@@ -120,61 +134,51 @@ class ShardedWeights final : public ShardedGradients {
   // The state of a flat parameter that is not persistent, like FSDP's FlatParamHandle.
   struct Handle {
     const FlatParameter* flat;
+    std::vector<int64_t> units;
     int use_count = 0;
-    int backward_entries = 0;
-    int earlier_backward_entries = 1;  // the count in the previous backward
     std::optional<drawbar_buffer> storage{};
     std::vector<drawbar_ticket> tickets{};
   };
-  using UnitEntry = std::pair<int64_t, bool>;  // the unit, and whether in backward
 
   ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings,
                  const UnitGrouping& grouping)
       : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit, grouping.flats),
                          settings.offloads),
         plan_(&plan),
-        prefetch_limit_(is_on_gpu() && settings.prefetch_limit > 0 ? INT64_MAX : settings.prefetch_limit) {
+        prefetches_(settings.prefetches),
+        order_(grouping.units_in_order()) {
+    std::vector<size_t> bucket_counts{0};
     for (const std::vector<int64_t>& units : grouping.units) {
       const FlatParameter& flat = layout().flats()[handles_.size()];
-      handles_.push_back({&flat});
+      handles_.push_back({&flat, units});
+      bucket_counts.push_back(flat.buckets.size());
       for (const int64_t unit : units) handles_of_[unit].push_back(&handles_.back());
       const drawbar_buffer storage = place_weights(flat);
-      claim_flat(flat, storage);
+      claim_flat(flat, storage, settings.offloads_weights ? DRAWBAR_MEMORY_OFFLOADED_WEIGHTS : DRAWBAR_MEMORY_DEVICE);
       withdraw(flat);
       host().release(storage);
     }
     place_and_claim_persistent_weights();
+    std::ranges::sort(bucket_counts);
+    usual_bucket_count_ = bucket_counts[bucket_counts.size() / 2];
     // This holds even if this instance shards nothing, since another may all-gather the units' frozen weights.
-    if (is_on_gpu() && plan.unit_count > 0) stop_following_gradients();
+    if (plan.unit_count > 0) stop_following_gradients();
   }
 
-  // NCCL needs all-gathers and reductions in the same order on all ranks. The ranks run the same units but may get
-  // different gradients, so entering a unit is what starts the reductions. The host keeps a gradient that comes later.
-  void reduce_finished_units(int64_t entered) {
-    for (Handle* handle : handles_of_[entered]) ++handle->backward_entries;
+  // A usual unit's reduction runs whole beside the next unit's backward. A larger one, such as the head's, has no more
+  // buckets in flight than that.
+  void reduce_finished_units() {
+    std::vector<Span> buckets;
     for (const Handle& handle : handles_) {
-      const bool is_entered = std::ranges::count(handles_of_[entered], &handle) > 0;
-      if (!is_in_backward() || is_entered || handle.use_count > 0 ||
-          handle.backward_entries < handle.earlier_backward_entries)
-        return;
-      process_up_to(handle.flat->span.end());
+      const auto is_finished = [&](int64_t unit) { return order_.is_finished(unit); };
+      if (!is_processed(handle.flat->buckets[0]) && std::ranges::all_of(handle.units, is_finished))
+        std::ranges::copy(handle.flat->buckets, std::back_inserter(buckets));
     }
+    if (!buckets.empty()) process_now(buckets, usual_bucket_count_);
   }
 
-  // Picks which weights to prefetch, or to keep gathered, from the unit that came next in the previous pass. All
-  // replicas have seen the same order, so they pick the same.
-  void choose_prefetched(std::vector<Handle*> handles, const std::vector<Handle*>& entered) {
-    int64_t count = 0;
-    std::erase_if(handles, [&](const Handle* handle) {
-      const bool is_kept = std::ranges::count(prefetched_, handle) + std::ranges::count(entered, handle) > 0;
-      return !is_kept && (count += handle->flat->span.count) > prefetch_limit_;
-    });
-    for (Handle* handle : std::exchange(prefetched_, std::move(handles))) free_if_idle(*handle);
-  }
-
-  void reset_prefetch() {
-    latest_entry_.reset();
-    choose_prefetched({}, {});
+  void keep_only(std::vector<Handle*> handles) {
+    for (Handle* handle : std::exchange(kept_, std::move(handles))) free_if_idle(*handle);
   }
 
   void gather(Handle& handle, int64_t unit) {
@@ -191,12 +195,9 @@ class ShardedWeights final : public ShardedGradients {
     host().release(storage);
   }
 
-  // The ranks are in sync after each wait, so pending reductions can finish then. Otherwise gradients would pile up.
   void wait_for_all_gather(Handle& handle) {
-    for (const drawbar_ticket ticket : std::exchange(handle.tickets, {})) {
+    for (const drawbar_ticket ticket : std::exchange(handle.tickets, {}))
       host().wait(replicas().weight_channel, ticket);
-      if (is_in_backward()) process_ready();
-    }
   }
 
   void withdraw(const FlatParameter& flat) const {
@@ -204,18 +205,18 @@ class ShardedWeights final : public ShardedGradients {
   }
 
   void free_if_idle(Handle& handle) {
-    if (!handle.storage || handle.use_count > 0 || std::ranges::count(prefetched_, &handle) > 0) return;
+    if (!handle.storage || handle.use_count > 0 || std::ranges::count(kept_, &handle) > 0) return;
     wait_for_all_gather(handle);
     host().release(*std::exchange(handle.storage, std::nullopt));
   }
 
   const drawbar_plan* plan_;
-  int64_t prefetch_limit_;
+  bool prefetches_;
+  UnitOrder order_;
   std::deque<Handle> handles_;
   std::map<int64_t, std::vector<Handle*>> handles_of_;  // keyed by unit
-  std::optional<UnitEntry> latest_entry_;
-  std::map<UnitEntry, int64_t> next_unit_;
-  std::vector<Handle*> prefetched_;
+  std::vector<Handle*> kept_;                           // these are gathered for the next entry, on all replicas
+  size_t usual_bucket_count_ = 0;
 };
 
 struct Zero3 : BucketedPlugin<ShardedWeights> {

@@ -4,6 +4,7 @@ import functools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +17,59 @@ from drawbar._checkpoint.files import Folder, replace_file
 from drawbar._checkpoint.swapped_state import SwappedState
 from drawbar._engine.dtypes import is_packed
 from drawbar._engine.model import Model, plain_name
+from drawbar._parallel.distributed import from_all_ranks
 
 State = dict[str, Any]
 
 
-def full_state_dict(
-    model: Model, engine: _C.Engine, dtype: torch.dtype | None, store: Callable[[Tensor], Any] = lambda values: values
-) -> State | None:
-    """Each tensor is replaced by what `store` returns for it."""
-    model.refuse_new_parameters()
-    model.follow_new_buffers()
-    state = {plain_name(key): value for key, value in model.module.state_dict(keep_vars=True).items()}
-    # A module's hooks may have given its tensors other keys than their names.
-    keys = defaultdict(list)
-    for key, value in state.items():
-        keys[id(value)].append(key)
-    tensors = model.tensors()
+@dataclass
+class Gathering:
+    model: Model
+    engine: _C.Engine
+    excludes_frozen: bool = False  # those parameters are then not even gathered
+    watch: Callable[[Tensor, Tensor], None] | None = None  # on all ranks, it gets each tensor with its whole values
 
-    def keep(names: list[str], values: Tensor) -> None:
-        # Another rank's expert is not in this rank's module.
-        own = tensors.get(names[0], values)
-        is_cast = not is_packed(own) and (own is values or isinstance(own, nn.Parameter))
-        own_type = engine.compute_type() if own is values else own.dtype
-        if _C.rank() == 0 and names[0] not in model.outside:
-            kept = store(values.to("cpu", (dtype or own_type) if is_cast else None))
-            state.update(dict.fromkeys(names if own is values else keys[id(own)], kept))
+    def state_dict(
+        self, dtype: torch.dtype | None = None, store: Callable[[Tensor], Any] = lambda values: values
+    ) -> State | None:
+        """Each tensor is replaced by what `store` returns for it."""
+        model = self.model
+        model.refuse_new_parameters()
+        model.follow_new_buffers()
+        state = {plain_name(key): value for key, value in model.module.state_dict(keep_vars=True).items()}
+        # A module's hooks may have given its tensors other keys than their names.
+        keys = defaultdict(list)
+        for key, value in state.items():
+            keys[id(value)].append(key)
+        tensors = model.tensors()
+        left_out: set[str] = set()
+        if self.excludes_frozen:
+            # A rank knows only its own experts, and all must leave out the same.
+            left_out.update(*from_all_ranks([name for name, tensor in tensors.items() if _is_frozen(tensor)]))
+            state = {key: value for key, value in state.items() if not _is_frozen(value)}
 
-    engine.for_each_weight(keep)
-    return state if _C.rank() == 0 else None
+        def keep(names: list[str], values: Tensor) -> None:
+            # Another rank's expert is not in this rank's module.
+            own = tensors.get(names[0], values)
+            is_cast = not is_packed(own) and (own is values or isinstance(own, nn.Parameter))
+            own_type = self.engine.compute_type() if own is values else own.dtype
+            if self.watch:
+                self.watch(own, values)
+            if _C.rank() == 0 and names[0] not in model.outside:
+                kept = store(values.to("cpu", (dtype or own_type) if is_cast else None))
+                state.update(dict.fromkeys(names if own is values else keys[id(own)], kept))
 
+        self.engine.for_each_weight(keep, left_out)
+        return state if _C.rank() == 0 else None
 
-def consolidated_state_dict(model: Model, engine: _C.Engine, excludes_frozen: bool, folder: str | None) -> State | None:
-    """With a `folder`, the tensors are mapped from a temporary file there."""
-    if folder:
-        return _swapped_state(model, engine, folder, excludes_frozen)[1]
-    state = full_state_dict(model, engine, None)
-    return state and without_frozen(model, state, excludes_frozen)
+    def swapped(self, folder: Folder) -> tuple[SwappedState | None, State | None]:
+        """Gathers into a temporary file in that folder."""
+        if _C.rank() != 0:
+            return None, self.state_dict()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            swapped = SwappedState(file)
+            return swapped, swapped.mapped(self.state_dict(store=swapped.add) or {})
 
 
 def save_for_torch(
@@ -59,7 +77,7 @@ def save_for_torch(
 ) -> None:
     """Writes a file for torch.load. Unless the weights are spread over the ranks, rank 0 may call alone."""
     if is_spread:
-        swapped, state = _swapped_state(model, engine, folder, excludes_frozen)
+        swapped, state = Gathering(model, engine, excludes_frozen).swapped(folder)
         if swapped and state is not None:
             replace_file(Path(folder, name), functools.partial(swapped.save, state))
         dist.barrier()
@@ -71,17 +89,9 @@ def save_for_torch(
 
 def without_frozen(model: Model, state: State, excludes_frozen: bool) -> State:
     named = model.module.named_parameters(remove_duplicate=False) if excludes_frozen else ()
-    frozen = {name for name, parameter in named if not parameter.requires_grad}
+    frozen = {name for name, parameter in named if _is_frozen(parameter)}
     return {name: value for name, value in state.items() if name not in frozen}
 
 
-def _swapped_state(
-    model: Model, engine: _C.Engine, folder: Folder, excludes_frozen: bool
-) -> tuple[SwappedState | None, State | None]:
-    if _C.rank() != 0:
-        return None, full_state_dict(model, engine, None)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        swapped = SwappedState(file)
-        state = full_state_dict(model, engine, None, swapped.add) or {}
-        return swapped, swapped.mapped(without_frozen(model, state, excludes_frozen))
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad

@@ -100,8 +100,12 @@ def command_for(args: argparse.Namespace) -> list[str]:
     environment = {"LOCAL_SIZE": str(ranks), "CROSS_RANK": str(node), "CROSS_SIZE": str(len(hosts))}
     if args.master_port:
         environment["MASTER_PORT"] = str(args.master_port)
-    if (args.include or args.exclude) and get_accelerator().device_name() != "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, slots))
+    if get_accelerator().device_name() != "cpu":
+        # The variable may name GPUs by their UUIDs. Only a selection overrides it.
+        visible = "" if args.include or args.exclude else os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+            (visible.split(",") if visible else list(map(str, slots)))[:ranks]
+        )
     log = None
     if args.enable_each_rank_log not in (None, "None"):
         Path(args.enable_each_rank_log).mkdir(parents=True, exist_ok=True)

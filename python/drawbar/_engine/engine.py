@@ -36,7 +36,7 @@ from drawbar._optim.stock import run_step_hooks
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
 from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
-from drawbar._zero.consolidated import wholes_for_saving
+from drawbar._zero.consolidated import Wholes
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.sharded import shard_model
 from drawbar._zero.units import choose_units
@@ -331,7 +331,7 @@ class Engine(ConfigGetters, nn.Module):
 
         Parameters are in `dtype`, or else in the dtype that the module has them in.
         """
-        return weights.full_state_dict(self._model, self._native, dtype)
+        return weights.Gathering(self._model, self._native).state_dict(dtype)
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """Writes all parameters and buffers as one safetensors file, the trained ones in fp32."""
@@ -375,9 +375,13 @@ class Engine(ConfigGetters, nn.Module):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         folder = self._config.get("zero_optimization.offload_param.nvme_path")
-        state = weights.consolidated_state_dict(self._model, self._native, exclude_frozen_parameters, folder)
+        wholes = Wholes(self._model.tensors(), self._native)
+        gathering = weights.Gathering(self._model, self._native, exclude_frozen_parameters, wholes.add_if_adapter)
+        # With a folder, the tensors are mapped from a temporary file there.
+        state = gathering.swapped(folder)[1] if folder else gathering.state_dict()
         if self._sharded:
-            self._sharded.set_consolidated(wholes_for_saving(self._model.tensors(), state or {}, self._native))
+            wholes.add_state(state or {})
+            self._sharded.set_consolidated(wholes)
         return state
 
     def _change_recovery_script_permissions(self, script: Folder) -> None:

@@ -1,5 +1,6 @@
 """Makes an engine from the arguments of deepspeed.initialize."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,14 +13,14 @@ from drawbar import _C
 from drawbar._build import VERSION
 from drawbar._config.named_groups import add_named_groups
 from drawbar._config.resolved import DeepSpeedConfig, DeepSpeedZeroConfig
-from drawbar._config.source import ConfigSource
+from drawbar._config.source import ConfigSource, read_config
 from drawbar._data.loader import Loader
 from drawbar._engine.dtypes import apply_kept_modules
 from drawbar._engine.engine import Engine
 from drawbar._engine.model import plain_name
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
-from drawbar._parallel.distributed import init_distributed, layout_of, use_mpu
+from drawbar._parallel.distributed import init_distributed, layout_of, refuse_unused_accelerator, use_mpu
 from drawbar._zero.guard import is_sharded, require_values
 from drawbar._zero.leaf_modules import apply_zero_leaf_module_config
 from drawbar._zero.shares import shares
@@ -45,8 +46,10 @@ def initialize(
         raise InputError("initialize needs a torch.nn.Module as `model`")
     if mesh_param is not None:
         refuse("sequence parallelism", "leave `mesh_param` out")
-    source = _config_among(args, config if config is not None else config_params)
-    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    source = read_config(_config_among(args, config if config is not None else config_params))
+    device = json.loads(source.json("")).get("device", "auto")
+    backend = "gloo" if device == "cpu" else None
+    init_distributed(backend, distributed_port=distributed_port, dist_init_required=dist_init_required)
     if hasattr(sys.modules.get("deepspeed"), "__drawbar_version__"):
         _C.note(f"Drawbar {VERSION} runs this job in place of DeepSpeed")
     _check_accelerates_count()
@@ -60,6 +63,8 @@ def initialize(
         has_own_optimizer=optimizer is not None,
         has_own_scheduler=lr_scheduler is not None,
     )
+    if resolved.get("device") == "cpu" and device != "cpu":
+        refuse_unused_accelerator()
 
     # An earlier engine lives until the new one has taken over the optimizer's state.
     earlier_engines = _take_from_earlier_engines(model)

@@ -2,11 +2,9 @@
 
 import atexit
 import os
-import secrets
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +12,8 @@ import torch.distributed as dist
 
 from drawbar import _C
 from drawbar._errors import InputError
-from drawbar._parallel import c10d  # noqa: F401
+from drawbar._parallel import c10d
+from drawbar._parallel.meeting import Place, meet
 
 Value = TypeVar("Value")
 _adopted_group: Callable[[], object] = type(None)
@@ -24,6 +23,15 @@ _latest_mpu: Any = None
 def device_type() -> str:
     """Returns "cpu" or "cuda", as DeepSpeed's variable DS_ACCELERATOR or else the machine says."""
     return os.environ.get("DS_ACCELERATOR") or ("cuda" if torch.cuda.device_count() > 0 else "cpu")
+
+
+def refuse_unused_accelerator() -> None:
+    """A job that was meant for a GPU must not run on the CPU unasked."""
+    if "DS_ACCELERATOR" not in os.environ and torch.accelerator.is_available():
+        raise InputError(
+            f'torch has found a device of type "{torch.accelerator.current_accelerator()}", and Drawbar trains only on '
+            '"cuda" and "cpu"; to use the CPU, set "device" to "cpu" in the config, or DS_ACCELERATOR=cpu'
+        )
 
 
 def current_device() -> torch.device:
@@ -57,16 +65,15 @@ def init_distributed(
     global _adopted_group
     if dist_init_required is False and not dist.is_initialized():
         raise InputError("dist_init_required is False, but torch.distributed has no default group; leave it out")
-    if device_type() == "cpu" and dist_backend in (None, "ccl", "nccl"):
-        dist_backend = "gloo"
-    if not dist.is_initialized() and world_size > 0:
-        dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)
-    if not dist.is_initialized():
-        _make_default_group(dist_backend, distributed_port, timeout, init_method)
-    elif "nccl" in dist.get_backend() and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    if _adopted_group() is not dist.group.WORLD:
-        _place_this_rank()
+    if not dist.is_initialized() or _adopted_group() is not dist.group.WORLD:
+        if dist.is_initialized():
+            bound = getattr(dist.group.WORLD, "bound_device_id", None)
+            store = dist.distributed_c10d._get_default_store()
+            place = _take_place(store, dist.get_rank(), dist.get_world_size(), bound.index if bound else None)
+        else:
+            meeting = _open_store(distributed_port, timeout, init_method, rank, world_size)
+            place = _make_default_group(dist_backend, timeout, *meeting)
+        c10d.follow_default_group(place.address, place.job)
         _adopted_group = weakref.ref(dist.group.WORLD)
     # Scripts read these, also under mpirun and srun.
     if _C.is_launched():
@@ -109,31 +116,53 @@ def latest_data_parallel_group() -> Any:
     return data_parallel_group(_latest_mpu)
 
 
-def _make_default_group(backend: str | None, port: int, timeout: timedelta | None, init_method: str | None) -> None:
-    if _C.gpu_count() > 0:
-        torch.cuda.set_device(_C.local_rank() % _C.gpu_count())
-    # NCCL refuses two ranks on one GPU.
-    backend = backend or ("cpu:gloo,cuda:nccl" if _C.has_own_gpu() else "gloo")
-    place: dict[str, Any] = {"rank": _C.rank(), "world_size": _C.world_size(), "timeout": timeout}
-    if not _C.is_launched() or _C.world_size() == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), **place)
-    elif init_method or "MASTER_ADDR" in os.environ or _C.local_world_size() == _C.world_size():
+def _open_store(
+    port: int, timeout: timedelta | None, init_method: str | None, rank: int, size: int
+) -> tuple[dist.Store, int, int]:
+    """Returns where the ranks meet, with this one's rank and their number. A `size` of -1 leaves both to the launcher."""
+    if size <= 0:
+        rank, size = _C.rank(), _C.world_size()
+        if not _C.is_launched() or size == 1:
+            return dist.HashStore(), rank, size
+        if not init_method and "MASTER_ADDR" not in os.environ and _C.local_world_size() < size:
+            raise InputError(
+                "the ranks are on several hosts, and do not know where to meet; set MASTER_ADDR to the first"
+            )
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(port))
-        dist.init_process_group(backend, init_method, **place)
-    else:
-        raise InputError("the ranks are on several hosts, and do not know where to meet; set MASTER_ADDR to the first")
+    timeout = timeout or dist.constants.default_pg_timeout
+    store, rank, size = next(dist.rendezvous(init_method or "env://", rank, size, timeout=timeout))
+    store.set_timeout(timeout)
+    return dist.PrefixStore("default_pg", store), rank, size
+
+
+def _take_place(store: dist.Store, rank: int, size: int, bound_gpu: int | None = None) -> Place:
+    has_gpus = device_type() == "cuda"
+    try:
+        if has_gpus:
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"torch cannot use the GPUs: {error}; to train on the CPU, set DS_ACCELERATOR=cpu") from None
+    place = meet(store, rank, size, has_gpus, bound_gpu)
+    if has_gpus:
+        torch.cuda.set_device(place.gpu)
+    return place
+
+
+def _make_default_group(
+    backend: str | None, timeout: timedelta | None, store: dist.Store, rank: int, size: int
+) -> Place:
+    place = _take_place(store, rank, size)
+    # NCCL refuses two ranks on one GPU.
+    takes_nccl = device_type() == "cuda" and _C.has_own_gpu()
+    if backend in (None, "ccl", "nccl"):
+        backend = "nccl" if takes_nccl else "gloo"
+    device = current_device() if takes_nccl and "nccl" in backend else None
+    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store, device_id=device)
     atexit.register(_leave_default_group, os.getpid())
+    return place
 
 
 def _leave_default_group(process: int) -> None:
-    if dist.is_initialized() and os.getpid() == process:
+    if dist.is_initialized() and os.getpid() == process and not (c10d.is_failing() and "nccl" in dist.get_backend()):
         dist.destroy_process_group()
-
-
-def _place_this_rank() -> None:
-    # Ranks can share memory if they have one kernel, one user and one network namespace.
-    host = Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid(), os.readlink("/proc/self/ns/net")
-    hosts, jobs = zip(*from_all_ranks((host, secrets.token_hex(8))), strict=True)
-    rank = dist.get_rank()
-    _C.set_placement(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), jobs[0])

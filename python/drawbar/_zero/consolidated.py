@@ -18,16 +18,23 @@ from drawbar._zero.lazy import ShardedTensor
 _ADAPTER_SHARE = 0.1
 
 
-def wholes_for_saving(tensors: Mapping[str, Tensor], state: Mapping[str, Any], engine: _C.Engine) -> dict[int, Tensor]:
-    """Returns rank 0's `state` by the id of the parameter. Since peft writes on all ranks, all get an adapter."""
-    sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
-    wholes = {id(tensor): state[name] for name, tensor in sharded.items() if name in state}
-    is_trained = {id(p) for group in engine.group_parameters() for p in group}
-    trained = {name: tensor for name, tensor in sharded.items() if id(tensor) in is_trained}
-    if sum(map(Tensor.numel, trained.values())) <= _ADAPTER_SHARE * sum(map(Tensor.numel, sharded.values())):
-        for name, tensor in trained.items():
-            wholes.setdefault(id(tensor), engine.master_weight(name).to("cpu", tensor.dtype))
-    return wholes
+class Wholes(dict[int, Tensor]):
+    """The whole tensors that this rank has for saving, by the id of their parameter."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], engine: _C.Engine) -> None:
+        self._sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+        is_trained = {id(p) for group in engine.group_parameters() for p in group}
+        trained = [tensor for tensor in self._sharded.values() if id(tensor) in is_trained]
+        is_small = sum(map(Tensor.numel, trained)) <= _ADAPTER_SHARE * sum(map(Tensor.numel, self._sharded.values()))
+        self._adapter = set(map(id, trained)) if is_small else set()
+
+    def add_if_adapter(self, parameter: Tensor, values: Tensor) -> None:
+        """Since peft writes on all ranks, all keep an adapter."""
+        if id(parameter) in self._adapter:
+            self[id(parameter)] = values.to("cpu", parameter.dtype)
+
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        self.update({id(tensor): state[name] for name, tensor in self._sharded.items() if name in state})
 
 
 class Consolidated:

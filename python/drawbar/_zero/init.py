@@ -1,5 +1,6 @@
 """zero.Init, which shards a model's parameters while it is being built."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from drawbar import _C
@@ -81,10 +83,14 @@ class Init:
                 # A deep copy registers no parameters.
                 module_hooks.register_module_module_registration_hook(self._on_module),
             ]
+            self._device = contextlib.ExitStack()
+            if current_device().type != "cpu":
+                self._device.enter_context(_FactoriesOnGpu())
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if not self._is_enabled or (building.pop() and building):
             return
+        self._device.close()
         for hook in self._hooks:
             hook.remove()
         modules, whole = list(self._modules.values()), list(self._whole)
@@ -148,6 +154,20 @@ class Init:
 def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
     """A set's order differs between the ranks, and their collectives must not."""
     return sorted(parameters, key=lambda parameter: int(vars(parameter)["ds_id"]))
+
+
+class _FactoriesOnGpu(TorchFunctionMode):
+    """As under DeepSpeed, these functions make their tensors on the GPU. Models count on that for plain attributes."""
+
+    FACTORIES = (torch.arange, torch.empty, torch.eye, torch.full, torch.ones, torch.randn, torch.tensor, torch.zeros)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # A generator or an output has a device of its own, and so may the program's default.
+        is_free = function in self.FACTORIES and all(kwargs.get(key) is None for key in ("device", "generator", "out"))
+        if is_free and torch.get_default_device().type == "cpu" and not kwargs.get("pin_memory"):
+            kwargs = kwargs | {"device": current_device()}
+        return function(*args, **kwargs)
 
 
 class _InitGuard(Guard):

@@ -14,6 +14,10 @@ if mode == "own_group":
     # The engine must follow the group, not the variables.
     place = {"rank": int(os.environ.pop("RANK")), "world_size": int(os.environ.pop("WORLD_SIZE"))}
     dist.init_process_group("gloo", f"file://{folder}/store", **place)
+if mode == "no_interface":
+    # On GPUs the default group is NCCL's, and needs no such variable.
+    dist.init_process_group("gloo")
+    del os.environ["GLOO_SOCKET_IFNAME"]
 if mode == "stop":
     drawbar.catch_stop_signals()
 engine = start(seeded(Regression), 3, **{"communication": {"type": "c10d"}} if mode == "fail_c10d" else {})

@@ -297,7 +297,7 @@ def test_the_c10d_transport(stage):
 
 def test_no_rank_gets_its_c10d_group_while_another_is_still_connecting(monkeypatch):
     """If that rank then ended, Gloo would fail on the slow one."""
-    connect, store = c10d._native.ProcessGroupGloo, c10d._open_store()
+    connect, store = c10d._new_gloo, c10d._job.open_store()
 
     def connect_slowly(*arguments):
         backend = connect(*arguments)
@@ -305,6 +305,6 @@ def test_no_rank_gets_its_c10d_group_while_another_is_still_connecting(monkeypat
         store.add("connected", 1)
         return backend
 
-    monkeypatch.setattr(c10d._native, "ProcessGroupGloo", connect_slowly)
-    c10d._new_process_group("slow", dist.get_rank(), dist.get_world_size(), 60, False)
+    monkeypatch.setattr(c10d, "_new_gloo", connect_slowly)
+    c10d._connect_hosts("slow", dist.get_rank(), dist.get_world_size(), 60)
     assert store.add("connected", 0) == dist.get_world_size()

@@ -23,6 +23,23 @@ from support import (
     train_alone,
 )
 
+from trainer_jobs import (
+    ADAMW,
+    BATCHES,
+    LABELS,
+    LLAMA,
+    ROWS,
+    SAMPLES,
+    arguments,
+    auto_config,
+    fresh_state,
+    logged,
+    saved,
+    sft_trainer,
+    tokenizer,
+    train_reference,
+)  # noqa: F401
+
 import drawbar
 
 drawbar.as_deepspeed()
@@ -30,73 +47,14 @@ drawbar.as_deepspeed()
 import accelerate
 import datasets
 import peft
-import tokenizers
 import transformers as hf
 import trl
-from accelerate.state import AcceleratorState
 from accelerate.utils import DummyOptim, DummyScheduler
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-LLAMA = hf.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False)
 T5 = hf.T5Config(vocab_size=37, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
 T5.decoder_start_token_id = 0
-ROWS = seeded(lambda: torch.randint(3, 37, (5 * BATCH, 8)))
-# Each sample has 3 labels at its end, so that the mean over a batch does not depend on how it is shared out.
-LENGTHS = seeded(lambda: torch.randint(4, 9, (len(ROWS), 1)))
-MASKS = torch.arange(8) < LENGTHS
-LABELS = ROWS.masked_fill(~MASKS | (torch.arange(8) < LENGTHS - 3), -100)
-COLUMNS = {"input_ids": ROWS * MASKS, "attention_mask": MASKS.long(), "labels": LABELS}
-SAMPLES = [{key: rows[index] for key, rows in COLUMNS.items()} for index in range(len(ROWS))]
-BATCHES = [{key: rows[first : first + BATCH] for key, rows in COLUMNS.items()} for first in range(0, len(ROWS), BATCH)]
 ALL_FUSED = "ran fused: 2 attention, {} linear, 1 loss head, 5 RMSNorm, 2 SwiGLU"
-ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.0}  # with that eps, a wrong scale shows
-
-
-@pytest.fixture(autouse=True)
-def fresh_state():
-    yield
-    unset_hf_deepspeed_config()
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def auto_config(stage, **more):
-    batch = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
-    zero = {"stage": stage, "reduce_bucket_size": "auto", "stage3_gather_16bit_weights_on_model_save": True}
-    zero["stage3_param_persistence_threshold"] = 0
-    return {**dict.fromkeys(batch, "auto"), "bf16": {"enabled": "auto"}, "zero_optimization": zero, **more}
-
-
-def arguments(folder, config, kind=hf.TrainingArguments, **more):
-    options = {
-        **{
-            "bf16": False,
-            "gradient_checkpointing": True,
-            "report_to": "none",
-            "disable_tqdm": True,
-            "logging_steps": 1,
-        },
-        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH // dist.get_world_size()},
-        **{"max_steps": 4, "train_sampling_strategy": "sequential", "save_strategy": "no", "max_grad_norm": 0.0},
-        **{"per_device_eval_batch_size": BATCH // dist.get_world_size()},
-        **{"learning_rate": ADAMW["lr"], "adam_epsilon": ADAMW["eps"], "lr_scheduler_type": "constant"},
-    }
-    return kind(str(folder / "out"), deepspeed=config, **options | more)
-
-
-def saved(folder, kind, config):
-    model = seeded(lambda: kind.from_config(config))
-    model.save_pretrained(folder / "base", is_main_process=dist.get_rank() == 0)
-    dist.barrier()
-    return model
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if key in entry]
-
-
-def train_reference(model, steps=4):
-    return train_alone(model, torch.optim.AdamW(model.parameters(), **ADAMW), BATCHES[:steps])
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -211,21 +169,6 @@ def test_a_wrong_count_of_ranks_is_refused(shared_folder):
     accelerate.PartialState._shared_state["num_processes"] = 7
     with pytest.raises(drawbar.InputError, match="but Accelerate counts 7, so ranks would train on the same batches"):
         trainer.train()
-
-
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{number}>": number for number in range(37)}, "<0>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
-
-
-def sft_trainer(folder, stage, **options):
-    """Its collator pads each micro-batch of 2 samples, or packs them."""
-    batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH // 2 // dist.get_world_size()}
-    args = arguments(folder, auto_config(stage), trl.SFTConfig, shuffle_dataset=False, **batch | options)
-    columns = {key: COLUMNS[key][MASKS].split(LENGTHS.flatten().tolist()) for key in ("input_ids", "labels")}
-    data = datasets.Dataset.from_dict({key: [row.tolist() for row in rows] for key, rows in columns.items()})
-    return trl.SFTTrainer(str(folder / "base"), args, train_dataset=data, processing_class=tokenizer())
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,4 @@ foreach(source IN LISTS kernels)
   set_target_properties(twin_${name} PROPERTIES
     EXCLUDE_FROM_ALL ON OUTPUT_NAME optimizer_${name} LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu/plugins")
 endforeach()
-
-# LD_PRELOAD puts this library in front of the core's own norm kernel.
-add_library(simulated_squares SHARED EXCLUDE_FROM_ALL)
-add_kernels_for_cpu(simulated_squares cuda/squares.cu)
-set_target_properties(simulated_squares PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulated_gpu")
+target_link_libraries(twin_fused_adam PRIVATE libtorch_fused_adam)

@@ -74,7 +74,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Device getDevice() const override { return {c10::kCUDA, current}; }
   void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (current.exchange(device.index()) != device.index()) cudaSetDevice(device.index());
+    if (device.has_index() && current.exchange(device.index()) != device.index()) cudaSetDevice(device.index());
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device before = getDevice();
@@ -95,6 +95,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   }
   void* getStreamNativeHandle(c10::Stream stream) const override { return handle_of(stream.id()); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { wait_for_gpu(); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { wait_for_gpu(); }
   c10::DeviceIndex deviceCount() const noexcept override { return count_gpus(); }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
@@ -128,6 +129,11 @@ struct Hooks final : at::CUDAHooksInterface {
 void* stream_handle() { return handle_of(current_stream); }
 
 c10::Allocator* device_allocator() { return Allocator<false>::get(); }
+
+long allocated_bytes() {
+  const std::scoped_lock lock(memory().mutex);
+  return memory().bytes;
+}
 
 bool is_pinned(const void* data) {
   const std::scoped_lock lock(memory().mutex);
@@ -171,5 +177,6 @@ using SimulatedGuard = simulated_gpu::Guard;
 using CUDAHooks = simulated_gpu::Hooks;
 C10_REGISTER_GUARD_IMPL(CUDA, SimulatedGuard)
 REGISTER_CUDA_HOOKS(CUDAHooks)
+REGISTER_ALLOCATOR(kCUDA, simulated_gpu::device_allocator())
 }  // namespace at
 // NOLINTEND

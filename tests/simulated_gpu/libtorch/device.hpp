@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
 #include <c10/core/Allocator.h>
 
 // Returns how often this process has synchronized with the GPU, counting the places where a real one would.
@@ -14,7 +15,14 @@ namespace simulated_gpu {
 void* stream_handle();
 
 c10::Allocator* device_allocator();
+long allocated_bytes();
 bool is_pinned(const void* data);
+
+// Returns a CPU tensor with the same memory.
+at::Tensor on_host(const at::Tensor& tensor);
+
+// Counts the matrix products and lookups so far, which are a model's own work.
+long layer_operations();
 
 // Runs the work on the stream, as a GPU would before the next operation.
 void drain_stream();

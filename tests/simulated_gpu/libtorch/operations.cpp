@@ -10,7 +10,11 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/strides.h>
 #include <cuda_runtime_api.h>
 #include <torch/library.h>
 
@@ -25,6 +29,7 @@ template <class T>
 using Maybe = std::optional<T>;
 
 const c10::DispatchKeySet dense_keys(c10::DispatchKey::CUDA);
+std::atomic<long> products_and_lookups = 0;
 
 at::SparseTensorImpl& sparse(const Tensor& tensor) {
   return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
@@ -34,14 +39,6 @@ Tensor with_parts(const Tensor& model, const std::function<Tensor(const Tensor&)
   const Tensor values = convert(sparse(model).values());
   return at::_sparse_coo_tensor_unsafe(convert(sparse(model).indices()), values, model.sizes(),
                                        values.options().layout(at::kSparse), sparse(model).coalesced());
-}
-
-Tensor on_host(const Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
-  if (tensor.is_sparse()) return with_parts(tensor, on_host);
-  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-  return at::from_blob(simulated_gpu_host_view(tensor.data_ptr()), tensor.sizes(), tensor.strides(),
-                       tensor.scalar_type());
 }
 
 Tensor on_device(const Tensor& tensor) {
@@ -62,37 +59,43 @@ c10::IValue converted(const c10::IValue& value, const std::function<Tensor(const
 }
 
 c10::IValue argument_for_cpu(const c10::OperatorHandle& operation, const c10::Argument& formal,
-                             const c10::IValue& value) {
+                             const c10::IValue& value, Maybe<at::Device>& gpu) {
   if (formal.name() == "generator" && value.isNone()) return gpu_generator();
+  if (value.isDevice() && value.toDevice().is_cuda()) gpu = value.toDevice();
   if (value.isDevice()) return c10::Device(at::kCPU);
   return converted(value, [&](const Tensor& tensor) {
-    TORCH_CHECK(!tensor.defined() || tensor.is_cuda() || tensor.dim() == 0,
-                "Expected all tensors to be on the same device, but \"", formal.name(), "\" of ",
-                operation.schema().name(), " is on the CPU");
-    return on_host(tensor);
+    // CUDA takes a number from the CPU, and copies indices from there.
+    if (!tensor.defined() || (tensor.is_cpu() && (tensor.dim() == 0 || formal.name() == "indices"))) return tensor;
+    if (!gpu && tensor.is_cuda()) gpu = tensor.device();
+    TORCH_CHECK(tensor.device() == gpu, "Expected all tensors to be on the same device, but \"", formal.name(),
+                "\" of ", operation.schema().name(), " is on ", tensor.device());
+    // An operation may resize its output, which a view does not allow.
+    return formal.is_out() ? on_host(tensor).clone() : on_host(tensor);
   });
 }
 
-// An output that came empty has been given its size on the CPU.
 void write_back(const Tensor& target, const Tensor& result) {
   if (target.is_sparse()) {
     const Tensor copy = on_device(result);
     sparse(target).raw_resize_(sparse(copy).sparse_dim(), sparse(copy).dense_dim(), copy.sizes());
     sparse(target).set_indices_and_values_unsafe(sparse(copy).indices(), sparse(copy).values());
     sparse(target).set_coalesced(sparse(copy).coalesced());
-  } else if (target.sizes() != result.sizes()) {
+  } else if (target.is_cuda()) {
     on_host(target.resize_(result.sizes())).copy_(result);
   }
 }
 
 void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = operation.schema();
+  if (schema.name().ends_with("mm") || schema.name() == "aten::index_select") ++products_and_lookups;
   const bool synchronizes = operation.hasTag(at::Tag::data_dependent_output) || schema.name() == "aten::nonzero";
   synchronizes ? wait_for_gpu() : drain_stream();
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, schema.arguments().size());
   std::vector<c10::IValue> on_cpu;
+  Maybe<at::Device> gpu;
   for (size_t i = 0; i < given.size(); ++i)
-    on_cpu.push_back(argument_for_cpu(operation, schema.arguments()[i], given[i]));
+    on_cpu.push_back(argument_for_cpu(operation, schema.arguments()[i], given[i], gpu));
+  const c10::OptionalDeviceGuard on_its_gpu(gpu);
   stack->insert(stack->end(), on_cpu.begin(), on_cpu.end());
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -126,19 +129,29 @@ Tensor& copy(Tensor& to, const Tensor& from, bool is_non_blocking) {
   return to;
 }
 
-Tensor empty(at::IntArrayRef sizes, Maybe<at::ScalarType> type, Maybe<at::Layout> /*layout*/,
-             Maybe<at::Device> /*device*/, Maybe<bool> /*pinned*/, Maybe<at::MemoryFormat> format) {
+Tensor empty(at::IntArrayRef sizes, Maybe<at::ScalarType> type, Maybe<at::Layout> /*layout*/, Maybe<at::Device> device,
+             Maybe<bool> /*pinned*/, Maybe<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard on_its_gpu(device);
   return at::detail::empty_generic(sizes, device_allocator(), dense_keys, type.value_or(at::kFloat), format);
 }
 
 Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, Maybe<at::ScalarType> type,
-                     Maybe<at::Layout> /*layout*/, Maybe<at::Device> /*device*/, Maybe<bool> /*pinned*/) {
+                     Maybe<at::Layout> /*layout*/, Maybe<at::Device> device, Maybe<bool> /*pinned*/) {
+  const c10::OptionalDeviceGuard on_its_gpu(device);
   return at::detail::empty_strided_generic(sizes, strides, device_allocator(), dense_keys, type.value_or(at::kFloat));
 }
 
 Tensor& point_to(Tensor& tensor, const Tensor& source) {
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(source.storage());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides(), source.storage_offset());
+  return tensor;
+}
+
+Tensor& point_to_storage(Tensor& tensor, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
+                         at::IntArrayRef strides) {
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
+      sizes, strides.empty() ? at::IntArrayRef(c10::contiguous_strides(sizes)) : strides, offset);
   return tensor;
 }
 
@@ -150,9 +163,25 @@ const Tensor& resize(const Tensor& tensor, at::IntArrayRef sizes, Maybe<at::Memo
   return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature
 }
 
+// Only CUDA has a product whose result is wider than its factors. TRL's head uses it.
+Tensor& wide_addmm(const Tensor& sum, const Tensor& a, const Tensor& b, at::ScalarType type, const at::Scalar& beta,
+                   const at::Scalar& alpha, Tensor& out) {
+  return out.copy_(sum.addmm(a.to(type), b.to(type), beta, alpha));
+}
+
 torch::CppFunction on_cpu() { return torch::CppFunction::makeFromBoxedFunction<run_on_cpu>(); }
 
 }  // namespace
+
+Tensor on_host(const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
+  if (tensor.is_sparse()) return with_parts(tensor, on_host);
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
+  return at::from_blob(simulated_gpu_host_view(tensor.data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.scalar_type());
+}
+
+long layer_operations() { return products_and_lookups; }
 
 // NOLINTBEGIN: LibTorch's macros
 TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(on_cpu()); }
@@ -164,6 +193,10 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   library.impl("resize_", resize);
   library.impl("set_.source_Tensor", point_to);
+  library.impl("set_.source_Storage_storage_offset", point_to_storage);
+  library.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
+  library.impl("addmm.dtype_out", wide_addmm);
+  library.impl("unfold", at::native::unfold);
   library.impl("view", at::native::view);
   library.impl("view.dtype", at::native::view_dtype);
   library.impl("as_strided", at::native::as_strided_tensorimpl);

@@ -152,7 +152,8 @@ typedef struct drawbar_sharding {
 
   /* Optional, as a pair. From `unit_enter` to its `unit_exit`, the unit's parameters must be gathered in their homes.
    * Units nest, also within themselves. Replicas enter the same units in the same order, but one that enters a unit
-   * only for the others leaves it at once. So let the collectives follow from the order of entries alone. */
+   * only for the others leaves it at once. So let the collectives follow from the order of entries alone.
+   * `in_backward` is also set for a forward that runs during backward, as in activation checkpointing. */
   drawbar_status (*unit_enter)(void* instance, int64_t unit, int32_t in_backward);
   drawbar_status (*unit_exit)(void* instance, int64_t unit);
 } drawbar_sharding;

@@ -1,0 +1,1 @@
+target_link_libraries(optimizer_fused_adam PRIVATE libtorch_fused_adam)

@@ -1,0 +1,84 @@
+"""Jobs of transformers' Trainer and of TRL give on a GPU what one PyTorch process gives on the CPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import BATCH, assert_close, assert_same_weights, seeded
+from trainer_jobs import (
+    ADAMW,
+    BATCHES,
+    LLAMA,
+    SAMPLES,
+    arguments,
+    auto_config,
+    fresh_state,
+    hf,
+    logged,
+    saved,
+    sft_trainer,
+    train_reference,
+    unset_hf_deepspeed_config,
+)  # noqa: F401
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# With torch_adam, no kernel of Drawbar's own takes part.
+LIBTORCH_ADAM = {"optimizer": {"type": "AdamW", "params": ADAMW | {"torch_adam": True}}}
+
+
+@pytest.mark.parametrize(
+    ("stage", "optimizer"),
+    [(2, LIBTORCH_ADAM), (3, LIBTORCH_ADAM), (3, {})],
+    ids=["libtorch-2", "libtorch-3", "usual-3"],
+)
+def test_trainer_trains_resumes_evaluates_and_saves(stage, optimizer, shared_folder):
+    reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    expected = train_reference(reference)
+
+    def make_trainer(steps):
+        args = arguments(
+            shared_folder, auto_config(stage, **optimizer), max_steps=steps, save_strategy="steps", save_steps=2
+        )
+        model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
+        return hf.Trainer(model, args, train_dataset=SAMPLES, eval_dataset=SAMPLES[-BATCH:])
+
+    make_trainer(2).train()
+    trainer = make_trainer(4)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.model_wrapped.device.type == DEVICE
+    assert_close(logged(trainer, "loss"), expected)
+    assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
+    trainer.save_model(shared_folder / "tuned")
+    dist.barrier()
+    unset_hf_deepspeed_config()
+    assert_close(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "tuned").state_dict(), reference.state_dict())
+
+
+def test_trainer_trains_and_saves_an_adapter(shared_folder):
+    peft = pytest.importorskip("peft")
+
+    def with_lora(model):
+        return seeded(lambda: peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"])))
+
+    reference = with_lora(saved(shared_folder, hf.AutoModelForCausalLM, LLAMA))
+    expected = train_reference(reference)
+    args = arguments(shared_folder, auto_config(3))
+    trainer = hf.Trainer(
+        with_lora(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")), args, train_dataset=SAMPLES
+    )
+    trainer.train()
+    assert_close(logged(trainer, "loss"), expected)
+    trainer.save_model(shared_folder / "tuned")
+    dist.barrier()
+    assert_close(peft.load_peft_weights(str(shared_folder / "tuned"), "cpu"), peft.get_peft_model_state_dict(reference))
+
+
+@pytest.mark.parametrize(("stage", "bf16"), [(2, False), (3, False), (3, True)])
+def test_trl_sft(stage, bf16, shared_folder):
+    reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    expected = train_reference(reference)
+    trainer = sft_trainer(shared_folder, stage, bf16=bf16)
+    trainer.train()
+    assert trainer.model_wrapped.device.type == DEVICE
+    assert_close(logged(trainer, "loss"), expected, 0.05 if bf16 else 1e-4)
+    if not bf16:
+        assert_same_weights(trainer.model_wrapped, reference)
