@@ -57,7 +57,7 @@ constexpr std::array key_table{
         "keep the optimizer's state on the host, and take cpu_adam; with nvme, in a file"),
     key("zero_optimization.offload_optimizer.nvme_path", text_type, "\"\"", any, "the folder for that file"),
     key("zero_optimization.offload_param.device", text_type, "\"none\"", "none|cpu|nvme",
-        "at stage 3, keep the weights there too"),
+        "at stage 3, keep the shards of the weights on the host, or in a file"),
     key("zero_optimization.offload_param.nvme_path", text_type, "\"\"", any, "the folder for their file"),
     key("aio.block_size", integer_type, "1048576", any,
         "bytes in a request to that disk, kept within 64 KiB to 64 MiB"),

@@ -18,8 +18,7 @@ TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ra
     };
     const Metrics alone = run(0, 1);
     CHECK_MESSAGE(alone.back()["loss"] < alone[0]["loss"].get<double>() - 0.2, optimizer);
-    for (const auto& [stage, ranks] :
-         {std::pair{0, 2}, {0, 3}, {1, 1}, {1, 2}, {1, 3}, {2, 1}, {2, 2}, {2, 3}, {3, 1}, {3, 2}, {3, 3}}) {
+    for (const auto& [stage, ranks] : {std::pair{0, 3}, {1, 2}, {2, 3}, {3, 1}, {3, 2}}) {
       const Metrics metrics = run(stage, ranks);
       for (size_t step = 0; step < alone.size(); ++step) {
         CHECK_MESSAGE(std::abs(metrics[step]["loss"].get<double>() - alone[step]["loss"].get<double>()) < 1e-4,

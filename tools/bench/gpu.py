@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from peers.dialogues import GLOBAL_BATCH, padded
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import drawbar
@@ -77,8 +78,9 @@ def compare_adam(elements: int, device: str) -> None:
     print(f"torch's fused AdamW with clipping: {peer:.2f} ms, a ratio of {peer / own:.2f}")
 
 
-def llama_step(shape: dict[str, int], tokens: Any, has_engine: bool) -> tuple[float, float]:
+def llama_step(shape: dict[str, int], batch: dict[str, Any], has_engine: bool) -> tuple[float, float]:
     """Returns the milliseconds of a step, and the peak GPU memory in GiB."""
+    tokens = batch["input_ids"]
     gc.collect()
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
@@ -89,11 +91,11 @@ def llama_step(shape: dict[str, int], tokens: Any, has_engine: bool) -> tuple[fl
 
     def step() -> None:
         if engine is not None:
-            engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+            engine.backward(engine(**batch).loss)
             engine.step()
             return
         with torch.autocast(tokens.device.type, torch.bfloat16):
-            loss = model(input_ids=tokens, labels=tokens).loss
+            loss = model(**batch).loss
         loss.backward()
         torch_step(model, optimizer)
         optimizer.zero_grad()
@@ -109,10 +111,12 @@ def main() -> None:
     print("No GPU" if rehearses else torch.cuda.get_device_name(), "with torch", torch.__version__)
     compare_adam(1 << (16 if rehearses else 30), device)
     shape, tokens = TINY if rehearses else LLAMA_1B, torch.randint(256, (8, 16 if rehearses else 1024), device=device)
-    peer_ms, peer_peak = llama_step(shape, tokens, False)
-    print(f"Llama, eager PyTorch: {peer_ms:.1f} ms in {peer_peak:.1f} GiB")
-    ms, peak = llama_step(shape, tokens, True)
-    print(f"Llama, Drawbar: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
+    dialogues = {key: rows.to(device) for key, rows in padded(shape["vocab_size"], 0, GLOBAL_BATCH).items()}
+    for rows, batch in {"full rows": {"input_ids": tokens, "labels": tokens}, "dialogues": dialogues}.items():
+        peer_ms, peer_peak = llama_step(shape, batch, False)
+        print(f"Llama on {rows}, eager PyTorch: {peer_ms:.1f} ms in {peer_peak:.1f} GiB")
+        ms, peak = llama_step(shape, batch, True)
+        print(f"Drawbar: {ms:.1f} ms ({peer_ms / ms:.2f} times as fast) in {peak / peer_peak:.2f} of that memory")
 
 
 if __name__ == "__main__":

@@ -159,9 +159,10 @@ def test_a_loss_of_its_own_under_reentrant_checkpointing_is_one_backward():
 
     plain, model, engine = pair(3, Checkpointed)
     seen = []
-    model.blocks[0].weight.register_post_accumulate_grad_hook(lambda _: seen.append(model.head.weight.grad))
+    hook = model.blocks[0].weight.register_post_accumulate_grad_hook(lambda _: seen.append(model.head.weight.grad))
     plain(**BATCHES[0]).backward()
     engine(**own_share(BATCHES[0])).backward()
+    hook.remove()  # torch's garbage collector cannot follow this hook, so it would keep the engine alive
     assert seen == [None]  # an inner backward's end would have shown the head's gradient
     engine.step()
     step_alone(plain)
