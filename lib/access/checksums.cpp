@@ -35,30 +35,29 @@ at::Tensor checksums_on_cpu(const std::vector<at::Tensor>& tensors) {
   return sums;
 }
 
-// A GPU sums each tensor's bits in up to 1024 runs, as integers that wrap round, and then weighs each run by its place.
-// So any change to a single element shows. A run has an odd length, so that a change of all its signs does too.
+// A GPU folds each tensor's bits into rows, and sums the columns as integers that wrap round. The sums and the elements
+// that are left over are then weighed by their places. So any change to a single element shows. The width is a prime,
+// so that moving a matrix's rows does too, and the number of rows is odd, so that flipping all signs does.
 at::Tensor checksums_on_gpu(const std::vector<at::Tensor>& tensors, at::Device gpu) {
-  constexpr int64_t most_runs = 1024;
-  const at::Tensor runs = at::zeros({std::ssize(tensors), most_runs}, at::dtype(at::kInt).device(gpu));
-  for (int64_t row = 0; const at::Tensor& tensor : tensors) {
+  constexpr int64_t width = 509;
+  constexpr int64_t digest_length = 3 * width;
+  const at::Tensor digests = at::zeros({std::ssize(tensors), digest_length}, at::dtype(at::kInt).device(gpu));
+  for (int64_t i = 0; const at::Tensor& tensor : tensors) {
     const at::ScalarType narrow = tensor.element_size() == 1 ? at::kByte : at::kShort;
     const at::ScalarType type = tensor.element_size() < 4 ? narrow : at::kInt;
     const at::Tensor bits = tensor.detach().view(-1).view(type);
-    const at::Tensor sums = runs[row++].view(type);
-    const auto sum_runs = [&](int64_t first_run, int64_t count, int64_t first, int64_t length) {
-      at::Tensor out = sums.narrow(0, first_run, count);
-      if (count * length > 0)
-        at::sum_out(out, bits.narrow(0, first, count * length).view({count, length}), 1, false, type);
-    };
-    const int64_t length = ((bits.numel() / most_runs) + 1) | 1;
-    const int64_t count = bits.numel() / length;
-    sum_runs(0, count, 0, length);
-    sum_runs(count, 1, count * length, bits.numel() % length);
+    const at::Tensor digest = digests[i++].view(type);
+    const int64_t rows = std::max<int64_t>(((bits.numel() / width) - 1) | 1, 0);
+    at::Tensor sums = digest.narrow(0, 0, width);
+    if (rows > 0) at::sum_out(sums, bits.narrow(0, 0, rows * width).view({rows, width}), 0, false, type);
+    const at::Tensor rest = bits.slice(0, rows * width);
+    digest.narrow(0, width, rest.numel()).copy_(rest);
   }
   // The weights are odd, and are no linear function of the place, whose terms could cancel.
-  const at::Tensor places = at::arange(1, most_runs + 1, runs.options().dtype(at::kLong)).mul_(0x2545F4914F6CDD1D);
+  const at::Tensor places =
+      at::arange(1, digest_length + 1, digests.options().dtype(at::kLong)).mul_(0x2545F4914F6CDD1D);
   const at::Tensor weights = places.bitwise_xor(places.bitwise_right_shift(29)).bitwise_or_(1);
-  return runs.mul(weights).sum(1);
+  return digests.mul(weights).sum(1);
 }
 
 }  // namespace

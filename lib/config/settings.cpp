@@ -1,6 +1,5 @@
 #include "config/settings.hpp"
 
-#include <cstdlib>
 #include <numeric>
 
 #include "base/access.hpp"
@@ -12,6 +11,7 @@
 #include "drawbar/machine.hpp"
 #include "drawbar/util/log.hpp"
 #include "host/optimizer.hpp"
+#include "os/environment.hpp"
 
 namespace drawbar::config {
 namespace {
@@ -83,10 +83,11 @@ std::vector<std::filesystem::path> read_plugin_paths(Reader& reader) {
   return folders;
 }
 
+bool variable_asks_for_cpu() { return os::variable("DS_ACCELERATOR") == "cpu"; }
+
 std::optional<std::string> read_gpu_request(Reader& reader) {
   const auto device = reader.setting<std::string>("device");
-  const char* accelerator = std::getenv("DS_ACCELERATOR");  // NOLINT(concurrency-mt-unsafe): nothing sets it
-  const bool prefers_cpu = gpu_count() == 0 || (accelerator != nullptr && std::string_view(accelerator) == "cpu");
+  const bool prefers_cpu = gpu_count() == 0 || variable_asks_for_cpu();
   if (device == "cpu" || (device == "auto" && prefers_cpu)) return std::nullopt;
   return reader.document().origin_of("device") + ": the device is \"cuda\"";
 }
@@ -218,7 +219,7 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   Reader reader(Access::document_of(config));
   Settings settings;
   settings.ranks = ranks;
-  settings.has_chosen_gpu = program.is_python;
+  settings.has_chosen_gpu = program.is_python && !variable_asks_for_cpu();
   Json json = read_plain_keys(reader, settings);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
   json["plugin_paths"] = plugin_paths;

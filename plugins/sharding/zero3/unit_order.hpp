@@ -52,7 +52,7 @@ class UnitOrder {
   // A model that runs twice for one loss comes back to its units, as often as in the previous backward.
   bool is_finished(int64_t unit) const {
     const History& history = histories_.at(unit);
-    return history.backwards >= std::max(1, std::min(history.earlier_backwards, history.forwards)) &&
+    return history.backwards >= std::max<int64_t>(1, std::min(history.earlier_backwards, history.forwards)) &&
            ran_before(latest_.value().first, unit);
   }
 
@@ -72,9 +72,9 @@ class UnitOrder {
 
   struct History {
     int64_t forward_time = 0;  // of its latest forward
-    int forwards = 0;          // these two count the entries since the previous backward
-    int backwards = 0;
-    int earlier_backwards = 1;
+    int64_t forwards = 0;      // these two count the entries since the previous backward
+    int64_t backwards = 0;
+    int64_t earlier_backwards = 1;
   };
 
   bool ran_before(int64_t first, int64_t second) const {

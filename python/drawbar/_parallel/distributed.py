@@ -69,7 +69,9 @@ def init_distributed(
         if dist.is_initialized():
             bound = getattr(dist.group.WORLD, "bound_device_id", None)
             store = dist.distributed_c10d._get_default_store()
-            place = _take_place(store, dist.get_rank(), dist.get_world_size(), bound.index if bound else None)
+            place = _take_place(
+                store, dist.get_rank(), dist.get_world_size(), bound.index if bound and bound.type == "cuda" else None
+            )
         else:
             meeting = _open_store(distributed_port, timeout, init_method, rank, world_size)
             place = _make_default_group(dist_backend, timeout, *meeting)

@@ -99,7 +99,9 @@ def test_kernels_that_fail_on_this_gpu_are_not_used(messages):
 
 
 @needs_gpu
-@pytest.mark.parametrize("write", [lambda p: p.neg_(), lambda p: p.copy_(p.flip(0)), lambda p: p[-1, -1:].mul_(1.01)])
+@pytest.mark.parametrize(
+    "write", [lambda p: p.neg_(), lambda p: p[:2].copy_(p[:2].flip(0)), lambda p: p[-1, -1:].mul_(1.01)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_write_through_data_is_kept_within_gathered_parameters(write, dtype):
     model = seeded(lambda: Regression(width=64)).to(dtype)
