@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "drawbar/nn/embedding_bag_1d.hpp"
+#include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "gpu/gpu.hpp"
 #include "support/models.hpp"
@@ -168,7 +169,12 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
             take_steps(engine, model, 3);
             return outcome_of(engine, model, precision == std::string("fp32") ? at::kFloat : at::kBFloat16);
           };
+          // A wrong update would fail the check at start-up, and the CPU would then give the right one.
+          std::string messages;
+          util::set_log_sink([&](std::string_view line) { messages += line; });
           check_close(run("cuda"), run("cpu"));
+          util::set_log_sink({});
+          CHECK(count_of("runs on the CPU only", messages) == 0);
         }
       }
     });

@@ -1,10 +1,14 @@
 """What a ZeRO-3 step holds, gathers and waits for on the simulated GPU. A fault in these leaves the losses right."""
 
+import functools
+import itertools
+
 import pytest
 import simulated
 import torch
 import torch.distributed as dist
 from support import BATCH, own_share, seeded, start, waits_in
+from torch.utils.checkpoint import checkpoint
 from trainer_jobs import (
     BATCHES,
     SAMPLES,
@@ -68,11 +72,29 @@ class Meter:
         assert exposed // self.table_bytes == 1 + is_first
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
-def test_a_step_of_a_llama(reentrant):
+def checkpoint_within(model, reentrant):
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+
+
+def checkpoint_round(model, reentrant):
+    """Earlier releases of transformers checkpoint a block's call, so that a recomputation enters its unit again."""
+
+    class Checkpointed(type(model.model.layers[0])):
+        def __call__(self, *args, **kwargs):
+            return checkpoint(functools.partial(super().__call__, **kwargs), *args, use_reentrant=reentrant)
+
+    for layer in model.model.layers:
+        layer.__class__ = Checkpointed
+
+
+@pytest.mark.parametrize(
+    ("checkpointing", "reentrant"),
+    [(None, None), *itertools.product([checkpoint_within, checkpoint_round], [False, True])],
+)
+def test_a_step_of_a_llama(checkpointing, reentrant):
     model = seeded(lambda: hf.AutoModelForCausalLM.from_config(DEEP, attn_implementation="eager"))
-    if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if checkpointing:
+        checkpointing(model, reentrant)
     engine = start(model, 3, torch.optim.AdamW, zero_optimization={"stage": 3, "stage3_param_persistence_threshold": 0})
     meter = Meter(model)
     batch = {key: value.cuda() for key, value in own_share(BATCHES[0]).items()}
