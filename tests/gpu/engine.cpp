@@ -174,7 +174,7 @@ TEST_SUITE("engine" * doctest::skip(gpus() == 0)) {
           util::set_log_sink([&](std::string_view line) { messages += line; });
           check_close(run("cuda"), run("cpu"));
           util::set_log_sink({});
-          CHECK(count_of("runs on the CPU only", messages) == 0);
+          CHECK(count_of("cannot use this GPU", messages) == 0);
         }
       }
     });
