@@ -213,6 +213,12 @@ Json parse_params(const std::string& params, const std::string& owner) {
   return params.empty() ? Json::object() : parse_hjson(params, owner).root;
 }
 
+// A read that the other ranks never serve should fail long before a stalled collective does.
+void read_patience(Settings& settings) {
+  const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s");
+  if (timeout != nullptr && timeout->is_set) settings.patience_seconds = timeout->number / 20;
+}
+
 }  // namespace
 
 Settings resolve(const Config& config, int ranks, bool strict, const Program& program) {
@@ -275,9 +281,7 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   reader.finish();
   reader.diagnostics().report(strict);
   settings.accumulates_locally = accumulates_locally(settings.sharding.plugin.name());
-  // A read that the other ranks never serve should fail long before a stalled collective does.
-  const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s");
-  if (timeout != nullptr && timeout->is_set) settings.patience_seconds = timeout->number / 20;
+  read_patience(settings);
   for (const NamedGroup& group : named_groups)
     settings.named_groups.emplace_back(group,
                                        resolve_group_optimizer(config, group.type, group.params.dump(), group.origin));

@@ -31,6 +31,13 @@ def small_tables_are_units(monkeypatch):
     monkeypatch.setattr(drawbar._zero.units, "LARGE_TABLE", 256)
 
 
+@pytest.fixture(autouse=True)
+def fresh_clients():
+    yield
+    if jobs := sys.modules.get("trainer_jobs"):
+        jobs.reset_clients()
+
+
 @pytest.fixture
 def messages(caplog):
     """It has what the engine prints, which only rank 0 does."""

@@ -294,7 +294,7 @@ TEST_CASE("rotary attention matches its formula, with and without the plugin") {
 TEST_CASE("the chunked head's gradient in bf16 is rounded once, however many chunks it sums") {
   // Each chunk has 64 rows, and with equal rows it adds the same term.
   const auto gradient_in = [](at::ScalarType type) {
-    const at::Tensor x = noise({1, 8}, 1).to(at::kBFloat16).to(type).repeat({64 * 500, 1});
+    const at::Tensor x = noise({1, 8}, 1).to(at::kBFloat16).to(type).repeat({32000, 1});
     const at::Tensor table = at::zeros({4, 8}, type).requires_grad_();
     const at::Tensor losses = nn::chunked_cross_entropy(x, table, at::zeros({x.size(0)}, at::kLong), 0);
     return torch::autograd::grad({losses.sum()}, {table})[0].to(at::kDouble);

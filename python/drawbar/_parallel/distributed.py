@@ -121,7 +121,7 @@ def latest_data_parallel_group() -> Any:
 def _open_store(
     port: int, timeout: timedelta | None, init_method: str | None, rank: int, size: int
 ) -> tuple[dist.Store, int, int]:
-    """Returns where the ranks meet, with this one's rank and their number. A `size` of -1 leaves both to the launcher."""
+    """Returns where the ranks meet, this rank, and their number. With a `size` of -1 the launcher tells."""
     if size <= 0:
         rank, size = _C.rank(), _C.world_size()
         if not _C.is_launched() or size == 1:

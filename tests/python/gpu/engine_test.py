@@ -121,7 +121,7 @@ def test_a_write_through_data_is_kept_within_gathered_parameters(write, dtype):
         with drawbar.GatheredParameters(weight):
             if dist.get_rank() == 0:
                 write(weight.data)
-        with pytest.raises(drawbar.Error, match="blocks.1.weight"):
+        with pytest.raises(drawbar.Error, match=r"blocks\.1\.weight"):
             engine.full_state_dict()
 
 

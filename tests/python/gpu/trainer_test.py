@@ -11,14 +11,13 @@ from trainer_jobs import (
     SAMPLES,
     arguments,
     auto_config,
-    fresh_state,
     hf,
     logged,
     saved,
     sft_trainer,
     train_reference,
     unset_hf_deepspeed_config,
-)  # noqa: F401
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # With torch_adam, no kernel of Drawbar's own takes part.

@@ -6,8 +6,7 @@ import itertools
 import pytest
 import simulated
 import torch
-import torch.distributed as dist
-from support import BATCH, own_share, seeded, start, waits_in
+from support import own_share, seeded, start, waits_in
 from torch.utils.checkpoint import checkpoint
 from trainer_jobs import (
     BATCHES,
@@ -15,12 +14,11 @@ from trainer_jobs import (
     SIZES,
     arguments,
     auto_config,
-    fresh_state,
     hf,
     reset_clients,
     saved,
     sft_trainer,
-)  # noqa: F401
+)
 
 if not simulated.IS_LOADED:
     pytest.skip("only the simulated GPU counts", allow_module_level=True)

@@ -1,4 +1,4 @@
-"""usage: on_gpus.py MODE. Trains on the simulated GPUs, and at its exit prints what became of the NCCL communicators."""
+"""usage: on_gpus.py MODE. Trains on simulated GPUs, and at its exit prints what became of the NCCL communicators."""
 
 import atexit
 import json

@@ -22,7 +22,6 @@ from support import (
     sgd,
     train_alone,
 )
-
 from trainer_jobs import (
     ADAMW,
     BATCHES,
@@ -32,13 +31,12 @@ from trainer_jobs import (
     SAMPLES,
     arguments,
     auto_config,
-    fresh_state,
     logged,
     saved,
     sft_trainer,
     tokenizer,
     train_reference,
-)  # noqa: F401
+)
 
 import drawbar
 

@@ -1,7 +1,7 @@
 """A backend "nccl" for the simulated GPU, which enforces the rules of torch 2.16's and records what it is asked.
 
-A collective runs at once through Gloo, so ranks that launch theirs in different orders fail. Its output holds NaNs until
-it is waited for.
+A collective runs at once through Gloo, so ranks that launch theirs in different orders fail. Its output holds NaNs
+until it is waited for.
 """
 
 import os

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peers.dialogues import GLOBAL_BATCH, padded
+from dialogues import GLOBAL_BATCH, padded
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import drawbar
