@@ -18,6 +18,9 @@ int gpu_count();
 // under Slurm, Kubernetes or CUDA_VISIBLE_DEVICES, unless one launcher has given all ranks the same variables.
 bool has_own_gpu();
 
+// Replaces that guess, for a program whose ranks have compared their GPUs.
+void set_has_own_gpu(bool is_own);
+
 // Counts the GPUs in a child process, so that this one can still fork its ranks. `gpu_count` reuses the result.
 void count_gpus_before_fork();
 

@@ -12,6 +12,7 @@ namespace drawbar {
 namespace {
 
 std::optional<int> counted_gpus;
+std::optional<bool> is_gpu_own;
 std::atomic<c10::DeviceIndex> taken_gpu = -1;
 
 bool has_cuda() { return at::detail::getCUDAHooks().isBuilt(); }
@@ -23,7 +24,10 @@ int gpu_count() {
   return counted_gpus ? *counted_gpus : at::detail::getCUDAHooks().deviceCount();
 }
 
+void set_has_own_gpu(bool is_own) { is_gpu_own = is_own; }
+
 bool has_own_gpu() {
+  if (is_gpu_own) return *is_gpu_own;
   const auto has_any = [](std::initializer_list<const char*> names) {
     return std::ranges::any_of(names, [](const char* name) { return os::variable(name).has_value(); });
   };

@@ -70,6 +70,7 @@ void bind_process(py::module_& module) {
   module.def("local_world_size", local_world_size);
   module.def("gpu_count", gpu_count);
   module.def("has_own_gpu", has_own_gpu);
+  module.def("set_has_own_gpu", set_has_own_gpu);
   module.def("to_device", to_device, WithoutGil());
   module.def("set_placement", set_placement);
 

@@ -23,7 +23,12 @@ VARIABLES = {
 @pytest.mark.skipif(not (LIBRARIES / "simulated_backend.so").exists(), reason="the simulated GPU needs CUDA's headers")
 @pytest.mark.parametrize(
     ("mode", "gpus", "timeout", "ending"),
-    [("own_group", [0, 1], 77, "shutdown"), ("own_device", [1, 0], 600, "shutdown"), ("fail", [0, 1], 600, "abort")],
+    [
+        ("own_group", [0, 1], 77, "shutdown"),
+        ("own_device", [1, 0], 600, "shutdown"),
+        ("same_device", [1, 1], None, None),
+        ("fail", [0, 1], 600, "abort"),
+    ],
 )
 def test_one_communicator_is_bound_to_the_ranks_gpu_and_ends_with_the_job(mode, gpus, timeout, ending):
     with started([*launch(2), sys.executable, HERE / "programs/on_gpus.py", mode], **VARIABLES) as job:
@@ -32,7 +37,8 @@ def test_one_communicator_is_bound_to_the_ranks_gpu_and_ends_with_the_job(mode, 
     # The launcher ends the other rank as soon as one has failed.
     assert len(reports) >= 1 if mode == "fail" else (job.returncode, len(reports)) == (0, 2), err
     for rank, *report in reports:
-        assert report == [gpus[rank], "nccl", [[gpus[rank], timeout, ending]]]
+        # Ranks that share a GPU go without NCCL.
+        assert report == [gpus[rank], *(["nccl", [[gpus[rank], timeout, ending]]] if ending else ["gloo", []])]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from support import BATCH, seeded, train_alone
+from support import BATCH, assert_close, seeded, train_alone
 
 import drawbar
 
@@ -72,6 +72,14 @@ def logged(trainer, key):
 
 def train_reference(model, steps=4):
     return train_alone(model, torch.optim.AdamW(model.parameters(), **ADAMW), BATCHES[:steps])
+
+
+def check_evaluation_and_saving(trainer, reference, folder):
+    assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
+    trainer.save_model(folder / "tuned")
+    dist.barrier()
+    unset_hf_deepspeed_config()
+    assert_close(hf.AutoModelForCausalLM.from_pretrained(folder / "tuned").state_dict(), reference.state_dict())
 
 
 def tokenizer():

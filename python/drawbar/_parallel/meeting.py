@@ -10,14 +10,14 @@ import os
 import secrets
 import socket
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from drawbar import _C
 
-_meetings = itertools.count()
+_rounds = itertools.count()
 
 
 class _Introduction(NamedTuple):
@@ -40,10 +40,7 @@ def meet(store: dist.Store, rank: int, size: int, has_gpus: bool, bound_gpu: int
     store_host = getattr(getattr(store, "_underlying_non_prefix_store", store), "host", None)
     gpu = torch.cuda.current_device() if has_gpus else 0
     own = _Introduction(str(host), secrets.token_hex(8), gpu, store_host and _address_towards(store_host))
-    # torchrun's store outlives a group, and a restart.
-    prefix = f"drawbar/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-    store.set(f"{prefix}/{rank}", json.dumps(own))
-    everyone = [_Introduction(*json.loads(text)) for text in store.multi_get([f"{prefix}/{n}" for n in range(size)])]
+    everyone = [_Introduction(*one) for one in _exchange(store, rank, size, own)]
 
     hosts = [one.host for one in everyone]
     local_rank = hosts[:rank].count(own.host)
@@ -52,7 +49,18 @@ def meet(store: dist.Store, rank: int, size: int, has_gpus: bool, bound_gpu: int
     if has_gpus and not any(one.gpu for one in everyone):
         by_rank = int(os.environ.get("LOCAL_RANK", local_rank)) % torch.cuda.device_count()
         gpu = by_rank if bound_gpu is None else bound_gpu
+    if has_gpus:
+        # Ranks may each see other GPUs under one index, or choose the same.
+        gpus = _exchange(store, rank, size, str(torch.cuda.get_device_properties(gpu).uuid))
+        _C.set_has_own_gpu(len(set(gpus)) == size)
     return Place(everyone[0].job, gpu, "127.0.0.1" if len(set(hosts)) == 1 else _outside_address(own, everyone))
+
+
+def _exchange(store: dist.Store, rank: int, size: int, value: Any) -> list[Any]:
+    # torchrun's store outlives a group, and a restart.
+    prefix = f"drawbar/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rounds)}"
+    store.set(f"{prefix}/{rank}", json.dumps(value))
+    return [json.loads(text) for text in store.multi_get([f"{prefix}/{other}" for other in range(size)])]
 
 
 def _outside_address(own: _Introduction, everyone: list[_Introduction]) -> str | None:

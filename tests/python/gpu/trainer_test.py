@@ -6,17 +6,16 @@ import torch.distributed as dist
 from support import BATCH, assert_close, assert_same_weights, seeded
 from trainer_jobs import (
     ADAMW,
-    BATCHES,
     LLAMA,
     SAMPLES,
     arguments,
     auto_config,
+    check_evaluation_and_saving,
     hf,
     logged,
     saved,
     sft_trainer,
     train_reference,
-    unset_hf_deepspeed_config,
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,11 +44,7 @@ def test_trainer_trains_resumes_evaluates_and_saves(stage, optimizer, shared_fol
     trainer.train(resume_from_checkpoint=True)
     assert trainer.model_wrapped.device.type == DEVICE
     assert_close(logged(trainer, "loss"), expected)
-    assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
-    trainer.save_model(shared_folder / "tuned")
-    dist.barrier()
-    unset_hf_deepspeed_config()
-    assert_close(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "tuned").state_dict(), reference.state_dict())
+    check_evaluation_and_saving(trainer, reference, shared_folder)
 
 
 def test_trainer_trains_and_saves_an_adapter(shared_folder):

@@ -20,16 +20,19 @@ import simulated
 import torch
 import torch.distributed as dist
 from simulated import nccl
-from support import Regression, regression_batches, start, train
+from support import Regression, regression_batches, start
 
 simulated.install()
 if mode == "own_device":
     torch.cuda.set_device(1 - rank)
+if mode == "same_device":
+    torch.cuda.set_device(1)
 if mode == "own_group":
     dist.init_process_group("nccl", timeout=timedelta(seconds=77))
 engine = start(Regression(), 3, torch.optim.AdamW)
 dist_backend = dist.get_backend()
-train(engine, regression_batches(1))
+engine.backward(engine(**regression_batches(1)[0]))
+engine.step()
 if mode == "own_group":
     dist.destroy_process_group()
 if mode == "fail":

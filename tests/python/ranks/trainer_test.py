@@ -31,6 +31,7 @@ from trainer_jobs import (
     SAMPLES,
     arguments,
     auto_config,
+    check_evaluation_and_saving,
     logged,
     saved,
     sft_trainer,
@@ -77,11 +78,7 @@ def test_trainer_trains_evaluates_resumes_and_saves(stage, shared_folder):
     assert ("Sharded" in repr(trainer.model.lm_head.weight)) == (stage == 3)
     assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(15)
     assert_close(logged(trainer, "loss"), expected)
-    assert_close(trainer.evaluate()["eval_loss"], reference(**BATCHES[-1]).loss.item())
-    trainer.save_model(shared_folder / "tuned")
-    dist.barrier()
-    unset_hf_deepspeed_config()
-    assert_close(hf.AutoModelForCausalLM.from_pretrained(shared_folder / "tuned").state_dict(), reference.state_dict())
+    check_evaluation_and_saving(trainer, reference, shared_folder)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -39,7 +39,7 @@ def install():
         "current_device": native.current_device,
         "set_device": set_device,
         "synchronize": lambda device=None: native.synchronize(),
-        "get_device_properties": lambda device=None: SimpleNamespace(name="simulated", major=9, minor=0),
+        "get_device_properties": lambda device=None: SimpleNamespace(name="simulated", major=9, minor=0, uuid=device),
         "memory_allocated": lambda device=None: native.allocated_bytes(),
         "get_rng_state": get_rng_state,
         "set_rng_state": set_rng_state,
@@ -49,4 +49,5 @@ def install():
     for module in torch.cuda, torch.cuda.random:
         vars(module).update(functions)
     torch.version.cuda = "13.0"
+    torch.cuda.nccl.version = lambda: (2, 32, 3)  # torch logs it with any failed collective
     sys.modules["bitsandbytes"] = None  # peft would import it, and it would load its own CUDA code
