@@ -51,7 +51,7 @@ def meet(store: dist.Store, rank: int, size: int, has_gpus: bool, bound_gpu: int
         gpu = by_rank if bound_gpu is None else bound_gpu
     if has_gpus:
         # Ranks may each see other GPUs under one index, or choose the same.
-        gpus = _exchange(store, rank, size, str(torch.cuda.get_device_properties(gpu).uuid))
+        gpus = _exchange(store, rank, size, f"{host[0]} {torch.cuda.get_device_properties(gpu).uuid}")
         _C.set_has_own_gpu(len(set(gpus)) == size)
     return Place(everyone[0].job, gpu, "127.0.0.1" if len(set(hosts)) == 1 else _outside_address(own, everyone))
 
