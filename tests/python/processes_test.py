@@ -75,6 +75,10 @@ def test_two_hosts_take_c10d_which_finds_the_interface_itself(tmp_path):
     assert "communication c10d" in err
 
 
+def test_a_loss_of_its_own_is_still_reduced_during_backward_once_a_layer_is_unfrozen():
+    assert "read alone" in run([*launch(2), sys.executable, HERE / "programs/unfrozen.py"])[0]
+
+
 def test_c10d_passes_its_conformance_checks():
     out, _ = run([sys.executable, "-m", "drawbar", "conform", "c10d"])
     assert "11 passed, 0 failed" in out

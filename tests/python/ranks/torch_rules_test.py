@@ -461,19 +461,6 @@ def test_the_configs_optimizer_takes_a_new_layer_and_an_unfrozen_one(stage):
     assert_same_weights(engine, plain)
 
 
-def test_a_loss_of_its_own_is_still_reduced_during_backward_once_a_layer_is_unfrozen():
-    gc.collect()  # an earlier test's engine would count as a second one
-    plain, model = seeded(Regression), seeded(Regression)
-    model.blocks[0].requires_grad_(False)
-    engine = start(model, 2, **IMPATIENT)
-    model.requires_grad_(True)
-    plain(**BATCHES[0]).backward()
-    engine(**own_share(BATCHES[0])).backward()
-    if dist.get_rank() == 0:
-        assert_close(model.blocks[0].weight.grad.norm(), plain.blocks[0].weight.grad.norm(), 1e-6)
-    dist.barrier()  # the norm has needed no other rank
-
-
 def test_a_checkpoint_from_before_a_layer_was_unfrozen_resumes_with_it_unfrozen(shared_folder):
     plain, model = seeded(Regression), seeded(Regression)
     reference = sgd(plain.parameters())
