@@ -213,6 +213,10 @@ class FusedOperations:
         self, x: Tensor, table: Tensor, targets: Tensor, /
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
 
+class Layer:
+    def __init__(self, config: Config, plugin: str, params: str, /) -> None: ...
+    def apply(self, operation: str, inputs: list[Tensor | None], is_training: bool, /) -> list[Tensor]: ...
+
 class MoE:
     def __init__(
         self,

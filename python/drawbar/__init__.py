@@ -6,7 +6,7 @@ The names in __all__ are the API. Modules whose names start with an underscore m
 # This import comes first, since the compiled module would crash on another torch.
 from drawbar import _torch_check  # noqa: F401  # isort: skip
 
-from drawbar import zero
+from drawbar import fused, zero
 from drawbar._as_deepspeed import as_deepspeed
 from drawbar._build import VERSION
 from drawbar._C import catch_stop_signals
@@ -43,6 +43,7 @@ __all__ = [
     "as_deepspeed",
     "catch_stop_signals",
     "estimate_memory",
+    "fused",
     "init_distributed",
     "initialize",
     "safe_get_full_fp32_param",

@@ -1,5 +1,6 @@
 // The fused layers. Like torch's own operations, they let a loader's threads run meanwhile.
 #include "binding.hpp"
+#include "drawbar/layer.hpp"
 #include "drawbar/nn/fused_operations.hpp"
 
 namespace drawbar::python {
@@ -40,6 +41,16 @@ void bind_fused(py::module_& module) {
       .def_static("visible_keys", &FusedOperations::visible_keys)
       .def("logit_losses", &FusedOperations::logit_losses, WithoutGil())
       .def("head_statistics", head_statistics, WithoutGil());
+
+  const auto apply = [](const Layer& layer, const std::string& operation,
+                        const std::vector<std::optional<at::Tensor>>& given, bool is_training) {
+    std::vector<at::Tensor> inputs(given.size());
+    std::ranges::transform(given, inputs.begin(), [](Maybe one) { return one.value_or(at::Tensor()); });
+    return layer.apply(operation, inputs, is_training);
+  };
+  py::class_<Layer>(module, "Layer")
+      .def(py::init<const Config&, const std::string&, const std::string&>())
+      .def("apply", apply, WithoutGil());
 }
 
 }  // namespace drawbar::python

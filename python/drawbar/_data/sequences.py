@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drawbar._errors import InputError
-from drawbar._fused.loss import IGNORED
+from drawbar._fused.labels import IGNORED
 
 _INPUTS = ("input_ids", "inputs_embeds")
 _TARGETS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")

@@ -85,8 +85,9 @@ class Engine(ConfigGetters, nn.Module):
         self._inputs = InputCasts(module, config, native.compute_type())
         stop_recomputing(module)
         unfuse(module)
-        self._fused = FusedLayers(module, config.source) if config.fused_layers and self.device.type == "cpu" else None
-        self._owes_fused_report: bool = config.fused_layers
+        is_on_cpu = self.device.type == "cpu"
+        self._fused = FusedLayers(module, config.source, is_on_cpu) if config.fused_layers else None
+        self._owes_fused_report = True
         if config.get("activation_checkpointing.enabled"):
             set_recomputing(module)
         self._sharded = shard_model(self, self._units)
@@ -477,9 +478,10 @@ class Engine(ConfigGetters, nn.Module):
             return
         # `_opt_called` keeps torch's schedulers from warning that the optimizer has not stepped.
         vars(self.basic_optimizer).update(overflow=self._native.was_step_skipped(), _opt_called=True)
-        if self._owes_fused_report:
+        if self._fused and self._owes_fused_report:
             self._owes_fused_report = False
-            _C.note(f"fused layers: {self._fused.report() if self._fused else 'they run only on a CPU'}")
+            for line in self._fused.notes():
+                _C.note(line)
 
     def _step_for_optimizer(self) -> None:
         """Runs optimizer.step(). As in PyTorch, it applies any gradients so far, and steps no scheduler."""

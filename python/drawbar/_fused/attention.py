@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from drawbar import _C
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
+from drawbar._fused.packing import Packing, running_packing
 from drawbar._fused.site import Site, attempt
 
 _SDPA = "transformers.integrations.sdpa_attention"
@@ -42,7 +43,13 @@ def _in_front_of(sdpa: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(sdpa)
     def attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = attempt(module, _attention, *args, **kwargs)
-        return sdpa(module, *args, **kwargs) if output is None else (output, None)
+        if output is not None:
+            return output, None
+        if (packing := running_packing()) is None:
+            return sdpa(module, *args, **kwargs)
+        # The model's mask is that of the padded batch.
+        output, weights = sdpa(module, *map(packing.unpack_heads, args[:3]), *args[3:], **kwargs)
+        return packing.pack(output), weights
 
     return attention
 
@@ -77,8 +84,13 @@ def _attention(
         return "the shape of its heads"
 
     visible: Tensor | str | None = None
-    if attention_mask is not None:
-        visible = "a mask beside is_causal" if is_causal else _visible_keys(attention_mask, batch, time)
+    packing = running_packing()
+    if attention_mask is not None and is_causal:
+        visible = "a mask beside is_causal"
+    elif packing is not None:
+        visible = _visible_keys_in_row(attention_mask, packing)
+    elif attention_mask is not None:
+        visible = _visible_keys(attention_mask, batch, time)
     elif not (getattr(site.module, "is_causal", True) if is_causal is None else is_causal):
         visible = "torch's is as fast when every key is visible"
     if isinstance(visible, str):
@@ -87,6 +99,13 @@ def _attention(
         query = query * (scaling * width**0.5)
     output = site.operations().attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible)
     return output.view(batch, time, heads, width)
+
+
+def _visible_keys_in_row(mask: Any, packing: Packing) -> Tensor | str:
+    if mask not in packing.key_ranges:
+        visible = _visible_keys(mask, *packing.shape)
+        packing.key_ranges[mask] = visible if isinstance(visible, str) else packing.pack_ranges(visible)
+    return packing.key_ranges[mask]
 
 
 def _visible_keys(mask: Tensor, batch: int, time: int) -> Tensor | str:

@@ -3,6 +3,10 @@
 import re
 import sys
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
 
 # The first and last minor releases whose code has been compared with the fused forms.
 RELEASES = {"transformers": ((4, 57), (5, 27)), "trl": ((1, 20), (1, 21))}
@@ -33,3 +37,19 @@ def is_original(function: object, module: str, name: str) -> bool:
 def is_unpatched(module: str, name: str) -> bool:
     """True if nothing has replaced the module's function of this name."""
     return is_original(getattr(sys.modules[module], name), module, name)
+
+
+def has_original_forward(kind: Any) -> bool:
+    """True if the class's forward, and each decorator on it, is code of its own package, torch or `kernels`."""
+    packages = {kind.__module__.partition(".")[0], "torch", "kernels"}
+    function = kind.forward
+    while function is not None:
+        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in packages:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def is_torch_transforming() -> bool:
+    """True under torch.func, forward-mode derivatives and torch.jit.trace."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()

@@ -1,22 +1,29 @@
 """The fused forms of single layers, and the forward that tries them before the layer's own."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch  # noqa: F401
+import torch
 import torch.nn.functional as F  # torch.jit.script looks up the globals of a swapped forward here
 from torch import Tensor, nn
 
-from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.site import Form, Site, attempt, is_own_method, set_method, sites
+from drawbar import _C
+from drawbar._config.source import to_json
+from drawbar._fused.families import Plugin
+from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
+from drawbar._fused.loss import labelled_head
+from drawbar._fused.site import Form, Site, attempt, is_own_method, set_method, sites, special_among
 
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 
 
-def _linear(site: Site, layer: Any, input: Tensor) -> Tensor | str:
+def _linear(site: Site, layer: Any, input: Tensor) -> Any:
     if not is_unpatched(F.__name__, "linear"):
         return PATCHED
+    if site.rows and (logits := site.rows.attempt(labelled_head, layer, input)) is not None:
+        return logits
     weight, bias = layer.weight, layer.bias
     return site.obstacle(input, weight, bias) or site.operations().linear(input, weight, bias)
 
@@ -43,6 +50,13 @@ def _rms_norm(site: Site, layer: Any, hidden_states: Tensor) -> Tensor | str:
     return site.obstacle(hidden_states, weight) or site.operations(eps).rms_norm(hidden_states, weight)
 
 
+def _zero_centered_rms_norm(site: Site, layer: Any, x: Tensor) -> Tensor | str:
+    if obstacle := site.obstacle(x, layer.weight):
+        return obstacle
+    # In bf16, adding 1 would round most of the weight away.
+    return site.operations(layer.eps).rms_norm(x.float(), 1 + layer.weight.float()).to(x.dtype)
+
+
 def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
     activation = layer.act_fn
     if (type(activation).__module__, type(activation).__name__) not in _SILU_CLASSES:
@@ -55,18 +69,30 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
     return layer.down_proj(activation(gate) * up if site.obstacle(gate, up) else site.operations().swiglu(gate, up))
 
 
-# Maps the qualified name of a layer's class to its kind in the report and its fused form.
+# Maps a word of the table of families to the layer's kind in the report and its fused form.
 FORMS: dict[str, tuple[str, Form]] = {
-    "torch.nn.modules.linear.Linear": ("linear", _linear),
-    "torch.nn.modules.normalization.LayerNorm": ("LayerNorm", _layer_norm),
-    "transformers.pytorch_utils.Conv1D": ("linear", _conv1d),
-    "transformers.activations.NewGELUActivation": ("GELU", _gelu_tanh),
-    **{
-        f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part}": form
-        for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
-        for part, form in {"RMSNorm": ("RMSNorm", _rms_norm), "MLP": ("SwiGLU", _swiglu)}.items()
-    },
+    "linear": ("linear", _linear),
+    "conv1d": ("linear", _conv1d),
+    "layer_norm": ("LayerNorm", _layer_norm),
+    "rms_norm": ("RMSNorm", _rms_norm),
+    "zero_centered_rms_norm": ("RMSNorm", _zero_centered_rms_norm),
+    "gelu_tanh": ("GELU", _gelu_tanh),
+    "swiglu": ("SwiGLU", _swiglu),
 }
+
+
+def plugin_form(plugin: Plugin, config: _C.Config) -> Form:
+    native = _C.Layer(config, plugin.name, to_json(plugin.params, f"the params of {plugin.name}"))
+
+    def form(_: Site, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | str:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return "other arguments than one tensor"
+        if is_torch_transforming() or torch.is_autocast_enabled(args[0].device.type):
+            return "autocast, or a transform of torch"
+        inputs = [args[0], *(operator.attrgetter(name)(layer) for name in plugin.tensors)]
+        return special_among(*inputs) or native.apply(plugin.operation, inputs, layer.training)[0]
+
+    return form
 
 
 def is_patched(layer: nn.Module) -> bool:
@@ -95,7 +121,6 @@ def set_use_kernels(model: Any, /, *args: Any, **kwargs: Any) -> None:
             set_method(layer, "forward", site.forward)
 
 
-@functools.cache
 def _forward_for(original: Callable[..., Any], form: Form) -> Callable[..., Any]:
     def unless_patched(site: Site, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return form(site, layer, *args, **kwargs) if type(layer).forward is original else PATCHED

@@ -1,7 +1,4 @@
-"""The fused loss of transformers' causal language models, through their `loss_function`.
-
-The head runs as any linear layer does, so the output's logits are an ordinary tensor.
-"""
+"""The head and the fused loss of transformers' causal language models, through their `loss_function`."""
 
 import sys
 from typing import Any
@@ -10,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.site import Site, attempt, set_method
+from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
+from drawbar._fused.labels import IGNORED, running_labels, targets_of
+from drawbar._fused.late_logits import LateLogits, late_logits
+from drawbar._fused.site import Site, attempt, hooks_of, set_method, special_among
 
-IGNORED = -100
 _LOSSES = "transformers.loss.loss_utils"
 
 
@@ -30,9 +28,39 @@ def swap_loss(model: nn.Module) -> str:
     return ""
 
 
-def _loss_function(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    loss = attempt(model, _causal_loss, *args, **kwargs)
-    return _usual_loss(model)(*args, **kwargs) if loss is None else loss
+def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
+    """The form of a head that computes only the rows with a label."""
+    labels = running_labels(head)
+    if labels is None or labels.arguments.get("labels") is None or not torch.is_grad_enabled():
+        return "the model was given no labels, or computes no gradient"
+    has_own_loss = getattr(labels.model.loss_function, "__func__", None) is not _loss_function
+    if has_own_loss or not _is_loss_unpatched(labels.model) or not is_unpatched(F.__name__, "linear"):
+        return PATCHED
+    if hooks_of(head) or is_torch_transforming():
+        return "a hook, or a transform of torch"
+    if input.shape[:-1] != labels.is_read.shape:
+        return "labels that do not fit the logits"
+    return special_among(input, head.weight, head.bias) or late_logits(input, head.weight, head.bias, labels.is_read)
+
+
+def _loss_function(model: Any, /, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(logits) is LateLogits and len(args) <= 1 and _are_running(model, labels, kwargs):
+        targets = targets_of(labels, **kwargs).flatten().to(logits.device)
+        logits, kwargs = logits.for_loss(), kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
+    loss = attempt(model, _causal_loss, logits, labels, *args, **kwargs)
+    return _usual_loss(model)(logits, labels, *args, **kwargs) if loss is None else loss
+
+
+def _are_running(model: Any, labels: Tensor, options: dict[str, Any]) -> bool:
+    """True if the loss gets the labels by which the head has chosen its rows."""
+    running, given = running_labels(model.lm_head), options | {"labels": labels}
+    names = "labels", "shift_labels", "ignore_index"
+    return running is not None and all(given.get(name) is running.arguments.get(name) for name in names)
+
+
+def _is_loss_unpatched(model: nn.Module) -> bool:
+    are_unpatched = is_unpatched(_LOSSES, "fixed_cross_entropy") and is_unpatched(F.__name__, "cross_entropy")
+    return are_unpatched and is_original(_usual_loss(model), _LOSSES, "ForCausalLMLoss")
 
 
 def _usual_loss(model: nn.Module | None) -> Any:
@@ -50,12 +78,11 @@ def _causal_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor | str:
-    are_unpatched = is_unpatched(_LOSSES, "fixed_cross_entropy") and is_unpatched(F.__name__, "cross_entropy")
-    if not are_unpatched or not is_original(_usual_loss(site.module), _LOSSES, "ForCausalLMLoss"):
+    if not _is_loss_unpatched(site.module):
         return PATCHED
     if obstacle := site.obstacle(logits):
         return obstacle
-    targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+    targets = targets_of(labels, shift_labels, ignore_index)
     is_counted = targets != ignore_index
     fits = logits.shape[-1] == vocab_size and targets.numel() * vocab_size == logits.numel()
     # Bad labels go to transformers' own loss, which raises the errors that its users know.

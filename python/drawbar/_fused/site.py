@@ -1,5 +1,6 @@
 """A site is one place in a model where a fused form may replace the model's own code."""
 
+import functools
 import types
 import weakref
 from collections import deque
@@ -16,7 +17,10 @@ from drawbar._zero.guard import is_sharded, require_values
 # A fused form takes its site and the call's arguments. It returns the result, or a string that says why it declines.
 Form = Callable[..., Any]
 
-_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}") for name in _HOOKS]
+
+_REPLACED = "_drawbar_replaced"
 
 FUSED = ""  # the outcome of a call that was not declined
 
@@ -31,6 +35,7 @@ class Site:
         self.operations = operations  # returns the fused operations for a given eps
         self.outcomes: set[str] = set()
         self.forward: Callable[..., Any] | None = None  # the fused forward, if the module is a single layer
+        self.rows: Site | None = None  # for a head, the site that chooses the rows with a label
         self.skipped_child = ""  # the name of a child that the fused form does not call
         # The latest changes in the result of `_watcher()`, each with autograd's sequence number at the time.
         self._watchers: deque[tuple[int, str]] = deque(maxlen=64)
@@ -45,25 +50,14 @@ class Site:
     def obstacle(self, x: Any, *others: Any) -> str:
         """Says why the plugin cannot take these tensors, or is empty if it can. It all-gathers a sharded weight."""
         alike = [tensor for tensor in others if tensor is not None]
-        for tensor in x, *alike:
-            if type(tensor) is Tensor or type(tensor) is nn.Parameter:
-                continue
-            if not is_sharded(tensor) or type(tensor).__bases__[0] is not nn.Parameter:
-                return "a subclass of Tensor"
-            require_values(tensor)
-            if _C.is_lazy(tensor):
-                return "a sharded weight outside the model's forward"
-        return self.operations().obstacle(x, alike)
+        return special_among(x, *alike) or self.operations().obstacle(x, alike)
 
     def _watcher(self) -> str:
         """Returns why fusing would hide operations from a torch mode or a hook, or "" if it would not."""
         if torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0:
             return "a mode of torch watches the operations"
         child = self.module._modules.get(self.skipped_child)
-        if child is None:
-            return ""
-        has_hooks = any(getattr(child, f"_{kind}") or getattr(all_modules, f"_global_{kind}") for kind in _HOOK_KINDS)
-        return f"a hook on its {self.skipped_child}" if has_hooks else ""
+        return f"a hook on its {self.skipped_child}" if child is not None and hooks_of(child) else ""
 
     def _watcher_in_forward(self) -> str:
         """Like `_watcher`, but while activation checkpointing recomputes, it repeats the original forward's answer.
@@ -81,14 +75,48 @@ class Site:
         return next((earlier for time, earlier in reversed(self._watchers) if time <= node._sequence_nr()), watcher)
 
 
+def special_among(*tensors: Any) -> str:
+    """Names a tensor that is not an ordinary one with values, or is empty. It all-gathers a sharded weight."""
+    for tensor in tensors:
+        if tensor is None or type(tensor) is Tensor or type(tensor) is nn.Parameter:
+            continue
+        if not is_sharded(tensor) or type(tensor).__bases__[0] is not nn.Parameter:
+            return "a subclass of Tensor"
+        require_values(tensor)
+        if _C.is_lazy(tensor):
+            return "a sharded weight outside the model's forward"
+    return ""
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = (*map(vars(module).__getitem__, _HOOKS), *_GLOBAL_HOOKS)
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Gives this one module a method, which copies and pickles of it do not get."""
     vars(module)[name] = types.MethodType(function, module)
     vars(module)["__getstate__"] = types.MethodType(_state_without_methods, module)
 
 
+def set_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Puts the function before the module's forward, whose signature it keeps, since Trainer reads that."""
+
+    @functools.wraps(type(module).forward)
+    def forward(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(called, *args, **kwargs)
+
+    vars(forward)[_REPLACED] = vars(module).get("forward")
+    set_method(module, "forward", forward)
+
+
 def _state_without_methods(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in type(module).__getstate__(module).items() if not is_own_method(value)}
+    return _without_methods(type(module).__getstate__(module))
+
+
+def _without_methods(attributes: dict[str, Any]) -> dict[str, Any]:
+    replaced = {name: getattr(value, _REPLACED, None) for name, value in attributes.items() if is_own_method(value)}
+    return {name: value for name, value in (attributes | replaced).items() if value is not None or name not in replaced}
 
 
 def is_own_method(value: object) -> bool:
@@ -97,8 +125,10 @@ def is_own_method(value: object) -> bool:
 
 
 def remove_methods(module: nn.Module) -> None:
-    for name in [name for name, value in vars(module).items() if is_own_method(value)]:
+    attributes = _without_methods(vars(module))
+    for name in vars(module).keys() - attributes.keys():
         del vars(module)[name]
+    vars(module).update(attributes)
 
 
 def attempt(owner: object, form: Form, *args: Any, **kwargs: Any) -> Any:

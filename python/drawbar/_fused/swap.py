@@ -8,27 +8,52 @@ from typing import Any
 from torch import nn
 
 from drawbar import _C
-from drawbar._fused import attention, layers, loss, trl_head
-from drawbar._fused.known import PATCHED, unknown_release
-from drawbar._fused.site import FUSED, Site, remove_methods, set_method, sites
+from drawbar._errors import InputError
+from drawbar._fused import attention, labels, late_logits, layers, loss, packing, padding, trl_head
+from drawbar._fused.families import BLOCK, TOKENWISE, Plugin, entry_of
+from drawbar._fused.known import PATCHED, has_original_forward, unknown_release
+from drawbar._fused.site import FUSED, Form, Site, remove_methods, set_forward, set_method, sites
+from drawbar._zero.units import instance_forward
 
 _UNKNOWN_CLASS = "an unknown class"
+_PADDING, _ROWS = "the padding", "the head's rows without a label"
 
 
 class FusedLayers:
     """Runs the model's layers fused, where possible, while this object lives. Classes, parameters and hooks stay."""
 
-    def __init__(self, model: nn.Module, config: _C.Config) -> None:
+    def __init__(self, model: nn.Module, config: _C.Config, is_on_cpu: bool) -> None:
+        """Off a CPU, only the savings on padded batches apply, and third parties' plugins."""
+        self._config, self._is_on_cpu = config, is_on_cpu
         self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
+        self._plugin_forms: dict[type, Form] = {}
         self._sites: list[Site] = []
+        self._savings: list[Site] = []  # these choose which positions are computed
         self._heads_of_trl: list[nn.Module] = []  # TRL reads their weights, and does not call them
+        # A swapped method refers to its module, and that cycle would delay freeing the model.
+        weakref.finalize(self, _release, weakref.ref(model))
         for module in model.modules():
             self._add(module)
             if hasattr(type(module), "set_use_kernels"):
                 set_method(module, "set_use_kernels", layers.set_use_kernels)
             _owners[id(module)] = self
-        # A swapped method refers to its module, and that cycle would delay freeing the model.
-        weakref.finalize(self, _release, weakref.ref(model))
+        for module in model.modules():
+            if type(module).__name__.endswith(labels.TASKS) and hasattr(type(module), "base_model"):
+                self._add_savings(module)
+
+    def notes(self) -> list[str]:
+        """Returns the lines that tell the user what has been fused and skipped so far."""
+        fused = self.report() if self._is_on_cpu or self._plugin_forms else "they run only on a CPU"
+        return [f"fused layers: {fused}", *([f"batches: {savings}"] if (savings := self.savings()) else [])]
+
+    def savings(self) -> str:
+        """Says whether the padding and the head's rows without a label have been skipped, or why not."""
+        phrases = [
+            f"skipped {site.kind}" if outcome == FUSED else f"computed {site.kind} ({outcome})"
+            for site in self._savings
+            for outcome in sorted(site.outcomes - {padding.NO_PADDING, late_logits.NEARLY_ALL})
+        ]
+        return "; ".join(dict.fromkeys(phrases))
 
     def report(self) -> str:
         """Says which sites have run fused so far, and why the others have not."""
@@ -44,27 +69,74 @@ class FusedLayers:
         return f"ran fused: {fused or 'nothing'}" + (f"; not fused: {rest}" if rest else "")
 
     def _add(self, module: Any) -> None:
-        name = f"{type(module).__module__}.{type(module).__qualname__}"
-        if name in layers.FORMS:
-            kind, form = layers.FORMS[name]
-            refusal = unknown_release("transformers") if name.startswith("transformers.") else ""
-            if site := self._add_site(kind, module, refusal or (PATCHED if layers.is_patched(module) else "")):
-                layers.swap_forward(site, form)
+        kind, entry = type(module), entry_of(type(module))
+        if isinstance(entry, Plugin):
+            if kind not in self._plugin_forms:
+                self._plugin_forms[kind] = layers.plugin_form(entry, self._config)
+            self._add_layer(entry.name, module, self._plugin_forms[kind])
+        elif entry not in (None, BLOCK, TOKENWISE, *layers.FORMS):
+            raise InputError(
+                f'drawbar.fused.FAMILIES["{kind.__module__}"]["{kind.__qualname__}"] is {entry!r}; use a Plugin, or '
+                f"one of {', '.join((BLOCK, TOKENWISE, *layers.FORMS))}"
+            )
+        elif loss.has_causal_loss(module):
+            self._add_loss(module)
+        elif not self._is_on_cpu:
+            return
+        elif entry in layers.FORMS:
+            self._add_layer(layers.FORMS[entry][0], module, layers.FORMS[entry][1])
         elif attention.is_attention(module):
             self._add_site("attention", module, unknown_release("transformers") or attention.register_for(module))
-        elif loss.has_causal_loss(module):
-            refusal = unknown_release("transformers") or loss.swap_loss(module)
-            if not trl_head.has_trl_head(module):
-                self._add_site("loss head", module, refusal)
-                return
-            self._heads_of_trl.append(module.lm_head)
-            if site := self._add_site("loss head", module, trl_head.register()):
-                # TRL's head receives only the weight, so the site is keyed by that too.
-                sites[id(module.lm_head.weight)] = site
         elif isinstance(module, nn.Linear):
             self._add_site("linear", module, _UNKNOWN_CLASS)
-        elif name.endswith(("RMSNorm", "LayerNorm")):
-            self._add_site("RMSNorm" if name.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
+        elif kind.__name__.endswith(("RMSNorm", "LayerNorm")):
+            self._add_site("RMSNorm" if kind.__name__.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
+
+    def _add_layer(self, kind: str, layer: nn.Module, form: Form) -> None:
+        refusal = unknown_release("transformers") if type(layer).__module__.startswith("transformers.") else ""
+        if site := self._add_site(kind, layer, refusal or (PATCHED if layers.is_patched(layer) else "")):
+            layers.swap_forward(site, form)
+
+    def _add_loss(self, model: Any) -> None:
+        refusal = unknown_release("transformers") or loss.swap_loss(model)
+        if not trl_head.has_trl_head(model):
+            self._add_site("loss head", model, refusal)
+            if not self._is_on_cpu and type(model.lm_head) is nn.Linear:
+                self._add_layer("linear", model.lm_head, layers.FORMS["linear"][1])
+        elif self._is_on_cpu:  # On a GPU, TRL itself leaves out the rows without a label.
+            self._heads_of_trl.append(model.lm_head)
+            if site := self._add_site("loss head", model, trl_head.register()):
+                # TRL's head receives only the weight, so the site is keyed by that too.
+                sites[id(model.lm_head.weight)] = site
+
+    def _add_savings(self, model: Any) -> None:
+        """Takes a model of transformers that computes a loss from labels."""
+        backbone, blocks = model.base_model, padding.blocks_of(model.base_model)
+        has_trl_head = trl_head.has_trl_head(model)
+        # A program's subclass may read any position.
+        is_known = type(model).__module__ == type(backbone).__module__ and has_original_forward(type(model))
+        refusal = unknown_release("transformers") or (unknown_release("trl") if has_trl_head else "")
+        if not refusal and (not is_known or (padding.is_replaced(model) and not has_trl_head)):
+            refusal = "the model has a forward of its own"
+        self._savings.append(site := Site(_PADDING, backbone, self._operations))
+        if refusal:
+            site.outcomes.add(refusal)
+            return
+        set_forward(model, labels.model_forward(instance_forward(model)))
+        if loss.has_causal_loss(model):
+            self._savings.append(rows := Site(_ROWS, model.lm_head, self._operations))
+            for head in filter(None, [sites.get(id(model.lm_head)), sites.get(id(model)) if has_trl_head else None]):
+                head.rows = rows
+        if blocks is None or any(map(padding.is_replaced, (backbone, *blocks))):
+            site.outcomes.add("its blocks are not in drawbar.fused.FAMILIES" if blocks is None else PATCHED)
+            return
+        sites[id(backbone)] = site
+        set_forward(backbone, padding.backbone_forward)
+        for layer in blocks.modules():
+            if type(layer) is nn.Dropout and not padding.is_replaced(layer):
+                set_forward(layer, packing.dropout_forward)
+        for block in blocks:
+            set_forward(block, packing.block_forward)
 
     def _add_site(self, kind: str, module: nn.Module, refusal: str) -> Site | None:
         """Records a site for the report. Returns it if it can run fused, and else None."""

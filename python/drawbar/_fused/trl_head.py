@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, unknown_release
+from drawbar._fused.labels import running_labels
 from drawbar._fused.loss import are_classes
 from drawbar._fused.site import Site, attempt
 from drawbar._zero.sharded import keep_until_backward
@@ -36,8 +37,31 @@ class _Head:
 
     @staticmethod
     def apply(hidden: Tensor, weight: Tensor, *args: Any) -> Any:
-        outputs = attempt(weight, _log_probabilities, hidden, weight, *args)
+        outputs = attempt(weight, _of_labelled_rows, hidden, weight, *args)
         return _Head.own.apply(hidden, weight, *args) if outputs is None else outputs
+
+
+def _of_labelled_rows(site: Site, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *args: Any) -> Any:
+    """On a CPU, TRL gives its head every row, and then sets the results of those without a label to zero."""
+    rows = site.rows and site.rows.attempt(_labelled_rows, len(targets))
+    if rows is None:
+        return _log_probabilities(site, hidden, weight, bias, targets, *args)
+    inputs = hidden.index_select(0, rows), weight, bias, targets.index_select(0, rows), *args
+    outputs = _log_probabilities(site, *inputs)
+    if isinstance(outputs, str):
+        return outputs
+    return [None if one is None else one.new_zeros(len(targets)).index_copy(0, rows, one) for one in outputs]
+
+
+def _labelled_rows(site: Site, count: int) -> Tensor | str:
+    if (labels := running_labels(site.module)) is None:
+        return "the model was given no labels"
+    has_label = labels.is_read if labels.arguments.get("shift_labels") is not None else labels.is_read[:, :-1]
+    if has_label.numel() != count:
+        return "labels that do not fit the logits"
+    is_labelled = has_label.flatten().clone()
+    is_labelled[:1] = True  # The fused head takes no empty batch.
+    return is_labelled.nonzero().squeeze(1)
 
 
 def _log_probabilities(

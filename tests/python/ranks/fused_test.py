@@ -55,7 +55,8 @@ def compare(model, inputs):
     engine = start(model, 0)
     found = engine(**inputs)
     assert_close(found.loss, expected.loss, 2e-5)
-    assert_close(found.logits.softmax(-1), expected.logits.softmax(-1), 1e-5)
+    mask = inputs.get("attention_mask", inputs["input_ids"]).bool()
+    assert_close(found.logits[mask].softmax(-1), expected.logits[mask].softmax(-1), 1e-5)
     engine.backward(found.loss)
     for own, theirs in zip(engine.parameters(), reference.parameters(), strict=True):
         if theirs.grad is not None:

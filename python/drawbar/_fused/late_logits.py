@@ -1,0 +1,164 @@
+"""Logits of which only the rows with a label are computed, until the program reads them.
+
+The logits have their place in the graph from the start, but no values. A program that takes them from the model's
+output gets an ordinary tensor, with the values of that forward, and the loss's gradient then passes through it.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+from torch.utils import _pytree as pytree
+
+from drawbar._zero.guard import needs_values, without_values
+
+NEARLY_ALL = "nearly every row has a label"
+
+
+@dataclass
+class _Rows:
+    """The graph keeps this, so it holds nothing large."""
+
+    labelled: Tensor  # the indices of the rows that have a label
+    shape: torch.Size  # that of the logits
+    are_all_computed: bool = False
+
+
+class LateLogits(Tensor):
+    """Any use of its values computes them, and makes it a plain tensor."""
+
+    rows: _Rows
+    of_labelled: Tensor
+    others: Tensor  # the indices of the other rows
+    compute_others: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            for value in pytree.tree_leaves((args, kwargs)) if needs_values(function) else ():
+                _compute(value)
+            return function(*args, **(kwargs or {}))
+
+    def for_loss(self) -> Tensor:
+        """Returns the rows that have a label."""
+        return _ForLoss.apply(self.of_labelled, self, self.rows)  # type: ignore[no-any-return]
+
+
+def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, has_label: Tensor) -> Tensor | str:
+    """Stands for `F.linear(hidden, weight, bias)`."""
+    is_labelled = has_label.flatten().to(hidden.device, copy=True)
+    is_labelled[:1] = True  # A batch without any label thus needs no case of its own.
+    labelled = is_labelled.nonzero().squeeze(1)
+    count = len(is_labelled) - len(labelled)
+    if 8 * count < len(is_labelled):
+        return NEARLY_ALL
+    # Unlike a second `nonzero`, this does not wait for a GPU.
+    others = is_labelled.argsort(stable=True)[:count]
+    of_labelled = F.linear(hidden.flatten(0, 1).index_select(0, labelled), weight, bias)
+    rows = _Rows(labelled, torch.Size((*has_label.shape, len(weight))))
+    logits: LateLogits = _WithoutValues.apply(hidden, weight, bias, without_values(of_labelled, rows.shape).detach)
+
+    inputs = [hidden.detach().flatten(0, 1).index_select(0, others), weight, *([] if bias is None else [bias])]
+    with torch.no_grad():
+        # The weights may have changed or been sharded when the logits are read, so that takes a copy of them. It must
+        # be smaller than what it saves: the other rows' logits, the loss's copy of them, and their gradient.
+        if 3 * count >= weight.shape[1]:
+            compute = functools.partial(F.linear, *(one.to(of_labelled.dtype, copy=True) for one in inputs))
+        else:
+            compute = F.linear(*inputs).detach
+    logits.__class__ = LateLogits
+    vars(logits).update(rows=rows, of_labelled=of_labelled, others=others, compute_others=compute)
+    return logits
+
+
+def _compute(logits: Any) -> None:
+    if type(logits) is not LateLogits:
+        return
+    rows, of_labelled = logits.rows, logits.of_labelled.detach()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(of_labelled.device.type, enabled=False):
+        values = of_labelled.new_empty(rows.shape)
+        values.flatten(0, 1).index_copy_(0, rows.labelled, of_labelled)
+        values.flatten(0, 1).index_copy_(0, logits.others, logits.compute_others())
+    vars(logits).clear()
+    logits.__class__ = Tensor  # type: ignore[assignment]
+    logits.data = values
+    rows.are_all_computed = True
+
+
+class _WithoutValues(Function):
+    """A linear layer that has only its backward, which gets a gradient only if the logits have been read."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, make: Callable[[], Tensor]) -> Tensor:
+        context.set_materialize_grads(False)
+        context.save_for_backward(hidden, weight)
+        return make()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if gradient is None:
+            return None, None, None, None
+        hidden, weight = (one.to(gradient.dtype) for one in context.saved_tensors)
+        rows, wanted = gradient.reshape(-1, len(weight)), context.needs_input_grad
+        return (
+            gradient @ weight if wanted[0] else None,
+            rows.T @ hidden.flatten(0, 1) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+            None,
+        )
+
+
+class _ForLoss(Function):
+    """Sends the loss's gradient through the logits if the program has them, since it may watch or change that."""
+
+    @staticmethod
+    def forward(context: Any, of_labelled: Tensor, _logits: Tensor, rows: _Rows) -> Tensor:
+        context.rows = rows
+        return of_labelled.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        rows = context.rows
+        if not rows.are_all_computed:
+            return gradient, None, None
+        zeros = gradient.new_zeros(rows.shape[:2].numel(), rows.shape[2])
+        return None, zeros.index_copy(0, rows.labelled, gradient).view(rows.shape), None
+
+
+def with_late_logits(output: Any) -> Any:
+    """Has the model's output compute its logits before it hands them out.
+
+    A tensor cannot notice every use of its memory, such as by `torch.tensor`, so a program never gets a LateLogits.
+    """
+    if not isinstance(output, OrderedDict):
+        pytree.tree_map_(_compute, output)
+    elif type(OrderedDict.get(output, "logits")) is LateLogits:
+        output.__class__ = _late_output_class(type(output))
+    return output
+
+
+@functools.cache
+def _late_output_class(plain: Any) -> Any:
+    harmless = {*plain.__dataclass_fields__, "__class__", "get", "_replace_old_cache_name"} - {"logits"}
+
+    def settle(output: Any) -> Any:
+        _compute(OrderedDict.get(output, "logits"))
+        object.__setattr__(output, "__class__", plain)
+        return output
+
+    def is_loss(output: Any, key: object) -> bool:
+        return key in ("loss", 0) and OrderedDict.__contains__(output, "loss")
+
+    members = {
+        "__getattribute__": lambda self, name: plain.__getattribute__(self if name in harmless else settle(self), name),
+        "__getitem__": lambda self, key: self.loss if is_loss(self, key) else settle(self)[key],
+        "get": lambda self, key, default=None: self.loss if key == "loss" else settle(self).get(key, default),
+        "__module__": plain.__module__,
+    }
+    return type(plain)(plain.__name__, (plain,), members)

@@ -1,0 +1,98 @@
+"""Decides whether a model's blocks can skip a batch's padding, and if so hands them its packing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from drawbar._fused import attention
+from drawbar._fused.families import BLOCK, entry_of
+from drawbar._fused.known import has_original_forward, is_torch_transforming
+from drawbar._fused.labels import arguments_of, running_labels
+from drawbar._fused.packing import KEYWORD, Packing, is_cache
+from drawbar._fused.site import Site, attempt, hooks_of
+
+NO_PADDING = "a batch without padding"
+# transformers collects hidden states and routers' logits with hooks, which then stay on the model.
+_COLLECTING_HOOKS = "transformers.utils.output_capturing"
+
+
+def blocks_of(backbone: nn.Module) -> nn.ModuleList | None:
+    """Returns the backbone's list of blocks, if it has just one, and the table of families has them all."""
+    lists = [one for one in backbone.modules() if isinstance(one, nn.ModuleList) and len(one) > 0]
+    found = [one for one in lists if all(entry_of(type(block)) == BLOCK for block in one)]
+    return found[0] if len(found) == 1 else None
+
+
+def backbone_forward(backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    forward = type(backbone).forward
+    packing = attempt(backbone, _packing_for, args, kwargs)
+    if packing is None:
+        return forward(backbone, *args, **kwargs)
+    output = forward(backbone, *args, **kwargs, **{KEYWORD: packing})
+    if routed := getattr(output, "router_logits", None):
+        output.router_logits = tuple(packing.unpack(one.unsqueeze(0)).flatten(0, 1) for one in routed)
+    return output
+
+
+def _packing_for(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packing | str:
+    backbone: Any = site.module
+    given, config = arguments_of(backbone, args, kwargs), backbone.config
+    mask = given.get("attention_mask")
+    if mask is None:
+        return NO_PADDING
+    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if type(mask) is not Tensor or tokens is None or mask.shape != tokens.shape[:2] or any(map(is_cache, given.values())):
+        return "a cache, or a mask of another shape than the tokens"
+    # A loss that the program computes by itself may read any position.
+    if (labels := running_labels(backbone)) is None or labels.is_read.shape != mask.shape:
+        return "the model was given no labels"
+    if is_torch_transforming():
+        return "a transform or tracer of torch"
+    if getattr(config, "add_cross_attention", False) or getattr(config, "chunk_size_feed_forward", 0):
+        return "cross-attention or a chunked feed-forward layer"
+    if (blocks := blocks_of(backbone)) is None:
+        return "a block of an unknown class"
+    if refusal := attention.register_for(backbone):
+        return f"attention: {refusal}"
+    if obstacle := next(_obstacles_in(backbone, blocks), ""):
+        return obstacle
+
+    wants_hidden_states = kwargs.get("output_hidden_states", config.output_hidden_states)
+    is_watched = wants_hidden_states or len(blocks) != config.num_hidden_layers or any(map(_has_hooks, blocks))
+    is_kept = mask.to(tokens.device).bool() | labels.is_read.to(tokens.device)
+    packing = Packing(is_kept, None if is_watched else blocks[-1])
+    return packing if 0 < len(packing.positions) < mask.numel() else NO_PADDING
+
+
+def _obstacles_in(backbone: nn.Module, blocks: nn.ModuleList) -> Iterator[str]:
+    """Finds the code that may mix a block's tokens outside its attention, or that would see the packed row."""
+    kinds = {type(backbone)}
+    for block in blocks:
+        if "forward" not in vars(block):
+            yield f"{type(block).__name__} is newer than the engine"
+        for layer in block.modules():
+            kind = type(layer)
+            if kind not in kinds and kind.__module__ != type(block).__module__ and entry_of(kind) is None:
+                yield f"{kind.__name__} is of an unknown class"
+            kinds.add(kind)
+            if layer is not block and _has_hooks(layer):
+                yield f"a hook on {kind.__name__}"
+            if is_replaced(layer) or layer._compiled_call_impl is not None:
+                yield f"{kind.__name__} is patched or compiled"
+            # Some variants of peft's LoRA take statistics over the batch.
+            if not all("Dora" in type(one).__name__ for one in vars(layer).get("lora_variant", {}).values()):
+                yield "a variant of LoRA"
+    yield from (f"{kind.__name__} is patched or compiled" for kind in kinds if not has_original_forward(kind))
+
+
+def is_replaced(layer: nn.Module) -> bool:
+    """True if this one layer has a forward that is neither its class's, Drawbar's, nor a kernel from the Hub."""
+    own = vars(layer).get("forward")
+    if own is None or getattr(own, "__func__", None) is type(layer).forward or hasattr(type(layer), "kernel_layer_name"):
+        return False
+    return not getattr(own, "__globals__", {}).get("__name__", "").startswith("drawbar.")
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return any(getattr(hook, "__module__", "") != _COLLECTING_HOOKS for hook in hooks_of(layer))
