@@ -98,6 +98,11 @@ def fused_report(engine):
     return engine._fused.report()
 
 
+def savings(engine):
+    """What the engine's line on padding and labels would say now."""
+    return engine._fused.savings()
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_dtype=False)
 

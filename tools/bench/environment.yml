@@ -14,8 +14,10 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
+      - datasets==5.2.0
       - deepspeed==0.19.6
       - peft==0.22.0
       - prodigyopt==1.1.2
       - schedulefree==1.4.1
       - transformers==5.27.1
+      - trl==1.21.0

@@ -57,7 +57,7 @@ def estimate(workload: str, precision: str, keys: dict[str, Any]) -> tuple[Any, 
 
     llama = LLAMAS[MODEL]
     with torch.device("meta"):
-        model = make_model(llama["config"], workload.endswith(LORA), None)
+        model = make_model(llama["config"], workload, None)
     tokens = torch.zeros(llama["batch"] // RANKS, llama["context"], dtype=torch.long)
     config = adamw_config(llama["batch"], 3, precision=precision) | keys
     found = drawbar.estimate_memory(model, config, RANKS, {"input_ids": tokens, "labels": tokens})

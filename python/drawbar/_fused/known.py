@@ -39,12 +39,17 @@ def is_unpatched(module: str, name: str) -> bool:
     return is_original(getattr(sys.modules[module], name), module, name)
 
 
+def module_of(function: object) -> str:
+    """Names the module that has the function's code. Its `__module__` may be a copy that functools.wraps has made."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
 def has_original_forward(kind: Any) -> bool:
     """True if the class's forward, and each decorator on it, is code of its own package, torch or `kernels`."""
     packages = {kind.__module__.partition(".")[0], "torch", "kernels"}
     function = kind.forward
     while function is not None:
-        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in packages:
+        if module_of(function).partition(".")[0] not in packages:
             return False
         function = getattr(function, "__wrapped__", None)
     return True

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from drawbar._fused import attention
 from drawbar._fused.families import BLOCK, entry_of
-from drawbar._fused.known import has_original_forward, is_torch_transforming
+from drawbar._fused.known import has_original_forward, is_torch_transforming, module_of
 from drawbar._fused.labels import arguments_of, running_labels
 from drawbar._fused.packing import KEYWORD, Packing, is_cache
 from drawbar._fused.site import Site, attempt, hooks_of
@@ -91,7 +91,9 @@ def is_replaced(layer: nn.Module) -> bool:
     own = vars(layer).get("forward")
     if own is None or getattr(own, "__func__", None) is type(layer).forward or hasattr(type(layer), "kernel_layer_name"):
         return False
-    return not getattr(own, "__globals__", {}).get("__name__", "").startswith("drawbar.")
+    # ZeRO-3 hides its forward from torch.compile.
+    is_hidden = module_of(own).startswith("torch._dynamo") and getattr(own, "_torchdynamo_disable", False)
+    return not module_of(own.__wrapped__ if is_hidden else own).startswith("drawbar.")
 
 
 def _has_hooks(layer: nn.Module) -> bool:

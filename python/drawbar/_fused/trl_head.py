@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from drawbar._fused.known import PATCHED, is_original, unknown_release
+from drawbar._fused.known import PATCHED, is_original, module_of, unknown_release
 from drawbar._fused.labels import running_labels
 from drawbar._fused.loss import are_classes
 from drawbar._fused.site import Site, attempt
@@ -16,7 +16,7 @@ _KERNELS = "trl.kernels.chunked_logprob"
 
 def has_trl_head(model: nn.Module) -> bool:
     """True if TRL has given the model a forward of its own."""
-    return bool(getattr(vars(model).get("forward"), "__globals__", {}).get("__name__", "").startswith("trl."))
+    return module_of(vars(model).get("forward")).startswith("trl.")
 
 
 def register() -> str:

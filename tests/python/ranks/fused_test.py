@@ -2,13 +2,14 @@
 
 import copy
 import functools
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from support import BATCH, assert_close, assert_same_weights, fused_report, seeded, sgd, start, train, train_alone
+from support import Regression, check_against_one_process, regression_batches, BATCH, assert_close, assert_same_weights, fused_report, seeded, sgd, start, train, train_alone
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -190,3 +191,28 @@ def test_one_line_reports_after_the_first_step(messages):
         "not fused: 1 SwiGLU (a hook on its act_fn)"
     )
     assert [one for one in messages.messages if "fused" in one] == [line] * (engine.global_rank == 0)
+
+
+class Swish(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(2 * x)
+
+
+class Scale(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_table_of_families_names_layer_plugins(stage, monkeypatch):
+    def make_model():
+        model = Regression()
+        model.blocks[1] = torch.nn.Sequential(Scale(7, 7), Swish(), Scale(7, 7, bias=False))
+        return model
+
+    swish = drawbar.fused.Plugin("example", "swish", params={"beta": 2})
+    linear = drawbar.fused.Plugin("fused", "linear", tensors=["weight", "bias"])
+    monkeypatch.setitem(drawbar.fused.FAMILIES, __name__, {"Swish": swish, "Scale": linear})
+    monkeypatch.setenv("DRAWBAR_PLUGIN_PATH", str(Path(drawbar.__file__).parents[2] / "examples"))
+    engine, _ = check_against_one_process(make_model, regression_batches(), stage)
+    assert fused_report(engine) == "ran fused: 1 example, 2 fused, 3 linear"

@@ -18,6 +18,7 @@ from support import (
     assert_same_weights,
     fused_report,
     regression_batches,
+    savings,
     seeded,
     sgd,
     train_alone,
@@ -54,6 +55,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 T5 = hf.T5Config(vocab_size=37, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
 T5.decoder_start_token_id = 0
 ALL_FUSED = "ran fused: 2 attention, {} linear, 1 loss head, 5 RMSNorm, 2 SwiGLU"
+PADDING, ROWS_WITHOUT_LABEL = "skipped the padding", "skipped the head's rows without a label"
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -77,6 +79,7 @@ def test_trainer_trains_evaluates_resumes_and_saves(stage, shared_folder):
     assert trainer.model_wrapped.zero_optimization_stage() == stage
     assert ("Sharded" in repr(trainer.model.lm_head.weight)) == (stage == 3)
     assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(15)
+    assert savings(trainer.model_wrapped).startswith(f"{PADDING}; {ROWS_WITHOUT_LABEL}")
     assert_close(logged(trainer, "loss"), expected)
     check_evaluation_and_saving(trainer, reference, shared_folder)
 
@@ -110,6 +113,7 @@ def test_qlora_trains_on_a_4_bit_base(shared_folder):
     trainer.train()
     assert_close(logged(trainer, "loss"), expected)
     assert fused_report(trainer.model_wrapped).endswith("not fused: 14 linear (an unknown class)")
+    assert savings(trainer.model_wrapped).startswith(PADDING)
 
 
 def test_seq2seq_trainer_generates_at_stage_3(shared_folder):
@@ -183,6 +187,7 @@ def test_trl_sft_runs_fused(stage, options, shared_folder):
     trainer = sft_trainer(shared_folder, stage, **options)
     trainer.train()
     assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(14)
+    assert savings(trainer.model_wrapped) == f"{PADDING}; " * ("padding_free" not in options) + ROWS_WITHOUT_LABEL
     assert_close(logged(trainer, "loss"), expected)
     assert_close(logged(trainer, "entropy")[0], first.entropy().mean().item())
     assert_same_weights(trainer.model_wrapped, reference)
@@ -223,7 +228,7 @@ def test_trl_dpo_at_stage_3(shared_folder):
         return model(rows).logits[:, 1:-1].log_softmax(2).gather(2, rows[:, 2:, None]).sum((1, 2))
 
     def margin(model):
-        return log_probability(model, slice(2, 5)) - log_probability(model, slice(5, 8))
+        return log_probability(model, slice(2, 5)) - log_probability(model, slice(5, 7))
 
     reference = saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
     first = margin(reference).detach()
@@ -236,7 +241,7 @@ def test_trl_dpo_at_stage_3(shared_folder):
         expected.append(loss.item())
     assert abs(expected[-1] - math.log(2)) > 1e-3
 
-    parts = {"prompt": ROWS[:, :2], "chosen": ROWS[:, 2:5], "rejected": ROWS[:, 5:]}
+    parts = {"prompt": ROWS[:, :2], "chosen": ROWS[:, 2:5], "rejected": ROWS[:, 5:7]}
     texts = {key: ["".join(f" <{token}>" for token in row) for row in rows.tolist()] for key, rows in parts.items()}
     args = arguments(shared_folder, auto_config(3, optimizer=SGD), trl.DPOConfig, **SGD_ARGUMENTS)
     model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
@@ -245,3 +250,4 @@ def test_trl_dpo_at_stage_3(shared_folder):
     trainer.train()
     assert_close(logged(trainer, "loss"), expected)
     assert fused_report(trainer.model_wrapped) == ALL_FUSED.format(14)
+    assert savings(trainer.model_wrapped) == f"{PADDING}; {ROWS_WITHOUT_LABEL}"

@@ -1,4 +1,4 @@
-"""Random dialogues, each a prompt and an answer, with a loss on the answer alone."""
+"""Random dialogues, each a prompt and an answer, with a loss on the answer alone; and random pairs of sentences."""
 
 import random
 
@@ -8,6 +8,7 @@ GLOBAL_BATCH = 8
 IGNORED = -100
 # The lengths of prompts and answers are log-normal, as those of real messages roughly are.
 MEDIAN_PROMPT, MEDIAN_ANSWER, SPREAD, LONGEST_MESSAGE = 50, 42, 1.0, 160
+MEDIAN_SENTENCE, SENTENCE_SPREAD, LONGEST_SENTENCE = 24, 0.5, 64
 
 
 def dialogue(number: int, vocabulary: int) -> dict[str, list[int]]:
@@ -37,8 +38,24 @@ def packed(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
     return {name: values[mask.bool()].unsqueeze(0) for name, values in batch.items()}
 
 
+def pairs(vocabulary: int, first: int, count: int) -> dict[str, torch.Tensor]:
+    """Returns a batch with two sentences in each row, padded on the right to the longest, and a class for each row."""
+    generators = [random.Random(number) for number in range(first, first + count)]
+    drawn = torch.tensor([[one.lognormvariate(0, SENTENCE_SPREAD) for _ in range(2)] for one in generators])
+    ends = (MEDIAN_SENTENCE * drawn).ceil().clamp(max=LONGEST_SENTENCE).cumsum(1)
+    positions = torch.arange(int(ends.max()))
+    mask = (positions < ends[:, 1:]).long()
+    tokens = torch.tensor([one.choices(range(1, vocabulary), k=len(positions)) for one in generators])
+    return {
+        "input_ids": tokens * mask,
+        "token_type_ids": (positions >= ends[:, :1]) * mask,
+        "attention_mask": mask,
+        "labels": tokens[:, 0] % 2,
+    }
+
+
 def shares(batches: list[dict[str, torch.Tensor]]) -> dict[str, float]:
     """Returns the fractions of the batches' positions that are padding, and that have a label."""
     mask, labels = (torch.cat([batch[name].flatten() for batch in batches]) for name in ("attention_mask", "labels"))
-    kinds = {"padding": mask == 0, "labelled": labels != IGNORED}
-    return {name: round(found.float().mean().item(), 2) for name, found in kinds.items()}
+    counts = {"padding": (mask == 0).sum(), "labelled": (labels != IGNORED).sum()}
+    return {name: round(count.item() / len(mask), 2) for name, count in counts.items()}

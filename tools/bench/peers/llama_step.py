@@ -1,11 +1,14 @@
-"""Times transformers' Llama under PyTorch or DeepSpeed, or under Drawbar if `drawbar as-deepspeed` runs this.
+"""Times a model of transformers under PyTorch or DeepSpeed, or under Drawbar if `drawbar as-deepspeed` runs this.
 
-A name from llamas.json may end in:
-  +lora    Only adapters of rank 8 train.
-  +chat    The batches are padded dialogues.
-  +packed  Each batch is the same dialogues in one row.
+A name from llamas.json may go on with one of the first three, and then with either or both of the others:
+  +chat       The batches are padded dialogues.
+  +packed     Each batch is the same dialogues in one row.
+  +pairs      The batches are padded pairs of sentences, to be classified.
+  +lora       Only adapters of rank 8 train.
+  +recompute  The model checkpoints its activations.
 """
 
+import itertools
 import json
 import statistics
 from functools import partial
@@ -16,15 +19,18 @@ import dialogues
 import torch
 import training
 from gpt import batch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.integrations import HfDeepSpeedConfig
 
 
-def make_model(sizes: dict[str, int], has_adapters: bool, config: dict[str, Any] | None) -> Any:
+def make_model(sizes: dict[str, Any], name: str, config: dict[str, Any] | None) -> Any:
     # At stage 3, transformers makes the model under zero.Init for as long as this object lives.
     _announcement = config and HfDeepSpeedConfig(config)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, use_cache=False))
-    if not has_adapters:
+    task = AutoModelForSequenceClassification if "+pairs" in name else AutoModelForCausalLM
+    model = task.from_config(AutoConfig.for_model(**sizes, use_cache=False))
+    if "+recompute" in name:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if "+lora" not in name:
         return model
     import peft
 
@@ -40,20 +46,20 @@ def loss(model: Any, inputs: training.Batch) -> torch.Tensor:
     return model(**inputs).loss
 
 
-def variants(llama: dict[str, Any]) -> dict[str, training.Workload]:
-    sizes = llama["config"]
-    make, batches = partial(make_model, sizes, False), partial(full_batch, llama["context"])
-    full = training.Workload(make, batches, loss, llama["batch"], rate=1e-4, warm_up_steps=2)
-    # Steps on dialogues differ in size, so the figure is their mean and not their median.
-    chat = full._replace(batch=dialogues.GLOBAL_BATCH, typical=statistics.fmean)
-    return {
-        "": full,
-        "+lora": full._replace(make_model=partial(make_model, sizes, True)),
-        "+chat": chat._replace(make_batch=partial(dialogues.padded, sizes["vocab_size"]), describe=dialogues.shares),
-        "+packed": chat._replace(make_batch=partial(dialogues.packed, sizes["vocab_size"])),
-    }
+def workload(name: str, llama: dict[str, Any]) -> training.Workload:
+    make, vocabulary = partial(make_model, llama["config"], name), llama["config"]["vocab_size"]
+    full = training.Workload(make, partial(full_batch, llama["context"]), loss, llama["batch"], 1e-4, warm_up_steps=2)
+    # Steps on padded batches differ in size, so the figure is their mean and not their median.
+    uneven = full._replace(typical=statistics.fmean, describe=dialogues.shares)
+    if "+pairs" in name:
+        return uneven._replace(make_batch=partial(dialogues.pairs, vocabulary))
+    chat = uneven._replace(batch=dialogues.GLOBAL_BATCH, make_batch=partial(dialogues.padded, vocabulary))
+    if "+packed" in name:
+        return chat._replace(make_batch=partial(dialogues.packed, vocabulary), describe=None)
+    return chat if "+chat" in name else full
 
 
 if __name__ == "__main__":
     llamas = json.loads(Path(__file__).with_name("llamas.json").read_text())
-    training.main({name + end: workload for name in llamas for end, workload in variants(llamas[name]).items()})
+    names = itertools.product(llamas, ["", "+chat", "+packed", "+pairs"], ["", "+lora"], ["", "+recompute"])
+    training.main({"".join(parts): workload("".join(parts), llamas[parts[0]]) for parts in names})
