@@ -172,10 +172,10 @@ at::Tensor FusedOperations::row_losses(const at::Tensor& x, const at::Tensor& ta
   return run(layer_, fits, "cross_entropy", formulas::cross_entropy, {x, table, targets})[0];
 }
 
-at::Tensor FusedOperations::logit_losses(const at::Tensor& logits, const at::Tensor& targets) const {
+at::Tensor FusedOperations::logit_losses(const at::Tensor& logits, const at::Tensor& targets, bool may_change) const {
   const bool fits = takes(logits);
   // Backward reads a copy, since LibTorch's own loss lets a program change its logits in place afterwards.
-  const bool is_kept = fits && at::GradMode::is_enabled() && logits.requires_grad();
+  const bool is_kept = fits && may_change && at::GradMode::is_enabled() && logits.requires_grad();
   const at::Tensor own = is_kept ? logits.clone(at::MemoryFormat::Contiguous) : logits;
   return run(layer_, fits, "logit_cross_entropy", formulas::logit_cross_entropy, {own, targets})[0];
 }

@@ -14,7 +14,7 @@ from types import ModuleType
 import llama
 import parts
 import steps
-from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type, print_progress, print_table
+from runs import PEERS, RANKS, WORKLOADS, describe_machine, fastest_type, print_progress, print_table, use_wheel
 
 MODELS = (*WORKLOADS, *llama.MODELS)
 
@@ -26,6 +26,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=MODELS, help="by default, all")
     parser.add_argument("--only", choices=["steps", "parts"], help="time only the models' steps, or only the parts")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("--wheel", type=Path, help="train transformers' models with this wheel, not with the checkout")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="also draw the step times into this .svg or .png file")
     args = parser.parse_args()
@@ -36,7 +37,7 @@ def read_arguments() -> argparse.Namespace:
     if args.only == "parts" and (args.models or args.plot):
         parser.error("--only parts goes with neither --models nor --plot")
     if args.no_peers and set(args.models or ()) & set(llama.MODELS):
-        parser.error("the Llamas need PyTorch, so they do not go with --no-peers")
+        parser.error("transformers' models need PyTorch, so they do not go with --no-peers")
     args.models = args.models or list(WORKLOADS if args.no_peers else MODELS)
     if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".svg", ".png")):
         parser.error("--plot needs a .svg or .png file in a folder that exists")
@@ -57,7 +58,7 @@ def measure_family(
     """Measures the models and prints their tables. Memory, and so DeepSpeed's ZeRO-3, is only for the largest."""
     if not models:
         return []
-    largest = max(models, key=lambda model: ("+" not in model, MODELS.index(model)))
+    largest = llama.WITH_MEMORY if family is llama else max(models, key=MODELS.index)
 
     def report(results: list[steps.StepResults]) -> None:
         family.report(results, limits)
@@ -67,7 +68,8 @@ def measure_family(
 
     results = []
     for model in models:
-        plan = steps.Plan(model, precision, args.peers, args.repeats, model == largest, not args.no_compile)
+        options = model == largest, not args.no_compile, args.fastest != "bf16"
+        plan = steps.Plan(model, precision, args.peers, args.repeats, *options)
         results.append(family.measure(plan))
         # A run that is cut short thus still leaves the tables of the models that it has finished.
         if len(models) > 1:
@@ -79,8 +81,8 @@ def measure_family(
 
 def report_scaling(models: list[str], precision: str) -> None:
     print_progress("timing steps at ten times the batch")
-    full_batches = [model for model in models if llama.CHAT not in model]
-    if rows := [(llama if model in llama.MODELS else steps).scaling_row(model, precision) for model in full_batches]:
+    scaled = [model for model in models if model in (*WORKLOADS, *llama.WITH_TEN_BATCHES)]
+    if rows := [(llama if model in llama.MODELS else steps).scaling_row(model, precision) for model in scaled]:
         print_table([f"A step in {precision}", "At its batch", "At ten times that"], rows)
 
 
@@ -90,7 +92,9 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:RANKS])
     for name in "OMP_NUM_THREADS", "LD_PRELOAD":
         os.environ.pop(name, None)
-    fastest = fastest_type()
+    if args.wheel:
+        use_wheel(args.wheel)
+    fastest = args.fastest = fastest_type()
     bf16 = "with" if fastest == "bf16" else "without"
     runs = "from one run" if args.repeats == 1 else f"the median and range of {args.repeats} runs"
     print(f"On {describe_machine()}, {bf16} fast bf16. Figures are {runs}.\n", flush=True)
@@ -111,9 +115,9 @@ def main() -> None:
         )
         gpts = measure_family(steps, [model for model in args.models if model in WORKLOADS], precision, args, limits)
         step_results.append(llamas or gpts)
+    report_scaling(args.models, fastest)
     if not args.only:
         parts.report(part_results)
-        report_scaling(args.models, fastest)
         steps.report_growth(fastest)
     if args.plot:
         import plot

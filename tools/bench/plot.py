@@ -1,5 +1,6 @@
 """Draws the step times."""
 
+import math
 from pathlib import Path
 from statistics import median
 
@@ -11,9 +12,12 @@ from steps import DEEPSPEED_ZERO3, DRAWBAR_ZERO2, StepResults
 
 def draw(table: list[list[StepResults]], file: Path) -> None:
     """Draws one panel for each model and precision. The whiskers show the range of the runs."""
-    figure = Figure(figsize=(4.2 * len(table[0]), 0.4 + 2.3 * len(table)), layout="constrained")
-    panels = figure.subplots(len(table), len(table[0]), squeeze=False)
-    for panel, result in zip(panels.flat, (result for row in table for result in row), strict=True):
+    results = [result for row in table for result in row]
+    columns = min(len(results), 3)
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(4.2 * columns, 0.4 + 2.1 * rows), layout="constrained")
+    for number, result in enumerate(results, 1):
+        panel = figure.add_subplot(rows, columns, number)
         runs = {name: times for name, times in reversed(result.milliseconds.items()) if name != DEEPSPEED_ZERO3}
         ranges = [[abs(end(times) - median(times)) for times in runs.values()] for end in (min, max)]
         colors = ["#1f6fb2" if name.startswith(DRAWBAR_ZERO2) else "#a6a6a6" for name in runs]

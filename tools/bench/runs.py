@@ -57,6 +57,13 @@ def results_in(output: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"RESULT (.*): ([\d.e+-]+)", output)}
 
 
+def use_wheel(wheel: Path) -> None:
+    """Installs the wheel beside the build, for the scripts that run on Drawbar from now on."""
+    folder = BUILD / "bench-wheel"
+    output_of([sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", f"--target={folder}", str(wheel)])
+    os.environ["DRAWBAR_BENCH_PACKAGE"] = str(folder)
+
+
 def run_peer(
     script: Path, arguments: list[str], ranks: int = RANKS, *, on_drawbar: bool = False, preload: str = ""
 ) -> str:
@@ -64,9 +71,9 @@ def run_peer(
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "PATH": path}
     environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-    environment["PYTHONPATH"] = str(BUILD / "python")
+    environment["PYTHONPATH"] = os.environ.get("DRAWBAR_BENCH_PACKAGE", str(BUILD / "python"))
     environment["LD_PRELOAD"] = preload
-    prefix = [str(DRAWBAR), "as-deepspeed"] if on_drawbar else []
+    prefix = [sys.executable, "-m", "drawbar", "as-deepspeed"] if on_drawbar else []
     return output_of([*prefix, sys.executable, str(script), *arguments], environment)
 
 

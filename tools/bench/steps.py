@@ -37,6 +37,7 @@ class Plan:
     repeats: int
     with_deepspeed_zero3: bool
     with_compile: bool
+    emulates_bf16: bool
 
     def peer_engines(self, pytorch: dict[str, tuple[str, int]]) -> dict[str, tuple[str, int]]:
         engines = {DEEPSPEED: ("zero2", RANKS)}
@@ -53,6 +54,7 @@ class StepResults:
     precision: str
     milliseconds: dict[str, list[float]]
     megabytes: dict[str, list[float]]
+    shares: dict[str, float]  # of the positions that are padding, and that have a label
 
     def title(self) -> str:
         return f"{self.model}, {self.precision}"
@@ -62,7 +64,7 @@ class StepResults:
 
 
 def run_in_turn(plan: Plan, own: dict[str, Run], peers: dict[str, Run]) -> StepResults:
-    result = StepResults(plan.model, plan.precision, {}, {})
+    result = StepResults(plan.model, plan.precision, {}, {}, {})
     engines = {
         name: Trials(f"{result.title()}, {name}", run, is_peer=name in peers) for name, run in (own | peers).items()
     }
@@ -77,6 +79,8 @@ def run_in_turn(plan: Plan, own: dict[str, Run], peers: dict[str, Run]) -> StepR
             result.milliseconds[DEEPSPEED_GLIBC] = trials.values("step_ms", GLIBC)
         if "peak_mb" in trials.figures():
             result.megabytes[name] = trials.values("peak_mb")
+    own_trials = engines[DRAWBAR_ZERO2]
+    result.shares = {name: own_trials.values(name)[0] for name in {"padding", "labelled"} & {*own_trials.figures()}}
     return result
 
 

@@ -75,7 +75,8 @@ class FusedOperations {
   at::Tensor row_losses(const at::Tensor& x, const at::Tensor& table, const at::Tensor& targets) const;
 
   // Like `row_losses`, for logits that have already been computed.
-  at::Tensor logit_losses(const at::Tensor& logits, const at::Tensor& targets) const;
+  // They are copied for backward, unless `may_change` is false.
+  at::Tensor logit_losses(const at::Tensor& logits, const at::Tensor& targets, bool may_change = true) const;
 
   // The result of `row_losses`, and the statistics that trainers log with it. Each tensor has one value per row.
   struct HeadStatistics {

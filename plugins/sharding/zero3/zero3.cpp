@@ -13,7 +13,7 @@ namespace {
 struct WeightSettings : Settings {
   bool offloads_weights;
   int64_t persistence_threshold;
-  bool prefetches;
+  int64_t most_prefetched;
 };
 
 // Parameters that are in the same units are gathered together, so they form one flat parameter.
@@ -63,13 +63,13 @@ class ShardedWeights final : public ShardedGradients {
       sdk::flag("offload_weights", false, "keep this rank's shards of the weights in the CPU's memory"),
       sdk::integer("param_persistence_threshold", "100000", "[0, inf)",
                    "a parameter of at most this many elements stays whole"),
-      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)", "the next unit is gathered early, unless this is 0"),
+      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)", "the next unit is gathered early, unless this is 0, or on a CPU less than its elements"),
   };
   static WeightSettings settings_from(const sdk::Options& given) {
     return {{given.integer("bucket_size"), given.flag("offload")},
             given.flag("offload_weights"),
             given.integer("param_persistence_threshold"),
-            given.integer("prefetch_bucket_size") > 0};
+            given.integer("prefetch_bucket_size")};
   }
 
   ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings)
@@ -90,7 +90,7 @@ class ShardedWeights final : public ShardedGradients {
       }
     };
     const std::optional<int64_t> next = order_.next();
-    const bool gets_next = next && (prefetches_ || next == unit);
+    const bool gets_next = next && (next == unit || is_prefetched(*next));
     // A unit that backward has entered may be entered again at once, after its recomputation.
     std::vector<Handle*> to_keep = in_backward ? entered : std::vector<Handle*>();
     if (gets_next) std::ranges::copy(handles_of_[*next], std::back_inserter(to_keep));
@@ -145,7 +145,7 @@ class ShardedWeights final : public ShardedGradients {
       : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit, grouping.flats),
                          settings.offloads),
         plan_(&plan),
-        prefetches_(settings.prefetches),
+        most_prefetched_(settings.most_prefetched),
         order_(grouping.units_in_order()) {
     std::vector<size_t> bucket_counts{0};
     for (const std::vector<int64_t>& units : grouping.units) {
@@ -175,6 +175,13 @@ class ShardedWeights final : public ShardedGradients {
         std::ranges::copy(handle.flat->buckets, std::back_inserter(buckets));
     }
     if (!buckets.empty()) process_now(buckets, usual_bucket_count_);
+  }
+
+  // A CPU does the copying of an all-gather itself, so there a large unit is not worth its memory.
+  bool is_prefetched(int64_t unit) const {
+    int64_t elements = 0;
+    for (const Handle* handle : handles_of_.at(unit)) elements += handle->flat->span.count;
+    return plan_->device.type == DRAWBAR_CPU ? elements <= most_prefetched_ : most_prefetched_ > 0;
   }
 
   void keep_only(std::vector<Handle*> handles) {
@@ -211,7 +218,7 @@ class ShardedWeights final : public ShardedGradients {
   }
 
   const drawbar_plan* plan_;
-  bool prefetches_;
+  int64_t most_prefetched_;
   UnitOrder order_;
   std::deque<Handle> handles_;
   std::map<int64_t, std::vector<Handle*>> handles_of_;  // keyed by unit

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
+from drawbar._fused.site import is_checkpointing
 from drawbar._zero.units import choose_units, has_forward, instance_forward
 
 # A buffer up to this size is copied before each forward. A larger one is taken to be a constant, such as a mask.
@@ -65,10 +66,7 @@ def _recomputing_forward(module: nn.Module) -> Callable[..., Any]:
 
 def _is_within_checkpoint() -> bool:
     """True if the model checkpoints this call already. A reentrant checkpoint has gradients on only during backward."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch._C._current_graph_task_id() != -1 or (
-        hooks is not None and hooks[0].__module__ == checkpoint.__module__
-    )
+    return torch._C._current_graph_task_id() != -1 or is_checkpointing()
 
 
 def _may_change_state(module: nn.Module, arguments: tuple[Any, ...]) -> bool:

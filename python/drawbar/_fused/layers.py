@@ -1,5 +1,6 @@
 """The fused forms of single layers, and the forward that tries them before the layer's own."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from drawbar._config.source import to_json
 from drawbar._fused.families import Plugin
 from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
 from drawbar._fused.loss import labelled_head
-from drawbar._fused.site import Form, Site, attempt, is_own_method, set_method, sites, special_among
+from drawbar._fused.site import Form, Site, attempt, is_checkpointing, saving_hooks, is_own_method, set_method, sites, special_among
 
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 
@@ -25,7 +26,9 @@ def _linear(site: Site, layer: Any, input: Tensor) -> Any:
     if site.rows and (logits := site.rows.attempt(labelled_head, layer, input)) is not None:
         return logits
     weight, bias = layer.weight, layer.bias
-    return site.obstacle(input, weight, bias) or site.operations().linear(input, weight, bias)
+    # torch's own saves its inputs before it multiplies, so a checkpoint's recomputation stops short of that.
+    linear = F.linear if site.ends_block and is_checkpointing() else site.operations().linear
+    return site.obstacle(input, weight, bias) or linear(input, weight, bias)
 
 
 def _conv1d(site: Site, layer: Any, x: Tensor) -> Tensor | str:
@@ -66,7 +69,25 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
     if obstacle := site.obstacle(x):
         return obstacle
     gate, up = layer.gate_proj(x), layer.up_proj(x)
-    return layer.down_proj(activation(gate) * up if site.obstacle(gate, up) else site.operations().swiglu(gate, up))
+    if site.obstacle(gate, up):
+        return layer.down_proj(activation(gate) * up)
+    compute = functools.partial(site.operations().swiglu, gate, up)
+    product = compute()
+    if (down := sites.get(id(layer.down_proj))) is not None:
+        down.ends_block = True
+    with _recomputed(product, compute):
+        return layer.down_proj(product)
+
+
+def _recomputed(tensor: Tensor, compute: Callable[[], Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Within this, backward computes the tensor again where it would have saved it."""
+    if saving_hooks() or not tensor.requires_grad or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
+    own = id(tensor), tensor._version
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: None if (id(saved), saved._version) == own else saved.detach(),
+        lambda saved: compute() if saved is None else saved,
+    )
 
 
 # Maps a word of the table of families to the layer's kind in the report and its fused form.

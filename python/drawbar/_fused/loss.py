@@ -43,11 +43,12 @@ def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
     return special_among(input, head.weight, head.bias) or late_logits(input, head.weight, head.bias, labels.is_read)
 
 
-def _loss_function(model: Any, /, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if type(logits) is LateLogits and len(args) <= 1 and _are_running(model, labels, kwargs):
+def _loss_function(model: Any, /, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
+    are_private = type(logits) is LateLogits and len(args) <= 1 and _are_running(model, labels, kwargs)
+    if are_private:
         targets = targets_of(labels, **kwargs).flatten().to(logits.device)
         logits, kwargs = logits.for_loss(), kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
-    loss = attempt(model, _causal_loss, logits, labels, *args, **kwargs)
+    loss = attempt(model, _causal_loss, are_private, logits, labels, *args, **kwargs)
     return _usual_loss(model)(logits, labels, *args, **kwargs) if loss is None else loss
 
 
@@ -70,6 +71,7 @@ def _usual_loss(model: nn.Module | None) -> Any:
 
 def _causal_loss(
     site: Site,
+    are_private: bool,  # no program has the logits
     logits: Tensor,
     labels: Tensor,
     vocab_size: int,
@@ -88,7 +90,7 @@ def _causal_loss(
     # Bad labels go to transformers' own loss, which raises the errors that its users know.
     if not fits or not are_classes(targets[is_counted], vocab_size):
         return "labels that do not fit the logits"
-    total = site.operations().logit_losses(logits, targets.masked_fill(~is_counted, IGNORED)).sum()
+    total = site.operations().logit_losses(logits, targets.masked_fill(~is_counted, IGNORED), not are_private).sum()
     # If all labels are ignored, this matches torch: the mean is NaN, and the gradient is zero.
     return total / (is_counted.sum() if num_items_in_batch is None else num_items_in_batch)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
+from torch.utils.checkpoint import checkpoint
 
 from drawbar import _C
 from drawbar._zero.guard import is_sharded, require_values
@@ -36,6 +37,7 @@ class Site:
         self.outcomes: set[str] = set()
         self.forward: Callable[..., Any] | None = None  # the fused forward, if the module is a single layer
         self.rows: Site | None = None  # for a head, the site that chooses the rows with a label
+        self.ends_block = False  # the module is the last matmul of a block
         self.skipped_child = ""  # the name of a child that the fused form does not call
         # The latest changes in the result of `_watcher()`, each with autograd's sequence number at the time.
         self._watchers: deque[tuple[int, str]] = deque(maxlen=64)
@@ -70,7 +72,7 @@ class Site:
         if node is None and torch.is_grad_enabled() and (not self._watchers or watcher != self._watchers[-1][1]):
             self._watchers.append((torch.autograd._get_sequence_nr(), watcher))
         # A reentrant checkpoint saves nothing in its forward, and so has no hooks for saved tensors.
-        if node is None or torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        if node is None or saving_hooks() is None:
             return watcher
         return next((earlier for time, earlier in reversed(self._watchers) if time <= node._sequence_nr()), watcher)
 
@@ -86,6 +88,17 @@ def special_among(*tensors: Any) -> str:
         if _C.is_lazy(tensor):
             return "a sharded weight outside the model's forward"
     return ""
+
+
+def saving_hooks() -> tuple[Any, Any] | None:
+    """Returns the hooks that pack and unpack the tensors which autograd saves, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointing() -> bool:
+    """True within both runs of a checkpoint that is not reentrant."""
+    hooks = saving_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__module__
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import BATCH, assert_close, assert_same_weights, seeded
+from support import BATCH, assert_close, assert_same_weights, savings, seeded
 from trainer_jobs import (
     ADAMW,
     LLAMA,
@@ -44,6 +44,7 @@ def test_trainer_trains_resumes_evaluates_and_saves(stage, optimizer, shared_fol
     trainer.train(resume_from_checkpoint=True)
     assert trainer.model_wrapped.device.type == DEVICE
     assert_close(logged(trainer, "loss"), expected)
+    assert savings(trainer.model_wrapped) == "skipped the padding; skipped the head's rows without a label"
     check_evaluation_and_saving(trainer, reference, shared_folder)
 
 
@@ -73,6 +74,7 @@ def test_trl_sft(stage, bf16, shared_folder):
     trainer = sft_trainer(shared_folder, stage, bf16=bf16)
     trainer.train()
     assert trainer.model_wrapped.device.type == DEVICE
+    assert savings(trainer.model_wrapped).startswith("skipped the padding")
     assert_close(logged(trainer, "loss"), expected, 0.05 if bf16 else 1e-4)
     if not bf16:
         assert_same_weights(trainer.model_wrapped, reference)
