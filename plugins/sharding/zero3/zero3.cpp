@@ -63,7 +63,8 @@ class ShardedWeights final : public ShardedGradients {
       sdk::flag("offload_weights", false, "keep this rank's shards of the weights in the CPU's memory"),
       sdk::integer("param_persistence_threshold", "100000", "[0, inf)",
                    "a parameter of at most this many elements stays whole"),
-      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)", "the next unit is gathered early, unless this is 0, or on a CPU less than its elements"),
+      sdk::integer("prefetch_bucket_size", "50000000", "[0, inf)",
+                   "the next unit is gathered early, unless this is 0, or on a CPU less than its elements"),
   };
   static WeightSettings settings_from(const sdk::Options& given) {
     return {{given.integer("bucket_size"), given.flag("offload")},

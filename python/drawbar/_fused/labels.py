@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drawbar._fused.late_logits import with_late_logits
+from drawbar._fused.known import is_torch_transforming
+from drawbar._fused.late_logits import rows_with_label, with_late_logits
 
 IGNORED = -100
 CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -24,6 +25,7 @@ class Labels:
     model: Any
     arguments: dict[str, Any]  # those of the model's forward
     is_read: Tensor  # [batch, time]
+    head_rows: Tensor | None  # the flat indices of those, if the model's own head is to train on them
 
 
 _running: ContextVar[Labels | None] = ContextVar("labels", default=None)
@@ -56,9 +58,7 @@ def model_forward(own_forward: Callable[..., Any] | None) -> Callable[..., Any]:
         call = own_forward or type(model).forward
         if torch.compiler.is_compiling():
             return call(model, *args, **kwargs)
-        arguments = arguments_of(model, args, kwargs)
-        is_read = _read_positions(model, arguments)
-        token = _running.set(None if is_read is None else Labels(model, arguments, is_read))
+        token = _running.set(_labels_in(model, arguments_of(model, args, kwargs)))
         try:
             return with_late_logits(call(model, *args, **kwargs))
         finally:
@@ -67,11 +67,27 @@ def model_forward(own_forward: Callable[..., Any] | None) -> Callable[..., Any]:
     return forward
 
 
+def _labels_in(model: Any, arguments: dict[str, Any]) -> Labels | None:
+    is_read = None if is_torch_transforming() or _hides_values() else _read_positions(model, arguments)
+    if is_read is None:
+        return None
+    uses_head = type(model).__name__.endswith(CAUSAL) and not arguments.get("fused_lm_head")
+    trains_head = uses_head and arguments.get("labels") is not None and torch.is_grad_enabled()
+    # Counting the rows waits for a GPU, which costs least before the blocks have been queued.
+    return Labels(model, arguments, is_read, rows_with_label(is_read) if trains_head else None)
+
+
+def _hides_values() -> bool:
+    """True under fake tensors, torch.export and the capture of a CUDA graph, where no shape may depend on values."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing or torch._C._len_torch_dispatch_stack() > 0
+
+
 def _read_positions(model: Any, arguments: dict[str, Any]) -> Tensor | None:
     name, labels = type(model).__name__, arguments.get("labels")
     given = arguments.get("shift_labels") if name.endswith(CAUSAL) and "shift_labels" in arguments else None
     given = labels if given is None else given
-    if type(given) is not Tensor:
+    if type(given) is not Tensor or given.is_meta:
         return None
     if name.endswith("ForSequenceClassification"):
         return _pooled_positions(model, arguments)

@@ -50,18 +50,23 @@ class LateLogits(Tensor):
         return _ForLoss.apply(self.of_labelled, self, self.rows)  # type: ignore[no-any-return]
 
 
-def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, has_label: Tensor) -> Tensor | str:
-    """Stands for `F.linear(hidden, weight, bias)`."""
-    is_labelled = has_label.flatten().to(hidden.device, copy=True)
-    is_labelled[:1] = True  # A batch without any label thus needs no case of its own.
-    labelled = is_labelled.nonzero().squeeze(1)
-    count = len(is_labelled) - len(labelled)
-    if 8 * count < len(is_labelled):
+def rows_with_label(has_label: Tensor) -> Tensor:
+    """Returns their flat indices. The first row is always among them, so that no batch is empty."""
+    is_chosen = has_label.flatten().clone()
+    is_chosen[:1] = True
+    return is_chosen.nonzero().squeeze(1)
+
+
+def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: Tensor) -> Tensor | str:
+    """Stands for `F.linear(hidden, weight, bias)`, of which the loss reads the rows `labelled`."""
+    total, labelled = hidden.shape[:2].numel(), labelled.to(hidden.device)
+    count = total - len(labelled)
+    if 8 * count < total:
         return NEARLY_ALL
     # Unlike a second `nonzero`, this does not wait for a GPU.
-    others = is_labelled.argsort(stable=True)[:count]
+    others = labelled.new_zeros(total).index_fill_(0, labelled, 1).argsort(stable=True)[:count]
     of_labelled = F.linear(hidden.flatten(0, 1).index_select(0, labelled), weight, bias)
-    rows = _Rows(labelled, torch.Size((*has_label.shape, len(weight))))
+    rows = _Rows(labelled, torch.Size((*hidden.shape[:2], len(weight))))
     logits: LateLogits = _WithoutValues.apply(hidden, weight, bias, without_values(of_labelled, rows.shape).detach)
 
     inputs = [hidden.detach().flatten(0, 1).index_select(0, others), weight, *([] if bias is None else [bias])]
@@ -95,7 +100,9 @@ class _WithoutValues(Function):
     """A linear layer that has only its backward, which gets a gradient only if the logits have been read."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, make: Callable[[], Tensor]) -> Tensor:
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, make: Callable[[], Tensor]
+    ) -> Tensor:
         context.set_materialize_grads(False)
         context.save_for_backward(hidden, weight)
         return make()

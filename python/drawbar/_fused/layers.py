@@ -15,7 +15,17 @@ from drawbar._config.source import to_json
 from drawbar._fused.families import Plugin
 from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
 from drawbar._fused.loss import labelled_head
-from drawbar._fused.site import Form, Site, attempt, is_checkpointing, saving_hooks, is_own_method, set_method, sites, special_among
+from drawbar._fused.site import (
+    Form,
+    Site,
+    attempt,
+    is_checkpointing,
+    saving_hooks,
+    is_own_method,
+    set_method,
+    sites,
+    special_among,
+)
 
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
+from drawbar._fused.known import PATCHED, is_original, is_unpatched
 from drawbar._fused.labels import IGNORED, running_labels, targets_of
 from drawbar._fused.late_logits import LateLogits, late_logits
 from drawbar._fused.site import Site, attempt, hooks_of, set_method, special_among
@@ -31,16 +31,16 @@ def swap_loss(model: nn.Module) -> str:
 def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
     """The form of a head that computes only the rows with a label."""
     labels = running_labels(head)
-    if labels is None or labels.arguments.get("labels") is None or not torch.is_grad_enabled():
+    if labels is None or labels.head_rows is None:
         return "the model was given no labels, or computes no gradient"
     has_own_loss = getattr(labels.model.loss_function, "__func__", None) is not _loss_function
     if has_own_loss or not _is_loss_unpatched(labels.model) or not is_unpatched(F.__name__, "linear"):
         return PATCHED
-    if hooks_of(head) or is_torch_transforming():
-        return "a hook, or a transform of torch"
+    if hooks_of(head):
+        return "a hook on lm_head"
     if input.shape[:-1] != labels.is_read.shape:
         return "labels that do not fit the logits"
-    return special_among(input, head.weight, head.bias) or late_logits(input, head.weight, head.bias, labels.is_read)
+    return special_among(input, head.weight, head.bias) or late_logits(input, head.weight, head.bias, labels.head_rows)
 
 
 def _loss_function(model: Any, /, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from drawbar._fused import attention
 from drawbar._fused.families import BLOCK, entry_of
-from drawbar._fused.known import has_original_forward, is_torch_transforming, module_of
+from drawbar._fused.known import has_original_forward, module_of
 from drawbar._fused.labels import arguments_of, running_labels
 from drawbar._fused.packing import KEYWORD, Packing, is_cache
 from drawbar._fused.site import Site, attempt, hooks_of
@@ -42,13 +42,16 @@ def _packing_for(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
     if mask is None:
         return NO_PADDING
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if type(mask) is not Tensor or tokens is None or mask.shape != tokens.shape[:2] or any(map(is_cache, given.values())):
+    if (
+        type(mask) is not Tensor
+        or tokens is None
+        or mask.shape != tokens.shape[:2]
+        or any(map(is_cache, given.values()))
+    ):
         return "a cache, or a mask of another shape than the tokens"
     # A loss that the program computes by itself may read any position.
     if (labels := running_labels(backbone)) is None or labels.is_read.shape != mask.shape:
         return "the model was given no labels"
-    if is_torch_transforming():
-        return "a transform or tracer of torch"
     if getattr(config, "add_cross_attention", False) or getattr(config, "chunk_size_feed_forward", 0):
         return "cross-attention or a chunked feed-forward layer"
     if (blocks := blocks_of(backbone)) is None:
@@ -89,7 +92,11 @@ def _obstacles_in(backbone: nn.Module, blocks: nn.ModuleList) -> Iterator[str]:
 def is_replaced(layer: nn.Module) -> bool:
     """True if this one layer has a forward that is neither its class's, Drawbar's, nor a kernel from the Hub."""
     own = vars(layer).get("forward")
-    if own is None or getattr(own, "__func__", None) is type(layer).forward or hasattr(type(layer), "kernel_layer_name"):
+    if (
+        own is None
+        or getattr(own, "__func__", None) is type(layer).forward
+        or hasattr(type(layer), "kernel_layer_name")
+    ):
         return False
     # ZeRO-3 hides its forward from torch.compile.
     is_hidden = module_of(own).startswith("torch._dynamo") and getattr(own, "_torchdynamo_disable", False)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, module_of, unknown_release
 from drawbar._fused.labels import running_labels
+from drawbar._fused.late_logits import rows_with_label
 from drawbar._fused.loss import are_classes
 from drawbar._fused.site import Site, attempt
 from drawbar._zero.sharded import keep_until_backward
@@ -57,11 +58,7 @@ def _labelled_rows(site: Site, count: int) -> Tensor | str:
     if (labels := running_labels(site.module)) is None:
         return "the model was given no labels"
     has_label = labels.is_read if labels.arguments.get("shift_labels") is not None else labels.is_read[:, :-1]
-    if has_label.numel() != count:
-        return "labels that do not fit the logits"
-    is_labelled = has_label.flatten().clone()
-    is_labelled[:1] = True  # The fused head takes no empty batch.
-    return is_labelled.nonzero().squeeze(1)
+    return rows_with_label(has_label) if has_label.numel() == count else "labels that do not fit the logits"
 
 
 def _log_probabilities(

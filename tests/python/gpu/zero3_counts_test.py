@@ -100,7 +100,7 @@ def test_a_step_of_a_llama(checkpointing, reentrant):
         meter.begin_step()
         waits = waits_in(lambda: (engine.backward(engine(**batch).loss), engine.step()))
         meter.check_step(step == 0)
-        assert waits == 1
+        assert waits == 2  # One counts the labels before the forward, and one is the update's.
 
 
 def test_a_step_under_trl(shared_folder):

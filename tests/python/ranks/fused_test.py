@@ -9,7 +9,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from support import Regression, check_against_one_process, regression_batches, BATCH, assert_close, assert_same_weights, fused_report, seeded, sgd, start, train, train_alone
+from support import (
+    Regression,
+    check_against_one_process,
+    regression_batches,
+    BATCH,
+    assert_close,
+    assert_same_weights,
+    fused_report,
+    seeded,
+    sgd,
+    start,
+    train,
+    train_alone,
+)
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 

@@ -10,7 +10,18 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from support import BATCH, fused_report, assert_close, assert_same_weights, own_share, savings, seeded, sgd, start, train
+from support import (
+    BATCH,
+    fused_report,
+    assert_close,
+    assert_same_weights,
+    own_share,
+    savings,
+    seeded,
+    sgd,
+    start,
+    train,
+)
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
@@ -64,7 +75,11 @@ def batch_of(seed=0, layout="right"):
     if layout != "packed":
         return batch
     positions = torch.arange(TIME).expand(BATCH, TIME)
-    return {"input_ids": tokens[mask][None], "labels": batch["labels"][mask][None], "position_ids": positions[mask][None]}
+    return {
+        "input_ids": tokens[mask][None],
+        "labels": batch["labels"][mask][None],
+        "position_ids": positions[mask][None],
+    }
 
 
 def gradients(loss, model):
@@ -83,7 +98,9 @@ def compare(model, inputs, program=lambda output: output.loss):
 
 def saved_shapes(engine, inputs):
     shapes = set()
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.add(tuple(tensor.shape) or (1,)), lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: shapes.add(tuple(tensor.shape) or (1,)), lambda _: None
+    ):
         engine(**inputs)
     return shapes
 
