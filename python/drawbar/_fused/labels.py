@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -38,12 +38,13 @@ def running_labels(part: nn.Module) -> Labels | None:
 
 
 def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_parameter_names(type(module).forward)[1:], args, strict=False)) | kwargs if args else kwargs
+    names = list(signature_of(type(module).forward))[1:]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 @functools.cache
-def _parameter_names(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
+def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def targets_of(labels: Any, shift_labels: Any = None, ignore_index: int = IGNORED, **_: Any) -> Any:

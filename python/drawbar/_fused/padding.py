@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from drawbar._fused import attention
 from drawbar._fused.families import BLOCK, entry_of
 from drawbar._fused.known import has_original_forward, module_of
-from drawbar._fused.labels import arguments_of, running_labels
+from drawbar._fused.labels import arguments_of, running_labels, signature_of
 from drawbar._fused.packing import KEYWORD, Packing, is_cache
 from drawbar._fused.site import Site, attempt, hooks_of
 
@@ -19,6 +19,9 @@ _COLLECTING_HOOKS = "transformers.utils.output_capturing"
 
 def blocks_of(backbone: nn.Module) -> nn.ModuleList | None:
     """Returns the backbone's list of blocks, if it has just one, and the table of families has them all."""
+    # The packing reaches the blocks as a keyword. BERT takes none before transformers 5.
+    if not any(one.kind is one.VAR_KEYWORD for one in signature_of(type(backbone).forward).values()):
+        return None
     lists = [one for one in backbone.modules() if isinstance(one, nn.ModuleList) and len(one) > 0]
     found = [one for one in lists if all(entry_of(type(block)) == BLOCK for block in one)]
     return found[0] if len(found) == 1 else None

@@ -111,7 +111,9 @@ class FusedLayers:
 
     def _add_savings(self, model: Any) -> None:
         """Takes a model of transformers that computes a loss from labels."""
-        backbone, blocks = model.base_model, padding.blocks_of(model.base_model)
+        # In transformers 4.57, Gemma 3 is its own `base_model`.
+        backbone = getattr(model, "model", model) if model.base_model is model else model.base_model
+        blocks = padding.blocks_of(backbone) if backbone is not model else None
         has_trl_head = trl_head.has_trl_head(model)
         # A program's subclass may read any position.
         is_known = type(model).__module__ == type(backbone).__module__ and has_original_forward(type(model))

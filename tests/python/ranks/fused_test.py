@@ -23,6 +23,7 @@ from support import (
     train,
     train_alone,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -229,3 +230,26 @@ def test_the_table_of_families_names_layer_plugins(stage, monkeypatch):
     monkeypatch.setenv("DRAWBAR_PLUGIN_PATH", str(Path(drawbar.__file__).parents[2] / "examples"))
     engine, _ = check_against_one_process(make_model, regression_batches(), stage)
     assert fused_report(engine) == "ran fused: 1 example, 2 fused, 3 linear"
+
+
+def test_backward_recomputes_swiglus_output():
+    engine, products = start(model_of("llama"), 0), []
+    down = engine.module.model.layers[0].mlp.down_proj
+    down.register_forward_pre_hook(lambda _, inputs: products.append(StorageWeakRef(inputs[0].untyped_storage())))
+    loss = engine(**BATCHES[0]).loss
+    assert products[0].expired()
+    engine.backward(loss)
+
+
+def test_a_recomputation_stops_before_the_blocks_last_matmul():
+    engine = start(model_of("qwen3"), 0)
+    engine.module.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = engine(**BATCHES[0]).loss
+    with torch.profiler.profile(record_shapes=True) as profile:
+        engine.backward(loss)
+    begun = [one for one in profile.events() if one.name == "aten::linear" and one.input_shapes[1] == [32, 24]]
+    products = [one for one in profile.events() if one.name == "aten::mm" and one.input_shapes[1] == [24, 32]]
+    assert len(begun) == 2
+    # A product that has run has also resolved its operands.
+    stopped = [one for one in products if not any("resolve_conj" in child.name for child in one.cpu_children)]
+    assert len(stopped) == 2
