@@ -47,9 +47,12 @@ if(NOT PROJECT_IS_TOP_LEVEL)
   target_link_options(drawbar_torch INTERFACE ${search_paths})
 endif()
 
-# A wheel lies beside torch, and holds the other libraries itself.
+# A wheel mostly lies beside torch, and holds the other libraries itself. It also looks where the LibTorch of its build
+# is, since conda keeps that elsewhere, and a venv may use its base's torch.
 if(SKBUILD)
-  set(dependency_folders "$ORIGIN/../../torch/lib")
+  file(REAL_PATH "${torch_location}" real_torch)
+  cmake_path(GET real_torch PARENT_PATH torch_folder)
+  set(dependency_folders "$ORIGIN/../../torch/lib" "${torch_folder}")
 else()
   set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 endif()

@@ -15,6 +15,7 @@ from drawbar._fused.known import is_torch_transforming
 from drawbar._fused.late_logits import rows_with_label, with_late_logits
 
 IGNORED = -100
+NO_LABELS = "the call has no labels for its tokens"
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 # Other models, such as those for question answering, have a loss in which the padding takes part.
 TASKS = (*CAUSAL, "ForMaskedLM", "ForTokenClassification", "ForSequenceClassification")
@@ -97,11 +98,11 @@ def _read_positions(model: Any, arguments: dict[str, Any]) -> Tensor | None:
     if not name.endswith(CAUSAL):
         return given != IGNORED
     targets: Tensor = targets_of(**{"labels": None} | arguments)
-    return targets != arguments.get("ignore_index", IGNORED)
+    return targets.ne(arguments.get("ignore_index", IGNORED))
 
 
 def _pooled_positions(model: Any, arguments: dict[str, Any]) -> Tensor | None:
-    """An encoder reads the first position. A decoder reads the last that has no padding token, whatever the mask says."""
+    """An encoder reads the first position. A decoder reads the last without a padding token, whatever the mask says."""
     mask, tokens = arguments.get("attention_mask"), arguments.get("input_ids")
     if type(mask) is not Tensor or mask.dim() != 2 or mask.numel() == 0:
         return None

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Function
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from drawbar._zero.guard import needs_values, without_values
 
@@ -39,6 +41,7 @@ class LateLogits(Tensor):
     compute_others: Callable[[], Tensor]
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             for value in pytree.tree_leaves((args, kwargs)) if needs_values(function) else ():
@@ -70,6 +73,7 @@ def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: T
     logits: LateLogits = _WithoutValues.apply(hidden, weight, bias, without_values(of_labelled, rows.shape).detach)
 
     inputs = [hidden.detach().flatten(0, 1).index_select(0, others), weight, *([] if bias is None else [bias])]
+    compute: Callable[[], Tensor]
     with torch.no_grad():
         # The weights may have changed or been sharded when the logits are read, so that takes a copy of them. It must
         # be smaller than what it saves: the other rows' logits, the loss's copy of them, and their gradient.
@@ -85,14 +89,21 @@ def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: T
 def _compute(logits: Any) -> None:
     if type(logits) is not LateLogits:
         return
-    rows, of_labelled = logits.rows, logits.of_labelled.detach()
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(of_labelled.device.type, enabled=False):
+    rows, of_labelled = logits.rows, logits.of_labelled
+    # The values belong to the forward, so nothing that is switched on where they are read may apply to them.
+    with (
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(of_labelled.device.type, enabled=False),
+    ):
         values = of_labelled.new_empty(rows.shape)
         values.flatten(0, 1).index_copy_(0, rows.labelled, of_labelled)
         values.flatten(0, 1).index_copy_(0, logits.others, logits.compute_others())
-    vars(logits).clear()
-    logits.__class__ = Tensor  # type: ignore[assignment]
-    logits.data = values
+        vars(logits).clear()
+        logits.__class__ = Tensor  # type: ignore[assignment]
+        logits.data = values
     rows.are_all_computed = True
 
 
@@ -108,7 +119,7 @@ class _WithoutValues(Function):
         return make()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None, None
         hidden, weight = (one.to(gradient.dtype) for one in context.saved_tensors)
@@ -130,7 +141,7 @@ class _ForLoss(Function):
         return of_labelled.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows = context.rows
         if not rows.are_all_computed:
             return gradient, None, None
@@ -154,6 +165,7 @@ def with_late_logits(output: Any) -> Any:
 def _late_output_class(plain: Any) -> Any:
     harmless = {*plain.__dataclass_fields__, "__class__", "get", "_replace_old_cache_name"} - {"logits"}
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def settle(output: Any) -> Any:
         _compute(OrderedDict.get(output, "logits"))
         object.__setattr__(output, "__class__", plain)

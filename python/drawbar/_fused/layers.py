@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,8 @@ from drawbar._fused.site import (
     Site,
     attempt,
     is_checkpointing,
-    saving_hooks,
     is_own_method,
+    saving_hooks,
     set_method,
     sites,
     special_among,
@@ -91,7 +90,8 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
 
 def _recomputed(tensor: Tensor, compute: Callable[[], Tensor]) -> contextlib.AbstractContextManager[None]:
     """Within this, backward computes the tensor again where it would have saved it."""
-    if saving_hooks() or not tensor.requires_grad or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    if saving_hooks() or not tensor.requires_grad or not are_hooks_allowed:
         return contextlib.nullcontext()
     own = id(tensor), tensor._version
     return torch.autograd.graph.saved_tensors_hooks(
@@ -110,6 +110,15 @@ FORMS: dict[str, tuple[str, Form]] = {
     "gelu_tanh": ("GELU", _gelu_tanh),
     "swiglu": ("SwiGLU", _swiglu),
 }
+# The attributes that those forms read.
+ATTRIBUTES = {
+    "linear": ("weight", "bias"),
+    "conv1d": ("weight", "bias"),
+    "layer_norm": ("weight", "bias", "eps", "normalized_shape"),
+    "rms_norm": ("weight", "variance_epsilon"),
+    "zero_centered_rms_norm": ("weight", "eps"),
+    "swiglu": ("gate_proj", "up_proj", "down_proj", "act_fn"),
+}
 
 
 def plugin_form(plugin: Plugin, config: _C.Config) -> Form:
@@ -120,7 +129,7 @@ def plugin_form(plugin: Plugin, config: _C.Config) -> Form:
             return "other arguments than one tensor"
         if is_torch_transforming() or torch.is_autocast_enabled(args[0].device.type):
             return "autocast, or a transform of torch"
-        inputs = [args[0], *(operator.attrgetter(name)(layer) for name in plugin.tensors)]
+        inputs = [args[0], *(getattr(layer, name) for name in plugin.tensors)]
         return special_among(*inputs) or native.apply(plugin.operation, inputs, layer.training)[0]
 
     return form

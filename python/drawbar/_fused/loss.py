@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.labels import IGNORED, running_labels, targets_of
+from drawbar._fused.labels import CAUSAL, IGNORED, NO_LABELS, running_labels, targets_of
 from drawbar._fused.late_logits import LateLogits, late_logits
 from drawbar._fused.site import Site, attempt, hooks_of, set_method, special_among
 
@@ -28,13 +28,20 @@ def swap_loss(model: nn.Module) -> str:
     return ""
 
 
+def has_usual_loss(model: Any) -> bool:
+    """True if no program has replaced the model's loss, so that it reads only the positions with a label."""
+    own = vars(model).get("_loss_function")
+    if not type(model).__name__.endswith(CAUSAL):
+        return own is None
+    return getattr(own, "__func__", None) is _loss_function and _is_loss_unpatched(model)
+
+
 def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
     """The form of a head that computes only the rows with a label."""
     labels = running_labels(head)
     if labels is None or labels.head_rows is None:
-        return "the model was given no labels, or computes no gradient"
-    has_own_loss = getattr(labels.model.loss_function, "__func__", None) is not _loss_function
-    if has_own_loss or not _is_loss_unpatched(labels.model) or not is_unpatched(F.__name__, "linear"):
+        return f"{NO_LABELS}, or computes no gradient"
+    if not has_usual_loss(labels.model) or not is_unpatched(F.__name__, "linear"):
         return PATCHED
     if hooks_of(head):
         return "a hook on lm_head"

@@ -29,9 +29,12 @@ class Packing:
         return padded.expand(*self.shape, *padded.shape[2:]).flatten(0, 1).index_select(0, self.positions).unsqueeze(0)
 
     def unpack(self, row: Tensor) -> Tensor:
-        """Takes [1, tokens, ...], and returns [batch, time, ...] with zeros for the padding."""
-        zeros = row.new_zeros(self.shape.numel(), *row.shape[2:])
-        return zeros.index_copy_(0, self.positions, row.squeeze(0)).unflatten(0, self.shape)
+        """Takes [1, tokens, ...], and returns [batch, time, ...].
+
+        The padding gets the first token's values. Zeros would make NaNs in a loss that normalizes before it masks.
+        """
+        filled = row.detach()[0, :1].expand(self.shape.numel(), *row.shape[2:])
+        return filled.index_copy(0, self.positions, row.squeeze(0)).view(*self.shape, *row.shape[2:])
 
     def unpack_heads(self, row: Tensor) -> Tensor:
         """Like `unpack`, for [1, heads, tokens, width]."""

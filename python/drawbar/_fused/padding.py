@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from drawbar._fused import attention
+from drawbar._fused import attention, loss
 from drawbar._fused.families import BLOCK, entry_of
 from drawbar._fused.known import has_original_forward, module_of
-from drawbar._fused.labels import arguments_of, running_labels, signature_of
+from drawbar._fused.labels import NO_LABELS, arguments_of, running_labels, signature_of
 from drawbar._fused.packing import KEYWORD, Packing, is_cache
 from drawbar._fused.site import Site, attempt, hooks_of
 
@@ -54,41 +54,49 @@ def _packing_for(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         return "a cache, or a mask of another shape than the tokens"
     # A loss that the program computes by itself may read any position.
     if (labels := running_labels(backbone)) is None or labels.is_read.shape != mask.shape:
-        return "the model was given no labels"
+        return NO_LABELS
+    if not labels.arguments.get("fused_lm_head") and not loss.has_usual_loss(labels.model):
+        return "the model has its own loss_function"
     if getattr(config, "add_cross_attention", False) or getattr(config, "chunk_size_feed_forward", 0):
         return "cross-attention or a chunked feed-forward layer"
     if (blocks := blocks_of(backbone)) is None:
         return "a block of an unknown class"
     if refusal := attention.register_for(backbone):
         return f"attention: {refusal}"
-    if obstacle := next(_obstacles_in(backbone, blocks), ""):
+    if obstacle := next(_obstacles_in(labels.model, blocks), ""):
         return obstacle
 
     wants_hidden_states = kwargs.get("output_hidden_states", config.output_hidden_states)
-    is_watched = wants_hidden_states or len(blocks) != config.num_hidden_layers or any(map(_has_hooks, blocks))
-    is_kept = mask.to(tokens.device).bool() | labels.is_read.to(tokens.device)
+    is_watched = wants_hidden_states or len(blocks) != config.num_hidden_layers
+    is_token = mask.to(tokens.device).bool()
+    is_kept = is_token | labels.is_read.to(tokens.device)
+    # The position before a token predicts it, so a further loss of the program's may well read that.
+    is_kept[:, :-1] |= is_token[:, 1:]
     packing = Packing(is_kept, None if is_watched else blocks[-1])
     return packing if 0 < len(packing.positions) < mask.numel() else NO_PADDING
 
 
-def _obstacles_in(backbone: nn.Module, blocks: nn.ModuleList) -> Iterator[str]:
-    """Finds the code that may mix a block's tokens outside its attention, or that would see the packed row."""
-    kinds = {type(backbone)}
-    for block in blocks:
-        if "forward" not in vars(block):
-            yield f"{type(block).__name__} is newer than the engine"
-        for layer in block.modules():
-            kind = type(layer)
-            if kind not in kinds and kind.__module__ != type(block).__module__ and entry_of(kind) is None:
-                yield f"{kind.__name__} is of an unknown class"
-            kinds.add(kind)
-            if layer is not block and _has_hooks(layer):
-                yield f"a hook on {kind.__name__}"
-            if is_replaced(layer) or layer._compiled_call_impl is not None:
-                yield f"{kind.__name__} is patched or compiled"
-            # Some variants of peft's LoRA take statistics over the batch.
-            if not all("Dora" in type(one).__name__ for one in vars(layer).get("lora_variant", {}).values()):
-                yield "a variant of LoRA"
+def _obstacles_in(model: Any, blocks: nn.ModuleList) -> Iterator[str]:
+    """Finds the code that may read the padding or mix tokens, or that would see the packed row.
+
+    The embeddings run before the packing, and a hook on the model itself gets only what the program gets.
+    """
+    harmless = {model, *model.get_input_embeddings().modules()}
+    family, kinds = type(blocks[0]).__module__, set()
+    yield from (f"{type(block).__name__} is newer than the engine" for block in blocks if "forward" not in vars(block))
+    for layer in (layer for layer in model.modules() if layer not in harmless):
+        kind = type(layer)
+        if kind not in kinds and kind.__module__ != family and entry_of(kind) is None:
+            yield f"{kind.__name__} is of an unknown class"
+        kinds.add(kind)
+        if any(getattr(hook, "__module__", "") != _COLLECTING_HOOKS for hook in hooks_of(layer)):
+            yield f"a hook on {kind.__name__}"
+        if is_replaced(layer) or layer._compiled_call_impl is not None:
+            yield f"{kind.__name__} is patched or compiled"
+        # Some variants of peft's LoRA take statistics over the batch.
+        if not all("Dora" in type(one).__name__ for one in vars(layer).get("lora_variant", {}).values()):
+            yield "a variant of LoRA"
+    kinds.add(type(model))
     yield from (f"{kind.__name__} is patched or compiled" for kind in kinds if not has_original_forward(kind))
 
 
@@ -104,7 +112,3 @@ def is_replaced(layer: nn.Module) -> bool:
     # ZeRO-3 hides its forward from torch.compile.
     is_hidden = module_of(own).startswith("torch._dynamo") and getattr(own, "_torchdynamo_disable", False)
     return not module_of(own.__wrapped__ if is_hidden else own).startswith("drawbar.")
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return any(getattr(hook, "__module__", "") != _COLLECTING_HOOKS for hook in hooks_of(layer))

@@ -70,15 +70,11 @@ class FusedLayers:
 
     def _add(self, module: Any) -> None:
         kind, entry = type(module), entry_of(type(module))
+        _check_entry(module, entry)
         if isinstance(entry, Plugin):
             if kind not in self._plugin_forms:
                 self._plugin_forms[kind] = layers.plugin_form(entry, self._config)
             self._add_layer(entry.name, module, self._plugin_forms[kind])
-        elif entry not in (None, BLOCK, TOKENWISE, *layers.FORMS):
-            raise InputError(
-                f'drawbar.fused.FAMILIES["{kind.__module__}"]["{kind.__qualname__}"] is {entry!r}; use a Plugin, or '
-                f"one of {', '.join((BLOCK, TOKENWISE, *layers.FORMS))}"
-            )
         elif loss.has_causal_loss(module):
             self._add_loss(module)
         elif not self._is_on_cpu:
@@ -148,6 +144,16 @@ class FusedLayers:
             return None
         sites[id(module)] = site
         return site
+
+
+def _check_entry(module: nn.Module, entry: str | Plugin | None) -> None:
+    subject = f'drawbar.fused.FAMILIES["{type(module).__module__}"]["{type(module).__qualname__}"] is {entry!r}'
+    words = (BLOCK, TOKENWISE, *layers.FORMS)
+    if not isinstance(entry, Plugin) and entry not in (None, *words):
+        raise InputError(f"{subject}; use a Plugin, or one of {', '.join(words)}")
+    for name in entry.tensors if isinstance(entry, Plugin) else layers.ATTRIBUTES.get(entry or "", ()):
+        if not hasattr(module, name):
+            raise InputError(f'{subject}, but that class has no attribute "{name}"; correct the entry, or remove it')
 
 
 # Maps a module's id to the FusedLayers that has fused it. If engines share a module, the newest one owns it.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, module_of, unknown_release
-from drawbar._fused.labels import running_labels
+from drawbar._fused.labels import NO_LABELS, running_labels
 from drawbar._fused.late_logits import rows_with_label
 from drawbar._fused.loss import are_classes
 from drawbar._fused.site import Site, attempt
@@ -44,7 +44,7 @@ class _Head:
 
 def _of_labelled_rows(site: Site, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *args: Any) -> Any:
     """On a CPU, TRL gives its head every row, and then sets the results of those without a label to zero."""
-    rows = site.rows and site.rows.attempt(_labelled_rows, len(targets))
+    rows = site.rows.attempt(_labelled_rows, len(targets)) if site.rows else None
     if rows is None:
         return _log_probabilities(site, hidden, weight, bias, targets, *args)
     inputs = hidden.index_select(0, rows), weight, bias, targets.index_select(0, rows), *args
@@ -56,7 +56,7 @@ def _of_labelled_rows(site: Site, hidden: Tensor, weight: Tensor, bias: Any, tar
 
 def _labelled_rows(site: Site, count: int) -> Tensor | str:
     if (labels := running_labels(site.module)) is None:
-        return "the model was given no labels"
+        return NO_LABELS
     has_label = labels.is_read if labels.arguments.get("shift_labels") is not None else labels.is_read[:, :-1]
     return rows_with_label(has_label) if has_label.numel() == count else "labels that do not fit the logits"
 

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from support import (
-    Regression,
-    check_against_one_process,
-    regression_batches,
     BATCH,
+    Regression,
     assert_close,
     assert_same_weights,
+    check_against_one_process,
     fused_report,
+    regression_batches,
     seeded,
     sgd,
     start,

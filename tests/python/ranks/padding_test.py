@@ -12,9 +12,9 @@ import torch
 import transformers as hf
 from support import (
     BATCH,
-    fused_report,
     assert_close,
     assert_same_weights,
+    fused_report,
     own_share,
     savings,
     seeded,
@@ -161,7 +161,7 @@ def test_a_tagger_skips_the_padding_and_a_span_finder_does_not():
 def test_without_labels_every_position_is_computed():
     inputs = {name: value for name, value in batch_of(layout="left").items() if name != "labels"}
     engine = compare(model_of(), inputs, lambda output: output.logits.square().mean())
-    assert savings(engine).startswith("computed the padding (the model was given no labels)")
+    assert savings(engine).startswith("computed the padding (the call has no labels for its tokens)")
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
@@ -237,7 +237,7 @@ class Shift(nn.Module):
 
 
 def hook_a_block(model):
-    model.model.layers[0].register_forward_hook(lambda _, __, output: output * torch.arange(TIME)[:, None])
+    model.model.layers[0].register_forward_hook(lambda _, __, output: Shift()(output))
 
 
 def hook_a_layer(model):
@@ -252,12 +252,35 @@ def patch_a_layer(model):
     model.model.layers[1].mlp.forward = Shift().forward
 
 
+def hook_the_norm(model):
+    model.model.norm.register_forward_hook(lambda _, __, output: Shift()(output))
+
+
+def wrap_the_head(model):
+    model.lm_head = nn.Sequential(Shift(), model.lm_head)
+
+
+def patch_the_backbone(model):
+    own = model.model.forward
+    model.model.forward = lambda **given: type(found := own(**given))(Shift()(found.last_hidden_state))
+
+
+def replace_the_loss(model):
+    model.loss_function = lambda logits, **_: logits.logsumexp(-1).square().mean()
+
+
 def drop_a_block(model):
     model.config.num_hidden_layers = 1
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-@pytest.mark.parametrize("change", [hook_a_block, hook_a_layer, add_a_layer, patch_a_layer, drop_a_block])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(hook_a_block, hook_a_layer, add_a_layer, patch_a_layer, drop_a_block),
+        *(hook_the_norm, wrap_the_head, patch_the_backbone, replace_the_loss),
+    ],
+)
 def test_a_programs_own_code_sees_the_padded_batch(change, is_late):
     model, reference, inputs = model_of(), model_of(), batch_of(layout="left")
     engine = start(model, 0) if is_late else None
@@ -265,7 +288,7 @@ def test_a_programs_own_code_sees_the_padded_batch(change, is_late):
     change(reference)
     engine = engine or start(model, 0)
     assert_close(gradients(engine(**inputs).loss, engine), gradients(reference(**inputs).loss, reference))
-    assert savings(engine).startswith("skipped" if change in (hook_a_block, drop_a_block) else "computed")
+    assert savings(engine).startswith("skipped" if change is drop_a_block else "computed")
 
 
 def test_a_subclass_may_read_any_position():
@@ -278,6 +301,10 @@ def test_a_subclass_may_read_any_position():
     Pooling.__name__ = "PoolingForCausalLM"
     engine = compare(seeded(lambda: Pooling(CONFIGS["llama"])), batch_of())
     assert savings(engine) == "computed the padding (the model has a forward of its own)"
+
+
+def ones_like_logits():
+    return torch.ones(BATCH // torch.distributed.get_world_size(), TIME, VOCABULARY)
 
 
 READINGS = {
@@ -293,6 +320,8 @@ READINGS = {
     "mapped": lambda output: pytree.tree_map(lambda one: one, output).logits,
     "copy": lambda output: copy.copy(output).logits,
     "pickle": lambda output: pickle.loads(pickle.dumps(output)).logits,
+    "torch.func": lambda output: torch.func.grad(lambda ones: (output.logits * ones).sum())(ones_like_logits()),
+    "compiled": lambda output: torch.compile(lambda one: one.logits + 0, backend="eager")(output),
     "inference": torch.inference_mode()(lambda output: output.logits),
 }
 
@@ -329,6 +358,22 @@ def test_gradients_pass_through_logits_that_were_read(program):
     assert savings(compare(model, batch_of(), program)) == BOTH
 
 
+def test_a_further_loss_may_mask_the_padding_as_usual():
+    def program(output):
+        unit = output.logits / output.logits.norm(dim=-1, keepdim=True)
+        return output.loss + (unit[:, :-1, 0] * inputs["attention_mask"][:, 1:]).sum()
+
+    inputs = batch_of(layout="left")
+    inputs["input_ids"].clamp_(min=1)  # The padding token's embedding is zero.
+    assert savings(compare(model_of(), inputs, program)) == BOTH
+
+
+def test_peft_may_train_a_classifiers_head_beside_the_adapters():
+    lora = peft.LoraConfig(r=2, task_type="SEQ_CLS", lora_dropout=0.2, init_lora_weights=False)
+    model = peft.get_peft_model(model_of("bert", hf.AutoModelForSequenceClassification), lora)
+    assert savings(compare(model, batch_of() | {"labels": torch.arange(BATCH) % 2})) == "skipped the padding"
+
+
 def test_logits_that_the_model_changes_or_returns_in_a_tuple_are_whole():
     compare(model_of("gemma3", final_logit_softcapping=2.0), batch_of())
     compare(model_of(), batch_of() | {"return_dict": False}, lambda output: output[0] + output[1][:, :3].mean())
@@ -357,4 +402,7 @@ def test_a_family_is_added_in_a_few_lines(monkeypatch):
     assert fused_report(engine) == "ran fused: 2 attention, 15 linear, 1 loss head, 9 RMSNorm, 2 SwiGLU"
     family["Olmo2MLP"] = "swish"
     with pytest.raises(drawbar.InputError, match=r"""olmo2"\]\["Olmo2MLP"\] is 'swish'; use a Plugin, or one of"""):
+        start(model, 0)
+    family["Olmo2MLP"] = "rms_norm"
+    with pytest.raises(drawbar.InputError, match='but that class has no attribute "weight"'):
         start(model, 0)

@@ -31,7 +31,7 @@ class Clock(hf.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.step_ends.append(time.perf_counter())
 
-    def on_train_end(self, _: Any, state: Any, *__: Any, train_dataloader: Any, **___: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, _: Any, state: Any, *__: Any, train_dataloader: Any, **___: Any) -> None:
         result = {
             "step_ms": 1e3 * statistics.fmean(b - a for a, b in pairwise(self.step_ends[WARM_UP_STEPS - 1 :])),
             "loss": [line["loss"] for line in state.log_history if "loss" in line][-1],
