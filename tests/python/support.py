@@ -100,7 +100,7 @@ def fused_report(engine):
 
 def savings(engine):
     """What the engine's line on padding and labels would say now."""
-    return engine._fused.savings()
+    return engine._fused.savings.report()
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -9,14 +9,13 @@ from torch import nn
 
 from drawbar import _C
 from drawbar._errors import InputError
-from drawbar._fused import attention, labels, late_logits, layers, loss, packing, padding, trl_head
+from drawbar._fused import attention, layers, loss, trl_head
 from drawbar._fused.families import BLOCK, TOKENWISE, Plugin, entry_of
-from drawbar._fused.known import PATCHED, has_original_forward, unknown_release
-from drawbar._fused.site import FUSED, Form, Site, remove_methods, set_forward, set_method, sites
-from drawbar._zero.units import instance_forward
+from drawbar._fused.known import PATCHED, unknown_release
+from drawbar._fused.savings import Savings
+from drawbar._fused.site import FUSED, Form, Site, remove_methods, set_method, sites
 
 _UNKNOWN_CLASS = "an unknown class"
-_PADDING, _ROWS = "the padding", "the head's rows without a label"
 
 
 class FusedLayers:
@@ -28,7 +27,6 @@ class FusedLayers:
         self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
         self._plugin_forms: dict[type, Form] = {}
         self._sites: list[Site] = []
-        self._savings: list[Site] = []  # these choose which positions are computed
         self._heads_of_trl: list[nn.Module] = []  # TRL reads their weights, and does not call them
         # A swapped method refers to its module, and that cycle would delay freeing the model.
         weakref.finalize(self, _release, weakref.ref(model))
@@ -37,23 +35,12 @@ class FusedLayers:
             if hasattr(type(module), "set_use_kernels"):
                 set_method(module, "set_use_kernels", layers.set_use_kernels)
             _owners[id(module)] = self
-        for module in model.modules():
-            if type(module).__name__.endswith(labels.TASKS) and hasattr(type(module), "base_model"):
-                self._add_savings(module)
+        self.savings = Savings(model, self._operations)
 
     def notes(self) -> list[str]:
         """Returns the lines that tell the user what has been fused and skipped so far."""
         fused = self.report() if self._is_on_cpu or self._plugin_forms else "they run only on a CPU"
-        return [f"fused layers: {fused}", *([f"batches: {savings}"] if (savings := self.savings()) else [])]
-
-    def savings(self) -> str:
-        """Says whether the padding and the head's rows without a label have been skipped, or why not."""
-        phrases = [
-            f"skipped {site.kind}" if outcome == FUSED else f"computed {site.kind} ({outcome})"
-            for site in self._savings
-            for outcome in sorted(site.outcomes - {padding.NO_PADDING, late_logits.NEARLY_ALL})
-        ]
-        return "; ".join(dict.fromkeys(phrases))
+        return [f"fused layers: {fused}", *([f"batches: {savings}"] if (savings := self.savings.report()) else [])]
 
     def report(self) -> str:
         """Says which sites have run fused so far, and why the others have not."""
@@ -104,37 +91,6 @@ class FusedLayers:
             if site := self._add_site("loss head", model, trl_head.register()):
                 # TRL's head receives only the weight, so the site is keyed by that too.
                 sites[id(model.lm_head.weight)] = site
-
-    def _add_savings(self, model: Any) -> None:
-        """Takes a model of transformers that computes a loss from labels."""
-        # In transformers 4.57, Gemma 3 is its own `base_model`.
-        backbone = getattr(model, "model", model) if model.base_model is model else model.base_model
-        blocks = padding.blocks_of(backbone) if backbone is not model else None
-        has_trl_head = trl_head.has_trl_head(model)
-        # A program's subclass may read any position.
-        is_known = type(model).__module__ == type(backbone).__module__ and has_original_forward(type(model))
-        refusal = unknown_release("transformers") or (unknown_release("trl") if has_trl_head else "")
-        if not refusal and (not is_known or (padding.is_replaced(model) and not has_trl_head)):
-            refusal = "the model has a forward of its own"
-        self._savings.append(site := Site(_PADDING, backbone, self._operations))
-        if refusal:
-            site.outcomes.add(refusal)
-            return
-        set_forward(model, labels.model_forward(instance_forward(model)))
-        if loss.has_causal_loss(model):
-            self._savings.append(rows := Site(_ROWS, model.lm_head, self._operations))
-            for head in filter(None, [sites.get(id(model.lm_head)), sites.get(id(model)) if has_trl_head else None]):
-                head.rows = rows
-        if blocks is None or any(map(padding.is_replaced, (backbone, *blocks))):
-            site.outcomes.add("its blocks are not in drawbar.fused.FAMILIES" if blocks is None else PATCHED)
-            return
-        sites[id(backbone)] = site
-        set_forward(backbone, padding.backbone_forward)
-        for layer in blocks.modules():
-            if type(layer) is nn.Dropout and not padding.is_replaced(layer):
-                set_forward(layer, packing.dropout_forward)
-        for block in blocks:
-            set_forward(block, packing.block_forward)
 
     def _add_site(self, kind: str, module: nn.Module, refusal: str) -> Site | None:
         """Records a site for the report. Returns it if it can run fused, and else None."""
