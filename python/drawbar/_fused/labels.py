@@ -87,7 +87,7 @@ def _hides_values() -> bool:
 
 def _read_positions(model: Any, arguments: dict[str, Any]) -> Tensor | None:
     name, labels = type(model).__name__, arguments.get("labels")
-    given = arguments.get("shift_labels") if name.endswith(CAUSAL) and "shift_labels" in arguments else None
+    given = arguments.get("shift_labels") if name.endswith(CAUSAL) else None
     given = labels if given is None else given
     if type(given) is not Tensor or given.is_meta:
         return None
