@@ -23,6 +23,9 @@ foreach(source IN LISTS sources ITEMS "${PROJECT_BINARY_DIR}/bin" "${PROJECT_BIN
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
 endforeach()
 
+# `drawbar export` runs this Python for DeepSpeed's files.
+file(CREATE_LINK "${DRAWBAR_PYTHON}" "${PROJECT_BINARY_DIR}/python/built-for" SYMBOLIC)
+
 drawbar_add_objects(drawbar_binding -O1 src)
 target_link_libraries(drawbar_binding PUBLIC Drawbar::drawbar "${python_torch_libraries}/libtorch_python.so")
 target_include_directories(drawbar_binding SYSTEM PRIVATE "${python_pybind11_headers}" "${python_python_headers}")

@@ -49,12 +49,12 @@ void Stepper::update(const PhaseListener& end_phase) {
     model_->optimizers().update(static_cast<float>(scale));
     end_phase("optimizer");
     model_->sharding().publish();
-    is_half_updated_ = false;
   }
   backward_.end_step();
   hooks_.after_update();
   if (!progress_.was_skipped) end_phase("weights");
   ++progress_.steps;
+  is_half_updated_ = false;
 }
 
 void Stepper::refuse_if_half_updated() const {

@@ -107,6 +107,10 @@ class Engine {
   // Serves what the other ranks need of this one, such as a read of `.grad` on rank 0 alone, until all have called.
   void wait_for_ranks();
 
+  // Runs `work` on each rank, and returns what all of them gave. If it throws on any rank, it throws on all. All ranks
+  // call with the same `subject`.
+  std::vector<std::string> on_all_ranks(const std::string& subject, const std::function<std::string()>& work);
+
   // An alternative to `backward`: takes tensors that the program has put into `.grad` as the gradients of a
   // micro-batch's loss times `next_loss_scale()`. All ranks call.
   void take_gradients();
@@ -194,6 +198,15 @@ class Engine {
   // failure throws on all.
   Checkpoint save_checkpoint(const std::filesystem::path& folder, const SaveOptions& options = {});
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+  // Waits until a decoupled save is whole, and throws on all ranks if it has failed. The next save or load does the
+  // same first. All ranks call.
+  void wait_for_checkpoint();
+
+  // Returns the checkpoint that `load_checkpoint` would load. With node-local storage, it is first copied to the hosts
+  // that lack it. All ranks call.
+  std::optional<std::filesystem::path> locate_checkpoint(const std::filesystem::path& folder,
+                                                         const LoadOptions& options = {});
 
   // These save and load all parameters and buffers as one plain safetensors file, the trainable ones in fp32. All ranks
   // call, and a failure throws on all.

@@ -11,6 +11,7 @@
 #include "checkpoint/gather.hpp"
 #include "config/choice.hpp"
 #include "data/evaluation.hpp"
+#include "distributed/agreement.hpp"
 #include "distributed/stop_signals.hpp"
 #include "drawbar/util/log.hpp"
 #include "os/tidy_up.hpp"
@@ -68,6 +69,11 @@ void Engine::note_forward() { state_->stepper().accumulation().current().had_for
 void Engine::end_forward() { state_->sharded_model().units().end_pass(); }
 
 void Engine::wait_for_ranks() { state_->backward().meet(); }
+
+std::vector<std::string> Engine::on_all_ranks(const std::string& subject, const std::function<std::string()>& work) {
+  wait_for_ranks();
+  return distributed::run_and_gather(world(), subject, work);
+}
 
 void Engine::take_gradients() {
   state_->require_optimizer("take_gradients");
@@ -163,9 +169,18 @@ Checkpoint Engine::save_checkpoint(const std::filesystem::path& folder, const Sa
   }
   state_->reporter.end_phase(Reporter::program_phase);
   Checkpoint saved{};
-  state_->weights().with_weights(false, [&] { saved = state_->saver->save_checkpoint(folder, options); });
+  state_->weights().with_weights(false, [&] { saved = state_->saver.save_checkpoint(folder, options); });
   state_->reporter.end_phase("checkpoint");
   return saved;
+}
+
+void Engine::wait_for_checkpoint() { state_->saver.finish(); }
+
+std::optional<std::filesystem::path> Engine::locate_checkpoint(const std::filesystem::path& folder,
+                                                               const LoadOptions& options) {
+  wait_for_ranks();
+  const std::filesystem::path found = state_->restorer().locate(folder, options);
+  return found.empty() ? std::nullopt : std::optional(found);
 }
 
 std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) {
@@ -187,7 +202,7 @@ std::optional<Checkpoint> Engine::load_checkpoint(const std::filesystem::path& f
 }
 
 void Engine::save_weights(const std::filesystem::path& file) {
-  state_->weights().with_weights(true, [&] { state_->saver->save_weights(file); });
+  state_->weights().with_weights(true, [&] { state_->saver.save_weights(file); });
 }
 
 void Engine::for_each_weight(const std::function<void(const std::vector<std::string>&, const at::Tensor&)>& visit,

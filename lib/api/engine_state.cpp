@@ -64,9 +64,7 @@ std::unique_ptr<runtime::Training> Engine::State::plan(std::unique_ptr<runtime::
 void Engine::State::begin_training() {
   model.deferred.clear();
   dormant = runtime::dormant_parameters(*training);
-  const std::string run = saver ? saver->run() : "";
-  saver = std::make_unique<checkpoint::Saver>(stepper(), weights(), datasets);
-  saver->continue_run(run);
+  saver.follow(stepper(), weights());
   reporter.follow(stepper());
   // A forward must not save views of sharded weights that a new plan then moves.
   if (sharded_model().units().reshards()) sharded_model().units().before_forward = [this] { follow_unfrozen(); };

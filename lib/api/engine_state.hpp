@@ -22,7 +22,7 @@ struct Engine::State {
   engine::Backward& backward() const { return training->stepper.backward(); }
   access::Weights& weights() const { return training->access.weights(); }
   access::Gradients& gradients() const { return training->access.gradients(); }
-  checkpoint::Restorer restorer() { return {stepper(), weights(), datasets, *saver}; }
+  checkpoint::Restorer restorer() { return {stepper(), weights(), datasets, saver}; }
 
   // These make the training parts, at the start and for each new plan.
   std::unique_ptr<runtime::Selection> select(const NamedTensors& tensors) const;
@@ -59,7 +59,7 @@ struct Engine::State {
   std::unique_ptr<runtime::Selection> first_selection;
   distributed::ProcessGroups process_groups;
   std::unique_ptr<runtime::Training> training;
-  std::unique_ptr<checkpoint::Saver> saver;
+  checkpoint::Saver saver{settings, datasets};
   report::Reporter reporter{settings, process_groups, training->stepper};
   std::vector<at::Tensor> dormant;
 

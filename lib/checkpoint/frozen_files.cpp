@@ -1,7 +1,6 @@
 #include "checkpoint/frozen_files.hpp"
 
 #include "checkpoint/model_pieces.hpp"
-#include "distributed/agreement.hpp"
 
 namespace drawbar::checkpoint {
 namespace {
@@ -24,24 +23,35 @@ std::vector<Piece> frozen_pieces(const engine::ShardedModel& model) {
 
 }  // namespace
 
-std::vector<Manifest::File> FrozenFiles::store(const engine::ShardedModel& model, const fs::path& folder,
-                                               const fs::path& draft) {
-  return described_files(distributed::run_and_gather(model.world(), "frozen weights", [&] {
-    const std::vector<Piece> pieces = frozen_pieces(model);
-    if (pieces.empty()) return std::string();
-    const std::string checksum = checksum_of_pieces(pieces);
-    const fs::path file = folder / frozen_file_name(checksum);
-    const bool is_whole = fs::exists(file) && (verified_ == std::pair(file, fs::last_write_time(file)) ||
-                                               checksum_of_file(file) == checksum);
-    if (!is_whole) {
-      // The file is written in the draft and then renamed, since another run may be writing the same file.
-      write_pieces(draft / file.filename(), pieces);
-      fs::rename(draft / file.filename(), file);
-      util::sync_folder(folder);
+std::string FrozenFiles::store(const engine::ShardedModel& model, const fs::path& draft,
+                               const std::vector<fs::path>& earlier) {
+  const std::vector<Piece> pieces = frozen_pieces(model);
+  if (pieces.empty()) return "";
+  const std::string checksum = checksum_of_pieces(pieces);
+  const fs::path file = draft / frozen_file_name(checksum);
+  if (!link(checksum, draft, earlier)) {
+    write_pieces(file, pieces);
+    verified_[checksum] = fs::last_write_time(file);
+  }
+  return describe_file(file, checksum);
+}
+
+bool FrozenFiles::link(const std::string& checksum, const fs::path& draft, const std::vector<fs::path>& earlier) {
+  const fs::path file = draft / frozen_file_name(checksum);
+  for (const fs::path& checkpoint : earlier) {
+    const std::optional<fs::path> found = find_frozen_file(checkpoint, {.checksum = checksum});
+    if (!found) continue;
+    std::error_code error;
+    fs::create_hard_link(*found, file, error);
+    if (error) continue;
+    const fs::file_time_type time = fs::last_write_time(file);
+    if (verified_[checksum] == time || checksum_of_file(file) == checksum) {
+      verified_[checksum] = time;
+      return true;
     }
-    verified_ = {file, fs::last_write_time(file)};
-    return describe_file(file, checksum);
-  }));
+    fs::remove(file);
+  }
+  return false;
 }
 
 std::string checksum_of_frozen(const engine::ShardedModel& model) {
@@ -50,13 +60,13 @@ std::string checksum_of_frozen(const engine::ShardedModel& model) {
 }
 
 std::string describe_file(const fs::path& file, const std::string& checksum) {
-  return std::to_string(fs::file_size(file)) + " " + checksum;
+  return std::to_string(fs::file_size(file)) + "-" + checksum;
 }
 
 std::vector<Manifest::File> described_files(const std::vector<std::string>& texts) {
   std::vector<Manifest::File> files;
   for (const std::string& text : texts) {
-    if (!text.empty()) files.push_back({std::stoull(text), text.substr(text.find(' ') + 1)});
+    if (!text.empty()) files.push_back({std::stoull(text), text.substr(text.find('-') + 1)});
   }
   return files;
 }

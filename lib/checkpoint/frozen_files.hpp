@@ -1,4 +1,5 @@
-// Stores a run's frozen weights once. Each rank's file is named by its checksum, so changed weights get a new one.
+// Stores a run's frozen weights once: each checkpoint has a hard link to the same file. A rank's file is named by its
+// checksum, so changed weights get a new one.
 #pragma once
 
 #include "checkpoint/manifest.hpp"
@@ -8,15 +9,18 @@ namespace drawbar::checkpoint {
 
 class FrozenFiles {
  public:
-  // Writes the frozen-weight files that `folder` lacks, by way of the checkpoint's `draft` folder, and returns the
-  // files of all ranks. All ranks must call this.
-  std::vector<Manifest::File> store(const engine::ShardedModel& model, const std::filesystem::path& folder,
-                                    const std::filesystem::path& draft);
+  // Puts this rank's file into the draft, from one of the `earlier` checkpoints if it can. Returns its description, or
+  // "" if this rank has none.
+  std::string store(const engine::ShardedModel& model, const std::filesystem::path& draft,
+                    const std::vector<std::filesystem::path>& earlier);
+
+  // Links the file with that checksum into the draft, if one of the earlier checkpoints has it whole.
+  bool link(const std::string& checksum, const std::filesystem::path& draft,
+            const std::vector<std::filesystem::path>& earlier);
 
  private:
-  // The path and modification time of this rank's file when it was last verified. It need not be read again while those
-  // stay the same.
-  std::pair<std::filesystem::path, std::filesystem::file_time_type> verified_;
+  // Each file's modification time when it was last verified. It need not be read again while that stays the same.
+  std::map<std::string, std::filesystem::file_time_type> verified_;
 };
 
 // Returns the checksum of the file that this rank would store, or "" if it would store none.

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "checkpoint/checkpoint_folder.hpp"
 #include "drawbar/util/checksum.hpp"
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/json.hpp"
@@ -84,19 +85,25 @@ std::optional<fs::path> find_frozen_file(const fs::path& folder, const Manifest:
 }
 
 std::vector<StoredFile> files_of(const fs::path& folder, const Manifest& manifest) {
-  std::vector<StoredFile> files;
-  files.reserve(manifest.files.size() + manifest.frozen_files.size());
-  for (const Manifest::File& file : manifest.files) files.emplace_back(folder / file_name_of(files.size()), file);
+  std::vector<StoredFile> files = files_in(folder, manifest);
   std::vector<std::string> missing;
-  for (const Manifest::File& file : manifest.frozen_files) {
+  for (auto& [path, file] : std::span(files).subspan(manifest.files.size())) {
     const std::optional<fs::path> found = find_frozen_file(folder, file);
-    found ? void(files.emplace_back(*found, file)) : missing.push_back(frozen_file_name(file.checksum));
+    found ? void(path = *found) : missing.push_back(path.filename());
   }
   if (missing.empty()) return files;
-  throw InputError(folder.string() + ": it lacks its frozen weights, which its run has stored once, as " +
-                   util::listed(missing) +
-                   "; copy that from the run's folder into this one, or give the model those "
+  throw InputError(folder.string() + ": it lacks its frozen weights, " + util::listed(missing) +
+                   "; copy that from its run's folder or another of its checkpoints, or give the model those "
                    "weights and make the load not strict (load_module_strict=False)");
+}
+
+std::vector<StoredFile> files_in(const fs::path& draft, const Manifest& manifest) {
+  std::vector<StoredFile> files;
+  files.reserve(manifest.files.size() + manifest.frozen_files.size());
+  for (const Manifest::File& file : manifest.files) files.emplace_back(draft / file_name_of(files.size()), file);
+  for (const Manifest::File& file : manifest.frozen_files)
+    files.emplace_back(draft / frozen_file_name(file.checksum), file);
+  return files;
 }
 
 std::string checksum_of_file(const fs::path& file) {
@@ -108,19 +115,31 @@ std::string checksum_of_file(const fs::path& file) {
   return checksum.text();
 }
 
-void write_manifest(const fs::path& folder, const Manifest& manifest) {
+std::string text_of(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = format;
   json["version"] = version;
   const std::string members = json.dump(1).substr(2) + "\n";
+  return "{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members;
+}
+
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
   util::NewFile file(folder / manifest_name);
-  file.write("{\n \"checksum\": \"" + Checksum().add(members).text() + "\",\n" + members);
+  file.write(text_of(manifest));
   file.publish();
 }
 
 Manifest read_manifest(const fs::path& folder) {
+  if (is_of_deepspeed(folder)) {
+    throw InputError(folder.string() +
+                     ": DeepSpeed wrote this checkpoint, and only Drawbar's Python package reads those; load it there "
+                     "and save it again, or take its weights with `drawbar export`");
+  }
   const fs::path file = folder / manifest_name;
-  const std::string text = util::read_text(file, "checkpoint's manifest", most_manifest_bytes);
+  return parse_manifest(util::read_text(file, "checkpoint's manifest", most_manifest_bytes), file);
+}
+
+Manifest parse_manifest(const std::string& text, const fs::path& file) {
   Json json;
   try {
     json = util::parse_object(text, "it");

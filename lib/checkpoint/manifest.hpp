@@ -35,7 +35,7 @@ struct Manifest {
   std::vector<data::SavedPosition> datasets;
   std::vector<Tensor> tensors;
   std::vector<File> files;           // one for each rank
-  std::vector<File> frozen_files{};  // shared by all checkpoints of the run
+  std::vector<File> frozen_files{};  // hard links to the same files, in all checkpoints of a run
 };
 
 constexpr const char* manifest_name = "manifest.json";
@@ -44,7 +44,7 @@ constexpr const char* manifest_name = "manifest.json";
 std::string file_name_of(size_t rank);
 std::string frozen_file_name(const std::string& checksum);
 
-// Looks for a file of frozen weights in the checkpoint's folder, its parent and its grandparent.
+// Looks for a file of frozen weights in the checkpoint's folder, and in the two around it, where earlier releases put it.
 std::optional<std::filesystem::path> find_frozen_file(const std::filesystem::path& folder, const Manifest::File& file);
 
 // The path of a checkpoint's file, with its expected size and checksum.
@@ -53,11 +53,16 @@ using StoredFile = std::pair<std::filesystem::path, Manifest::File>;
 // The ranks' files and the frozen ones. Throws InputError if one of the latter is missing.
 std::vector<StoredFile> files_of(const std::filesystem::path& folder, const Manifest& manifest);
 
+// The same, for a draft that has or gets all of them.
+std::vector<StoredFile> files_in(const std::filesystem::path& draft, const Manifest& manifest);
+
 std::string checksum_of_file(const std::filesystem::path& file);
 
+std::string text_of(const Manifest& manifest);
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
 
-// Both throw InputError, naming the file, if it is damaged.
+// These throw InputError, naming the file, if it is damaged.
+Manifest parse_manifest(const std::string& text, const std::filesystem::path& file);
 Manifest read_manifest(const std::filesystem::path& folder);
 void verify_file(const StoredFile& stored);
 

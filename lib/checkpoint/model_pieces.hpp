@@ -42,8 +42,14 @@ inline Piece piece_of(const engine::LocalTensor& frozen, const engine::Slice& sl
 }
 
 // Returns the piece that counts the updates that a parameter has skipped. It is stored only if the count is not 0.
-inline Piece missed_updates_piece(const engine::Parameter& parameter) {
-  return {parameter.name(), "missed_updates", {}, {}, 0, at::full({1}, parameter.missed_updates, at::kLong)};
+inline Piece missed_updates_piece(const std::string& parameter, int64_t count) {
+  return {parameter, "missed_updates", {}, {}, 0, at::full({1}, count, at::kLong)};
+}
+
+inline int64_t read_missed_updates(const PieceReader& reader, const std::string& parameter) {
+  const Piece piece = missed_updates_piece(parameter, 0);
+  if (reader.holds(piece)) reader.read(piece);
+  return piece.values.item<int64_t>();
 }
 
 inline Piece piece_of(const engine::StateShard& shard) {

@@ -1,5 +1,8 @@
 #include "checkpoint/pieces.hpp"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "checkpoint/safetensors_header.hpp"
 #include "drawbar/util/json.hpp"
 #include "drawbar/util/log.hpp"
@@ -61,6 +64,14 @@ void for_each_in_memory(const std::vector<Piece>& pieces, const std::function<vo
   });
 }
 
+// The pages of a mapped file count as the process's memory once they have been read, until they are given back.
+void give_pages_back(const at::Tensor& mapped) {
+  const auto page = static_cast<size_t>(getpagesize());
+  void* start = mapped.data_ptr();
+  size_t bytes = mapped.nbytes();
+  if (std::align(page, page, start, bytes) != nullptr) madvise(start, bytes / page * page, MADV_DONTNEED);
+}
+
 }  // namespace
 
 std::string write_pieces(const std::filesystem::path& file, const std::vector<Piece>& pieces) {
@@ -94,7 +105,7 @@ void PieceReader::add_pieces(const std::filesystem::path& file) {
                         {},
                         place.at("schema")};
       if (entry.shape.size() != 1 || !is_valid(piece, entry.shape[0])) throw Error("unsound");
-      stored_.emplace(std::pair(piece.tensor, piece.slot), Stored{piece, entry.shape[0], &opened, key});
+      add_from(opened, key, piece);
     } catch (const std::exception&) {
       throw InputError(what + " is missing or impossible, so the file is damaged; use another checkpoint");
     }
@@ -103,11 +114,41 @@ void PieceReader::add_pieces(const std::filesystem::path& file) {
 
 const SafetensorsFile& PieceReader::add_plain(const std::filesystem::path& file) {
   const SafetensorsFile& opened = files_.emplace_back(file);
-  for (const auto& [name, entry] : opened.entries()) {
-    const Piece piece{name, values_slot, Sizes(entry.shape.size()), entry.shape, 0, {}};
-    stored_.emplace(std::pair(name, values_slot), Stored{piece, c10::multiply_integers(entry.shape), &opened, name});
-  }
+  for (const auto& [name, entry] : opened.entries())
+    add_from(opened, name, {name, values_slot, Sizes(entry.shape.size()), entry.shape, 0, {}});
   return opened;
+}
+
+void PieceReader::add_from(const SafetensorsFile& file, const std::string& key, const Piece& piece) {
+  folder_ = file.path().parent_path();
+  const SafetensorsFile::Entry& entry = file.entries().at(key);
+  const auto read_part = [&file, key](int64_t first, int64_t count) { return file.read(key, first, count); };
+  stored_.emplace(std::pair(piece.tensor, piece.slot),
+                  Stored{piece, c10::multiply_integers(entry.shape), entry.type, read_part});
+}
+
+void PieceReader::add_in_memory(const Piece& piece, bool is_mapped, const std::filesystem::path& checkpoint) {
+  folder_ = checkpoint;
+  if (!is_valid(piece, piece.values.numel()))
+    throw InputError(checkpoint.string() + ": it has more of " + util::quote(piece.tensor) + " than fits its shape");
+  const auto read_part = [values = piece.values, is_mapped](int64_t first, int64_t count) {
+    const at::Tensor part = values.reshape(-1).narrow(0, first, count);
+    at::Tensor copy = part.clone();
+    if (is_mapped && values.is_contiguous()) give_pages_back(part);
+    return copy;
+  };
+  stored_.emplace(std::pair(piece.tensor, piece.slot),
+                  Stored{piece, piece.values.numel(), piece.values.scalar_type(), read_part});
+}
+
+std::vector<std::string> PieceReader::state_slots_of(const std::string& tensor) const {
+  std::vector<std::string> slots;
+  for (auto found = stored_.lower_bound({tensor, std::string(state_prefix)});
+       found != stored_.end() && found->first.first == tensor && found->first.second.starts_with(state_prefix);
+       found = stored_.upper_bound(found->first)) {
+    slots.push_back(found->first.second.substr(state_prefix.size()));
+  }
+  return slots;
 }
 
 std::optional<std::string> PieceReader::schema_of(const std::string& tensor, const std::string& slot) const {
@@ -116,10 +157,8 @@ std::optional<std::string> PieceReader::schema_of(const std::string& tensor, con
 }
 
 std::optional<std::string> PieceReader::state_schema_of(const std::string& tensor) const {
-  const auto found = stored_.lower_bound({tensor, std::string(state_prefix)});
-  if (found == stored_.end() || found->first.first != tensor || !found->first.second.starts_with(state_prefix))
-    return std::nullopt;
-  return found->second.piece.schema;
+  const std::vector<std::string> slots = state_slots_of(tensor);
+  return slots.empty() ? std::nullopt : schema_of(tensor, std::string(state_prefix) + slots[0]);
 }
 
 std::optional<Sizes> PieceReader::shape_of(const std::string& tensor, const std::string& slot) const {
@@ -129,7 +168,7 @@ std::optional<Sizes> PieceReader::shape_of(const std::string& tensor, const std:
 
 at::ScalarType PieceReader::type_of(const std::string& tensor) const {
   const auto found = stored_.find({tensor, values_slot});
-  return found != stored_.end() ? found->second.file->read(found->second.key, 0, 0).scalar_type() : at::kFloat;
+  return found != stored_.end() ? found->second.type : at::kFloat;
 }
 
 bool PieceReader::holds(const Piece& wanted) const {
@@ -159,7 +198,7 @@ void PieceReader::read(const Piece& wanted) const {
         is_same_box(stored.piece, wanted) ? copy_from_same_box(stored, wanted) : copy_from_other_box(stored, wanted);
   }
   if (copied == wanted.values.numel()) return;
-  throw InputError(files_[0].path().parent_path().string() + ": its files do not hold each element of " +
+  throw InputError(folder_.string() + ": its files do not hold each element of " +
                    util::quote(wanted.tensor) + " (" + wanted.slot + ") once; use another checkpoint");
 }
 
@@ -168,7 +207,7 @@ int64_t PieceReader::copy_from_same_box(const Stored& stored, const Piece& wante
   const int64_t count = std::min(stored.piece.first + stored.count, wanted.first + wanted.values.numel()) - first;
   if (count <= 0) return 0;
   wanted.values.narrow(0, first - wanted.first, count)
-      .copy_(stored.file->read(stored.key, first - stored.piece.first, count));
+      .copy_(stored.read(first - stored.piece.first, count));
   return count;
 }
 
@@ -195,8 +234,7 @@ int64_t PieceReader::copy_from_other_box(const Stored& stored, const Piece& want
     if (low >= high) continue;
     if (!loaded.defined() || there + high > loaded_first + loaded.numel()) {
       loaded_first = there + low;
-      loaded = stored.file
-                   ->read(stored.key, loaded_first, std::min(std::max(chunk, high - low), stored.count - loaded_first))
+      loaded = stored.read(loaded_first, std::min(std::max(chunk, high - low), stored.count - loaded_first))
                    .to(wanted.values.scalar_type());
     }
     std::memcpy(static_cast<std::byte*>(wanted.values.data_ptr()) + ((here + low) * bytes),

@@ -42,6 +42,12 @@ class PieceReader {
   // Adds an ordinary safetensors file. Each of its tensors counts as one piece that holds all its values.
   const SafetensorsFile& add_plain(const std::filesystem::path& file);
 
+  // Adds a piece of another engine's checkpoint. `is_mapped` is as in ForeignCheckpoint.
+  void add_in_memory(const Piece& piece, bool is_mapped, const std::filesystem::path& checkpoint);
+
+  // The names of the slots of optimizer state that are stored for the tensor, without their prefix.
+  std::vector<std::string> state_slots_of(const std::string& tensor) const;
+
   // Returns the schema of a stored slot, or nothing if there is no such slot.
   std::optional<std::string> schema_of(const std::string& tensor, const std::string& slot) const;
 
@@ -67,15 +73,17 @@ class PieceReader {
 
  private:
   struct Stored {
-    Piece piece;  // without values
+    Piece piece;  // its values come from `read`
     int64_t count;
-    const SafetensorsFile* file;
-    std::string key;
+    at::ScalarType type;
+    std::function<at::Tensor(int64_t first, int64_t count)> read;
   };
 
+  void add_from(const SafetensorsFile& file, const std::string& key, const Piece& piece);
   static int64_t copy_from_same_box(const Stored& stored, const Piece& wanted);
   static int64_t copy_from_other_box(const Stored& stored, const Piece& wanted);
 
+  std::filesystem::path folder_;  // for messages
   std::deque<SafetensorsFile> files_;
   std::multimap<std::pair<std::string, std::string>, Stored> stored_;
 };

@@ -1,7 +1,5 @@
-// Puts a new checkpoint into a run's folder, and removes those that it replaces. Only rank 0 uses it.
+// Puts a new checkpoint into a run's folder, and removes those that it replaces. One rank does that for each folder.
 #pragma once
-
-#include <set>
 
 #include "checkpoint/run_folder.hpp"
 #include "drawbar/checkpoint.hpp"
@@ -10,33 +8,35 @@ namespace drawbar::checkpoint {
 
 // A folder gets its final name only when its checkpoint is complete, and loses that name before its files are deleted.
 // So a crash at any time leaves a checkpoint to load. Files that the program has put into a checkpoint's folder stay
-// there.
+// there. It prints nothing, so another thread may publish.
 class Publisher {
  public:
-  // The options and the manifest must outlive the publisher.
-  Publisher(std::filesystem::path run, const SaveOptions& options, const Manifest& manifest)
-      : path_(std::move(run)), options_(&options), manifest_(&manifest) {}
+  Publisher(const std::filesystem::path& run, const SaveOptions& options);
 
-  // Makes the draft: the folder that the ranks write into.
-  std::filesystem::path begin() const;
+  // Returns the name of the checkpoint's folder.
+  std::string name_for(int64_t steps) const;
 
-  // Writes the manifest, gives the draft its name and prunes the run. Returns the checkpoint's folder.
-  std::filesystem::path publish(const std::filesystem::path& draft) const;
+  // The draft is the folder that the ranks write into. `begin` makes it, and `draft_for` only says where it is.
+  std::filesystem::path begin(const std::string& name, const Manifest& manifest) const;
+  std::filesystem::path draft_for(const std::string& name) const;
 
-  void abandon(const std::filesystem::path& draft) const;
+  // Writes the manifest, gives the draft its name and prunes the run. Returns a warning, or "".
+  std::string publish(const std::string& name, const Manifest& manifest) const;
 
  private:
-  using Checksums = std::set<std::string>;
-
   bool is_numbered() const;
-  std::string folder_name() const;
-  void refuse_other_run() const;
-  void prune(const std::filesystem::path& saved, Checksums& frozen_files) const;
-  void tidy_up(const std::function<void()>& work) const;
+  std::filesystem::path folder_for(const std::string& name) const;
+  void refuse_other_run(const Manifest& saved) const;
+  void prune(const std::filesystem::path& folder, const Manifest& saved) const;
 
-  std::filesystem::path path_;
-  const SaveOptions* options_;
-  const Manifest* manifest_;
+  std::filesystem::path path_;  // absolute, since the program may change its directory during a decoupled save
+  SaveOptions options_;
 };
+
+// Links the files of the checkpoint `previous` into the draft, where they outlast its deletion.
+void keep_previous(const std::filesystem::path& previous, const std::filesystem::path& draft);
+
+// Removes what a failed save has written, as far as that is possible.
+void abandon(const std::filesystem::path& draft);
 
 }  // namespace drawbar::checkpoint

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include "checkpoint/fit.hpp"
+#include "checkpoint/foreign.hpp"
 #include "checkpoint/model_pieces.hpp"
 #include "checkpoint/run_folder.hpp"
 #include "config/choice.hpp"
@@ -15,88 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 using distributed::run_and_gather;
 using engine::LocalTensor;
-using util::quote;
-
-// Maps each of the model's tensors that the checkpoint has to the name that it is stored under.
-using StoredNames = std::map<std::string, std::string>;
-
-// True if the stored tensor's shape suits the model's. A buffer that the program had resized is resized again.
-bool fits(const Manifest::Tensor& stored, const engine::GlobalTensor& whole, const LocalTensor* local,
-          const engine::ShardedModel& model) {
-  if (stored.shape == whole.shape) return true;
-  if (local == nullptr || local->is_part || whole.role == engine::Role::trainable) return false;
-  if (model.frozen_weights().slices_of(*local) != nullptr) return false;
-  return stored.shape == local->tensor.sizes() ||
-         (!stored.initial_shape.empty() && stored.initial_shape == whole.shape);
-}
-
-std::map<std::string, const Manifest::Tensor*> by_name(const std::vector<Manifest::Tensor>& stored,
-                                                       const fs::path& source, bool is_strict) {
-  std::map<std::string, const Manifest::Tensor*> tensors;
-  for (const Manifest::Tensor& tensor : stored) {
-    if (tensor.is_left_out && is_strict) {
-      throw InputError(source.string() + ": it was saved without frozen parameters, such as " + quote(tensor.names[0]) +
-                       "; give the model their values, and make the load not strict (load_module_strict=False)");
-    }
-    if (tensor.is_left_out) continue;
-    for (const std::string& name : tensor.names) tensors[name] = &tensor;
-  }
-  return tensors;
-}
-
-StoredNames match_tensors(const engine::ShardedModel& model, const std::vector<Manifest::Tensor>& stored,
-                          const fs::path& source, bool is_strict) {
-  const engine::Catalog& catalog = model.catalog();
-  std::map<std::string, const Manifest::Tensor*> unused = by_name(stored, source, is_strict);
-  StoredNames names;
-  std::vector<std::string> differences;
-  for (size_t id = 0; const engine::GlobalTensor& whole : catalog.tensors()) {
-    const LocalTensor* local = catalog.local_tensor(id++);
-    const Manifest::Tensor* found = nullptr;
-    for (const std::string& name : whole.names) {
-      if (const auto entry = unused.extract(name); entry && found == nullptr) found = entry.mapped();
-    }
-    if (found == nullptr) {
-      if (is_strict) differences.push_back("it lacks " + quote(whole.names[0]));
-    } else if (!fits(*found, whole, local, model)) {
-      differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
-                            util::show(whole.shape) + " here");
-    } else {
-      names[whole.names[0]] = found->names[0];
-    }
-  }
-  for (const auto& [name, tensor] : unused) {
-    if (is_strict || names.empty()) differences.push_back("this model has no " + quote(name));
-  }
-  if (differences.empty()) return names;
-  throw InputError(
-      source.string() + ": it is of another model: " + differences[0] +
-      (differences.size() > 1 ? ", and " + std::to_string(differences.size() - 1) + " more tensors differ" : "") +
-      "; build the model that was saved");
-}
-
-// Tensors that are stored apart can be loaded into one tied tensor only if they are equal.
-void refuse_untied(const PieceReader& reader, const engine::Catalog& catalog,
-                   const std::vector<Manifest::Tensor>& stored, const fs::path& source) {
-  const auto values_of = [&](const Manifest::Tensor& tensor) {
-    const at::Tensor values = at::empty({c10::multiply_integers(tensor.shape)}, at::kFloat);
-    reader.read({tensor.names[0], values_slot, std::vector<int64_t>(tensor.shape.size()), tensor.shape, 0, values});
-    return values.view(at::kInt);  // bits are compared, so that NaN equals NaN
-  };
-  for (const engine::GlobalTensor& whole : catalog.tensors()) {
-    if (whole.names.size() == 1) continue;
-    const Manifest::Tensor* first = nullptr;
-    for (const Manifest::Tensor& tensor : stored) {
-      if (tensor.is_left_out || std::ranges::find_first_of(tensor.names, whole.names) == tensor.names.end()) continue;
-      if (first == nullptr) {
-        first = &tensor;
-      } else if (tensor.shape != first->shape || !values_of(tensor).equal(values_of(*first))) {
-        throw InputError(source.string() + ": " + quote(first->names[0]) + " and " + quote(tensor.names[0]) +
-                         " differ there, but this model has them tied; untie them, or remove one from the file");
-      }
-    }
-  }
-}
 
 // Returns the pieces of the master weights, and for `with_state` of the optimizer state, under their stored names.
 std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optimizers& optimizers,
@@ -113,44 +33,6 @@ std::vector<Piece> trained_pieces(const PieceReader& reader, const engine::Optim
     if (!with_state.empty()) pieces.push_back(model_state_piece(schema, values));
   }
   return pieces;
-}
-
-void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, const fs::path& source) {
-  for (const Piece& piece : pieces) {
-    const std::optional<std::string> schema = reader.schema_of(piece.tensor, piece.slot);
-    if (schema == piece.schema || !piece.slot.starts_with(state_prefix)) continue;
-    throw InputError(source.string() + ": the optimizer of " + quote(piece.tensor) + " needs " + quote(piece.slot) +
-                     " of the kind " + quote(piece.schema) + ", but " +
-                     (schema ? "that is of the kind " + quote(*schema) : "there is none") +
-                     "; use the optimizer that was saved, or load only the weights");
-  }
-}
-
-// Checks the slots that have their own shape, since that may depend on the optimizer's options.
-void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
-                      const fs::path& source) {
-  for (const engine::StateShard& shard : optimizers.shards()) {
-    if (!shard.own_shape || !names.contains(shard.local->name())) continue;
-    const Piece piece = piece_of(shard);
-    const std::vector<int64_t> saved = reader.shape_of(names.at(piece.tensor), piece.slot).value();
-    if (saved == piece.shape) continue;
-    throw InputError(source.string() + ": " + quote(piece.slot) + " of " + quote(piece.tensor) + " has the shape " +
-                     util::show(saved) + " there and " + util::show(piece.shape) +
-                     " here; use the optimizer's options that were saved, or load only the weights");
-  }
-}
-
-// An optimizer without state, such as plain SGD, asks for no slot that `check_state` could miss.
-void refuse_unused_state(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
-                         const fs::path& source) {
-  for (const engine::StateShard& shard : optimizers.shards()) {
-    if (!names.contains(shard.local->name())) continue;
-    const std::optional<std::string> saved = reader.state_schema_of(names.at(shard.local->name()));
-    if (!saved || *saved == shard.schema) continue;
-    throw InputError(source.string() + ": the optimizer state of " + quote(shard.local->name()) + " is of the kind " +
-                     quote(*saved) + ", but this run's optimizer is of the kind " + quote(shard.schema) +
-                     "; use the optimizer that was saved, or load only the weights");
-  }
 }
 
 // Reads the frozen parameters and buffers. `rank` is given if each rank can get its own buffers back.
@@ -183,12 +65,8 @@ void read_untrained(const PieceReader& reader, const engine::ShardedModel& model
 
 void read_missed_updates(const PieceReader& reader, engine::Parameters& parameters, const StoredNames& names) {
   for (engine::Parameter& parameter : parameters.trainable()) {
-    if (!names.contains(parameter.name())) continue;
-    parameter.missed_updates = 0;
-    Piece piece = missed_updates_piece(parameter);
-    piece.tensor = names.at(parameter.name());
-    if (reader.holds(piece)) reader.read(piece);
-    parameter.missed_updates = piece.values.item<int64_t>();
+    if (names.contains(parameter.name()))
+      parameter.missed_updates = checkpoint::read_missed_updates(reader, names.at(parameter.name()));
   }
 }
 
@@ -238,10 +116,8 @@ StoredNames with_state_among(StoredNames names, const Manifest& manifest) {
   return names;
 }
 
-fs::path find_on_first_rank(const ProcessGroup& world, const fs::path& folder, const LoadOptions& options) {
-  return distributed::run_on_first(world, "checkpoint folder", [&] {
-    return RunFolder(folder).find(options.step, options.tag).value_or("").string();
-  });
+Manifest manifest_at(const fs::path& source, const LoadOptions& options) {
+  return options.foreign ? manifest_of(*options.foreign) : read_manifest(source);
 }
 
 // Verifies this rank's share of the files' checksums.
@@ -265,7 +141,7 @@ void go_without_missing_frozen(Manifest& manifest, const engine::ShardedModel& m
                               ": its run's frozen weights are not with it, and the model's own differ " +
                               "or are cut over other ranks";
     if (!options.weights_only)
-      throw InputError(fault + "; copy the run's files frozen-* into that folder, or load only the weights");
+      throw InputError(fault + "; copy the files frozen-* from its run into that folder, or load only the weights");
     util::warn(fault + "; the model keeps its own");
   }
   manifest.frozen_files.clear();
@@ -274,10 +150,29 @@ void go_without_missing_frozen(Manifest& manifest, const engine::ShardedModel& m
 
 }  // namespace
 
+fs::path Restorer::locate(const fs::path& folder, const LoadOptions& options) const {
+  saver_->finish();
+  if (options.foreign) return options.foreign->info.folder;
+  const ProcessGroup& world = model_->world();
+  const auto find = [&] { return RunFolder(folder).find(options.step, options.tag).value_or("").string(); };
+  if (saver_->is_node_local()) spread_checkpoint(world, folder, options);
+  // The other ranks look too, since a run must not start anew just because rank 0 is on a new host.
+  const std::vector<std::string> found = run_and_gather(world, "checkpoint folder", find);
+  const std::string& own = found[static_cast<size_t>(world.rank())];
+  fs::path source = saver_->is_node_local() || (!own.empty() && !fs::exists(found[0])) ? own : found[0];
+  run_and_gather(world, "checkpoint folder", [&] {
+    const std::string& any = *std::ranges::max_element(found);
+    if (any.empty() || fs::exists(source)) return "";
+    if (!saver_->is_node_local()) refuse_unshared(any, world.rank());
+    throw InputError(any + ": DeepSpeed wrote it, and only some hosts have it; copy all its files to each host");
+  });
+  return source;
+}
+
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
   weights_->prepare_load();
   const ProcessGroup& world = model_->world();
-  const fs::path source = find_on_first_rank(world, folder, options);
+  const fs::path source = locate(folder, options);
   if (source.empty()) return std::nullopt;
   const bool with_state = !options.weights_only && !options.restarts_optimizer;
 
@@ -285,9 +180,10 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   std::vector<StoredFile> files;
   StoredNames names;
   run_and_gather(world, "checkpoint manifest", [&] {
-    manifest = read_manifest(source);
+    manifest = manifest_at(source, options);
     return "";
   });
+  if (manifest.global_batch == 0) manifest.global_batch = stepper_->batch().global;
   go_without_missing_frozen(manifest, *model_, source, options);
   run_and_gather(world, "checkpoint files", [&] {
     files = files_of(source, manifest);
@@ -302,6 +198,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
   run_and_gather(world, "checkpoint state", [&] {
     for (const StoredFile& file : files) reader.add_pieces(file.first);
+    if (options.foreign) add_foreign(reader, *options.foreign);
     refuse_untied(reader, model_->catalog(), manifest.tensors, source);
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())
@@ -325,20 +222,20 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     return "";
   });
   weights_->publish_masters();
-  if (!options.weights_only) resume(manifest);
+  if (!options.weights_only) resume(manifest, source);
   return loaded;
 }
 
 fs::path Restorer::source_of_state(const fs::path& folder, const LoadOptions& options) const {
   if (options.weights_only || options.restarts_optimizer) return {};
   stepper_->backward().meet();
-  return find_on_first_rank(model_->world(), folder, options);
+  return locate(folder, options);
 }
 
 std::set<std::string> Restorer::lacking_state(const fs::path& folder, const LoadOptions& options) const {
   std::set<std::string> lacking;
   const fs::path source = source_of_state(folder, options);
-  if (source.empty()) return lacking;
+  if (source.empty() || options.foreign) return lacking;
   run_and_gather(model_->world(), "checkpoint state", [&] {
     PieceReader reader;
     for (size_t rank = 0, ranks = read_manifest(source).files.size(); rank < ranks; ++rank)
@@ -362,7 +259,7 @@ std::vector<at::Tensor> Restorer::trained_in(const fs::path& folder, const LoadO
   if (source.empty()) return {};
   std::set<std::string> trained;
   run_and_gather(world, "checkpoint files", [&] {
-    for (const Manifest::Tensor& tensor : read_manifest(source).tensors) {
+    for (const Manifest::Tensor& tensor : manifest_at(source, options).tensors) {
       if (!tensor.is_frozen) trained.insert(tensor.names.begin(), tensor.names.end());
     }
     return "";
@@ -392,8 +289,8 @@ void Restorer::check_resumable(const Manifest& manifest, const fs::path& source,
   }
 }
 
-void Restorer::resume(const Manifest& manifest) const {
-  saver_->continue_run(manifest.run);
+void Restorer::resume(const Manifest& manifest, const fs::path& source) const {
+  saver_->continue_run(manifest.run, source);
   // If the precision's options have changed, the loss scale starts from its initial value.
   host::Precision& precision = stepper_->precision();
   if (is_same_precision(manifest, precision.choice())) precision.load(manifest.precision_state);

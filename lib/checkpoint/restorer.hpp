@@ -11,6 +11,9 @@ class Restorer {
   Restorer(engine::Stepper& stepper, access::Weights& weights, data::Datasets& datasets, Saver& saver)
       : stepper_(&stepper), model_(&stepper.model()), weights_(&weights), datasets_(&datasets), saver_(&saver) {}
 
+  // Returns the checkpoint that a load would take, or an empty path. It waits for a decoupled save first.
+  std::filesystem::path locate(const std::filesystem::path& folder, const LoadOptions& options) const;
+
   std::optional<Checkpoint> load_checkpoint(const std::filesystem::path& folder, const LoadOptions& options) const;
   void load_weights(const std::filesystem::path& file) const;
 
@@ -26,7 +29,7 @@ class Restorer {
   std::filesystem::path source_of_state(const std::filesystem::path& folder, const LoadOptions& options) const;
 
   void check_resumable(const Manifest& manifest, const std::filesystem::path& source, const LoadOptions& options) const;
-  void resume(const Manifest& manifest) const;
+  void resume(const Manifest& manifest, const std::filesystem::path& source) const;
 
   engine::Stepper* stepper_;
   engine::ShardedModel* model_;

@@ -23,15 +23,13 @@ const std::regex& numbered_pattern() {
   return pattern;
 }
 
-void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
-  if (!fs::is_directory(folder)) return;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().string().ends_with("_model_states.pt")) continue;
-    throw InputError(
-        folder.string() +
-        ": DeepSpeed wrote this checkpoint, and Drawbar cannot resume it; with DeepSpeed itself, run the "
-        "zero_to_fp32.py that lies beside it, and load the result into the model before making the engine");
-  }
+// DeepSpeed's converter writes this file in place of `latest`.
+constexpr const char* universal_latest_name = "latest_universal";
+
+void refuse_broken_link(const fs::path& path) {
+  if (!fs::is_symlink(path) || fs::exists(path)) return;
+  throw InputError(path.string() + ": it is a link to " + fs::read_symlink(path).string() +
+                   ", which is not there; bring that back, or remove the link to take an earlier checkpoint");
 }
 
 // Returns the checkpoint that goes by this folder's name. A crash may have left it under the name that it has while it
@@ -39,7 +37,7 @@ void refuse_checkpoint_of_deepspeed(const fs::path& folder) {
 std::optional<fs::path> checkpoint_in(const fs::path& folder) {
   for (const fs::path& place : {folder, with_suffix(folder, replaced_suffix)}) {
     if (!fs::is_directory(place)) continue;
-    if (RunFolder(place).is_one_checkpoint()) return place;
+    if (is_one_checkpoint(place)) return place;
     for (const RunFolder::Entry& entry : RunFolder(place).numbered()) {
       if (!entry.is_draft && !own_files_in(entry.folder).empty()) return entry.folder;
     }
@@ -64,28 +62,6 @@ bool is_in_numbered_folder(const fs::path& checkpoint) {
 
 fs::path with_suffix(fs::path path, std::string_view suffix) { return path += suffix; }
 
-std::vector<fs::path> own_files_in(const fs::path& folder) {
-  static const std::regex own(R"((manifest\.json|(rank-\d+|frozen-[0-9a-f]{16})\.safetensors)(\.part)?)");
-  std::vector<fs::path> files;
-  std::error_code error;
-  const fs::directory_iterator entries(folder, error);
-  // A missing folder is no error, since a running job may have just removed it.
-  if (error && error != std::errc::no_such_file_or_directory)
-    throw InputError(folder.string() + ": cannot read it: " + error.message());
-  for (const fs::directory_entry& entry : entries) {
-    if (entry.is_regular_file() && std::regex_match(entry.path().filename().string(), own)) files.push_back(entry);
-  }
-  return files;
-}
-
-std::optional<Manifest> manifest_if_whole(const fs::path& folder) {
-  try {
-    return read_manifest(folder);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
-
 bool can_name_folder(const std::string& tag) {
   const auto is_plain = [](const std::string& name) {
     return !name.empty() && name != "." && name != ".." && name != "/" && name != latest_name &&
@@ -97,18 +73,20 @@ bool can_name_folder(const std::string& tag) {
          std::ranges::none_of(tag, is_control) && std::ranges::all_of(fs::path(tag), is_plain);
 }
 
-// A program may keep a manifest.json of its own beside its checkpoints.
-bool RunFolder::is_one_checkpoint() const {
-  return fs::exists(path_ / file_name_of(0)) || (fs::exists(path_ / manifest_name) && manifest_if_whole(path_));
+bool belongs_to_run(const fs::path& entry) {
+  const std::string name = entry.filename();
+  return name == latest_name || name == universal_latest_name || name.starts_with("zero_to_") || name.ends_with(draft_suffix) ||
+         name.starts_with("frozen-") || (fs::is_directory(entry) && checkpoint_in(entry));
 }
 
+// A broken link counts too, since it may be a checkpoint on a disk that is not mounted.
 std::vector<fs::path> RunFolder::subfolders() const {
   std::vector<fs::path> found;
   if (!fs::exists(path_)) return found;
   if (!fs::is_directory(path_))
     throw InputError(path_.string() + ": it is no folder; name a folder for the checkpoints");
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
-    if (entry.is_directory()) found.push_back(entry);
+    if (entry.is_directory() || (entry.is_symlink() && !entry.exists())) found.push_back(entry);
   }
   return found;
 }
@@ -137,15 +115,23 @@ std::vector<RunFolder::Entry> RunFolder::named_by_step() const {
 }
 
 std::optional<fs::path> RunFolder::named_as_latest() const {
-  const fs::path file = path_ / latest_name;
-  if (!fs::is_regular_file(file)) return std::nullopt;
-  const std::string name = boost::trim_copy(util::read_text(file, "latest tag", most_latest_bytes));
-  if (std::regex_match(name, numbered_pattern())) return std::nullopt;
-  return path_ / name;
+  std::optional<fs::path> named;
+  for (const fs::path& file : {path_ / latest_name, path_ / universal_latest_name}) {
+    if (!fs::is_regular_file(file)) continue;
+    const std::string name = boost::trim_copy(util::read_text(file, "latest tag", most_latest_bytes));
+    if (std::regex_match(name, numbered_pattern())) return std::nullopt;
+    if (!named || (!fs::exists(*named) && is_of_deepspeed(path_ / name))) named = path_ / name;
+  }
+  return named;
 }
 
 std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::string& tag) const {
-  if (!step && tag.empty() && is_one_checkpoint()) return path_;
+  refuse_broken_link(path_);
+  if (!step && tag.empty()) {
+    if (is_one_checkpoint(path_)) return path_;
+    refuse_broken_link(path_ / latest_name);
+    if (std::optional<fs::path> previous = find_in_place_of_unfinished()) return previous;
+  }
   std::optional<fs::path> named = find_named(step, tag);
   // A save into a numbered folder would have written its own name into `latest`.
   if (named && !is_in_numbered_folder(*named)) return named;
@@ -153,7 +139,6 @@ std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::
   if (named && numbered) return newer_of(*named, *numbered);
   if (named || numbered) return named ? named : numbered;
   if (std::optional<fs::path> unnamed = tag.empty() ? find_unnamed(step) : std::nullopt) return unnamed;
-  refuse_checkpoint_of_deepspeed(path_);
   if (!step && tag.empty()) return std::nullopt;
   refuse_missing((step ? " of step " + std::to_string(*step) : "") +
                  (tag.empty() ? "" : " tagged " + util::quote(tag)));
@@ -163,10 +148,10 @@ std::optional<fs::path> RunFolder::find_named(std::optional<int64_t> step, const
   const std::optional<fs::path> tagged = can_name_folder(tag) ? std::optional(path_ / tag) : std::nullopt;
   const std::optional<fs::path> folder = tag.empty() ? named_as_latest() : tagged;
   if (!folder) return std::nullopt;
+  if (!step) refuse_broken_link(*folder);
   const bool is_itself = fs::is_directory(*folder) && fs::equivalent(*folder, path_);
   if (std::optional<fs::path> found = is_itself ? std::nullopt : checkpoint_in(*folder))
-    return !step || manifest_if_whole(*found).value_or(Manifest()).steps == *step ? found : std::nullopt;
-  refuse_checkpoint_of_deepspeed(*folder);
+    return !step || step_of(*found) == step ? found : std::nullopt;
   if (step || !tag.empty()) return std::nullopt;
   throw InputError((path_ / latest_name).string() +
                    ": it names no subfolder with a whole checkpoint; write the tag of one into it");
@@ -176,6 +161,7 @@ std::optional<fs::path> RunFolder::find_numbered(std::optional<int64_t> step, co
   bool is_last_saved = true;
   for (const Entry& entry : numbered()) {
     if (entry.is_draft) continue;
+    if (tag.empty() && step.value_or(entry.step) == entry.step) refuse_broken_link(entry.folder);
     if (own_files_in(entry.folder).empty()) {
       // Pruning leaves such a folder too, if it holds other files, but never as the last saved.
       if (is_last_saved && fs::exists(entry.folder))
@@ -194,24 +180,56 @@ std::optional<fs::path> RunFolder::find_unnamed(std::optional<int64_t> step) con
   std::optional<fs::path> newest;
   for (const fs::path& folder : list()) {
     const std::optional<Manifest> manifest = manifest_if_whole(folder);
-    if (manifest && (step ? manifest->steps == *step : manifest->tag.empty())) newest = folder;
+    if (step ? step_of(folder) == step : manifest && manifest->tag.empty()) newest = folder;
   }
   return newest;
+}
+
+// Returns the newest of the checkpoints that unfinished decoupled saves have kept.
+std::optional<fs::path> RunFolder::find_previous() const {
+  std::optional<fs::path> newest;
+  for (const fs::path& folder : subfolders()) {
+    const fs::path previous = folder / previous_name;
+    if (std::error_code unreadable; !fs::exists(previous, unreadable) || !has_all_files(previous)) continue;
+    if (!newest || step_of(previous) > step_of(*newest)) newest = previous;
+  }
+  return newest;
+}
+
+// A program may delete its older checkpoint as soon as a decoupled save returns, and then be killed.
+std::optional<fs::path> RunFolder::find_in_place_of_unfinished() const {
+  std::optional<fs::path> previous = find_previous();
+  if (!previous || find_numbered(std::nullopt, "")) return std::nullopt;
+  const std::optional<fs::path> named = named_as_latest();
+  const std::optional<fs::path> latest = named ? checkpoint_in(*named) : find_unnamed(std::nullopt);
+  if (latest && (is_of_deepspeed(*latest) || has_all_files(*latest))) return std::nullopt;
+  const std::string fault = path_.string() + ": its last save has not ended";
+  const auto is_own = [](const fs::directory_entry& entry) { return belongs_to_run(entry); };
+  // The program's own files in a new folder, such as Trainer's count of steps, would not fit an earlier checkpoint.
+  if (!named && !std::ranges::all_of(fs::directory_iterator(path_), is_own)) {
+    throw InputError(fault + ", and the other files there may be of that step; resume from an earlier folder, or load " +
+                     previous->string());
+  }
+  util::warn(fault + ", so the checkpoint before it is taken");
+  return previous;
 }
 
 void RunFolder::refuse_missing(const std::string& what) const {
   std::vector<std::string> others;
   for (const fs::path& folder : list()) {
-    if (const std::optional<Manifest> manifest = manifest_if_whole(folder))
+    if (const std::optional<Manifest> manifest = manifest_if_whole(folder)) {
       others.push_back("step " + std::to_string(manifest->steps) +
                        (manifest->tag.empty() ? "" : " " + util::quote(manifest->tag)));
+    } else if (is_of_deepspeed(folder)) {
+      others.push_back(util::quote(folder.filename().string()));
+    }
   }
   std::ranges::reverse(others);
   throw InputError(path_.string() + ": there is no checkpoint" + what + "; it has " + util::listed(others));
 }
 
 std::vector<fs::path> RunFolder::list() const {
-  if (is_one_checkpoint()) return {path_};
+  if (is_one_checkpoint(path_)) return {path_};
   std::vector<fs::path> folders;
   for (const Entry& entry : numbered()) {
     if (!entry.is_draft && !own_files_in(entry.folder).empty()) folders.push_back(entry.folder);
@@ -225,7 +243,7 @@ std::vector<fs::path> RunFolder::list() const {
     const std::optional<fs::path> found = checkpoint_in(folder);
     const Manifest manifest = found ? manifest_if_whole(*found).value_or(Manifest()) : Manifest();
     // A numbered folder further down is another run's, unless it has this folder's name as its tag.
-    if (found && (*found == folder || manifest.tag == folder.filename())) named.emplace_back(manifest.steps, *found);
+    if (found && (*found == folder || manifest.tag == folder.filename())) named.emplace_back(step_of(*found).value_or(0), *found);
   }
   std::ranges::sort(named);
   for (const auto& [step, folder] : named) folders.push_back(folder);

@@ -1,7 +1,7 @@
 // Finds the checkpoints in a run's folder. docs/formats.md describes the layout, and those that earlier releases wrote.
 #pragma once
 
-#include "checkpoint/manifest.hpp"
+#include "checkpoint/checkpoint_folder.hpp"
 
 namespace drawbar::checkpoint {
 
@@ -12,13 +12,11 @@ constexpr const char* latest_name = "latest";
 
 std::filesystem::path with_suffix(std::filesystem::path path, std::string_view suffix);
 
-// The files of a checkpoint that lie directly in this folder, without those that the program has put there.
-std::vector<std::filesystem::path> own_files_in(const std::filesystem::path& folder);
-
-std::optional<Manifest> manifest_if_whole(const std::filesystem::path& folder);
-
 // False for a tag such as "latest" or "../best", whose checkpoint therefore gets a numbered folder.
 bool can_name_folder(const std::string& tag);
+
+// True for a checkpoint, a draft, `latest` and the like, and false for what the program has put into a run's folder.
+bool belongs_to_run(const std::filesystem::path& entry);
 
 class RunFolder {
  public:
@@ -31,8 +29,6 @@ class RunFolder {
   };
 
   explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
-
-  bool is_one_checkpoint() const;
 
   // Returns the newest checkpoint of that step and tag, where they are given, and nothing if the folder has none at
   // all. If this is the folder of a single checkpoint, that one is returned, even if it is damaged.
@@ -55,6 +51,8 @@ class RunFolder {
   std::optional<std::filesystem::path> find_numbered(std::optional<int64_t> step, const std::string& tag) const;
   std::optional<std::filesystem::path> find_named(std::optional<int64_t> step, const std::string& tag) const;
   std::optional<std::filesystem::path> find_unnamed(std::optional<int64_t> step) const;
+  std::optional<std::filesystem::path> find_previous() const;
+  std::optional<std::filesystem::path> find_in_place_of_unfinished() const;
   [[noreturn]] void refuse_missing(const std::string& what) const;
 
   std::filesystem::path path_;

@@ -65,7 +65,6 @@ void read_zero3_keys(Reader& reader, Json& resolved) {
 
 void read_tag_validation(Reader& reader, Json& resolved) {
   const std::string path = "checkpoint.tag_validation";
-  reader.block("checkpoint");
   const std::string choice = boost::to_lower_copy(reader.setting<std::string>(path));
   if (choice != "ignore" && choice != "warn" && choice != "fail")
     reader.error(path, quote(path) + " is " + quote(choice) + "; write Ignore, Warn or Fail");

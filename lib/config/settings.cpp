@@ -131,6 +131,10 @@ Json read_plain_keys(Reader& reader, Settings& settings) {
       reader.block("activation_checkpointing") && reader.setting<bool>("activation_checkpointing.enabled");
   settings.prints_breakdown = reader.setting<bool>("wall_clock_breakdown");
   settings.steps_per_print = read_steps_per_print(reader);
+  settings.saving.is_node_local =
+      reader.block("checkpoint") && reader.setting<bool>("checkpoint.use_node_local_storage");
+  settings.saving.is_decoupled =
+      reader.block("checkpoint.writer") && reader.setting<bool>("checkpoint.writer.decoupled");
 
   Json json = {{global_key, settings.batch.global},
                {micro_key, settings.batch.micro},
@@ -146,6 +150,8 @@ Json read_plain_keys(Reader& reader, Settings& settings) {
   if (settings.requires_all_gradients) json["zero_optimization"]["ignore_unused_parameters"] = false;
   if (settings.prints_breakdown) json["wall_clock_breakdown"] = true;
   if (settings.steps_per_print > 0) json["steps_per_print"] = settings.steps_per_print;
+  if (settings.saving.is_node_local) json["checkpoint"]["use_node_local_storage"] = true;
+  if (settings.saving.is_decoupled) json["checkpoint"]["writer"]["decoupled"] = true;
   return json;
 }
 
@@ -216,7 +222,10 @@ Json parse_params(const std::string& params, const std::string& owner) {
 // A read that the other ranks never serve should fail long before a stalled collective does.
 void read_patience(Settings& settings) {
   const host::Option* timeout = host::find_option(settings.communication.options, "timeout_s");
-  if (timeout != nullptr && timeout->is_set) settings.patience_seconds = timeout->number / 20;
+  if (timeout != nullptr && timeout->is_set) {
+    settings.patience_seconds = timeout->number / 20;
+    settings.saving.timeout_seconds = timeout->number;
+  }
 }
 
 }  // namespace

@@ -20,6 +20,12 @@ struct Monitor {
   std::string origin;
 };
 
+struct Saving {
+  bool is_node_local = false;  // the hosts need not share the checkpoints' folder
+  bool is_decoupled = false;   // files are written while the training goes on
+  double timeout_seconds = 1800;  // how long a decoupled save waits for other ranks' files
+};
+
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings : engine::StepSettings {
   int ranks = 1;  // the data-parallel world size
@@ -38,6 +44,7 @@ struct Settings : engine::StepSettings {
   std::optional<host::Choice> moe;
   std::optional<NvmePath> optimizer_nvme;
   std::optional<NvmePath> weight_nvme;
+  Saving saving;
   Curricula curricula;
   host::Choice communication;
   host::Choice precision;

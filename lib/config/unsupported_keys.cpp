@@ -33,7 +33,8 @@ constexpr std::array tuning_keys{
     Keys{"activation_checkpointing",
          "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
          "synchronize_checkpoint_boundary profile"},
-    Keys{"checkpoint", "load_universal use_node_local_storage parallel_write checkpoint_serialization writer"},
+    Keys{"checkpoint", "load_universal parallel_write checkpoint_serialization"},
+    Keys{"checkpoint.writer", "type io_buffer_size io_buffer_double io_multiplier show_statistics data_parallel"},
     Keys{"torch_autocast", "lower_precision_safe_modules"},
     Keys{"bf16", "immediate_grad_update"},
     Keys{"bfloat16", "immediate_grad_update"},

@@ -14,6 +14,11 @@ namespace {
 
 std::atomic<int> caught = 0;
 std::atomic<std::chrono::steady_clock::rep> caught_at = 0;
+std::atomic<int> owner = 0;
+
+void end_if_from_owner(int /*signal*/, siginfo_t* info, void* /*context*/) {
+  if (info->si_pid == owner) _exit(0);
+}
 
 void note_signal(int signal, siginfo_t* info, void* /*context*/) {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -48,6 +53,14 @@ void catch_stop_signals() {
   // Ctrl-C also ends the `tee` that reads our messages. Unlike SIG_IGN, a handler is not passed on to other programs.
   if (handler_of(SIGPIPE) == SIG_DFL) std::signal(SIGPIPE, [](int /*signal*/) {});
   distributed::offer_to_stop();
+}
+
+void leave_stop_signals_to(int owner_process) {
+  owner = owner_process;
+  struct sigaction action{};
+  action.sa_sigaction = end_if_from_owner;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) sigaction(signal, &action, nullptr);
 }
 
 int distributed::stop_signal() { return std::max(caught.load(), launchers_stop_signal()); }

@@ -9,7 +9,7 @@ from drawbar import _torch_check  # noqa: F401  # isort: skip
 from drawbar import fused, zero
 from drawbar._as_deepspeed import as_deepspeed
 from drawbar._build import VERSION
-from drawbar._C import catch_stop_signals
+from drawbar._stop_signals import catch_stop_signals
 from drawbar._data.loader import Loader
 from drawbar._engine.engine import Engine
 from drawbar._engine.fragments import (

@@ -20,5 +20,5 @@ def as_deepspeed() -> None:
     for variable, folder in ("PYTHONPATH", STAND_IN), ("PATH", STAND_IN / "bin"):
         os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
     os.environ["DRAWBAR_PYTHON"] = sys.executable
-    importlib.import_module("drawbar_cpu_ranks")
+    importlib.import_module("drawbar_adapters")
     importlib.import_module("deepspeed")

@@ -41,17 +41,18 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const ResolvedCon
 }
 
 // DeepSpeed's clients save within a step, and over an earlier run. With `keep`, that would mix two runs' pruning.
-std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
-                           const Attachments& attachments, bool excludes_frozen, bool becomes_latest) {
+Checkpoint save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
+                           const Attachments& attachments, bool excludes_frozen, bool becomes_latest, bool is_blocking) {
   SaveOptions options{.tag = tag,
                       .keep = keep,
                       .excludes_frozen = excludes_frozen,
                       .allows_within_step = true,
                       .allows_other_runs = keep == 0,
-                      .becomes_latest = becomes_latest};
+                      .becomes_latest = becomes_latest,
+.is_blocking = is_blocking};
   for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
   const py::gil_scoped_release others_may_run;
-  return engine.save_checkpoint(folder, options).folder;
+  return engine.save_checkpoint(folder, options);
 }
 
 std::optional<std::filesystem::path> load(Engine& engine, const std::filesystem::path& folder, LoadOptions options,
@@ -121,6 +122,9 @@ void bind_engine(py::module_& module) {
       .def("sample_order", sample_order, WithoutGil())
       .def("save_checkpoint", save)
       .def("load_checkpoint", load, WithoutGil())
+      .def("locate_checkpoint", &Engine::locate_checkpoint, WithoutGil())
+      .def("wait_for_checkpoint", &Engine::wait_for_checkpoint, WithoutGil())
+      .def("on_all_ranks", &Engine::on_all_ranks, WithoutGil())
       .def("save_weights", &Engine::save_weights, WithoutGil())
       .def("load_weights", &Engine::load_weights, WithoutGil())
       .def("for_each_weight", &Engine::for_each_weight, WithoutGil())

@@ -63,6 +63,7 @@ void bind_process(py::module_& module) {
   module.def("warn", util::warn, WithoutGil());
   module.def("note", util::note, WithoutGil());
   module.def("catch_stop_signals", catch_stop_signals);
+  module.def("leave_stop_signals_to", leave_stop_signals_to);
   module.def("is_launched", is_launched);
   module.def("rank", rank);
   module.def("world_size", world_size);

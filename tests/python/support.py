@@ -39,6 +39,13 @@ def mean_over_ranks(loss):
     return total.item() / dist.get_world_size()
 
 
+def on_first_rank(work):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        work()
+    dist.barrier()
+
+
 def loss_of(output):
     return output if isinstance(output, torch.Tensor) else output.loss
 

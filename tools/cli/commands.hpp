@@ -1,6 +1,8 @@
 // The commands other than `train` and `conform`. Each returns the exit status, or throws.
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -37,15 +39,30 @@ int sample(const SampleRequest& request);
 
 int schema(bool is_markdown);
 
-int checkpoints(const std::filesystem::path& run);
-
-struct ExportRequest {
+// Which checkpoint of a run a command is about: the latest, unless a step or a tag is given.
+struct CheckpointChoice {
   std::filesystem::path run;
-  std::filesystem::path folder;
   std::optional<int64_t> step;
+  std::string tag;
+};
+int checkpoints(const CheckpointChoice& choice, bool shows_one);
+
+// Also looks into Trainer's and Accelerate's folders checkpoint-N. Throws InputError if there is none.
+std::filesystem::path chosen_checkpoint(const CheckpointChoice& choice);
+
+struct ExportRequest : CheckpointChoice {
+  std::filesystem::path folder;
   std::string type = "float32";  // or bfloat16, or float16
+  std::string format = "safetensors";
 };
 int export_model(const ExportRequest& request);
+
+// Writes a checkpoint of `drawbar train` in Hugging Face's GPT-2 layout.
+void export_trained_gpt(const std::filesystem::path& source, const std::filesystem::path& folder, at::ScalarType type);
+
+// Becomes the Python package's command for checkpoints, since only that can read or write pickles.
+[[noreturn]] void go_on_in_python(const std::vector<std::string>& arguments);
+bool has_python_package();
 
 int as_deepspeed(std::vector<std::string> words);
 

@@ -133,17 +133,26 @@ Action define_analyze(CLI::App& command) {
   return [request] { return analyze(*request); };
 }
 
+void add_checkpoint_choice(CLI::App& command, CheckpointChoice& choice) {
+  command.add_option("DIR", choice.run, "A run's folder or one checkpoint, of Drawbar or DeepSpeed")->required();
+  command.add_option("--step", choice.step, "The checkpoint of this step, instead of the latest");
+  command.add_option("--tag", choice.tag, "The checkpoint with this tag, instead of the latest");
+}
+
 Action define_checkpoints(CLI::App& command) {
-  const auto run = std::make_shared<std::filesystem::path>();
-  command.add_option("RUN_DIR", *run, "The --out of a run")->required();
-  return [run] { return checkpoints(*run); };
+  const auto choice = std::make_shared<CheckpointChoice>();
+  add_checkpoint_choice(command, *choice);
+  const CLI::Option* show = command.add_flag("--show", "Show one checkpoint's tensors and state");
+  return [choice, show] { return checkpoints(*choice, show->count() > 0 || choice->step || !choice->tag.empty()); };
 }
 
 Action define_export(CLI::App& command) {
   const auto request = std::make_shared<ExportRequest>();
-  command.add_option("RUN_DIR", request->run, "The --out of a run")->required();
-  command.add_option("MODEL_DIR", request->folder, "The folder to write")->required();
-  command.add_option("--step", request->step, "The checkpoint of this step, instead of the latest");
+  add_checkpoint_choice(command, *request);
+  command.add_option("OUT", request->folder, "The folder to write")->required();
+  command.add_option("--format", request->format, "The weights alone, or all that DeepSpeed needs to resume")
+      ->check(CLI::IsMember({"safetensors", "deepspeed"}))
+      ->capture_default_str();
   const std::map<std::string, std::string> types{{"fp32", "float32"}, {"bf16", "bfloat16"}, {"fp16", "float16"}};
   command.add_option("--dtype", request->type, "The type of the weights")
       ->transform(CLI::CheckedTransformer(types))
@@ -265,8 +274,8 @@ int run(int argc, char** argv) {
   add("schema", "Print a JSON Schema of the config, for editors", define_schema);
   add("tokenize", "Write a corpus as a file of tokens", define_tokenize);
   add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
-  add("checkpoints", "List the checkpoints of a run", define_checkpoints);
-  add("export", "Write a checkpoint as a Hugging Face model folder", define_export);
+  add("checkpoints", "List the checkpoints of a run, or show one", define_checkpoints);
+  add("export", "Write a checkpoint as a Hugging Face model folder, or for DeepSpeed", define_export);
   add("sample", "Generate text with a model", define_sample);
   add("launch", "Run your own program on several ranks", define_launch);
   add("as-deepspeed", "Run a DeepSpeed job on Drawbar", define_as_deepspeed);

@@ -1,5 +1,6 @@
 #include "train/model_source.hpp"
 
+#include <regex>
 #include <set>
 
 #include "drawbar/util/files.hpp"
@@ -78,6 +79,11 @@ ModelSource preset_or_files(const std::string& preset_or_folder) {
 
 }  // namespace
 
+bool is_companion_file(const std::string& name) {
+  static const std::regex known(R"(generation_config\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja)");
+  return std::regex_match(name, known);
+}
+
 std::optional<text::Token> ModelSource::end_of_text() const {
   if (const std::optional<text::Token> own = tokenizer->end_of_text()) return own;
   const auto named = special_tokens.find("eos_token_id");
@@ -95,9 +101,12 @@ ModelSource read_model(const fs::path& folder) {
     if (id.is_number_unsigned() && id < source.shape.vocabulary && source.tokenizer->is_added(id))
       source.special_tokens[key] = id;
   }
-  for (const char* name : companion_file_names) {
-    if (!is_there(folder / name)) continue;
-    source.companion_files[name] = util::read_text(folder / name, "model's file", uint64_t{1} << 20U);
+  for (const fs::path& within : {fs::path(), fs::path("additional_chat_templates")}) {
+    if (!is_there(folder / within)) continue;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder / within)) {
+      if (const std::string name = within / entry.path().filename(); is_companion_file(name))
+        source.companion_files[name] = util::read_text(entry, "model's file", uint64_t{1} << 20U);
+    }
   }
   return source;
 }

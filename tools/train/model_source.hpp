@@ -8,8 +8,9 @@
 
 namespace drawbar::train {
 
-// Files that do not change training, and that an export carries over.
-inline constexpr std::array companion_file_names{"chat_template.jinja", "generation_config.json"};
+// True for the files that do not change training, and that an export carries over: the chat templates and the
+// generation config. The name is a path within the model's folder.
+bool is_companion_file(const std::string& name);
 
 // What --model names: a preset, or a folder in Hugging Face's GPT-2 layout.
 struct ModelSource {

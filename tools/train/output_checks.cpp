@@ -32,7 +32,7 @@ void refuse_to_overwrite_input(const Request& request, const ModelSource& source
   const std::filesystem::path model = request.model;
   for (const char* name : {"config.json", "model.safetensors.index.json"}) inputs.emplace_back(model / name);
   for (const char* name : text::tokenizer_file_names) inputs.emplace_back(model / name);
-  for (const char* name : companion_file_names) inputs.emplace_back(model / name);
+  for (const auto& [name, text] : source.companion_files) inputs.emplace_back(model / name);
   for (const auto& input : inputs) {
     if (std::error_code absent; input && std::filesystem::equivalent(*input, output, absent))
       throw InputError(output.string() + ": " + flag + " would overwrite an input of this run; name another file");

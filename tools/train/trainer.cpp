@@ -67,10 +67,11 @@ bool is_save_due(const Request& request, int64_t step) {
 void save(const Job& job, Engine& engine, const StepRecord& record, bool is_stopping) {
   // While the loss is not finite, the weights may be ruined, so no earlier checkpoint is removed.
   const int keep = std::isfinite(record.loss) ? job.record["keep"].get<int>() : 0;
+  const bool is_last = is_stopping || engine.steps() == job.request.steps;
   const Checkpoint saved = engine.save_checkpoint(
       job.request.out.value(),
-      {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep, .is_numbered = true});
-  if (engine.rank() == 0 && (is_stopping || engine.steps() == job.request.steps))
+      {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep, .is_numbered = true, .is_blocking = is_last});
+  if (engine.rank() == 0 && is_last)
     util::print("saved " + saved.folder.string() + (is_stopping ? "; go on with --resume" : ""));
   // All ranks must finish saving, since the launcher ends the others when the first exits.
   if (is_stopping) engine.world().barrier("stop");

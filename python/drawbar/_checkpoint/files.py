@@ -18,3 +18,13 @@ def replace_file(file: Path, write: Callable[[Path], object]) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_tree(folder: Path) -> None:
+    """Waits until all that lies in the folder is on the disk."""
+    for path in folder, *folder.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

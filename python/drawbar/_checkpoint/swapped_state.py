@@ -18,6 +18,7 @@ class _Place(NamedTuple):
 
 class SwappedState:
     def __init__(self, file: IO[bytes]) -> None:
+        """The file has no buffer, so that a full disk shows in `add`."""
         self._file = file
         self._map: mmap.mmap | None = None
 
@@ -26,12 +27,13 @@ class SwappedState:
         if values.numel() == 0:
             return values
         offset = self._file.seek(-self._file.tell() % ALIGNMENT, io.SEEK_CUR)
-        self._file.write(values.reshape(-1).view(torch.uint8).numpy().data)
+        rest = values.reshape(-1).view(torch.uint8).numpy().data
+        while rest:
+            rest = rest[self._file.write(rest) :]
         return _Place(offset, values.to("meta"))
 
     def mapped(self, state: dict[str, Any]) -> dict[str, Any]:
         """Turns the markers into tensors that are mapped from the file and outlive it. Tied tensors stay tied."""
-        self._file.flush()
         tensors = {}
         for offset, like in {id(one): one for one in state.values() if isinstance(one, _Place)}.values():
             self._map = self._map or mmap.mmap(self._file.fileno(), 0)

@@ -1,5 +1,6 @@
 """Puts the model's weights together as a state_dict on rank 0. All ranks call, and the others get None."""
 
+import contextlib
 import functools
 import tempfile
 from collections import defaultdict
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from drawbar import _C
@@ -17,7 +17,7 @@ from drawbar._checkpoint.files import Folder, replace_file
 from drawbar._checkpoint.swapped_state import SwappedState
 from drawbar._engine.dtypes import is_packed
 from drawbar._engine.model import Model, plain_name
-from drawbar._parallel.distributed import from_all_ranks
+from drawbar._parallel.agreement import on_all_ranks
 
 State = dict[str, Any]
 
@@ -45,7 +45,8 @@ class Gathering:
         left_out: set[str] = set()
         if self.excludes_frozen:
             # A rank knows only its own experts, and all must leave out the same.
-            left_out.update(*from_all_ranks([name for name, tensor in tensors.items() if _is_frozen(tensor)]))
+            frozen = [name for name, tensor in tensors.items() if _is_frozen(tensor)]
+            left_out.update(*on_all_ranks(self.engine, "gathering the weights", lambda: frozen))
             state = {key: value for key, value in state.items() if not _is_frozen(value)}
 
         def keep(names: list[str], values: Tensor) -> None:
@@ -55,20 +56,38 @@ class Gathering:
             own_type = self.engine.compute_type() if own is values else own.dtype
             if self.watch:
                 self.watch(own, values)
-            if _C.rank() == 0 and names[0] not in model.outside:
+            if _C.rank() != 0 or names[0] in model.outside or failures:
+                return
+            # The other ranks go on gathering, so a failure must wait until they are done.
+            try:
                 kept = store(values.to("cpu", (dtype or own_type) if is_cast else None))
                 state.update(dict.fromkeys(names if own is values else keys[id(own)], kept))
+            except Exception as failure:
+                failures.append(failure)
 
+        def raise_failure() -> None:
+            if failures:
+                raise failures.pop()
+
+        failures: list[Exception] = []
         self.engine.for_each_weight(keep, left_out)
+        on_all_ranks(self.engine, "gathering the weights", raise_failure)
         return state if _C.rank() == 0 else None
 
     def swapped(self, folder: Folder) -> tuple[SwappedState | None, State | None]:
         """Gathers into a temporary file in that folder."""
-        if _C.rank() != 0:
-            return None, self.state_dict()
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            swapped = SwappedState(file)
+        with contextlib.ExitStack() as files:
+            swapped: SwappedState | None = None
+
+            def open_file() -> None:
+                nonlocal swapped
+                if _C.rank() == 0:
+                    Path(folder).mkdir(parents=True, exist_ok=True)
+                    swapped = SwappedState(files.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)))
+
+            on_all_ranks(self.engine, "gathering the weights", open_file)
+            if swapped is None:
+                return None, self.state_dict()
             return swapped, swapped.mapped(self.state_dict(store=swapped.add) or {})
 
 
@@ -78,9 +97,12 @@ def save_for_torch(
     """Writes a file for torch.load. Unless the weights are spread over the ranks, rank 0 may call alone."""
     if is_spread:
         swapped, state = Gathering(model, engine, excludes_frozen).swapped(folder)
-        if swapped and state is not None:
-            replace_file(Path(folder, name), functools.partial(swapped.save, state))
-        dist.barrier()
+
+        def write() -> None:
+            if swapped and state is not None:
+                replace_file(Path(folder, name), functools.partial(swapped.save, state))
+
+        on_all_ranks(engine, f"writing {name}", write)
     elif _C.rank() == 0:
         Path(folder).mkdir(parents=True, exist_ok=True)
         state = without_frozen(model, model.module.state_dict(), excludes_frozen)

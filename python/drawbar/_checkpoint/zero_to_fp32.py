@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from drawbar import _C
-from drawbar._checkpoint.attachments import CLIENT_STATE
+from drawbar._checkpoint import pickles
 from drawbar._checkpoint.files import Folder, replace_file
+from drawbar._checkpoint.opened import OpenedCheckpoint
 from drawbar._engine.model import OUTSIDE_PREFIX
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError
@@ -55,18 +56,18 @@ class StoredTensor:
         return self._weights.read(self._entry, self.dtype)
 
 
-def _open(checkpoint_dir: Folder, tag: object) -> _C.CheckpointWeights:
+def _open(checkpoint_dir: Folder, tag: object) -> OpenedCheckpoint:
     options = _C.LoadOptions()
     options.tag = "" if tag is None else str(tag)
     if (folder := _C.find_checkpoint(os.fspath(checkpoint_dir), options)) is None:
         raise InputError(f"{checkpoint_dir}: it holds no checkpoint; name the folder that has the file `latest`")
-    return _C.CheckpointWeights(folder)
+    return OpenedCheckpoint(folder)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
-    weights = _open(checkpoint_dir, tag)
+    weights = _open(checkpoint_dir, tag).weights
     stored: dict[str, Any] = {}
     for entry in weights.entries():
         if not (exclude_frozen_parameters and entry.is_frozen) and not entry.names[0].startswith(OUTSIDE_PREFIX):
@@ -126,11 +127,7 @@ def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: Folde
 
 def get_model_state_file(checkpoint_dir: Folder, zero_stage: int) -> str:
     """Names a temporary file with the client state of a tag's folder, which Lightning's converter loads."""
-    file = _temporary_file()
-    if packed := _open(checkpoint_dir, None).attachment(CLIENT_STATE):
-        Path(file).write_bytes(packed)
-    else:
-        torch.save({}, file)
+    pickles.save(_open(checkpoint_dir, None).client_state(), Path(file := _temporary_file()))
     return file
 
 

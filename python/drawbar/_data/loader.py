@@ -1,6 +1,8 @@
 """Loads a rank's micro-batches, through torch's DataLoader."""
 
 import dataclasses
+import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +14,7 @@ from drawbar import _C
 from drawbar._config.resolved import DeepSpeedConfig
 from drawbar._data.orders import TrainingOrder, evaluation_order
 from drawbar._errors import InputError
+from drawbar._stop_signals import leave_stop_signals_to
 
 PostProcess = Callable[[Any, Any], Any]
 Collate = Callable[[list[Any]], Any]
@@ -111,7 +114,8 @@ class Loader:
             self.data_sampler.set_epoch(self.data_sampler.epoch + 1)
 
     def _torch_loader(self) -> DataLoader[Any]:
-        return DataLoader(self.dataset, num_workers=self.num_local_io_workers, **self._options)
+        start = functools.partial(leave_stop_signals_to, os.getpid())
+        return DataLoader(self.dataset, num_workers=self.num_local_io_workers, worker_init_fn=start, **self._options)
 
 
 class Loaders:
@@ -180,6 +184,15 @@ class Loaders:
             # The place within that epoch follows from the steps, unless they have also had other data.
             done = micro_steps - epoch * len(order)
             order.native.seek(epoch, done if 0 <= done <= len(order) else 0)
+
+    def skip(self, loader: Loader | None, micro_steps: int) -> None:
+        """Goes to where that many micro-batches have led, after a checkpoint that has no place of its own."""
+        if not isinstance(order := None if loader is None else loader.data_sampler, TrainingOrder):
+            return
+        if order.has_epochs:
+            order.native.seek(*divmod(micro_steps, len(order)))
+        else:
+            _C.warn("the checkpoint does not say which samples the curriculum has drawn, so its sampler starts anew")
 
     def _name_for(self, dataset: Any) -> str:
         """The engine keeps one position for each name and length, so another dataset of that length needs a name."""

@@ -34,6 +34,7 @@ from drawbar._optim.plugin_state import state_of_plugin, take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
 from drawbar._optim.stock import run_step_hooks
 from drawbar._optim.wrapper import DeepSpeedOptimizer, HookHolder
+from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
 from drawbar._zero.consolidated import Wholes
@@ -103,7 +104,7 @@ class Engine(ConfigGetters, nn.Module):
             self.optimizer = DeepSpeedOptimizer(self, self.basic_optimizer)
         elif self.zero_optimization_partition_weights():
             self.optimizer = HookHolder(self)
-        self._checkpoints = Checkpoints(self._model, config, self._groups, foreign)
+        self._checkpoints = Checkpoints(self._model, config, grouping)
         register(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -161,10 +162,16 @@ class Engine(ConfigGetters, nn.Module):
         # An optimizer that runs in Python calls its hooks itself.
         replaced = None if self._foreign else self.basic_optimizer
         run_step_hooks(replaced if updates else None, "pre")
-        self._end_micro_batch()
-        if self.was_step_applied():
-            run_step_hooks(replaced, "post")
-            step_scheduler(self.lr_scheduler, lr_kwargs or {})
+        steps = self.global_steps
+        try:
+            self._end_micro_batch()
+            if self.was_step_applied():
+                run_step_hooks(replaced, "post")
+                step_scheduler(self.lr_scheduler, lr_kwargs or {})
+                self._checkpoints.is_half_stepped = False
+        except BaseException:
+            self._checkpoints.is_half_stepped |= self.lr_scheduler is not None and self.global_steps > steps
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that `.grad` stands for. Between `step` and the next backward there are none."""
@@ -289,10 +296,18 @@ class Engine(ConfigGetters, nn.Module):
         self._follow_optimizer()
         options = self.lr_scheduler, dict(client_state or {}), keep, exclude_frozen_parameters, save_latest
         folder = self._checkpoints.save(self._native, save_dir, tag, *options)
-        if self.global_rank == 0 and (script := zero_to_fp32.write_script(save_dir)):
-            self._change_recovery_script_permissions(script)
-        dist.barrier()
+
+        def write_script() -> None:
+            is_writer = self.global_rank == 0 or self._config.get("checkpoint.use_node_local_storage")
+            if is_writer and (script := zero_to_fp32.write_script(save_dir)):
+                self._change_recovery_script_permissions(script)
+
+        on_all_ranks(self._native, "writing zero_to_fp32.py", write_script)
         return folder
+
+    def wait_for_checkpoint(self) -> None:
+        """Waits until a decoupled save is whole, and raises its failure. The next save or load does the same first."""
+        self._checkpoints.wait(self._native)
 
     def load_checkpoint(
         self,
@@ -312,6 +327,7 @@ class Engine(ConfigGetters, nn.Module):
         options.is_strict, options.weights_only = load_module_strict, load_module_only
         options.restarts_optimizer = not load_optimizer_states
         self._follow_optimizer()
+        theirs = self._checkpoints.open_if_of_deepspeed(self._native, load_dir, options)
         # A parameter that is frozen now needs room for the optimizer state that the checkpoint has.
         unfrozen = self._native.unfrozen_in(os.fspath(load_dir), options) if self.basic_optimizer else []
         for requires_grad in True, False:
@@ -319,12 +335,14 @@ class Engine(ConfigGetters, nn.Module):
                 parameter.requires_grad_(requires_grad)
             self._follow_optimizer()
         folder, state = self._checkpoints.load(
-            self._native, load_dir, options, self.lr_scheduler, load_lr_scheduler_states
+            self._native, load_dir, options, theirs, self.lr_scheduler, load_lr_scheduler_states
         )
         if state is not None and (own := state_of_plugin(self.basic_optimizer)) is not None:
             own.is_lost = False
         if state is not None:
             self._loaders.resume(self.training_dataloader, state, self.micro_steps, keeps_place=load_module_only)
+        if theirs and not load_module_only:
+            self._loaders.skip(self.training_dataloader, self.micro_steps)
         return folder, state
 
     def full_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any] | None:

@@ -127,6 +127,12 @@ class ForeignOptimizer:
             "state": {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
         }
 
+    def blank(self, options: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns a state_dict without any parameter's state, whose groups have these options over their own."""
+        with self.own_state():
+            groups = self.optimizer.state_dict()["param_groups"]
+        return {"state": {}, "param_groups": [own | given for own, given in zip(groups, options, strict=True)]}
+
     def load(self, parts: list[Any], common: dict[str, Any], is_one_part: bool) -> None:
         """Loads what `save` returned, on all ranks. A part is None for a parameter that was not trained."""
         if is_one_part:

@@ -67,6 +67,14 @@ class LiveGroups:
                 seen.update(changed)
                 self.changes[number].update(changed)
 
+    def differences_from(self, groups: list[Options]) -> list[Options]:
+        """Returns the changes that give this run's groups those of these options that a scheduler may set."""
+        keys = {"lr", "betas", "momentum", "weight_decay"}
+        return [
+            {key: value for key, value in _values_in(group, keys & first.keys()).items() if value != first[key]}
+            for group, first in zip(groups, self._first, strict=True)
+        ]
+
     def restore(self, engine: _C.Engine, changes: list[Options]) -> None:
         """Applies a checkpoint's changes. An option that the program had not changed stays as this run has it."""
         for number, saved in enumerate(changes):

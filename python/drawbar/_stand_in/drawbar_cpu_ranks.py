@@ -1,14 +1,11 @@
 """Lets a script that was written for GPUs run on CPU ranks, under Accelerate and transformers' Trainer.
 
 Without a GPU, Accelerate counts one process unless it is told `cpu=True`, and then it leaves DeepSpeed out. Trainer
-refuses bf16 and tf32. Neither has an extension point for that, so their modules are adapted as they are imported. Every
-Python process under `drawbar as-deepspeed` loads this file, so it imports neither torch nor Drawbar.
+refuses bf16 and tf32.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 
@@ -16,7 +13,7 @@ def _has_only_cpus() -> bool:
     return not sys.modules["torch"].accelerator.is_available()
 
 
-def _adapt_accelerate(state: Any) -> None:
+def adapt_accelerate(state: Any) -> None:
     initialize, prepare_backend = state.PartialState.__init__, state.PartialState._prepare_backend
 
     @functools.wraps(initialize)
@@ -35,33 +32,7 @@ def _adapt_accelerate(state: Any) -> None:
     state.PartialState.__init__, state.PartialState._prepare_backend = without_nccl, with_cpu_ranks
 
 
-def _adapt_training_arguments(arguments: Any) -> None:
+def adapt_training_arguments(arguments: Any) -> None:
     for name in "is_torch_bf16_gpu_available", "is_torch_tf32_available":
         if is_available := getattr(arguments, name, None):
             setattr(arguments, name, lambda usual=is_available: usual() or _has_only_cpus())
-
-
-_ADAPTERS: dict[str, Callable[[Any], None]] = {
-    "accelerate.state": _adapt_accelerate,
-    "transformers.training_args": _adapt_training_arguments,
-}
-
-
-class _AdaptingFinder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None = None, *_: object) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _ADAPTERS else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_adapt(module: Any) -> None:
-                execute(module)
-                _ADAPTERS[name](module)
-
-            vars(spec.loader)["exec_module"] = execute_and_adapt
-        return spec
-
-
-sys.meta_path.insert(0, _AdaptingFinder())
-for _name in _ADAPTERS.keys() & sys.modules.keys():
-    _ADAPTERS[_name](sys.modules[_name])

@@ -15,7 +15,7 @@ class StandInFinder:
 
 
 sys.meta_path.insert(0, StandInFinder())
-importlib.import_module("drawbar_cpu_ranks")
+importlib.import_module("drawbar_adapters")
 
 # This file hides the user's own of that name, which must still run.
 later = sys.path[sys.path.index(FOLDER) + 1 :] if FOLDER in sys.path else []

@@ -1,0 +1,63 @@
+"""Lets a run of transformers' Trainer be killed at any moment, and still resume.
+
+Trainer takes the folder checkpoint-N with the highest number, whole or not, and deletes older ones as soon as a save
+returns, which a decoupled one does early.
+"""
+
+import functools
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """Trainer writes its state last, except for a decoupled save's file `latest`."""
+    try:
+        json.loads((folder / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return folder.exists()
+    return any(folder.glob("global_step*")) and not any((folder / name).exists() for name in ("latest", "latest_universal"))
+
+
+def adapt_trainer_utils(utils: Any) -> None:
+    @functools.wraps(utils.get_last_checkpoint)
+    def get_last_checkpoint(folder: str) -> str | None:
+        steps = {int(found[1]): found[0] for name in os.listdir(folder) if (found := re.fullmatch(r"checkpoint-(\d+)", name))}
+        for path in (os.path.join(folder, steps[step]) for step in sorted(steps, reverse=True)):
+            if os.path.isdir(path) and not _is_unfinished(Path(path)):
+                return path
+            print(f"warning: {path}: its save has not ended, so it is passed over", file=sys.stderr)
+        return None
+
+    utils.get_last_checkpoint = get_last_checkpoint
+
+
+def adapt_trainer(module: Any) -> None:
+    module.get_last_checkpoint = sys.modules["transformers.trainer_utils"].get_last_checkpoint
+    save_checkpoint, save_rng_state = module.Trainer._save_checkpoint, module.Trainer._save_rng_state
+
+    @functools.wraps(save_checkpoint)
+    def save_and_restore_limit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_deepspeed_enabled:
+            return save_checkpoint(self, *args, **kwargs)
+        checkpoints, limit = self.model_wrapped._checkpoints, self.args.save_total_limit
+        # After its last save, or with each for the Hub, Trainer uses the folder at once.
+        checkpoints.is_blocking = self.control.should_training_stop or self.args.push_to_hub
+        try:
+            return save_checkpoint(self, *args, **kwargs)
+        finally:
+            checkpoints.is_blocking, self.args.save_total_limit = False, limit
+
+    # This is the last call that all ranks make before Trainer writes its state and deletes older checkpoints.
+    @functools.wraps(save_rng_state)
+    def save_on_all_ranks(self: Any, *args: Any, **kwargs: Any) -> None:
+        save_rng_state(self, *args, **kwargs)
+        if self.is_deepspeed_enabled:
+            self.model_wrapped._native.wait_for_ranks()
+            if self.model_wrapped._checkpoints.under_way and self.args.save_total_limit:
+                self.args.save_total_limit += 1
+
+    module.Trainer._save_checkpoint, module.Trainer._save_rng_state = save_and_restore_limit, save_on_all_ranks
