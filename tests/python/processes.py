@@ -3,10 +3,13 @@
 import atexit
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 from pathlib import Path
+
+import pytest
 
 import drawbar
 
@@ -20,10 +23,10 @@ def launch(ranks):
 
 
 @contextlib.contextmanager
-def started(command, **variables):
+def started(command, folder=None, **variables):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        list(map(str, command)), env=ENVIRONMENT | variables, start_new_session=True, **pipes
+        list(map(str, command)), env=ENVIRONMENT | variables, cwd=folder, start_new_session=True, **pipes
     ) as process:
         try:
             yield process
@@ -37,6 +40,27 @@ def run(command):
         out, err = process.communicate(timeout=300)
     assert process.returncode == 0, out + err
     return out, err
+
+
+@contextlib.contextmanager
+def network_of(count):
+    """Makes network namespaces with the addresses 10.0.0.1 and up on the interface `wire`, and gives their names."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    switch, *hosts = (f"drawbar-{os.getpid()}-{number}" for number in range(count + 1))
+    with contextlib.ExitStack() as stack:
+        for name in switch, *hosts:
+            if subprocess.run(["ip", "netns", "add", name], check=False).returncode != 0:
+                pytest.skip("this machine allows no network namespace")
+            stack.callback(run, ["ip", "netns", "delete", name])
+        commands = [f"{switch} link add name hub up type bridge"]
+        for number, host in enumerate(hosts, 1):
+            commands += [f"{switch} link add port{number} up master hub type veth peer wire netns {host}"]
+            commands += [f"{host} {words}" for words in ("link set lo up", "link set wire up")]
+            commands += [f"{host} address add 10.0.0.{number}/24 dev wire"]
+        for command in commands:
+            run(["ip", "-n", *command.split()])
+        yield hosts
 
 
 def free_port():

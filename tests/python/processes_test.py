@@ -3,14 +3,12 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
-import subprocess
 import sys
 
 import pytest
 from optimizers import FOREIGN
-from processes import HERE, free_port, launch, run, started
+from processes import HERE, free_port, launch, network_of, run, started
 from support import Regression, assert_close, regression_batches, seeded, sgd, start, train, train_alone
 
 LOOP = [sys.executable, HERE / "programs/loop.py"]
@@ -48,19 +46,9 @@ def test_the_programs_own_group_under_the_packages_launcher(tmp_path):
     check_losses(run([sys.executable, "-m", "drawbar", *launch(2)[1:], *LOOP, "own_group", tmp_path])[0])
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and iproute2")
 def test_two_hosts_take_c10d_which_finds_the_interface_itself(tmp_path):
-    hosts = [f"drawbar-{os.getpid()}-{number}" for number in (0, 1)]
-    with contextlib.ExitStack() as stack:
-        for host in hosts:
-            if subprocess.run(["ip", "netns", "add", host], check=False).returncode != 0:
-                pytest.skip("this machine allows no network namespace")
-            stack.callback(run, ["ip", "netns", "delete", host])
-        run(["ip", "link", "add", "wire", "netns", hosts[0], "type", "veth", "peer", "wire", "netns", hosts[1]])
+    with network_of(2) as hosts, contextlib.ExitStack() as stack:
         ranks = []
-        for rank, host in enumerate(hosts):
-            for words in f"address add 10.0.0.{rank + 1}/24 dev wire", "link set lo up", "link set wire up":
-                run(["ip", "-n", host, *words.split()])
         for rank, host in enumerate(hosts):
             # On the first host itself, its name often means loopback.
             variables = variables_of(rank, "10.0.0.1" if rank else "127.0.0.1", "29500", GLOO_SOCKET_IFNAME="wire")

@@ -22,7 +22,7 @@ from runs import BUILD, PEERS, RANKS, adamw_config, describe_machine, print_prog
 
 MODEL = "llama-1b"
 TIMED_STEPS = 3
-FILES = "frozen-*", f"global_step{TIMED_STEPS + 2}/*"
+FILES = f"global_step{TIMED_STEPS + 2}/frozen-*", f"global_step{TIMED_STEPS + 2}/rank-*"
 # `step` reads the gradient twice, reads and writes the master and two moments, and writes the weight.
 UPDATE_BYTES = 30
 

@@ -85,6 +85,9 @@ def main(root, kills):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(process, signal.SIGKILL)
                 statuses = [os.waitpid(process, 0)[1] for process in ranks]
+                # LLVM's OpenMP leaves such a file for each process that is killed.
+                for process in ranks:
+                    Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process}_{os.getuid()}").unlink(missing_ok=True)
             assert signal.SIGKILL in statuses, f"the run {folder.name} has failed by itself"
             safe_steps[way] = max(map(int, [*lines, *reports]))
         unfinished += any(folder.rglob("*.part"))
