@@ -115,8 +115,8 @@ struct ForeignCheckpoint {
 class SafetensorsWriter;
 
 // Appends one tensor in the given dtype, a part at a time. Throws InputError if a value lies beyond that dtype's range.
-void append_converted(SafetensorsWriter& writer, const CheckpointWeights& weights, const CheckpointWeights::Entry& entry,
-                      at::ScalarType type);
+void append_converted(SafetensorsWriter& writer, const CheckpointWeights& weights,
+                      const CheckpointWeights::Entry& entry, at::ScalarType type);
 
 // Writes the weights into `folder` as safetensors, a part at a time, with floating ones in `type`. The model's config
 // and tokenizer come along if they lie beside the checkpoint, as under transformers' Trainer. Only an earlier export of

@@ -48,7 +48,8 @@ DecoupledSave::~DecoupledSave() {
 void DecoupledSave::run() {
   try {
     const fs::path file = plan_.draft / file_name_of(static_cast<size_t>(plan_.rank));
-    const std::string note = note_name(plan_.rank, describe_file(file, write_pieces(file, std::exchange(plan_.pieces, {}))));
+    const std::string note =
+        note_name(plan_.rank, describe_file(file, write_pieces(file, std::exchange(plan_.pieces, {}))));
     util::NewFile(plan_.draft / note).publish();
     plan_.rank == 0 ? publish() : wait_until_published(note);
   } catch (const std::exception& failure) {

@@ -65,7 +65,8 @@ std::map<fs::path, std::string> companions_for(const fs::path& folder, const fs:
     if (name == config_name) text = with_type(text, file, type);
     const bool is_same = is_there && util::read_file(folder / name, "model's file", most_bytes) == text;
     if (is_there && !is_again && !is_same)
-      throw InputError((folder / name).string() + ": it exists and is no earlier export of this run; name another folder");
+      throw InputError((folder / name).string() +
+                       ": it exists and is no earlier export of this run; name another folder");
     if (!is_same) files[folder / name] = std::move(text);
   }
   return files;
@@ -101,7 +102,8 @@ void append_converted(SafetensorsWriter& writer, const CheckpointWeights& weight
     const at::Tensor stored = weights.read_part(entry, entry.type, first, std::min(part, count - first));
     const at::Tensor converted = stored.to(type);
     if (type != entry.type && !converted.isinf().equal(stored.isinf()))
-      throw InputError(util::quote(entry.names[0]) + " has values beyond the range of --dtype; choose bfloat16 or float32");
+      throw InputError(util::quote(entry.names[0]) +
+                       " has values beyond the range of --dtype; choose bfloat16 or float32");
     writer.append(converted);
   }
 }
@@ -137,7 +139,8 @@ void export_weights(const CheckpointWeights& weights, const fs::path& folder, at
     util::warn("the checkpoint was saved without frozen parameters, so the export lacks those, such as " +
                util::quote(weights.left_out()[0]));
   if (!is_adapter && !fs::exists(folder / config_name))
-    util::note("no config.json lies beside the checkpoint; for transformers, add one with model.config.save_pretrained");
+    util::note(
+        "no config.json lies beside the checkpoint; for transformers, add one with model.config.save_pretrained");
   util::print("exported step " + std::to_string(info.step) + " to " + folder.string());
 }
 

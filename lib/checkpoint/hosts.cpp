@@ -99,7 +99,8 @@ void copy_between_hosts(const ProcessGroup& world, const std::vector<StoredFile>
     const bool lacks = draft.is_own && !fs::exists(copy, absent);
     if (first_rank_where(world, lacks, "checkpoint copy") == world.size()) continue;
     const int sender = first_rank_where(world, fs::exists(stored.first, absent), "checkpoint copy");
-    if (sender == world.size()) throw InputError(copy.filename().string() + ": no host has this file of the checkpoint");
+    if (sender == world.size())
+      throw InputError(copy.filename().string() + ": no host has this file of the checkpoint");
     send_file(world, stored, sender, lacks ? std::optional(copy) : std::nullopt);
   }
 }
@@ -125,9 +126,8 @@ void spread_checkpoint(const ProcessGroup& world, const fs::path& folder, const 
   };
   const Manifest manifest = parse_manifest(from_sender([&] { return text_of(read_manifest(*found)); }), folder);
   // The sender's folder may have a name that it only has for a time, or be `folder` itself.
-  const Publisher publisher(folder, {.tag = manifest.tag,
-                                     .allows_other_runs = true,
-                                     .becomes_latest = !options.step && options.tag.empty()});
+  const Publisher publisher(
+      folder, {.tag = manifest.tag, .allows_other_runs = true, .becomes_latest = !options.step && options.tag.empty()});
   const std::string name = from_sender([&] { return publisher.name_for(manifest.steps); });
   std::vector<StoredFile> files = files_in(publisher.draft_for(name), manifest);
   from_sender([&] {

@@ -44,7 +44,8 @@ constexpr const char* manifest_name = "manifest.json";
 std::string file_name_of(size_t rank);
 std::string frozen_file_name(const std::string& checksum);
 
-// Looks for a file of frozen weights in the checkpoint's folder, and in the two around it, where earlier releases put it.
+// Looks for a file of frozen weights in the checkpoint's folder, and in the two around it, where earlier releases put
+// it.
 std::optional<std::filesystem::path> find_frozen_file(const std::filesystem::path& folder, const Manifest::File& file);
 
 // The path of a checkpoint's file, with its expected size and checksum.

@@ -198,16 +198,15 @@ void PieceReader::read(const Piece& wanted) const {
         is_same_box(stored.piece, wanted) ? copy_from_same_box(stored, wanted) : copy_from_other_box(stored, wanted);
   }
   if (copied == wanted.values.numel()) return;
-  throw InputError(folder_.string() + ": its files do not hold each element of " +
-                   util::quote(wanted.tensor) + " (" + wanted.slot + ") once; use another checkpoint");
+  throw InputError(folder_.string() + ": its files do not hold each element of " + util::quote(wanted.tensor) + " (" +
+                   wanted.slot + ") once; use another checkpoint");
 }
 
 int64_t PieceReader::copy_from_same_box(const Stored& stored, const Piece& wanted) {
   const int64_t first = std::max(stored.piece.first, wanted.first);
   const int64_t count = std::min(stored.piece.first + stored.count, wanted.first + wanted.values.numel()) - first;
   if (count <= 0) return 0;
-  wanted.values.narrow(0, first - wanted.first, count)
-      .copy_(stored.read(first - stored.piece.first, count));
+  wanted.values.narrow(0, first - wanted.first, count).copy_(stored.read(first - stored.piece.first, count));
   return count;
 }
 

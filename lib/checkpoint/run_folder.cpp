@@ -75,8 +75,9 @@ bool can_name_folder(const std::string& tag) {
 
 bool belongs_to_run(const fs::path& entry) {
   const std::string name = entry.filename();
-  return name == latest_name || name == universal_latest_name || name.starts_with("zero_to_") || name.ends_with(draft_suffix) ||
-         name.starts_with("frozen-") || (fs::is_directory(entry) && checkpoint_in(entry));
+  return name == latest_name || name == universal_latest_name || name.starts_with("zero_to_") ||
+         name.ends_with(draft_suffix) || name.starts_with("frozen-") ||
+         (fs::is_directory(entry) && checkpoint_in(entry));
 }
 
 // A broken link counts too, since it may be a checkpoint on a disk that is not mounted.
@@ -207,7 +208,8 @@ std::optional<fs::path> RunFolder::find_in_place_of_unfinished() const {
   const auto is_own = [](const fs::directory_entry& entry) { return belongs_to_run(entry); };
   // The program's own files in a new folder, such as Trainer's count of steps, would not fit an earlier checkpoint.
   if (!named && !std::ranges::all_of(fs::directory_iterator(path_), is_own)) {
-    throw InputError(fault + ", and the other files there may be of that step; resume from an earlier folder, or load " +
+    throw InputError(fault +
+                     ", and the other files there may be of that step; resume from an earlier folder, or load " +
                      previous->string());
   }
   util::warn(fault + ", so the checkpoint before it is taken");
@@ -243,7 +245,8 @@ std::vector<fs::path> RunFolder::list() const {
     const std::optional<fs::path> found = checkpoint_in(folder);
     const Manifest manifest = found ? manifest_if_whole(*found).value_or(Manifest()) : Manifest();
     // A numbered folder further down is another run's, unless it has this folder's name as its tag.
-    if (found && (*found == folder || manifest.tag == folder.filename())) named.emplace_back(step_of(*found).value_or(0), *found);
+    if (found && (*found == folder || manifest.tag == folder.filename()))
+      named.emplace_back(step_of(*found).value_or(0), *found);
   }
   std::ranges::sort(named);
   for (const auto& [step, folder] : named) folders.push_back(folder);

@@ -137,12 +137,13 @@ void Saver::begin(Save& save, const fs::path& folder) const {
   const ProcessGroup& world = model_->world();
   save.name = run_on_first(world, "checkpoint name", [&] { return save.publisher.name_for(save.manifest.steps); });
   if (is_node_local()) return begin_on_hosts(world, save.publisher, save.name, save.manifest, true, save.draft);
-  save.draft = {run_on_first(world, "checkpoint folder",
-                             [&] { return save.publisher.begin(save.name, save.manifest).string(); }),
-                world.rank() == 0, 1};
+  save.draft = {
+      run_on_first(world, "checkpoint folder", [&] { return save.publisher.begin(save.name, save.manifest).string(); }),
+      world.rank() == 0, 1};
   // Hosts may mount one folder in different places, and each rank has its own current directory.
   run_and_gather(world, "checkpoint folder", [&] {
-    if (folder.is_relative() || !fs::is_directory(save.draft.folder)) save.draft.folder = save.publisher.draft_for(save.name);
+    if (folder.is_relative() || !fs::is_directory(save.draft.folder))
+      save.draft.folder = save.publisher.draft_for(save.name);
     if (!fs::is_directory(save.draft.folder)) refuse_unshared(save.draft.folder, world.rank());
     return "";
   });
@@ -187,9 +188,9 @@ void Saver::decouple(Save& save) {
     return "";
   });
   under_way_ = fs::path(save.draft.folder).replace_extension();
-  decoupled_ = std::make_unique<DecoupledSave>(
-      DecoupledSave::Plan{save.publisher, save.name, save.draft.folder, save.manifest, std::move(save.pieces),
-                          world.rank(), world.size(), settings_->saving.timeout_seconds});
+  decoupled_ = std::make_unique<DecoupledSave>(DecoupledSave::Plan{save.publisher, save.name, save.draft.folder,
+                                                                   save.manifest, std::move(save.pieces), world.rank(),
+                                                                   world.size(), settings_->saving.timeout_seconds});
 }
 
 void Saver::finish() {
@@ -219,13 +220,18 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
     // State on NVMe may not fit in memory, and copies between hosts need the ranks' collectives.
     const bool can_decouple = !settings_->optimizer_nvme && !settings_->weight_nvme && save.draft.hosts == 1;
     const bool is_wanted = settings_->saving.is_decoupled && !options.is_blocking;
-    if (is_wanted && !can_decouple) util::note("with NVMe offload or hosts that share no folder, saves are not decoupled");
-    is_wanted && can_decouple ? decouple(save) : write_and_publish(save);
+    if (is_wanted && !can_decouple)
+      util::note("with NVMe offload or hosts that share no folder, saves are not decoupled");
+    is_wanted&& can_decouple ? decouple(save) : write_and_publish(save);
   } catch (const Error&) {
     os::tidy_up_and_rethrow([&] { save.draft.is_own ? abandon(save.draft.folder) : void(); });
   }
-  return {folder / save.name, save.manifest.steps, options.tag,
-          options.user_json,  {},                  decoupled_ ? decoupled_->written() : std::shared_future<void>()};
+  return {folder / save.name,
+          save.manifest.steps,
+          options.tag,
+          options.user_json,
+          {},
+          decoupled_ ? decoupled_->written() : std::shared_future<void>()};
 }
 
 void Saver::save_weights(const fs::path& file) const {

@@ -21,8 +21,8 @@ struct Monitor {
 };
 
 struct Saving {
-  bool is_node_local = false;  // the hosts need not share the checkpoints' folder
-  bool is_decoupled = false;   // files are written while the training goes on
+  bool is_node_local = false;     // the hosts need not share the checkpoints' folder
+  bool is_decoupled = false;      // files are written while the training goes on
   double timeout_seconds = 1800;  // how long a decoupled save waits for other ranks' files
 };
 

@@ -75,7 +75,9 @@ class CheckpointInfo(Checkpoint):
 class ForeignCheckpoint:
     info: CheckpointInfo
     def add_tensor(self, names: list[str], shape: list[int], is_frozen: bool, missed_updates: int, /) -> None: ...
-    def add_piece(self, tensor: str, slot: str, schema: str, first: int, values: Tensor, is_mapped: bool, /) -> None: ...
+    def add_piece(
+        self, tensor: str, slot: str, schema: str, first: int, values: Tensor, is_mapped: bool, /
+    ) -> None: ...
 
 class CheckpointEntry:
     names: list[str]

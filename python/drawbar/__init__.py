@@ -9,7 +9,6 @@ from drawbar import _torch_check  # noqa: F401  # isort: skip
 from drawbar import fused, zero
 from drawbar._as_deepspeed import as_deepspeed
 from drawbar._build import VERSION
-from drawbar._stop_signals import catch_stop_signals
 from drawbar._data.loader import Loader
 from drawbar._engine.engine import Engine
 from drawbar._engine.fragments import (
@@ -26,6 +25,7 @@ from drawbar._errors import Error, InputError, PeerError
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
 from drawbar._parallel.distributed import init_distributed
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
+from drawbar._stop_signals import catch_stop_signals
 from drawbar._zero.gathered import GatheredParameters
 from drawbar._zero.leaf_modules import set_z3_leaf_modules
 

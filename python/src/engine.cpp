@@ -42,14 +42,14 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const ResolvedCon
 
 // DeepSpeed's clients save within a step, and over an earlier run. With `keep`, that would mix two runs' pruning.
 Checkpoint save(Engine& engine, const std::filesystem::path& folder, const std::string& tag, int keep,
-                           const Attachments& attachments, bool excludes_frozen, bool becomes_latest, bool is_blocking) {
+                const Attachments& attachments, bool excludes_frozen, bool becomes_latest, bool is_blocking) {
   SaveOptions options{.tag = tag,
                       .keep = keep,
                       .excludes_frozen = excludes_frozen,
                       .allows_within_step = true,
                       .allows_other_runs = keep == 0,
                       .becomes_latest = becomes_latest,
-.is_blocking = is_blocking};
+                      .is_blocking = is_blocking};
   for (const auto& [name, bytes] : attachments) options.attachments[name] = std::string_view(bytes);
   const py::gil_scoped_release others_may_run;
   return engine.save_checkpoint(folder, options);

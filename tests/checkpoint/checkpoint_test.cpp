@@ -146,7 +146,7 @@ TEST_CASE(
   CHECK(weights.read("first.weight").equal(weights.read("second.weight")));
   at::manual_seed(1);
   CHECK(weights.read("frozen").equal(Medley(config_with(0, ""), {}, false).frozen));
-  CHECK(scratch.run("grep -lr frozen/values broken | wc -l").out == "1\n");
+  CHECK(scratch.run("grep -lr frozen/values broken | xargs stat -c %i | sort -u | wc -l").out == "1\n");
 }
 
 TEST_CASE("a weights-only load works in any precision, survives a step at learning rate 0, and starts a new run") {

@@ -63,10 +63,13 @@ struct Adapted {
   Engine engine;
 };
 
+// Of several hard links to one file, only one counts.
 std::vector<fs::path> frozen_files_in(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.path().filename().string().starts_with("frozen-")) files.push_back(entry);
+    const auto is_same = [&](const fs::path& file) { return fs::equivalent(file, entry); };
+    if (entry.path().filename().string().starts_with("frozen-") && std::ranges::none_of(files, is_same))
+      files.push_back(entry);
   }
   std::ranges::sort(files);
   return files;
@@ -139,13 +142,11 @@ TEST_CASE("a run's checkpoints store its frozen weights once, and resume at othe
   on_ranks(2, [&] {
     Adapted adapted(config_with(3, sgd), 1, 200);
     adapted.engine.save_checkpoint(scratch / "run");
-    const std::vector<fs::path> files = frozen_files_in(scratch / "run");
-    REQUIRE(files.size() == 2);
-    const fs::file_time_type written = fs::last_write_time(files[0]);
+    REQUIRE(frozen_files_in(scratch / "run").size() == 2);
     adapted.step();
-    CHECK(read_checkpoint_info(adapted.engine.save_checkpoint(scratch / "run", {.keep = 1}).folder).bytes < 20'000);
-    CHECK(frozen_files_in(scratch / "run") == files);
-    CHECK(fs::last_write_time(files[0]) == written);
+    CHECK(read_checkpoint_info(adapted.engine.save_checkpoint(scratch / "run", {.keep = 2}).folder).bytes < 20'000);
+    CHECK(frozen_files_in(scratch / "run").size() == 2);
+    CHECK(frozen_files_in(scratch / "run/global_step1").size() == 2);
     adapted.step();
     adapted.engine.save_weights(scratch / "expected");
   });

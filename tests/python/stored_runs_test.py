@@ -66,5 +66,6 @@ def test_the_newest_checkpoint_wins_among_all_layouts(tmp_path):
     assert loaded_step("global_step7") == 7
     # This replaces the older layout within that tag's folder, and is the newest although another has more steps.
     engine.save_checkpoint(run)
-    assert sorted(path.name for path in (run / "global_step7").iterdir()) == ["manifest.json", "rank-0.safetensors"]
+    names = sorted(path.name for path in (run / "global_step7").iterdir())
+    assert names == [next(run.glob("frozen-*")).name, "manifest.json", "rank-0.safetensors"]
     assert loaded_step() == 7

@@ -18,12 +18,18 @@ LAST_SAVE = [*launch(2), sys.executable, HERE / "programs/last_save.py"]
 
 
 def test_a_hundred_kills_during_blocking_and_decoupled_saves(tmp_path):
-    unfinished_saves, fewest_steps = map(int, run([sys.executable, HERE / "programs/kills.py", tmp_path, 100])[0].split())
+    unfinished_saves, fewest_steps = map(
+        int, run([sys.executable, HERE / "programs/kills.py", tmp_path, 100])[0].split()
+    )
     assert unfinished_saves >= 10 and fewest_steps > 0
 
 
 def descendants_of(process):
-    children = [int(child) for task in Path(f"/proc/{process}/task").iterdir() for child in (task / "children").read_text().split()]
+    children = [
+        int(child)
+        for task in Path(f"/proc/{process}/task").iterdir()
+        for child in (task / "children").read_text().split()
+    ]
     return [found for child in children for found in (child, *descendants_of(child))]
 
 
@@ -47,7 +53,9 @@ def unbroken_losses():
     sampler, batches = DistributedSampler(elastic.SAMPLES, 1, 0), []
     for epoch in range(3):
         sampler.set_epoch(epoch)
-        batches += [default_collate([elastic.SAMPLES[n] for n in rows]) for rows in torch.tensor([*sampler]).split(BATCH)]
+        batches += [
+            default_collate([elastic.SAMPLES[n] for n in rows]) for rows in torch.tensor([*sampler]).split(BATCH)
+        ]
     model = seeded(Regression)
     return train_alone(model, sgd(model.parameters()), batches[: elastic.STEPS])
 

@@ -137,11 +137,14 @@ TEST_CASE("the sizes and special tokens in a model's folder are either honoured 
   CHECK(tokenize().out == std::string(reinterpret_cast<const char*>(expected.data()), 6));
 
   scratch.write("fresh/chat_template.jinja", "{{ messages }}");
+  scratch.write("fresh/additional_chat_templates/tools.jinja", "{{ tools }}");
   const Result trained = scratch.run("drawbar train --model fresh --data lines.jsonl --steps 1 --out run");
   // Two tables, a block of 12 w^2 + 13 w, and the last norm.
   CHECK(trained.err == has(std::to_string((277 * 16) + (12 * 16 * 16) + (13 * 16) + 32) + " parameters"));
   CHECK(trained.err == has("fresh has no weights"));
-  CHECK(scratch.run("drawbar export run model && cat model/chat_template.jinja").out == "{{ messages }}");
+  CHECK(
+      scratch.run("drawbar export run model && cat model/chat_template.jinja model/additional_chat_templates/*").out ==
+      "{{ messages }}{{ tools }}");
   CHECK(scratch.run("echo >> fresh/tokenizer.json && drawbar train --model fresh --data lines.jsonl --out run --resume")
             .err == has("other tokenizer files"));
 

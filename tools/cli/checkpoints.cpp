@@ -19,11 +19,13 @@ namespace fs = std::filesystem;
   throw InputError(run.string() + ": it holds no checkpoint; give the --out of a run, or the folder that it saves to");
 }
 
-// Trainer and Accelerate make a folder for each save, which is then that checkpoint's run folder. Returns the last first.
+// Trainer and Accelerate make a folder for each save, which is then that checkpoint's run folder. Returns the last
+// first.
 std::vector<fs::path> folders_of_saves(const fs::path& run) {
   static const std::regex pattern(R"(checkpoint[-_](\d{1,18}))");
   std::multimap<int64_t, fs::path, std::greater<>> numbered;
-  for (const fs::directory_entry& entry : fs::is_directory(run) ? fs::directory_iterator(run) : fs::directory_iterator()) {
+  for (const fs::directory_entry& entry :
+       fs::is_directory(run) ? fs::directory_iterator(run) : fs::directory_iterator()) {
     const std::string name = entry.path().filename();
     if (std::smatch parts; std::regex_match(name, parts, pattern) && !is_checkpoint(entry))
       numbered.emplace(std::stoll(parts[1]), entry);
@@ -84,7 +86,8 @@ fs::path chosen_checkpoint(const CheckpointChoice& choice) {
           (choice.tag.empty() || folder.filename() == choice.tag))
         return folder;
     }
-    throw InputError(choice.run.string() + ": it has no such checkpoint; `drawbar checkpoints` lists those that it has");
+    throw InputError(choice.run.string() +
+                     ": it has no such checkpoint; `drawbar checkpoints` lists those that it has");
   }
   if (list_checkpoints(choice.run).empty()) refuse_empty(choice.run);
   throw InputError(choice.run.string() + ": no file `latest` names one of its checkpoints; choose one with --tag");

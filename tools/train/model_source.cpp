@@ -80,7 +80,8 @@ ModelSource preset_or_files(const std::string& preset_or_folder) {
 }  // namespace
 
 bool is_companion_file(const std::string& name) {
-  static const std::regex known(R"(generation_config\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja)");
+  static const std::regex known(
+      R"(generation_config\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja)");
   return std::regex_match(name, known);
 }
 

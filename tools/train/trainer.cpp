@@ -68,9 +68,11 @@ void save(const Job& job, Engine& engine, const StepRecord& record, bool is_stop
   // While the loss is not finite, the weights may be ruined, so no earlier checkpoint is removed.
   const int keep = std::isfinite(record.loss) ? job.record["keep"].get<int>() : 0;
   const bool is_last = is_stopping || engine.steps() == job.request.steps;
-  const Checkpoint saved = engine.save_checkpoint(
-      job.request.out.value(),
-      {.user_json = with_tokenizer(job.record, job.source).dump(), .keep = keep, .is_numbered = true, .is_blocking = is_last});
+  const Checkpoint saved =
+      engine.save_checkpoint(job.request.out.value(), {.user_json = with_tokenizer(job.record, job.source).dump(),
+                                                       .keep = keep,
+                                                       .is_numbered = true,
+                                                       .is_blocking = is_last});
   if (engine.rank() == 0 && is_last)
     util::print("saved " + saved.folder.string() + (is_stopping ? "; go on with --resume" : ""));
   // All ranks must finish saving, since the launcher ends the others when the first exits.

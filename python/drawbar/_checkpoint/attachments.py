@@ -148,7 +148,9 @@ class Checkpoints:
             _resume_scheduler(scheduler, engine, saved)
         client_state = found.get(_own_client_state(), found.get(CLIENT_STATE, {}))
         if inert := pickles.inert_classes_in(client_state):
-            _C.warn(f"in the client state, objects of {inert} have only their attributes; if you trust them, {pickles.FIX}")
+            _C.warn(
+                f"in the client state, objects of {inert} have only their attributes; if you trust them, {pickles.FIX}"
+            )
         return str(loaded), client_state
 
     def _follow_model(self, engine: _C.Engine) -> None:
@@ -161,7 +163,9 @@ class Checkpoints:
         for name, tensor in (self.model.tensors() | self.model.outside).items():
             names[id(tensor)].append(name)
         groups = enumerate(tensors for tensors, _, _ in self.grouping.groups)
-        return [Member(names[id(p)][0], p.requires_grad, n, tuple(names[id(p)][1:])) for n, group in groups for p in group]
+        return [
+            Member(names[id(p)][0], p.requires_grad, n, tuple(names[id(p)][1:])) for n, group in groups for p in group
+        ]
 
     def _group_names(self) -> list[list[str]]:
         groups = self.grouping.optimizer.param_groups if self.grouping.optimizer else []

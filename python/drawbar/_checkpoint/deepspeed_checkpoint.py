@@ -46,11 +46,13 @@ def own_name(name: str) -> str:
 
 
 class DeepSpeedCheckpoint:
-    def __init__(self, folder: Path, members: list[unnamed.Member] | None = None, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, folder: Path, members: list[unnamed.Member] | None = None, rank: int = 0, ranks: int = 1
+    ) -> None:
         """Each of the `ranks` verifies its share of the files. Without ZeRO, the optimizer's state needs `members`."""
         self._files = files = DeepSpeedFiles(folder)
         files.verify(rank, ranks)
-        try:
+        with files.as_damage():
             self._model = model = files.model()
             self._refuse_other_layouts()
             self.steps, self.skipped_steps = int(model["global_steps"]), int(model["skipped_steps"])
@@ -60,22 +62,23 @@ class DeepSpeedCheckpoint:
             self._aliases = {own_name(a): own_name(b) for a, b in dict(model.get("shared_params") or {}).items()}
             self.tensors = self._find_tensors(members)
             self._scaler = self._find_loss_scaler()
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
-            raise InputError(
-                f"{folder}: its files do not fit together as those of DeepSpeed 0.16 or later do "
-                f"({type(error).__name__}: {error}); restore them from a copy, or load another checkpoint"
-            ) from error
-        self.client_rank = rank if files.has_file_per_rank and ranks == model["dp_world_size"] else 0
+            self._client_rank = rank if files.has_file_per_rank and ranks == model["dp_world_size"] else 0
 
     def native(self, with_state: bool = True) -> _C.ForeignCheckpoint:
-        foreign = _C.ForeignCheckpoint()
-        info, folder = foreign.info, self._files.folder
+        with self._files.as_damage():
+            foreign = _C.ForeignCheckpoint()
+            self._describe_run(foreign.info)
+            self._add_tensors(foreign, with_state)
+            return foreign
+
+    def _describe_run(self, info: _C.CheckpointInfo) -> None:
+        folder = self._files.folder
         info.folder, info.step, info.skipped_steps = folder, self.steps, self.skipped_steps
         info.run = "deepspeed-" + hashlib.sha256(os.fsencode(folder.resolve().parent)).hexdigest()[:16]
         info.global_batch_size = self.samples // self.steps if self.steps and self.samples % self.steps == 0 else 0
         info.precision, info.precision_state = json.dumps({"type": "fp16" if self._scaler else ""}), self._scaler
+
+    def _add_tensors(self, foreign: _C.ForeignCheckpoint, with_state: bool) -> None:
         names = {name: [name] for name in self.tensors}
         for alias, name in self._aliases.items():
             names.get(name, []).append(alias)
@@ -89,7 +92,6 @@ class DeepSpeedCheckpoint:
                 for part in parts:
                     foreign.add_piece(name, slot, schema if slot else "", first, part, True)
                     first += part.numel()
-        return foreign
 
     def stored_as(self, name: str) -> Stored | None:
         return self.tensors.get(self._aliases.get(name, name))
@@ -114,7 +116,10 @@ class DeepSpeedCheckpoint:
         if (stored := self.stored_as(name)) is None or stored.group is None:
             return None
         slots = {slot: parts for slot, parts in stored.parts.items() if slot != VALUES}
-        whole = {slot: torch.cat([p.reshape(-1) for p in parts]).view(*stored.shape, 1)[..., 0] for slot, parts in slots.items()}
+        whole = {
+            slot: torch.cat([p.reshape(-1) for p in parts]).view(*stored.shape, 1)[..., 0]
+            for slot, parts in slots.items()
+        }
         return (whole | _copied(stored.scalars)) or None
 
     def is_state_per_element(self) -> bool:
@@ -123,7 +128,7 @@ class DeepSpeedCheckpoint:
         return not self.has_named_state or not any(isinstance(one, Tensor) and one.numel() > 1 for one in values)
 
     def client_state(self) -> dict[str, Any]:
-        saved = self._files.model(self.client_rank)
+        saved = self._files.model(self._client_rank)
         return _copied({key: value for key, value in saved.items() if key not in OWN_KEYS})
 
     def engine_state(self) -> dict[str, Any]:
@@ -145,7 +150,9 @@ class DeepSpeedCheckpoint:
         return {key: value for key, value in self._common_state().items() if "loss_scale" in key}
 
     def _refuse_other_layouts(self) -> None:
-        is_cut = self._model["mp_world_size"] > 1 or self._model["module"] is None or self._model.get("ds_autoep_layers")
+        is_cut = (
+            self._model["mp_world_size"] > 1 or self._model["module"] is None or self._model.get("ds_autoep_layers")
+        )
         if is_cut and not self._files.has(UNIVERSAL_FILE):
             raise InputError(
                 f"{self._files.folder}: its model is cut by tensor, pipeline or automatic expert parallelism; convert "
@@ -198,7 +205,9 @@ class DeepSpeedCheckpoint:
         found = {name: Stored(one.shape, {VALUES: [one]}) for name, one in state.items()}
         for name, shape in (model.get("frozen_param_shapes") or {}).items():
             if files.has_file_per_rank:
-                count = self._model["dp_world_size"] if files.has(UNIVERSAL_FILE) else files.optimizer(0)["partition_count"]
+                count = (
+                    self._model["dp_world_size"] if files.has(UNIVERSAL_FILE) else files.optimizer(0)["partition_count"]
+                )
                 padded = [files.model(rank)["frozen_param_fragments"][name] for rank in range(count)]
                 found[name] = Stored(shape, {VALUES: layouts.shards(padded, shape)})
             elif name not in found and files.has(UNIVERSAL_FILE):
@@ -215,7 +224,9 @@ class DeepSpeedCheckpoint:
                 self._aliases[name] = first[place]
         # A model with experts is saved as copies, which are one weight if they are equal and the job has them tied.
         for name, alias in ((one.name, alias) for one in members for alias in one.aliases if self.has_experts):
-            if {name, alias} <= tensors.keys() and tensors[name].parts[VALUES][0].equal(tensors[alias].parts[VALUES][0]):
+            if {name, alias} <= tensors.keys() and tensors[name].parts[VALUES][0].equal(
+                tensors[alias].parts[VALUES][0]
+            ):
                 self._aliases[alias] = name
 
     def _slots_of(self, stored: Stored) -> dict[str, list[Tensor]]:

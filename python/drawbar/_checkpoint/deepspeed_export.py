@@ -113,7 +113,9 @@ class _Export:
         else:
             state = self._opened.optimizer_state(name).get("state")
         for key, value in (state or {}).items():
-            if key != "step" and not (isinstance(value, Tensor) and list(value.shape) == entry.shape and key.isidentifier()):
+            if key != "step" and not (
+                isinstance(value, Tensor) and list(value.shape) == entry.shape and key.isidentifier()
+            ):
                 self._refuse(f'DeepSpeed loads only state that has a value for each element, unlike "{key}"')
             yield key, value
 
@@ -126,7 +128,8 @@ class _Export:
         if hidden := sorted(OWN_KEYS & client_state.keys()):
             _C.warn(f"DeepSpeed has its own use for the keys {hidden}, so they are left out of the client state")
         return client_state | {
-            "module": module | {f"{n}.{EXTRA_STATE}".lstrip("."): one for n, one in saved.get("extra_state", {}).items()},
+            "module": module
+            | {f"{n}.{EXTRA_STATE}".lstrip("."): one for n, one in saved.get("extra_state", {}).items()},
             "buffer_names": list(module),
             "optimizer": None,
             "param_shapes": [{name: torch.Size(entries[name].shape) for name in names} for _, names in self._groups],
@@ -145,7 +148,8 @@ class _Export:
 
     def _optimizer_state(self) -> dict[str, Any]:
         groups = [
-            {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()} | {"params": [n]}
+            {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+            | {"params": [n]}
             for n, (options, _) in enumerate(self._groups)
         ]
         names = [names for _, names in self._groups]

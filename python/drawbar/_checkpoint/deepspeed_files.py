@@ -1,7 +1,9 @@
 """The files of a checkpoint that DeepSpeed has written. They are only ever read."""
 
+import contextlib
 import functools
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,19 @@ class DeepSpeedFiles:
     @functools.cached_property
     def _is_bf16(self) -> bool:
         return any(self.folder.glob("bf16_zero_pp_rank_*_optim_states.pt"))
+
+    @contextlib.contextmanager
+    def as_damage(self) -> Iterator[None]:
+        """Within this, a key or a value that is not as expected is the files' fault."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
+            raise InputError(
+                f"{self.folder}: its files do not fit together as those of DeepSpeed 0.16 or later do "
+                f"({type(error).__name__}: {error}); restore them from a copy, or load another checkpoint"
+            ) from error
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files against their checksums, which torch's loader does not do."""

@@ -94,7 +94,9 @@ def _states(saved: Options, base: Options, weights: list[Stored]) -> Iterator[St
     indices = [index for group in base["param_groups"] for index in group["params"]]
     if len(indices) != len(weights):
         return
-    masters = itertools.chain(*saved["fp32_groups"]) if "fp32_groups" in saved else (w.parts[VALUES][0] for w in weights)
+    masters = (
+        itertools.chain(*saved["fp32_groups"]) if "fp32_groups" in saved else (w.parts[VALUES][0] for w in weights)
+    )
     for index, master, weight in zip(indices, masters, weights, strict=True):
         state: dict[str, Any] = {key: value for key, value in base["state"].get(index, {}).items() if value is not None}
         slots = {key: [one] for key, one in state.items() if isinstance(one, Tensor) and one.shape == master.shape}

@@ -94,7 +94,9 @@ def load(source: bytes | pathlib.Path) -> Any:
     untrusted, plain = _untrusted_and_plain(source)
 
     def load_with(containers: dict[str, type]) -> Any:
-        stand_ins = [(_maker_of(containers[name]) if name in containers else inert_class(name), name) for name in untrusted]
+        stand_ins = [
+            (_maker_of(containers[name]) if name in containers else inert_class(name), name) for name in untrusted
+        ]
         with torch.serialization.safe_globals([*plain, *stand_ins]):
             return torch.load(_opened(source), "cpu", weights_only=True, mmap=not isinstance(source, bytes))
 

@@ -19,13 +19,17 @@ def _is_unfinished(folder: Path) -> bool:
         json.loads((folder / "trainer_state.json").read_bytes())
     except (OSError, ValueError):
         return folder.exists()
-    return any(folder.glob("global_step*")) and not any((folder / name).exists() for name in ("latest", "latest_universal"))
+    return any(folder.glob("global_step*")) and not any(
+        (folder / name).exists() for name in ("latest", "latest_universal")
+    )
 
 
 def adapt_trainer_utils(utils: Any) -> None:
     @functools.wraps(utils.get_last_checkpoint)
     def get_last_checkpoint(folder: str) -> str | None:
-        steps = {int(found[1]): found[0] for name in os.listdir(folder) if (found := re.fullmatch(r"checkpoint-(\d+)", name))}
+        steps = {
+            int(found[1]): found[0] for name in os.listdir(folder) if (found := re.fullmatch(r"checkpoint-(\d+)", name))
+        }
         for path in (os.path.join(folder, steps[step]) for step in sorted(steps, reverse=True)):
             if os.path.isdir(path) and not _is_unfinished(Path(path)):
                 return path

@@ -32,7 +32,9 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(WORDS, WIDTH)
         self.frozen = nn.Linear(WIDTH, 7, bias=False).requires_grad_(False)
         self.hidden = nn.Linear(7, WIDTH)
-        self.moe = MoE(WIDTH, nn.Linear(WIDTH, WIDTH), 4, ep_size, drop_tokens=False, use_rts=False) if ep_size else None
+        self.moe = (
+            MoE(WIDTH, nn.Linear(WIDTH, WIDTH), 4, ep_size, drop_tokens=False, use_rts=False) if ep_size else None
+        )
         self.head = nn.Linear(WIDTH, WORDS, bias=False)
         self.head.weight = self.embedding.weight
         self.register_buffer("calls", torch.zeros((), dtype=torch.long))
@@ -62,11 +64,15 @@ def start(variant, stage=None, seed=0, ep_size=2, **more):
     groups += [{"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0, "name": "biases"}]
     if "moe" in words:
         groups = split_params_into_different_moe_groups_for_optimizer(groups)
-    if kind := next((kind for word, kind in (("sgd", torch.optim.SGD), ("rms", torch.optim.RMSprop)) if word in words), None):
+    if kind := next(
+        (kind for word, kind in (("sgd", torch.optim.SGD), ("rms", torch.optim.RMSprop)) if word in words), None
+    ):
         optimizer = kind(groups, lr=0.02, momentum=0.9, weight_decay=0.1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
         return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
-    options = {"lr": 0.05, "eps": 1e-3, "weight_decay": 0.1} | ({} if {"fused", "offload"} & {*words} else {"torch_adam": True})
+    options = {"lr": 0.05, "eps": 1e-3, "weight_decay": 0.1} | (
+        {} if {"fused", "offload"} & {*words} else {"torch_adam": True}
+    )
     config["optimizer"] = {"type": "AdamW", "params": options}
     schedule = {"warmup_min_lr": 0.01, "warmup_max_lr": 0.05, "warmup_num_steps": 2, "total_num_steps": 12}
     config["scheduler"] = {"type": "WarmupDecayLR", "params": schedule}

@@ -46,7 +46,9 @@ def resume_and_save(folder, way, is_decoupled, stage, least_step, report):
         engine.backward(model[1](torch.eye(64)).sum())
         engine.step()
         own = folder / f"checkpoint-{engine.global_steps}" if way == "folders" else folder
-        engine.save_checkpoint(own, "last" if way == "tag" else None, {"step": engine.global_steps}, keep=int(way == "keep"))
+        engine.save_checkpoint(
+            own, "last" if way == "tag" else None, {"step": engine.global_steps}, keep=int(way == "keep")
+        )
         safe_step += not is_decoupled
         for older in newest_of(folder) if dist.get_rank() == 0 else ():
             if older != own:

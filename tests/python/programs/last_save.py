@@ -16,7 +16,10 @@ engine = start(seeded(Regression), 3, checkpoint={"writer": {"decoupled": True}}
 train(engine, regression_batches(1))
 if mode == "workers":
     drawbar.catch_stop_signals()
-    loaders = engine.deepspeed_io(torch.ones(600), num_local_io_workers=1), torch.utils.data.DataLoader(range(600), num_workers=1)
+    loaders = (
+        engine.deepspeed_io(torch.ones(600), num_local_io_workers=1),
+        torch.utils.data.DataLoader(range(600), num_workers=1),
+    )
     for number, _ in enumerate(zip(*loaders, strict=False)):
         if engine.stop_signal():
             break

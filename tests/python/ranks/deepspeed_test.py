@@ -336,17 +336,6 @@ def test_frozen_parameters_can_be_left_out(shared_folder):
         assert later.blocks[0].weight.eq(0.2).all()
 
 
-def test_deepspeeds_own_checkpoints_are_refused(shared_folder):
-    if dist.get_rank() == 0:
-        (shared_folder / "global_step5").mkdir()
-        (shared_folder / "global_step5/mp_rank_00_model_states.pt").touch()
-        (shared_folder / "latest").write_bytes(b"\xef\xbb\xbfglobal_step5\r\n")
-    engine = start(Regression(), 2)
-    for arguments in [shared_folder], [shared_folder, "global_step5"], [shared_folder / "global_step5"]:
-        with pytest.raises(drawbar.InputError, match=r"DeepSpeed wrote this checkpoint.*zero_to_fp32\.py"):
-            engine.load_checkpoint(*arguments)
-
-
 def test_a_sharded_model_keeps_its_engine_until_both_go():
     reference, expected = trained_alone()
     model = seeded(Regression)

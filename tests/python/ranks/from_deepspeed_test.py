@@ -83,6 +83,15 @@ def test_a_run_goes_on_in_the_same_folder_and_leaves_deepspeeds_files_as_they_ar
     assert contents(source) == before
 
 
+def test_a_tag_or_its_own_folder_is_found_too_and_so_is_one_that_an_editor_has_written(shared_folder):
+    source, engine = copy_of("0.20.4/0", shared_folder), start("0", 2)
+    on_first_rank(lambda: (shared_folder / "latest").write_bytes(b"\xef\xbb\xbfglobal_step3\r\n"))
+    for arguments in [shared_folder], [shared_folder, "global_step3"], [source]:
+        assert engine.load_checkpoint(*arguments)[0] == str(source)
+    with pytest.raises(drawbar.InputError, match="it has .global_step3"):
+        engine.load_checkpoint(shared_folder, "best")
+
+
 def test_the_loader_goes_to_where_the_steps_have_led():
     engine = start("0", 0)
     loader = engine.training_dataloader = engine.deepspeed_io(torch.arange(2 * job.BATCH))

@@ -107,7 +107,7 @@ def test_a_deepspeed_script_on_nvme_trains_resumes_and_exports(shared_folder):
     for step in 0, 1:
         assert_close(train(engine, [batches[step]]), [expected[step]])
         engine.save_checkpoint(shared_folder / "run")
-    assert len(list(shared_folder.glob("run/**/frozen-*"))) == len(list(shared_folder.glob("run/frozen-*"))) > 0
+    assert {file.stat().st_nlink for file in shared_folder.glob("run/*/frozen-*")} == {2}
     resumed = start(plain, 1)
     resumed.load_checkpoint(shared_folder / "run")
     assert train(resumed, batches[2:]) == train(engine, batches[2:])

@@ -45,7 +45,7 @@ def test_without_its_frozen_weights_a_checkpoint_resumes_only_on_the_same_ones(s
     train_alone(reference, sgd(reference.parameters()), batches)
     train(engine, batches[:2])
     engine.save_checkpoint(shared_folder)
-    for file in shared_folder.glob("frozen-*") if dist.get_rank() == 0 else ():
+    for file in shared_folder.glob("*/frozen-*") if dist.get_rank() == 0 else ():
         file.unlink()
     dist.barrier()
     with pytest.raises(drawbar.InputError, match="frozen weights are not with it"):

@@ -113,7 +113,9 @@ def test_a_step_that_was_interrupted_before_its_scheduler_is_not_saved(shared_fo
 
     model = seeded(Regression)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer := sgd(model.parameters()), rate)
-    engine = drawbar.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config={"train_batch_size": 6})[0]
+    engine = drawbar.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=schedule, config={"train_batch_size": 6}
+    )[0]
     for batch in BATCHES[:2]:
         engine.save_checkpoint(shared_folder, "last")
         engine.backward(engine(**batch))
