@@ -1,6 +1,9 @@
 #include "checkpoint/decoupled_save.hpp"
 
+#include <unistd.h>
+
 #include <fstream>
+#include <mutex>
 #include <regex>
 #include <thread>
 
@@ -15,6 +18,19 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* failed = "failed";
+
+struct UnderWay {
+  pid_t process;  // a forked child has the list, but not the threads
+  fs::path run;
+  std::shared_future<void> written;
+};
+
+// The list is never destroyed, since an engine may outlive everything.
+auto& saves_under_way() {
+  static auto* const saves = new std::map<const DecoupledSave*, UnderWay>();
+  return *saves;
+}
+std::mutex list_mutex;
 
 // A note is empty and says all in its name, so that it fits on a full disk.
 std::string note_name(int rank, const std::string& text) {
@@ -35,13 +51,29 @@ std::vector<std::string> notes_in(const fs::path& draft, int ranks) {
 }  // namespace
 
 DecoupledSave::DecoupledSave(Plan plan)
-    : plan_(std::move(plan)), written_(std::async(std::launch::async, [this] { run(); })) {}
+    : plan_(std::move(plan)), written_(std::async(std::launch::async, [this] { run(); })) {
+  const std::scoped_lock lock(list_mutex);
+  saves_under_way()[this] = {getpid(), plan_.publisher.run_folder(), written_};
+}
 
 DecoupledSave::~DecoupledSave() {
   try {
     written_.get();
   } catch (const std::exception& failure) {
     if (!is_reported_) util::print(std::string("error: ") + failure.what());
+  }
+  const std::scoped_lock lock(list_mutex);
+  saves_under_way().erase(this);
+}
+
+void DecoupledSave::wait_for_all_in(const fs::path& folder) {
+  std::unique_lock lock(list_mutex);
+  const auto saves = saves_under_way();
+  lock.unlock();
+  for (const auto& [owner, save] : saves) {
+    std::error_code unknown;
+    const fs::path within = fs::relative(folder, save.run, unknown);
+    if (save.process == getpid() && (within.empty() || *within.begin() != "..")) save.written.wait();
   }
 }
 

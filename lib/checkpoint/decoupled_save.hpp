@@ -31,6 +31,9 @@ class DecoupledSave {
 
   const std::shared_future<void>& written() const { return written_; }
 
+  // Waits for the saves that any engine of this process has under way into that folder, or into one around it.
+  static void wait_for_all_in(const std::filesystem::path& folder);
+
   // Waits until the checkpoint has its name, and throws on all ranks if any has failed. All ranks call.
   void finish(const ProcessGroup& world);
 

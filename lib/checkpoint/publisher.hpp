@@ -13,6 +13,8 @@ class Publisher {
  public:
   Publisher(const std::filesystem::path& run, const SaveOptions& options);
 
+  const std::filesystem::path& run_folder() const { return path_; }
+
   // Returns the name of the checkpoint's folder.
   std::string name_for(int64_t steps) const;
 

@@ -2,6 +2,7 @@
 
 #include <iomanip>
 
+#include "checkpoint/decoupled_save.hpp"
 #include "checkpoint/foreign.hpp"
 #include "checkpoint/model_pieces.hpp"
 #include "checkpoint/run_folder.hpp"
@@ -33,6 +34,7 @@ std::string printable(const std::string& name) {
 }  // namespace
 
 std::optional<fs::path> find_checkpoint(const fs::path& folder, const LoadOptions& options) {
+  checkpoint::DecoupledSave::wait_for_all_in(folder);
   return checkpoint::RunFolder(folder).find(options.step, options.tag);
 }
 

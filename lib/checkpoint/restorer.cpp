@@ -155,6 +155,7 @@ fs::path Restorer::locate(const fs::path& folder, const LoadOptions& options) co
   if (options.foreign) return options.foreign->info.folder;
   const ProcessGroup& world = model_->world();
   const auto find = [&] { return RunFolder(folder).find(options.step, options.tag).value_or("").string(); };
+  DecoupledSave::wait_for_all_in(folder);
   if (saver_->is_node_local()) spread_checkpoint(world, folder, options);
   // The other ranks look too, since a run must not start anew just because rank 0 is on a new host.
   const std::vector<std::string> found = run_and_gather(world, "checkpoint folder", find);

@@ -205,6 +205,7 @@ Checkpoint Saver::save_checkpoint(const fs::path& folder, const SaveOptions& opt
   model_->units().refuse_if_running();
   stepper_->backward().meet();
   finish();
+  DecoupledSave::wait_for_all_in(folder);
   refuse_unfit_state(options);
   weights_->prepare_save();
   if (run_.empty()) run_ = tensor::broadcast_text(world, new_run_name(), "run name");

@@ -36,7 +36,8 @@ def descendants_of(process):
 def test_sigterm_to_every_process_saves_although_loaders_have_workers_and_the_save_is_decoupled(tmp_path):
     with started([*LAST_SAVE, "workers", tmp_path]) as job:
         assert "running\n" in job.stdout
-        assert len(processes := descendants_of(job.pid)) >= 6
+        processes = descendants_of(job.pid)
+        assert len(processes) >= 6
         for process in processes:
             os.kill(process, signal.SIGTERM)
         _, err = job.communicate(timeout=60)

@@ -451,6 +451,8 @@ class Engine(ConfigGetters, nn.Module):
 
     def destroy(self) -> None:
         """Clients go on using the model, or even the engine, so its memory is freed only with the last reference."""
+        if saved := self._checkpoints.under_way:
+            saved.wait()
 
     # What the rest of the package calls.
 

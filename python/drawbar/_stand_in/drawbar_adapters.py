@@ -1,6 +1,6 @@
 """Adapts modules of Accelerate and transformers as they are imported, where they have no extension point.
 
-Every Python process under `drawbar as-deepspeed` loads this file, so neither it nor an adapter imports torch or Drawbar.
+Every Python process under `drawbar as-deepspeed` loads this file, so no adapter imports torch or Drawbar.
 """
 
 import sys

@@ -25,8 +25,15 @@ def _is_unfinished(folder: Path) -> bool:
 
 
 def adapt_trainer_utils(utils: Any) -> None:
-    @functools.wraps(utils.get_last_checkpoint)
-    def get_last_checkpoint(folder: str) -> str | None:
+    highest_numbered = utils.get_last_checkpoint
+
+    @functools.wraps(highest_numbered)
+    def get_last_checkpoint(folder: str) -> Any:
+        # Programs without Trainer use this function too, on folders that never get its files.
+        if not any(
+            any(Path(folder).glob(f"checkpoint-*/{name}")) for name in ("training_args.bin", "trainer_state.json")
+        ):
+            return highest_numbered(folder)
         steps = {
             int(found[1]): found[0] for name in os.listdir(folder) if (found := re.fullmatch(r"checkpoint-(\d+)", name))
         }

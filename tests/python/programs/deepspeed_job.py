@@ -1,10 +1,10 @@
-"""A small job that runs alike on DeepSpeed and on Drawbar's stand-in. DeepSpeed has written tests/fixtures/deepspeed with it.
+"""A small job that runs alike on DeepSpeed and on the stand-in. DeepSpeed has written tests/fixtures/deepspeed with it.
 
     torchrun --nproc-per-node RANKS deepspeed_job.py FOLDER VARIANT...
 
-A variant is a stage with words for what else it has, such as 2-fp16. Only "on4" and "universal" do
-nothing here: they say that it ran on 4 ranks instead of 2, or went through DeepSpeed's ds_to_universal afterwards. Each gets a subfolder with a checkpoint after
-three updates, and `expected.pt` with what DeepSpeed had then and how it went on.
+A variant is a stage with words for what else it has, such as 2-fp16. Each gets a subfolder with a checkpoint after
+three updates, and `expected.pt` with what DeepSpeed had then and how it went on. Two words do nothing here: "on4" says
+that it ran on 4 ranks instead of 2, and "universal" that it went through DeepSpeed's ds_to_universal afterwards.
 """
 
 import argparse

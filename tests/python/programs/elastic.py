@@ -1,4 +1,4 @@
-"""usage: elastic.py LOG. The manual's loop for a job that loses hosts. On three it slows down, and waits to lose one."""
+"""usage: elastic.py LOG. The manual's loop for a job that loses hosts. On three, it waits to lose one."""
 
 import json
 import sys

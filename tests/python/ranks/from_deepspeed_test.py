@@ -88,7 +88,7 @@ def test_a_tag_or_its_own_folder_is_found_too_and_so_is_one_that_an_editor_has_w
     on_first_rank(lambda: (shared_folder / "latest").write_bytes(b"\xef\xbb\xbfglobal_step3\r\n"))
     for arguments in [shared_folder], [shared_folder, "global_step3"], [source]:
         assert engine.load_checkpoint(*arguments)[0] == str(source)
-    with pytest.raises(drawbar.InputError, match="it has .global_step3"):
+    with pytest.raises(drawbar.InputError, match='it has "global_step3"'):
         engine.load_checkpoint(shared_folder, "best")
 
 
@@ -113,7 +113,7 @@ def test_zero_to_fp32_gives_the_masters(saved):
 def test_the_weights_need_no_file_of_the_optimizer(shared_folder):
     source, engine = copy_of("0.20.4/1-on4", shared_folder), start("1", 3)
     on_first_rank(lambda: [file.unlink() for file in source.glob("*_optim_states.pt")])
-    with pytest.raises(drawbar.InputError, match="zero_pp_rank_0_mp_rank_00_optim_states.pt: .* is missing"):
+    with pytest.raises(drawbar.InputError, match=r"zero_pp_rank_0_mp_rank_00_optim_states\.pt: .* is missing"):
         engine.load_checkpoint(shared_folder)
     engine.load_checkpoint(shared_folder, load_module_only=True)
     master = expected_of("0.20.4/1-on4")["state"]["hidden.weight"]["master"]

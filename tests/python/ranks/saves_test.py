@@ -215,6 +215,13 @@ def test_a_decoupled_save_has_the_state_of_its_step(stage, shared_folder):
     check_resume(shared_folder, 3, 2)
 
 
+def test_another_engine_of_the_process_waits_for_a_decoupled_save(shared_folder):
+    engine, other = after_steps(2, **DECOUPLED), start(partly_frozen(9), 2)
+    engine.save_checkpoint(shared_folder, client_state={"ballast": torch.zeros(1 << 23)})
+    other.load_checkpoint(shared_folder)
+    assert other.global_steps == 2
+
+
 def test_training_goes_on_during_a_decoupled_save_and_its_failure_comes_with_the_next_call(shared_folder):
     engine = after_steps(1, **DECOUPLED)
     engine.save_checkpoint(shared_folder, keep=1)
@@ -241,7 +248,10 @@ def test_the_older_checkpoint_outlasts_its_deletion_until_a_decoupled_save_is_wh
     with held_back(shared_folder / new / "global_step2.part"):
         engine.save_checkpoint(shared_folder / new)
         on_first_rank(lambda: shutil.rmtree(older))
-        check_resume(shared_folder / new, 0, 1)
+        # A kill would leave the folder as it is now.
+        skipped = shutil.ignore_patterns("*.safetensors.part", "*.note*")
+        on_first_rank(lambda: shutil.copytree(shared_folder / new, shared_folder / "killed", ignore=skipped))
+    check_resume(shared_folder / "killed", 0, 1)
     with pytest.raises(drawbar.Error, match="was not saved"):
         engine.wait_for_checkpoint()
     check_resume(shared_folder / new, 0, 1)
