@@ -23,6 +23,9 @@ bool is_checkpoint(const std::filesystem::path& folder);
 // True if DeepSpeed has written this checkpoint. Its files are pickles, which only the Python package can open.
 bool is_checkpoint_of_deepspeed(const std::filesystem::path& folder);
 
+// Returns nothing for a damaged checkpoint, and for one of DeepSpeed's that has no name such as global_step200.
+std::optional<int64_t> step_of_checkpoint(const std::filesystem::path& folder);
+
 // True if the entry of a run's folder is one that Drawbar or DeepSpeed makes, and no file of the program's own.
 bool belongs_to_checkpoints(const std::filesystem::path& entry);
 

@@ -76,6 +76,9 @@ std::map<fs::path, std::string> companions_for(const fs::path& folder, const fs:
 std::vector<std::string> exported_names(const Entry& entry, bool is_adapter) {
   std::vector<std::string> names;
   for (std::string name : entry.names) {
+    if (is_adapter && name.starts_with("prompt_encoder."))
+      throw InputError(
+          "only peft can compute a learned prompt; take the adapter_model.safetensors beside the checkpoint");
     if (name.starts_with("<optimizer>.") || (is_adapter && (name + ".").find(".default.") == std::string::npos))
       continue;
     if (is_adapter) {

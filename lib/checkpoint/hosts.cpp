@@ -48,7 +48,7 @@ void send_file(const ProcessGroup& world, const StoredFile& stored, int sender, 
   }
   attempt([&] {
     target->publish();
-    verify_file({*copy, expected});
+    verify_file(StoredFile(*copy, stored.second));
   });
   run_and_gather(world, "checkpoint copy", [&] {
     if (failure) std::rethrow_exception(failure);
@@ -107,17 +107,24 @@ void copy_between_hosts(const ProcessGroup& world, const std::vector<StoredFile>
 
 void spread_checkpoint(const ProcessGroup& world, const fs::path& folder, const LoadOptions& options) {
   std::optional<fs::path> found;
-  // Each rank's offer has the step first, by which offers are compared.
+  // Each rank offers its checkpoint's step, checksum and run.
   std::vector<util::Json> offers;
   for (const std::string& text : run_and_gather(world, "checkpoint offers", [&] {
          found = find_on_this_host(folder, options);
-         if (!found || is_of_deepspeed(*found)) return util::Json::array({found ? INT64_MAX : -1, ""}).dump();
-         return util::Json::array({read_manifest(*found).steps, checksum_of_file(*found / manifest_name)}).dump();
+         if (!found || is_of_deepspeed(*found)) return util::Json::array({found ? INT64_MAX : -1, "", ""}).dump();
+         const Manifest own = read_manifest(*found);
+         return util::Json::array({own.steps, checksum_of_file(*found / manifest_name), own.run}).dump();
        })) {
     offers.push_back(util::Json::parse(text));
   }
   const auto best = std::ranges::max_element(offers, {}, [](const util::Json& one) { return one[0].get<int64_t>(); });
-  if ((*best)[1] == "" || std::ranges::count(offers, *best) == world.size()) return;
+  if ((*best)[1].get<std::string>().empty() || std::ranges::count(offers, *best) == world.size()) return;
+  const auto is_of_other_run = [&](const util::Json& one) { return one[0] != -1 && one[2] != (*best)[2]; };
+  if (const auto other = std::ranges::find_if(offers, is_of_other_run); other != offers.end()) {
+    throw InputError(folder.string() + ": ranks " + std::to_string(best - offers.begin()) + " and " +
+                     std::to_string(other - offers.begin()) +
+                     " have checkpoints of different runs there; move one of them away");
+  }
 
   const int sender = static_cast<int>(best - offers.begin());
   const auto from_sender = [&](const std::function<std::string()>& work) {

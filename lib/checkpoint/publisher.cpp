@@ -80,7 +80,7 @@ std::string Publisher::name_for(int64_t steps) const {
 
 // A tag's folder may be a link to another disk, where the checkpoint must then go.
 fs::path Publisher::folder_for(const std::string& name) const {
-  fs::path folder = path_ / name;
+  const fs::path folder = path_ / name;
   return fs::is_symlink(folder) ? fs::weakly_canonical(folder.parent_path() / fs::read_symlink(folder)) : folder;
 }
 

@@ -44,6 +44,8 @@ bool is_checkpoint(const fs::path& folder) { return checkpoint::is_one_checkpoin
 
 bool is_checkpoint_of_deepspeed(const fs::path& folder) { return checkpoint::is_of_deepspeed(folder); }
 
+std::optional<int64_t> step_of_checkpoint(const fs::path& folder) { return checkpoint::step_of(folder); }
+
 bool belongs_to_checkpoints(const fs::path& entry) { return checkpoint::belongs_to_run(entry); }
 
 CheckpointInfo read_checkpoint_info(const fs::path& folder) {

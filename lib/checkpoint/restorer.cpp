@@ -116,8 +116,15 @@ StoredNames with_state_among(StoredNames names, const Manifest& manifest) {
   return names;
 }
 
-Manifest manifest_at(const fs::path& source, const LoadOptions& options) {
-  return options.foreign ? manifest_of(*options.foreign) : read_manifest(source);
+void add_all(PieceReader& reader, const std::vector<StoredFile>& files, const LoadOptions& options) {
+  for (const StoredFile& file : files) reader.add_pieces(file.first);
+  if (options.foreign) add_foreign(reader, *options.foreign);
+}
+
+// Under one path, hosts without a shared folder may have different checkpoints. DeepSpeed's are told apart by name.
+std::string identity_of(const fs::path& checkpoint) {
+  if (checkpoint.empty() || is_of_deepspeed(checkpoint)) return checkpoint.filename();
+  return checksum_of_file(checkpoint / manifest_name);
 }
 
 // Verifies this rank's share of the files' checksums.
@@ -161,13 +168,22 @@ fs::path Restorer::locate(const fs::path& folder, const LoadOptions& options) co
   const std::vector<std::string> found = run_and_gather(world, "checkpoint folder", find);
   const std::string& own = found[static_cast<size_t>(world.rank())];
   fs::path source = saver_->is_node_local() || (!own.empty() && !fs::exists(found[0])) ? own : found[0];
-  run_and_gather(world, "checkpoint folder", [&] {
+  const std::vector<std::string> seen = run_and_gather(world, "checkpoint folder", [&] {
     const std::string& any = *std::ranges::max_element(found);
-    if (any.empty() || fs::exists(source)) return "";
+    if (any.empty() || fs::exists(source)) return identity_of(source);
     if (!saver_->is_node_local()) refuse_unshared(any, world.rank());
     throw InputError(any + ": DeepSpeed wrote it, and only some hosts have it; copy all its files to each host");
   });
+  if (const auto other = std::ranges::find_if_not(seen, [&](const auto& one) { return one == seen[0]; });
+      other != seen.end())
+    refuse_unshared(found[0], static_cast<int>(other - seen.begin()));
   return source;
+}
+
+Manifest Restorer::manifest_at(const fs::path& source, const LoadOptions& options) const {
+  Manifest manifest = options.foreign ? manifest_of(*options.foreign) : read_manifest(source);
+  if (manifest.global_batch == 0) manifest.global_batch = stepper_->batch().global;
+  return manifest;
 }
 
 std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, const LoadOptions& options) const {
@@ -184,7 +200,6 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
     manifest = manifest_at(source, options);
     return "";
   });
-  if (manifest.global_batch == 0) manifest.global_batch = stepper_->batch().global;
   go_without_missing_frozen(manifest, *model_, source, options);
   run_and_gather(world, "checkpoint files", [&] {
     files = files_of(source, manifest);
@@ -198,8 +213,7 @@ std::optional<Checkpoint> Restorer::load_checkpoint(const fs::path& folder, cons
   std::vector<Piece> pieces;
   Checkpoint loaded{source, manifest.steps, manifest.tag, manifest.user_json};
   run_and_gather(world, "checkpoint state", [&] {
-    for (const StoredFile& file : files) reader.add_pieces(file.first);
-    if (options.foreign) add_foreign(reader, *options.foreign);
+    add_all(reader, files, options);
     refuse_untied(reader, model_->catalog(), manifest.tensors, source);
     loaded.attachments = read_attachments(reader, options.attachments);
     if (const std::string why = options.check ? options.check(loaded) : ""; !why.empty())

@@ -28,6 +28,7 @@ class Restorer {
   // Returns the checkpoint whose optimizer state a load would read, or an empty path.
   std::filesystem::path source_of_state(const std::filesystem::path& folder, const LoadOptions& options) const;
 
+  Manifest manifest_at(const std::filesystem::path& source, const LoadOptions& options) const;
   void check_resumable(const Manifest& manifest, const std::filesystem::path& source, const LoadOptions& options) const;
   void resume(const Manifest& manifest, const std::filesystem::path& source) const;
 

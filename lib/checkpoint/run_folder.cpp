@@ -140,7 +140,12 @@ std::optional<fs::path> RunFolder::find(std::optional<int64_t> step, const std::
   if (named && numbered) return newer_of(*named, *numbered);
   if (named || numbered) return named ? named : numbered;
   if (std::optional<fs::path> unnamed = tag.empty() ? find_unnamed(step) : std::nullopt) return unnamed;
-  if (!step && tag.empty()) return std::nullopt;
+  if (!step && tag.empty()) {
+    if (const std::vector<fs::path> tagged = list(); !tagged.empty())
+      util::warn(path_.string() + ": no file `latest` names one of its checkpoints; give a tag, such as " +
+                 util::quote(tagged.back().filename().string()));
+    return std::nullopt;
+  }
   refuse_missing((step ? " of step " + std::to_string(*step) : "") +
                  (tag.empty() ? "" : " tagged " + util::quote(tag)));
 }
@@ -181,7 +186,8 @@ std::optional<fs::path> RunFolder::find_unnamed(std::optional<int64_t> step) con
   std::optional<fs::path> newest;
   for (const fs::path& folder : list()) {
     const std::optional<Manifest> manifest = manifest_if_whole(folder);
-    if (step ? step_of(folder) == step : manifest && manifest->tag.empty()) newest = folder;
+    const bool is_untagged = manifest ? manifest->tag.empty() : step_of(folder).has_value();
+    if (step ? step_of(folder) == step : is_untagged) newest = folder;
   }
   return newest;
 }

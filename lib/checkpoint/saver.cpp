@@ -119,16 +119,13 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .precision = config::to_json(stepper_->precision().choice()).dump(),
                     .precision_state = stepper_->precision().save(),
                     .rates = model_->optimizers().options().program_rates(),
-                    .datasets = datasets_->save_positions(),
+                    .datasets = datasets_->save_positions(stepper_->is_within_step()),
                     .tensors = {},
                     .files = {}};
   for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*model_)) {
     const std::vector<int64_t>& initial = model_->catalog().tensors()[id++].shape;
     manifest.tensors.push_back({global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>(),
                                 global.role == Role::frozen, options.excludes_frozen && global.role == Role::frozen});
-  }
-  for (data::SavedPosition& dataset : manifest.datasets) {
-    if (stepper_->is_within_step()) dataset.samples_used -= dataset.samples_used % manifest.global_batch;
   }
   return manifest;
 }

@@ -60,12 +60,23 @@ std::optional<int64_t> Datasets::sequence_length() const {
   return length != difficulties.end() ? std::optional(length->second) : std::nullopt;
 }
 
-std::vector<SavedPosition> Datasets::save_positions() const {
+void Datasets::set_finished_steps(int64_t steps) {
+  *finished_steps_ = steps;
+  for (const auto& [key, position] : positions_) position->settle();
+}
+
+std::vector<SavedPosition> Datasets::save_positions(bool is_within_step) const {
   std::vector<SavedPosition> saved;
   saved.reserve(positions_.size());
-  for (const auto& [key, position] : positions_)
-    saved.push_back({key.first, key.second, position->micro_batches * samples_in_micro_batch(), position->clusters,
-                     position->order, position->shuffles_like_torch});
+  for (const auto& [key, position] : positions_) {
+    // A program that has drawn more than a step's batches between two steps has skipped them on purpose.
+    const bool goes_back =
+        is_within_step || position->micro_batches - position->settled_micro_batches <= settings_->batch.accumulation;
+    const int64_t micro_batches = goes_back ? position->settled_micro_batches : position->micro_batches;
+    saved.push_back({key.first, key.second, micro_batches * samples_in_micro_batch(),
+                     goes_back ? position->settled_clusters : position->clusters, position->order,
+                     position->shuffles_like_torch});
+  }
   return saved;
 }
 
@@ -76,6 +87,7 @@ void Datasets::restore_positions(const std::vector<SavedPosition>& saved) {
     restored_sizes_[dataset.name] = dataset.samples;
     *position_in(dataset.name, dataset.samples) = {dataset.samples_used / samples_in_micro_batch(), dataset.clusters,
                                                    dataset.order, dataset.shuffles_like_torch};
+    position_in(dataset.name, dataset.samples)->settle();
   }
 }
 

@@ -16,11 +16,12 @@ class Datasets {
   // Returns the order for a new loader, which continues where the last one of that name and size stopped.
   std::unique_ptr<SampleOrder> sample_order(size_t samples, int data_rank, const LoaderOptions& options);
 
-  // Sets the step count that the curricula follow.
-  void set_finished_steps(int64_t steps) { *finished_steps_ = steps; }
+  // Sets the step count that the curricula follow. The batches that have been handed out then count as used.
+  void set_finished_steps(int64_t steps);
   std::optional<int64_t> sequence_length() const;
 
-  std::vector<SavedPosition> save_positions() const;
+  // Batches that were handed out for a step that has not ended do not count, so that a resume gets them again.
+  std::vector<SavedPosition> save_positions(bool is_within_step) const;
   void restore_positions(const std::vector<SavedPosition>& saved);
 
  private:

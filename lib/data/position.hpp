@@ -25,6 +25,15 @@ struct Position {
   std::vector<Cluster> clusters{};   // as of the last global batch that was fully handed out
   OrderSettings order{};             // the settings of the dataset's latest loader
   bool shuffles_like_torch = false;  // fixed when the run starts, so that a resumed run keeps its order
+
+  // The first two members as they were when the last step ended, or when the position was last set.
+  int64_t settled_micro_batches = 0;
+  std::vector<Cluster> settled_clusters{};
+
+  void settle() {
+    settled_micro_batches = micro_batches;
+    settled_clusters = clusters;
+  }
 };
 
 // A position as a checkpoint stores it: in samples, since a resumed run may have another micro-batch size.

@@ -59,6 +59,7 @@ void Stream::seek(Place place) {
   if (place.epoch < 0 || place.epoch > INT64_MAX / 2 / epoch_length() || place.micro_batches < 0)
     throw InputError("a loader has no epoch " + std::to_string(place.epoch) + "; count the epochs from 0");
   own_position_ = source_.position->micro_batches = start_of(place.epoch) + place.micro_batches;
+  source_.position->settle();
 }
 
 int64_t Stream::end_of_pass_from(int64_t epoch) const {

@@ -75,7 +75,11 @@ def test_a_job_that_loses_one_of_three_hosts_ends_as_an_unbroken_one(tmp_path):
             (disk := tmp_path / host).mkdir()
             own = [f"--local-addr=10.0.0.{number}", f"--rdzv-conf=is_host={number == 1},last_call_timeout=8"]
             command = ["ip", "netns", "exec", host, *torchrun, *own, HERE / "programs/elastic.py", log]
-            agents.append(stack.enter_context(started(command, disk, GLOO_SOCKET_IFNAME="wire")))
+            agents.append(
+                stack.enter_context(
+                    started(command, disk, GLOO_SOCKET_IFNAME="wire", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+                )
+            )
             stack.callback(kill_all_on, host)
         deadline = time.monotonic() + 200
         while len(records()) < 3:

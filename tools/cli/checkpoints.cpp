@@ -3,7 +3,6 @@
 #include <ranges>
 #include <regex>
 
-#include "checkpoint/checkpoint_folder.hpp"
 #include "cli/commands.hpp"
 #include "drawbar/checkpoint_reader.hpp"
 #include "drawbar/error.hpp"
@@ -55,7 +54,7 @@ void print_row_of(const fs::path& folder) {
   uint64_t bytes = 0;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder))
     bytes += entry.is_regular_file() ? entry.file_size() : 0;
-  print_row(checkpoint::step_of(folder), bytes, folder, "(DeepSpeed's)");
+  print_row(step_of_checkpoint(folder), bytes, folder, "(DeepSpeed's)");
 }
 
 int show(const fs::path& folder) {
@@ -82,7 +81,7 @@ fs::path chosen_checkpoint(const CheckpointChoice& choice) {
     }
   } else {
     for (const fs::path& folder : all_checkpoints(choice.run) | std::views::reverse) {
-      if ((!choice.step || checkpoint::step_of(folder) == choice.step) &&
+      if ((!choice.step || step_of_checkpoint(folder) == choice.step) &&
           (choice.tag.empty() || folder.filename() == choice.tag))
         return folder;
     }
@@ -95,8 +94,9 @@ fs::path chosen_checkpoint(const CheckpointChoice& choice) {
 
 int checkpoints(const CheckpointChoice& choice, bool shows_one) {
   if (shows_one) return show(chosen_checkpoint(choice));
-  const std::vector<fs::path> folders = all_checkpoints(choice.run);
-  if (folders.empty()) refuse_empty(choice.run);
+  std::vector<fs::path> folders = all_checkpoints(choice.run);
+  // An unfinished save may have kept the only one.
+  if (folders.empty()) folders.push_back(chosen_checkpoint(choice));
   std::cout << "      step        MiB  folder\n";
   for (const fs::path& folder : folders) {
     // A checkpoint that is damaged, or that the run removes meanwhile, must not hide the others.

@@ -1,9 +1,11 @@
 """Adds the state of the Python objects to the engine's checkpoints, as attachments. docs/formats.md describes them."""
 
+import contextlib
+import itertools
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from drawbar import _C
 from drawbar._checkpoint import decoupled, pickles
 from drawbar._checkpoint.deepspeed_checkpoint import DeepSpeedCheckpoint
 from drawbar._checkpoint.deepspeed_unnamed import Member
+from drawbar._checkpoint.empty_groups import with_empty_groups
 from drawbar._checkpoint.files import Folder
 from drawbar._config.resolved import DeepSpeedConfig
 from drawbar._engine.model import Model
@@ -32,8 +35,8 @@ class Checkpoints:
     config: DeepSpeedConfig
     grouping: Grouping
     is_half_stepped: bool = False  # the weights have had an update that the scheduler has not followed
-    is_blocking: bool = False  # saves wait for their files, whatever the config says
     under_way: _C.Checkpoint | None = None  # a decoupled save
+    _is_blocking: bool = False
 
     def save(
         self,
@@ -60,12 +63,21 @@ class Checkpoints:
 
         self.wait(engine)
         name = self._agreed_tag(on_all_ranks(engine, "save_checkpoint", prepare))
-        options = keep, packed, excludes_frozen, becomes_latest, self.is_blocking
+        options = keep, packed, excludes_frozen, becomes_latest, self._is_blocking
         saved = engine.save_checkpoint(os.fspath(folder), name, *options)
         if saved.is_decoupled():
             decoupled.watch(saved)
             self.under_way = saved
         return str(saved.folder)
+
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[None]:
+        """Within this, saves wait for their files, whatever the config says."""
+        self._is_blocking = True
+        try:
+            yield
+        finally:
+            self._is_blocking = False
 
     def wait(self, engine: _C.Engine) -> None:
         if self.under_way:
@@ -112,7 +124,7 @@ class Checkpoints:
             for name, packed in attachments.items():
                 try:
                     found[name] = pickles.load(packed)
-                except pickle.UnpicklingError:
+                except (pickle.UnpicklingError, TypeError, ValueError, AttributeError):
                     fault = f'"{name}" holds {", ".join(pickles.untrusted_classes_in(packed))}, and cannot be read'
                     if not options.weights_only:
                         return f"{fault}; if you trust it, {pickles.FIX}, or pass load_module_only=True"
@@ -152,6 +164,9 @@ class Checkpoints:
                 f"in the client state, objects of {inert} have only their attributes; if you trust them, {pickles.FIX}"
             )
         return str(loaded), client_state
+
+    def with_own_groups(self, scheduler_state: Any) -> Any:
+        return with_empty_groups(scheduler_state, [bool(names) for names in self._group_names()])
 
     def _follow_model(self, engine: _C.Engine) -> None:
         self.model.follow_new_buffers()
@@ -196,8 +211,10 @@ class Checkpoints:
     def _attachments_from(self, theirs: DeepSpeedCheckpoint, with_state: bool) -> dict[str, Any]:
         """Returns the attachments that this job would have saved. Groups are matched by their parameters."""
         foreign, groups = self.grouping.foreign, self.grouping.live
-        options = [theirs.options_of(names, number) for number, names in enumerate(self._group_names())]
+        numbers = itertools.count()  # DeepSpeed has left out the empty groups
+        options = [theirs.options_of(names, next(numbers)) if names else {} for names in self._group_names()]
         saved = theirs.engine_state() | {"options": groups.differences_from(options) if groups else []}
+        saved["scheduler"] = self.with_own_groups(saved["scheduler"])
         values: dict[str, Any] = {CLIENT_STATE: theirs.client_state(), ENGINE_STATE: saved}
         if foreign and with_state:
             saved |= {"optimizer": foreign.name, "couples_tensors": False, "optimizer_common": foreign.blank(options)}

@@ -62,6 +62,7 @@ class DeepSpeedCheckpoint:
             self._aliases = {own_name(a): own_name(b) for a, b in dict(model.get("shared_params") or {}).items()}
             self.tensors = self._find_tensors(members)
             self._scaler = self._find_loss_scaler()
+            self._warn_of_other_steps()
             self._client_rank = rank if files.has_file_per_rank and ranks == model["dp_world_size"] else 0
 
     def native(self, with_state: bool = True) -> _C.ForeignCheckpoint:
@@ -129,7 +130,7 @@ class DeepSpeedCheckpoint:
 
     def client_state(self) -> dict[str, Any]:
         saved = self._files.model(self._client_rank)
-        return _copied({key: value for key, value in saved.items() if key not in OWN_KEYS})
+        return {key: _copied(value) for key, value in saved.items() if key not in OWN_KEYS}
 
     def engine_state(self) -> dict[str, Any]:
         """Returns what a checkpoint of Drawbar's has as the attachment python.engine."""
@@ -149,11 +150,19 @@ class DeepSpeedCheckpoint:
     def loss_scaler_entries(self) -> Options:
         return {key: value for key, value in self._common_state().items() if "loss_scale" in key}
 
+    def _warn_of_other_steps(self) -> None:
+        counts = {self.updates_of(stored) for stored in self.tensors.values() if stored.group is not None}
+        if counts and (updates := self.steps - self.skipped_steps) not in counts:
+            _C.warn(
+                f"{self._files.folder}: its optimizer has made {max(counts)} updates, and its run {updates}; unless the "
+                "optimizer has been started anew, its files are of different saves"
+            )
+
     def _refuse_other_layouts(self) -> None:
         is_cut = (
             self._model["mp_world_size"] > 1 or self._model["module"] is None or self._model.get("ds_autoep_layers")
         )
-        if is_cut and not self._files.has(UNIVERSAL_FILE):
+        if is_cut and not self._files.is_universal:
             raise InputError(
                 f"{self._files.folder}: its model is cut by tensor, pipeline or automatic expert parallelism; convert "
                 "it with DeepSpeed's ds_to_universal first"
@@ -163,7 +172,7 @@ class DeepSpeedCheckpoint:
     def _finds_named_state(self, is_wanted: bool) -> bool:
         """Below stage 3, the module's own weights are there even if the optimizer's files have been deleted."""
         files = self._files
-        if files.has_partitions() or files.has(UNIVERSAL_FILE) or files.has_file_per_rank:
+        if files.has_partitions() or files.is_universal or files.has_file_per_rank:
             return True
         if not is_wanted and self._model.get("param_shapes"):
             _C.warn(f"{files.folder}: it has no files of its optimizer, so the weights are those that the module had")
@@ -177,7 +186,7 @@ class DeepSpeedCheckpoint:
             self._find_ties(tensors, members or [])
         if self.has_named_state:
             shapes = {name: stored.shape for name, stored in of_module.items()}
-            trained = layouts.of_universal(files) if files.has(UNIVERSAL_FILE) else layouts.of_zero(files, shapes)
+            trained = layouts.of_universal(files) if files.is_universal else layouts.of_zero(files, shapes)
             trained = {own_name(name): stored for name, stored in trained.items()}
         else:
             has_state = members is not None and unnamed.optimizer_of(files)
@@ -205,12 +214,10 @@ class DeepSpeedCheckpoint:
         found = {name: Stored(one.shape, {VALUES: [one]}) for name, one in state.items()}
         for name, shape in (model.get("frozen_param_shapes") or {}).items():
             if files.has_file_per_rank:
-                count = (
-                    self._model["dp_world_size"] if files.has(UNIVERSAL_FILE) else files.optimizer(0)["partition_count"]
-                )
+                count = self._model["dp_world_size"] if files.is_universal else files.optimizer(0)["partition_count"]
                 padded = [files.model(rank)["frozen_param_fragments"][name] for rank in range(count)]
                 found[name] = Stored(shape, {VALUES: layouts.shards(padded, shape)})
-            elif name not in found and files.has(UNIVERSAL_FILE):
+            elif name not in found and files.is_universal:
                 found[name] = layouts.universal_parameter(files, name, shape, {"fp32"})
         return found
 
@@ -240,7 +247,7 @@ class DeepSpeedCheckpoint:
         files = self._files
         if not self.has_named_state:
             return unnamed.optimizer_of(files) if not self.has_experts or any(files.folder.glob("expp_*")) else {}
-        return dict(files.load(UNIVERSAL_FILE)) if files.has(UNIVERSAL_FILE) else files.optimizer(0)
+        return dict(files.load(UNIVERSAL_FILE)) if files.is_universal else files.optimizer(0)
 
     def _find_loss_scaler(self) -> list[float]:
         """Returns the state of a dynamic loss scale, as the plugin fp16 keeps it."""

@@ -14,6 +14,7 @@ from drawbar import _C
 from drawbar._checkpoint import pickles
 from drawbar._checkpoint.deepspeed_checkpoint import EXTRA_STATE, OWN_KEYS, SCHEMAS
 from drawbar._checkpoint.deepspeed_files import MODEL_FILE, UNIVERSAL_FILE
+from drawbar._checkpoint.empty_groups import without_empty_groups
 from drawbar._checkpoint.files import sync_tree
 from drawbar._checkpoint.opened import OpenedCheckpoint
 from drawbar._engine.model import OUTSIDE_PREFIX
@@ -24,6 +25,9 @@ VERSION = "0.16.0"
 
 # By one of these files, a folder is known as that of one save of Trainer's or Accelerate's.
 CLIENT_FILES = "trainer_state.json", "random_states_0.pkl"
+SCHEDULER_FILES = "scheduler.pt", "scheduler.bin"
+
+_NOT_PER_ELEMENT = 'DeepSpeed loads only state that has a value for each element, unlike "{}"'
 
 
 def export_for_deepspeed(source: Path, out: Path) -> None:
@@ -44,6 +48,8 @@ def export_for_deepspeed(source: Path, out: Path) -> None:
             (draft / name).write_text(tag)
         for other in others:
             (shutil.copytree if other.is_dir() else shutil.copyfile)(other, draft / other.name)
+        for file in filter(Path.exists, (draft / name for name in SCHEDULER_FILES)):
+            pickles.save(without_empty_groups(pickles.load(file.read_bytes()), export.is_filled), file)
         sync_tree(draft)
         draft.replace(out)
     finally:
@@ -59,6 +65,7 @@ class _Export:
         self._entries = {entry.names[0]: entry for entry in self._weights.entries()}
         self._refuse_what_deepspeed_lacks()
         self._groups = self._find_groups()
+        self.is_filled = [bool(names) for names in self._saved.get("groups", [])]
         self._trained = {name for _, names in self._groups for name in names}
         self._whole_state = opened.optimizer_state() if self._saved.get("couples_tensors") else None
 
@@ -78,11 +85,17 @@ class _Export:
     def _refuse_what_deepspeed_lacks(self) -> None:
         if self._saved.get("has_experts") or '"has_experts"' in self.info.user_json:
             self._refuse("DeepSpeed's universal form has no place for the experts of an MoE layer")
-        if self._opened.deepspeed and not self._opened.deepspeed.has_named_state:
+        if self._saved.get("extra_state"):
+            _C.warn("DeepSpeed does not load the modules' extra state from this form, so it starts anew there")
+        if (theirs := self._opened.deepspeed) and not theirs.has_named_state:
             self._refuse("it was saved without ZeRO, so its optimizer's state has no names")
         for name, entry in self._entries.items():
-            if entry.slots and SCHEMAS.get(entry.schema) != set(entry.slots):
+            if theirs and (keys := theirs.tensors[name].scalars.keys() - {"step"}):
+                self._refuse(_NOT_PER_ELEMENT.format(min(keys)))
+            if not theirs and entry.slots and SCHEMAS.get(entry.schema) != set(entry.slots):
                 self._refuse(f'DeepSpeed has no optimizer with state of the kind "{entry.schema}"')
+            if not entry.shape and entry.slots:
+                _C.warn(f'below stage 3, DeepSpeed may fail to load "{name}", since that has no dimension')
             if name.startswith(OUTSIDE_PREFIX):
                 self._refuse("its optimizer trains a tensor outside the model, which DeepSpeed cannot load")
             if "/" in name or name in ("", ".", ".."):
@@ -116,7 +129,7 @@ class _Export:
             if key != "step" and not (
                 isinstance(value, Tensor) and list(value.shape) == entry.shape and key.isidentifier()
             ):
-                self._refuse(f'DeepSpeed loads only state that has a value for each element, unlike "{key}"')
+                self._refuse(_NOT_PER_ELEMENT.format(key))
             yield key, value
 
     def _model_states(self) -> dict[str, Any]:
@@ -135,7 +148,8 @@ class _Export:
             "param_shapes": [{name: torch.Size(entries[name].shape) for name in names} for _, names in self._groups],
             "frozen_param_shapes": {name: torch.Size(one.shape) for name, one in entries.items() if one.is_frozen},
             "shared_params": {alias: name for name, entry in entries.items() for alias in entry.names[1:]},
-            "lr_scheduler": saved.get("scheduler") or {"last_batch_iteration": self._updates - 1},
+            "lr_scheduler": without_empty_groups(saved.get("scheduler"), self.is_filled)
+            or {"last_batch_iteration": self._updates - 1},
             "sparse_tensor_module_names": set(),
             "global_steps": self.info.step,
             "skipped_steps": self.info.skipped_steps,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ class DeepSpeedFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.load = functools.cache(functools.partial(_load, folder))
+        self.is_universal = (folder / "zero").is_dir()
         self.has_file_per_rank = not self.has(MODEL_FILE) and any(folder.glob("zero_pp_rank_*_model_states.pt"))
 
     def has(self, name: str) -> bool:
@@ -63,10 +65,18 @@ class DeepSpeedFiles:
                 with zipfile.ZipFile(file) as archive:
                     # torch can be told to write no checksums.
                     damaged = archive.testzip() if any(entry.CRC for entry in archive.infolist()) else None
+                    first_name = archive.namelist()[0].partition("/")[0]
             except Exception as error:
                 raise _unreadable(file, error) from None
+            # An archive has the name that it was saved under, and nothing else in it tells its rank.
+            if _ranks_in(first_name) not in ([], _ranks_in(file.name)):
+                raise _unreadable(file, f"it is a copy of {first_name}.pt")
             if damaged:
                 raise _unreadable(file, f'its part "{damaged}" does not match its checksum')
+
+
+def _ranks_in(name: str) -> list[str]:
+    return re.findall(r"(?:pp_rank|expert)_\d+", name)
 
 
 def _load(folder: Path, name: str) -> Any:

@@ -35,6 +35,8 @@ class FlatGroup:
     """One flat fp32 buffer of the optimizer's, with its state, as the ranks that share it have saved it."""
 
     def __init__(self, masters: list[Tensor], states: list[Options], options: Options) -> None:
+        if len(steps := {int(state.get("step", 0)) for state in states}) > 1:
+            raise ValueError(f"the ranks' files are of the steps {sorted(steps)}, as after a save that was cut short")
         slots = [key for key, value in states[0].items() if _is_per_element(value, masters[0])]
         self._buffers = {VALUES: masters} | {key: [state[key] for state in states] for key in slots}
         self._scalars = {key: value for key, value in states[0].items() if key not in slots and value is not None}

@@ -1,6 +1,7 @@
 """Reads and writes the format of torch.save, without running any code that a file names."""
 
 import argparse
+import contextlib
 import copyreg
 import datetime
 import decimal
@@ -23,8 +24,8 @@ from drawbar._errors import InputError
 
 FIX = "pass those classes to torch.serialization.add_safe_globals before loading"
 
-_PLAIN = (
-    *(argparse.Namespace, types.SimpleNamespace, range, slice, frozenset, decimal.Decimal, uuid.UUID),
+_PLAIN: tuple[type, ...] = (
+    *(argparse.Namespace, types.SimpleNamespace, bytes, range, slice, frozenset, decimal.Decimal, uuid.UUID),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
 )
 _PATHS = pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath
@@ -100,13 +101,17 @@ def load(source: bytes | pathlib.Path) -> Any:
         with torch.serialization.safe_globals([*plain, *stand_ins]):
             return torch.load(_opened(source), "cpu", weights_only=True, mmap=not isinstance(source, bytes))
 
-    try:
+    with contextlib.suppress(pickle.UnpicklingError):
         return load_with({})
-    except pickle.UnpicklingError:
-        # torch's loader puts items only into plain dicts and lists, so those must stand for other containers.
-        with zipfile.ZipFile(_opened(source)) as archive:
-            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        return load_with(_containers_in(pickled))
+    # torch's loader puts items only into plain dicts and lists, so those must stand for other containers.
+    with zipfile.ZipFile(_opened(source)) as archive:
+        containers = _containers_in(archive.read(next(one for one in archive.namelist() if one.endswith("/data.pkl"))))
+    with contextlib.suppress(pickle.UnpicklingError):
+        return load_with(containers)
+    # numpy's arrays of objects or records are not trusted, and are made by the same functions as its numbers.
+    untrusted += [name for _, name in plain if name.startswith("numpy.")]
+    plain = [(kind, name) for kind, name in plain if name not in untrusted]
+    return load_with(containers)
 
 
 def save(value: Any, file: pathlib.Path | IO[bytes]) -> None:
@@ -142,11 +147,11 @@ def _untrusted_and_plain(source: bytes | pathlib.Path) -> tuple[list[str], list[
 
 
 def _numbers_of_numpy() -> list[tuple[Any, str]]:
-    """Schedulers and client states often hold those. numpy's arrays of objects stay out."""
+    """Schedulers and client states often hold those."""
     import numpy
 
     makers: list[Any] = [numpy.float64().__reduce__()[0], numpy.zeros(0).__reduce__()[0]]
-    kinds = [numpy.dtype, numpy.ndarray, *{type(numpy.dtype(code)) for code in "?bBhHiIlLefdU"}]
+    kinds: list[Any] = [numpy.dtype, numpy.ndarray, *{type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdgFDGSUMm"}]
     return [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")] + [
         (kind, f"{kind.__module__}.{kind.__name__}") for kind in kinds
     ]

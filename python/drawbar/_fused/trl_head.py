@@ -9,7 +9,7 @@ from drawbar._fused.known import PATCHED, is_original, module_of, unknown_releas
 from drawbar._fused.labels import NO_LABELS, running_labels
 from drawbar._fused.late_logits import rows_with_label
 from drawbar._fused.loss import are_classes
-from drawbar._fused.site import Site, attempt
+from drawbar._fused.site import FUSED, Site, attempt
 from drawbar._zero.sharded import keep_until_backward
 
 _KERNELS = "trl.kernels.chunked_logprob"
@@ -44,12 +44,13 @@ class _Head:
 
 def _of_labelled_rows(site: Site, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *args: Any) -> Any:
     """On a CPU, TRL gives its head every row, and then sets the results of those without a label to zero."""
-    rows = site.rows.attempt(_labelled_rows, len(targets)) if site.rows else None
-    if rows is None:
+    if not site.rows or (rows := site.rows.attempt(_labelled_rows, len(targets))) is None:
         return _log_probabilities(site, hidden, weight, bias, targets, *args)
     inputs = hidden.index_select(0, rows), weight, bias, targets.index_select(0, rows), *args
     outputs = _log_probabilities(site, *inputs)
     if isinstance(outputs, str):
+        # TRL's own function now gets all rows, so the report must not say that any were skipped.
+        site.rows.outcomes = site.rows.outcomes - {FUSED} | {"TRL's head runs unfused"}
         return outputs
     return [None if one is None else one.new_zeros(len(targets)).index_copy(0, rows, one) for one in outputs]
 

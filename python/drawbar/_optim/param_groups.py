@@ -68,10 +68,9 @@ class LiveGroups:
                 self.changes[number].update(changed)
 
     def differences_from(self, groups: list[Options]) -> list[Options]:
-        """Returns the changes that give this run's groups those of these options that a scheduler may set."""
-        keys = {"lr", "betas", "momentum", "weight_decay"}
+        """Returns the changes that give this run's groups these options, as far as they have them."""
         return [
-            {key: value for key, value in _values_in(group, keys & first.keys()).items() if value != first[key]}
+            {key: value for key, value in _values_in(group, first).items() if value not in (None, first[key])}
             for group, first in zip(groups, self._first, strict=True)
         ]
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+from drawbar_client_saves import adapt_accelerator, adapt_trainer, adapt_trainer_utils
 from drawbar_cpu_ranks import adapt_accelerate, adapt_training_arguments
-from drawbar_trainer_saves import adapt_trainer, adapt_trainer_utils
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "accelerate.state": adapt_accelerate,
+    "accelerate.accelerator": adapt_accelerator,
     "transformers.training_args": adapt_training_arguments,
     "transformers.trainer_utils": adapt_trainer_utils,
     "transformers.trainer": adapt_trainer,

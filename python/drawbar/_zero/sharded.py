@@ -218,7 +218,8 @@ class ShardedModel(Guard):
 
     def _enter(self, unit: Unit) -> None:
         self._require_engine(unit.parameters[0])
-        self._forwards[-1].append((unit, unit.native.enter()))
+        # Ctrl-C is raised between two bytecodes, most likely right after the all-gather. One call leaves it no gap.
+        self._forwards[-1].extend(zip([unit], iter(unit.native.enter, None), strict=False))
         self.unguard(unit.parameters)
 
     def _require_engine(self, parameter: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from support import assert_close, on_first_rank
 
 import drawbar
+from drawbar._checkpoint import pickles
 from drawbar._checkpoint.deepspeed_export import export_for_deepspeed
 
 drawbar.as_deepspeed()
@@ -90,6 +91,8 @@ def test_a_tag_or_its_own_folder_is_found_too_and_so_is_one_that_an_editor_has_w
         assert engine.load_checkpoint(*arguments)[0] == str(source)
     with pytest.raises(drawbar.InputError, match='it has "global_step3"'):
         engine.load_checkpoint(shared_folder, "best")
+    on_first_rank((shared_folder / "latest").unlink)
+    assert engine.load_checkpoint(shared_folder)[0] == str(source)
 
 
 def test_the_loader_goes_to_where_the_steps_have_led():
@@ -147,6 +150,44 @@ def test_a_missing_or_damaged_file_is_named_and_nothing_is_loaded(saved, name, d
     with pytest.raises(drawbar.InputError, match=str(file)):
         engine.load_checkpoint(shared_folder)
     assert engine.global_steps == 0 and engine.module.hidden.weight.equal(before)
+
+
+def test_files_of_another_rank_or_step_are_refused(shared_folder):
+    source, engine = copy_of("0.20.4/1-on4", shared_folder), start("1", 2)
+    first, second = (source / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1))
+    later = pickles.load(second.read_bytes())
+    later["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["step"] += 1
+    for change, message in (
+        (lambda: pickles.save(later, second), r"steps \[3, 4\]"),
+        (lambda: shutil.copy(first, second), "copy of"),
+    ):
+        on_first_rank(change)
+        with pytest.raises(drawbar.InputError, match=message):
+            engine.load_checkpoint(shared_folder)
+
+
+def test_a_scheduler_follows_the_empty_groups_that_deepspeed_drops(shared_folder):
+    def start_with(*empty):
+        model = job.Model(0)
+        groups = [
+            *empty,
+            {"params": [model.embedding.weight, model.hidden.weight]},
+            {"params": [model.hidden.bias], "lr": 0.2},
+        ]
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer := torch.optim.AdamW(groups, 0.1), lambda step: 1 / (1 + step)
+        )
+        return drawbar.initialize(
+            model=model, optimizer=optimizer, lr_scheduler=schedule, config={"train_batch_size": job.BATCH}
+        )[0]
+
+    job.train(engine := start_with({"params": [], "lr": 7.0}), 2)
+    folder = engine.save_checkpoint(shared_folder / "run")
+    on_first_rank(lambda: export_for_deepspeed(Path(folder), shared_folder / "out"))
+    for engine in start_with(), start_with({"params": []}):
+        engine.load_checkpoint(shared_folder / "out")
+        job.train(engine, 1)
+        assert engine.get_lr()[-2:] == pytest.approx([0.1 / 4, 0.2 / 4])
 
 
 class Toucher:

@@ -10,8 +10,10 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,6 +29,7 @@ from support import (
     train,
     train_alone,
 )
+from torch import nn
 
 import drawbar
 
@@ -128,6 +131,54 @@ def test_a_step_that_was_interrupted_before_its_scheduler_is_not_saved(shared_fo
     engine.save_checkpoint(shared_folder, "last")
 
 
+@pytest.mark.parametrize(("accumulation", "drawn", "trained"), [(1, 3, 2), (2, 3, 2), (2, 4, 3), (2, 4, 4)])
+def test_batches_of_a_step_that_has_not_ended_come_again(accumulation, drawn, trained, shared_folder):
+    def started():
+        engine = start(nn.Linear(1, 1), 2, gradient_accumulation_steps=accumulation)
+        return engine, iter(engine.deepspeed_io(torch.arange(60.0)[:, None]))
+
+    engine, loader = started()
+    batches = [batch for _, batch in zip(range(8), loader, strict=False)]
+    engine, loader = started()
+    for number, batch in zip(range(drawn), loader, strict=False):
+        if number < trained:
+            engine.backward(engine(batch).mean())
+            engine.step()
+    engine.save_checkpoint(shared_folder)
+    engine, loader = started()
+    engine.load_checkpoint(shared_folder)
+    assert next(loader).equal(batches[trained - trained % accumulation])
+
+
+def test_ctrl_c_during_an_all_gather_leaves_the_engine_able_to_save(shared_folder):
+    def interrupt(frame, event, _):
+        """A signal that came during the call is raised at the next bytecode."""
+        frame.f_trace_opcodes = True
+        if event == "opcode" and frame.f_code.co_name == "_enter" and engine._native.has_values(first_weight):
+            raise KeyboardInterrupt
+        return interrupt
+
+    engine = after_steps(1)
+    first_weight = engine.module.blocks[0].weight
+    with pytest.raises(KeyboardInterrupt):
+        sys.settrace(interrupt)
+        try:
+            engine(**BATCHES[1])
+        finally:
+            sys.settrace(None)
+    engine.save_checkpoint(shared_folder)
+    check_resume(shared_folder, 0, 1)
+
+
+def test_numpys_values_never_keep_a_checkpoint_from_loading(shared_folder):
+    engine = after_steps(1)
+    values = {"none": numpy.array([]), "day": numpy.array(["2000-01-02"], "M8[D]"), "text": numpy.array([b"a"])}
+    engine.save_checkpoint(shared_folder, client_state=values | {"bytes": b""})
+    numpy.testing.assert_equal(engine.load_checkpoint(shared_folder)[1], values | {"bytes": b""})
+    engine.save_checkpoint(shared_folder, client_state={"objects": numpy.array([None]), "epoch": 3})
+    assert engine.load_checkpoint(shared_folder)[1]["epoch"] == 3
+
+
 class Stage(enum.Enum):
     WARM = 1
 
@@ -190,7 +241,22 @@ def test_hosts_without_a_shared_folder_each_get_a_whole_checkpoint(stage, shared
 def test_without_the_key_such_hosts_are_told_of_it():
     with pytest.raises(drawbar.InputError, match="use_node_local_storage"):
         after_steps(1).save_checkpoint("run")
+    dist.barrier()
     assert not list(Path().glob("run/*"))
+
+
+@pytest.mark.usefixtures("on_own_host")
+def test_hosts_with_different_checkpoints_are_never_mixed(shared_folder):
+    engine = after_steps(1)
+    for host in "host-1", "host-0":
+        engine.save_checkpoint(shared_folder / host / "run", "last")
+        train(engine, BATCHES[1:2])
+        after_steps(1).save_checkpoint(shared_folder / host / "other")
+    with pytest.raises(drawbar.InputError, match="use_node_local_storage"):
+        check_resume("run", 2, 2)
+    check_resume("run", 2, 2, **NODE_LOCAL)
+    with pytest.raises(drawbar.InputError, match="different runs"):
+        check_resume("other", 2, 1, **NODE_LOCAL)
 
 
 @contextlib.contextmanager

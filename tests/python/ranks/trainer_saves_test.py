@@ -24,6 +24,7 @@ import drawbar
 
 drawbar.as_deepspeed()
 
+import accelerate
 import peft
 import transformers as hf
 
@@ -81,6 +82,17 @@ def test_with_decoupled_saves_trainer_deletes_a_checkpoint_only_when_a_later_one
     assert_close(logged(trainer, "loss"), expected)
 
 
+def test_accelerates_saves_wait_for_their_files(shared_folder):
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    config["checkpoint"] = {"writer": {"decoupled": True}}
+    accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(config))
+    model = torch.nn.Linear(2048, 2048)
+    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.save_state(shared_folder)
+    assert (shared_folder / "latest").exists()
+    assert hf.trainer_utils.get_last_checkpoint(shared_folder / "not-yet-made") is None
+
+
 def test_the_commands_list_show_and_export_trainers_run(shared_folder):
     reference = saved(shared_folder, hf.AutoModelForCausalLM, TIED)
     train_reference(reference, 2)
@@ -106,6 +118,20 @@ def test_the_commands_list_show_and_export_trainers_run(shared_folder):
         assert refused.returncode == 2 and "checkpoint-3: it is a link to nowhere" in refused.stderr
 
     on_first_rank(check)
+
+
+def test_lora_resumes_from_deepspeeds_form_which_lacks_trainers_empty_group(shared_folder):
+    def lora_trainer():
+        adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
+        return trainer_for(shared_folder, auto_config(2), adapter, lr_scheduler_type="linear")
+
+    saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    (unbroken := lora_trainer()).train()
+    exported = shared_folder / "exported"
+    on_first_rank(lambda: drawbar_command("export", shared_folder / "out", exported, "--step=1", "--format=deepspeed"))
+    assert len(torch.load(exported / "scheduler.pt")["base_lrs"]) == 1 < len(unbroken.optimizer.param_groups)
+    (resumed := lora_trainer()).train(resume_from_checkpoint=str(exported))
+    assert_close(logged(resumed, "loss"), logged(unbroken, "loss"), 1e-6)
 
 
 def test_an_adapters_export_loads_with_peft(shared_folder):

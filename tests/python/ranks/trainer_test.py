@@ -219,6 +219,7 @@ def test_trls_head_gives_the_same_fused_and_unfused(temperature):
     engine = drawbar.initialize(model=model, config={"train_batch_size": BATCH, "optimizer": SGD})[0]
     assert_close(results(engine), results(reference), 2e-5)
     assert ("1 loss head (a bias, scale or cap" in fused_report(engine)) == (temperature != 1)
+    assert (ROWS_WITHOUT_LABEL in savings(engine)) == (temperature == 1)
     assert_close(results(torch.compile(model, backend="eager")), results(reference), 2e-5)
 
 

@@ -13,7 +13,7 @@ STEPS, BATCH = 12, 12
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-class Stop(hf.TrainerCallback):  # type: ignore[misc]
+class Stop(hf.TrainerCallback):
     def __init__(self, step: int) -> None:
         self.step = step
 
