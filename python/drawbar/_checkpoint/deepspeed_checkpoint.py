@@ -154,8 +154,8 @@ class DeepSpeedCheckpoint:
         counts = {self.updates_of(stored) for stored in self.tensors.values() if stored.group is not None}
         if counts and (updates := self.steps - self.skipped_steps) not in counts:
             _C.warn(
-                f"{self._files.folder}: its optimizer has made {max(counts)} updates, and its run {updates}; unless the "
-                "optimizer has been started anew, its files are of different saves"
+                f"{self._files.folder}: its optimizer has made {max(counts)} updates, and its run {updates}; unless "
+                "the optimizer has been started anew, its files are of different saves"
             )
 
     def _refuse_other_layouts(self) -> None:

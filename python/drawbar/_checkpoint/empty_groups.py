@@ -1,7 +1,7 @@
 """Fits a torch scheduler's state to an optimizer with or without its empty groups.
 
-DeepSpeed removes those groups, and Drawbar keeps them. Trainer has one whenever no trained parameter is spared the weight
-decay, as with LoRA.
+DeepSpeed removes those groups, and Drawbar keeps them. Trainer has one whenever no trained parameter is spared the
+weight decay, as with LoRA.
 """
 
 from collections.abc import Callable

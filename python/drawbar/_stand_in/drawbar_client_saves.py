@@ -51,7 +51,7 @@ def adapt_trainer_utils(utils: Any) -> None:
 
 
 def adapt_accelerator(module: Any) -> None:
-    """Accelerate writes its own files over the earlier ones, or deletes those first, so its saves cannot be decoupled."""
+    """Accelerate writes its own files over the earlier ones, or deletes those first, so its saves must block."""
 
     @functools.wraps(save_state := module.Accelerator.save_state)
     def save_state_blocking(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -274,7 +274,8 @@ def held_back(draft):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_decoupled_save_has_the_state_of_its_step(stage, shared_folder):
     engine = after_steps(2, stage, **DECOUPLED)
-    folder = engine.save_checkpoint(shared_folder)
+    # The ballast is written first, so the weights change before their turn comes.
+    folder = engine.save_checkpoint(shared_folder, client_state={"ballast": torch.zeros(1 << 24)})
     train(engine, BATCHES[2:])
     engine.wait_for_checkpoint()
     assert {file.suffix for file in Path(folder).iterdir()} == {".json", ".safetensors"}
