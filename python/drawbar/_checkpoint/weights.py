@@ -46,7 +46,8 @@ class Gathering:
         if self.excludes_frozen:
             # A rank knows only its own experts, and all must leave out the same.
             frozen = [name for name, tensor in tensors.items() if _is_frozen(tensor)]
-            left_out.update(*on_all_ranks(self.engine, "gathering the weights", lambda: frozen))
+            of_others = on_all_ranks(self.engine, "frozen experts", lambda: frozen) if model.has_experts() else []
+            left_out.update(frozen, *of_others)
             state = {key: value for key, value in state.items() if not _is_frozen(value)}
 
         def keep(names: list[str], values: Tensor) -> None:

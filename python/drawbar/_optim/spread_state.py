@@ -51,7 +51,9 @@ class SpreadState(MutableMapping[Any, Any]):
         sent = [pytree.tree_map_only(Tensor, Tensor.cpu, self.own.get(parameter, {})) if is_source else None]
         dist.broadcast_object_list(sent, source)
         received = pytree.tree_map_only(Tensor, lambda x: x.to(parameter.device) if x.dim() else x, sent[0])
-        self._answer = self.own[parameter] if is_source else received
+        # An optimizer may have a plain dict, in which a parameter has no entry before its first update.
+        has_entry = parameter in self.own or isinstance(self.own, defaultdict)
+        self._answer = self.own[parameter] if is_source and has_entry else received
 
     def __getitem__(self, key: Any) -> Any:
         return self._asked(self._numbers[id(key)]) if id(key) in self._numbers else self.own[key]

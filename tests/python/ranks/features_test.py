@@ -213,7 +213,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(shared_folder):
     saved = start(seeded(Regression, 4), 2, FOREIGN["RMSprop"][0])
     train(saved, regression_batches(1))
     saved.save_checkpoint(shared_folder, "plain")
-    saved.save_checkpoint(shared_folder, "code", {"ratio": fractions.Fraction(1, 3)})
+    saved.optimizer.param_groups[0]["ratio"] = fractions.Fraction(1, 3)
+    saved.save_checkpoint(shared_folder, "code")
     engine = start(seeded(Regression), 2, FOREIGN["Lars"][0])
     for tag, message in ("plain", "its optimizer is RMSprop, and this run's is Lars"), ("code", "fractions.Fraction"):
         with pytest.raises(drawbar.InputError, match=message):
