@@ -31,7 +31,7 @@ def main() -> None:
     words = [str(PACKAGE / "bin/drawbar"), *sys.argv[1:]]
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
-    if words[1:2] in (["as-deepspeed"], ["export"], ["checkpoints"]):
+    if words[1:2] in (["as-deepspeed"], ["verify"], ["export"], ["checkpoints"]):
         os.environ["DRAWBAR_PYTHON"] = sys.executable
     # The plugin c10d gets its process groups from Python.
     if words[1:2] == ["conform"] and any(word == "c10d" or word.endswith("_c10d.so") for word in words):

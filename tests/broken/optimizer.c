@@ -2,6 +2,7 @@
 #include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/random.h>
 #include <math.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -155,6 +156,7 @@ static drawbar_status update(void* instance, const drawbar_step* step, const dra
   if (has_fault("crash")) raise(SIGSEGV);
   if (has_fault("killed")) raise(SIGKILL);
   if (has_fault("hang")) pause();
+  if (has_fault("slow") && step->number <= 6) poll(NULL, 0, 600);
   if (has_fault("exit")) exit(0);
   if (has_fault("chatter") && count == 0) puts("{");
   if (has_fault("rude_failure")) return drawbar_fail(DRAWBAR_FAILURE, "<b>\"&\xFF\n\x1B");

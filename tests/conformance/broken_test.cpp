@@ -194,6 +194,13 @@ TEST_CASE("each broken layer fails the right check") {
                   {"wrong_slope", "gradients", "element 8 of input 0"}});
 }
 
+TEST_CASE("a plugin whose steps go on is not hung, however long the check takes") {
+  const Result result =
+      Scratch().run("FAULT=slow drawbar conform --json --only update --timeout 3 " + broken("optimizer"));
+  CHECK_MESSAGE(result.status == 0, result.err);
+  CHECK(Json::parse(result.out)["checks"].back()["seconds"] > 3);
+}
+
 TEST_CASE("a plugin that exports more than its entry point fails only the exports check") {
   const Result result =
       Scratch().run("drawbar conform '" + (build_folder() / "broken/scheduler_leaky.so").string() + "'");

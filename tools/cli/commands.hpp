@@ -66,6 +66,12 @@ bool has_python_package();
 
 int as_deepspeed(std::vector<std::string> words);
 
+struct VerifyRequest {
+  int64_t steps = 3;
+  std::string json;
+};
+int verify(const VerifyRequest& request, std::vector<std::string> words);
+
 int plugins(const std::optional<std::string>& name);
 
 int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder, bool has_kernel);

@@ -208,6 +208,14 @@ Action define_as_deepspeed(CLI::App& command) {
   return [&command] { return as_deepspeed(program_of(command)); };
 }
 
+Action define_verify(CLI::App& command) {
+  const auto request = std::make_shared<VerifyRequest>();
+  command.add_option("--steps", request->steps, "How many updates to check")->check(counts())->capture_default_str();
+  command.add_option("--json", request->json, "Also write the verdict as JSON")->type_name("FILE");
+  command.prefix_command()->usage("drawbar verify [--steps N] [--json FILE] PROGRAM ARGS...");
+  return [request, &command] { return verify(*request, program_of(command)); };
+}
+
 Action define_plugins(CLI::App& command) {
   const auto name = std::make_shared<std::optional<std::string>>();
   command.add_option("NAME", *name, "Show this plugin's options");
@@ -242,7 +250,7 @@ Action define_conform(CLI::App& command) {
   add_report("--junit", request->junit, "Write the results as JUnit XML, to stdout or a file");
   command.add_option("--only", request->only, "Run just this check, after the first two; repeatable")
       ->allow_extra_args(false);
-  command.add_option("--timeout", request->timeout, "Seconds after which a check counts as hung")
+  command.add_option("--timeout", request->timeout, "Seconds without a step after which a check counts as hung")
       ->check(CLI::Range(0.1, 86400.0))
       ->capture_default_str();
   return [request] {
@@ -279,6 +287,7 @@ int run(int argc, char** argv) {
   add("sample", "Generate text with a model", define_sample);
   add("launch", "Run your own program on several ranks", define_launch);
   add("as-deepspeed", "Run a DeepSpeed job on Drawbar", define_as_deepspeed);
+  add("verify", "Check a job's first steps against plain PyTorch", define_verify);
   add("plugins", "List the plugins, or show one's options", define_plugins);
   add("new-plugin", "Write a working plugin to start from", define_new_plugin);
   add("conform", "Run the conformance tests on a plugin", define_conform);

@@ -47,30 +47,44 @@ void put_in_front(const char* variable, const fs::path& folder) {
   throw InputError("cannot run " + util::quote(words[0]) + ": " + std::strerror(errno));
 }
 
+[[noreturn]] void become_module(const std::string& module, const std::vector<std::string>& arguments) {
+  // A build folder has a link to the Python that it was built for. An installed package names its own.
+  const fs::path built_for = package_folder().parent_path() / "built-for";
+  const char* named = std::getenv("DRAWBAR_PYTHON");
+  std::vector<std::string> words{named != nullptr ? named : "python3", "-m", module};
+  if (fs::is_symlink(built_for)) {
+    words[0] = fs::read_symlink(built_for);
+    put_in_front("PYTHONPATH", built_for.parent_path());
+  }
+  std::ranges::copy(arguments, std::back_inserter(words));
+  become(std::move(words));
+}
+
+void put_stand_in_in_front() {
+  const fs::path folder = package_folder() / "_stand_in";
+  put_in_front("PYTHONPATH", folder);
+  put_in_front("PATH", folder / "bin");
+}
+
 }  // namespace
 
 bool has_python_package() { return find_package().has_value(); }
 
 int as_deepspeed(std::vector<std::string> words) {
-  const fs::path folder = package_folder() / "_stand_in";
-  put_in_front("PYTHONPATH", folder);
-  put_in_front("PATH", folder / "bin");
+  put_stand_in_in_front();
   become(std::move(words));
 }
 
+int verify(const VerifyRequest& request, std::vector<std::string> words) {
+  put_stand_in_in_front();
+  words.insert(words.begin(), {std::to_string(request.steps), request.json});
+  become_module("drawbar._verify.command", words);
+}
+
 void go_on_in_python(const std::vector<std::string>& arguments) {
-  // A build folder has a link to the Python that it was built for. An installed package names its own.
-  const fs::path built_for = package_folder().parent_path() / "built-for";
-  const char* named = std::getenv("DRAWBAR_PYTHON");
-  std::vector<std::string> words{named != nullptr ? named : "python3", "-m", "drawbar._checkpoint.commands"};
-  if (fs::is_symlink(built_for)) {
-    words[0] = fs::read_symlink(built_for);
-    put_in_front("PYTHONPATH", built_for.parent_path());
-  }
   // Nothing is imported from the current folder, which may be a downloaded checkpoint's.
   setenv("PYTHONSAFEPATH", "1", 1);
-  std::ranges::copy(arguments, std::back_inserter(words));
-  become(std::move(words));
+  become_module("drawbar._checkpoint.commands", arguments);
 }
 // NOLINTEND(concurrency-mt-unsafe)
 

@@ -66,6 +66,9 @@ inline void expect(bool condition, const std::string& otherwise) {
 void note_position(const std::string& position);
 void suggest_fix(const std::string& fix);
 
+// A check counts as hung only when this has not been called for the whole timeout, so a busy machine fails nothing.
+void note_progress();
+
 std::string show_number(double value);
 
 // The descriptor check adds these to its remark. That is how the process that lists the checks learns the plugin's

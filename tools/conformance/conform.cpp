@@ -38,6 +38,7 @@ fs::path find_file(const std::string& name_or_file) {
 struct SharedState {
   std::atomic<int> finished_ranks;
   std::atomic<bool> was_skipped;
+  std::atomic<bool> has_progressed;
   std::array<char, 512> remark;
   std::array<char, 512> position;
   std::array<char, 512> fix;
@@ -119,9 +120,10 @@ class CheckRunner {
       ++shared_->finished_ranks;
       return 0;
     };
-    launcher::Outcome outcome = launcher::run_ranks(ranks, body, std::chrono::duration<double>(timeout_));
+    launcher::Outcome outcome = launcher::run_ranks(ranks, body, std::chrono::duration<double>(timeout_),
+                                                    [&] { return shared_->has_progressed.exchange(false); });
     if (outcome.timed_out)
-      outcome.message = "it hung: no result within " + show_number(timeout_) + " s (see --timeout)";
+      outcome.message = "it hung: no step or result within " + show_number(timeout_) + " s (see --timeout)";
     if (outcome.has_crashed) outcome.message = "it crashed: " + outcome.message;
     if ((outcome.timed_out || outcome.has_crashed) && shared_->position[0] != '\0')
       outcome.message += std::string(", ") + shared_->position.data();
@@ -190,11 +192,15 @@ void write_report(const std::optional<fs::path>& file, const std::string& text) 
 
 }  // namespace
 
+void note_progress() {
+  if (running_check != nullptr) running_check->has_progressed = true;
+}
+
 void note_position(const std::string& position) { tell_runner(&SharedState::position, position); }
 void suggest_fix(const std::string& fix) { tell_runner(&SharedState::fix, fix); }
 
 int run(const Request& request) {
-  // On a busy machine, threads that spin between small operations make a check slow enough to count as hung.
+  // On a busy machine, threads that spin between small operations make a check many times slower.
   setenv("OMP_WAIT_POLICY", "passive", 0);
   const Subject subject(find_file(request.name_or_file), config::parse_hjson(request.params, "--params").root);
   std::vector<Check> comparisons;

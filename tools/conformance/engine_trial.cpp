@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "conformance/check.hpp"
 #include "drawbar/world.hpp"
 
 namespace drawbar::conformance {
@@ -44,6 +45,7 @@ void EngineTrial::feed(const Values& gradients) {
   }
   engine_.backward(loss);
   engine_.step();
+  note_progress();
 }
 
 Values EngineTrial::weights() {

@@ -146,6 +146,7 @@ drawbar_step OptimizerRig::step_with(const host::OptionView& options) const {
 
 void OptimizerRig::step() {
   ++steps_;
+  note_progress();
   note_position("in step " + std::to_string(steps_) +
                 (shapes_.size() == 1 ? ", on " + describe_parameter(shapes_, 0) : ""));
   const host::OptionView options(options_);

@@ -141,8 +141,8 @@ class Job {
     prctl(PR_SET_CHILD_SUBREAPER, 0);
   }
 
-  Outcome supervise(std::optional<Seconds> time_limit) {
-    const auto began = Clock::now();
+  Outcome supervise(std::optional<Seconds> time_limit, const std::function<bool()>& has_progressed) {
+    auto began = Clock::now();
     while (true) {
       reap();
       pmi_.serve();
@@ -157,6 +157,7 @@ class Job {
         return {failure_->exit_status, failure_->message, false, false, failure_->exit_status > exit_by_signal};
       }
       if (running_.empty()) return {};
+      if (has_progressed && has_progressed()) began = Clock::now();
       if (time_limit && Clock::now() - began > *time_limit) return {exit_failure, "timed out", false, true};
       std::vector<pollfd> events = pmi_.descriptors();
       events.insert(events.end(), {{signals_.descriptor(), POLLIN, 0}, {link_.descriptor(), POLLIN, 0}});
@@ -280,8 +281,9 @@ uint16_t free_loopback_port() {
 
 }  // namespace
 
-Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Seconds> time_limit) {
-  return Job(ranks, body).supervise(time_limit);
+Outcome run_ranks(int ranks, const std::function<int()>& body, std::optional<Seconds> time_limit,
+                  const std::function<bool()>& has_progressed) {
+  return Job(ranks, body).supervise(time_limit, has_progressed);
 }
 
 Outcome run_command(int ranks, const std::vector<std::string>& command) {

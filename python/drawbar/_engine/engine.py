@@ -137,7 +137,7 @@ class Engine(ConfigGetters, nn.Module):
             args = self._curricula.apply_length(args, kwargs, self._native.sequence_length())
         kwargs = {key: self._prepared(value) for key, value in kwargs.items()}
         with self._autocast(), self._copies.watch_forward():
-            return self.module(*map(self._prepared, args), **kwargs)
+            return self._call_module(tuple(map(self._prepared, args)), kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Takes a micro-batch's mean loss, and returns it divided by the accumulation steps.
@@ -461,6 +461,9 @@ class Engine(ConfigGetters, nn.Module):
         if self._native_or_none is None:
             raise Error("a later engine has taken over this one's model")
         return self._native_or_none
+
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.module(*args, **kwargs)
 
     def _described(self) -> _C.NamedTensors:
         described = self._model.describe(self._grouping.parameters(), self._layout)

@@ -1,6 +1,7 @@
 """Makes an engine from the arguments of deepspeed.initialize."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,6 +22,8 @@ from drawbar._engine.model import plain_name
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
 from drawbar._parallel.distributed import init_distributed, layout_of, refuse_unused_accelerator, use_mpu
+from drawbar._verify.engine import VerifiedEngine
+from drawbar._verify.verdict import FILE_VARIABLE
 from drawbar._zero.guard import is_sharded, require_values
 from drawbar._zero.leaf_modules import apply_zero_leaf_module_config
 from drawbar._zero.shares import shares
@@ -78,7 +81,8 @@ def initialize(
     if isinstance(optimizer, Optimizer):
         names = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         add_named_groups(optimizer, names, resolved, lr_scheduler)
-    engine = Engine(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    kind = VerifiedEngine if FILE_VARIABLE in os.environ else Engine
+    engine = kind(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
     del earlier_engines
     _connect_scheduler(engine)
     if training_data is not None:

@@ -17,6 +17,7 @@ from trainer_jobs import (
     sft_trainer,
     train_reference,
 )
+from verifying import verdict_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # With torch_adam, no kernel of Drawbar's own takes part.
@@ -78,3 +79,12 @@ def test_trl_sft(stage, bf16, shared_folder):
     assert_close(logged(trainer, "loss"), expected, 0.05 if bf16 else 1e-4)
     if not bf16:
         assert_same_weights(trainer.model_wrapped, reference)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_verify_passes_a_trainer_job(bf16, shared_folder):
+    saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
+    args = arguments(shared_folder, auto_config(3), bf16=bf16, max_grad_norm=0.5)
+    model = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base")
+    verdict = verdict_of(hf.Trainer(model, args, train_dataset=SAMPLES).train)
+    assert verdict.holds and verdict.steps == 3, str(verdict)
