@@ -32,6 +32,7 @@ class PlainModel:
         for parameter in self._parameters.values():
             vars(parameter)["ds_status"] = ZeroParamStatus.AVAILABLE
         memo: dict[int, Any] = {id(p): self._parameters[names[id(p)]] for p in module.parameters() if not is_packed(p)}
+        memo |= {id(buffer): buffer.detach().clone() for buffer in module.buffers()}
         self._module = copy.deepcopy(module, memo)
         for original, own in zip(module.modules(), self._module.modules(), strict=True):
             if original in forwards:

@@ -107,7 +107,8 @@ class Recorder:
     def backward(self, roots: list[Tensor], factor: Callable[[], float]) -> Iterator[list[Any]]:
         """Gives a list of what has arrived. `factor` turns that into the gradient of the step's loss."""
         self._find_other_ways(roots)
-        self._arrived = arrived = []
+        arrived: list[tuple[Call, str, Tensor]] = []
+        self._arrived = arrived
         try:
             yield arrived
         finally:

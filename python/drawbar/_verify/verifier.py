@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from drawbar import _C
 from drawbar._engine.dtypes import is_packed
+from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.distributed import from_all_ranks
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._verify.judge import Judge, Step
@@ -73,7 +74,8 @@ class Verifier:
         copies = from_all_ranks({name: fingerprint_of([p]) for name, p in unsharded.items()})
         self._skipped += step.was_skipped
         self._on_first_rank(lambda: self._judge_step(step, copies))
-        self.verdict.__dict__.update(vars(from_all_ranks(self.verdict)[0]))
+        judged = on_all_ranks(engine._native, "the verdict", self.verdict.to_json)[0]
+        vars(self.verdict).update(vars(Verdict.from_json(judged)))
         self.recorder, self._after_backward, self._is_new = Recorder(), None, False
 
     def _obstacle(self) -> Fault | None:
