@@ -118,7 +118,7 @@ def test_fuzzed_hostfiles_are_read_or_refused(tmp_path):
 def test_verify_ends_a_job_at_its_verdict_and_before_its_save(tmp_path):
     verify = [*PREFIX[:-1], "verify", f"--json={tmp_path}/verdict.json"]
     job = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", HERE / "programs/trainer.py", tmp_path / "out"]
-    assert run([*verify, "--steps=2", *job, 3])[0].count("PASSED: 2 steps on 2 ranks") == 1
+    assert run([*verify, "--steps=2", *job, 3])[0].count("PASSED: over 2 steps on 2 ranks") == 1
     assert json.loads((tmp_path / "verdict.json").read_text())["holds"] and not any((tmp_path / "out").iterdir())
     with started([*verify, "true"]) as idle:
         assert "without an update" in idle.communicate(timeout=100)[0] and idle.returncode == 1

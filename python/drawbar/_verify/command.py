@@ -39,15 +39,19 @@ def _verdict_of(command: list[str], steps: str, file: Path) -> Verdict:
         verdict.fault = Fault("setup", f"the job has ended with the status {job.returncode}", "see its own messages")
     elif not verdict.steps and not verdict.fault:
         advice = "give a command that trains with deepspeed.initialize or drawbar.initialize"
-        verdict.fault = Fault("setup", "the job has ended without an update of an engine", advice)
+        verdict.fault = Fault("setup", "the job has ended without an update that could be checked", advice)
     return verdict
 
 
 def main(steps: str, json_file: str, *command: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        # An earlier verdict must not outlast a run that is interrupted.
+        if json_file:
+            Path(json_file).write_text(Verdict().to_json() + "\n")
         with tempfile.TemporaryDirectory() as folder:
             verdict = _verdict_of(list(command), steps, Path(folder, "verdict.json"))
+        print(file=sys.stderr, flush=True)  # the job may have been ended within a line of its progress bar
         print(verdict, flush=True)
         if json_file:
             Path(json_file).write_text(verdict.to_json() + "\n")

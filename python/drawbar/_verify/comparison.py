@@ -17,6 +17,7 @@ class Difference:
     distance: float
     scale: float  # how much of the reference the tensor holds
     noise: float  # how far the reference moves when its weights are nudged by a rounding error
+    scale_noise: float  # the part of that which only scales it
     spacing: float
 
     @staticmethod
@@ -24,7 +25,8 @@ class Difference:
         actual, expected, nudged = (one.double().flatten() for one in (actual, expected, nudged))
         norm = float(expected.norm()) or float(nudged.norm()) or 1e-300
         distance, noise = (float((one - expected).norm()) / norm for one in (actual, nudged))
-        return Difference(distance, float(actual @ expected) / norm / norm if expected.any() else 1, noise, spacing)
+        scale, nudged_scale = (float(one @ expected) / norm / norm if expected.any() else 1 for one in (actual, nudged))
+        return Difference(distance, scale, noise, abs(nudged_scale - 1), spacing)
 
     @property
     def allowed(self) -> float:
@@ -32,16 +34,19 @@ class Difference:
         return 3 * self.noise + 4 * self.spacing if self.spacing > FP32_SPACING else 30 * self.noise + 1e-4
 
     @property
+    def allowed_scale(self) -> float:
+        """Rounding errors point in all directions, so a wrong scale shows beside the part that no scale explains."""
+        unexplained = math.sqrt(max(0.0, self.distance**2 - (self.scale - 1) ** 2))
+        return max(0.07, 3 * unexplained, 1.25 * self.noise, 2 * self.scale_noise)
+
+    @property
     def is_rounding(self) -> bool:
-        """Rounding errors point in all directions, so a wrong scale shows even among large ones."""
-        return self.distance <= self.allowed and (
-            not self.is_conclusive or abs(self.scale - 1) <= max(0.04, 2 * self.noise)
-        )
+        return self.distance <= self.allowed and abs(self.scale - 1) <= self.allowed_scale
 
     @property
     def is_conclusive(self) -> bool:
-        """False if a tensor that is 10% off would pass."""
-        return self.noise < 0.05
+        """False if a tensor that is 10% off might pass."""
+        return min(self.allowed, self.allowed_scale) < 0.09
 
     def __str__(self) -> str:
         if self.distance <= self.allowed:

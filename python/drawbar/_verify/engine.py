@@ -51,6 +51,7 @@ class VerifiedEngine(Engine):
         replaced = {one: own for one, own in before.items() if vars(one).get("forward") is not own}
         self._verifier = Verifier(self, replaced, int(os.environ[STEPS_VARIABLE]))
         self._has_pending_gradients = False  # `.grad` stands for some, so zero_grad drops them
+        self._ends_step_early = False
         _engines.add(self)
         _watch_process()
 
@@ -84,9 +85,17 @@ class VerifiedEngine(Engine):
         self._verifier.start_anew()
         return super().load_checkpoint(*args, **kwargs)
 
+    def _step_for_optimizer(self) -> None:
+        self._ends_step_early = True
+        try:
+            super()._step_for_optimizer()
+        finally:
+            self._ends_step_early = False
+
     def _end_micro_batch(self) -> None:
         self._has_pending_gradients = False
-        if self.managed_gradient_accumulation() and not self.is_gradient_accumulation_boundary():
+        is_last = self._ends_step_early or self.is_gradient_accumulation_boundary()
+        if self.managed_gradient_accumulation() and not is_last:
             return super()._end_micro_batch()
         self._follow_optimizer()
         self._verifier.check(super()._end_micro_batch)
@@ -118,7 +127,8 @@ def _recording(
     for engine, arrived in zip(engines, arrivals, strict=True):
         if arrived or engine is driver:
             engine._has_pending_gradients = engine._native.has_gradients()
-            engine._verifier.after_backward(engine.is_gradient_accumulation_boundary())
+            # In a loop of torch's kind, any backward may be the last before optimizer.step().
+            engine._verifier.after_backward(driver is None or engine.is_gradient_accumulation_boundary())
 
 
 def _watch_process() -> None:

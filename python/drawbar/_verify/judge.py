@@ -49,15 +49,18 @@ class Judge:
     clipping: float
     suspects: str  # what to switch off if a layer is wrong
     _updates: int = 0
+    _compared: int = 0  # gradients, in this step
 
-    def judge(self, step: Step) -> None:
-        """Raises FaultFound for the first thing that is wrong."""
+    def judge(self, step: Step) -> bool:
+        """Raises FaultFound for the first thing that is wrong. Returns false if there was no gradient to compare."""
+        self._compared = 0
         calls = [call for own in step.calls for call in own]
         # Gradients that have overflowed say nothing, and are what a loss scale is lowered for.
         if not step.was_skipped or step.loss_scale == 1:
             self._judge_gradients(step, calls)
         self._judge_norm(step)
         self._judge_update(step)
+        return self._compared > 0
 
     def _replay(self, calls: list[Call]) -> tuple[list[Tensors], Tensors]:
         gradients: Tensors = {}
@@ -67,7 +70,8 @@ class Judge:
     def _judge_gradients(self, step: Step, calls: list[Call]) -> None:
         if not calls:
             finding = "no gradient has come through a call of the engine, so no forward can be repeated"
-            raise FaultFound("setup", finding, "call engine(...) in place of the model or its parts")
+            advice = "call engine(...) and not the model, and return tensors, alone or in tuples, dicts or dataclasses"
+            raise FaultFound("setup", finding, advice)
         types = {call.autocast for call in calls} - {None}
         spacing = max([self.spacing, *(torch.finfo(dtype).eps for dtype in types if dtype)])
         self.model.set_weights(step.weights, step.trained)
@@ -105,10 +109,11 @@ class Judge:
                 continue
             if not (difference := Difference.between(actual, wanted, moved, spacing)).is_rounding:
                 wrong.append((name, difference))
-            elif difference.is_conclusive:
-                self.verdict.note_difference("gradients", difference.distance)
-            else:
-                self.verdict.leave_out("the size of some gradients, which rounding alone moves by over 5%")
+                continue
+            self._compared += 1
+            self.verdict.note_difference("gradients", difference.distance)
+            if not difference.is_conclusive:
+                self.verdict.inexact_gradients = sorted({*self.verdict.inexact_gradients, name})
         # A tensor of a few elements says little about the cause.
         for name, difference in sorted(wrong, key=lambda one: step.weights[one[0]].numel() < 16):
             others = f" ({len(wrong) - 1} more differ too)" if len(wrong) > 1 else ""
@@ -122,7 +127,7 @@ class Judge:
             )
             stale = "the model's weights have not followed the last update, or " if self._updates else ""
             raise FaultFound("output", f"{name} {difference}", stale + cause, name)
-        self.verdict.note_difference("outputs", difference.distance if difference.is_conclusive else 0)
+        self.verdict.note_difference("outputs", difference.distance)
 
     def _cause_of_gradient(self, step: Step, name: str, difference: Difference) -> str:
         zeros = torch.zeros(step.weights[name].shape)

@@ -32,7 +32,11 @@ class PlainModel:
         for parameter in self._parameters.values():
             vars(parameter)["ds_status"] = ZeroParamStatus.AVAILABLE
         memo: dict[int, Any] = {id(p): self._parameters[names[id(p)]] for p in module.parameters() if not is_packed(p)}
-        memo |= {id(buffer): buffer.detach().clone() for buffer in module.buffers()}
+        # A module may keep a result of its last forward, which has a graph that cannot be copied.
+        kept = (
+            one for own in module.modules() for one in vars(own).values() if isinstance(one, Tensor) and one.grad_fn
+        )
+        memo |= {id(tensor): tensor.detach().clone() for tensor in (*module.buffers(), *kept)}
         self._module = copy.deepcopy(module, memo)
         for original, own in zip(module.modules(), self._module.modules(), strict=True):
             if original in forwards:

@@ -30,6 +30,7 @@ class Verdict:
     ranks: int = 0
     largest_differences: dict[str, float] = field(default_factory=dict)  # by check, relative to the tensor's norm
     not_checked: list[str] = field(default_factory=list)
+    inexact_gradients: list[str] = field(default_factory=list)  # where rounding would hide an error of 10%
     fault: Fault | None = None
     is_final: bool = False
 
@@ -56,10 +57,17 @@ class Verdict:
     def __str__(self) -> str:
         if self.fault:
             where = f" in step {self.fault.step}" if self.fault.step else ""
-            advice = "What to do" if self.fault.check == "setup" else "Likely cause"
-            lines = [f"FAILED{where}: {self.fault.finding}.", f"{advice}: {self.fault.cause}."]
+            is_setup = self.fault.check == "setup"
+            label, advice = ("NOT CHECKED", "What to do") if is_setup else ("FAILED", "Likely cause")
+            lines = [f"{label}{where}: {self.fault.finding}.", f"{advice}: {self.fault.cause}."]
         else:
             differences = ", ".join(f"{check} {value:.1e}" for check, value in self.largest_differences.items())
-            lines = [f"PASSED: {self.steps} steps on {self.ranks} ranks are those of plain PyTorch in one process."]
+            steps, ranks = (f"{n} {what}{'s' * (n != 1)}" for n, what in ((self.steps, "step"), (self.ranks, "rank")))
+            lines = [f"PASSED: over {steps} on {ranks}, the job equals plain PyTorch in one process."]
             lines += [f"Largest relative differences: {differences}."]
+        if self.inexact_gradients and not self.fault:
+            lines += [
+                f"Checked only roughly: {len(self.inexact_gradients)} of the gradients, where rounding would hide an "
+                "error of 10%. For a sharp check, verify the job in fp32."
+            ]
         return "\n".join([*lines, *(f"Not checked: {what}." for what in self.not_checked)])

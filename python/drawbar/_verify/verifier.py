@@ -24,8 +24,8 @@ from drawbar._zero.guard import is_sharded
 if TYPE_CHECKING:
     from drawbar._engine.engine import Engine
 
-# A loss scale that starts high takes some skipped steps to settle.
-MOST_SKIPPED_STEPS = 40
+# So many steps in a row may have no gradient to compare. A loss scale that starts high takes more to settle.
+MOST_IDLE_STEPS, MOST_IDLE_STEPS_WITH_SCALE = 5, 40
 # Rank 0 holds two weights, four gradients, a master, the optimizer's state and the updated weight, mostly in fp32.
 TRAINED_BYTES, FROZEN_BYTES = 40, 8
 
@@ -44,7 +44,7 @@ class Verifier:
         self._judge: Judge | None = None
         self._after_backward: Tensors | None = None
         self._is_new = True  # the copies must be made, or made again
-        self._skipped = 0
+        self._idle_steps = 0
 
     def start_anew(self) -> None:
         self.recorder, self._after_backward, self._is_new = Recorder(), None, True
@@ -72,7 +72,6 @@ class Verifier:
         step.updated = self._whole(self._trained(), engine._native.master_weight)
         unsharded = {engine._name_of(p): p for p in engine.module.parameters() if not is_sharded(p)}
         copies = from_all_ranks({name: fingerprint_of([p]) for name, p in unsharded.items()})
-        self._skipped += step.was_skipped
         self._on_first_rank(lambda: self._judge_step(step, copies))
         judged = on_all_ranks(engine._native, "the verdict", self.verdict.to_json)[0]
         vars(self.verdict).update(vars(Verdict.from_json(judged)))
@@ -187,7 +186,8 @@ class Verifier:
 
     def _judge_step(self, step: Step, copies: list[dict[str, str]]) -> None:
         assert self._judge
-        self._judge.judge(step)
+        has_compared = self._judge.judge(step)
+        self._idle_steps = 0 if has_compared else self._idle_steps + 1
         for (rank, own), name in itertools.product(enumerate(copies), copies[0]):
             if own[name] != copies[0][name]:
                 cause = "the updated weights have not reached every rank"
@@ -197,11 +197,15 @@ class Verifier:
             if inputs[one] == inputs[other] and any(inputs[one]):
                 cause = "the loader does not share the samples out; use the engine's, or a DistributedSampler"
                 raise FaultFound("samples", f"ranks {one} and {other} get the same samples", cause)
-        self.verdict.steps += not step.was_skipped
+        self.verdict.steps += has_compared
         self.verdict.is_final = self.verdict.steps >= self._steps
-        if self._skipped >= MOST_SKIPPED_STEPS:
-            finding = f"{self._skipped} steps have been skipped, since their gradients held inf or NaN"
-            raise FaultFound("gradient", finding, "the learning rate, the data or fp16's range")
+        if self._idle_steps < (MOST_IDLE_STEPS if step.loss_scale == 1 else MOST_IDLE_STEPS_WITH_SCALE):
+            return
+        if step.was_skipped:
+            finding = f"{self._idle_steps} steps have been skipped, since their gradients held inf or NaN"
+            raise FaultFound("gradient", finding, "the data, the loss, the learning rate or fp16's range")
+        finding = f"in {self._idle_steps} steps, every gradient was zero, or of a parameter used outside engine(...)"
+        raise FaultFound("setup", finding, "verify it with a loss that depends on the engine's outputs alone")
 
     def _on_first_rank(self, work: Callable[[], None]) -> None:
         if _C.rank() > 0 or self.verdict.fault:

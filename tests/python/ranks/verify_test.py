@@ -1,6 +1,7 @@
 """`drawbar verify` passes sound jobs, and names each fault that is planted in the engine."""
 
 import functools
+import itertools
 import re
 
 import pytest
@@ -62,7 +63,8 @@ def language_model(config=LLAMA):
 def test_a_transformer_with_padding_clipping_and_checkpointing_passes(stage, more):
     keys = {"optimizer": ADAMW, "gradient_clipping": 0.5, "activation_checkpointing": {"enabled": True}}
     verdict = verify(language_model(), stage, BATCHES, **keys | more)
-    assert_holds(verdict, *["rounding alone"] * len(verdict.not_checked) if more else ())
+    assert_holds(verdict)
+    assert more or not verdict.inexact_gradients
     assert 0 < verdict.largest_differences["gradients"] < (0.1 if more else 1e-4)
 
 
@@ -86,15 +88,41 @@ def test_a_loss_outside_the_model_with_its_own_backward_and_clipping_passes():
     assert_holds(verify(language_model(), 2, BATCHES, step))
 
 
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_loop_that_accumulates_by_itself_and_steps_the_optimizer_passes(stage):
+    micro_batches = itertools.count(1)
+
+    def step(engine, batch):
+        engine(**batch).backward()
+        if next(micro_batches) % 2 == 0:
+            nn.utils.clip_grad_norm_(engine.parameters(), 0.1)
+            engine.optimizer.step()
+            engine.optimizer.zero_grad()
+
+    assert_holds(verify(seeded(Regression), stage, step=step))
+
+
+@pytest.mark.parametrize(
+    ("factor", "message"), [(0, "NOT CHECKED.* every gradient was zero"), (torch.nan, "FAILED.*NaN")]
+)
+def test_a_job_without_a_gradient_to_compare_does_not_pass(factor, message):
+    def step(engine, batch):
+        engine.backward(engine(**batch) * factor)
+        engine.step()
+
+    assert re.match(message, str(verify(seeded(Regression), 2, step=step)))
+
+
 class Normed(Regression):
-    """Only rank 0 uses one layer, and no rank another."""
+    """Only rank 0 uses one layer, and no rank another. It keeps a result of its forward."""
 
     def __init__(self):
         super().__init__()
         self.norm, self.first_only, self.unused = nn.BatchNorm1d(7), nn.Linear(7, 7), nn.Linear(7, 7)
 
     def forward(self, x, y, is_first):
-        return super().forward(self.norm(self.first_only(x) if is_first else x), y)
+        self.last = self.norm(self.first_only(x) if is_first else x)
+        return super().forward(self.last, y)
 
 
 @pytest.mark.parametrize(
