@@ -200,6 +200,7 @@ class Checkpoints:
                 "couples_tensors": foreign is not None and foreign.couples_tensors,
                 "optimizer_common": common,
                 "options": groups.changes if groups else [],
+                "scheduled": groups.scheduled() if groups and scheduler is not None else [],
                 "groups": self._group_names(),
                 "has_experts": self.model.has_experts(),
                 "scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,

@@ -106,7 +106,10 @@ class _Export:
         trained = dict.fromkeys(name for name, entry in self._entries.items() if not entry.is_frozen)
         if "groups" in self._saved:
             groups = [[name for name in names if name in trained] for names in self._saved["groups"]]
-            return [group for group in zip(self._saved["options"], groups, strict=True) if group[1]]
+            # DeepSpeed's scheduler sets its first rate when it is built, and none when it is loaded.
+            scheduled = self._saved.get("scheduled") or [{}] * len(groups)
+            merged = [now | changed for now, changed in zip(scheduled, self._saved["options"], strict=True)]
+            return [group for group in zip(merged, groups, strict=True) if group[1]]
         # Where the groups are not known, DeepSpeed can make its own from any that have the same options.
         options = self._saved.get("options") or [{}]
         if any(own != options[0] for own in options) or self._saved.get("couples_tensors"):

@@ -67,6 +67,10 @@ class LiveGroups:
                 seen.update(changed)
                 self.changes[number].update(changed)
 
+    def scheduled(self) -> list[Options]:
+        """Returns the options that schedulers drive. `changes` lacks one that a schedule has at its first value."""
+        return [{key: seen[key] for key in ("lr", "betas", "momentum") if key in seen} for seen in self._seen]
+
     def differences_from(self, groups: list[Options]) -> list[Options]:
         """Returns the changes that give this run's groups these options, as far as they have them."""
         return [

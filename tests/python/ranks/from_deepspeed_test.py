@@ -67,6 +67,10 @@ def test_the_way_out_and_in_again_loses_nothing(saved, shared_folder):
     first.load_checkpoint(FIXTURES / saved)
     folder = first.save_checkpoint(shared_folder / "run", client_state=job.CLIENT_STATE)
     on_first_rank(lambda: export_for_deepspeed(Path(folder), shared_folder / "out"))
+    # DeepSpeed takes its first step with the saved rate, also where that is the config's own, as in "1-fp16".
+    (file,) = shared_folder.glob("out/*/zero/optimizer_state.pt")
+    rate = pickles.load(file.read_bytes())["param_groups"][0].get("lr")
+    assert rate == pytest.approx(expected_of(saved)["records"][0]["lr"])
     engine = start(saved, 1)
     assert engine.load_checkpoint(shared_folder / "out")[1] == job.CLIENT_STATE
     check_course(saved, job.train(engine, 4))
