@@ -106,7 +106,7 @@ class DeepSpeedCheckpoint:
         return {key: _copied(value) for key, value in found.items() if key not in ("params", "param_names")}
 
     def has_state(self) -> bool:
-        return any(len(stored.parts) > 1 or stored.scalars for stored in self.tensors.values())
+        return any(stored.slots or stored.scalars for stored in self.tensors.values())
 
     def updates_of(self, stored: Stored) -> int:
         count = stored.scalars.get("step", (stored.group or {}).get("step"))
@@ -116,10 +116,9 @@ class DeepSpeedCheckpoint:
         """Reads a parameter's whole state, as a torch optimizer has it."""
         if (stored := self.stored_as(name)) is None or stored.group is None:
             return None
-        slots = {slot: parts for slot, parts in stored.parts.items() if slot != VALUES}
         whole = {
             slot: torch.cat([p.reshape(-1) for p in parts]).view(*stored.shape, 1)[..., 0]
-            for slot, parts in slots.items()
+            for slot, parts in stored.slots.items()
         }
         return (whole | _copied(stored.scalars)) or None
 
@@ -237,7 +236,7 @@ class DeepSpeedCheckpoint:
                 self._aliases[alias] = name
 
     def _slots_of(self, stored: Stored) -> dict[str, list[Tensor]]:
-        slots = {slot: parts for slot, parts in stored.parts.items() if slot != VALUES}
+        slots = stored.slots
         # DeepSpeed's Adagrad for CPUs has Adam's name for its sum of squares.
         is_adagrad = slots.keys() == {"exp_avg_sq"} and not re.search("beta|alpha", " ".join(stored.group or ()))
         return {"sum": slots["exp_avg_sq"]} if is_adagrad else slots

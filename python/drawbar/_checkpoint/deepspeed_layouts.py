@@ -30,6 +30,10 @@ class Stored:
     group: Options | None = None
     is_frozen: bool = False
 
+    @property
+    def slots(self) -> dict[str, list[Tensor]]:
+        return {slot: parts for slot, parts in self.parts.items() if slot != VALUES}
+
 
 class FlatGroup:
     """One flat fp32 buffer of the optimizer's, with its state, as the ranks that share it have saved it."""
