@@ -61,7 +61,10 @@ endforeach()
 add_dependencies(benchmarks optimizer_example)
 add_test_plugin(examples optimizer ademamix ../sdk/examples/ademamix.cpp)
 add_test_plugin(examples optimizer lazy programs/lazy_optimizer.c)
+# This one represents the optimizers that users built against ABI 1.1.
 add_test_plugin(broken optimizer extended broken/extended.c)
+target_include_directories(optimizer_extended BEFORE PRIVATE frozen/sdk-1.1)
+add_test_plugin(broken optimizer scratchy broken/scratchy.cpp)
 # This broken plugin is separate, since its fault lies in how it is linked.
 add_test_plugin(broken scheduler leaky broken/leaky.c)
 set_target_properties(scheduler_leaky PROPERTIES LINK_OPTIONS "" C_VISIBILITY_PRESET default)

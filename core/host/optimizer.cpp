@@ -27,6 +27,21 @@ class TileBuffer {
   std::vector<float> large_;
 };
 
+// Throws the failure of the first task that has one, so that the threads do not change the message.
+void run_tasks(const drawbar_step& step, size_t count, const std::function<void(size_t)>& task) {
+  std::vector<std::exception_ptr> failures(count);
+  sdk::parallel_for(*step.host, count, [&](size_t i) {
+    try {
+      task(i);
+    } catch (...) {
+      failures[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
 }  // namespace
 
 Optimizer::Optimizer(Choice choice, int64_t joined_tiles)
@@ -77,15 +92,6 @@ int64_t Optimizer::value_count(size_t slot, const drawbar_needs& needs, int64_t 
   return slots_[slot].extent == DRAWBAR_PER_BLOCK ? divide_up(elements, needs.alignment) : elements;
 }
 
-int64_t Optimizer::bytes_per_element(const drawbar_needs& needs, drawbar_type weight) const {
-  int64_t bytes = weight != DRAWBAR_FP32 && has_master(needs, weight) ? drawbar_type_bytes(DRAWBAR_FP32) : 0;
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    if (uses_slot(needs, slot) && slots_[slot].extent == DRAWBAR_PER_ELEMENT)
-      bytes += drawbar_type_bytes(slots_[slot].type);
-  }
-  return bytes;
-}
-
 // Each task has sums of its own, which are added in order, so the threads do not change the result.
 void Optimizer::measure(const drawbar_step& step, Slices slices) const {
   if (!measures()) return;
@@ -110,7 +116,7 @@ void Optimizer::measure(const drawbar_step& step, Slices slices) const {
     all_sums += tasks.back().sum_count + 1;  // the spare sum detects an overrun
   }
   std::vector<double> sums(all_sums);
-  sdk::parallel_for(*step.host, tasks.size(), [&](size_t i) {
+  run_tasks(step, tasks.size(), [&](size_t i) {
     for (const Tile& tile : tasks[i].tiles) run_tile(Phase::measure, step, tile, &sums[tasks[i].first_sum]);
   });
   for (const Task& task : tasks) {
@@ -141,7 +147,7 @@ void Optimizer::update(const drawbar_step& step, Slices slices) const {
   if (!is_basic())
     return instance_.check(table_.update_slices(instance_.get(), &step, slices.data(), std::ssize(slices)));
   const std::vector<Tile> tiles = cut_into_tiles(slices);
-  sdk::parallel_for(*step.host, tiles.size(),
+  run_tasks(step, tiles.size(),
                     [&](size_t i) { run_tile(Phase::update, step, tiles[i], tiles[i].slice->sums); });
 }
 
@@ -156,7 +162,7 @@ void Optimizer::write_evaluation_weights(const drawbar_step& step, Slices slices
     dense.back().row_width = dense.back().row_count = 0;
   }
   const std::vector<Tile> tiles = cut_into_tiles(pointers);
-  sdk::parallel_for(*step.host, tiles.size(), [&](size_t i) { run_tile(Phase::evaluation, step, tiles[i], nullptr); });
+  run_tasks(step, tiles.size(), [&](size_t i) { run_tile(Phase::evaluation, step, tiles[i], nullptr); });
 }
 
 std::vector<Optimizer::Tile> Optimizer::cut_into_tiles(Slices slices) const {
@@ -195,16 +201,13 @@ void Optimizer::run_tile(Phase phase, const drawbar_step& step, const Tile& tile
       state.at(slot) =
           static_cast<float*>(drawbar_subrange({slice->state[slot], 0, slots_[slot].type, step.device}, start, 0).data);
   }
-  const drawbar_tile view{sizeof(drawbar_tile),
-                          slice->parameter,
-                          slice->offset + first,
-                          count,
-                          evaluates ? nullptr : gradient.data(),
-                          weight,
-                          state.data(),
-                          sums};
+  const TileCall view{{sizeof(drawbar_tile), slice->parameter, slice->offset + first, count,
+                       evaluates ? nullptr : gradient.data(), weight, state.data(), sums}};
   const std::array functions{table_.measure_tile, table_.update_tile, table_.evaluation_weights};
   functions.at(static_cast<size_t>(phase))(instance_.get(), &step, &view);
+  view.scratch.clear();
+  if (view.code != DRAWBAR_SUCCESS)
+    instance_.fail(view.code, "for " + util::quote(slice->parameter->name) + ", " + view.message);
 
   if (phase == Phase::measure || slice->weight.data == slice->master) return;
   if (slice->master != nullptr || evaluates) return simd::narrow(weight, stored);

@@ -21,6 +21,13 @@ inline bool has_master(const drawbar_needs& needs, drawbar_type weight) {
   return weight != DRAWBAR_BF16 || needs.no_master == 0;
 }
 
+// The tile that a basic optimizer gets, with what the host's `scratch` and `fail` keep for it.
+struct TileCall : drawbar_tile {
+  mutable int32_t code = DRAWBAR_SUCCESS;
+  mutable std::string message{};
+  mutable std::vector<std::shared_ptr<void>> scratch{};
+};
+
 // An optimizer plugin of either level, driven with slices. For a basic one it cuts the slices into tiles,
 // converts the types and shares the tiles among the threads.
 class Optimizer {
@@ -47,9 +54,6 @@ class Optimizer {
 
   // How many values a slot has for that many elements, which start at a block.
   int64_t value_count(size_t slot, const drawbar_needs& needs, int64_t elements) const;
-
-  // Counts the per-element slots, and the master unless the weight serves as one.
-  int64_t bytes_per_element(const drawbar_needs& needs, drawbar_type weight) const;
 
   // These are the phases of a step; see abi/optimizer.h.
   void measure(const drawbar_step& step, Slices slices) const;

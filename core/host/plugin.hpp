@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,7 +30,8 @@ std::vector<Struct> read_list(const Struct* const* list) {
 class Plugin {
  public:
   Plugin() = default;
-  Plugin(const drawbar_plugin& descriptor, std::filesystem::path file);
+  Plugin(const drawbar_plugin& descriptor, std::filesystem::path file)
+      : file_(std::move(file)), descriptor_(descriptor), options_(read_list(descriptor.options)) {}
 
   // Returns a plugin that is compiled into the library, and so has no file.
   static Plugin built_in(const drawbar_plugin& descriptor) { return {descriptor, {}}; }
@@ -42,9 +42,6 @@ class Plugin {
   std::string name() const { return descriptor_.name; }
   bool can(uint64_t capability) const { return (descriptor_.capabilities & capability) != 0; }
   const std::vector<drawbar_option>& options() const { return options_; }
-
-  // Returns why the plugin cannot work on this machine, or nothing if it can. Asking may start a GPU's driver.
-  std::optional<std::string> why_unavailable() const;
 
   template <class Table>
   Table table() const {

@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include "host/optimizer.hpp"
+#include "offload/disks.hpp"
 
 namespace drawbar {
 
@@ -27,7 +28,7 @@ StateBytes state_bytes_of(const config::Settings& settings, const std::string& p
   const int64_t master = count * drawbar_type_bytes(has_master ? drawbar_type{DRAWBAR_FP32} : types.weight);
   bytes.saved = bytes.sharded + bytes.replicated + (master * (optimizer.has_evaluation_weights() ? 2 : 1));
   if (has_master && types.weight != DRAWBAR_FP32) bytes.sharded += master;
-  bytes.offloadable = count * optimizer.bytes_per_element(needs, types.weight);
+  bytes.offloadable = count * offload::state_bytes_per_element(optimizer, needs, types.weight);
   // The extra sums exist twice: as this rank's terms, and as their totals over the ranks.
   bytes.replicated += 2 * needs.extra_sums * drawbar_type_bytes(DRAWBAR_FP64);
   if (needs.whole != 0)

@@ -35,7 +35,7 @@ PluginInfo describe_plugin(const std::filesystem::path& file) {
 }
 
 std::optional<std::string> why_plugin_is_unavailable(const std::filesystem::path& file) {
-  return plugins::load(file).why_unavailable();
+  return plugins::why_unavailable(plugins::load(file));
 }
 
 std::string plugin_file_name(const std::string& kind, const std::string& name) {

@@ -151,7 +151,7 @@ std::vector<std::string> type_names_of(const std::string& kind, const std::strin
   if (kind != "optimizer") return names;
   if (plugin == "fused_adam") names.insert(names.end(), {"Adam", "AdamW"});
   for (const char* name :
-       {"Lamb", "Lion", "SGD", "Adagrad", "Muon", "Adafactor", "AdamW8bit", "Prodigy", "ScheduleFreeAdamW"}) {
+       {"Lamb", "Lion", "SGD", "Adagrad", "Muon", "Adafactor", "AdamW8bit", "Prodigy", "ScheduleFreeAdamW", "SOAP"}) {
     if (boost::iequals(name, plugin)) names.emplace_back(name);
   }
   return names;

@@ -8,6 +8,7 @@
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/json.hpp"
 #include "os/environment.hpp"
+#include "plugins/load.hpp"
 #include "tensor/buffer.hpp"
 
 namespace drawbar::distributed {
@@ -74,7 +75,7 @@ tensor::Communicator join_world(const host::Choice& transport, drawbar_device de
   os::refuse_unknown_launcher();
   util::reserve_standard_streams();
   const host::Instance instance(transport);
-  if (const auto why = instance.plugin().why_unavailable()) instance.fail(DRAWBAR_BAD_INPUT, *why);
+  if (const auto why = plugins::why_unavailable(instance.plugin())) instance.fail(DRAWBAR_BAD_INPUT, *why);
   static std::map<std::string, int> worlds_made;
   const os::Placement place = os::placement();
   const std::string id = place.job + "-" + std::to_string(worlds_made[place.job]++);

@@ -5,10 +5,10 @@
 #include <drawbar/sdk/plugin.hpp>
 
 #include "drawbar/util/log.hpp"
-#include "host/plugin.hpp"
+#include "host/optimizer.hpp"
 #include "machine/cpu_features.hpp"
+#include "machine/linear_algebra.hpp"
 #include "sparse/rows.hpp"
-#include "tensor/buffer.hpp"
 
 namespace drawbar::machine {
 namespace {
@@ -25,18 +25,26 @@ int32_t has_fast_matmul(drawbar_device device, drawbar_type type) noexcept {
   return is_fast ? 1 : 0;
 }
 
-drawbar_status matmul(const drawbar_matmul* given) noexcept {
-  return sdk::guarded([&] {
-    const auto product = host::read_sized<drawbar_matmul>(given);
-    const auto matrix = [](const drawbar_buffer& buffer, int64_t rows, int64_t columns, int32_t is_transposed) {
-      const at::Tensor flat = tensor::view_of(buffer);
-      return is_transposed != 0 ? flat.view({columns, rows}).t() : flat.view({rows, columns});
-    };
-    matrix(product.c, product.rows, product.columns, 0)
-        .addmm_(matrix(product.a, product.rows, product.inner, product.a_is_transposed),
-                matrix(product.b, product.inner, product.columns, product.b_is_transposed), product.beta,
-                product.alpha);
-  });
+void fail_tile(const drawbar_tile* tile, drawbar_status status) noexcept {
+  const auto& call = *static_cast<const host::TileCall*>(tile);
+  if (status.code == DRAWBAR_SUCCESS || call.code != DRAWBAR_SUCCESS) return;
+  call.code = status.code;
+  call.message = status.message != nullptr ? status.message : "it failed";
+}
+
+void* scratch(const drawbar_tile* tile, int64_t bytes) noexcept {
+  // NOLINTNEXTLINE(cppcoreguidelines-no-malloc): calloc leaves the pages that are never used untouched
+  void* memory = bytes >= 0 ? std::calloc(static_cast<size_t>(std::max<int64_t>(bytes, 1)), 1) : nullptr;
+  if (memory != nullptr) return static_cast<const host::TileCall*>(tile)->scratch.emplace_back(memory, std::free).get();
+  const std::string message = "there are no " + std::to_string(bytes) + " bytes of scratch memory";
+  fail_tile(tile, drawbar_fail(DRAWBAR_FAILURE, message.c_str()));
+  return nullptr;
+}
+
+// Turns a function of a sized struct into a service, which returns a status where the function throws.
+template <class Request, auto function>
+drawbar_status service(const Request* request) noexcept {
+  return sdk::guarded([&] { function(host::read_sized<Request>(request)); });
 }
 
 }  // namespace
@@ -47,15 +55,13 @@ const drawbar_host& services() {
       .warn = [](const char* message) noexcept { util::warn(message); },
       .parallel_for = parallel_for,
       .has_fast_matmul = has_fast_matmul,
-      .matmul = matmul,
-      .mix_rows =
-          [](const drawbar_row_mix* mix) noexcept {
-            return sdk::guarded([&] { sparse::mix_rows(host::read_sized<drawbar_row_mix>(mix)); });
-          },
-      .multiply_rows =
-          [](const drawbar_row_products* request) noexcept {
-            return sdk::guarded([&] { sparse::multiply_rows(host::read_sized<drawbar_row_products>(request)); });
-          },
+      .matmul = service<drawbar_matmul, matmul>,
+      .mix_rows = service<drawbar_row_mix, sparse::mix_rows>,
+      .multiply_rows = service<drawbar_row_products, sparse::multiply_rows>,
+      .qr = service<drawbar_qr, decompose_qr>,
+      .symmetric_eigen = service<drawbar_eigen, decompose_symmetric>,
+      .scratch = scratch,
+      .fail = fail_tile,
   };
   return table;
 }

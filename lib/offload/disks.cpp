@@ -20,7 +20,7 @@ int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<
       const drawbar_needs needs = optimizer.needs(parameters[index].whole_description());
       const drawbar_types& types = parameters.types_of(index);
       bytes += parameters[index].count() *
-               (optimizer.bytes_per_element(needs, types.weight) + drawbar_type_bytes(types.accumulation) + beside);
+               (state_bytes_per_element(optimizer, needs, types.weight) + drawbar_type_bytes(types.accumulation) + beside);
     }
   }
   return bytes;
@@ -40,6 +40,14 @@ int64_t weight_bytes(engine::Parameters& parameters, const std::vector<Unit>& un
 }
 
 }  // namespace
+
+int64_t state_bytes_per_element(const host::Optimizer& optimizer, const drawbar_needs& needs, drawbar_type weight) {
+  int64_t bytes = weight != DRAWBAR_FP32 && host::has_master(needs, weight) ? drawbar_type_bytes(DRAWBAR_FP32) : 0;
+  for (size_t index = 0; const drawbar_slot& slot : optimizer.slots()) {
+    if (host::uses_slot(needs, index++) && slot.extent == DRAWBAR_PER_ELEMENT) bytes += drawbar_type_bytes(slot.type);
+  }
+  return bytes;
+}
 
 void open_disks(config::Settings& settings, engine::Parameters& parameters, const std::vector<engine::Group>& groups,
                 const std::vector<Unit>& units) {

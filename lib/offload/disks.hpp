@@ -4,8 +4,13 @@
 #include "config/settings.hpp"
 #include "engine/groups.hpp"
 #include "engine/parameters.hpp"
+#include "host/optimizer.hpp"
 
 namespace drawbar::offload {
+
+// Returns the bytes of optimizer state that can go to a disk, for one element: the per-element slots, and the master
+// unless the weight serves as one.
+int64_t state_bytes_per_element(const host::Optimizer& optimizer, const drawbar_needs& needs, drawbar_type weight);
 
 // Sets the disks in `settings`. Call it before the ranks meet, so that every rank checks the free space before any has
 // written.

@@ -76,6 +76,12 @@ host::Plugin load(const std::filesystem::path& file) {
   }
 }
 
+std::optional<std::string> why_unavailable(const host::Plugin& plugin) {
+  const drawbar_status status = plugin.descriptor().probe != nullptr ? plugin.descriptor().probe() : drawbar_ok();
+  if (status.code == DRAWBAR_SUCCESS) return std::nullopt;
+  return std::string("it is unavailable:  ") + (status.message != nullptr ? status.message : "it does not say why");
+}
+
 bool is_valid_name(std::string_view name) {
   constexpr size_t longest = 64;
   return !name.empty() && name.size() <= longest &&

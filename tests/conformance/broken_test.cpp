@@ -67,8 +67,8 @@ void prove(const std::string& kind, const std::vector<Fault>& faults,
 
 TEST_CASE("each broken optimizer fails the right check") {
   prove("optimizer",
-        {{"newer_major", "descriptor", "it is built for ABI 2.1 and this Drawbar has ABI 1.1"},
-         {"newer_minor", "descriptor", "it is built for ABI 1.2"},
+        {{"newer_major", "descriptor", "it is built for ABI 2.2 and this Drawbar has ABI 1.2"},
+         {"newer_minor", "descriptor", "it is built for ABI 1.3"},
          {"unknown_kind", "descriptor", "its kind is \"toaster\""},
          {"other_name", "descriptor", "rename it to optimizer_other.so"},
          {"no_update", "descriptor", "one of update_tile and update_slices"},

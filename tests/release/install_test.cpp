@@ -12,7 +12,7 @@ TEST_CASE("an installed tree that has been moved trains, and builds a plugin and
   const std::string drawbar = "'my tree/bin/drawbar' ";
   const std::string listing = scratch.run(drawbar + "plugins").out;
   CHECK(count_of("my tree/lib/drawbar/", listing) == count_of(".so\n", scratch.run("drawbar plugins").out));
-  CHECK(scratch.run(drawbar + "--version").out == "drawbar " DRAWBAR_VERSION ", plugin ABI 1.1\n");
+  CHECK(scratch.run(drawbar + "--version").out == "drawbar " DRAWBAR_VERSION ", plugin ABI 1.2\n");
   require_success(
       scratch.run(drawbar + "train --steps 2 --no-eval && " + drawbar + "new-plugin scheduler mine plugin"));
 

@@ -68,6 +68,19 @@ PIN(drawbar_row_products, b_rows, 128);
 PIN(drawbar_row_products, products, 136);
 PIN(drawbar_row_products, count, 144);
 
+PIN(drawbar_qr, struct_size, 0);
+PIN(drawbar_qr, a, 8);
+PIN(drawbar_qr, q, 40);
+PIN(drawbar_qr, r, 72);
+PIN(drawbar_qr, rows, 104);
+PIN(drawbar_qr, columns, 112);
+
+PIN(drawbar_eigen, struct_size, 0);
+PIN(drawbar_eigen, a, 8);
+PIN(drawbar_eigen, vectors, 40);
+PIN(drawbar_eigen, values, 72);
+PIN(drawbar_eigen, size, 104);
+
 PIN(drawbar_host, struct_size, 0);
 PIN(drawbar_host, warn, 8);
 PIN(drawbar_host, parallel_for, 16);
@@ -75,6 +88,10 @@ PIN(drawbar_host, has_fast_matmul, 24);
 PIN(drawbar_host, matmul, 32);
 PIN(drawbar_host, mix_rows, 40);
 PIN(drawbar_host, multiply_rows, 48);
+PIN(drawbar_host, qr, 56);
+PIN(drawbar_host, symmetric_eigen, 64);
+PIN(drawbar_host, scratch, 72);
+PIN(drawbar_host, fail, 80);
 
 PIN(drawbar_option, struct_size, 0);
 PIN(drawbar_option, name, 8);

@@ -43,7 +43,7 @@ Check descriptor_check(const Subject& subject) {
     }
     const host::Instance with_its_defaults(subject.choice());
     if (plugin.kind() == "optimizer") const OptimizerRig with_its_needs(subject.choice(), usual_workload().shapes);
-    if (const auto why = plugin.why_unavailable()) throw Skipped(*why);
+    if (const auto why = plugins::why_unavailable(plugin)) throw Skipped(*why);
     const bool is_lazy = plugin.kind() == "optimizer" && plugin.can(DRAWBAR_OPTIMIZER_SPARSE);
     return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "") +
            (plugin.can(DRAWBAR_TAKES_CUDA) ? cuda_remark : "");

@@ -371,7 +371,8 @@ std::string check_size(const Subject& subject) {
   at::set_num_threads(1);  // this limits the host's matmul too
   expect_finite_runs(subject, large_workload());
   const drawbar_type type = host::Optimizer(subject.choice()).takes(DRAWBAR_BF16) ? DRAWBAR_BF16 : DRAWBAR_FP32;
-  Shapes shapes(8, {128, 4096});
+  // The matrices are too long for an optimizer to decompose their larger side, which would take minutes.
+  Shapes shapes(8, {32, 16384});
   shapes.push_back(huge_shape());
   const Values values = sample_values(shapes, 0);
   const auto elements = static_cast<double>((8 * count_of(shapes[0])) + count_of(huge_shape()));

@@ -38,6 +38,18 @@ void run_on_threads(int64_t count, void (*task)(void*, int64_t), void* context) 
 // Reports no fast 16-bit matmul, so that results can be compared between dtypes and machines.
 int32_t only_fp32(drawbar_device /*device*/, drawbar_type type) { return type == DRAWBAR_FP32 ? 1 : 0; }
 
+void* guarded_scratch(const drawbar_tile* tile, int64_t bytes) {
+  // The host's own function refuses a size that is impossible.
+  if (machine::services().scratch(tile, bytes) == nullptr) return nullptr;
+  const GuardedBuffer buffer(DRAWBAR_UINT8, bytes, Placing::aligned);
+  const auto check_guards = [tile, buffer](void* /*memory*/) {
+    if (buffer.are_guards_whole()) return;
+    suggest_fix("stay within the " + std::to_string(buffer.get().count) + " bytes; `scratch` counts bytes, not values");
+    machine::services().fail(tile, drawbar_fail(DRAWBAR_FAILURE, "it wrote outside its scratch memory"));
+  };
+  return static_cast<const host::TileCall*>(tile)->scratch.emplace_back(buffer.get().data, check_guards).get();
+}
+
 }  // namespace
 
 OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangement arrangement,
@@ -51,6 +63,7 @@ OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangemen
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));
   services_.has_fast_matmul = only_fp32;
+  if (arrangement_.placing != Placing::aligned) services_.scratch = guarded_scratch;
   const Values values = weights ? *weights : first_weights(shapes_);
   for (const Shape& shape : shapes_) {
     const size_t index = parameters_.size();

@@ -20,7 +20,7 @@
 /* A host loads any plugin with its own major version and a minor version no higher than its own. */
 /* NOLINTBEGIN(modernize-macro-to-enum): for use in #if */
 #define DRAWBAR_ABI_MAJOR 1
-#define DRAWBAR_ABI_MINOR 1
+#define DRAWBAR_ABI_MINOR 2
 /* NOLINTEND(modernize-macro-to-enum) */
 
 enum {

@@ -1,4 +1,4 @@
-/* Services that the host offers to plugins of every kind. Each may be called from any thread. */
+/* Services that the host offers to plugins. Each may be called from any thread. */
 #ifndef DRAWBAR_ABI_HOST_H
 #define DRAWBAR_ABI_HOST_H
 
@@ -44,6 +44,30 @@ typedef struct drawbar_row_products {
   int64_t count;
 } drawbar_row_products;
 
+/* Since 1.2. The reduced QR decomposition a = q * r of row-major matrices, all in fp32 or all in fp64. With k the lesser
+ * of `rows` and `columns`, the k columns of `q` are orthonormal, and `r` is upper triangular with no negative value on
+ * its diagonal. The results may overlap `a`. */
+typedef struct drawbar_qr {
+  size_t struct_size;
+  drawbar_buffer a; /* rows x columns */
+  drawbar_buffer q; /* rows x k */
+  drawbar_buffer r; /* k x columns; not written if its `data` is NULL */
+  int64_t rows;
+  int64_t columns;
+} drawbar_qr;
+
+/* Since 1.2. The eigenvalues and orthonormal eigenvectors of a symmetric matrix, with the largest value first. The
+ * types and the overlap are as in drawbar_qr. A vector's sign is arbitrary, and so is the basis for equal values. */
+typedef struct drawbar_eigen {
+  size_t struct_size;
+  drawbar_buffer a;       /* size x size; its lower triangle counts */
+  drawbar_buffer vectors; /* size x size; column i belongs to value i */
+  drawbar_buffer values;  /* size; not written if its `data` is NULL */
+  int64_t size;
+} drawbar_eigen;
+
+struct drawbar_tile; /* see optimizer.h */
+
 typedef struct drawbar_host {
   size_t struct_size;
 
@@ -61,6 +85,20 @@ typedef struct drawbar_host {
   drawbar_status (*matmul)(const drawbar_matmul* product);
   drawbar_status (*mix_rows)(const drawbar_row_mix* mix);
   drawbar_status (*multiply_rows)(const drawbar_row_products* products);
+
+  /* Since 1.2. These two run as `matmul` does, and fail for a matrix with an inf or a NaN. */
+  drawbar_status (*qr)(const drawbar_qr* decomposition);
+  drawbar_status (*symmetric_eigen)(const drawbar_eigen* decomposition);
+
+  /* Since 1.2. These two are for a basic optimizer, on the thread and with the very pointer that it got the tile with.
+   *
+   * `scratch` returns zeroed host memory, aligned for any type, which the host frees when the tile's function returns.
+   * If there is not enough, it fails the tile and returns NULL.
+   *
+   * `fail` takes any status, such as one that the host has returned. Unless that is a success, it ends the run when the
+   * tile's function returns. The host copies the message at once, and reports the first. */
+  void* (*scratch)(const struct drawbar_tile* tile, int64_t bytes);
+  void (*fail)(const struct drawbar_tile* tile, drawbar_status status);
 } drawbar_host;
 
 #endif

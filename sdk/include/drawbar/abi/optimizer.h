@@ -132,7 +132,7 @@ typedef struct drawbar_optimizer {
   int32_t sum_count;                /* the number of sums for each parameter; they need a measure function */
 
   /* The functions of a basic optimizer. They are called concurrently, on tiles that do not overlap. `measure_tile` may
-   * change per-element and per-block state, but not the weight. */
+   * change per-element and per-block state, but not the weight. The host's `scratch` and `fail` serve them. */
   void (*update_tile)(void* instance, const drawbar_step* step, const drawbar_tile* tile);
   void (*measure_tile)(void* instance, const drawbar_step* step, const drawbar_tile* tile);
 

@@ -10,7 +10,7 @@
 //   static constexpr int32_t model_state_count,  with
 //     void combine_model(const Step&, const double* totals, double* state) const
 //   void evaluation_weights(const Step&, const drawbar_tile&) const
-// Members may be static. Only the fused `update` and `measure` may throw.
+// Members may be static. Only `update`, `measure` and `evaluation_weights` may throw.
 #pragma once
 
 #include "../abi/optimizer.h"
@@ -57,7 +57,21 @@ Value* values_of(float* const* state, size_t slot) {
   return reinterpret_cast<Value*>(state[slot]);
 }
 
+// Returns zeroed values that last until the tile's function returns.
+template <class Value>
+std::span<Value> scratch(const Step& step, const drawbar_tile& tile, size_t count) {
+  void* memory = step.host->scratch(&tile, static_cast<int64_t>(count * sizeof(Value)));
+  if (memory == nullptr) throw Error("there is no scratch memory");
+  return {static_cast<Value*>(memory), count};
+}
+
 namespace detail {
+
+template <class Work>
+void fail_tile_if_thrown(const drawbar_step* step, const drawbar_tile* tile, const Work& work) noexcept {
+  if (const drawbar_status status = guarded(work); status.code != DRAWBAR_SUCCESS) step->host->fail(tile, status);
+}
+
 // NOLINTBEGIN(bugprone-exception-escape): where the ABI has no status, an exception ends the process
 
 template <class Plugin>
@@ -75,7 +89,7 @@ inline constexpr drawbar_optimizer optimizer_table = [] {
     };
   } else {
     table.update_tile = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
-      self<const Plugin>(instance).update(Step(step), *tile);
+      fail_tile_if_thrown(step, tile, [&] { self<const Plugin>(instance).update(Step(step), *tile); });
     };
   }
   if constexpr (measures && fused) {
@@ -85,7 +99,7 @@ inline constexpr drawbar_optimizer optimizer_table = [] {
     };
   } else if constexpr (measures) {
     table.measure_tile = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
-      self<const Plugin>(instance).measure(Step(step), *tile);
+      fail_tile_if_thrown(step, tile, [&] { self<const Plugin>(instance).measure(Step(step), *tile); });
     };
   }
   if constexpr (requires { &Plugin::combine; }) {
@@ -108,7 +122,7 @@ inline constexpr drawbar_optimizer optimizer_table = [] {
   }
   if constexpr (requires { &Plugin::evaluation_weights; }) {
     table.evaluation_weights = [](void* instance, const drawbar_step* step, const drawbar_tile* tile) noexcept {
-      self<const Plugin>(instance).evaluation_weights(Step(step), *tile);
+      fail_tile_if_thrown(step, tile, [&] { self<const Plugin>(instance).evaluation_weights(Step(step), *tile); });
     };
   }
   return table;
