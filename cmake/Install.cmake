@@ -8,7 +8,7 @@ install(TARGETS drawbar_sdk EXPORT DrawbarSdk INCLUDES DESTINATION share/drawbar
 install(EXPORT DrawbarEngine NAMESPACE Drawbar:: DESTINATION ${package_folder})
 install(EXPORT DrawbarSdk NAMESPACE Drawbar:: DESTINATION ${package_folder})
 install(DIRECTORY include/ DESTINATION include)
-install(DIRECTORY sdk/include sdk/cmake sdk/examples DESTINATION share/drawbar/sdk)
+install(DIRECTORY sdk/include sdk/cmake sdk/examples sdk/project DESTINATION share/drawbar/sdk)
 install(FILES "${PROJECT_BINARY_DIR}/share/drawbar/demo.txt" DESTINATION share/drawbar)
 install(FILES LICENSE README.md DESTINATION share/doc/drawbar)
 install(FILES environment.yml DESTINATION share/drawbar)

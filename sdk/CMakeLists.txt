@@ -13,7 +13,7 @@ target_compile_options(drawbar_simd INTERFACE "$<$<COMPILE_LANGUAGE:C,CXX>:-fope
 set_target_properties(drawbar_simd PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 # These are the files that `drawbar new-plugin` copies into a new project.
-file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/*)
+file(GLOB_RECURSE kit CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* cmake/* examples/* project/*)
 foreach(file IN LISTS kit)
   configure_file("${file}" "${PROJECT_BINARY_DIR}/share/drawbar/sdk/${file}" COPYONLY)
 endforeach()

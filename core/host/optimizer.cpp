@@ -147,8 +147,7 @@ void Optimizer::update(const drawbar_step& step, Slices slices) const {
   if (!is_basic())
     return instance_.check(table_.update_slices(instance_.get(), &step, slices.data(), std::ssize(slices)));
   const std::vector<Tile> tiles = cut_into_tiles(slices);
-  run_tasks(step, tiles.size(),
-                    [&](size_t i) { run_tile(Phase::update, step, tiles[i], tiles[i].slice->sums); });
+  run_tasks(step, tiles.size(), [&](size_t i) { run_tile(Phase::update, step, tiles[i], tiles[i].slice->sums); });
 }
 
 void Optimizer::write_evaluation_weights(const drawbar_step& step, Slices slices) const {

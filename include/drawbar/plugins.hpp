@@ -18,12 +18,12 @@ struct OptionInfo {
 };
 
 struct PluginInfo {
-  std::filesystem::path file;
+  std::filesystem::path file;  // or "module:Class"
   std::string kind;
   std::string name;
   std::string version;
   std::string summary;
-  std::string abi_version;
+  std::string abi_version;  // empty for a class
   bool takes_cuda;
   std::vector<std::string> type_names;  // the values of "type" that choose it, its own name first
   std::vector<OptionInfo> options;
@@ -32,11 +32,18 @@ struct PluginInfo {
 
 const std::vector<std::string>& plugin_kinds();
 
-// The .so files in DRAWBAR_PLUGIN_PATH and the install folder, in search order.
+// The .so files in DRAWBAR_PLUGIN_PATH, in pip's packages and in the install folder, in search order.
 std::vector<std::filesystem::path> plugin_files();
 
-// Returns the first plugin file of that name for each kind that has one. Throws InputError if there is none.
+// Returns the first plugin file of that name for each kind that has one. Throws InputError if there is none, and no
+// installed optimizer class of that name either.
 std::vector<std::filesystem::path> plugin_files(const std::string& name);
+
+// Returns "module:Class" if a config would choose an installed optimizer class by this name.
+std::optional<std::string> optimizer_class_named(const std::string& name);
+
+// Imports an installed optimizer class, and throws InputError if that fails.
+PluginInfo describe_optimizer_class(const std::string& name);
 
 // Both functions load the file into this process, and throw InputError if it is not a usable plugin.
 // `why_plugin_is_unavailable` returns the reason if the plugin cannot work on this machine. It may initialize CUDA.

@@ -35,7 +35,9 @@ Config ResolvedConfig::config() const {
 std::string ResolvedConfig::json() const { return settings_->json; }
 
 std::string ResolvedConfig::summary() const {
-  return config::summarize(*settings_, settings_->optimizer ? settings_->optimizer->label() : "left to the program");
+  const util::Json::json_pointer type("/optimizer/type");
+  const std::string other = util::Json::parse(settings_->json).value(type, "left to the program");
+  return config::summarize(*settings_, settings_->optimizer ? settings_->optimizer->label() : other);
 }
 
 bool ResolvedConfig::has_optimizer_plugin() const { return settings_->optimizer.has_value(); }

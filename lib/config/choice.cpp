@@ -5,6 +5,7 @@
 #include "drawbar/util/log.hpp"
 #include "machine/services.hpp"
 #include "os/spelling.hpp"
+#include "plugins/classes.hpp"
 
 namespace drawbar::config {
 namespace {
@@ -40,20 +41,20 @@ Json value_of(Reader& reader, const PluginRequest& request, const drawbar_option
     reader.error(
         path, quote(path) +
                   (reader.document().at(path) == "auto" ? " is \"auto\", but the program gives no value and it" : "") +
-                  " has no default; give it " + describe_values(option) + " (" + option.help + ")");
+                  " has no default; give it " + describe_values(option) +
+                  (*option.help != '\0' ? std::string(" (") + option.help + ")" : ""));
   }
   return default_of(option);
 }
 
-}  // namespace
-
-std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request) {
+std::optional<host::Choice> load_and_check(Reader& reader, const PluginRequest& request,
+                                           const std::function<host::Plugin()>& load) {
   const size_t errors_before = reader.diagnostics().errors.size();
   const bool has_params = !reader.value(request.params).is_null();
   if (has_params && !reader.value(request.params).is_object()) reader.block(request.params);
   std::optional<host::Plugin> plugin;
   try {
-    plugin = search.load(request.kind, request.name);
+    plugin = load();
   } catch (const InputError& error) {
     reader.error(request.key, quote(request.key) + ": " + error.what());
     for (const auto& [option, path] : request.aliases) reader.value(path);
@@ -85,6 +86,18 @@ std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search
   if (reader.diagnostics().errors.size() > errors_before) return std::nullopt;
   choice.mode = request.mode;
   return choice;
+}
+
+}  // namespace
+
+std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request) {
+  return load_and_check(reader, request, [&] { return search.load(request.kind, request.name); });
+}
+
+std::optional<host::Choice> choose_class(Reader& reader, const std::string& reference) {
+  const PluginRequest request{
+      .kind = "optimizer", .name = reference, .key = "optimizer.type", .params = "optimizer.params"};
+  return load_and_check(reader, request, [&] { return plugins::describe_class(reference); });
 }
 
 Json to_json(const host::Choice& choice) {

@@ -24,6 +24,9 @@ struct PluginRequest {
 // Loads the plugin and checks its options. Problems go to the reader, and then nothing is returned.
 std::optional<host::Choice> choose(Reader& reader, const plugins::Search& search, const PluginRequest& request);
 
+// The same for an optimizer class of Python, which is named as "module:Class". The choice has no functions.
+std::optional<host::Choice> choose_class(Reader& reader, const std::string& reference);
+
 // Returns the {"type", "params"} block that selects this plugin with these options.
 Json to_json(const host::Choice& choice);
 

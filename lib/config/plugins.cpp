@@ -1,21 +1,16 @@
 #include "drawbar/plugins.hpp"
 
 #include "config/translate.hpp"
+#include "drawbar/packages.hpp"
 #include "drawbar/util/log.hpp"
+#include "plugins/classes.hpp"
 #include "plugins/kinds.hpp"
 #include "plugins/load.hpp"
 
 namespace drawbar {
+namespace {
 
-const std::vector<std::string>& plugin_kinds() { return plugins::plugin_kinds(); }
-
-std::vector<std::filesystem::path> plugin_files() { return plugins::Search().files(); }
-
-std::vector<std::filesystem::path> plugin_files(const std::string& name) { return plugins::Search().files_named(name); }
-
-PluginInfo describe_plugin(const std::filesystem::path& file) {
-  const host::Plugin plugin = plugins::load(file);
-  plugins::check_file_name(plugin);
+PluginInfo info_of(const host::Plugin& plugin) {
   const drawbar_plugin& descriptor = plugin.descriptor();
   PluginInfo info{.file = plugin.file(),
                   .kind = plugin.kind(),
@@ -32,6 +27,32 @@ PluginInfo describe_plugin(const std::filesystem::path& file) {
     if (!info.option_fault) info.option_fault = config::declaration_fault(option);
   }
   return info;
+}
+
+}  // namespace
+
+const std::vector<std::string>& plugin_kinds() { return plugins::plugin_kinds(); }
+
+std::vector<std::filesystem::path> plugin_files() { return plugins::Search().files(); }
+
+std::vector<std::filesystem::path> plugin_files(const std::string& name) { return plugins::Search().files_named(name); }
+
+std::optional<std::string> optimizer_class_named(const std::string& name) {
+  return config::is_deepspeed_name("optimizer", name) ? std::nullopt : plugins::Search().class_named(name);
+}
+
+PluginInfo describe_optimizer_class(const std::string& name) {
+  PluginInfo info = info_of(plugins::describe_class(packages().optimizer_classes.at(name)));
+  info.name = name;
+  info.type_names = {name};
+  info.abi_version = "";
+  return info;
+}
+
+PluginInfo describe_plugin(const std::filesystem::path& file) {
+  const host::Plugin plugin = plugins::load(file);
+  plugins::check_file_name(plugin);
+  return info_of(plugin);
 }
 
 std::optional<std::string> why_plugin_is_unavailable(const std::filesystem::path& file) {

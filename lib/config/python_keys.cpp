@@ -96,6 +96,20 @@ void read_python_keys(Reader& reader, const std::optional<std::string>& autocast
   read_tag_validation(reader, resolved);
 }
 
+bool read_installed_class(Reader& reader, const plugins::Search& search, Settings& settings, Json& resolved) {
+  const Json& type = reader.document().at("optimizer.type");
+  const std::string name = type.is_string() ? boost::to_lower_copy(type.get<std::string>()) : "";
+  const std::optional<std::string> reference = search.class_named(name);
+  if (!reference || is_deepspeed_name("optimizer", name)) return false;
+  reader.block("optimizer");
+  reader.value("optimizer.type");
+  if (const auto choice = choose_class(reader, *reference))
+    resolved["optimizer"] = {{"type", name}, {"params", to_json(*choice).at("params")}};
+  settings.python_keys.push_back(reader.document().origin_of("optimizer.type") + ": the optimizer " + show(type) +
+                                 " is the class " + *reference + ", which works only in Python");
+  return true;
+}
+
 bool read_torch_class(Reader& reader, const plugins::Search& search, const std::string& kind, Settings& settings,
                       Json& resolved) {
   const Json& type = reader.document().at(kind + ".type");

@@ -173,7 +173,7 @@ void report_keys_of_other_front(Reader& reader, const Program& program, Settings
 void refuse_typed_groups(Reader& reader, const std::vector<NamedGroup>& groups) {
   if (std::ranges::all_of(groups, &std::string::empty, &NamedGroup::type)) return;
   reader.error("optimizer.groups", R"(a group of "optimizer.groups" has a "type", but the program's own optimizer or )"
-                                   R"(torch's class updates all parameters; remove that "type", or use a plugin)");
+                                   R"(a Python class updates all parameters; remove that "type", or use a plugin)");
 }
 
 std::optional<NvmePath> read_nvme(Reader& reader, const std::string& what, Json& resolved) {
@@ -246,12 +246,13 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
     if (choice) json[choice->plugin.kind()] = to_json(*choice);
     return choice;
   };
-  const bool is_torch_class = read_torch_class(reader, search, "optimizer", settings, json);
-  if (!is_torch_class) settings.optimizer = chosen(requested_optimizer(reader));
+  const bool is_class = read_installed_class(reader, search, settings, json) ||
+                        read_torch_class(reader, search, "optimizer", settings, json);
+  if (!is_class) settings.optimizer = chosen(requested_optimizer(reader));
   std::vector<NamedGroup> named_groups = read_named_groups(reader);
   if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");
   // Python adds these groups to an optimizer of torch's, before the engine sees it.
-  if (is_torch_class || (program.is_python && program.has_own_optimizer)) {
+  if (is_class || (program.is_python && program.has_own_optimizer)) {
     refuse_typed_groups(reader, named_groups);
     named_groups.clear();
   }

@@ -19,8 +19,8 @@ int64_t optimizer_bytes(const engine::Parameters& parameters, const std::vector<
     for (const size_t index : group.parameters) {
       const drawbar_needs needs = optimizer.needs(parameters[index].whole_description());
       const drawbar_types& types = parameters.types_of(index);
-      bytes += parameters[index].count() *
-               (state_bytes_per_element(optimizer, needs, types.weight) + drawbar_type_bytes(types.accumulation) + beside);
+      bytes += parameters[index].count() * (state_bytes_per_element(optimizer, needs, types.weight) +
+                                            drawbar_type_bytes(types.accumulation) + beside);
     }
   }
   return bytes;

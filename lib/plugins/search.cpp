@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "drawbar/error.hpp"
+#include "drawbar/packages.hpp"
 #include "drawbar/util/log.hpp"
 #include "os/environment.hpp"
 #include "os/spelling.hpp"
@@ -12,13 +13,22 @@ namespace drawbar::plugins {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+fs::path install_folder() { return (os::library_folder() / "drawbar").lexically_normal(); }
+
+}  // namespace
+
 Search::Search(std::vector<fs::path> first) {
   std::istringstream variable(os::variable("DRAWBAR_PLUGIN_PATH").value_or(""));
   for (std::string folder; std::getline(variable, folder, ':');) {
     // An empty entry would mean the working directory.
     if (!folder.empty()) first.emplace_back(folder);
   }
-  first.push_back(os::library_folder() / "drawbar");
+  Packages installed = packages();
+  classes_ = std::move(installed.optimizer_classes);
+  std::ranges::copy(installed.plugin_folders, std::back_inserter(first));
+  first.push_back(install_folder());
   for (const fs::path& given : first) {
     const fs::path folder = (fs::absolute(given) / "").lexically_normal().parent_path();
     if (std::ranges::count(folders_, folder) == 0) folders_.push_back(folder);
@@ -56,13 +66,20 @@ host::Plugin Search::load(const std::string& kind, const std::string& name) cons
   return plugin;
 }
 
+std::optional<std::string> Search::class_named(const std::string& name) const {
+  const std::optional<fs::path> file = find("optimizer", name);
+  if (!classes_.contains(name) || (file && file->parent_path() != install_folder())) return std::nullopt;
+  return classes_.at(name);
+}
+
 std::vector<fs::path> Search::files_named(const std::string& name) const {
   std::vector<fs::path> found;
   for (const std::string& kind : plugin_kinds()) {
     if (const auto file = find(kind, name)) found.push_back(*file);
   }
-  if (!found.empty()) return found;
+  if (!found.empty() || classes_.contains(name)) return found;
   std::vector<std::string> names;
+  for (const auto& named : classes_) names.push_back(named.first);
   for (const fs::path& file : files()) names.push_back(file.stem().string().substr(file.stem().string().find('_') + 1));
   const auto meant = os::nearest(name, names);
   throw InputError("there is no plugin " + util::quote(name) + " in " +
@@ -72,7 +89,14 @@ std::vector<fs::path> Search::files_named(const std::string& name) const {
 }
 
 std::string Search::describe_absence(const std::string& kind, const std::string& name) const {
+  const bool is_optimizer = kind == "optimizer";
+  if (is_optimizer && classes_.contains(name))
+    return "the optimizer " + util::quote(name) +
+           R"( is a Python class, so it can only be the "optimizer.type" of all parameters)";
   std::vector<std::string> found;
+  for (const auto& named : classes_) {
+    if (is_optimizer) found.push_back(named.first);
+  }
   std::string advice;
   for (const fs::path& file : files()) {
     const std::string stem = file.stem();
@@ -92,7 +116,9 @@ std::string Search::describe_absence(const std::string& kind, const std::string&
          util::quote(file_name_of(kind, name)) + " in " +
          util::listed(std::vector<std::string>(folders_.begin(), folders_.end())) + ", and found these " + kind +
          " plugins: " + util::listed(found) + "." + advice +
-         " To search another folder, add it to \"plugin_paths\" or DRAWBAR_PLUGIN_PATH.";
+         " To search another folder, add it to \"plugin_paths\" or DRAWBAR_PLUGIN_PATH." +
+         (is_optimizer && !packages().describe_class ? " An optimizer class of Python works only in a Python program."
+                                                     : "");
 }
 
 void check_file_name(const host::Plugin& plugin) {

@@ -23,6 +23,7 @@ from drawbar._engine.initialize import initialize
 from drawbar._engine.memory import MemoryEstimate, estimate_memory
 from drawbar._errors import Error, InputError, PeerError
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
+from drawbar._packages.installed import report_packages as _report_packages
 from drawbar._parallel.distributed import init_distributed
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._stop_signals import catch_stop_signals
@@ -57,3 +58,4 @@ __all__ = [
 ]
 
 _send_messages_to_logging()
+_report_packages()

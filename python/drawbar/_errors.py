@@ -1,5 +1,7 @@
 """The engine's exceptions."""
 
+import traceback
+from types import TracebackType
 from typing import NoReturn
 
 
@@ -30,3 +32,14 @@ class NotSupportedError(Error, NotImplementedError):
 
 def refuse(feature: str, advice: str) -> NoReturn:
     raise NotSupportedError(f"Drawbar has no {feature}; {advice}")
+
+
+def in_one_line(error: BaseException, trace: TracebackType | None = None) -> str:
+    """An exception that is not Drawbar's gets its type, and the last line outside torch and Drawbar that it passed."""
+    if isinstance(error, Error):
+        return str(error)
+    place = ""
+    for frame, line in traceback.walk_tb(trace or error.__traceback__):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("drawbar", "torch", "importlib", "pkgutil"):
+            place = f" ({frame.f_code.co_filename}:{line})"
+    return f"{type(error).__name__}: {error}{place}"

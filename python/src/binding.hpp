@@ -14,6 +14,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_process(py::module_& module);
+void bind_packages(py::module_& module);
 void bind_model(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_engine(py::module_& module);

@@ -3,26 +3,7 @@
 namespace drawbar::test::kit_test {
 namespace {
 
-TEST_CASE("the commands of docs/plugins.md lead from an empty folder to a trained model") {
-  const Scratch scratch;
-  scratch.write("manual.sh", blocks_of("docs/plugins.md", "sh"));
-  const Result result = scratch.run("sh -e manual.sh");
-  REQUIRE_MESSAGE(result.status == 0, result.out, result.err);
-  CHECK(count_of("\n", read_text(scratch / "mine/mine.c")) < 60);
-  CHECK(result.out == has("pass  vectors"));
-  CHECK(result.err == has("optimizer mine, sharding zero2"));
-  const Metrics metrics = read_metrics(scratch / "run.jsonl");
-  std::vector<double> losses(metrics.size());
-  std::ranges::transform(metrics, losses.begin(),
-                         [](const nlohmann::json& step) { return step["loss"].get<double>(); });
-  REQUIRE(losses.size() == 40);
-  // RMSProp's loss has spikes, which move with every edit of the project's text. So the last 11 steps' median counts.
-  const std::span last = std::span(losses).last(11);
-  std::ranges::sort(last);
-  CHECK(losses[0] > 5);
-  CHECK(last[5] < 4);
-}
-
+// python/wheel_test.py runs the commands of docs/plugins.md, which need pip.
 TEST_CASE("new scheduler, precision, sharding and communication plugins build without C++, and train together") {
   const Scratch scratch;
   write_tiny_job(scratch);
@@ -46,11 +27,14 @@ TEST_CASE("new scheduler, precision, sharding and communication plugins build wi
 TEST_CASE("new-plugin refuses bad names, and overwrites nothing") {
   const Scratch scratch;
   scratch.write("taken/mine.c", "my work");
+  scratch.write("project/pyproject.toml", "my work");
   for (const std::string arguments :
-       {"optimizer mine taken", "toaster mine x", "optimizer 'a\")' x", "optimizer ../up x", "optimizer adamw x"}) {
+       {"optimizer mine taken", "toaster mine x", "optimizer 'a\")' x", "optimizer ../up x", "optimizer adamw x",
+        "scheduler mine x --python", "optimizer mine x --python --cuda", "optimizer mine project --python"}) {
     CHECK_MESSAGE(scratch.run("drawbar new-plugin " + arguments).status == 2, arguments);
   }
   CHECK(read_text(scratch / "taken/mine.c") == "my work");
+  CHECK(read_text(scratch / "project/pyproject.toml") == "my work");
   CHECK_FALSE(std::filesystem::exists(scratch / "x"));
 }
 

@@ -17,9 +17,9 @@ struct Fault {
 };
 
 std::string broken(const std::string& kind) {
-  return "'" +
-         (build_folder() / "broken" / (kind == "extended" ? "optimizer_extended.so" : kind + "_broken.so")).string() +
-         "'";
+  const bool is_optimizers_name = kind == "extended" || kind == "scratchy";
+  return "'" + (build_folder() / "broken" / (is_optimizers_name ? "optimizer_" + kind : kind + "_broken")).string() +
+         ".so'";
 }
 
 Json conform(const Scratch& scratch, const std::string& kind, const std::string& fault, const std::string& only = "") {
@@ -128,6 +128,13 @@ TEST_CASE("each misuse of ABI 1.1's optimizer features fails the right conforman
             {"model_in_instance", "groups"},
             {"evaluation_by_tile", "evaluation", "in slices, for evaluation"},
             {"evaluation_writes", "evaluation", "changed the state"}});
+}
+
+TEST_CASE("a basic optimizer's failures, and its misuse of scratch memory, are reported with the parameter") {
+  unproven("scratchy", {{"fails_in_one_tile", "update", R"(for "lm_head.bias", the sky has fallen)"},
+                        {"too_much_scratch", "update", "there are no 4611686018427387904 bytes of scratch memory"},
+                        {"decomposes_nan", "update", "symmetric_eigen got a matrix with an inf or a NaN"},
+                        {"scratch_overrun", "bounds", "it wrote outside its scratch memory", "the 4 bytes"}});
 }
 
 TEST_CASE("correct optimizers pass conformance even with tiny steps or without an fp32 master") {

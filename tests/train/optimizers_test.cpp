@@ -28,6 +28,19 @@ TEST_CASE("in fp32, each optimizer's losses do not depend on the stage or the ra
   }
 }
 
+TEST_CASE("a basic optimizer that fails on one rank ends the run with its message, and the last checkpoint stays") {
+  const Scratch scratch;
+  write_tiny_job(scratch);
+  const std::string job = "DRAWBAR_PLUGIN_PATH='" + (build_folder() / "broken").string() +
+                          "' drawbar train --model tiny --data text.txt --no-eval --ranks 3 --steps 5 --out run "
+                          "--save-every 1 --resume --set 'optimizer={type: \"scratchy\"}'";
+  const Result failed = scratch.run("FAULT=fails_in_one_tile " + job);
+  CHECK(failed.status == 1);
+  CHECK(failed.err == has("the sky has fallen"));
+  CHECK(read_text(scratch / "run/latest") == has("step-2"));
+  CHECK(scratch.run(job).status == 0);
+}
+
 TEST_CASE("Muon gives AdamW to GPT-2's two tables, as if they were named") {
   const Scratch scratch;
   write_tiny_job(scratch);

@@ -74,6 +74,16 @@ int verify(const VerifyRequest& request, std::vector<std::string> words);
 
 int plugins(const std::optional<std::string>& name);
 
-int new_plugin(const std::string& kind, const std::string& name, const std::filesystem::path& folder, bool has_kernel);
+// Becomes `python -m drawbar` with these arguments, which can import an optimizer class.
+[[noreturn]] void run_again_in_python(const std::vector<std::string>& arguments);
+
+struct NewPluginRequest {
+  std::string kind;
+  std::string name;
+  std::string folder;
+  bool is_cuda = false;
+  bool is_python = false;
+};
+int new_plugin(const NewPluginRequest& request);
 
 }  // namespace drawbar::cli

@@ -6,6 +6,7 @@
 #include "cli/commands.hpp"
 #include "conformance/conform.hpp"
 #include "drawbar/error.hpp"
+#include "drawbar/packages.hpp"
 #include "drawbar/plugins.hpp"
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/log.hpp"
@@ -223,17 +224,19 @@ Action define_plugins(CLI::App& command) {
 }
 
 Action define_new_plugin(CLI::App& command) {
-  const auto words = std::make_shared<std::array<std::string, 3>>();
-  command.add_option("KIND", words->at(0), "One of " + util::listed(plugin_kinds()))->required();
-  command.add_option("NAME", words->at(1), "Its name in configs, of a-z, 0-9 and _")->required();
-  command.add_option("DIR", words->at(2), "The folder to write it into")->required();
-  const CLI::Option* cuda = command.add_flag("--cuda", "Write an optimizer with a kernel for GPUs");
-  return [words, cuda] { return new_plugin(words->at(0), words->at(1), words->at(2), cuda->count() > 0); };
+  const auto request = std::make_shared<NewPluginRequest>();
+  command.add_option("KIND", request->kind, "One of " + util::listed(plugin_kinds()))->required();
+  command.add_option("NAME", request->name, "Its name in configs, of a-z, 0-9 and _")->required();
+  command.add_option("DIR", request->folder, "The folder to write it into")->required();
+  CLI::Option* cuda = command.add_flag("--cuda", request->is_cuda, "Write an optimizer with a kernel for GPUs");
+  command.add_flag("--python", request->is_python, "Write an optimizer as a class of PyTorch's")->excludes(cuda);
+  return [request] { return new_plugin(*request); };
 }
 
 Action define_conform(CLI::App& command) {
   const auto request = std::make_shared<conformance::Request>();
-  command.add_option("NAME_OR_FILE", request->name_or_file, "A plugin's name, or its .so file");
+  command.add_option("NAME_OR_FILE", request->name_or_file,
+                     "A plugin's name or .so file, or an optimizer's MODULE:CLASS");
   command.add_option("--params", request->params, "The plugin's options")->type_name("JSON");
   command.add_option("--against", request->against, "Also compare an optimizer with this one")
       ->type_name("NAME_OR_FILE");
@@ -300,6 +303,10 @@ int run(int argc, char** argv) {
     throw InputError(std::string(error.what()) + "; see `drawbar " + command + "--help`");
   }
   if (app.get_subcommands().empty()) throw InputError("no command is given\n\n" + app.help());
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (app.got_subcommand("conform") && !packages().describe_class &&
+      std::ranges::any_of(words, conformance::is_class_reference))
+    run_again_in_python(words);
   const int status = actions.at(app.get_subcommands()[0])();
   if (!std::cout.flush()) throw Error("cannot write to the standard output");
   return status;

@@ -86,6 +86,8 @@ void go_on_in_python(const std::vector<std::string>& arguments) {
   setenv("PYTHONSAFEPATH", "1", 1);
   become_module("drawbar._checkpoint.commands", arguments);
 }
+
+void run_again_in_python(const std::vector<std::string>& arguments) { become_module("drawbar", arguments); }
 // NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace drawbar::cli

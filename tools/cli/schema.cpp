@@ -3,6 +3,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/schema_formats.hpp"
+#include "drawbar/packages.hpp"
 #include "drawbar/util/log.hpp"
 
 namespace drawbar::cli {
@@ -11,15 +12,22 @@ namespace {
 std::vector<PluginInfo> usable_plugins() {
   std::vector<PluginInfo> plugins;
   std::set<std::filesystem::path> names;
-  for (const std::filesystem::path& file : plugin_files()) {
-    if (!names.insert(file.filename()).second) continue;
+  const auto add = [&](const std::function<PluginInfo()>& describe) {
     try {
-      PluginInfo plugin = describe_plugin(file);
-      if (plugin.option_fault) throw InputError(file.string() + ": " + *plugin.option_fault);
+      PluginInfo plugin = describe();
+      if (plugin.option_fault) throw InputError(plugin.file.string() + ": " + *plugin.option_fault);
       plugins.push_back(std::move(plugin));
     } catch (const InputError& error) {
       util::warn(error.what());
     }
+  };
+  for (const auto& named : packages().optimizer_classes) {
+    if (!optimizer_class_named(named.first)) continue;
+    names.insert("optimizer_" + named.first + ".so");
+    add([&] { return describe_optimizer_class(named.first); });
+  }
+  for (const std::filesystem::path& file : plugin_files()) {
+    if (names.insert(file.filename()).second) add([&] { return describe_plugin(file); });
   }
   return plugins;
 }

@@ -18,7 +18,10 @@ class Subject {
   // `params` are the user's, and `origin` names them in messages.
   Subject(std::filesystem::path file, Json params, std::string origin = "--params");
 
+  // An optimizer class of Python has "module:Class" as its file, where a plugin has an absolute path.
   const std::filesystem::path& file() const { return file_; }
+  bool is_class() const { return file_.is_relative(); }
+  host::Plugin plugin() const;
 
   // Returns a config that selects the plugin, with a micro-batch of 1. Its options are the user's params, overridden by
   // `changes`. A required option that neither sets gets a modest value from its range.
@@ -84,6 +87,7 @@ Check options_check(const Subject& subject, std::function<void(const host::Choic
 
 std::vector<Check> optimizer_checks(const Subject& subject);
 std::vector<Check> optimizer_extension_checks(const Subject& subject);
+std::vector<Check> class_checks(const Subject& subject);
 std::vector<Check> sparse_checks(const Subject& subject);
 Check optimizer_gpu_check(const Subject& subject);
 Check against_check(const Subject& subject, const std::filesystem::path& other);

@@ -36,20 +36,22 @@ drawbar_device gpu_or_skip() {
 
 Check descriptor_check(const Subject& subject) {
   const auto run = [=] {
-    const host::Plugin plugin = plugins::load(subject.file());
-    plugins::check_file_name(plugin);
+    const host::Plugin plugin = subject.plugin();
+    if (!subject.is_class()) plugins::check_file_name(plugin);
     for (const drawbar_option& option : plugin.options()) {
       if (const auto fault = config::declaration_fault(option)) throw InputError(*fault);
     }
     const host::Instance with_its_defaults(subject.choice());
     if (plugin.kind() == "optimizer") const OptimizerRig with_its_needs(subject.choice(), usual_workload().shapes);
     if (const auto why = plugins::why_unavailable(plugin)) throw Skipped(*why);
+    const std::string version = plugin.descriptor().version;
     const bool is_lazy = plugin.kind() == "optimizer" && plugin.can(DRAWBAR_OPTIMIZER_SPARSE);
-    return plugin.kind() + " " + plugin.name() + " " + plugin.descriptor().version + (is_lazy ? lazy_remark : "") +
+    return plugin.kind() + " " + plugin.name() + (version.empty() ? "" : " " + version) + (is_lazy ? lazy_remark : "") +
            (plugin.can(DRAWBAR_TAKES_CUDA) ? cuda_remark : "");
   };
   return {"descriptor",
-          "it loads, has a known ABI version and whole tables, and accepts its options",
+          subject.is_class() ? "it can be imported, and accepts its options"
+                             : "it loads, has a known ABI version and whole tables, and accepts its options",
           "do as the message says; `drawbar new-plugin` writes a sound plugin and project to compare with",
           run,
           {1},
@@ -71,9 +73,11 @@ Check exports_check(const Subject& subject) {
 
 Check options_check(const Subject& subject, std::function<void(const host::Choice&)> exercise) {
   const auto run = [=, exercise = std::move(exercise)] {
-    const host::Plugin plugin = plugins::load(subject.file());
+    const host::Plugin plugin = subject.plugin();
     int tried = 0;
     for (const drawbar_option& option : plugin.options()) {
+      // Most classes declare no ranges, and leave it to their callers to give sensible values.
+      if (subject.is_class() && option.range == nullptr) continue;
       for (const Json& value : awkward_values(option)) {
         try {
           ++tried;

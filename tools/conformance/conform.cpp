@@ -23,11 +23,14 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
+// An optimizer class has "module:Class" in place of a file.
 fs::path find_file(const std::string& name_or_file) {
+  if (is_class_reference(name_or_file)) return name_or_file;
   if (name_or_file.find_first_of("/.") != std::string::npos) {
     if (std::error_code absent; fs::is_regular_file(name_or_file, absent)) return fs::absolute(name_or_file);
-    throw InputError(name_or_file + ": there is no such file; give a plugin's .so file, or its name");
+    throw InputError(name_or_file + ": there is no such file; give a plugin's .so file, its name, or MODULE:CLASS");
   }
+  if (const auto reference = plugins::Search().class_named(name_or_file)) return *reference;
   const std::vector<fs::path> files = plugins::Search().files_named(name_or_file);
   if (files.size() == 1) return files[0];
   throw InputError("plugins of several kinds are named " + util::quote(name_or_file) +
@@ -142,6 +145,7 @@ class CheckRunner {
 
 // Returns the checks for a kind of plugin. `remark` comes from the descriptor check, and lists its capabilities.
 std::vector<Check> checks_of(const std::string& kind, const std::string& remark, const Subject& subject) {
+  if (subject.is_class()) return class_checks(subject);
   if (kind == "scheduler") return scheduler_checks(subject);
   if (kind == "curriculum") return curriculum_checks(subject);
   if (kind == "precision") return precision_checks(subject);
@@ -192,6 +196,12 @@ void write_report(const std::optional<fs::path>& file, const std::string& text) 
 
 }  // namespace
 
+bool is_class_reference(const std::string& word) {
+  std::error_code absent;
+  return std::ranges::count(word, ':') == 1 && word.find_first_of("/{} \"'") == std::string::npos &&
+         !fs::exists(word, absent);
+}
+
 void note_progress() {
   if (running_check != nullptr) running_check->has_progressed = true;
 }
@@ -217,7 +227,7 @@ int run(const Request& request) {
     const std::string kind = descriptor.detail.substr(0, descriptor.detail.find(' '));
     if (kind != "optimizer" && !comparisons.empty())
       throw InputError("--against and --vectors are for optimizers, and this is a " + kind);
-    runner.run(exports_check(subject));
+    if (!subject.is_class()) runner.run(exports_check(subject));
     std::vector<Check> checks = checks_of(kind, descriptor.detail, subject);
     checks.insert(checks.end(), comparisons.begin(), comparisons.end());
     for (const Check& check : chosen(checks, request.only)) runner.run(check);

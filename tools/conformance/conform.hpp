@@ -20,6 +20,9 @@ struct Request {
   double timeout = 30;
 };
 
+// True for a word such as "module:Class", also after "--against=", unless there is a file of that name.
+bool is_class_reference(const std::string& word);
+
 // Returns the exit status. The calling process never loads the plugin.
 int run(const Request& request);
 

@@ -8,8 +8,8 @@
 #include "config/settings.hpp"
 #include "conformance/engine_trial.hpp"
 #include "conformance/optimizer_comparison.hpp"
+#include "drawbar/world.hpp"
 #include "host/precision.hpp"
-#include "plugins/load.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -80,12 +80,10 @@ std::string check_determinism(const Subject& subject) {
 // Checks that the update opposes the gradient. It steps from one state with a gradient and with its negative, and takes
 // the difference of the two results, which cancels weight decay and momentum.
 void expect_descent(const host::Choice& choice, const Workload& before) {
-  OptimizerRig common(choice, before.shapes);
-  common.advance(before.steps);
   const Values gradients = gradients_at(before.shapes, before.steps + 1);
   const auto weights_after = [&](float sign) {
     OptimizerRig rig(choice, before.shapes);
-    rig.resume_from(common);
+    rig.advance(before.steps);
     Values signed_gradients = gradients;
     for (std::vector<float>& values : signed_gradients)
       std::ranges::transform(values, values.begin(), [&](float value) { return sign * value; });
@@ -205,7 +203,6 @@ std::string check_threads(const Subject& subject) {
   return "";
 }
 
-// Each rank gets a share of the gradient, plus a pattern that cancels exactly in the sum.
 std::string check_ranks(const Subject& subject) {
   Workload workload = usual_workload();
   workload.shapes.insert(workload.shapes.end(), {{}, {1, 17}, {7, 1}, {0, 3}});
@@ -215,16 +212,8 @@ std::string check_ranks(const Subject& subject) {
   EngineTrial trial(config.set("gradient_allreduce_op", "sum"), workload.shapes, start);
   // The engine never passes an empty tensor to an optimizer, so the reference leaves out the last shape.
   OptimizerRig alone(subject.choice(bold), {workload.shapes.begin(), workload.shapes.end() - 1});
-  const Values pattern = sample_values(workload.shapes, 0);
-  const int rank = trial.engine().rank();
   for (uint32_t step = 1; step <= workload.steps; ++step) {
-    Values gradients = gradients_at(workload.shapes, step);
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      std::ranges::transform(gradients[i], pattern[i], gradients[i].begin(), [&](float sum, float spread) {
-        return (sum * (rank == 0 ? 0.5F : 0.25F)) + (static_cast<float>(rank - 1) * spread);
-      });
-    }
-    trial.feed(gradients);
+    trial.feed(share_of(gradients_at(workload.shapes, step), workload.shapes, rank(), world_size()));
     alone.advance();
     const Values expected = alone.masters();
     expect_close(trial.weights(), expected, rounding_tolerance(distance(expected, start), step),
@@ -326,7 +315,7 @@ std::string check_instances(const Subject& subject) {
 }
 
 std::string check_against(const Subject& subject, const std::filesystem::path& other) {
-  const host::Plugin plugin = plugins::load(other);
+  const host::Plugin plugin = Subject(other, Json::object()).plugin();
   const Json bold = bold_rate(subject);
   Json shared = config::to_json(subject.choice(bold)).at("params");
   for (const host::Option& option : subject.choice().options) {
@@ -500,7 +489,7 @@ std::vector<Check> optimizer_checks(const Subject& subject) {
 }
 
 Check against_check(const Subject& subject, const std::filesystem::path& other) {
-  if (!other.filename().string().starts_with("optimizer_"))
+  if (other.is_absolute() && !other.filename().string().starts_with("optimizer_"))
     throw InputError("--against: " + other.string() + " is not named like an optimizer plugin");
   return {"against", "it gives the other plugin's weights",
           "compare the two formulas; options of the same name get the same value, and --params pins one",

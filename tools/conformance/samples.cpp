@@ -88,6 +88,17 @@ Values gradients_at(const Shapes& shapes, uint32_t step) {
   return all;
 }
 
+Values share_of(Values gradients, const Shapes& shapes, int rank, int ranks) {
+  const Values pattern = sample_values(shapes, 0);
+  const float share = rank == 0 ? 1 - (0.25F * static_cast<float>(ranks - 1)) : 0.25F;
+  const float offset = static_cast<float>((2 * rank) - (ranks - 1)) / 2;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    std::ranges::transform(gradients[i], pattern[i], gradients[i].begin(),
+                           [&](float sum, float spread) { return (sum * share) + (offset * spread); });
+  }
+  return gradients;
+}
+
 void expect_close(const Values& actual, const Values& expected, double tolerance, const std::string& when,
                   const Shapes& shapes, int64_t outliers) {
   std::string first;

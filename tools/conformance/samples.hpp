@@ -42,6 +42,9 @@ Values sample_values(const Shapes& shapes, uint32_t seed);
 Values first_weights(const Shapes& shapes);
 Values gradients_at(const Shapes& shapes, uint32_t step);
 
+// Returns a rank's share of the gradients, plus a pattern that cancels in the sum. For up to 4 ranks that sum is exact.
+Values share_of(Values gradients, const Shapes& shapes, int rank, int ranks);
+
 // Throws if more than `outliers` elements differ by more than `tolerance` times (1 + their magnitude). The error names
 // the first.
 void expect_close(const Values& actual, const Values& expected, double tolerance, const std::string& when,

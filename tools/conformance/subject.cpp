@@ -1,8 +1,11 @@
 #include <sstream>
 
+#include "config/choice.hpp"
 #include "config/option_check.hpp"
 #include "config/settings.hpp"
 #include "conformance/check.hpp"
+#include "conformance/class_plugin.hpp"
+#include "plugins/classes.hpp"
 #include "plugins/load.hpp"
 
 namespace drawbar::conformance {
@@ -22,6 +25,8 @@ Json modest_value(const drawbar_option& option, bool prefers_whole) {
 
 Subject::Subject(std::filesystem::path file, Json params, std::string origin)
     : file_(std::move(file)), params_(std::move(params)), origin_(std::move(origin)) {}
+
+host::Plugin Subject::plugin() const { return is_class() ? plugins::describe_class(file_) : plugins::load(file_); }
 
 Json Subject::params(const host::Plugin& plugin, const Json& changes) const {
   Json all = Json::object();
@@ -50,6 +55,13 @@ Config Subject::config(const Json& changes) const {
 }
 
 host::Choice Subject::choice(const Json& changes) const {
+  if (is_class()) {
+    const config::Document block{{{"optimizer", {{"params", params(plugin(), changes)}}}}, origin_, {}, {}};
+    config::Reader reader(block);
+    const std::optional<host::Choice> described = config::choose_class(reader, file_);
+    reader.diagnostics().report();
+    return with_class_functions(described.value());
+  }
   if (const host::Plugin plugin = plugins::load(file_); plugin.kind() == "layer")
     return config::resolve_layer(config(), plugin.name(), params(plugin, changes).dump());
   const config::Settings settings = config::resolve(config(changes), 1);

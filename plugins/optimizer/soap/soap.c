@@ -93,14 +93,16 @@ static void rotate(const Matrix* matrix, const float* values, float* to, float* 
   const int64_t columns = matrix->length[RIGHT];
   const size_t bytes = (size_t)matrix->count * sizeof(float);
   if (matrix->basis[LEFT] != NULL) {
-    multiply(matrix, matrix->basis[LEFT], values, spare,
-             (drawbar_matmul){.rows = rows, .columns = columns, .inner = rows, .a_is_transposed = !goes_back, .alpha = 1});
+    multiply(
+        matrix, matrix->basis[LEFT], values, spare,
+        (drawbar_matmul){.rows = rows, .columns = columns, .inner = rows, .a_is_transposed = !goes_back, .alpha = 1});
   } else {
     memcpy(spare, values, bytes);
   }
   if (matrix->basis[RIGHT] != NULL) {
-    multiply(matrix, spare, matrix->basis[RIGHT], to,
-             (drawbar_matmul){.rows = rows, .columns = columns, .inner = columns, .b_is_transposed = goes_back, .alpha = 1});
+    multiply(
+        matrix, spare, matrix->basis[RIGHT], to,
+        (drawbar_matmul){.rows = rows, .columns = columns, .inner = columns, .b_is_transposed = goes_back, .alpha = 1});
   } else {
     memcpy(to, spare, bytes);
   }

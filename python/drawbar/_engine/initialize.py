@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from drawbar import _C
@@ -21,6 +21,8 @@ from drawbar._engine.engine import Engine
 from drawbar._engine.model import plain_name
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
+from drawbar._packages.classes import make_optimizer
+from drawbar._packages.installed import class_entries, report_packages
 from drawbar._parallel.distributed import init_distributed, layout_of, refuse_unused_accelerator, use_mpu
 from drawbar._verify.engine import VerifiedEngine
 from drawbar._verify.verdict import FILE_VARIABLE
@@ -49,6 +51,7 @@ def initialize(
         raise InputError("initialize needs a torch.nn.Module as `model`")
     if mesh_param is not None:
         refuse("sequence parallelism", "leave `mesh_param` out")
+    report_packages()  # a notebook may have installed one since the import
     source = read_config(_config_among(args, config if config is not None else config_params))
     device = json.loads(source.json("")).get("device", "auto")
     backend = "gloo" if device == "cpu" else None
@@ -75,7 +78,7 @@ def initialize(
     apply_kept_modules(model, resolved)
     wanted = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is None and resolved.get("optimizer.type") and not resolved.native.has_optimizer_plugin():
-        optimizer = resolved.make_torch_class("optimizer", torch.optim, wanted)
+        optimizer = _class_of_config(resolved, model, wanted)
     elif callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(wanted)
     if isinstance(optimizer, Optimizer):
@@ -96,6 +99,14 @@ def _config_among(args: Any, config: ConfigSource | None) -> ConfigSource:
     if len(sources) != 1:
         raise InputError("give initialize one config: as `config`, or else as `args.deepspeed_config`")
     return sources[0]
+
+
+def _class_of_config(config: DeepSpeedConfig, model: nn.Module, parameters: list[Any]) -> Any:
+    """Makes the config's optimizer, if that is an installed class or one of torch's."""
+    if not (entries := class_entries(config.get("optimizer.type"))):
+        return config.make_torch_class("optimizer", torch.optim, parameters)
+    names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    return make_optimizer(entries[0].value, parameters, names, config.get("optimizer.params"))
 
 
 def _connect_scheduler(engine: Engine) -> None:

@@ -120,9 +120,7 @@ class ForeignOptimizer:
         if self.couples_tensors:
             return [saved] if self.owned else [], {}
         places = self._places_in(saved)
-        parts = [
-            {"state": saved["state"].get(places[p][0]), "group": places[p][1] | {"params": []}} for p in self.owned
-        ]
+        parts = [{"state": saved["state"].get(places[p][0]), "group": _options_in(places[p][1])} for p in self.owned]
         return parts, saved | {
             "state": {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
         }
@@ -209,3 +207,8 @@ class ForeignOptimizer:
         finally:
             if self._sharded:
                 self._sharded.guard(self.owned)
+
+
+def _options_in(group: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the lists with an entry for each parameter, which every parameter's part would repeat."""
+    return {key: value for key, value in group.items() if key != "param_names"} | {"params": []}

@@ -44,9 +44,9 @@ typedef struct drawbar_row_products {
   int64_t count;
 } drawbar_row_products;
 
-/* Since 1.2. The reduced QR decomposition a = q * r of row-major matrices, all in fp32 or all in fp64. With k the lesser
- * of `rows` and `columns`, the k columns of `q` are orthonormal, and `r` is upper triangular with no negative value on
- * its diagonal. The results may overlap `a`. */
+/* Since 1.2. The reduced QR decomposition a = q * r of row-major matrices, all in fp32 or all in fp64. With k the
+ * lesser of `rows` and `columns`, the k columns of `q` are orthonormal, and `r` is upper triangular with no negative
+ * value on its diagonal. The results may overlap `a`. */
 typedef struct drawbar_qr {
   size_t struct_size;
   drawbar_buffer a; /* rows x columns */

@@ -1,0 +1,1 @@
+"""Plugins and optimizer classes that pip has installed."""
