@@ -170,6 +170,11 @@ void report_keys_of_other_front(Reader& reader, const Program& program, Settings
   std::ranges::copy(settings.python_keys, std::back_inserter(reader.diagnostics().notes));
 }
 
+bool read_optimizer_class(Reader& reader, const plugins::Search& search, Settings& settings, Json& resolved) {
+  return read_installed_class(reader, search, settings, resolved) ||
+         read_torch_class(reader, search, "optimizer", settings, resolved);
+}
+
 void refuse_typed_groups(Reader& reader, const std::vector<NamedGroup>& groups) {
   if (std::ranges::all_of(groups, &std::string::empty, &NamedGroup::type)) return;
   reader.error("optimizer.groups", R"(a group of "optimizer.groups" has a "type", but the program's own optimizer or )"
@@ -246,8 +251,7 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
     if (choice) json[choice->plugin.kind()] = to_json(*choice);
     return choice;
   };
-  const bool is_class = read_installed_class(reader, search, settings, json) ||
-                        read_torch_class(reader, search, "optimizer", settings, json);
+  const bool is_class = read_optimizer_class(reader, search, settings, json);
   if (!is_class) settings.optimizer = chosen(requested_optimizer(reader));
   std::vector<NamedGroup> named_groups = read_named_groups(reader);
   if (!named_groups.empty()) json["optimizer"]["groups"] = reader.value("optimizer.groups");

@@ -1,5 +1,6 @@
 #include "plugins/search.hpp"
 
+#include <ranges>
 #include <sstream>
 
 #include "drawbar/error.hpp"
@@ -78,8 +79,8 @@ std::vector<fs::path> Search::files_named(const std::string& name) const {
     if (const auto file = find(kind, name)) found.push_back(*file);
   }
   if (!found.empty() || classes_.contains(name)) return found;
-  std::vector<std::string> names;
-  for (const auto& named : classes_) names.push_back(named.first);
+  const auto of_classes = std::views::keys(classes_);
+  std::vector<std::string> names(of_classes.begin(), of_classes.end());
   for (const fs::path& file : files()) names.push_back(file.stem().string().substr(file.stem().string().find('_') + 1));
   const auto meant = os::nearest(name, names);
   throw InputError("there is no plugin " + util::quote(name) + " in " +

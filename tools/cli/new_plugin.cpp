@@ -91,9 +91,9 @@ std::vector<std::pair<std::string, std::string>> project_files(const NewPluginRe
 std::string next_steps(const NewPluginRequest& request, const std::string& file_name) {
   const fs::path folder = request.folder;
   // pip would take a bare name for a package to download.
-  const std::string installed = "Install and check it with:\n  pip install " +
-                                for_shell(folder.is_relative() ? "." / folder : folder) + "\n  drawbar conform " +
-                                request.name + "\nThen use it " + how_to_name(request.kind, request.name) + ".";
+  std::string installed = "Install and check it with:\n  pip install " +
+                          for_shell(folder.is_relative() ? "." / folder : folder) + "\n  drawbar conform " +
+                          request.name + "\nThen use it " + how_to_name(request.kind, request.name) + ".";
   if (request.is_python) return installed;
   const std::string build = for_shell(folder / "build");
   return installed + " Without pip, add its build folder to \"plugin_paths\" in a config, after:\n  cmake -S " +

@@ -43,6 +43,7 @@ class ClassRun {
 
   std::vector<TrialTensor> tensors_with(const Values& gradients) {
     std::vector<TrialTensor> tensors;
+    tensors.reserve(shapes_.size());
     for (size_t i = 0; i < shapes_.size(); ++i)
       tensors.push_back({name_of(shapes_, i), shapes_[i], weights_[i], gradients[i]});
     return tensors;

@@ -20,7 +20,7 @@ static const drawbar_option* const options[] = {
 /* The first moment is kept in the weights' own basis, and the second in the eigenbasis. Each side of a matrix has the
  * running mean of the gradient's Gram matrix, which the paper calls L or R, and that one's eigenvectors. */
 enum { LEFT, RIGHT, SIDES };
-enum { FIRST_MOMENT, SECOND_MOMENT, GRAMS, BASES = GRAMS + SIDES };
+enum { FIRST_MOMENT = 0, SECOND_MOMENT = 1, GRAMS = 2, BASES = GRAMS + SIDES };
 static const drawbar_slot* const slots[] = {
     DRAWBAR_SLOT("exp_avg", PER_ELEMENT),
     DRAWBAR_SLOT("exp_avg_sq", PER_ELEMENT),
