@@ -34,6 +34,7 @@ struct LocalTensor {
   at::ScalarType initial_type = tensor.scalar_type();
   bool is_left_alone = false;  // the model lists it as frozen
   bool is_packed = false;      // the model lists it as packed, so its bytes are never cast
+  bool is_scale = false;       // the model lists it among the scales, which a checkpoint may lack
 
   std::function<at::Tensor()> make{};  // gives its values, if it is a DeferredTensor
   bool is_made_by_all = false;

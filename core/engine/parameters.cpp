@@ -30,7 +30,7 @@ Dtypes choose_dtypes(at::ScalarType own, Role role, const drawbar_types& precisi
 
 Parameters::Parameters(std::deque<LocalTensor> local_tensors, const host::Precision& precision, at::Device device)
     : types_(precision.types(tensor::abi_device(device))), device_(device), local_tensors_(std::move(local_tensors)) {
-  for (const at::ScalarType weight : {at::kFloat, at::kBFloat16, at::kHalf})
+  for (const at::ScalarType weight : {at::kFloat, at::kBFloat16, at::kHalf, at::kByte, at::kDouble})
     types_by_weight_[weight] = precision.types_for(tensor::abi_type(weight), tensor::abi_device(device));
   for (const LocalTensor& local : local_tensors_) {
     has_16_bit_ = has_16_bit_ || (is_float_parameter(local) && is_16_bit(local.initial_type));
@@ -48,6 +48,12 @@ Parameters::Parameters(std::deque<LocalTensor> local_tensors, const host::Precis
     index = trainable_.size();
     all_.push_back(&trainable_.emplace_back(local, dtypes.stored, dtypes.compute));
   }
+}
+
+const drawbar_types& Parameters::types_of(size_t index) const {
+  constexpr std::array by_size{at::kByte, at::kHalf, at::kFloat, at::kDouble};
+  const at::ScalarType own = all_[index]->weight_type();
+  return types_by_weight_.at(own == at::kBFloat16 ? own : by_size.at(std::bit_width(c10::elementSize(own)) - 1U));
 }
 
 Dtypes Parameters::dtypes_of(const LocalTensor& local) const {
@@ -87,10 +93,11 @@ void Parameters::shard_frozen(const std::vector<Unit>& units) {
   const std::unordered_set<const c10::TensorImpl*> in_units = tensors_in(units);
   for (const LocalTensor& local : local_tensors_) {
     const at::Tensor& tensor = local.tensor;
-    if (local.role != Role::frozen || !is_float_parameter(local) || tensor.layout() != at::kStrided) continue;
-    const Dtypes dtypes = dtypes_of(local);
-    if (dtypes.stored == at::kDouble || tensor.is_inference() || !in_units.contains(tensor.unsafeGetTensorImpl()))
+    if (local.role != Role::frozen || tensor.numel() == 0 || tensor.layout() != at::kStrided) continue;
+    if (tensor.is_complex() || tensor.is_quantized() || tensor.is_inference() ||
+        !in_units.contains(tensor.unsafeGetTensorImpl()))
       continue;
+    const Dtypes dtypes = dtypes_of(local);
     indices_[tensor.unsafeGetTensorImpl()] = all_.size();
     all_.push_back(&sharded_frozen_.emplace_back(local, dtypes.stored, dtypes.compute));
   }

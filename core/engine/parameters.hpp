@@ -32,7 +32,8 @@ class Parameters {
 
   // The precision's dtypes, and those that the parameter with this index is stored, accumulated and reduced in.
   const drawbar_types& types() const { return types_; }
-  const drawbar_types& types_of(size_t index) const { return types_by_weight_.at(all_[index]->weight_type()); }
+  // A frozen weight of a dtype that plugins do not know has another of its size there, since they only move it.
+  const drawbar_types& types_of(size_t index) const;
 
   Dtypes dtypes_of(const LocalTensor& local) const;
 
@@ -59,7 +60,7 @@ class Parameters {
   // The indices of a replica group's trainable parameters, ascending.
   std::vector<size_t> held_by(const ReplicaGroup& replicas) const;
 
-  // Marks the frozen fp32, bf16 and fp16 parameters of these units for sharding, by giving them indices.
+  // Marks the frozen parameters of these units for sharding, by giving them indices.
   void shard_frozen(const std::vector<Unit>& units);
 
   // Broadcasts the buffers and the unsharded frozen parameters from their first replica, and casts them.

@@ -86,7 +86,7 @@ at::Tensor ShardingHost::checked_flat_weight(const Parameter& parameter, const d
   at::Tensor memory = memory_of(weight);
   expect(weight.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
          "a weight's home must have its count and the weight type, and lie beside the model");
-  return memory;
+  return memory.view(parameter.weight_type());
 }
 
 void ShardingHost::place_weight(int64_t parameter, drawbar_buffer weight) {
@@ -120,6 +120,7 @@ void ShardingHost::claim(const drawbar_claim* given) {
          "a claim's buffers must have the same count, and its weight the weight type");
   expect(is_frozen || (slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble),
          "a claim's gradient must be fp32, bf16 or fp16");
+  slice.weight = slice.weight.view(claimed.weight_type());
   if (slice.count() > 0) slices_.push_back(std::move(slice));
 }
 

@@ -54,6 +54,7 @@ class CheckpointWeights {
     std::string schema{};              // of its optimizer's state, such as "adam/1"
     std::vector<std::string> slots{};  // of that state, such as "exp_avg"
     int64_t missed_updates = 0;        // of the run's updates, those that this parameter has not had
+    bool is_packed = false;            // see NamedTensors::packed
   };
 
   // The constructor verifies the checksums of all the checkpoint's files.

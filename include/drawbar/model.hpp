@@ -61,8 +61,11 @@ struct NamedTensors {
   std::vector<at::Tensor> frozen{};  // parameters that are not trained, even if they require a gradient
 
   // Frozen tensors whose floating dtype is only a container for other bits, as with 4-bit weights stored in bf16. They
-  // are never cast or sharded. Float8 and integer tensors need not be listed.
+  // are never cast. Float8 and integer tensors need not be listed.
   std::vector<at::Tensor> packed{};
+
+  // Those of `packed` that are the scales of others. If a checkpoint lacks one, the model keeps its own.
+  std::vector<at::Tensor> scales{};
 
   // Adds all of that for a module and its children, with `prefix` before each name.
   void add(const torch::nn::Module& module, const std::string& prefix = "");

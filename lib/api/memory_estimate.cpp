@@ -45,8 +45,7 @@ class Estimator {
     const int replicas = parameter.replicas.value_or(ranks_);
     if (replicas < 1) throw InputError("estimate_memory: a parameter needs at least 1 replica");
     const engine::Dtypes dtypes = dtypes_of(parameter);
-    const bool is_shardable = !parameter.is_packed && (dtypes.stored == at::kFloat || engine::is_16_bit(dtypes.stored));
-    if (stage_ == 3 && parameter.unit && count > persistence_threshold_ && is_shardable) {
+    if (stage_ == 3 && parameter.unit && count > persistence_threshold_) {
       (has_weight_disk_ ? sum_.disk : sum_.weights) += count * bytes_of(dtypes.stored) / replicas;
       UnitSize& unit = units_[*parameter.unit];
       unit.elements += count;

@@ -92,7 +92,7 @@ std::vector<std::string> exported_names(const Entry& entry, bool is_adapter) {
 
 // Integers and 8-bit floats are kept as they are, since they may be a quantized weight's codes.
 at::ScalarType exported_type(const Entry& entry, at::ScalarType type) {
-  return at::isFloatingType(entry.type) && c10::elementSize(entry.type) > 1 ? type : entry.type;
+  return at::isFloatingType(entry.type) && c10::elementSize(entry.type) > 1 && !entry.is_packed ? type : entry.type;
 }
 
 }  // namespace

@@ -51,7 +51,8 @@ StoredNames match_tensors(const engine::ShardedModel& model, const std::vector<M
       if (const auto entry = unused.extract(name); entry && found == nullptr) found = entry.mapped();
     }
     if (found == nullptr) {
-      if (is_strict) differences.push_back("it lacks " + quote(whole.names[0]));
+      if (is_strict && (local == nullptr || !local->is_scale))
+        differences.push_back("it lacks " + quote(whole.names[0]));
     } else if (!fits(*found, whole, local, model)) {
       differences.push_back(quote(whole.names[0]) + " is " + util::show(found->shape) + " there and " +
                             util::show(whole.shape) + " here");

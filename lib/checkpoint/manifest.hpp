@@ -17,6 +17,7 @@ struct Manifest {
     std::vector<int64_t> initial_shape{};  // the shape at construction, if it has been resized since
     bool is_frozen = false;
     bool is_left_out = false;  // true if the checkpoint omits its values
+    bool is_packed = false;    // true if its values must never be cast
   };
   struct File {
     uint64_t bytes = 0;

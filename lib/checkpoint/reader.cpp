@@ -89,7 +89,7 @@ void CheckpointWeights::list_entries() {
     }
     entries_.push_back({tensor.names, tensor.shape, files_->type_of(name), tensor.is_frozen,
                         files_->state_schema_of(name).value_or(""), files_->state_slots_of(name),
-                        checkpoint::read_missed_updates(*files_, name)});
+                        checkpoint::read_missed_updates(*files_, name), tensor.is_packed});
   }
 }
 

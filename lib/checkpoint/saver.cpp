@@ -123,9 +123,11 @@ Manifest Saver::make_manifest(const SaveOptions& options) const {
                     .tensors = {},
                     .files = {}};
   for (size_t id = 0; const engine::GlobalTensor& global : current_tensors(*model_)) {
+    const engine::LocalTensor* local = model_->catalog().local_tensor(id);
     const std::vector<int64_t>& initial = model_->catalog().tensors()[id++].shape;
     manifest.tensors.push_back({global.names, global.shape, initial != global.shape ? initial : std::vector<int64_t>(),
-                                global.role == Role::frozen, options.excludes_frozen && global.role == Role::frozen});
+                                global.role == Role::frozen, options.excludes_frozen && global.role == Role::frozen,
+                                local != nullptr && local->is_packed});
   }
   return manifest;
 }

@@ -25,6 +25,19 @@ at::Tensor rows_of(const at::Tensor& logits) { return at_least_fp32(logits.resha
 Tensors linear(const Tensors& inputs) { return {at::linear(inputs[0], inputs[1], inputs[2])}; }
 Tensors project(const Tensors& inputs) { return {at::linear(inputs[0], inputs[1].t(), inputs[2])}; }
 
+Tensors linear_4bit(const Tensors& inputs) {
+  const auto floats = [&](size_t input) { return inputs[input].view(at::kFloat); };
+  const auto decoded = [&](const at::Tensor& indices, size_t code, const at::Tensor& scales, int64_t level) {
+    const at::Tensor of_each = scales.repeat_interleave(inputs[5][level].item<int64_t>()).narrow(0, 0, indices.numel());
+    return floats(code).index_select(0, indices.flatten().to(at::kInt)).mul(of_each);
+  };
+  const at::Tensor scales = inputs[6].defined() ? decoded(inputs[4], 6, floats(7), 1).add(floats(8)) : floats(4);
+  const at::Tensor& packed = inputs[1];
+  const at::Tensor weight =
+      decoded(at::stack({packed.bitwise_right_shift(4), packed.bitwise_and(15)}, 2), 3, scales, 0);
+  return {at::linear(inputs[0], weight.view({packed.size(0), -1}).to(inputs[0].scalar_type()), inputs[2])};
+}
+
 Tensors gelu(const std::string& approximate, const Tensors& inputs) {
   return {at::gelu(inputs[1].defined() ? inputs[0].add(inputs[1]) : inputs[0], approximate)};
 }

@@ -12,6 +12,7 @@ namespace drawbar::nn::formulas {
 using Tensors = std::vector<at::Tensor>;
 
 Tensors linear(const Tensors& inputs);
+Tensors linear_4bit(const Tensors& inputs);
 Tensors project(const Tensors& inputs);
 Tensors gelu(const std::string& approximate, const Tensors& inputs);
 Tensors layer_norm(double eps, const Tensors& inputs);

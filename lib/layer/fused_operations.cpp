@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/tensor.h>
 
 #include <nlohmann/json.hpp>
 
@@ -69,6 +70,19 @@ at::Tensor FusedOperations::linear(const at::Tensor& x, const at::Tensor& weight
 at::Tensor FusedOperations::project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) const {
   const bool fits = takes(x, {weight, bias}) && weight.dim() == 2 && are_vectors(weight.size(1), {bias});
   return run(layer_, fits, "project", formulas::project, {x, weight, bias})[0];
+}
+
+at::Tensor FusedOperations::linear_4bit(const at::Tensor& x, const FourBitWeight& weight,
+                                        const at::Tensor& bias) const {
+  // As bytes, these are plainly nothing to differentiate.
+  const auto bytes = [](const at::Tensor& values) {
+    return values.defined() ? values.detach().view(-1).view(at::kByte) : values;
+  };
+  const bool fits = takes(x, {bias}) && weight.packed.is_cpu() && are_vectors(weight.packed.size(0), {bias});
+  return run(layer_, fits, "linear_4bit", formulas::linear_4bit,
+             {x, weight.packed, bias, bytes(weight.code), bytes(weight.absmax),
+              at::tensor({weight.blocksize, weight.nested_blocksize}), bytes(weight.nested_code),
+              bytes(weight.nested_absmax), bytes(weight.nested_offset)})[0];
 }
 
 at::Tensor FusedOperations::gelu(const at::Tensor& x, const at::Tensor& bias) const {

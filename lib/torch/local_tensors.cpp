@@ -61,6 +61,7 @@ std::deque<LocalTensor> local_tensors_of(const NamedTensors& model) {
     local.role = std::max(local.role, Role::frozen);
     local.is_left_alone = local.is_packed = true;
   }
+  for (const at::Tensor& tensor : model.scales) local_of(tensor, "a scale").is_scale = true;
   for (const TensorPart& part : model.parts) {
     if (part.tensor.defined()) place_in_whole(local_of(part.tensor, "a part"), part);
   }

@@ -85,6 +85,7 @@ class CheckpointEntry:
     shape: list[int]
     type: torch.dtype
     is_frozen: bool
+    is_packed: bool
     schema: str
     slots: list[str]
     missed_updates: int
@@ -128,6 +129,7 @@ class NamedTensors:
     parameters: list[tuple[str, Tensor]]
     buffers: list[tuple[str, Tensor]]
     frozen: list[Tensor]
+    scales: list[Tensor]
     packed: list[Tensor]
     units: list[Unit]
     def add_table(self, weight: Tensor, is_sparse: bool, /) -> None: ...
@@ -238,6 +240,18 @@ class FusedOperations:
     def __init__(self, config: Config, eps: float, /) -> None: ...
     def obstacle(self, x: Tensor, alike: list[Tensor], /) -> str: ...
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
+    def linear_4bit(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        packed: Tensor,
+        code: Tensor,
+        absmax: Tensor,
+        blocksize: int,
+        nested: tuple[Tensor, Tensor, Tensor, int] | None,
+        /,
+    ) -> Tensor: ...
+    def row_losses(self, x: Tensor, table: Tensor, targets: Tensor, /) -> Tensor: ...
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
     def gelu_tanh(self, x: Tensor, /) -> Tensor: ...

@@ -22,6 +22,7 @@ from drawbar._engine.fragments import (
 from drawbar._engine.initialize import initialize
 from drawbar._engine.memory import MemoryEstimate, estimate_memory
 from drawbar._errors import Error, InputError, PeerError
+from drawbar._fused.tiled import TiledFusedLogitsLoss, TiledMLP
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
 from drawbar._packages.installed import report_packages as _report_packages
 from drawbar._parallel.distributed import init_distributed
@@ -41,6 +42,8 @@ __all__ = [
     "MemoryEstimate",
     "MoE",
     "PeerError",
+    "TiledFusedLogitsLoss",
+    "TiledMLP",
     "as_deepspeed",
     "catch_stop_signals",
     "estimate_memory",

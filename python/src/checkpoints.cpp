@@ -28,6 +28,7 @@ void bind_weights(py::module_& module) {
       .def_readonly("names", &Entry::names)
       .def_readonly("shape", &Entry::shape)
       .def_readonly("type", &Entry::type)
+      .def_readonly("is_packed", &Entry::is_packed)
       .def_readonly("is_frozen", &Entry::is_frozen)
       .def_readonly("schema", &Entry::schema)
       .def_readonly("slots", &Entry::slots)

@@ -27,10 +27,19 @@ void bind_fused(py::module_& module) {
     const auto [losses, entropies, mean_logits, best_classes] = fused.head_statistics(x, table, targets);
     return std::tuple(losses, entropies, mean_logits, best_classes);
   };
+  const auto linear_4bit = [](const FusedOperations& fused, Given x, Maybe bias, Given packed, Given code, Given absmax,
+                              int64_t blocksize,
+                              const std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, int64_t>>& nested) {
+    nn::FourBitWeight weight{packed, code, absmax, blocksize};
+    if (nested)
+      std::tie(weight.nested_code, weight.nested_absmax, weight.nested_offset, weight.nested_blocksize) = *nested;
+    return fused.linear_4bit(x, weight, bias.value_or(at::Tensor()));
+  };
   py::class_<FusedOperations>(module, "FusedOperations")
       .def(py::init(make))
       .def("obstacle", obstacle)
       .def("linear", with_bias(&FusedOperations::linear), WithoutGil())
+      .def("linear_4bit", linear_4bit, WithoutGil())
       .def("project", with_bias(&FusedOperations::project), WithoutGil())
       .def("layer_norm", with_bias(&FusedOperations::layer_norm), WithoutGil())
       .def(
@@ -39,6 +48,7 @@ void bind_fused(py::module_& module) {
       .def("swiglu", &FusedOperations::swiglu, WithoutGil())
       .def("attention", attention, WithoutGil())
       .def_static("visible_keys", &FusedOperations::visible_keys)
+      .def("row_losses", &FusedOperations::row_losses, WithoutGil())
       .def("logit_losses", &FusedOperations::logit_losses, WithoutGil())
       .def("head_statistics", head_statistics, WithoutGil());
 

@@ -24,6 +24,7 @@ void bind_model(py::module_& module) {
       .def_readwrite("buffers", &NamedTensors::buffers)
       .def_readwrite("frozen", &NamedTensors::frozen)
       .def_readwrite("packed", &NamedTensors::packed)
+      .def_readwrite("scales", &NamedTensors::scales)
       .def_readwrite("units", &NamedTensors::units)
       .def("add_table", [](NamedTensors& model, const at::Tensor& weight,
                            bool is_sparse) { model.tables.push_back({weight, is_sparse}); })

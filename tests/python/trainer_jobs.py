@@ -88,11 +88,13 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
 
 
-def sft_trainer(folder, stage, **options):
+def sft_trainer(folder, stage, model=None, **options):
     """Its collator pads each micro-batch, or packs it."""
     datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
     batch = {"per_device_train_batch_size": BATCH // dist.get_world_size(), "gradient_accumulation_steps": 1}
     args = arguments(folder, auto_config(stage), trl.SFTConfig, shuffle_dataset=False, **batch | options)
     columns = {key: COLUMNS[key][MASKS].split(LENGTHS.flatten().tolist()) for key in ("input_ids", "labels")}
     data = datasets.Dataset.from_dict({key: [row.tolist() for row in rows] for key, rows in columns.items()})
-    return trl.SFTTrainer(str(folder / "base"), args, train_dataset=data, processing_class=tokenizer())
+    return trl.SFTTrainer(
+        model() if model else str(folder / "base"), args, train_dataset=data, processing_class=tokenizer()
+    )

@@ -19,6 +19,21 @@ struct FusedOptions {
   bool uses_plugin = true;
 };
 
+// A frozen weight in the blockwise 4-bit format of bitsandbytes. An element is its entry of `code`, times the scale of
+// its block of the flattened weight.
+struct FourBitWeight {
+  at::Tensor packed;  // [outputs, inputs / 2] in uint8, with the first of two elements in the high bits
+  at::Tensor code;    // 16 values in fp32
+  at::Tensor absmax;  // each block's scale in fp32, or in uint8 if the scales are quantized too
+  int64_t blocksize = 64;
+
+  // A quantized scale is its entry of `nested_code`, times its block's `nested_absmax`, plus `nested_offset`, all fp32.
+  at::Tensor nested_code{};
+  at::Tensor nested_absmax{};
+  at::Tensor nested_offset{};
+  int64_t nested_blocksize = 0;
+};
+
 // The layers of a transformer as functions, for tensors of any shape. On a CPU, in fp32 or bf16, they run in the
 // layer plugin `fused`. Elsewhere they are LibTorch's own operations. A bias may be undefined.
 class FusedOperations {
@@ -32,6 +47,9 @@ class FusedOperations {
   // The weight of `linear` is [outputs, inputs], as in torch. That of `project` is [inputs, outputs], as in GPT-2.
   at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) const;
   at::Tensor project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) const;
+
+  // Like `linear`. The plugin unpacks the weight a tile at a time, in forward and again in backward.
+  at::Tensor linear_4bit(const at::Tensor& x, const FourBitWeight& weight, const at::Tensor& bias = {}) const;
 
   // Computes gelu(x + bias).
   at::Tensor gelu(const at::Tensor& x, const at::Tensor& bias = {}) const;

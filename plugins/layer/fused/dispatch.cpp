@@ -9,6 +9,7 @@
 #include "kernels/cross_entropy.cpp"
 #include "kernels/gelu.cpp"
 #include "kernels/layer_norm.cpp"
+#include "kernels/linear_4bit.cpp"
 #include "kernels/rotary.cpp"
 #include "kernels/rows.cpp"
 #include "kernels/swiglu.cpp"

@@ -1,6 +1,8 @@
 // Registers the plugin: its options, its operations, and the sample inputs that `drawbar conform` checks them on.
 #include "fused.hpp"
 
+#include <cstring>
+
 namespace drawbar::fused {
 namespace {
 
@@ -10,6 +12,17 @@ void give_random(const Call& call, std::initializer_list<std::vector<int64_t>> s
 
 // The sample's weight is square, so it suits both `linear` and `project`.
 void sample_linear(const Settings& /*settings*/, const Call& call) { give_random(call, {{2, 3, 5}, {5, 5}, {5}}); }
+void sample_4bit(const Settings& /*settings*/, const Call& call) {
+  const auto as_bytes = [&](int64_t count, const std::vector<int64_t>& shape) {
+    const Tensor bytes = call.make(DRAWBAR_UINT8, sdk::host_memory, shape);
+    std::memcpy(bytes.buffer().data, call.make_random({count}).buffer().data, static_cast<size_t>(bytes.count()));
+    return bytes;
+  };
+  const std::array inputs{
+      call.make_random({2, 3, 8}), as_bytes(5, {5, 4}), call.make_random({5}),
+      as_bytes(16, {64}),          as_bytes(2, {8}),    call.make_from(std::vector<int64_t>{32, 0})};
+  for (int64_t index = 0; const Tensor input : inputs) call.give(index++, input);
+}
 void sample_gelu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}}); }
 void sample_norm(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {19}, {19}, {3, 19}}); }
 void sample_swiglu(const Settings& /*settings*/, const Call& call) { give_random(call, {{3, 19}, {3, 19}}); }
@@ -39,6 +52,7 @@ struct Fused : Settings {
   };
   static constexpr std::array operations{
       sdk::operation<Fused, linear, linear_backward, sample_linear>("linear"),
+      sdk::operation<Fused, linear_4bit, linear_4bit_backward, sample_4bit>("linear_4bit"),
       sdk::operation<Fused, project, project_backward, sample_linear>("project"),
       sdk::operation<Fused, gelu, gelu_backward, sample_gelu>("gelu"),
       sdk::operation<Fused, layer_norm, layer_norm_backward, sample_norm>("layer_norm"),

@@ -38,6 +38,8 @@ struct KeyRange {
 // losses are in cross_entropy.cpp.
 void linear(const Settings& settings, const Call& call);
 void linear_backward(const Settings& settings, const Call& call);
+void linear_4bit(const Settings& settings, const Call& call);
+void linear_4bit_backward(const Settings& settings, const Call& call);
 void project(const Settings& settings, const Call& call);
 void project_backward(const Settings& settings, const Call& call);
 void gelu(const Settings& settings, const Call& call);

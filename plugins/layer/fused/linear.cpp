@@ -30,11 +30,7 @@ void forward(const drawbar_host& host, const Call& call, bool is_transposed) {
 
 void backward(const drawbar_host& host, const Call& call, bool is_transposed) {
   const Matrix grad_output = as_matrix(call.gradient(0));
-  if (call.input(bias_input).needs_gradient()) {
-    const ColumnGradient grad_bias(call, bias_input, grad_output.rows);
-    parallel_for_tiles(host, grad_output.rows, [&](RowTile tile) { add_rows(grad_bias.of(tile), grad_output, tile); });
-    grad_bias.give();
-  }
+  give_bias_gradient(host, call, bias_input);
   if (call.input(x_input).needs_gradient()) {
     const Tensor gradient = empty_like(call, call.input(x_input));
     matmul(host, {as_matrix(gradient), grad_output, inputs_by_outputs(call.kept(0), is_transposed).transposed()});

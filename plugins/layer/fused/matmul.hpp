@@ -6,6 +6,8 @@
 
 #include <drawbar/abi/host.h>
 
+#include <functional>
+
 #include "matrix.hpp"
 
 namespace drawbar::fused {
@@ -23,6 +25,13 @@ struct Matmul {
 // Calls `host_matmul` or `onednn_matmul`, whichever is faster for this CPU and size. A build without oneDNN has only
 // the first.
 void matmul(const drawbar_host& host, const Matmul& op);
+
+// Writes the block of a matrix that starts at that row and column into `tile`.
+using ReadTile = std::function<void(int64_t row, int64_t column, const Matrix& tile)>;
+
+// Multiplies a few of the result's columns at a time, so that the right factor never exists whole in the dtype of the
+// multiplication. `op.right` gives only that one's shape and layout, and `read` counts its rows as they are stored.
+void matmul_by_tiles(const drawbar_host& host, const Matmul& op, const ReadTile& read);
 
 void host_matmul(const drawbar_host& host, const Matmul& op);
 

@@ -53,4 +53,7 @@ class ColumnGradient {
   Matrix partial_sums_;
 };
 
+// Gives a linear layer's bias, which is that input, the sum of the output's gradient over the rows, if it needs one.
+void give_bias_gradient(const drawbar_host& host, const sdk::Call& call, int64_t input);
+
 }  // namespace drawbar::fused

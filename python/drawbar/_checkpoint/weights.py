@@ -45,10 +45,10 @@ class Gathering:
         left_out: set[str] = set()
         if self.excludes_frozen:
             # A rank knows only its own experts, and all must leave out the same.
-            frozen = [name for name, tensor in tensors.items() if _is_frozen(tensor)]
+            frozen = [name for name, tensor in tensors.items() if model.is_frozen(tensor)]
             of_others = on_all_ranks(self.engine, "frozen experts", lambda: frozen) if model.has_experts() else []
             left_out.update(frozen, *of_others)
-            state = {key: value for key, value in state.items() if not _is_frozen(value)}
+            state = {key: value for key, value in state.items() if not model.is_frozen(value)}
 
         def keep(names: list[str], values: Tensor) -> None:
             # Another rank's expert is not in this rank's module.
@@ -112,9 +112,7 @@ def save_for_torch(
 
 def without_frozen(model: Model, state: State, excludes_frozen: bool) -> State:
     named = model.module.named_parameters(remove_duplicate=False) if excludes_frozen else ()
-    frozen = {name for name, parameter in named if _is_frozen(parameter)}
+    frozen = {name for name, parameter in named if model.is_frozen(parameter)} | {
+        *(model.scales if excludes_frozen else ())
+    }
     return {name: value for name, value in state.items() if name not in frozen}
-
-
-def _is_frozen(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) and not value.requires_grad

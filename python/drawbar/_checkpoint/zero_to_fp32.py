@@ -50,7 +50,7 @@ class StoredTensor:
     def __init__(self, weights: _C.CheckpointWeights, entry: _C.CheckpointEntry) -> None:
         self._weights, self._entry = weights, entry
         self.shape = torch.Size(entry.shape)
-        self.dtype = torch.float32 if entry.type.is_floating_point else entry.type
+        self.dtype = torch.float32 if entry.type.is_floating_point and not entry.is_packed else entry.type
 
     def contiguous(self) -> Tensor:
         return self._weights.read(self._entry, self.dtype)

@@ -162,6 +162,8 @@ MODULES: dict[str, Names] = {
     "runtime.pipe.engine": _pipeline,
     "runtime.pipe.module": _pipeline,
     "runtime.precision_config": _take(config, "get_bfloat16_config"),
+    "runtime.sequence_parallel.ulysses_sp": _take(drawbar, "TiledMLP TiledFusedLogitsLoss")
+    | _lack("sequence parallelism", "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter", "use ZeRO-3"),
     "runtime.swap_tensor": {"MIN_SWAPPABLE_BYTES": 1 << 20},
     "runtime.utils": _take(utils, "see_memory_usage"),
     "runtime.zero": _zero,

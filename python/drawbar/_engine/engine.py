@@ -86,10 +86,10 @@ class Engine(ConfigGetters, nn.Module):
         self._inputs = InputCasts(module, config, native.compute_type())
         stop_recomputing(module)
         unfuse(module)
-        is_on_cpu = self.device.type == "cpu"
-        self._fused = FusedLayers(module, config.source, is_on_cpu) if config.fused_layers else None
+        is_on_cpu, recomputes = self.device.type == "cpu", config.get("activation_checkpointing.enabled")
+        self._fused = FusedLayers(module, config.source, is_on_cpu, recomputes) if config.fused_layers else None
         self._owes_fused_report = True
-        if config.get("activation_checkpointing.enabled"):
+        if recomputes:
             set_recomputing(module)
         self._sharded = shard_model(self, self._units)
         self._loaders = Loaders(config, layout, collate_fn, self.device, is_sharded=self._sharded is not None)
@@ -550,5 +550,5 @@ class Engine(ConfigGetters, nn.Module):
         """Leaves the module as a plain one. The all-gathered memory outlives the engine."""
         self._gather([tensor for tensor in self._model.tensors().values() if id(tensor) in self._model.names])
         if self._sharded:
-            self._sharded.unwrap(self.module.parameters())
+            self._sharded.unwrap(self._model.tensors().values())
         self._native_or_none = self._fused = None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from drawbar import _C
 from drawbar._config.resolved import ResolvedKeys
 from drawbar._engine.dtypes import HALF_TYPES, is_packed
+from drawbar._engine.quantized import move_tables, prepare_layers, scales_of
 from drawbar._errors import Error, InputError
 from drawbar._parallel.copies import is_cut
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
@@ -30,6 +31,10 @@ class Model:
         self.module = module
         self.names: dict[int, str] = {}
         self.outside: dict[str, Tensor] = {}  # what the optimizer trains beside the model, such as a loss's parameter
+        prepare_layers(module)
+        named = ((f"{prefix}.".lstrip("."), one) for prefix, own in module.named_modules() for one in scales_of(own))
+        self.scales = {plain_name(prefix + scale.name): scale.values for prefix, scale in named}
+        self.names.update({id(values): name for name, values in self.scales.items()})
         self._buffers = list(self._registered("_buffers"))
         self.add_parameters(trained)
 
@@ -52,11 +57,13 @@ class Model:
 
     def describe(self, trained: list[Tensor], layout: _C.ModelParallel) -> _C.NamedTensors:
         described = _C.NamedTensors()
-        described.parameters = [(name, tensor) for name, _, _, tensor in self._parameters] + [*self.outside.items()]
+        parameters = [(name, tensor) for name, _, _, tensor in self._parameters]
+        described.parameters = [*parameters, *self.outside.items(), *self.scales.items()]
         described.buffers = [(name, tensor) for name, _, _, tensor in self._buffers]
         wanted = {id(p) for p in trained}
         described.frozen = [p for p in self.module.parameters() if id(p) not in wanted]
-        described.packed = [p for p in self.module.parameters() if is_packed(p) and not p.requires_grad]
+        described.scales = scales = list(self.scales.values())
+        described.packed = [p for p in self.module.parameters() if is_packed(p) and not p.requires_grad] + scales
         for module in self.module.modules():
             if isinstance(module, MoE | EmbeddingBag1D):
                 module._describe(described)
@@ -86,6 +93,7 @@ class Model:
     def fit_buffers(self, engine: _C.Engine, config: ResolvedKeys) -> None:
         """Moves and casts the buffers that are not persistent, which the C++ engine does not know."""
         device, dtype = engine.device(), engine.compute_type() if config.get("data_types.buffer_dtype") else None
+        move_tables(self.module, device)
         # A precision plugin may have a 16-bit model compute in fp32, which its buffers must then follow.
         computes_in_fp32 = config.cast_type() is not None and engine.compute_type() == torch.float32
         for module in self.module.modules():
@@ -96,7 +104,7 @@ class Model:
                     buffer.data = buffer.float()
 
     def refuse_new_parameters(self, allows_added: bool = False) -> None:
-        present = dict(self.module.named_parameters()) | self.outside
+        present = dict(self.module.named_parameters()) | self.outside | self.scales
         new = (name for name, p in present.items() if id(p) not in self.names and not allows_added)
         gone = (self.names[known] for known in self.names.keys() - map(id, present.values()))
         if name := next(new, None) or next(gone, None):
@@ -106,8 +114,13 @@ class Model:
             )
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns the parameters and buffers that the engine knows, by name."""
-        return {name: tensor for name, _, _, tensor in self._parameters + self._buffers}
+        """Returns the parameters, buffers and scales that the engine knows, by name."""
+        return {name: tensor for name, _, _, tensor in self._parameters + self._buffers} | self.scales
+
+    def is_frozen(self, value: Any) -> bool:
+        """True for a frozen parameter, and for the scales of a quantized one."""
+        is_parameter = isinstance(value, nn.Parameter) or self.names.get(id(value)) in self.scales
+        return is_parameter and not value.requires_grad
 
     def new_buffers(self) -> dict[str, Tensor]:
         """Returns the buffers that the model has gained since initialize, such as one that was None at first."""

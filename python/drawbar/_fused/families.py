@@ -35,7 +35,7 @@ FAMILIES: dict[str, dict[str, str | Plugin]] = {
     "torch.nn.modules.linear": {"Linear": "linear", "Identity": TOKENWISE},
     "torch.nn.modules.normalization": {"LayerNorm": "layer_norm", "RMSNorm": TOKENWISE},
     "torch.nn.modules.sparse": {"Embedding": TOKENWISE},
-    "bitsandbytes.nn.modules": {"Linear4bit": TOKENWISE},
+    "bitsandbytes.nn.modules": {"Linear4bit": "linear_4bit"},
     "peft.tuners.lora.bnb": {"Linear4bit": TOKENWISE},
     "peft.tuners.lora.dora": {"DoraLinearLayer": TOKENWISE},
     "peft.tuners.lora.layer": {"Linear": TOKENWISE},

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 # The first and last minor releases whose code has been compared with the fused forms.
-RELEASES = {"transformers": ((4, 57), (5, 27)), "trl": ((1, 20), (1, 21))}
+RELEASES = {"transformers": ((4, 57), (5, 27)), "trl": ((1, 20), (1, 21)), "bitsandbytes": ((0, 48), (0, 51))}
 
 PATCHED = "patched by other code"
 

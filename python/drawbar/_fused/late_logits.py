@@ -1,4 +1,4 @@
-"""Logits of which only the rows with a label are computed, until the program reads them.
+"""Logits of which only the rows with a label are computed, or on a long sequence none, until the program reads them.
 
 The logits have their place in the graph from the start, but no values. A program that takes them from the model's
 output gets an ordinary tensor, with the values of that forward, and the loss's gradient then passes through it.
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from drawbar._zero.guard import needs_values, without_values
+from drawbar._zero.sharded import call_as_unit_of
 
 NEARLY_ALL = "nearly every row has a label"
 
@@ -51,6 +52,36 @@ class LateLogits(Tensor):
     def for_loss(self) -> Tensor:
         """Returns the rows that have a label."""
         return _ForLoss.apply(self.of_labelled, self, self.rows)  # type: ignore[no-any-return]
+
+
+class UnmadeLogits(LateLogits):
+    """Not even the rows with a label exist. The loss computes them from `inputs`, a chunk of classes at a time."""
+
+    inputs: tuple[Tensor, Tensor]  # the hidden states and the head's weight
+
+    def for_loss(self) -> Tensor:
+        return F.linear(self._of_labelled_rows(), self.inputs[1])
+
+    def losses(self, row_losses: Callable[[Tensor, Tensor, Tensor], Tensor], targets: Tensor) -> Tensor:
+        """Returns the cross-entropy of each row that has a label."""
+        hidden, weight = self._of_labelled_rows(), self.inputs[1]
+        losses = call_as_unit_of(weight, lambda: row_losses(hidden, weight, targets))
+        return _Losses.apply(losses, self, self.rows, self.compute_others, targets)  # type: ignore[no-any-return]
+
+    def _of_labelled_rows(self) -> Tensor:
+        rows = self.inputs[0].flatten(0, 1)
+        return rows if len(rows) == len(self.rows.labelled) else rows.index_select(0, self.rows.labelled)
+
+
+def unmade_logits(hidden: Tensor, weight: Tensor, labelled: Tensor) -> Tensor:
+    """Stands for `F.linear(hidden, weight)`. It keeps a copy of the weight, which may change before they are read."""
+    rows = _Rows(labelled, torch.Size((*hidden.shape[:2], len(weight))))
+    logits: UnmadeLogits = _WithoutValues.apply(hidden, weight, None, without_values(hidden, rows.shape).detach)
+    with torch.no_grad():
+        compute = functools.partial(F.linear, hidden.clone(), weight.clone())
+    logits.__class__ = UnmadeLogits
+    vars(logits).update(rows=rows, inputs=(hidden, weight), compute_others=compute)
+    return logits
 
 
 def rows_with_label(has_label: Tensor) -> Tensor:
@@ -87,20 +118,23 @@ def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: T
 
 
 def _compute(logits: Any) -> None:
-    if type(logits) is not LateLogits:
+    if not isinstance(logits, LateLogits):
         return
-    rows, of_labelled = logits.rows, logits.of_labelled
+    rows = logits.rows
     # The values belong to the forward, so nothing that is switched on where they are read may apply to them.
     with (
         temporarily_clear_interpreter_stack(),
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(of_labelled.device.type, enabled=False),
+        torch.autocast(rows.labelled.device.type, enabled=False),
     ):
-        values = of_labelled.new_empty(rows.shape)
-        values.flatten(0, 1).index_copy_(0, rows.labelled, of_labelled)
-        values.flatten(0, 1).index_copy_(0, logits.others, logits.compute_others())
+        if isinstance(logits, UnmadeLogits):
+            values = logits.compute_others()
+        else:
+            values = logits.of_labelled.new_empty(rows.shape)
+            values.flatten(0, 1).index_copy_(0, rows.labelled, logits.of_labelled)
+            values.flatten(0, 1).index_copy_(0, logits.others, logits.compute_others())
         vars(logits).clear()
         logits.__class__ = Tensor  # type: ignore[assignment]
         logits.data = values
@@ -149,6 +183,27 @@ class _ForLoss(Function):
         return None, zeros.index_copy(0, rows.labelled, gradient).view(rows.shape), None
 
 
+class _Losses(Function):
+    """Does for the losses of unmade logits what `_ForLoss` does for the rows of late ones."""
+
+    @staticmethod
+    def forward(
+        context: Any, losses: Tensor, _logits: Tensor, rows: _Rows, compute: Callable[[], Tensor], targets: Tensor
+    ) -> Tensor:
+        context.rows, context.compute, context.targets = rows, compute, targets
+        return losses.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not context.rows.are_all_computed:
+            return gradient, None, None, None, None
+        with torch.enable_grad():
+            logits = context.compute().requires_grad_()
+            of_labelled = logits.flatten(0, 1).index_select(0, context.rows.labelled)
+            losses = F.cross_entropy(of_labelled.float(), context.targets, reduction="none")
+        return None, torch.autograd.grad(losses, logits, gradient)[0], None, None, None
+
+
 def with_late_logits(output: Any) -> Any:
     """Has the model's output compute its logits before it hands them out.
 
@@ -156,7 +211,7 @@ def with_late_logits(output: Any) -> Any:
     """
     if not isinstance(output, OrderedDict):
         pytree.tree_map_(_compute, output)
-    elif type(OrderedDict.get(output, "logits")) is LateLogits:
+    elif isinstance(OrderedDict.get(output, "logits"), LateLogits):
         output.__class__ = _late_output_class(type(output))
     return output
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from drawbar import _C
 from drawbar._config.source import to_json
-from drawbar._fused.families import Plugin
+from drawbar._fused.families import Plugin, entry_of
 from drawbar._fused.known import PATCHED, is_original, is_torch_transforming, is_unpatched
 from drawbar._fused.loss import labelled_head
 from drawbar._fused.site import (
     Form,
     Site,
     attempt,
+    hooks_of,
     is_checkpointing,
     is_own_method,
     saving_hooks,
@@ -25,6 +27,10 @@ from drawbar._fused.site import (
     sites,
     special_among,
 )
+from drawbar._fused.tiled import on_pieces
+
+# From this many elements in its hidden layer on, an MLP may run in pieces of a quarter of that.
+LONG_MLP = 1 << 24
 
 _SILU_CLASSES = {("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")}
 
@@ -38,6 +44,37 @@ def _linear(site: Site, layer: Any, input: Tensor) -> Any:
     # torch's own saves its inputs before it multiplies, so a checkpoint's recomputation stops short of that.
     linear = F.linear if site.ends_block and is_checkpointing() else site.operations().linear
     return site.obstacle(input, weight, bias) or linear(input, weight, bias)
+
+
+def _linear_4bit(site: Site, layer: Any, x: Tensor) -> Tensor | str:
+    bits, weight, bias = sys.modules["bitsandbytes"], layer.weight, layer.bias
+    if not is_original(bits.matmul_4bit, "bitsandbytes.autograd._functions", "matmul_4bit"):
+        return PATCHED
+    state = getattr(weight, "quant_state", None)
+    if (
+        state is None
+        or tuple(state.shape[1:]) != x.shape[-1:]
+        or x.shape[-1] % 2
+        or weight.nbytes * 2 != state.shape.numel()
+    ):
+        return "a weight that is not packed in whole rows"
+    nested = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if state.nested else None
+    if any(part.dtype != torch.float32 for part in (state.code, *(nested[:3] if nested else [state.absmax]))):
+        return "scales that are not in fp32"
+    if not layer.compute_type_is_set:
+        layer.set_compute_type(x)
+        layer.compute_type_is_set = True
+    own = x.to(layer.compute_dtype or x.dtype)
+    if obstacle := special_among(state.absmax) or site.obstacle(
+        own, bias := None if bias is None else bias.to(own.dtype)
+    ):
+        return obstacle
+    packed = weight.data.view(-1).view(torch.uint8).view(state.shape[0], -1)
+    if _C.is_lazy(packed):
+        return "a sharded weight outside the model's forward"
+    return (
+        site.operations().linear_4bit(own, bias, packed, state.code, state.absmax, state.blocksize, nested).to(x.dtype)
+    )
 
 
 def _conv1d(site: Site, layer: Any, x: Tensor) -> Tensor | str:
@@ -77,9 +114,28 @@ def _swiglu(site: Site, layer: Any, x: Tensor) -> Any:
         return PATCHED
     if obstacle := site.obstacle(x):
         return obstacle
+    if (count := _count_of_pieces(layer, x)) == 1:
+        return _whole_swiglu(site, layer, x)
+    return torch.cat(on_pieces(functools.partial(_whole_swiglu, site, layer), [x], count, -2), -2)
+
+
+def _count_of_pieces(layer: Any, x: Tensor) -> int:
+    """Pieces cost a further forward, so they are for a long sequence in a model that recomputes its blocks anyway."""
+    elements = x.shape[:-1].numel() * getattr(layer.gate_proj, "out_features", 0)
+    is_recomputing = is_checkpointing() or torch._C._current_graph_task_id() != -1
+    if x.dim() < 2 or elements < LONG_MLP or (torch.is_grad_enabled() and not is_recomputing):
+        return 1
+    # A hook would see the pieces, dropout would draw other masks, and an unknown layer may mix tokens.
+    for part in list(layer.modules())[1:]:
+        if hooks_of(part) or entry_of(type(part)) is None or (part.training and getattr(part, "p", 0) > 0):
+            return 1
+    return 4 * elements // LONG_MLP
+
+
+def _whole_swiglu(site: Site, layer: Any, x: Tensor) -> Any:
     gate, up = layer.gate_proj(x), layer.up_proj(x)
     if site.obstacle(gate, up):
-        return layer.down_proj(activation(gate) * up)
+        return layer.down_proj(layer.act_fn(gate) * up)
     compute = functools.partial(site.operations().swiglu, gate, up)
     product = compute()
     if (down := sites.get(id(layer.down_proj))) is not None:
@@ -103,6 +159,7 @@ def _recomputed(tensor: Tensor, compute: Callable[[], Tensor]) -> contextlib.Abs
 # Maps a word of the table of families to the layer's kind in the report and its fused form.
 FORMS: dict[str, tuple[str, Form]] = {
     "linear": ("linear", _linear),
+    "linear_4bit": ("4-bit linear", _linear_4bit),
     "conv1d": ("linear", _conv1d),
     "layer_norm": ("LayerNorm", _layer_norm),
     "rms_norm": ("RMSNorm", _rms_norm),
@@ -113,6 +170,7 @@ FORMS: dict[str, tuple[str, Form]] = {
 # The attributes that those forms read.
 ATTRIBUTES = {
     "linear": ("weight", "bias"),
+    "linear_4bit": ("weight", "bias", "compute_dtype", "compute_type_is_set", "set_compute_type"),
     "conv1d": ("weight", "bias"),
     "layer_norm": ("weight", "bias", "eps", "normalized_shape"),
     "rms_norm": ("weight", "variance_epsilon"),

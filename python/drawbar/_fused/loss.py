@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
 from drawbar._fused.labels import CAUSAL, IGNORED, NO_LABELS, running_labels, targets_of
-from drawbar._fused.late_logits import LateLogits, late_logits
+from drawbar._fused.late_logits import LateLogits, UnmadeLogits, late_logits, unmade_logits
 from drawbar._fused.site import Site, attempt, hooks_of, set_method, special_among
 
 _LOSSES = "transformers.loss.loss_utils"
+# From this many on, the loss makes its logits in chunks. That costs a further matmul, so without activation
+# checkpointing it starts only at eight times as many.
+MANY_LOGITS = 1 << 25
 
 
 def has_causal_loss(module: nn.Module) -> bool:
@@ -47,14 +50,32 @@ def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
         return "a hook on lm_head"
     if input.shape[:-1] != labels.is_read.shape:
         return "labels that do not fit the logits"
-    return special_among(input, head.weight, head.bias) or late_logits(input, head.weight, head.bias, labels.head_rows)
+    if special := special_among(input, head.weight, head.bias):
+        return special
+    if _are_too_many(site, labels.model, head, len(labels.head_rows)) and not site.obstacle(input, head.weight):
+        return unmade_logits(input, head.weight, labels.head_rows)
+    return late_logits(input, head.weight, head.bias, labels.head_rows)
+
+
+def _are_too_many(site: Site, model: Any, head: Any, rows: int) -> bool:
+    """The copy of the head's weight must be smaller than the logits and their gradient, which it saves."""
+    count = rows * head.out_features
+    if head.bias is not None or rows < head.in_features or count < MANY_LOGITS:
+        return False
+    return count >= 8 * MANY_LOGITS or site.is_recomputed or bool(getattr(model, "is_gradient_checkpointing", False))
 
 
 def _loss_function(model: Any, /, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
-    are_private = type(logits) is LateLogits and len(args) <= 1 and _are_running(model, labels, kwargs)
+    are_private = isinstance(logits, LateLogits) and len(args) <= 1 and _are_running(model, labels, kwargs)
     if are_private:
         targets = targets_of(labels, **kwargs).flatten().to(logits.device)
-        logits, kwargs = logits.for_loss(), kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
+        kwargs = kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
+        if (
+            isinstance(logits, UnmadeLogits)
+            and (loss := attempt(model, _causal_loss, True, logits, labels, *args, **kwargs)) is not None
+        ):
+            return loss
+        logits = logits.for_loss()
     loss = attempt(model, _causal_loss, are_private, logits, labels, *args, **kwargs)
     return _usual_loss(model)(logits, labels, *args, **kwargs) if loss is None else loss
 
@@ -89,15 +110,20 @@ def _causal_loss(
 ) -> Tensor | str:
     if not _is_loss_unpatched(site.module):
         return PATCHED
-    if obstacle := site.obstacle(logits):
+    unmade = logits if are_private and isinstance(logits, UnmadeLogits) else None
+    if obstacle := site.obstacle(logits) if unmade is None else "":
         return obstacle
     targets = targets_of(labels, shift_labels, ignore_index)
     is_counted = targets != ignore_index
-    fits = logits.shape[-1] == vocab_size and targets.numel() * vocab_size == logits.numel()
+    fits = logits.shape[-1] == vocab_size and (unmade is not None or targets.numel() * vocab_size == logits.numel())
     # Bad labels go to transformers' own loss, which raises the errors that its users know.
     if not fits or not are_classes(targets[is_counted], vocab_size):
         return "labels that do not fit the logits"
-    total = site.operations().logit_losses(logits, targets.masked_fill(~is_counted, IGNORED), not are_private).sum()
+    targets, operations = targets.masked_fill(~is_counted, IGNORED), site.operations()
+    if unmade is None:
+        total = operations.logit_losses(logits, targets, not are_private).sum()
+    else:
+        total = unmade.losses(operations.row_losses, targets).sum()
     # If all labels are ignored, this matches torch: the mean is NaN, and the gradient is zero.
     return total / (is_counted.sum() if num_items_in_batch is None else num_items_in_batch)
 

@@ -15,9 +15,9 @@ _PADDING, _ROWS = "the padding", "the head's rows without a label"
 
 
 class Savings:
-    def __init__(self, model: nn.Module, operations: Callable[..., _C.FusedOperations]) -> None:
+    def __init__(self, model: nn.Module, operations: Callable[..., _C.FusedOperations], is_recomputed: bool) -> None:
         """The model's layers have their sites already."""
-        self._operations = operations
+        self._operations, self._is_recomputed = operations, is_recomputed
         self._sites: list[Site] = []
         for module in model.modules():
             if type(module).__name__.endswith(labels.TASKS) and hasattr(type(module), "base_model"):
@@ -50,6 +50,7 @@ class Savings:
         set_forward(model, labels.model_forward(instance_forward(model)))
         if loss.has_causal_loss(model):
             self._sites.append(rows := Site(_ROWS, model.lm_head, self._operations))
+            rows.is_recomputed = self._is_recomputed
             for head in filter(None, [sites.get(id(model.lm_head)), sites.get(id(model)) if has_trl_head else None]):
                 head.rows = rows
         if blocks is None or any(map(padding.is_replaced, (backbone, *blocks))):

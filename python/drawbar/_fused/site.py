@@ -37,6 +37,7 @@ class Site:
         self.outcomes: set[str] = set()
         self.forward: Callable[..., Any] | None = None  # the fused forward, if the module is a single layer
         self.rows: Site | None = None  # for a head, the site that chooses the rows with a label
+        self.is_recomputed = False  # the config has the model's blocks run again in backward
         self.ends_block = False  # the module is the last matmul of a block
         self.skipped_child = ""  # the name of a child that the fused form does not call
         # The latest changes in the result of `_watcher()`, each with autograd's sequence number at the time.
@@ -82,7 +83,7 @@ def special_among(*tensors: Any) -> str:
     for tensor in tensors:
         if tensor is None or type(tensor) is Tensor or type(tensor) is nn.Parameter:
             continue
-        if not is_sharded(tensor) or type(tensor).__bases__[0] is not nn.Parameter:
+        if not is_sharded(tensor) or type(tensor).__bases__[0] not in (Tensor, nn.Parameter):
             return "a subclass of Tensor"
         require_values(tensor)
         if _C.is_lazy(tensor):

@@ -11,7 +11,7 @@ from drawbar import _C
 from drawbar._errors import InputError
 from drawbar._fused import attention, layers, loss, trl_head
 from drawbar._fused.families import BLOCK, TOKENWISE, Plugin, entry_of
-from drawbar._fused.known import PATCHED, unknown_release
+from drawbar._fused.known import PATCHED, RELEASES, unknown_release
 from drawbar._fused.savings import Savings
 from drawbar._fused.site import FUSED, Form, Site, remove_methods, set_method, sites
 
@@ -21,7 +21,7 @@ _UNKNOWN_CLASS = "an unknown class"
 class FusedLayers:
     """Runs the model's layers fused, where possible, while this object lives. Classes, parameters and hooks stay."""
 
-    def __init__(self, model: nn.Module, config: _C.Config, is_on_cpu: bool) -> None:
+    def __init__(self, model: nn.Module, config: _C.Config, is_on_cpu: bool, is_recomputed: bool) -> None:
         """Off a CPU, only the savings on padded batches apply, and third parties' plugins."""
         self._config, self._is_on_cpu = config, is_on_cpu
         self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
@@ -35,7 +35,7 @@ class FusedLayers:
             if hasattr(type(module), "set_use_kernels"):
                 set_method(module, "set_use_kernels", layers.set_use_kernels)
             _owners[id(module)] = self
-        self.savings = Savings(model, self._operations)
+        self.savings = Savings(model, self._operations, is_recomputed)
 
     def notes(self) -> list[str]:
         """Returns the lines that tell the user what has been fused and skipped so far."""
@@ -76,7 +76,8 @@ class FusedLayers:
             self._add_site("RMSNorm" if kind.__name__.endswith("RMSNorm") else "LayerNorm", module, _UNKNOWN_CLASS)
 
     def _add_layer(self, kind: str, layer: nn.Module, form: Form) -> None:
-        refusal = unknown_release("transformers") if type(layer).__module__.startswith("transformers.") else ""
+        package = type(layer).__module__.partition(".")[0]
+        refusal = unknown_release(package) if package in RELEASES else ""
         if site := self._add_site(kind, layer, refusal or (PATCHED if layers.is_patched(layer) else "")):
             layers.swap_forward(site, form)
 

@@ -16,10 +16,13 @@ from drawbar._verify.recorder import Call, map_outputs
 from drawbar._zero.guard import ZeroParamStatus
 
 Tensors = dict[str, Tensor]
+Packed = list[tuple[Tensor, Tensor]]  # sharded quantized weights and their scales, each with its whole values
 
 
 class PlainModel:
-    def __init__(self, module: nn.Module, names: dict[int, str], forwards: dict[nn.Module, Any], device: Any) -> None:
+    def __init__(
+        self, module: nn.Module, names: dict[int, str], forwards: dict[nn.Module, Any], device: Any, packed: Packed
+    ) -> None:
         """`forwards` has what the modules had as their own forward, or None, where Drawbar has replaced that."""
         self._device = device
         # A sharded parameter has no values to copy.
@@ -37,7 +40,10 @@ class PlainModel:
             one for own in module.modules() for one in vars(own).values() if isinstance(one, Tensor) and one.grad_fn
         )
         memo |= {id(tensor): tensor.detach().clone() for tensor in (*module.buffers(), *kept)}
+        memo |= {id(own): Tensor._make_subclass(type(own).__bases__[0], values.to(device)) for own, values in packed}
         self._module = copy.deepcopy(module, memo)
+        for own, _ in packed:
+            vars(memo[id(own)]).update(copy.deepcopy(vars(own), memo))
         for original, own in zip(module.modules(), self._module.modules(), strict=True):
             if original in forwards:
                 vars(own).pop("forward", None)

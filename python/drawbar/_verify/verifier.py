@@ -15,7 +15,7 @@ from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.distributed import from_all_ranks
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._verify.judge import Judge, Step
-from drawbar._verify.plain_model import PlainModel, Tensors
+from drawbar._verify.plain_model import Packed, PlainModel, Tensors
 from drawbar._verify.plain_optimizer import PlainOptimizer, class_for
 from drawbar._verify.recorder import Recorder, fingerprint_of
 from drawbar._verify.verdict import Fault, FaultFound, Verdict
@@ -65,8 +65,9 @@ class Verifier:
             self.verdict.fault, self.verdict.is_final = obstacle, True
             return update()
         step, states = self._collect(), self._states() if self._is_new else None
+        packed = self._sharded_packed() if self._is_new else []
         # The copy of the optimizer starts from the options that it has before the update.
-        self._on_first_rank(lambda: None if states is None else self._make_judge(step, states))
+        self._on_first_rank(lambda: None if states is None else self._make_judge(step, states, packed))
         update()
         step.norm, step.was_skipped = engine.get_global_grad_norm(), not engine.was_step_applied()
         step.updated = self._whole(self._trained(), engine._native.master_weight)
@@ -140,13 +141,27 @@ class Verifier:
         copies = ((name, pytree.tree_map_only(Tensor, lambda one: one.clone().cpu(), own)) for name, own in found)
         return {name: own for name, own in copies if _C.rank() == 0}
 
-    def _make_judge(self, step: Step, states: dict[str, dict[str, Any]]) -> None:
+    def _sharded_packed(self) -> Packed:
+        """Rank 0 cannot copy these by itself."""
+        model, found = self._engine._model, []
+        tensors = model.tensors()
+        sharded = {
+            name for name, one in tensors.items() if is_sharded(one) and (is_packed(one) or name in model.scales)
+        }
+
+        def keep(names: list[str], values: Tensor) -> None:
+            found.extend([(tensors[names[0]], values)] if _C.rank() == 0 else [])
+
+        self._engine._native.for_each_weight(keep, tensors.keys() - sharded)
+        return found
+
+    def _make_judge(self, step: Step, states: dict[str, dict[str, Any]], packed: Packed) -> None:
         engine, config = self._engine, self._engine._config
         dtypes = {p.dtype for p in engine.module.parameters() if not is_packed(p)} | {engine._native.compute_type()}
         suspects = ['"fused_layers": false'] if engine._fused and engine._fused.report() else []
         suspects += ["no activation checkpointing"] if _is_checkpointed(engine) else []
         self._judge = Judge(
-            model=PlainModel(engine.module, engine._model.names, self._forwards, engine.device),
+            model=PlainModel(engine.module, engine._model.names, self._forwards, engine.device, packed),
             optimizers=self._plain_optimizers(step, states),
             verdict=self.verdict,
             spacing=max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32}),

@@ -108,5 +108,7 @@ class Guard:
             "ds_status": property(lambda _: ZeroParamStatus.NOT_AVAILABLE),
             "_drawbar_guard": self,
         }
-        guarded: type = type(plain)("ShardedParameter", (plain,), members)
+        # peft and transformers tell the kinds of quantized weights by the names of their classes.
+        name = "ShardedParameter" if plain in (Tensor, torch.nn.Parameter) else plain.__name__
+        guarded: type = type(plain)(name, (plain,), members)
         return guarded

@@ -33,7 +33,7 @@ _models: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDic
 
 class Unit(NamedTuple):
     native: _C.Unit
-    parameters: list[nn.Parameter]  # the sharded ones
+    parameters: list[Tensor]  # the sharded ones
 
 
 class _Owner:
@@ -49,7 +49,7 @@ class _Owner:
         return type(None), ()
 
 
-def shard_model(engine: "Engine", units: dict[nn.Module, tuple[_C.Unit, list[nn.Parameter]]]) -> "ShardedModel | None":
+def shard_model(engine: "Engine", units: dict[nn.Module, tuple[_C.Unit, list[Tensor]]]) -> "ShardedModel | None":
     """Guards the parameters that the C++ engine has sharded. Returns None if there are none."""
     model, native = engine.module, engine._native
     absent = {owner: Unit(unit, [p for p in own if not native.has_values(p)]) for owner, (unit, own) in units.items()}
@@ -70,6 +70,12 @@ def keep_until_backward(parameter: Tensor) -> bool:
     """
     model = _models.get(id(parameter))
     return model is None or model.enter_unit_of(parameter)
+
+
+def call_as_unit_of(parameter: Tensor, function: Callable[[], Tensor]) -> Tensor:
+    """Runs the function as if it were the forward of the parameter's unit, if that is sharded."""
+    model = _models.get(id(parameter))
+    return function() if model is None else model.call_as_unit_of(parameter, function)
 
 
 class ShardedModel(Guard):
@@ -118,6 +124,16 @@ class ShardedModel(Guard):
             self._enter(self._unit_of[id(parameter)])
         return bool(self._forwards)
 
+    def call_as_unit_of(self, parameter: Tensor, function: Callable[[], Tensor]) -> Tensor:
+        self._forwards.append([])
+        output = None
+        try:
+            self.enter_unit_of(parameter)
+            output = function()
+        finally:
+            output = self._end_forward(None, output)
+        return output  # type: ignore[no-any-return]
+
     def on_use(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._consolidated and function.__name__ != "detach" and needs_values(function):
             self.set_consolidated(None)
@@ -138,11 +154,15 @@ class ShardedModel(Guard):
         self.enter_unit_of(tensor)
 
     def deep_copy(self, tensor: Any, memo: dict[int, Any]) -> Any:
-        self.unguard([tensor])
+        # A parameter clones itself, which gathers it. Other classes copy their storage, which must be filled first.
+        self._require_engine(tensor)
+        engine: Any = self._engine()
+        clones = type(tensor).__bases__[0].__deepcopy__ is nn.Parameter.__deepcopy__
+        self.unguard([tensor]) if clones else engine._gather([tensor])
         try:
             return tensor.__deepcopy__(memo)
         finally:
-            self.guard([tensor])
+            self.guard([tensor]) if clones else engine._release([tensor], None)
 
     def unwrap(self, parameters: Iterable[Tensor]) -> None:
         """Takes the guards and the wrappers off."""

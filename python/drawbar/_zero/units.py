@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from drawbar._engine.quantized import scales_of
 
 LEAF_MARK = "_is_drawbar_leaf"
 # From this many elements on, an embedding or a head is worth a unit of its own.
@@ -31,12 +33,17 @@ def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
     return None if own is None else lambda _, /, *args, **kwargs: own(*args, **kwargs)
 
 
-def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
-    """Returns each unit's parameters, except those that are also registered outside all units and needed there."""
+def choose_units(model: nn.Module) -> dict[nn.Module, list[Tensor]]:
+    """Returns each unit's parameters and scales, except those that are also registered outside all units."""
     units = list(dict.fromkeys(_units_within(model, _size_of(model), is_repeated=False)))
     units += _large_tables(model, set(units))
-    outside = {id(p) for module in _modules_outside(model, set(units)) for p in module.parameters(recurse=False)}
-    return {unit: [p for p in unit.parameters() if id(p) not in outside] for unit in units}
+    outside = {id(p) for module in _modules_outside(model, set(units)) for p in _weights_of(module)}
+    within = {unit: {id(p): p for module in unit.modules() for p in _weights_of(module)} for unit in units}
+    return {unit: [p for key, p in own.items() if key not in outside] for unit, own in within.items()}
+
+
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *(scale.values for scale in scales_of(module) if scale.is_large)]
 
 
 def _large_tables(model: nn.Module, units: set[nn.Module]) -> list[nn.Module]:

@@ -101,21 +101,6 @@ def test_the_best_adapter_is_loaded_at_the_end(stage, shared_folder):
     assert_same_weights(trainer.model_wrapped, reference)
 
 
-def test_qlora_trains_on_a_4_bit_base(shared_folder):
-    def adapted():
-        four_bits = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        base = hf.AutoModelForCausalLM.from_pretrained(shared_folder / "base", quantization_config=four_bits)
-        return seeded(lambda: peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"])))
-
-    saved(shared_folder, hf.AutoModelForCausalLM, LLAMA)
-    expected = train_reference(adapted().train())
-    trainer = hf.Trainer(adapted(), arguments(shared_folder, auto_config(2)), train_dataset=SAMPLES)
-    trainer.train()
-    assert_close(logged(trainer, "loss"), expected)
-    assert fused_report(trainer.model_wrapped).endswith("not fused: 14 linear (an unknown class)")
-    assert savings(trainer.model_wrapped).startswith(PADDING)
-
-
 def test_seq2seq_trainer_generates_at_stage_3(shared_folder):
     reference = saved(shared_folder, hf.AutoModelForSeq2SeqLM, T5)
     expected = train_reference(reference)

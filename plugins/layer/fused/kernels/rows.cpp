@@ -68,5 +68,13 @@ void ColumnGradient::give() const {
   call_.give(input_, gradient);
 }
 
+void give_bias_gradient(const drawbar_host& host, const sdk::Call& call, int64_t input) {
+  if (!call.input(input).needs_gradient()) return;
+  const Matrix grad_output = as_matrix(call.gradient(0));
+  const ColumnGradient grad_bias(call, input, grad_output.rows);
+  parallel_for_tiles(host, grad_output.rows, [&](RowTile tile) { add_rows(grad_bias.of(tile), grad_output, tile); });
+  grad_bias.give();
+}
+
 }  // namespace drawbar::fused
 #endif

@@ -123,7 +123,7 @@ typedef struct drawbar_plan {
   drawbar_device device; /* the model's device */
 
   /* Since 1.1. If set, the parameters have no gradients, and a claim's `gradient` is ignored. The only events are those
-   * of units, and `publish` after a checkpoint is loaded. */
+   * of units, and `publish` after a checkpoint is loaded. Since 1.2, the weight type may then also be uint8 or fp64. */
   int32_t is_frozen;
 } drawbar_plan;
 
