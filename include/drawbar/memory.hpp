@@ -24,12 +24,13 @@ struct ParameterShape {
   bool is_packed = false;            // see NamedTensors::packed
 };
 
-// The bytes of one rank on a CPU, without activations and the process's own.
+// The bytes of one rank on the config's device, without activations and the process's own.
 struct MemoryEstimate {
-  int64_t weights = 0;    // with those that are gathered at one time
-  int64_t gradients = 0;  // with those on their way
-  int64_t optimizer = 0;  // with the masters, or the buffers that they pass through
-  int64_t disk = 0;       // under "nvme_path"
+  int64_t weights = 0;           // with those that are gathered at one time
+  int64_t gradients = 0;         // with those on their way
+  int64_t optimizer = 0;         // with the masters, or the buffers that they pass through
+  int64_t disk = 0;              // under "nvme_path", or offloaded from a GPU to the host
+  int64_t largest_gradient = 0;  // the part of `gradients` that backward is computing
 };
 
 struct EstimateOptions {

@@ -35,6 +35,9 @@ const std::vector<std::string>& plugin_kinds();
 // The .so files in DRAWBAR_PLUGIN_PATH, in pip's packages and in the install folder, in search order.
 std::vector<std::filesystem::path> plugin_files();
 
+// Returns the name of the plugin that a "type" in a config chooses by default, such as "fused_adam" for "AdamW".
+std::string plugin_named(const std::string& type);
+
 // Returns the first plugin file of that name for each kind that has one. Throws InputError if there is none, and no
 // installed optimizer class of that name either.
 std::vector<std::filesystem::path> plugin_files(const std::string& name);

@@ -11,8 +11,15 @@
 namespace drawbar {
 namespace {
 
-// The largest buckets on a CPU, and how many are reduced at once.
-constexpr int64_t elements_in_flight = int64_t{3} << 21;
+// The largest buckets, and how many are reduced at once.
+constexpr int64_t elements_in_flight_on_cpu = int64_t{3} << 21;
+constexpr int64_t elements_in_flight_on_gpu = int64_t{3} << 25;
+
+// On a CPU, what is offloaded to "cpu" stays where it is.
+bool leaves_the_device(const Config& config, const std::string& block) {
+  const auto place = config.get<std::string>("zero_optimization." + block + ".device");
+  return place == "nvme" || (place == "cpu" && config.get<std::string>("device") == "cuda");
+}
 
 int64_t bytes_of(at::ScalarType type) { return static_cast<int64_t>(c10::elementSize(type)); }
 
@@ -37,8 +44,8 @@ class Estimator {
         has_16_bit_(has_16_bit),
         stage_(options.stage.value_or(config_.get<int64_t>("zero_optimization.stage").value_or(0))),
         persistence_threshold_(config_.get<int64_t>("sharding.params.param_persistence_threshold").value_or(100'000)),
-        has_state_disk_(config_.has("zero_optimization.offload_optimizer")),
-        has_weight_disk_(config_.has("zero_optimization.offload_param") && stage_ == 3) {}
+        has_state_disk_(leaves_the_device(config_, "offload_optimizer")),
+        has_weight_disk_(leaves_the_device(config_, "offload_param") && stage_ == 3) {}
 
   void add(const ParameterShape& parameter) {
     const int64_t count = c10::multiply_integers(parameter.shape);
@@ -81,6 +88,7 @@ class Estimator {
     std::ranges::sort(sizes, std::greater(), &UnitSize::gathered_bytes);
     const int64_t prefetched = config_.get<int64_t>("sharding.params.prefetch_bucket_size").value_or(50'000'000);
     all.weights += sizes[0].gathered_bytes + (sizes[1].elements <= prefetched ? sizes[1].stored_bytes : 0);
+    all.largest_gradient = largest_gradient_;
     all.gradients += largest_gradient_ + buffered_gradient_bytes();
     // A plugin such as Muon makes working copies of a gathered tensor.
     all.optimizer += 2 * largest_gathered_;
@@ -104,6 +112,8 @@ class Estimator {
   // The most common dtype has a few buckets in flight. The gradients of the others wait for the end of backward.
   int64_t buffered_gradient_bytes() const {
     const auto largest = std::ranges::max_element(trained_, {}, [](const auto& entry) { return entry.second; });
+    const bool is_on_gpu = config_.get<std::string>("device") == "cuda";
+    const int64_t elements_in_flight = is_on_gpu ? elements_in_flight_on_gpu : elements_in_flight_on_cpu;
     int64_t bytes = 0;
     for (const auto& [weight, count] : trained_) {
       const int64_t elements = weight == largest->first ? std::min(count / 2, elements_in_flight) : count;

@@ -1,5 +1,8 @@
 #include "drawbar/plugins.hpp"
 
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/predicate.hpp>
+
 #include "config/translate.hpp"
 #include "drawbar/packages.hpp"
 #include "drawbar/util/log.hpp"
@@ -36,6 +39,19 @@ const std::vector<std::string>& plugin_kinds() { return plugins::plugin_kinds();
 std::vector<std::filesystem::path> plugin_files() { return plugins::Search().files(); }
 
 std::vector<std::filesystem::path> plugin_files(const std::string& name) { return plugins::Search().files_named(name); }
+
+std::string plugin_named(const std::string& type) {
+  std::string name = boost::to_lower_copy(type);
+  for (const std::filesystem::path& file : plugin_files()) {
+    const std::string stem = file.stem();
+    const std::string kind = stem.substr(0, stem.find('_'));
+    const std::string plugin = stem.substr(stem.find('_') + 1);
+    const auto is_it = [&](const std::string& other) { return boost::iequals(other, name); };
+    if (config::is_deepspeed_name(kind, name) && std::ranges::any_of(config::type_names_of(kind, plugin), is_it))
+      return plugin;
+  }
+  return name;
+}
 
 std::optional<std::string> optimizer_class_named(const std::string& name) {
   return config::is_deepspeed_name("optimizer", name) ? std::nullopt : plugins::Search().class_named(name);

@@ -54,6 +54,8 @@ void read_zero3_keys(Reader& reader, Json& resolved) {
     if (Json names = read_names(reader, join_path(leaves, key), "a list of names"); !names.empty())
       resolved["zero_optimization"]["leaf_module"][key] = std::move(names);
   }
+  if (const auto tokens = reader.given<int64_t>("zero_optimization.planned_tokens"))
+    resolved["zero_optimization"]["planned_tokens"] = *tokens;
   if (reader.setting<bool>("zero_optimization.enable_sanity_checks"))
     resolved["zero_optimization"]["enable_sanity_checks"] = true;
   for (const std::string key : {"stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save",

@@ -94,6 +94,10 @@ std::string Search::describe_absence(const std::string& kind, const std::string&
   if (is_optimizer && classes_.contains(name))
     return "the optimizer " + util::quote(name) +
            R"( is a Python class, so it can only be the "optimizer.type" of all parameters)";
+  if (is_optimizer && name.find(':') != std::string::npos) {
+    return util::quote(name) +
+           R"( is no name of an optimizer, and a config cannot import a class; give its package an entry point in "drawbar.optimizers", and write that name)";
+  }
   std::vector<std::string> found;
   for (const auto& named : classes_) {
     if (is_optimizer) found.push_back(named.first);
@@ -117,7 +121,7 @@ std::string Search::describe_absence(const std::string& kind, const std::string&
          util::quote(file_name_of(kind, name)) + " in " +
          util::listed(std::vector<std::string>(folders_.begin(), folders_.end())) + ", and found these " + kind +
          " plugins: " + util::listed(found) + "." + advice +
-         " To search another folder, add it to \"plugin_paths\" or DRAWBAR_PLUGIN_PATH." +
+         " Install its package with pip, or add its folder to \"plugin_paths\" or DRAWBAR_PLUGIN_PATH." +
          (is_optimizer && !packages().describe_class ? " An optimizer class of Python works only in a Python program."
                                                      : "");
 }

@@ -20,10 +20,10 @@ from drawbar._engine.fragments import (
     safe_set_full_optimizer_state,
 )
 from drawbar._engine.initialize import initialize
-from drawbar._engine.memory import MemoryEstimate, estimate_memory
 from drawbar._errors import Error, InputError, PeerError
 from drawbar._fused.tiled import TiledFusedLogitsLoss, TiledMLP
 from drawbar._log import send_messages_to_logging as _send_messages_to_logging
+from drawbar._memory.estimate import MemoryEstimate, estimate_memory
 from drawbar._packages.installed import report_packages as _report_packages
 from drawbar._parallel.distributed import init_distributed
 from drawbar._parallel.layers import EmbeddingBag1D, MoE

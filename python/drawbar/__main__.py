@@ -48,7 +48,7 @@ def main() -> None:
     words = [str(PACKAGE / "bin/drawbar"), *sys.argv[1:]]
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
-    if words[1:2] in (["as-deepspeed"], ["verify"], ["export"], ["checkpoints"]):
+    if words[1:2] in (["as-deepspeed"], ["verify"], ["export"], ["checkpoints"], ["plan"]):
         os.environ["DRAWBAR_PYTHON"] = sys.executable
     if words[1:] and needs_python(words[1], words[2:]):
         # As with `python -m`, a module that the command line names may be in the current folder.

@@ -13,7 +13,7 @@ void bind_memory(py::module_& module) {
     for (const auto& [name, tensor, unit, is_frozen, replicas, is_packed] : described)
       parameters.push_back({name, tensor.sizes().vec(), unit, is_frozen, replicas, tensor.scalar_type(), is_packed});
     const MemoryEstimate bytes = estimate_memory(config, parameters);
-    return std::tuple(bytes.weights, bytes.gradients, bytes.optimizer, bytes.disk);
+    return std::tuple(bytes.weights, bytes.gradients, bytes.optimizer, bytes.disk, bytes.largest_gradient);
   });
 
   py::class_<WeightStore>(module, "WeightStore").def_static("open", WeightStore::open).def("put", &WeightStore::put);

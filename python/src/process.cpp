@@ -70,6 +70,7 @@ void bind_process(py::module_& module) {
   module.def("local_rank", local_rank);
   module.def("local_world_size", local_world_size);
   module.def("gpu_count", gpu_count);
+  module.def("cpu_has_fast_bf16", cpu_has_fast_bf16);
   module.def("has_own_gpu", has_own_gpu);
   module.def("set_has_own_gpu", set_has_own_gpu);
   module.def("to_device", to_device, WithoutGil());

@@ -21,6 +21,11 @@ class Scratchy {
     for (size_t i = 0; i < count; ++i) copy[i] += tile.gradient[i];
     if (fault_ == "scratch_overrun") copy[count] = 1;
     if (fault_ == "fails_in_one_tile" && step.number == 3 && tile.offset == 0) throw sdk::Error("the sky has fallen");
+    if (fault_ == "overlaps") {
+      const drawbar_buffer one{copy, 1, DRAWBAR_FP32, step.device};
+      const drawbar_matmul square{sizeof(drawbar_matmul), one, one, one, 1, 1, 1, 0, 0, 1, 0};
+      sdk::check(step.host->matmul(&square));
+    }
     if (fault_ == "decomposes_nan") {
       copy[0] = NAN;
       const drawbar_buffer one{copy, 1, DRAWBAR_FP32, step.device};

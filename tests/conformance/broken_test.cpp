@@ -133,6 +133,7 @@ TEST_CASE("each misuse of ABI 1.1's optimizer features fails the right conforman
 TEST_CASE("a basic optimizer's failures, and its misuse of scratch memory, are reported with the parameter") {
   unproven("scratchy", {{"fails_in_one_tile", "update", R"(for "lm_head.bias", the sky has fallen)"},
                         {"too_much_scratch", "update", "there are no 4611686018427387904 bytes of scratch memory"},
+                        {"overlaps", "update", "matmul's c overlaps a factor", "the message is"},
                         {"decomposes_nan", "update", "symmetric_eigen got a matrix with an inf or a NaN"},
                         {"scratch_overrun", "bounds", "it wrote outside its scratch memory", "the 4 bytes"}});
 }

@@ -47,6 +47,14 @@ TEST_CASE("conform --against passes for an optimizer with the same formula, and 
   CHECK(other.status == 1);
   CHECK(other.out == has("FAIL  against        against torch_adam with weight_decay = 0.1"));
   CHECK(scratch.run("drawbar conform sgd --against step").status == 2);
+  CHECK(scratch.run("drawbar conform SGD --only against --against AdamW").out == has("against fused_adam"));
+}
+
+TEST_CASE("an interrupted conform blames no check, and does not pass") {
+  const Result result = Scratch().run("timeout --preserve-status 2 drawbar conform muon --json");
+  CHECK(result.status == 143);
+  CHECK(result.err == has(" 0 failed"));
+  CHECK(result.out == has("\"passed\": false"));
 }
 
 TEST_CASE("conform --vectors passes for correct reference values, fails for wrong ones, and refuses bad shapes") {

@@ -14,6 +14,7 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
+      - bitsandbytes==0.51.0
       - datasets==5.2.0
       - deepspeed==0.19.6
       - peft==0.22.0

@@ -80,7 +80,8 @@ def run_peer(
 def step_figures(output: str) -> dict[str, float]:
     """Parses the output of a peer that has timed training steps. On dialogues it has padding and label shares too."""
     figures = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
-    return {name: figures[name] for name in ("step_ms", "peak_mb", "loss", "padding", "labelled") if name in figures}
+    names = "step_ms", "peak_mb", "training_peak_mb", "loss", "padding", "labelled"
+    return {name: figures[name] for name in names if name in figures}
 
 
 def train(config: dict[str, Any], switches: tuple[str, ...] = PLAIN_RUN, **flags: object) -> list[dict[str, Any]]:

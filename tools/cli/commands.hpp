@@ -72,7 +72,22 @@ struct VerifyRequest {
 };
 int verify(const VerifyRequest& request, std::vector<std::string> words);
 
-int plugins(const std::optional<std::string>& name);
+struct PlanRequest {
+  std::string model;
+  std::string config;
+  std::string memory;  // such as "1.5GB"; if empty, what is free
+  std::string dtype;
+  std::string nvme_path;
+  int ranks = 1;
+  int64_t tokens = 1024;
+  int64_t batch = 0;      // 0 leaves it to the config
+  int64_t lora_rank = 0;  // 0 trains all weights
+  bool is_4_bit = false;
+  bool is_on_gpu = false;
+};
+int plan(const PlanRequest& request);
+
+int plugins(const std::optional<std::string>& type);
 
 // Becomes `python -m drawbar` with these arguments, which can import an optimizer class.
 [[noreturn]] void run_again_in_python(const std::vector<std::string>& arguments);

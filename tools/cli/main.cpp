@@ -11,6 +11,7 @@
 #include "drawbar/util/files.hpp"
 #include "drawbar/util/log.hpp"
 #include "launcher/launcher.hpp"
+#include "os/openmp_marker.hpp"
 #include "train/request.hpp"
 
 namespace drawbar::cli {
@@ -217,6 +218,33 @@ Action define_verify(CLI::App& command) {
   return [request, &command] { return verify(*request, program_of(command)); };
 }
 
+Action define_plan(CLI::App& command) {
+  const auto request = std::make_shared<PlanRequest>();
+  command.add_option("MODEL", request->model, "A name on the Hugging Face Hub, or a folder with a config.json")
+      ->required();
+  command.add_option("--ranks", request->ranks, "Ranks to train on")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+  command
+      .add_option("--memory", request->memory, "What a rank may take, such as 1.5GB; else its share of what is free")
+      ->type_name("SIZE");
+  command.add_option("--tokens", request->tokens, "Tokens in the longest sample")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+  command.add_option("--batch", request->batch, "Samples in a step, on all ranks; else the config's, or 1 a rank")
+      ->check(CLI::Range(1, 1 << 20));
+  command.add_option("--config", request->config, "A DeepSpeed config to start from")->type_name("FILE");
+  command.add_option("--lora", request->lora_rank, "Train only adapters of this rank, on all linear layers")
+      ->check(CLI::Range(1, 1 << 16));
+  command.add_flag("--4bit", request->is_4_bit, "The base is quantized by bitsandbytes")->needs("--lora");
+  command.add_option("--dtype", request->dtype, "The model's type, if not that of its config.json")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  command.add_flag("--gpu", request->is_on_gpu, "The memory is that of a GPU");
+  command.add_option("--nvme-path", request->nvme_path, "The folder to offload to, if that is needed")
+      ->type_name("DIR");
+  return [request] { return plan(*request); };
+}
+
 Action define_plugins(CLI::App& command) {
   const auto name = std::make_shared<std::optional<std::string>>();
   command.add_option("NAME", *name, "Show this plugin's options");
@@ -282,6 +310,7 @@ int run(int argc, char** argv) {
   };
   add("train", "Train a language model", define_train);
   add("check", "Check a config, and print it resolved", define_check);
+  add("plan", "Print the fastest config that fits a memory budget", define_plan);
   add("schema", "Print a JSON Schema of the config, for editors", define_schema);
   add("tokenize", "Write a corpus as a file of tokens", define_tokenize);
   add("analyze", "Index the samples of a corpus by difficulty, for a curriculum", define_analyze);
@@ -317,6 +346,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   drawbar::util::reserve_standard_streams();
+  drawbar::os::remove_openmp_marker(getpid());  // that of the Python which this process has been
   try {
     return drawbar::cli::run(argc, argv);
   } catch (...) {

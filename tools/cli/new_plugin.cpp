@@ -124,6 +124,10 @@ int new_plugin(const NewPluginRequest& request) {
       fs::copy(util::shared_folder() / "sdk" / part, folder / sdk_copy / part, fs::copy_options::recursive);
   }
   for (const auto& [name, text] : files) write_file(folder / name, text);
+  const auto is_same = [&](const fs::path& other) { return other.filename() == file_name; };
+  if (std::ranges::any_of(plugin_files(), is_same))
+    util::warn("there is a plugin " + quote(request.name) +
+               " already, whose place this one takes once it is installed");
   util::print("Wrote " + (folder / files[0].first).string() + ". " + next_steps(request, file_name));
   return 0;
 }

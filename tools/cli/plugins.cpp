@@ -96,14 +96,15 @@ int list_all() {
 
 }  // namespace
 
-int plugins(const std::optional<std::string>& name) {
-  if (!name) return list_all();
-  const bool is_class = optimizer_class_named(*name).has_value();
-  for (const fs::path& file : plugin_files(*name)) {
+int plugins(const std::optional<std::string>& type) {
+  if (!type) return list_all();
+  const std::string name = plugin_named(*type);
+  const bool is_class = optimizer_class_named(name).has_value();
+  for (const fs::path& file : plugin_files(name)) {
     if (is_class && file.filename().string().starts_with("optimizer_")) continue;
     if (const int status = launcher::conclude(print_file(file, print_details)); status != 0) return status;
   }
-  return is_class ? launcher::conclude(print_class(*name, print_details)) : 0;
+  return is_class ? launcher::conclude(print_class(name, print_details)) : 0;
 }
 
 }  // namespace drawbar::cli

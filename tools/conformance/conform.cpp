@@ -12,10 +12,10 @@
 #include "config/hjson.hpp"
 #include "conformance/check.hpp"
 #include "conformance/report.hpp"
+#include "drawbar/plugins.hpp"
 #include "drawbar/util/log.hpp"
 #include "drawbar/world.hpp"
 #include "launcher/launcher.hpp"
-#include "plugins/search.hpp"
 
 namespace drawbar::conformance {
 namespace {
@@ -30,8 +30,9 @@ fs::path find_file(const std::string& name_or_file) {
     if (std::error_code absent; fs::is_regular_file(name_or_file, absent)) return fs::absolute(name_or_file);
     throw InputError(name_or_file + ": there is no such file; give a plugin's .so file, its name, or MODULE:CLASS");
   }
-  if (const auto reference = plugins::Search().class_named(name_or_file)) return *reference;
-  const std::vector<fs::path> files = plugins::Search().files_named(name_or_file);
+  const std::string name = plugin_named(name_or_file);
+  if (const auto reference = optimizer_class_named(name)) return *reference;
+  const std::vector<fs::path> files = plugin_files(name);
   if (files.size() == 1) return files[0];
   throw InputError("plugins of several kinds are named " + util::quote(name_or_file) +
                    "; give one of these files: " + util::listed(std::vector<std::string>(files.begin(), files.end())));
@@ -91,13 +92,19 @@ class CheckRunner {
         return;
       }
       if (outcome.exit_status == 0) continue;
+      if (outcome.was_interrupted) {
+        result.detail = reason_to_skip_ = outcome.message;
+        exit_status_ = outcome.exit_status;
+        report_.was_interrupted = true;
+        return;
+      }
       result.verdict = Verdict::fail;
       result.detail = (ranks > 1 ? "on " + std::to_string(ranks) + " ranks: " : "") + outcome.message;
       result.fix = shared_->fix[0] != '\0' ? shared_->fix.data() : check.fix;
 
-      if (check.is_gate || outcome.was_interrupted) reason_to_skip_ = "not run, since " + check.name + " failed";
+      if (check.is_gate) reason_to_skip_ = "not run, since " + check.name + " failed";
       const bool is_refusal = report_.results.size() == 1 && outcome.exit_status == util::exit_bad_input;
-      exit_status_ = is_refusal || outcome.was_interrupted ? outcome.exit_status : util::exit_failure;
+      exit_status_ = is_refusal ? outcome.exit_status : util::exit_failure;
       return;
     }
     result.verdict = Verdict::pass;

@@ -38,9 +38,29 @@ void run_on_threads(int64_t count, void (*task)(void*, int64_t), void* context) 
 // Reports no fast 16-bit matmul, so that results can be compared between dtypes and machines.
 int32_t only_fp32(drawbar_device /*device*/, drawbar_type type) { return type == DRAWBAR_FP32 ? 1 : 0; }
 
+constexpr const char* see_message = "the message is the plugin's own, or that of a host function which it has called";
+
+void fail_without_usual_fix(const drawbar_tile* tile, drawbar_status status) {
+  if (status.code != DRAWBAR_SUCCESS) suggest_fix(see_message);
+  machine::services().fail(tile, status);
+}
+
+// The product of such a call depends on the order in which the library works.
+drawbar_status matmul_without_overlap(const drawbar_matmul* product) {
+  const auto overlaps_result = [&](const drawbar_buffer& factor) {
+    const auto end_of = [](const drawbar_buffer& buffer) { return drawbar_subrange(buffer, buffer.count, 0).data; };
+    return std::less()(factor.data, end_of(product->c)) && std::less()(product->c.data, end_of(factor));
+  };
+  if (!overlaps_result(product->a) && !overlaps_result(product->b)) return machine::services().matmul(product);
+  return drawbar_fail(DRAWBAR_FAILURE, "matmul's c overlaps a factor; write the product to other memory");
+}
+
 void* guarded_scratch(const drawbar_tile* tile, int64_t bytes) {
   // The host's own function refuses a size that is impossible.
-  if (machine::services().scratch(tile, bytes) == nullptr) return nullptr;
+  if (machine::services().scratch(tile, bytes) == nullptr) {
+    suggest_fix(see_message);
+    return nullptr;
+  }
   const GuardedBuffer buffer(DRAWBAR_UINT8, bytes, Placing::aligned);
   const auto check_guards = [tile, buffer](void* /*memory*/) {
     if (buffer.are_guards_whole()) return;
@@ -63,6 +83,8 @@ OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangemen
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));
   services_.has_fast_matmul = only_fp32;
+  services_.matmul = matmul_without_overlap;
+  services_.fail = fail_without_usual_fix;
   if (arrangement_.placing != Placing::aligned) services_.scratch = guarded_scratch;
   const Values values = weights ? *weights : first_weights(shapes_);
   for (const Shape& shape : shapes_) {

@@ -52,7 +52,8 @@ std::string as_summary(const Report& report) {
 }
 
 std::string as_json(const Report& report) {
-  nlohmann::ordered_json json{{"file", clean(report.file)}, {"passed", report.count(Verdict::fail) == 0}};
+  nlohmann::ordered_json json{{"file", clean(report.file)},
+                              {"passed", report.count(Verdict::fail) == 0 && !report.was_interrupted}};
   for (const Result& result : report.results) {
     json["checks"].push_back({{"name", result.name},
                               {"status", name_of(result.verdict)},

@@ -21,6 +21,7 @@ struct Result {
 struct Report {
   std::string file;
   std::vector<Result> results;
+  bool was_interrupted = false;
 
   int count(Verdict verdict) const;
 };

@@ -42,6 +42,11 @@ using Seconds = std::chrono::duration<double>;
 // When a rank fails only because another is gone, that other rank gets this long to say why.
 constexpr Seconds grace_for_the_cause{1.0};
 
+std::string cause_of_death(int signal) {
+  const char* hint = "; Linux does that when memory runs out, and `drawbar plan` finds a config that fits";
+  return std::string(strsignal(signal)) + (signal == SIGKILL ? hint : "");
+}
+
 // Turns stop signals and SIGCHLD into a descriptor that can be polled.
 class Signals {
  public:
@@ -241,7 +246,7 @@ class Job {
       if (WIFEXITED(status)) {
         record({rank, WEXITSTATUS(status), false, who + " exited with status " + std::to_string(WEXITSTATUS(status))});
       } else {
-        record({rank, exit_by_signal + WTERMSIG(status), false, who + " died: " + strsignal(WTERMSIG(status))});
+        record({rank, exit_by_signal + WTERMSIG(status), false, who + " died: " + cause_of_death(WTERMSIG(status))});
       }
     }
   }

@@ -45,6 +45,7 @@ TOOLS = {
         "tools/launcher",
         "tools/conformance/conform.hpp",
         "lib/config/key_reference.hpp",
+        "lib/os/openmp_marker.hpp",
     ],
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -75,14 +76,14 @@ class Gathering:
         on_all_ranks(self.engine, "gathering the weights", raise_failure)
         return state if _C.rank() == 0 else None
 
-    def swapped(self, folder: Folder) -> tuple[SwappedState | None, State | None]:
-        """Gathers into a temporary file in that folder."""
+    def swapped(self, folder: Folder | None) -> tuple[SwappedState | None, State | None]:
+        """Gathers into a temporary file in rank 0's folder, or without one into memory."""
         with contextlib.ExitStack() as files:
             swapped: SwappedState | None = None
 
             def open_file() -> None:
                 nonlocal swapped
-                if _C.rank() == 0:
+                if _C.rank() == 0 and folder is not None:
                     Path(folder).mkdir(parents=True, exist_ok=True)
                     swapped = SwappedState(files.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)))
 
@@ -90,6 +91,12 @@ class Gathering:
             if swapped is None:
                 return None, self.state_dict()
             return swapped, swapped.mapped(self.state_dict(store=swapped.add) or {})
+
+
+def folder_with_room(model: Model) -> str | None:
+    """Returns the temporary folder, if that would still have room for the saved model beside a copy of its own."""
+    folder = tempfile.gettempdir()
+    return folder if shutil.disk_usage(folder).free > 3 * sum(one.nbytes for one in model.tensors().values()) else None
 
 
 def save_for_torch(

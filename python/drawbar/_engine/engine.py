@@ -29,6 +29,7 @@ from drawbar._engine.swapped_optimizer import with_swapped_state
 from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
+from drawbar._memory.advice import advising_on_memory
 from drawbar._optim.grouping import Grouping
 from drawbar._optim.plugin_state import state_of_plugin, take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
@@ -38,7 +39,7 @@ from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.copies import Copies
 from drawbar._parallel.distributed import data_parallel_group
 from drawbar._zero.consolidated import Wholes
-from drawbar._zero.gathered import GatheredParameters
+from drawbar._zero.gathered import load_layer_by_layer
 from drawbar._zero.sharded import shard_model
 from drawbar._zero.units import choose_units
 
@@ -71,6 +72,8 @@ class Engine(ConfigGetters, nn.Module):
         self._model, self._layout = Model(module, grouping.parameters()), layout
         self._copies = Copies(module, self._model.tensors(), mpu)
         self._units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
+        if config.get("zero_optimization.stage") == 3:
+            self._model.copy_out_of_files(tensor for _, tensors in self._units.values() for tensor in tensors)
         step = with_swapped_state(foreign, config) if foreign else None
         couples, answer = (foreign.couples_tensors, foreign.answer) if foreign else (False, None)
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
@@ -128,6 +131,7 @@ class Engine(ConfigGetters, nn.Module):
 
     # The step. Its state is in the C++ engine.
 
+    @advising_on_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, with tensor arguments on its device."""
         self._follow_optimizer()
@@ -139,6 +143,7 @@ class Engine(ConfigGetters, nn.Module):
         with self._autocast(), self._copies.watch_forward():
             return self._call_module(tuple(map(self._prepared, args)), kwargs)
 
+    @advising_on_memory
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Takes a micro-batch's mean loss, and returns it divided by the accumulation steps.
 
@@ -156,6 +161,7 @@ class Engine(ConfigGetters, nn.Module):
         """Returns the loss times the loss scale, for a loop that calls the result's own backward."""
         return self._native.scale(loss)
 
+    @advising_on_memory
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After a step's last one it clips, updates, and steps the scheduler with `lr_kwargs`."""
         updates = self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation()
@@ -376,8 +382,7 @@ class Engine(ConfigGetters, nn.Module):
         return weights.without_frozen(self._model, self.module.state_dict(**options), exclude_frozen_parameters)
 
     def load_module_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with GatheredParameters(self.module.parameters()):
-            self.module.load_state_dict(checkpoint["module"], strict)
+        load_layer_by_layer(self.module, checkpoint["module"], strict)
 
     @contextlib.contextmanager
     def evaluation_weights(self) -> Iterator[None]:
@@ -396,8 +401,7 @@ class Engine(ConfigGetters, nn.Module):
         folder = self._config.get("zero_optimization.offload_param.nvme_path")
         wholes = Wholes(self._model.tensors(), self._native)
         gathering = weights.Gathering(self._model, self._native, exclude_frozen_parameters, wholes.add_if_adapter)
-        # With a folder, the tensors are mapped from a temporary file there.
-        state = gathering.swapped(folder)[1] if folder else gathering.state_dict()
+        state = gathering.swapped(folder or weights.folder_with_room(self._model))[1]
         if self._sharded:
             wholes.add_state(state or {})
             self._sharded.set_consolidated(wholes)

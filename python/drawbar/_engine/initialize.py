@@ -21,6 +21,8 @@ from drawbar._engine.engine import Engine
 from drawbar._engine.model import plain_name
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
+from drawbar._memory.advice import advise_if_out_of_memory
+from drawbar._memory.automatic import choose_stage
 from drawbar._packages.classes import make_optimizer
 from drawbar._packages.installed import class_entries, report_packages
 from drawbar._parallel.distributed import init_distributed, layout_of, refuse_unused_accelerator, use_mpu
@@ -52,7 +54,8 @@ def initialize(
     if mesh_param is not None:
         refuse("sequence parallelism", "leave `mesh_param` out")
     report_packages()  # a notebook may have installed one since the import
-    source = read_config(_config_among(args, config if config is not None else config_params))
+    given = _config_among(args, config if config is not None else config_params)
+    source = read_config(given)
     device = json.loads(source.json("")).get("device", "auto")
     backend = "gloo" if device == "cpu" else None
     init_distributed(backend, distributed_port=distributed_port, dist_init_required=dist_init_required)
@@ -63,6 +66,7 @@ def initialize(
         args.local_rank = _C.local_rank()
     layout = layout_of(mpu)
     use_mpu(mpu)
+    choose_stage(source, given, model, layout.data_size())
     resolved = DeepSpeedConfig(
         source,
         ranks=layout.data_size(),
@@ -85,7 +89,11 @@ def initialize(
         names = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         add_named_groups(optimizer, names, resolved, lr_scheduler)
     kind = VerifiedEngine if FILE_VARIABLE in os.environ else Engine
-    engine = kind(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    try:
+        engine = kind(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+    except (RuntimeError, MemoryError) as error:
+        advise_if_out_of_memory(error, resolved, is_in_pass=False)
+        raise
     del earlier_engines
     _connect_scheduler(engine)
     if training_data is not None:

@@ -1,7 +1,7 @@
 """Describes a torch.nn.Module to the engine, and keeps the two in step where Python has replaced a tensor."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -89,6 +89,15 @@ class Model:
     def sparse_tables(self) -> set[Tensor]:
         tables = (module for module in self.module.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         return {table.weight for table in tables if table.sparse and "weight" in table._parameters}
+
+    def copy_out_of_files(self, in_units: Iterable[Tensor]) -> None:
+        """`from_pretrained` maps a file, and one tensor that stays there keeps the sharded ones' pages resident."""
+        own = [one for one in self.tensors().values() if one.is_cpu and not is_sharded(one) and not one.is_sparse]
+        mapped = {id(one): one for one in own if not one.untyped_storage().resizable()}
+        leaving = sum(mapped.pop(id(one)).nbytes for one in in_units if id(one) in mapped)
+        if sum(one.nbytes for one in mapped.values()) < leaving:
+            for tensor in mapped.values():
+                tensor.data = tensor.data.clone()
 
     def fit_buffers(self, engine: _C.Engine, config: ResolvedKeys) -> None:
         """Moves and casts the buffers that are not persistent, which the C++ engine does not know."""

@@ -33,6 +33,7 @@ def prepare_layers(model: nn.Module) -> None:
     """Keeps the layers from holding their weights' memory, and from repacking it, since the engine manages that."""
     for layer in model.modules():
         weight: Any = layer._parameters.get("weight")
+        _drop_views(getattr(weight, "quant_state", None))
         # On some CPUs, a first forward for evaluation gives the weight another layout, which has no backward.
         if vars(layer).get("support_avx512bf16_for_cpu"):
             vars(layer)["support_avx512bf16_for_cpu"] = False
@@ -49,6 +50,14 @@ def move_tables(model: nn.Module, device: torch.device) -> None:
     for weight in model.parameters():
         if hasattr(state := getattr(weight, "quant_state", None), "absmax"):
             state.to(device)  # type: ignore[union-attr]
+
+
+def _drop_views(state: Any) -> None:
+    """transformers loads these as views of a mapped file, all of whose pages they would keep resident."""
+    if isinstance(getattr(state, "absmax", None), Tensor):
+        state.absmax = state.absmax.data if state.absmax._is_view() else state.absmax
+        state.code = state.code.clone()
+        _drop_views(getattr(state, "state2", None))
 
 
 def _is_8_bit(weight: Any) -> bool:

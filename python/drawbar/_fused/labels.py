@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from drawbar._fused.known import is_torch_transforming
 from drawbar._fused.late_logits import rows_with_label, with_late_logits
+from drawbar._fused.site import has_dispatch_mode
 
 IGNORED = -100
 NO_LABELS = "the call has no labels for its tokens"
@@ -82,7 +83,7 @@ def _labels_in(model: Any, arguments: dict[str, Any]) -> Labels | None:
 def _hides_values() -> bool:
     """True under fake tensors, torch.export and the capture of a CUDA graph, where no shape may depend on values."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return is_capturing or torch._C._len_torch_dispatch_stack() > 0
+    return is_capturing or has_dispatch_mode()
 
 
 def _read_positions(model: Any, arguments: dict[str, Any]) -> Tensor | None:

@@ -62,7 +62,9 @@ def _are_too_many(site: Site, model: Any, head: Any, rows: int) -> bool:
     count = rows * head.out_features
     if head.bias is not None or rows < head.in_features or count < MANY_LOGITS:
         return False
-    return count >= 8 * MANY_LOGITS or site.is_recomputed or bool(getattr(model, "is_gradient_checkpointing", False))
+    # transformers' layers have this switch.
+    switches = (vars(module).get("gradient_checkpointing") is True for module in model.modules())
+    return count >= 8 * MANY_LOGITS or site.is_recomputed or any(switches)
 
 
 def _loss_function(model: Any, /, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:

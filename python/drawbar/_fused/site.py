@@ -13,7 +13,7 @@ from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import checkpoint
 
 from drawbar import _C
-from drawbar._zero.guard import is_sharded, require_values
+from drawbar._zero.guard import is_sharded, plain_class, require_values
 
 # A fused form takes its site and the call's arguments. It returns the result, or a string that says why it declines.
 Form = Callable[..., Any]
@@ -57,7 +57,7 @@ class Site:
 
     def _watcher(self) -> str:
         """Returns why fusing would hide operations from a torch mode or a hook, or "" if it would not."""
-        if torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0:
+        if torch._C._is_torch_function_mode_enabled() or has_dispatch_mode():
             return "a mode of torch watches the operations"
         child = self.module._modules.get(self.skipped_child)
         return f"a hook on its {self.skipped_child}" if child is not None and hooks_of(child) else ""
@@ -78,12 +78,18 @@ class Site:
         return next((earlier for time, earlier in reversed(self._watchers) if time <= node._sequence_nr()), watcher)
 
 
+def has_dispatch_mode() -> bool:
+    """The mode that counts bytes for an estimate is no such mode, since it wants to see the fused forms."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return not all(hasattr(mode, "wants_fused_forms") for mode in modes)
+
+
 def special_among(*tensors: Any) -> str:
     """Names a tensor that is not an ordinary one with values, or is empty. It all-gathers a sharded weight."""
     for tensor in tensors:
         if tensor is None or type(tensor) is Tensor or type(tensor) is nn.Parameter:
             continue
-        if not is_sharded(tensor) or type(tensor).__bases__[0] not in (Tensor, nn.Parameter):
+        if not is_sharded(tensor) or plain_class(tensor) not in (Tensor, nn.Parameter):
             return "a subclass of Tensor"
         require_values(tensor)
         if _C.is_lazy(tensor):

@@ -21,10 +21,12 @@ _UNKNOWN_CLASS = "an unknown class"
 class FusedLayers:
     """Runs the model's layers fused, where possible, while this object lives. Classes, parameters and hooks stay."""
 
-    def __init__(self, model: nn.Module, config: _C.Config, is_on_cpu: bool, is_recomputed: bool) -> None:
+    def __init__(
+        self, model: nn.Module, config: _C.Config, is_on_cpu: bool, is_recomputed: bool, operations: Any = None
+    ) -> None:
         """Off a CPU, only the savings on padded batches apply, and third parties' plugins."""
         self._config, self._is_on_cpu = config, is_on_cpu
-        self._operations = functools.cache(lambda eps=1e-5: _C.FusedOperations(config, eps))
+        self._operations = functools.cache(lambda eps=1e-5: (operations or _C.FusedOperations)(config, eps))
         self._plugin_forms: dict[type, Form] = {}
         self._sites: list[Site] = []
         self._heads_of_trl: list[nn.Module] = []  # TRL reads their weights, and does not call them

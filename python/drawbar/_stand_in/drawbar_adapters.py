@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+from drawbar_auto_stage import adapt_plugin
 from drawbar_client_saves import adapt_accelerator, adapt_trainer, adapt_trainer_utils
 from drawbar_cpu_ranks import adapt_accelerate, adapt_training_arguments
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "accelerate.utils.dataclasses": adapt_plugin,
     "accelerate.state": adapt_accelerate,
     "accelerate.accelerator": adapt_accelerator,
     "transformers.training_args": adapt_training_arguments,

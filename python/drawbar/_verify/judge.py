@@ -48,6 +48,7 @@ class Judge:
     accumulation: int
     clipping: float
     suspects: str  # what to switch off if a layer is wrong
+    is_spread: bool  # the optimizer runs in Python, and each rank updates only its own tensors
     _updates: int = 0
     _compared: int = 0  # gradients, in this step
 
@@ -177,13 +178,15 @@ class Judge:
         or_unclipped = ", or the gradients are not clipped" if clip_factor < 1 else ""
         if not moved.any():
             cause = "the weight is not updated at all"
+        elif self.is_spread:
+            cause = "the optimizer couples its tensors, though its couples_tensors is False (`drawbar conform` tells)"
         elif is_scaled:
             cause = f"it moves {factor:.3g} times as far, as with another learning rate{or_unclipped}"
         else:
             state = "the optimizer's state is wrong, or " if self._updates else ""
             formula = f"{state}the optimizer has another formula or other options{or_unclipped}"
             cause = cause_of_range(moved, wanted, 1e-3) or formula
-        finding = f"differs from torch's by {distance / size:.2g} of its norm" if size else "should be none"
+        finding = f"differs from one process's by {distance / size:.2g} of its norm" if size else "should be none"
         raise FaultFound("update", f'the update of "{name}" {finding}', cause, name)
 
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from drawbar._engine.dtypes import is_packed
 from drawbar._verify.recorder import Call, map_outputs
-from drawbar._zero.guard import ZeroParamStatus
+from drawbar._zero.guard import ZeroParamStatus, plain_class
 
 Tensors = dict[str, Tensor]
 Packed = list[tuple[Tensor, Tensor]]  # sharded quantized weights and their scales, each with its whole values
@@ -40,7 +40,7 @@ class PlainModel:
             one for own in module.modules() for one in vars(own).values() if isinstance(one, Tensor) and one.grad_fn
         )
         memo |= {id(tensor): tensor.detach().clone() for tensor in (*module.buffers(), *kept)}
-        memo |= {id(own): Tensor._make_subclass(type(own).__bases__[0], values.to(device)) for own, values in packed}
+        memo |= {id(own): Tensor._make_subclass(plain_class(own), values.to(device)) for own, values in packed}
         self._module = copy.deepcopy(module, memo)
         for own, _ in packed:
             vars(memo[id(own)]).update(copy.deepcopy(vars(own), memo))

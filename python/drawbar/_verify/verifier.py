@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from drawbar import _C
 from drawbar._engine.dtypes import is_packed
+from drawbar._memory.machine import free_bytes
 from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.distributed import from_all_ranks
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
@@ -28,11 +29,6 @@ if TYPE_CHECKING:
 MOST_IDLE_STEPS, MOST_IDLE_STEPS_WITH_SCALE = 5, 40
 # Rank 0 holds two weights, four gradients, a master, the optimizer's state and the updated weight, mostly in fp32.
 TRAINED_BYTES, FROZEN_BYTES = 40, 8
-
-
-def free_bytes() -> int:
-    with open("/proc/meminfo") as lines:
-        return 1024 * int(next(line for line in lines if line.startswith("MemAvailable:")).split()[1])
 
 
 class Verifier:
@@ -169,6 +165,7 @@ class Verifier:
             accumulation=engine.gradient_accumulation_steps(),
             clipping=engine.gradient_clipping(),
             suspects=f" (try {' and '.join(suspects)})" if suspects else "",
+            is_spread=bool(engine._foreign and not engine._foreign.couples_tensors and _C.world_size() > 1),
         )
 
     def _plain_optimizers(self, step: Step, states: dict[str, dict[str, Any]]) -> list[tuple[PlainOptimizer, slice]]:

@@ -1,6 +1,8 @@
 """GatheredParameters, for the parameters of zero.Init and those of an engine alike."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -64,6 +66,22 @@ class GatheredParameters:
             engine._release(parameters, source)
         if self._versions and not failure and any(from_all_ranks(is_changed)):
             raise InputError(f'with "{SANITY_CHECKS}", an in-place modification needs a `modifier_rank`; give one')
+
+
+def load_layer_by_layer(model: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    """Works as `load_state_dict`, but all-gathers only the parameters of the module that is being loaded."""
+
+    def load_gathered(module: nn.Module, *args: Any) -> None:
+        load = type(module)._load_from_state_dict
+        may_load_children = load is not nn.Module._load_from_state_dict or bool(module._load_state_dict_pre_hooks)
+        with GatheredParameters(module.parameters(recurse=may_load_children)):
+            load(module, *args)
+
+    with contextlib.ExitStack() as patches:
+        for module in model.modules():
+            vars(module)["_load_from_state_dict"] = functools.partial(load_gathered, module)
+            patches.callback(vars(module).pop, "_load_from_state_dict")
+        model.load_state_dict(state, strict)
 
 
 def unwrap_model_for_generation(model: nn.Module) -> GatheredParameters:

@@ -50,9 +50,13 @@ def require_values(tensor: Any) -> None:
     tensor._drawbar_guard.require_values(tensor)
 
 
+def plain_class(tensor: Tensor) -> Any:
+    """Returns the class that the tensor has when it is not sharded."""
+    return type(tensor).__bases__[0] if is_sharded(tensor) else type(tensor)
+
+
 def remove_guard(tensor: Tensor) -> None:
-    if is_sharded(tensor):
-        tensor.__class__ = type(tensor).__bases__[0]
+    tensor.__class__ = plain_class(tensor)
 
 
 def needs_values(function: Any) -> bool:
@@ -91,7 +95,7 @@ class Guard:
         return function(*args, **kwargs)
 
     def deep_copy(self, tensor: Any, memo: dict[int, Any]) -> Any:
-        plain: Any = type(tensor).__bases__[0]
+        plain = plain_class(tensor)
         self.require_values(tensor)
         return plain.__deepcopy__(tensor, memo) if is_sharded(tensor) else copy.deepcopy(tensor, memo)
 

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from drawbar import _C
 from drawbar._errors import Error
 from drawbar._zero.consolidated import Consolidated
-from drawbar._zero.guard import Guard, is_sharded, mark, needs_values, remove_guard, require_values
+from drawbar._zero.guard import Guard, is_sharded, mark, needs_values, plain_class, remove_guard, require_values
 from drawbar._zero.lazy import call_on_lazy
 from drawbar._zero.units import has_forward, instance_forward
 
@@ -157,7 +157,7 @@ class ShardedModel(Guard):
         # A parameter clones itself, which gathers it. Other classes copy their storage, which must be filled first.
         self._require_engine(tensor)
         engine: Any = self._engine()
-        clones = type(tensor).__bases__[0].__deepcopy__ is nn.Parameter.__deepcopy__
+        clones = plain_class(tensor).__deepcopy__ is nn.Parameter.__deepcopy__
         self.unguard([tensor]) if clones else engine._gather([tensor])
         try:
             return tensor.__deepcopy__(memo)

@@ -143,7 +143,7 @@ def test_a_config_alone_imports_nothing(site):
     install(site / "folder", "bait", "optimizers", {"bait": "bait:Bait"})
     for name in "bait:Bait", "bait.Bait", "bait":
         config = config_for(0, optimizer={"type": name}, plugin_paths=[str(site), str(site / "folder")])
-        with pytest.raises(drawbar.InputError, match="there is no optimizer plugin"):
+        with pytest.raises(drawbar.InputError, match=r"there is no optimizer plugin|cannot import a class"):
             drawbar.initialize(model=Regression(), config=config)
     by_name("example")
     assert not {"bait", "in_c", "in_python"} & sys.modules.keys()

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import subprocess
+from pathlib import Path
 
 import bitsandbytes as bits
 import pytest
@@ -145,6 +147,20 @@ def test_a_sharded_base_can_be_copied_run_while_gathered_and_verified(kind, quan
     assert drawbar._C.is_lazy(first_layer(engine.module).weight)
     verdict = verdict_of(lambda: train(start(quantized(kind), 3), BATCHES))
     assert verdict.holds, str(verdict)
+
+
+def test_no_tensor_keeps_the_models_file_mapped(quantized, shared_folder):
+    deep = seeded(
+        lambda: hf.AutoModelForCausalLM.from_config(type(LLAMA)(**LLAMA.to_dict() | {"num_hidden_layers": 8}))
+    )
+    deep.save_pretrained(shared_folder / "deep", is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    quantized("nf4", "deep").unload().save_pretrained(shared_folder / "packed", is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    engine = start(quantized("nf4", "packed"), 3)
+    gc.collect()
+    assert is_sharded(first_layer(engine.module).weight)
+    assert str(shared_folder / "packed") not in Path("/proc/self/maps").read_text()
 
 
 def test_trl_trains_qlora_at_stage_3_and_saves_the_adapter(quantized, shared_folder):

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-import resource
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -99,6 +99,14 @@ def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def take_peak_mb() -> int:
+    """Returns the most resident memory that any rank has had since the last call. All ranks call."""
+    peak = torch.tensor(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024)
+    Path("/proc/self/clear_refs").write_text("5")
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return int(peak)
+
+
 def run(workload: Workload, args: argparse.Namespace, rank: int) -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -106,19 +114,19 @@ def run(workload: Workload, args: argparse.Namespace, rank: int) -> None:
     global_batch = args.keys.get("train_batch_size", workload.batch)
     micro_batch = global_batch // args.ranks
     firsts = range(0, (workload.warm_up_steps + args.steps) * global_batch, micro_batch)
-    times = []
+    times, start_peak_mb = [], take_peak_mb()
     for first in firsts[rank :: args.ranks]:
         batch = workload.make_batch(first, micro_batch)
         start = time.perf_counter()
         loss = step(batch)
         times.append(time.perf_counter() - start)
-    peak_mb = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
-    dist.all_reduce(peak_mb, dist.ReduceOp.MAX)
+    training_peak_mb = take_peak_mb()
     if rank == 0:
         result = {
             "step_ms": round(1e3 * workload.typical(times[workload.warm_up_steps :]), 1),
             "loss": round(loss.item(), 3),
-            "peak_mb": peak_mb.item(),
+            "peak_mb": max(start_peak_mb, training_peak_mb),
+            "training_peak_mb": training_peak_mb,
         }
         if workload.describe:
             timed = firsts[workload.warm_up_steps * args.ranks :]
