@@ -1,4 +1,4 @@
-"""Measures what makes a job fit: a 4-bit base, a long context, and `drawbar plan`. docs/performance.md has the method."""
+"""Measures what makes a job fit: a 4-bit base, a long context, and `drawbar plan`. See docs/performance.md."""
 
 import argparse
 import re
@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from allocators import Trials
 from llama import run as run_llama
@@ -23,7 +24,7 @@ from runs import (
 
 SIZES = {"num_hidden_layers": 8, "hidden_size": 768, "num_attention_heads": 12, "vocab_size": 32000}
 GROUPED = SIZES | {"num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 2048, "tie_word_embeddings": True}
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, Any] = {
     "llama": GROUPED | {"dtype": "bfloat16"},
     "gpt2": SIZES,
     "gemma3_text": GROUPED | {"sliding_window": 128},

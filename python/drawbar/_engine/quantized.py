@@ -41,7 +41,8 @@ def prepare_layers(model: nn.Module) -> None:
         if (state := vars(layer).get("state")) is not None and _is_8_bit(weight):
             state.SCB = state.SCB if weight.SCB is None else weight.SCB
             weight.CB = state.CB = None
-            state.__class__ = _following_class(type(state))
+            plain: type = type(state)
+            state.__class__ = _following_class(plain)
             state.followed_weight = weight
 
 
@@ -66,7 +67,7 @@ def _is_8_bit(weight: Any) -> bool:
 
 @functools.cache
 def _following_class(plain: type) -> type:
-    """An 8-bit layer's state has its own tensor over the weight's memory, as `CB`. This one asks the weight each time."""
+    """An 8-bit layer's state has its own tensor over the weight's memory, as `CB`. This one asks the weight."""
 
     def stop_following(state: Any, values: Tensor | None) -> None:
         state.__class__ = plain

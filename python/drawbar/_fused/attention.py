@@ -19,6 +19,8 @@ from drawbar._fused.site import Site, attempt
 _SDPA = "transformers.integrations.sdpa_attention"
 # The further arguments that transformers' sdpa reads in any known release. It ignores all others.
 _OPTIONS = ("position_bias", "softcap", "cache", "head_mask", "output_attentions")
+# From this length on, the scores of a block of queries outgrow the cache, while torch's kernel also cuts the keys.
+LONG_ROW = 2048
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -93,6 +95,8 @@ def _attention(
         visible = _visible_keys(attention_mask, batch, time)
     elif not (getattr(site.module, "is_causal", True) if is_causal is None else is_causal):
         visible = "torch's is as fast when every key is visible"
+    elif time >= LONG_ROW and query.dtype == torch.float32:
+        visible = "torch's is faster on long, full rows"
     if isinstance(visible, str):
         return visible
     if scaling is not None and not math.isclose(scaling, width**-0.5):

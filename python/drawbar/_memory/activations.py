@@ -35,7 +35,7 @@ def peak_of_a_pass(model: nn.Module, config: ResolvedKeys, batch: Mapping[str, A
         with torch.autocast("cpu", autocast, autocast is not None):
             losses = _losses_in(twin(**inputs))
         torch.autograd.backward(losses)
-    return counter.peak
+    return int(counter.peak)
 
 
 def _losses_in(output: Any) -> list[Tensor]:

@@ -63,6 +63,7 @@ def _best_choice(job: Job, budget: int) -> Choice:
     best = next(job.fitting(choices, budget if reads_tokens else budget // 2), None)
     choice = best or min(choices, key=lambda one: job.estimate(one).total)
     batch = f"samples of {job.tokens} tokens" if reads_tokens else "no activations, which it cannot tell"
-    line = f'"stage": "auto" has chosen {choice}: about {show_bytes(job.estimate(choice).total)} of {show_bytes(budget)}, for {batch}'
+    size = f"about {show_bytes(job.estimate(choice).total)} of {show_bytes(budget)}"
+    line = f'"stage": "auto" has chosen {choice}: {size}, for {batch}'
     _C.note(line) if best else _C.warn(f"{line}; that is the least, and may not fit (`drawbar plan` has more choices)")
     return choice

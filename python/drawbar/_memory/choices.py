@@ -63,9 +63,8 @@ class Job:
     ) -> list[Choice]:
         """Returns the combinations, the fastest first. Stage 0 is never faster than stage 1, and takes more."""
         every = itertools.product((2, 1, 3), offloads, recomputes, micro_batches)
-        found = (
-            Choice(stage, *offload, *others) for stage, offload, *others in every if stage == 3 or offload[1] == "none"
-        )  # type: ignore[arg-type]
+        found = [Choice(stage, *offload, again, size) for stage, offload, again, size in every]
+        found = [choice for choice in found if choice.stage == 3 or choice.offload_param == "none"]
         return sorted(found, key=self.seconds)
 
     def fitting(self, choices: list[Choice], budget: int) -> Iterator[Choice]:

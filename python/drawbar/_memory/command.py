@@ -68,7 +68,7 @@ def _job_for(request: Request) -> Job:
     importlib.import_module("transformers")
     with contextlib.suppress(ImportError):
         importlib.import_module("transformers.trainer")
-    model = meta_model(request.model, dtype, request.lora_rank, request.is_4_bit)
+    model = meta_model(request.model, dtype, request.lora_rank, bool(request.is_4_bit))
     tokens = request.tokens
     if batch_for(model, 1, 1) is None:
         raise InputError(

@@ -51,7 +51,7 @@ class PeakCounter(TorchDispatchMode):
 
     def __init__(self, widened: Sequence[torch.dtype]) -> None:
         """A matmul in one of the `widened` dtypes copies its operands and its result to fp32."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak, self._bytes, self._widened = 0, 0, widened
         self._counted: set[int] = set()
 

@@ -1,5 +1,6 @@
 """Makes a model of transformers on the meta device from its config.json alone, with LoRA or a 4-bit base."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -52,8 +53,7 @@ def batch_for(model: Any, tokens: int, samples: int) -> dict[str, torch.Tensor] 
 
 def _quantize(model: Any) -> None:
     """Gives each linear layer but the head the shapes that bitsandbytes would."""
-    import bitsandbytes as bits
-
+    bits = importlib.import_module("bitsandbytes")
     for name, layer in list(model.named_modules()):
         if layer is model.get_output_embeddings() or not (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"):
             continue

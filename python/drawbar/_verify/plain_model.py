@@ -42,8 +42,8 @@ class PlainModel:
         memo |= {id(tensor): tensor.detach().clone() for tensor in (*module.buffers(), *kept)}
         memo |= {id(own): Tensor._make_subclass(plain_class(own), values.to(device)) for own, values in packed}
         self._module = copy.deepcopy(module, memo)
-        for own, _ in packed:
-            vars(memo[id(own)]).update(copy.deepcopy(vars(own), memo))
+        for weight, _ in packed:
+            vars(memo[id(weight)]).update(copy.deepcopy(vars(weight), memo))
         for original, own in zip(module.modules(), self._module.modules(), strict=True):
             if original in forwards:
                 vars(own).pop("forward", None)

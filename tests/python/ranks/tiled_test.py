@@ -144,3 +144,10 @@ def test_logits_that_the_loss_never_made_can_be_read_watched_and_trained_on(stag
     engine.backward(output.loss)
     engine.step()
     assert_close(output.logits, expected, 1e-5)
+
+
+def test_long_rows_without_a_mask_take_torchs_attention(monkeypatch):
+    monkeypatch.setattr("drawbar._fused.attention.LONG_ROW", 8)
+    engine = start(seeded(lambda: hf.LlamaForCausalLM(LLAMA)), 2)
+    engine(input_ids=BATCHES[0]["input_ids"])
+    assert "2 attention (torch's is faster on long" in engine._fused.report()

@@ -26,7 +26,6 @@ from gpt import batch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from transformers.integrations import HfDeepSpeedConfig
 
-
 LONG_CONTEXT = 16384
 
 
