@@ -31,7 +31,9 @@ def peak_of_a_pass(model: nn.Module, config: ResolvedKeys, batch: Mapping[str, A
     inputs = pytree.tree_map_only(Tensor, lambda one: casts.prepare(_on_cpu(one)), dict(batch))
     widened = [torch.float16, *[torch.bfloat16] * (not _C.cpu_has_fast_bf16())] if is_on_cpu else []
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.get("torch_autocast.dtype"))
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), PeakCounter(widened) as counter:
+    # oneDNN's LSTM saves a workspace whose size only a real run tells.
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with without_onednn, torch.random.fork_rng(devices=[]), torch.enable_grad(), PeakCounter(widened) as counter:
         with torch.autocast("cpu", autocast, autocast is not None):
             losses = _losses_in(twin(**inputs))
         torch.autograd.backward(losses)

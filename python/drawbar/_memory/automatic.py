@@ -1,5 +1,6 @@
 """Applies `"stage": "auto"` with the memory that is free."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import MutableMapping
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from drawbar import _C
-from drawbar._memory.choices import Choice, Job
+from drawbar._memory.choices import Choice, FailedPass, Job
 from drawbar._memory.estimate import resolve_for_estimate
 from drawbar._memory.machine import free_bytes, resident_bytes, show_bytes
 from drawbar._memory.models import batch_for
@@ -26,7 +27,7 @@ def choose_stage(source: _C.Config, given: Any, model: nn.Module, ranks: int) ->
     if source.json(_STAGE) != '"auto"' and not is_marked:
         return
     config = json.loads(source.json(""))
-    config["zero_optimization"]["stage"] = 0
+    config["zero_optimization"]["stage"] = 3
     if config.get("device", "auto") == "auto":
         config["device"] = device_type()
     tokens = resolve_for_estimate(config, ranks).get("zero_optimization.planned_tokens", 1024)
@@ -53,6 +54,14 @@ def _budget(job: Job) -> int:
 
 def _best_choice(job: Job, budget: int) -> Choice:
     """It keeps the config's batch, for which the program has made its loader, and any offload and checkpointing."""
+    try:
+        return _best_with_batches(job, budget)
+    except FailedPass as error:
+        _C.note(f'"stage": "auto" cannot tell the activations, since {error}')
+        return _best_with_batches(dataclasses.replace(job, make_batch=lambda _: None), budget)
+
+
+def _best_with_batches(job: Job, budget: int) -> Choice:
     zero, reads_tokens = job.config["zero_optimization"], job.make_batch(1) is not None
     own = [(zero.get(key) or {}).get("device", "none") for key in ("offload_optimizer", "offload_param")]
     places = [[place, "cpu"] if place == "none" and job.is_on_gpu else [place] for place in own]
@@ -62,7 +71,7 @@ def _best_choice(job: Job, budget: int) -> Choice:
     # Where the activations are not known, half of the memory is left to them.
     best = next(job.fitting(choices, budget if reads_tokens else budget // 2), None)
     choice = best or min(choices, key=lambda one: job.estimate(one).total)
-    batch = f"samples of {job.tokens} tokens" if reads_tokens else "no activations, which it cannot tell"
+    batch = f"samples of {job.tokens} tokens" if reads_tokens else "all but the activations, which get half"
     size = f"about {show_bytes(job.estimate(choice).total)} of {show_bytes(budget)}"
     line = f'"stage": "auto" has chosen {choice}: {size}, for {batch}'
     _C.note(line) if best else _C.warn(f"{line}; that is the least, and may not fit (`drawbar plan` has more choices)")

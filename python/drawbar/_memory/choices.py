@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from drawbar._errors import InputError, in_one_line
 from drawbar._memory.activations import peak_of_a_pass
 from drawbar._memory.estimate import MemoryEstimate, estimate_with, process_bytes, resolve_for_estimate
 
@@ -21,6 +22,10 @@ _FLOPS = 1e11, 2e14
 _MEMORY_BYTES = 2e10, 2e12
 _LINK_BYTES = 5e9, 5e10
 _OFFLOAD_BYTES = {"cpu": 1e10, "nvme": 2e9}
+
+
+class FailedPass(InputError):
+    """The model has raised an error on the batch that was made up for it."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,10 @@ class Job:
                 self.make_batch(choice.micro_batch),
                 resolve_for_estimate(self.config_for(choice), self.ranks),
             )
-            self._peaks[key] = 0 if batch is None else peak_of_a_pass(self.model, config, batch)
+            try:
+                self._peaks[key] = 0 if batch is None else peak_of_a_pass(self.model, config, batch)
+            except Exception as error:  # it is the model's own code that runs
+                raise FailedPass(f"the model does not run on {self.tokens} tokens ({in_one_line(error)})") from error
         return self._with_peak(choice, self._peaks[key])
 
     def _with_peak(self, choice: Choice, peak: int) -> MemoryEstimate:

@@ -15,7 +15,7 @@ from drawbar._config.resolved import TYPES, resolve_for_weights
 from drawbar._config.source import read_config
 from drawbar._engine.quantized import scales_of
 from drawbar._errors import InputError
-from drawbar._memory.choices import FILLED_SHARE, Choice, Config, Job
+from drawbar._memory.choices import FILLED_SHARE, Choice, Config, FailedPass, Job
 from drawbar._memory.machine import free_bytes, parse_bytes, show_bytes
 from drawbar._memory.models import batch_for, meta_model
 
@@ -48,10 +48,12 @@ def _starting_config(request: Request) -> Config:
     config: Config = json.loads(read_config(request.config or _LEFT_TO_TRAINER).json(""))
     if not isinstance(config.get("zero_optimization"), dict):
         config["zero_optimization"] = {}
-    config["zero_optimization"]["stage"] = 0
+    config["zero_optimization"]["stage"] = 3
     config.pop("sharding", None)
     given = {key: config.pop(key) for key in _BATCH_KEYS if key in config}
     given = {key: value for key, value in given.items() if value not in ("auto", None)}
+    if request.batch % request.ranks:
+        raise InputError(f"--batch is {request.batch}; give a multiple of the {request.ranks} ranks")
     if request.batch:
         given = {"train_batch_size": request.batch}
     if not given.keys() & _BATCH_KEYS[:2]:
@@ -95,7 +97,8 @@ def _report(job: Job, choices: list[Choice], budget: int) -> Choice:
         needed = int(job.peak(least) / FILLED_SHARE) + 5 * 10**6
         raise InputError(
             f"nothing fits in {show_bytes(budget)}. The least that would is {show_bytes(needed)}, with {least}:\n"
-            f"{_table(job, least)}\nMore ranks, fewer tokens, or LoRA on a 4-bit base would take less."
+            f"{_table(job, least)}\nA plan fills at most {FILLED_SHARE:.0%} of the memory. "
+            "More ranks, fewer tokens, or LoRA on a 4-bit base would take less."
         )
     dtype = str(next(p.dtype for p in job.model.parameters() if p.is_floating_point())).removeprefix("torch.")
     lines = [f"With the model in {dtype}, the fastest that fits in {show_bytes(budget)} a rank is {best}:"]
@@ -131,6 +134,9 @@ def main(request: Request) -> int:
         config = job.config_for(best := _report(job, _all_choices(job), budget))
     except ModuleNotFoundError as error:
         print(f"error: this plan needs the package {error.name}; install it with pip", file=sys.stderr)
+        return 2
+    except FailedPass as error:
+        print(f"error: {request.model}: {error}; if that is more than its context, lower --tokens", file=sys.stderr)
         return 2
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

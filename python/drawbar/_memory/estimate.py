@@ -24,6 +24,9 @@ from drawbar._zero.units import choose_units
 FIRST_STEP_BYTES = 100 << 20
 # On a GPU, CUDA's context, its libraries and NCCL take about this much.
 GPU_CONTEXT_BYTES = 3 << 29
+# Only ZeRO's keys with these endings bear on an estimate. The others would give notes about settings that are tried.
+_SIZING_KEYS = "stage", "offload_optimizer", "cpu_offload", "planned_tokens"
+_STAGE_3_KEYS = "offload_param", "param_persistence_threshold", "prefetch_bucket_size"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def estimate_memory(
     model: nn.Module, config: ConfigSource, ranks: int = 1, batch: Mapping[str, Any] | None = None
 ) -> MemoryEstimate:
     """The model may be on the meta device. `batch` has its keyword arguments for one micro-batch."""
+    if not isinstance(batch, Mapping | None):
+        raise InputError('`batch` must be a dict of the forward\'s arguments by name, such as {"input_ids": tokens}')
     resolved = resolve_for_estimate(config, ranks)
     process = process_bytes(model, resolved)
     return estimate_with(
@@ -70,10 +75,15 @@ def resolve_for_estimate(config: ConfigSource, ranks: int) -> ResolvedKeys:
         read_config(config).json(""), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v != "auto"}
     )
     given["device"] = "cuda" if given.get("device") == "cuda" else "cpu"
-    source = read_config(given)
-    resolved = _C.ResolvedConfig(source, ranks, False, True)
-    if not resolved.has_optimizer_plugin():
-        resolved = _C.ResolvedConfig(read_config(given | {"optimizer": {"type": "AdamW"}}), ranks, False, True)
+    given.pop("scheduler", None)
+    if isinstance(zero := given.get("zero_optimization"), dict):
+        wanted = _SIZING_KEYS + (_STAGE_3_KEYS if zero.get("stage") == 3 else ())
+        given["zero_optimization"] = {key: value for key, value in zero.items() if key.endswith(wanted)}
+    if not given.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu"}:
+        given["train_micro_batch_size_per_gpu"] = 1
+    resolved = _C.ResolvedConfig(read_config(given), ranks, False, False) if "optimizer" in given else None
+    if resolved is None or not resolved.has_optimizer_plugin():
+        resolved = _C.ResolvedConfig(read_config(given | {"optimizer": {"type": "AdamW"}}), ranks, False, False)
     return ResolvedKeys(resolved)
 
 

@@ -1,6 +1,7 @@
 """Makes a model of transformers on the meta device from its config.json alone, with LoRA or a 4-bit base."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int, is_4_bit: b
     """Without a `dtype` it has that of its config, as after `from_pretrained`."""
     import transformers
 
+    if name.startswith((".", "/")) and not Path(name).exists():
+        raise InputError(f"{name}: there is no such folder")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -54,7 +57,10 @@ def batch_for(model: Any, tokens: int, samples: int) -> dict[str, torch.Tensor] 
 def _quantize(model: Any) -> None:
     """Gives each linear layer but the head the shapes that bitsandbytes would."""
     bits = importlib.import_module("bitsandbytes")
+    kept = {*(model._keep_in_fp32_modules or ())}
     for name, layer in list(model.named_modules()):
+        if kept.intersection(name.split(".")):
+            continue
         if layer is model.get_output_embeddings() or not (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"):
             continue
         shape = layer.weight.shape if type(layer) is nn.Linear else layer.weight.T.shape

@@ -96,6 +96,23 @@ def test_bad_input_is_an_error(plan, options, message):
     assert message in plan(**options)[1]
 
 
+def test_a_4_bit_t5_has_a_plan_and_too_many_tokens_are_an_error(plan, tmp_path):
+    hf.T5Config(
+        d_model=64, d_ff=64, num_layers=1, decoder_start_token_id=0, architectures=["T5ForConditionalGeneration"]
+    ).save_pretrained(tmp_path)
+    assert plan("10GB", lora_rank=2, is_4_bit=1)[0]
+    hf.BertConfig(num_hidden_layers=1, architectures=["BertForMaskedLM"]).save_pretrained(tmp_path)
+    assert "lower --tokens" in plan("10GB", tokens=513)[1]
+
+
+def test_the_estimate_has_an_lstms_gates():
+    """Backward needs four gates, the cell and the output of each position."""
+    batch = {"input": torch.zeros(20, 32, 64)}
+    assert (
+        drawbar.estimate_memory(torch.nn.LSTM(64, 64), config_for(0), 3, batch).activations > 6 * batch["input"].nbytes
+    )
+
+
 def test_the_command_prints_only_the_config(tmp_path):
     if dist.get_rank() == 0:
         LLAMA.save_pretrained(tmp_path)
