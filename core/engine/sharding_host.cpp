@@ -83,7 +83,7 @@ void ShardingHost::copy(drawbar_buffer to, drawbar_buffer from, int32_t add) {
 }
 
 at::Tensor ShardingHost::checked_flat_weight(const Parameter& parameter, const drawbar_buffer& weight) const {
-  at::Tensor memory = memory_of(weight);
+  const at::Tensor memory = memory_of(weight);
   expect(weight.count == parameter.count() && memory.scalar_type() == weight_type_ && memory.device() == device_,
          "a weight's home must have its count and the weight type, and lie beside the model");
   return memory.view(parameter.weight_type());
