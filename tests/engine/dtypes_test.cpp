@@ -221,7 +221,8 @@ TEST_CASE("frozen float8, integer and packed weights keep their bytes, also thro
       check_bytes([&](size_t i) { return SafetensorsFile(scratch / "weights").read(model.parameters[i].first); });
 
       const NamedTensors other = with_packed_weights(7);
-      Engine(other, config).load_checkpoint(scratch / precision);
+      Engine resumed(other, config);
+      resumed.load_checkpoint(scratch / precision);
       check_bytes([&](size_t i) { return other.parameters[i].second; });
     }
   });

@@ -10,7 +10,8 @@ TEST_CASE("the files in tests/frozen have not changed") {
     const std::string command = "find " + folders + " -type f | LC_ALL=C sort | xargs cat";
     return util::Checksum().add(Scratch().run("cd '" + source_folder().string() + "/tests' && " + command).out).text();
   };
-  CHECK(checksum_of("frozen fixtures/checkpoint-1 fixtures/run-1") == "de9fe055b74a6a0a");
+  CHECK(checksum_of("frozen/program.cpp frozen/sdk-1.0 fixtures/checkpoint-1 fixtures/run-1") == "de9fe055b74a6a0a");
+  CHECK(checksum_of("frozen/sdk-1.1") == "7c5bd2340f54c488");
   CHECK(checksum_of("fixtures/checkpoint-2") == "10aa73cac82d14cf");
   CHECK(checksum_of("fixtures/python-1") == "7370c5a15c1d6595");
 }
