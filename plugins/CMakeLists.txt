@@ -28,6 +28,12 @@ foreach(kind communication sharding)
   target_compile_options(${kind}_common PRIVATE -fno-math-errno -fno-trapping-math)
 endforeach()
 
+# The plugin shm is this transport, and c10d uses it within each host.
+drawbar_add_objects(shared_memory -O3 communication/common/shm)
+target_include_directories(shared_memory PRIVATE .)
+target_link_libraries(shared_memory PRIVATE drawbar_simd)
+set_target_properties(shared_memory PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
 # LibTorch's headers take long to parse, so the plugins that use its Adam share these compilations.
 foreach(folder libtorch libtorch_fused)
   drawbar_add_objects(${folder}_adam -Og optimizer/common/${folder})

@@ -38,7 +38,8 @@ std::vector<Backward*> trainers() {
 }
 
 int64_t ranks_in_mean(const StepSettings& settings) {
-  return settings.sums_over_ranks ? 1 : settings.batch.global / settings.batch.micro / settings.batch.accumulation;
+  const Batch& batch = settings.batch;
+  return (settings.sums_over_ranks ? 1 : batch.global / batch.micro / batch.accumulation) * settings.ranks_per_sample;
 }
 
 }  // namespace

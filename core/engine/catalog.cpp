@@ -188,7 +188,7 @@ void Catalog::join_replicas(const Sets& sets, const tensor::Communicator& world,
     const tensor::Communicator joined = world.split(own != nullptr ? own->first : std::vector{world.rank()});
     if (own == nullptr) continue;
     const auto is_holder = [&](int rank) { return std::ranges::binary_search(own->first, rank); };
-    replicas_.push_back({joined, Access::group_on(joined), own->second,
+    replicas_.push_back({joined, Access::group_on(joined), own->first, own->second,
                          static_cast<int>(std::ranges::count_if(tensor_parallel_ranks, is_holder))});
     for (LocalTensor* local : own->second) local->replicas = &replicas_.back().group;
   }

@@ -59,6 +59,7 @@ struct LocalTensor {
 struct ReplicaGroup {
   tensor::Communicator communicator;
   ProcessGroup group;
+  std::vector<int> ranks;  // in the world
   std::vector<LocalTensor*> local_tensors;
 
   // The number of members that are in this rank's tensor-parallel group. They see the same samples and compute the same

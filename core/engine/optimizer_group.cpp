@@ -49,7 +49,7 @@ void OptimizerGroup::make_slots(const std::vector<MasterSlice>& slices, const st
     View& view = views_.emplace_back(View{&(*parameters_)[range.parameter]});
     view.abi.struct_size = sizeof(drawbar_slice);
     view.abi.parameter = &view.parameter->whole_description();
-    view.abi.offset = view.parameter->local().start + range.offset;
+    view.abi.offset = view.parameter->start_of_updates() + range.offset;
     view.abi.count = range.count;
     if (seen.insert(range.parameter).second) firsts_.push_back(&view);
     return view;

@@ -32,8 +32,8 @@ OptimizerState::OptimizerState(const host::Optimizer& optimizer, const Parameter
 std::optional<std::vector<int64_t>> OptimizerState::own_shape(const Member& member, size_t slot) const {
   const int32_t extent = optimizer_->slots()[slot].extent;
   if (extent == DRAWBAR_PER_ELEMENT || (extent == DRAWBAR_PER_BLOCK && member.needs.alignment == 1))
-    return std::nullopt;
-  const int64_t count = optimizer_->value_count(slot, member.needs, member.parameter->count());
+    return member.parameter->is_updated_whole ? std::optional(member.parameter->local().whole_shape) : std::nullopt;
+  const int64_t count = optimizer_->value_count(slot, member.needs, member.parameter->whole_description().count);
   return count > 1 ? std::vector{count} : std::vector<int64_t>();
 }
 
@@ -87,12 +87,12 @@ std::vector<std::vector<at::Tensor>> OptimizerState::allocate_slots(const std::v
       const at::Tensor& values = slots[i].emplace_back(arrays[is_shared ? first_range.at(range.parameter) : i]);
       if (!values.defined()) continue;
       Member& member = members_.at(range.parameter);
-      const LocalTensor& local = member.parameter->local();
+      const auto shape = own_shape(member, slot);
+      const int64_t first = range.offset + (shape ? member.parameter->start_of_updates() : 0);
       // A shared slot belongs to the owner of the global tensor's first element.
-      const bool is_primary = range.is_primary && (!is_shared || local.start + range.offset == 0);
-      const int64_t offset = is_shared ? 0 : optimizer_->value_count(slot, member.needs, range.offset);
-      member.shards.push_back(
-          {&local, declared.name, optimizer_->state_schema(), offset, values, is_primary, own_shape(member, slot)});
+      member.shards.push_back({&member.parameter->local(), declared.name, optimizer_->state_schema(),
+                               is_shared ? 0 : optimizer_->value_count(slot, member.needs, first), values,
+                               range.is_primary && (!is_shared || first == 0), shape});
     }
   }
   return slots;

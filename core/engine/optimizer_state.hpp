@@ -37,7 +37,7 @@ struct StateShard {
   at::Tensor values;
   bool is_primary;  // over all ranks, the primary shards hold each value once
 
-  // The shape of a slot that does not have a value for each element. It is empty for a scalar.
+  // The shape of a slot that does not have a value for each element of the local tensor. It is empty for a scalar.
   std::optional<std::vector<int64_t>> own_shape{};
 };
 

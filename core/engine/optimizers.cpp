@@ -40,7 +40,7 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& set
   auto slices_of = by_group(slices, group_of_);
   for (size_t group = 0; group < groups.size(); ++group)
     std::ranges::copy(optimizers_[group].make_masters(slices_of[group]), std::back_inserter(masters));
-  plan_gathering(settings, catalog, masters);
+  gathered_ = settings.plan_blocks(*this, parameters, catalog, world_, masters);
   std::vector<Range> blocks;
   for (const auto& batch : gathered_) std::ranges::copy(batch->own(), std::back_inserter(blocks));
 
@@ -49,20 +49,6 @@ Optimizers::Optimizers(const std::vector<Group>& groups, const StepSettings& set
   auto blocks_of = by_group(blocks, group_of_);
   for (size_t group = 0; group < groups.size(); ++group)
     optimizers_[group].make_slots(masters_of[group], blocks_of[group], totals);
-}
-
-// Takes the parts that lie in gathered blocks out of `masters`.
-void Optimizers::plan_gathering(const StepSettings& settings, const Catalog& catalog,
-                                std::vector<MasterSlice>& masters) {
-  for (const ReplicaGroup& replicas : catalog.replicas()) {
-    std::map<size_t, drawbar_needs> in_blocks;
-    for (const size_t index : parameters_->held_by(replicas)) {
-      const drawbar_needs& needs = state_of(index).needs(index);
-      if (needs.whole != 0 || needs.alignment > 1) in_blocks.emplace(index, needs);
-    }
-    std::ranges::move(settings.plan_blocks(in_blocks, *parameters_, replicas.group, masters),
-                      std::back_inserter(gathered_));
-  }
 }
 
 // Returns where each global tensor's totals start. Only the ranks that hold it know how many it has.

@@ -52,7 +52,6 @@ class Optimizers {
     at::Tensor values;
   };
 
-  void plan_gathering(const StepSettings& settings, const Catalog& catalog, std::vector<MasterSlice>& masters);
   std::vector<int64_t> lay_out_totals(const Catalog& catalog);
   void with_step(size_t group, int64_t round, float gradient_scale,
                  const std::function<void(const drawbar_step&)>& work) const;

@@ -101,6 +101,11 @@ class Parameter {
 
   StepState step;
   int64_t missed_updates = 0;  // the optimizer's step count for this parameter is lower by this much
+  std::vector<std::pair<int64_t, at::Tensor>> copied_ranges;  // the plugin's copies of others' slices, by their offsets
+
+  // True for a part whose optimizer needs the whole tensor. One rank then gathers all the parts, and has their state.
+  bool is_updated_whole = false;
+  int64_t start_of_updates() const { return is_updated_whole ? 0 : local_->start; }
 
  private:
   const at::Tensor& current() const;

@@ -40,6 +40,7 @@ ShardingHost::ShardingHost(const StepSettings& settings, Parameters& parameters,
           .wait = call<&ShardingHost::wait>,
           .withdraw_weight = call<&ShardingHost::withdraw_weight>,
           .restore_weight = call<&ShardingHost::restore_weight>,
+          .split = call<&ShardingHost::split>,
       } {}
 
 std::vector<Slice> ShardingHost::end_planning() {
@@ -111,17 +112,23 @@ void ShardingHost::restore_weight(int64_t parameter, drawbar_buffer weight) {
 
 void ShardingHost::claim(const drawbar_claim* given) {
   const auto claim = host::read_sized<drawbar_claim>(given);
-  const Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
-  const bool is_frozen = claimed.local().role == Role::frozen;
+  Parameter& claimed = parameter_with(claim.parameter, claim.offset, claim.weight.count);
+  const bool has_gradient = claimed.local().role != Role::frozen && claim.is_copy == 0;
   Slice slice{planned_[static_cast<size_t>(claim.parameter)].index, claim.offset, claim.primary != 0,
-              tensor_of(claim.weight), is_frozen ? at::Tensor() : tensor_of(claim.gradient)};
+              tensor_of(claim.weight), has_gradient ? tensor_of(claim.gradient) : at::Tensor()};
   expect(is_planning_ && claimed.is_placed(), "slices are claimed in plan, after their weight is placed");
-  expect((is_frozen || slice.gradient.numel() == slice.count()) && slice.weight.scalar_type() == weight_type_,
+  expect((!has_gradient || slice.gradient.numel() == slice.count()) && slice.weight.scalar_type() == weight_type_,
          "a claim's buffers must have the same count, and its weight the weight type");
-  expect(is_frozen || (slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble),
+  expect(!has_gradient || (slice.gradient.is_floating_point() && slice.gradient.scalar_type() != at::kDouble),
          "a claim's gradient must be fp32, bf16 or fp16");
   slice.weight = slice.weight.view(claimed.weight_type());
+  if (claim.is_copy != 0) return void(claimed.copied_ranges.emplace_back(slice.offset, slice.weight));
   if (slice.count() > 0) slices_.push_back(std::move(slice));
+}
+
+void ShardingHost::split(drawbar_channel* parent, const int32_t* members, int32_t count, drawbar_channel** channel) {
+  expect(is_planning_ && count > 0, "a channel is split in plan, and has at least this rank");
+  *channel = &channels_.emplace_back(parent->communicator.split({members, static_cast<size_t>(count)}));
 }
 
 void ShardingHost::read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add) {

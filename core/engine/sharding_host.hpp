@@ -45,6 +45,7 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   void withdraw_weight(int64_t parameter);
   void restore_weight(int64_t parameter, drawbar_buffer weight);
   void claim(const drawbar_claim* given);
+  void split(drawbar_channel* parent, const int32_t* members, int32_t count, drawbar_channel** channel);
   void read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, int32_t add);
   void drop_gradient(int64_t parameter);
   void start(drawbar_channel* channel, const drawbar_collective* given, drawbar_ticket* ticket);
@@ -65,6 +66,7 @@ class ShardingHost : public host::Callbacks<ShardingHost, drawbar_engine> {
   at::Device device_;
   drawbar_sharding_host table_;
   std::map<uintptr_t, at::Tensor> allocations_;
+  std::deque<drawbar_channel> channels_;
   std::vector<Slice> slices_;
   bool is_planning_ = true;
 };

@@ -66,7 +66,7 @@ void ShardingInstance::add_set(const ReplicaGroup& replicas) {
   Set& set = sets_.emplace_back(
       Set{&replicas, held, plan_indices, {first}, {is_frozen_ ? first : replicas.communicator.duplicate()}});
   set.abi = {sizeof(drawbar_replicas), replicas.group.rank(), replicas.group.size(), set.plan_indices.data(),
-             std::ssize(plan_indices), &set.gradient_channel, &set.weight_channel};
+             std::ssize(plan_indices), &set.gradient_channel, &set.weight_channel,   replicas.ranks.data()};
   abi_sets_.push_back(&set.abi);
 }
 

@@ -1,10 +1,8 @@
 // The settings that a training step needs, already checked. lib/config makes them from a DeepSpeed config.
 #pragma once
 
-#include <drawbar/abi/optimizer.h>
 #include <drawbar/abi/sharding.h>
 
-#include <map>
 #include <memory>
 #include <optional>
 
@@ -21,6 +19,8 @@ class Disk;
 namespace drawbar::engine {
 
 class BlockBatch;
+class Catalog;
+class Optimizers;
 class Parameters;
 class SparseReducer;
 struct MasterSlice;
@@ -37,6 +37,7 @@ struct StepSettings {
   Batch batch;
   double gradient_clipping = 1;  // the largest global norm; 0 turns clipping off
   bool sums_over_ranks = false;  // gradients are summed over the ranks, not averaged
+  int ranks_per_sample = 1;      // the ranks of a mesh that share a sample; its gradient is the mean of theirs
   bool casts_buffers = false;    // floating buffers are cast like frozen parameters
   bool has_sparse_gradients = false;
   bool recomputes = false;              // units use activation checkpointing by default
@@ -50,10 +51,9 @@ struct StepSettings {
   // The step calls this once for each parameter whose gradient is sparse.
   std::unique_ptr<SparseReducer> (*make_sparse_reducer)(Parameters&, size_t index, const ReplicaGroup&) = nullptr;
 
-  // All replicas call this with the parameters whose optimizer needs blocks. It takes the cut ones out of the slices.
-  std::vector<std::unique_ptr<BlockBatch>> (*plan_blocks)(const std::map<size_t, drawbar_needs>&, const Parameters&,
-                                                          const ProcessGroup& replicas,
-                                                          std::vector<MasterSlice>& slices) = nullptr;
+  // All ranks call this. It takes the blocks that an optimizer needs in one piece, and that are cut, out of the slices.
+  std::vector<std::unique_ptr<BlockBatch>> (*plan_blocks)(const Optimizers&, const Parameters&, const Catalog&,
+                                                          const ProcessGroup&, std::vector<MasterSlice>&) = nullptr;
 
   // These are set for offload to NVMe. The optimizer's disk also holds the gradients' shards.
   std::shared_ptr<tensor::Disk> optimizer_disk;

@@ -2,6 +2,7 @@
 
 // IWYU pragma: begin_exports
 #include "drawbar/analyze.hpp"
+#include "drawbar/axis.hpp"
 #include "drawbar/config.hpp"
 #include "drawbar/engine.hpp"
 #include "drawbar/error.hpp"

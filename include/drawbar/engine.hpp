@@ -56,6 +56,10 @@ struct EngineOptions {
 
   // On rank 0, this callback gets the same figures as the config's monitors. Set it on all ranks or on none.
   Monitor monitor{};
+
+  // The program cuts each sequence itself, and a rank's loss is that of its piece. So the gradients of a sequence group
+  // are summed, and not averaged.
+  bool sums_over_sequence = false;
 };
 
 struct BackwardOptions {
@@ -230,8 +234,10 @@ class Engine {
   int stop_signal() const;
 
   const ProcessGroup& world() const;
-  const ProcessGroup& data_group() const;    // the data-parallel ranks, which share out a batch
-  const ProcessGroup& tensor_group() const;  // the tensor-parallel ranks, which work on the same samples
+  const ProcessGroup& data_group() const;      // the data-parallel ranks, which share out a batch
+  const ProcessGroup& tensor_group() const;    // the tensor-parallel ranks, which work on the same samples
+  const ProcessGroup& sequence_group() const;  // the ranks that share out each sequence
+  const ProcessGroup& sample_group() const;    // the ranks of both of those, which get the same samples
   int rank() const { return world().rank(); }
   int world_size() const { return world().size(); }
   at::Device device() const;

@@ -34,6 +34,18 @@ struct Rates {
   std::vector<double> betas{};
 };
 
+// The sizes of a config's "sequence_parallel_size", "tensor_parallel" and "expert_parallel". The ranks of a tensor
+// group are consecutive, and so are the tensor groups of a sequence group. An expert group is any such number of
+// consecutive ranks.
+struct MeshShape {
+  int sequence = 1;
+  int tensor = 1;
+  int expert = 1;
+};
+
+// Reads those keys alone, without holding them against any ranks.
+MeshShape mesh_shape(const Config& config);
+
 // Describes the program that runs a config, which decides some of the keys.
 struct Program {
   // The Python package applies the keys that concern the program's modules, and steps the config's scheduler.
@@ -45,8 +57,8 @@ struct Program {
 // A config with every key checked, every default filled in and every plugin loaded.
 class ResolvedConfig {
  public:
-  // `ranks` is the data-parallel world size. Prints notes and warnings, and throws one InputError that lists all
-  // problems. When strict, warnings are errors.
+  // `ranks` is the world size, divided by that of any ModelParallel. Prints notes and warnings, and throws one
+  // InputError that lists all problems. When strict, warnings are errors.
   ResolvedConfig(const Config& config, int ranks, bool strict = false, const Program& program = {});
 
   // Resolves only the keys that set the weights' dtype and placement, so that a model can be built while other keys

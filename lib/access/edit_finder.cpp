@@ -233,6 +233,8 @@ void EditFinder::copy_to_slices(size_t index) {
   Parameter& parameter = (*parameters_)[index];
   if (!parameter.aliases_flat_weight()) copy_changed(parameter.flat_weight(), parameter.compute_weight().flatten());
   parameter.accept_edit();
+  for (const auto& [offset, copy] : parameter.copied_ranges)
+    tensor::copy_values(copy, parameter.flat_weight().narrow(0, offset, copy.numel()));
   if (index >= masters_.size()) {
     for (const engine::Slice& slice : *model_->frozen_weights().slices_of(parameter.local()))
       tensor::copy_values(slice.weight, range_of(parameter, slice));

@@ -54,6 +54,13 @@ at::Tensor own_gradient(const engine::ShardedModel& model, size_t index, bool ta
   return whole;
 }
 
+const ProcessGroup& holders_of(const engine::ShardedModel& model, size_t index,
+                               const std::optional<std::string>& slot) {
+  const engine::LocalTensor& local = model.parameters()[index].local();
+  const bool is_of_whole = slot && model.optimizers().state_of(index).slots_of(index).at(*slot);
+  return is_of_whole && !local.is_whole() ? model.world() : *local.replicas;
+}
+
 bool is_whole_everywhere(const engine::ShardedModel& model, const engine::StepSettings& settings, size_t index) {
   const engine::Parameter& parameter = model.parameters()[index];
   return parameter.local().replicas->size() == 1 ||

@@ -12,6 +12,9 @@ at::Tensor own_state(const engine::ShardedModel& model, size_t index, const std:
                      bool takes_all = false);
 at::Tensor own_gradient(const engine::ShardedModel& model, size_t index, bool takes_all = false);
 
+// Returns the ranks whose `own_state` add up to the slot. One that belongs to the whole of a cut tensor is on any rank.
+const ProcessGroup& holders_of(const engine::ShardedModel& model, size_t index, const std::optional<std::string>& slot);
+
 // True if every replica holds all of that parameter's gradient and state, as at stage 0.
 bool is_whole_everywhere(const engine::ShardedModel& model, const engine::StepSettings& settings, size_t index);
 

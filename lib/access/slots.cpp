@@ -49,14 +49,16 @@ at::Tensor Slots::gather(size_t index) {
   of(model_->parameters().index_of(local->tensor).value());
   const Slot& slot = slots_.at(index);
   const at::Tensor whole = own_state(*model_, slot.parameter, slot.name);
-  local->replicas->all_reduce(whole, Reduction::sum, slot.name + " of " + local->name());
+  holders_of(*model_, slot.parameter, slot.name).all_reduce(whole, Reduction::sum, slot.name + " of " + local->name());
   return whole;
 }
 
 at::Tensor Slots::read(size_t index) {
   const Slot& slot = slots_.at(index);
   if (slot.name == step_name) return at::scalar_tensor(updates_of(slot.parameter), at::kFloat);
-  if (is_whole_everywhere(*model_, *settings_, slot.parameter))
+  const bool is_among_replicas =
+      &holders_of(*model_, slot.parameter, slot.name) == model_->parameters()[slot.parameter].local().replicas;
+  if (is_among_replicas && is_whole_everywhere(*model_, *settings_, slot.parameter))
     return own_state(*model_, slot.parameter, slot.name, true);
   stepper_->backward().take_turn({engine::Turn::Kind::state_read, static_cast<int64_t>(index)},
                                  "the optimizer state of " + util::quote(model_->parameters()[slot.parameter].name()));

@@ -230,6 +230,8 @@ int Engine::stop_signal() const {
 const ProcessGroup& Engine::world() const { return state_->process_groups.world; }
 const ProcessGroup& Engine::data_group() const { return state_->process_groups.data_parallel; }
 const ProcessGroup& Engine::tensor_group() const { return state_->process_groups.tensor_parallel; }
+const ProcessGroup& Engine::sequence_group() const { return state_->process_groups.sequence_parallel; }
+const ProcessGroup& Engine::sample_group() const { return state_->process_groups.same_samples; }
 at::Device Engine::device() const { return state_->device; }
 at::ScalarType Engine::precision_type() const {
   return tensor::scalar_type(state_->precision.types(tensor::abi_device(device())).weight);

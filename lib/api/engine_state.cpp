@@ -18,6 +18,7 @@ config::Settings settings_for(config::Settings settings, const EngineOptions& op
                      std::to_string(options.model_parallel.data_size()));
   if (settings.wandb_origin && !options.monitor)
     util::warn(*settings.wandb_origin + ": \"wandb\" logs only from Python, so it gives no output");
+  if (options.sums_over_sequence) settings.ranks_per_sample /= settings.mesh.sequence;
   settings.make_sparse_reducer = sparse::make_table;
   settings.plan_blocks = blocks::plan_batches;
   return settings;

@@ -28,19 +28,14 @@ int64_t gathered_bytes(const engine::Dtypes& dtypes) {
   return bytes_of(dtypes.stored) + (dtypes.compute != dtypes.stored ? bytes_of(dtypes.compute) : 0);
 }
 
-int ranks_of(const Config& resolved) {
-  const auto number = [&](const char* key) { return resolved.get<int64_t>(key).value(); };
-  return static_cast<int>(number("train_batch_size") / number("train_micro_batch_size_per_gpu") /
-                          number("gradient_accumulation_steps"));
-}
-
 class Estimator {
  public:
   Estimator(const ResolvedConfig& resolved, const EstimateOptions& options, bool has_16_bit)
       : settings_(&Access::settings_of(resolved)),
         config_(resolved.config()),
         precision_(settings_->precision),
-        ranks_(ranks_of(config_)),
+        ranks_(settings_->ranks),
+        shard_size_(config_.get<int64_t>("sharding.params.shard_size").value_or(0)),
         has_16_bit_(has_16_bit),
         stage_(options.stage.value_or(config_.get<int64_t>("zero_optimization.stage").value_or(0))),
         persistence_threshold_(config_.get<int64_t>("sharding.params.param_persistence_threshold").value_or(100'000)),
@@ -51,9 +46,12 @@ class Estimator {
     const int64_t count = c10::multiply_integers(parameter.shape);
     const int replicas = parameter.replicas.value_or(ranks_);
     if (replicas < 1) throw InputError("estimate_memory: a parameter needs at least 1 replica");
+    // Under hybrid sharding, only the replicas within one group share out the weights and the gradients.
+    const int64_t keepers =
+        shard_size_ > 1 ? std::clamp<int64_t>(shard_size_ * replicas / ranks_, 1, replicas) : replicas;
     const engine::Dtypes dtypes = dtypes_of(parameter);
     if (stage_ == 3 && parameter.unit && count > persistence_threshold_) {
-      (has_weight_disk_ ? sum_.disk : sum_.weights) += count * bytes_of(dtypes.stored) / replicas;
+      (has_weight_disk_ ? sum_.disk : sum_.weights) += count * bytes_of(dtypes.stored) / keepers;
       UnitSize& unit = units_[*parameter.unit];
       unit.elements += count;
       unit.stored_bytes += count * bytes_of(dtypes.stored);
@@ -69,7 +67,7 @@ class Estimator {
     trained_[types.weight] += count;
     if (stage_ < 2) sum_.gradients += gradient_bytes;
     if (stage_ >= 2 || (stage_ == 1 && has_state_disk_))
-      (has_state_disk_ ? sum_.disk : sum_.gradients) += gradient_bytes / replicas;
+      (has_state_disk_ ? sum_.disk : sum_.gradients) += gradient_bytes / keepers;
 
     const StateBytes state = state_bytes_of(*settings_, parameter.name, parameter.shape, types);
     // The slots of whole tensors are shared out at every stage.
@@ -126,6 +124,7 @@ class Estimator {
   Config config_;
   host::Precision precision_;
   int ranks_;
+  int64_t shard_size_;
   bool has_16_bit_;
   int64_t stage_;
   int64_t persistence_threshold_;

@@ -62,8 +62,9 @@ void move_optimizer_state(Training& old, Training& fresh) {
     for (const size_t from : parameters.held_by(replicas)) {
       const size_t to = fresh.selection->parameters.index_of(parameters[from].tensor()).value();
       const auto move = [&](const std::optional<std::string>& slot) {
-        access::set_state(fresh.sharded_model, to, slot,
-                          summed(parameters[from], access::own_state(old.sharded_model, from, slot)));
+        const at::Tensor state = access::own_state(old.sharded_model, from, slot);
+        access::holders_of(old.sharded_model, from, slot).all_reduce(state, Reduction::sum, parameters[from].name());
+        access::set_state(fresh.sharded_model, to, slot, state);
       };
       move(std::nullopt);
       for (const auto& slot : old.sharded_model.optimizers().state_of(from).slots_of(from)) {

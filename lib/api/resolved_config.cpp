@@ -3,6 +3,7 @@
 #include "api/state_bytes.hpp"
 #include "base/access.hpp"
 #include "config/document.hpp"
+#include "config/mesh_keys.hpp"
 #include "config/settings.hpp"
 #include "host/precision.hpp"
 #include "host/scheduler.hpp"
@@ -10,6 +11,8 @@
 #include "plugins/curriculum.hpp"
 
 namespace drawbar {
+
+MeshShape mesh_shape(const Config& config) { return config::mesh_shape_of(Access::document_of(config)); }
 
 ResolvedConfig::ResolvedConfig(const Config& config, int ranks, bool strict, const Program& program)
     : source_(config), settings_(std::make_shared<config::Settings>(config::resolve(config, ranks, strict, program))) {}

@@ -20,7 +20,7 @@ std::vector<engine::Group> groups_for(const NamedTensors& model, engine::Paramet
     nn::name_tables(groups, parameters, tables);
     sparse::choose_gradient_layouts(parameters, groups, model.tables, settings.has_sparse_gradients);
     for (engine::Group& group : groups) {
-      nn::check_optimizer_fits(group, parameters);
+      nn::fit_to_optimizer(group, parameters);
       if (!group.is_external && !group.client_step)
         group.optimizer = machine::checked_on(parameters.device(), group.optimizer);
     }

@@ -21,11 +21,12 @@ ByStart<int64_t> cut_blocks(const std::vector<SliceAddress>& addresses, const st
                             const Parameters& parameters) {
   ByStart<int64_t> blocks;
   for (const SliceAddress& address : addresses) {
-    const int64_t count = parameters[address.parameter].count();
+    const engine::Parameter& parameter = parameters[address.parameter];
+    const int64_t count = parameter.is_updated_whole ? parameter.whole_description().count : parameter.count();
     const drawbar_needs& wanted = needs.at(address.parameter);
     for (const int64_t cut : {address.offset, address.offset + address.count}) {
       const int64_t start = cut / wanted.alignment * wanted.alignment;
-      if (wanted.whole != 0) {
+      if (wanted.whole != 0 || parameter.is_updated_whole) {
         blocks[{address.parameter, 0}] = count;
       } else if (cut != start && cut != count) {
         blocks[{address.parameter, start}] = std::min(wanted.alignment, count - start);
@@ -56,9 +57,35 @@ std::vector<MasterSlice> outside(const ByStart<int64_t>& blocks, const std::vect
 
 }  // namespace
 
-std::vector<GatheredBlocks> GatheredBlocks::plan(const std::map<size_t, drawbar_needs>& needs,
-                                                 const Parameters& parameters, const ProcessGroup& replicas,
+std::vector<GatheredBlocks> GatheredBlocks::plan(const Needs& needs, const Parameters& parameters,
+                                                 const engine::Catalog& catalog, const ProcessGroup& world,
                                                  std::vector<MasterSlice>& slices, Mode mode) {
+  std::vector<GatheredBlocks> all;
+  for (const engine::ReplicaGroup& replicas : catalog.replicas()) {
+    Needs own;
+    for (const size_t index : parameters.held_by(replicas)) {
+      if (needs.contains(index) && !parameters[index].is_updated_whole) own.insert(*needs.find(index));
+    }
+    std::ranges::move(plan_among(replicas.group, own, parameters, slices, mode), std::back_inserter(all));
+  }
+
+  // Across ranks, a tensor's parts are taken to lie end to end, and the owner puts them in their places.
+  const std::map<size_t, Boxes> boxes =
+      gather_boxes(parameters, world, [&](size_t index) { return needs.contains(index); });
+  Needs across;
+  for (const size_t index : std::views::keys(boxes)) across.insert(*needs.find(index));
+  for (MasterSlice& slice : slices)
+    slice.offset += boxes.contains(slice.parameter) ? parameters[slice.parameter].local().start : 0;
+  for (GatheredBlocks& batch : plan_among(world, across, parameters, slices, mode)) {
+    for (const Range& block : batch.own_) batch.boxes_.insert(*boxes.find(block.parameter));
+    all.push_back(std::move(batch));
+  }
+  return all;
+}
+
+std::vector<GatheredBlocks> GatheredBlocks::plan_among(const ProcessGroup& replicas, const Needs& needs,
+                                                       const Parameters& parameters, std::vector<MasterSlice>& slices,
+                                                       Mode mode) {
   if (needs.empty()) return {};
   const auto held = std::views::keys(needs);
   const std::vector<SliceAddress> addresses =
@@ -130,14 +157,22 @@ std::vector<Block> GatheredBlocks::gather() const {
     exchange(outgoing, incoming, is_gradient ? gradient_type : at::kFloat,
              is_gradient ? "gradients of blocks" : "weights of blocks");
   }
+  for (Block& block : blocks) {
+    if (!boxes_.contains(block.parameter)) continue;
+    for (at::Tensor* values : {&block.gradient, &block.master}) *values = boxes_.at(block.parameter).assemble(*values);
+  }
   return blocks;
 }
 
 void GatheredBlocks::scatter(const std::vector<Block>& blocks) const {
   ByRank outgoing = no_parts();
   ByRank incoming = no_parts();
+  std::vector<at::Tensor> masters(blocks.size());
+  std::ranges::transform(blocks, masters.begin(), [&](const Block& block) {
+    return boxes_.contains(block.parameter) ? boxes_.at(block.parameter).take_apart(block.master) : block.master;
+  });
   for (const OwnedPart& part : owned_parts_)
-    outgoing[static_cast<size_t>(part.holder)].push_back(blocks[part.block].master.narrow(0, part.first, part.count));
+    outgoing[static_cast<size_t>(part.holder)].push_back(masters[part.block].narrow(0, part.first, part.count));
   for (const auto& [slice, owner] : held_parts_) incoming[static_cast<size_t>(owner)].push_back(slice.master);
   exchange(outgoing, incoming, at::kFloat, "new weights of blocks");
   for (const HeldPart& part : held_parts_) part.slice.copy_master_to_weight();
@@ -170,12 +205,19 @@ void GatheredBlocks::exchange(const ByRank& outgoing, const ByRank& incoming, at
   });
 }
 
-std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const std::map<size_t, drawbar_needs>& needs,
+std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const engine::Optimizers& optimizers,
                                                               const Parameters& parameters,
-                                                              const ProcessGroup& replicas,
+                                                              const engine::Catalog& catalog, const ProcessGroup& world,
                                                               std::vector<MasterSlice>& slices) {
+  GatheredBlocks::Needs in_blocks;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const drawbar_needs& needs = optimizers.state_of(index).needs(index);
+    const bool needs_parts = parameters[index].is_updated_whole && needs.extra_sums > 0;
+    if (needs.whole != 0 || needs.alignment > 1 || needs_parts) in_blocks.emplace(index, needs);
+  }
   std::vector<std::unique_ptr<engine::BlockBatch>> batches;
-  for (GatheredBlocks& batch : GatheredBlocks::plan(needs, parameters, replicas, slices))
+  for (GatheredBlocks& batch :
+       GatheredBlocks::plan(in_blocks, parameters, catalog, world, slices, GatheredBlocks::Mode::few_at_once))
     batches.push_back(std::make_unique<GatheredBlocks>(std::move(batch)));
   return batches;
 }

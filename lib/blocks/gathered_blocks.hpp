@@ -1,8 +1,11 @@
 // An optimizer may need some blocks of a parameter in one piece: all of a matrix for Muon, or 256 elements for 8-bit
 // Adam. The sharding plugin cuts where it likes, so each block that it has cut is gathered on one rank, its owner.
+// A tensor whose parts are on different ranks, as under tensor parallelism, can be gathered as one such block.
 #pragma once
 
+#include "blocks/boxes.hpp"
 #include "engine/block_batch.hpp"
+#include "engine/optimizers.hpp"
 
 namespace drawbar::blocks {
 
@@ -17,11 +20,12 @@ class GatheredBlocks final : public engine::BlockBatch {
  public:
   enum class Mode : uint8_t { few_at_once, all_at_once, all_on_first_rank };
 
-  // All replicas call, with the `needs` of the parameters that they hold. Returns the batches, and takes the parts that
-  // lie in them out of `slices`.
-  static std::vector<GatheredBlocks> plan(const std::map<size_t, drawbar_needs>& needs, const Parameters& parameters,
-                                          const ProcessGroup& replicas, std::vector<MasterSlice>& slices,
-                                          Mode mode = Mode::few_at_once);
+  using Needs = std::map<size_t, drawbar_needs>;  // by parameter
+
+  // All ranks call. Returns the batches, and takes the parts that lie in them out of `slices`.
+  static std::vector<GatheredBlocks> plan(const Needs& needs, const Parameters& parameters,
+                                          const engine::Catalog& catalog, const ProcessGroup& world,
+                                          std::vector<MasterSlice>& slices, Mode mode);
 
   const std::vector<Range>& own() const override { return own_; }
   std::vector<Block> gather() const override;
@@ -45,6 +49,9 @@ class GatheredBlocks final : public engine::BlockBatch {
   GatheredBlocks(at::Device device, drawbar_type gradient_type, ProcessGroup replicas)
       : device_(device), gradient_type_(gradient_type), replicas_(std::move(replicas)) {}
 
+  static std::vector<GatheredBlocks> plan_among(const ProcessGroup& replicas, const Needs& needs,
+                                                const Parameters& parameters, std::vector<MasterSlice>& slices,
+                                                Mode mode);
   void exchange(const ByRank& outgoing, const ByRank& incoming, at::ScalarType type, const std::string& tag) const;
   ByRank no_parts() const { return ByRank(static_cast<size_t>(replicas_.size())); }
 
@@ -54,12 +61,13 @@ class GatheredBlocks final : public engine::BlockBatch {
   std::vector<Range> own_;
   std::vector<OwnedPart> owned_parts_;  // both lists have the same order on all ranks
   std::vector<HeldPart> held_parts_;
+  std::map<size_t, Boxes> boxes_;  // of the parameters whose parts are gathered
 };
 
 // This is the function for StepSettings::plan_blocks.
-std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const std::map<size_t, drawbar_needs>& needs,
+std::vector<std::unique_ptr<engine::BlockBatch>> plan_batches(const engine::Optimizers& optimizers,
                                                               const Parameters& parameters,
-                                                              const ProcessGroup& replicas,
+                                                              const engine::Catalog& catalog, const ProcessGroup& world,
                                                               std::vector<MasterSlice>& slices);
 
 }  // namespace drawbar::blocks

@@ -106,7 +106,9 @@ void check_state(const PieceReader& reader, const std::vector<Piece>& pieces, co
 void check_slot_sizes(const PieceReader& reader, const engine::Optimizers& optimizers, const StoredNames& names,
                       const fs::path& source) {
   for (const engine::StateShard& shard : optimizers.shards()) {
-    if (!shard.own_shape || !names.contains(shard.local->name())) continue;
+    // A slot with a value for each element may have been saved in parts.
+    if (!shard.own_shape || shard.own_shape == shard.local->whole_shape || !names.contains(shard.local->name()))
+      continue;
     const Piece piece = piece_of(shard);
     const std::vector<int64_t> saved = reader.shape_of(names.at(piece.tensor), piece.slot).value();
     if (saved == piece.shape) continue;

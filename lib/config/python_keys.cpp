@@ -22,11 +22,6 @@ const ClassNames torch_schedulers{"ConstantLR",  "CosineAnnealingLR", "CosineAnn
 // Options of those classes that the plugins of the same names lack.
 const ClassNames torch_only_options{"maximize", "differentiable", "last_epoch"};
 
-void add_python_key(Reader& reader, const std::string& path, Settings& settings) {
-  settings.python_keys.push_back(reader.document().origin_of(path) + ": " + quote(path) +
-                                 " works only in Python; elsewhere, remove it");
-}
-
 // A single name counts as a list of one.
 Json read_names(Reader& reader, const std::string& path, const char* example) {
   const Json& given = reader.value(path);
@@ -81,6 +76,11 @@ bool has_plugin(const plugins::Search& search, const std::string& kind, const st
 }
 
 }  // namespace
+
+void add_python_key(Reader& reader, const std::string& path, Settings& settings) {
+  settings.python_keys.push_back(reader.document().origin_of(path) + ": " + quote(path) +
+                                 " works only in Python; elsewhere, remove it");
+}
 
 void read_python_keys(Reader& reader, const std::optional<std::string>& autocast, Settings& settings, Json& resolved) {
   if (autocast) {

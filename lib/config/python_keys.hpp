@@ -6,6 +6,9 @@
 
 namespace drawbar::config {
 
+// Records a key that would change the result, and that only Python applies.
+void add_python_key(Reader& reader, const std::string& path, Settings& settings);
+
 // Reads them into `resolved`. Those that would change the result are also listed in `settings.python_keys`.
 void read_python_keys(Reader& reader, const std::optional<std::string>& autocast, Settings& settings, Json& resolved);
 

@@ -5,6 +5,7 @@
 #include "base/access.hpp"
 #include "config/curriculum_keys.hpp"
 #include "config/hjson.hpp"
+#include "config/mesh_keys.hpp"
 #include "config/python_keys.hpp"
 #include "config/translate.hpp"
 #include "config/unsupported_keys.hpp"
@@ -25,7 +26,8 @@ constexpr int64_t automatic_micro_batch = 8;
 
 constexpr int64_t largest_batch = 16777216;
 
-Batch read_batch(Reader& reader, int ranks) {
+Batch read_batch(Reader& reader, const Settings& settings) {
+  const int ranks = settings.ranks / settings.ranks_per_sample;
   const size_t errors_before = reader.diagnostics().errors.size();
   const auto global = reader.given<int64_t>(global_key);
   auto micro = reader.given<int64_t>(micro_key);
@@ -55,6 +57,7 @@ Batch read_batch(Reader& reader, int ranks) {
   }
 
   std::string product = std::to_string(ranks) + (ranks == 1 ? " rank" : " ranks");
+  if (settings.ranks_per_sample > 1) product += " (each with others that share its samples)";
   if (micro) product += std::string(" x ") + micro_key + " " + std::to_string(*micro);
   if (accumulation) product += std::string(" x ") + accumulation_key + " " + std::to_string(*accumulation);
   const int64_t above = ((*global / unit) + 1) * unit;
@@ -119,7 +122,7 @@ int64_t read_steps_per_print(Reader& reader) {
 
 // Reads the keys that are plain values.
 Json read_plain_keys(Reader& reader, Settings& settings) {
-  settings.batch = read_batch(reader, settings.ranks);
+  settings.batch = read_batch(reader, settings);
   settings.gpu_request = read_gpu_request(reader);
   settings.gradient_clipping = read_clipping(reader);
   settings.sums_over_ranks = reader.given<std::string>("gradient_allreduce_op") == "sum";
@@ -240,7 +243,10 @@ Settings resolve(const Config& config, int ranks, bool strict, const Program& pr
   Settings settings;
   settings.ranks = ranks;
   settings.has_chosen_gpu = program.is_python && !variable_asks_for_cpu();
+  Json mesh = Json::object();
+  read_mesh(reader, settings, mesh);
   Json json = read_plain_keys(reader, settings);
+  json.update(mesh);
   const std::vector<std::filesystem::path> plugin_paths = read_plugin_paths(reader);
   json["plugin_paths"] = plugin_paths;
   settings.monitors = read_monitors(reader, json);

@@ -28,7 +28,8 @@ struct Saving {
 
 // A config with every key checked, every default filled in and every plugin loaded.
 struct Settings : engine::StepSettings {
-  int ranks = 1;  // the data-parallel world size
+  int ranks = 1;  // the world size, divided by that of any ModelParallel
+  MeshShape mesh;
   // Set if the run is on GPUs. It says where the config asks for them, as the start of an error message.
   std::optional<std::string> gpu_request;
   bool has_chosen_gpu = false;  // Python has made this rank's GPU the current one
@@ -51,7 +52,7 @@ struct Settings : engine::StepSettings {
   std::string json;  // all of the above, as a config
 };
 
-// `ranks` is the data-parallel world size. Prints notes and warnings, and throws one InputError that lists all
+// `ranks` is as in Settings. Prints notes and warnings, and throws one InputError that lists all
 // problems.
 Settings resolve(const Config& config, int ranks, bool strict = false, const Program& program = {});
 

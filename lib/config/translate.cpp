@@ -4,6 +4,7 @@
 #include <boost/algorithm/string/predicate.hpp>
 
 #include "config/hjson.hpp"
+#include "config/mesh_keys.hpp"
 #include "drawbar/util/log.hpp"
 #include "os/environment.hpp"
 
@@ -225,6 +226,9 @@ PluginRequest requested_sharding(Reader& reader, bool has_optimizer_on_host) {
     const std::string usual = "zero_optimization.stage3_" + option;
     if (is_stage3) request.aliases[option] = reader.value(usual).is_null() ? "zero_optimization." + option : usual;
   }
+  // Stages 0 and 1 send each gradient and weight once a step anyway.
+  if (const int64_t size = read_shard_size(reader); size > 0 && !accumulates_locally(request.name))
+    request.implied["shard_size"] = size;
   const bool offloads_weights = read_offload(reader, "param");
   if (offloads_weights && !is_stage3) reader.note("zero_optimization", "\"offload_param\" has no effect below stage 3");
   if (is_stage3) request.implied["offload_weights"] = offloads_weights;

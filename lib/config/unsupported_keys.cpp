@@ -23,6 +23,8 @@ constexpr std::array tuning_keys{
          "vocabulary_size log_level timers seq_parallel_communication_data_type "
          "use_data_before_expert_parallelism sparse_attention"},
     Keys{"optimizer", "legacy_fusion"},
+    Keys{"tensor_parallel", "tp tp_overlap_comm dtype keep_module_on_host preset_model partition_config"},
+    Keys{"expert_parallel", "preset_model use_grouped_mm"},
     Keys{"data_efficiency.data_sampling", "num_workers pin_memory"},
     Keys{"data_efficiency.data_sampling.curriculum_learning", "data_cluster_path"},
     Keys{"moe", "use_tutel hidden_size"},
@@ -40,7 +42,7 @@ constexpr std::array tuning_keys{
     Keys{"bfloat16", "immediate_grad_update"},
     Keys{"zero_optimization",
          "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
-         "allgather_bucket_size overlap_comm round_robin_gradients zero_hpz_partition_size mics_shard_size "
+         "allgather_bucket_size overlap_comm round_robin_gradients "
          "mics_hierarchical_params_gather "
          "cpu_offload_use_pin_memory sub_group_size memory_efficient_linear override_module_apply "
          "save_muon_momentum_buffer_in_memory load_from_fp32_weights elastic_checkpoint "
@@ -60,7 +62,7 @@ constexpr Keys output_keys{"",
 constexpr std::array result_keys{
     Keys{"",
          "amp quantization progressive_layer_drop compression_training "
-         "quantize_training elasticity tensor_parallel expert_parallel pipeline sequence_parallel_size "
+         "quantize_training elasticity pipeline "
          "data_parallel_size"},
     Keys{"compile", "deepcompile"},
     Keys{"moe", "enable_expert_tensor_parallelism"},
@@ -101,7 +103,6 @@ std::optional<bool> switch_of(const Json& block) {
 bool is_switched_on(Reader& reader, const std::string& path) {
   const Json& value = reader.value(path);
   if (!value.is_object()) return path.ends_with("_size") ? is_more_than_one(value) : is_true(value);
-  if (path == "tensor_parallel") return is_more_than_one(value.value("autotp_size", Json()));
   if (path == "pipeline") return is_more_than_one(value.value("stages", Json()));
   const bool needs_no_switch = path.ends_with("zenflow") || path.ends_with("quantization");
   return switch_of(value).value_or(needs_no_switch && std::ranges::any_of(value, std::not_fn(&Json::empty)));

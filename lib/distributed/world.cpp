@@ -69,6 +69,16 @@ ProcessGroup with_one_config(const tensor::Communicator& communicator, const con
   return world;
 }
 
+// Returns the groups of ranks that work on the same samples.
+ModelParallel by_samples(const config::Settings& settings, const ModelParallel& layout) {
+  const MeshShape& mesh = settings.mesh;
+  if (layout.size() > 1 && mesh.sequence * mesh.tensor * mesh.expert > 1)
+    throw InputError(
+        "the config asks for sequence, tensor or expert parallelism, but the program cuts its model by an mpu of its "
+        "own; keep one");
+  return layout.size() > 1 ? layout : ModelParallel(mesh.sequence * mesh.tensor);
+}
+
 }  // namespace
 
 tensor::Communicator join_world(const host::Choice& transport, drawbar_device device) {
@@ -88,7 +98,13 @@ tensor::Communicator join_world(const host::Choice& transport, drawbar_device de
 ProcessGroups::ProcessGroups(const config::Settings& settings, at::Device device, const ModelParallel& layout)
     : communicator(join_world(settings.communication, tensor::abi_device(device))),
       world(with_one_config(communicator, settings)),
-      data_parallel(Access::group_on(communicator.split(layout.data_members()))),
-      tensor_parallel(Access::group_on(communicator.split(layout.members()))) {}
+      data_parallel(Access::group_on(communicator.split(by_samples(settings, layout).data_members()))),
+      same_samples(Access::group_on(communicator.split(by_samples(settings, layout).members()))),
+      tensor_parallel(same_samples),
+      sequence_parallel(same_samples) {
+  const MeshShape& mesh = settings.mesh;
+  if (mesh.sequence > 1) tensor_parallel = same_samples.split(same_samples.rank() / mesh.tensor);
+  if (tensor_parallel.size() > 1) sequence_parallel = same_samples.split(tensor_parallel.rank());
+}
 
 }  // namespace drawbar::distributed

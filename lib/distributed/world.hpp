@@ -18,7 +18,9 @@ struct ProcessGroups {
   tensor::Communicator communicator;
   ProcessGroup world;
   ProcessGroup data_parallel;
+  ProcessGroup same_samples;  // the ranks of both of the next two
   ProcessGroup tensor_parallel;
+  ProcessGroup sequence_parallel;
 };
 
 }  // namespace drawbar::distributed

@@ -45,7 +45,9 @@ void run_on_masters(WholeParameters wholes, const engine::Parameters& parameters
   for (engine::Block& whole : wholes) {
     const engine::Parameter& parameter = parameters[whole.parameter];
     const at::Tensor& tensor = parameter.tensor();
-    tensor.set_data(swaps.emplace_back(tensor, tensor.variable_data(), whole.master.view_as(tensor)).master);
+    const std::vector<int64_t> shape =
+        parameter.is_updated_whole ? parameter.local().whole_shape : tensor.sizes().vec();
+    tensor.set_data(swaps.emplace_back(tensor, tensor.variable_data(), whole.master.view(shape)).master);
     if (gradient_scale && !parameter.step.is_skipped)
       tensor.mutable_grad() = std::exchange(whole.gradient, {}).to(at::kFloat).mul_(*gradient_scale).view_as(tensor);
   }
@@ -92,17 +94,18 @@ void ExternalOptimizers::plan_gathering(const engine::Catalog& catalog, const Pr
   whole.whole = 1;
   whole.alignment = 1;
   const Mode mode = external_->couples_tensors ? Mode::all_on_first_rank : Mode::all_at_once;
-  for (const engine::ReplicaGroup& replicas : catalog.replicas()) {
-    std::map<size_t, drawbar_needs> needs;
-    for (const size_t index : parameters_->held_by(replicas)) needs.emplace(index, whole);
-    if (!needs.empty() && external_->couples_tensors && replicas.group.size() != world.size()) {
+  blocks::GatheredBlocks::Needs needs;
+  for (size_t index = 0; index < parameters_->size(); ++index) {
+    const engine::Parameter& parameter = (*parameters_)[index];
+    needs.emplace(index, whole);
+    if (external_->couples_tensors && parameter.local().replicas->size() < world.size() &&
+        !parameter.is_updated_whole) {
       throw InputError(
           "the optimizer may need all parameters at once, but no rank holds all experts; use an optimizer plugin, or "
           "if it updates each tensor by itself, set its couples_tensors to false");
     }
-    std::ranges::move(blocks::GatheredBlocks::plan(needs, *parameters_, replicas.group, masters, mode),
-                      std::back_inserter(gathered_));
   }
+  gathered_ = blocks::GatheredBlocks::plan(needs, *parameters_, catalog, world, masters, mode);
 }
 
 std::vector<at::Tensor> ExternalOptimizers::owned_parameters() const {

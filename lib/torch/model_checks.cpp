@@ -39,13 +39,20 @@ void refuse_aliases(const std::deque<engine::Parameter>& parameters) {
   }
 }
 
-// The offsets within a tensor-parallel part do not say where in the whole tensor an element lies, and a sparse gradient
-// comes in rows. So neither can be gathered into the blocks that some optimizers need.
+// A sparse gradient comes in rows, so it cannot be gathered into the blocks that some optimizers need.
 bool has_needed_blocks(const engine::Parameter& parameter, const drawbar_needs& needs) {
-  const bool fits_parts = needs.whole == 0 && needs.alignment == 1 && needs.extra_sums == 0;
-  const bool fits_rows = parameter.layout() != engine::GradientLayout::lazy_sparse ||
-                         (needs.whole == 0 && parameter.tensor().size(1) % needs.alignment == 0);
-  return fits_rows && (fits_parts || parameter.local().is_whole());
+  return parameter.layout() != engine::GradientLayout::lazy_sparse ||
+         (needs.whole == 0 && parameter.tensor().size(1) % needs.alignment == 0 && !parameter.is_updated_whole);
+}
+
+// The optimizer takes a part for a range of the whole tensor. That does no harm if it treats all elements alike, and is
+// true of a part that consists of whole rows.
+bool needs_other_parts(const engine::Parameter& parameter, const drawbar_needs& needs) {
+  const engine::LocalTensor& local = parameter.local();
+  if (local.is_whole() || (needs.whole == 0 && needs.alignment == 1 && needs.extra_sums == 0)) return false;
+  const int64_t rows = local.tensor.size(0);
+  const bool is_range = local.tensor.sizes().slice(1) == at::IntArrayRef(local.whole_shape).slice(1);
+  return needs.whole != 0 || !is_range || parameter.count() % needs.alignment != 0 || local.offsets[0] % rows != 0;
 }
 
 }  // namespace
@@ -58,13 +65,14 @@ void check_parameters(engine::Parameters& parameters) {
   refuse_aliases(parameters.trainable());
 }
 
-void check_optimizer_fits(const engine::Group& group, const engine::Parameters& parameters) {
+void fit_to_optimizer(const engine::Group& group, engine::Parameters& parameters) {
   const host::Optimizer optimizer(group.optimizer);
   const std::string subject = group.optimizer.origin + ": the optimizer " + group.optimizer.plugin.name();
   for (const size_t index : group.parameters) {
-    const engine::Parameter& parameter = parameters[index];
+    engine::Parameter& parameter = parameters[index];
     drawbar_needs needs = optimizer.needs(parameter.whole_description());
     if (group.is_external && !group.client_step) needs.whole = 1;
+    parameter.is_updated_whole = needs_other_parts(parameter, needs);
     if (!has_needed_blocks(parameter, needs)) {
       throw InputError(subject + " needs " + (needs.whole != 0 ? "all" : "rows or blocks") + " of " +
                        util::quote(parameter.name()) +

@@ -9,8 +9,8 @@ namespace drawbar::nn {
 // Throws InputError for a parameter that the engine cannot take over.
 void check_parameters(engine::Parameters& parameters);
 
-// Throws InputError if the group's optimizer cannot update one of its parameters. Their gradient layouts must be
-// chosen.
-void check_optimizer_fits(const engine::Group& group, const engine::Parameters& parameters);
+// Marks the parts that the group's optimizer needs whole. Throws InputError if it cannot update one of its parameters.
+// Their gradient layouts must be chosen.
+void fit_to_optimizer(const engine::Group& group, engine::Parameters& parameters);
 
 }  // namespace drawbar::nn

@@ -21,5 +21,6 @@ void bind_engine(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_layers(py::module_& module);
+void bind_mesh(py::module_& module);
 
 }  // namespace drawbar::python

@@ -23,9 +23,12 @@ std::shared_ptr<Engine> make_engine(const NamedTensors& model, const ResolvedCon
                                     const ModelParallel& layout, const CustomSchedules& schedules,
                                     const std::function<void()>& external_step, bool couples_tensors,
                                     const std::function<void(int64_t)>& answer,
-                                    const std::function<void(const Figures&)>& monitor) {
+                                    const std::function<void(const Figures&)>& monitor, bool sums_over_sequence) {
   const py::gil_scoped_release others_may_run;
-  EngineOptions options{.groups = groups_from(groups), .model_parallel = layout, .schedules = schedules};
+  EngineOptions options{.groups = groups_from(groups),
+                        .model_parallel = layout,
+                        .schedules = schedules,
+                        .sums_over_sequence = sums_over_sequence};
   if (external_step) options.external_optimizer = {external_step, couples_tensors, answer};
   if (monitor) {
     options.monitor = [monitor](const std::vector<Figure>& figures) {

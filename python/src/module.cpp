@@ -10,4 +10,5 @@ PYBIND11_MODULE(_C, module) {
   drawbar::python::bind_fused(module);
   drawbar::python::bind_memory(module);
   drawbar::python::bind_layers(module);
+  drawbar::python::bind_mesh(module);
 }

@@ -98,12 +98,12 @@ void bind_process(py::module_& module) {
       .def("has_scheduler_plugin", &ResolvedConfig::has_scheduler_plugin)
       .def("optimizer_has_option", &ResolvedConfig::optimizer_has_option)
       .def("json", &ResolvedConfig::json)
-      .def("compute_bytes", [](const ResolvedConfig& config) { return config.parameter_bytes().compute; })
       .def("rates", rates)
       .def("difficulty", &ResolvedConfig::difficulty);
 
   py::class_<ModelParallel>(module, "ModelParallel")
       .def(py::init())
+      .def(py::init<int>())
       .def(py::init<std::vector<std::vector<int>>>())
       .def("rank", &ModelParallel::rank)
       .def("data_rank", &ModelParallel::data_rank)

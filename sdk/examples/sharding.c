@@ -40,7 +40,11 @@ static drawbar_status deal_card(const drawbar_plan* plan, int64_t parameter, Car
   TRY(host->allocate(host->engine, plan->types->weight, count, DRAWBAR_MEMORY_DEVICE, &card->weight));
   TRY(host->allocate(host->engine, plan->types->accumulation, count, DRAWBAR_MEMORY_EXCHANGE, &card->gradient));
   TRY(host->place_weight(host->engine, parameter, card->weight));
-  const drawbar_claim claim = {sizeof(drawbar_claim), parameter, 0, 1, card->weight, card->gradient};
+  const drawbar_claim claim = {.struct_size = sizeof(drawbar_claim),
+                               .parameter = parameter,
+                               .primary = 1,
+                               .weight = card->weight,
+                               .gradient = card->gradient};
   return card->owner == card->replicas->rank ? host->claim(host->engine, &claim) : drawbar_ok();
 }
 

@@ -1,12 +1,16 @@
 #define EXAMPLE "examples/sharding.c"
 #include "fault.h"
 
-static const drawbar_option* const options[] = {DRAWBAR_OPTION("lazy", BOOL, "false", NULL, ""), NULL};
+static const drawbar_option* const options[] = {DRAWBAR_OPTION("lazy", BOOL, "false", NULL, ""),
+                                                DRAWBAR_OPTION("shard_size", INTEGER, "0", "[0, 8]", ""), NULL};
 static int is_lazy;
+static int has_pairs;
+static drawbar_channel* pair;
 static const drawbar_sharding_host* real_host;
 
 static drawbar_status broken_create(const drawbar_setup* setup, void** instance) {
   is_lazy = setup->options[0]->number != 0;
+  has_pairs = setup->options[1]->number == 2;
   return create(setup, instance);
 }
 
@@ -21,6 +25,17 @@ static drawbar_status broken_allocate(drawbar_engine* engine, drawbar_type type,
   return real_host->allocate(engine, has_fault("only_fp32") ? DRAWBAR_FP32 : type, count, memory, buffer);
 }
 
+static drawbar_status broken_start(drawbar_engine* engine, drawbar_channel* channel,
+                                   const drawbar_collective* collective, drawbar_ticket* ticket) {
+  if (pair == NULL || collective->kind != DRAWBAR_ALL_REDUCE)
+    return real_host->start(engine, channel, collective, ticket);
+  drawbar_ticket in_pair = 0;
+  TRY(real_host->start(engine, pair, collective, &in_pair));
+  TRY(real_host->wait(engine, pair, in_pair));
+  const drawbar_collective barrier = {.struct_size = sizeof(drawbar_collective), .kind = DRAWBAR_BARRIER, .tag = ""};
+  return real_host->start(engine, channel, &barrier, ticket);
+}
+
 static drawbar_status broken_plan(void* instance, const drawbar_plan* given) {
   static drawbar_sharding_host host;
   static drawbar_plan plan;
@@ -28,12 +43,18 @@ static drawbar_status broken_plan(void* instance, const drawbar_plan* given) {
   host = *given->host;
   host.claim = broken_claim;
   host.allocate = broken_allocate;
+  host.start = broken_start;
+  if (has_fault("sums_in_pairs") && has_pairs) {
+    const drawbar_replicas* all = given->replicas[0];
+    const int32_t members[] = {all->rank / 2 * 2, (all->rank / 2 * 2) + 1};
+    TRY(host.split(host.engine, all->gradient_channel, members, 2, &pair));
+  }
   plan = *given;
   plan.host = &host;
   if (has_fault("one_set")) plan.replicas_count = 1;
   TRY(make_plan(instance, &plan));
   const Card* card = ((Deal*)instance)->cards;
-  const drawbar_claim again = {sizeof(drawbar_claim), 0, 0, 1, card->weight, card->gradient};
+  const drawbar_claim again = {sizeof(drawbar_claim), 0, 0, 1, card->weight, card->gradient, 0};
   return has_fault("two_primaries") && card->replicas->rank == 1 ? host.claim(host.engine, &again) : drawbar_ok();
 }
 

@@ -161,8 +161,7 @@ TEST_CASE("an unsupported feature's block that asks for nothing counts as off") 
     CHECK(resolved(block) == resolved(""));
   }
   for (const char* block :
-       {"tensor_parallel: {autotp_size: 2}", "expert_parallel: {enabled: true}", "pipeline: {stages: 2}",
-        "sequence_parallel_size: 2", "compile: {deepcompile: true}", "quantization: {subchannel: {nvfp4: {}}}",
+       {"pipeline: {stages: 2}", "compile: {deepcompile: true}", "quantization: {subchannel: {nvfp4: {}}}",
         "quantization: {torchao: {fp8: {enabled: true}}}", "zero_optimization: {zenflow: {topk_ratio: 0.1}}"}) {
     CAPTURE(std::string(block));
     CHECK(refusal(with_batch(block)) == has("would change the result"));

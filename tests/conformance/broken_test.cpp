@@ -180,6 +180,7 @@ TEST_CASE("each broken sharding fails the right check") {
                      {"waits_in_backward", "unused"},
                      {"one_set", "replicas", "it did not place"},
                      {"gone_in_backward", "units"},
+                     {"sums_in_pairs", "subgroups", "in subgroups"},
                      {"only_fp32", "types"}});
 }
 

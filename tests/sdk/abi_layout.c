@@ -293,6 +293,7 @@ PIN(drawbar_claim, offset, 16);
 PIN(drawbar_claim, primary, 24);
 PIN(drawbar_claim, weight, 32);
 PIN(drawbar_claim, gradient, 64);
+PIN(drawbar_claim, is_copy, 96);
 
 PIN(drawbar_sharding_host, struct_size, 0);
 PIN(drawbar_sharding_host, engine, 8);
@@ -309,6 +310,7 @@ PIN(drawbar_sharding_host, test, 88);
 PIN(drawbar_sharding_host, wait, 96);
 PIN(drawbar_sharding_host, withdraw_weight, 104);
 PIN(drawbar_sharding_host, restore_weight, 112);
+PIN(drawbar_sharding_host, split, 120);
 
 PIN(drawbar_replicas, struct_size, 0);
 PIN(drawbar_replicas, rank, 8);
@@ -317,6 +319,7 @@ PIN(drawbar_replicas, parameters, 16);
 PIN(drawbar_replicas, parameter_count, 24);
 PIN(drawbar_replicas, gradient_channel, 32);
 PIN(drawbar_replicas, weight_channel, 40);
+PIN(drawbar_replicas, world_ranks, 48);
 
 PIN(drawbar_unit, struct_size, 0);
 PIN(drawbar_unit, name, 8);

@@ -79,6 +79,7 @@ struct PlanRequest {
   std::string dtype;
   std::string nvme_path;
   int ranks = 1;
+  int hosts = 1;
   int64_t tokens = 1024;
   int64_t batch = 0;      // 0 leaves it to the config
   int64_t lora_rank = 0;  // 0 trains all weights

@@ -225,6 +225,9 @@ Action define_plan(CLI::App& command) {
   command.add_option("--ranks", request->ranks, "Ranks to train on")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
+  command.add_option("--hosts", request->hosts, "Hosts that those ranks are on")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
   command
       .add_option("--memory", request->memory, "What a rank may take, such as 1.5GB; else its share of what is free")
       ->type_name("SIZE");

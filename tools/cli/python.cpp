@@ -85,10 +85,11 @@ int plan(const PlanRequest& request) {
   // Nothing is imported from the current folder, which may be a downloaded model's.
   setenv("PYTHONSAFEPATH", "1", 1);
   using std::to_string;
-  become_module("drawbar._memory.command",
-                {request.model, request.config, request.memory, request.dtype, request.nvme_path,
-                 to_string(request.ranks), to_string(request.tokens), to_string(request.batch),
-                 to_string(request.lora_rank), request.is_4_bit ? "1" : "0", request.is_on_gpu ? "1" : "0"});
+  become_module(
+      "drawbar._memory.command",
+      {request.model, request.config, request.memory, request.dtype, request.nvme_path, to_string(request.ranks),
+       to_string(request.hosts), to_string(request.tokens), to_string(request.batch), to_string(request.lora_rank),
+       request.is_4_bit ? "1" : "0", request.is_on_gpu ? "1" : "0"});
 }
 
 void go_on_in_python(const std::vector<std::string>& arguments) {

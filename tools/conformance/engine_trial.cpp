@@ -60,4 +60,8 @@ Values EngineTrial::weights() {
   return all;
 }
 
+void EngineTrial::negate_weights() {
+  for (const auto& named : model_.parameters) engine_.with_whole({named.second}, [&] { named.second.neg_(); });
+}
+
 }  // namespace drawbar::conformance

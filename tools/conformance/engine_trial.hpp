@@ -20,6 +20,9 @@ class EngineTrial {
   // Returns the weights as this rank's model sees them.
   Values weights();
 
+  // Changes the weights as a program does between two steps.
+  void negate_weights();
+
   const Engine& engine() const { return engine_; }
 
  private:

@@ -7,8 +7,8 @@ namespace drawbar::conformance {
 namespace {
 
 // With a learning rate of 1 and gradients summed over the ranks, every number in a run is exact, in bf16 too.
-Config with_exact_sgd(const Subject& subject) {
-  return subject.config()
+Config with_exact_sgd(const Subject& subject, const Json& options = Json::object()) {
+  return subject.config(options)
       .set("optimizer", R"({"type": "sgd", "params": {"lr": 1}})")
       .set("gradient_allreduce_op", "sum");
 }
@@ -20,6 +20,7 @@ struct Run {
   bool has_units = false;
   const char* precision = "{}";
   std::vector<size_t> frozen{};
+  bool has_subgroups = false;
 };
 
 // Returns gradients of -1, 0 or 1.
@@ -39,7 +40,10 @@ void expect_one_process_result(const Subject& subject, const Run& run, const std
   Values expected = sample_values(shapes, 0);
   for (std::vector<float>& values : expected)
     std::ranges::transform(values, values.begin(), [](float x) { return std::round(x * 32); });
-  Config config = with_exact_sgd(subject).set("gradient_accumulation_steps", std::to_string(run.accumulation));
+  const Json pairs{{"shard_size", 2}};
+  const bool takes_pairs = run.has_subgroups && !subject.is_given("shard_size") && subject.accepts(pairs);
+  Config config = with_exact_sgd(subject, takes_pairs ? pairs : Json::object())
+                      .set("gradient_accumulation_steps", std::to_string(run.accumulation));
   EngineTrial trial(config.set("precision", run.precision), shapes, expected, run.has_experts, run.has_units,
                     run.frozen);
 
@@ -54,7 +58,12 @@ void expect_one_process_result(const Subject& subject, const Run& run, const std
           expected[i][j] -= gradients[i][j] / static_cast<float>(run.accumulation);
       }
     }
-    if ((micro_batch + 1) % run.accumulation == 0) expect_close(trial.weights(), expected, 0, when);
+    if ((micro_batch + 1) % run.accumulation != 0) continue;
+    expect_close(trial.weights(), expected, 0, when);
+    if (!run.has_subgroups) continue;
+    trial.negate_weights();
+    for (std::vector<float>& values : expected) std::ranges::transform(values, values.begin(), std::negate());
+    expect_close(trial.weights(), expected, 0, "after the program has changed the weights");
   }
 }
 
@@ -115,6 +124,13 @@ std::vector<Check> sharding_checks(const Subject& subject) {
        trains("with units",
               {{.has_units = true}, {.accumulation = 2, .has_experts = true, .has_units = true, .frozen = {1, 2}}}),
        {1, 3}},
+      {"subgroups",
+       "it works on 4 ranks, in groups of 2 if it has the option shard_size",
+       "split a channel on all of its members, sum across the groups too, and claim the weights that another group "
+       "updates with is_copy",
+       trains("in subgroups", {{.accumulation = 2, .has_units = true, .has_subgroups = true},
+                               {.has_unused = true, .has_experts = true, .has_subgroups = true}}),
+       {4}},
       {"types",
        "it works with 16-bit weights and mixed gradient types",
        "allocate each buffer in the type that plan->types names for it",

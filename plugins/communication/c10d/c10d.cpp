@@ -12,6 +12,20 @@
 namespace drawbar::communication {
 namespace {
 
+// Returns the first rank of each rank's host, or nothing unless each host's ranks are consecutive.
+std::vector<int> find_hosts(const drawbar_world& world, Route route) {
+  using Host = std::array<int32_t, 2>;  // its first rank, and how many it has
+  const std::vector<Host> own(route.size(), {world.rank - world.local_rank, world.local_size});
+  std::vector<Host> all = own;
+  route.exchange_notes(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
+  std::vector<int> hosts;
+  for (const Host& host : all) {
+    if (std::ranges::count(all, host) != host[1]) return {};
+    hosts.push_back(host[0]);
+  }
+  return hosts;
+}
+
 class C10d {
  public:
   static constexpr sdk::About about{"c10d", DRAWBAR_VERSION,
@@ -52,7 +66,11 @@ class C10d {
     device_ = world.device;
     std::vector<int> everyone(static_cast<size_t>(world.size));
     std::iota(everyone.begin(), everyone.end(), 0);
-    return add_group(std::string("drawbar/") + world.id, world.rank, everyone);
+    const std::string key = std::string("drawbar/") + world.id;
+    // On one host, this plugin is chosen only where shared memory is not wanted.
+    if (device_.type == DRAWBAR_CPU && world.local_size < world.size)
+      hosts_ = find_hosts(world, Route({key + "/hosts", world.rank, everyone, {}, timeout_s_}));
+    return add_group(key, world.rank, everyone);
   }
 
   Group& split(Group& parent, std::span<const int32_t> ranks) {
@@ -103,14 +121,17 @@ class C10d {
 
   HostQueue& host_queue(Group& group) const {
     if (!group.on_host) {
-      const Backend gloo = connect_hosts(group.key, group.rank, static_cast<int>(group.members.size()), timeout_s_);
-      group.on_host = std::make_unique<HostQueue>(gloo, group.members);
+      Placement placement{group.key, group.rank, group.members, {}, timeout_s_};
+      for (size_t i = 0; i < group.members.size() && !hosts_.empty(); ++i)
+        placement.hosts.push_back(hosts_[static_cast<size_t>(group.members[i])]);
+      group.on_host = std::make_unique<HostQueue>(std::move(placement));
     }
     return *group.on_host;
   }
 
   std::optional<double> timeout_s_;
   drawbar_device device_{};
+  std::vector<int> hosts_;                          // by global rank; empty if no shared memory is used
   std::map<std::vector<int>, Nccl> communicators_;  // keyed by their members
   std::deque<Group> groups_;
   const Nccl* latest_nccl_ = nullptr;

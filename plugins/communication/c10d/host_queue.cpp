@@ -2,9 +2,8 @@
 
 namespace drawbar::communication {
 
-HostQueue::HostQueue(Backend backend, std::vector<int> members)
-    : state_(std::make_shared<State>(std::move(backend), std::move(members))),
-      thread_([state = state_] { serve(*state); }) {}
+HostQueue::HostQueue(Placement placement)
+    : state_(std::make_shared<State>(Route(std::move(placement)))), thread_([state = state_] { serve(*state); }) {}
 
 HostQueue::~HostQueue() {
   std::unique_lock lock(state_->mutex);
@@ -55,20 +54,20 @@ void HostQueue::serve(State& state) {
 
 std::exception_ptr HostQueue::run(State& state, const Request& request, GpuHistory history) {
   try {
-    compare_with_peers(state, request, history);
+    compare_with_peers(state.route, request, history);
     {
       const std::scoped_lock lock(state.mutex);
       if (state.is_closed) return nullptr;
       state.uses_buffers = true;
     }
-    if (const Work work = start_on(*state.backend, request, at::kCPU)) work->wait();
+    state.route.run(request);
     return nullptr;
   } catch (const sdk::Error&) {
     return std::current_exception();
   } catch (const std::exception& error) {
     const std::string cause = error.what();
-    const std::string waited = "rank " + std::to_string(state.members[static_cast<size_t>(state.backend->getRank())]) +
-                               " waited in " + request.signature.describe();
+    const std::string waited =
+        "rank " + std::to_string(state.route.global_rank()) + " waited in " + request.signature.describe();
     if (cause.find("Timed out") != std::string::npos)
       return std::make_exception_ptr(
           sdk::Error(waited + " until the timeout; raise communication.params.timeout_s if a rank is only slow"));
@@ -78,32 +77,29 @@ std::exception_ptr HostQueue::run(State& state, const Request& request, GpuHisto
   }
 }
 
-void HostQueue::compare_with_peers(const State& state, const Request& request, GpuHistory history) {
+void HostQueue::compare_with_peers(Route& route, const Request& request, GpuHistory history) {
   struct Handshake {
     Signature signature;
     GpuHistory history;
     int64_t count;  // for an all-to-all: the elements that the sender has for the receiver
   };
-  std::vector<Handshake> own(state.members.size(), {request.signature, history, 0});
+  std::vector<Handshake> own(route.size(), {request.signature, history, 0});
   for (size_t member = 0; member < request.send_counts.size(); ++member)
     own[member].count = request.send_counts[member];
   std::vector<Handshake> theirs = own;
-  const auto bytes = static_cast<int64_t>(own.size() * sizeof(Handshake));
-  at::Tensor output = at::from_blob(theirs.data(), {bytes}, at::kByte);
-  at::Tensor input = at::from_blob(own.data(), {bytes}, at::kByte);
-  std::vector<int64_t> equal_parts;
-  state.backend->alltoall_base(output, input, equal_parts, equal_parts)->wait();
+  route.exchange_notes(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(theirs)));
 
-  const int rank = state.members[static_cast<size_t>(state.backend->getRank())];
+  const int rank = route.global_rank();
   for (size_t member = 0; member < theirs.size(); ++member) {
-    request.signature.expect_same(rank, theirs[member].signature, state.members[member]);
+    request.signature.expect_same(rank, theirs[member].signature, route.global_rank(member));
     // A rank may be ahead on the GPU. At the end of backward none is.
     if (theirs[member].history.count == history.count && theirs[member].history.hash != history.hash)
-      throw sdk::Error("ranks " + std::to_string(rank) + " and " + std::to_string(state.members[member]) +
+      throw sdk::Error("ranks " + std::to_string(rank) + " and " + std::to_string(route.global_rank(member)) +
                        " have started different collectives on their GPUs, or in another order; with experts, make all "
                        "ranks use the same parameters in a step");
     if (!request.receive_counts.empty())
-      request.signature.expect_count(state.members[member], theirs[member].count, rank, request.receive_counts[member]);
+      request.signature.expect_count(route.global_rank(member), theirs[member].count, rank,
+                                     request.receive_counts[member]);
   }
 }
 

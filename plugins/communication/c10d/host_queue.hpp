@@ -6,7 +6,7 @@
 #include <deque>
 #include <thread>
 
-#include "backend.hpp"
+#include "route.hpp"
 
 namespace drawbar::communication {
 
@@ -23,8 +23,7 @@ struct GpuHistory {
 
 class HostQueue {
  public:
-  // `members` are the global ranks, which error messages name.
-  HostQueue(Backend backend, std::vector<int> members);
+  explicit HostQueue(Placement placement);
   HostQueue(HostQueue&&) = delete;
   ~HostQueue();
 
@@ -36,8 +35,7 @@ class HostQueue {
  private:
   // The worker thread shares ownership of this state, since it may outlive the queue.
   struct State {
-    Backend backend;
-    std::vector<int> members;
+    Route route;
     std::mutex mutex{};
     std::condition_variable changed{};
     std::deque<std::pair<Request, GpuHistory>> requests{};
@@ -48,7 +46,7 @@ class HostQueue {
   };
 
   static void serve(State& state);
-  static void compare_with_peers(const State& state, const Request& request, GpuHistory history);
+  static void compare_with_peers(Route& route, const Request& request, GpuHistory history);
   static std::exception_ptr run(State& state, const Request& request, GpuHistory history);
 
   std::shared_ptr<State> state_;

@@ -1,5 +1,6 @@
-// A mixture of experts, as three operations around the program's own gate and experts:
+// A mixture of experts, as operations around the program's own gate and experts:
 //   route     (logits [tokens, experts], used [tokens] or none) -> (plan, route weights, auxiliary loss, counts)
+//   follow    (int64 [tokens, experts], not 0 for each route)   -> plan, for a model that has its own router
 //   dispatch  (plan, tokens [tokens, width])                    -> the rows of each local expert
 //             It ignores a third input, which makes it part of backward even where the tokens need no gradient.
 //   combine   (plan, route weights, each local expert's result) -> [tokens, the results' width]
@@ -100,6 +101,18 @@ class MixtureOfExperts {
     call.give(0, gradients);
   }
 
+  void follow(const Call& call) const {
+    const drawbar_matrix table = call.input(0).matrix();
+    sdk::require(table.width == experts_ && experts_ % call.size() == 0,
+                 "there must be one column for each expert, and equally many experts on each rank");
+    Routes routes{{0}, {}, {}};
+    for (int64_t index = 0; const int64_t is_route : call.input(0).values<int64_t>()) {
+      if (is_route != 0) routes.experts.push_back(index % experts_);
+      if (++index % experts_ == 0) routes.starts.push_back(std::ssize(routes.experts));
+    }
+    call.give(0, Plan::make(call, routes, experts_));
+  }
+
   // Sends the permuted tokens to their experts, and outputs each local expert's rows, from index `first_index` on.
   static void send_to_experts(const Call& call, const Plan& plan, const char* tag, Tensor permuted,
                               int64_t first_index) {
@@ -179,6 +192,14 @@ class MixtureOfExperts {
 
   void route_sample(const Call& call) const { call.give(0, call.make_random({sample_tokens, experts_})); }
 
+  void follow_sample(const Call& call) const {
+    const Tensor table = call.make(DRAWBAR_INT64, sdk::host_memory, {sample_tokens, experts_});
+    for (int64_t& is_route : table.values<int64_t>()) is_route = static_cast<int64_t>(call.random() % 2);
+    call.give(0, table);
+  }
+
+  static void no_backward(const MixtureOfExperts& /*layer*/, const Call& /*call*/) {}
+
   Plan give_sample_plan(const Call& call) const {
     const Routing routing = choose(call, call.make_random({sample_tokens, experts_}), Tensor());
     const Tensor packed = Plan::make(call, routing.routes, experts_);
@@ -209,6 +230,7 @@ class MixtureOfExperts {
  public:
   static constexpr std::array operations{
       sdk::operation<Self, &Self::route, &Self::route_backward, &Self::route_sample>("route"),
+      sdk::operation<Self, &Self::follow, &Self::no_backward, &Self::follow_sample>("follow"),
       sdk::operation<Self, &Self::dispatch, &Self::dispatch_backward, &Self::dispatch_sample>("dispatch"),
       sdk::operation<Self, &Self::combine, &Self::combine_backward, &Self::combine_sample>("combine"),
   };

@@ -12,10 +12,9 @@ std::string tag_for(const char* what, Span bucket) { return what + (" from eleme
 
 }  // namespace
 
-BucketReducer::BucketReducer(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads)
+BucketReducer::BucketReducer(const drawbar_plan& plan, Layout layout, bool offloads)
     : host_(plan),
       types_(plan.types),
-      replicas_(&replicas),
       layout_(std::move(layout)),
       offloads_(offloads),
       is_on_gpu_(plan.device.type != DRAWBAR_CPU),
@@ -54,7 +53,7 @@ void BucketReducer::process_ready() {
   }
   // Further gradients stay with the host until a reduction has finished, so backward never waits for another rank.
   while (true) {
-    while (!in_flight_.empty() && host_.test(replicas_->gradient_channel, in_flight_.front().ticket)) finish_oldest();
+    while (!in_flight_.empty() && host_.test(in_flight_.front().channel, in_flight_.front().ticket)) finish_oldest();
     if (in_flight_.size() >= max_in_flight || !is_next_bucket_ready()) return;
     process_next();
   }
@@ -72,7 +71,7 @@ void BucketReducer::process_next() {
 void BucketReducer::process_now(const std::vector<Span>& buckets, size_t most_in_flight) {
   while (!in_flight_.empty()) finish_oldest();
   for (const Span bucket : buckets) {
-    if (in_flight_.size() == std::max(max_in_flight, most_in_flight)) finish_oldest();
+    while (in_flight_.size() == std::max(max_in_flight, most_in_flight)) finish_oldest();
     processed_early_.insert(bucket.first);
     process(bucket);
   }
@@ -91,9 +90,10 @@ bool BucketReducer::is_next_bucket_ready() const {
 }
 
 void BucketReducer::finish_oldest() {
-  host_.wait(replicas_->gradient_channel, in_flight_.front().ticket);
-  in_flight_.front().finish();
+  const Reduction oldest = std::move(in_flight_.front());
   in_flight_.pop_front();
+  host_.wait(oldest.channel, oldest.ticket);
+  oldest.finish();
 }
 
 void BucketReducer::take_gradients(Span bucket, drawbar_buffer to, bool add) {
@@ -114,14 +114,29 @@ void BucketReducer::reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, 
   const Span shard = layout_.own_shard(bucket);
   drawbar_buffer sum = scatters ? drawbar_subrange(sent, shard.first - bucket.first, shard.count) : sent;
   if (scatters && !add && to.type == sent.type && !offloads_) sum = to;
-  const drawbar_ticket ticket =
-      host_.start(replicas_->gradient_channel, scatters ? DRAWBAR_REDUCE_SCATTER : DRAWBAR_ALL_REDUCE,
-                  tag_for("gradients", bucket), sent, sum);
-  in_flight_.push_back({ticket, [=, this, finish = std::move(finish)] {
+  drawbar_channel* const channel = replicas().within.gradient_channel;
+  const drawbar_ticket ticket = host_.start(channel, scatters ? DRAWBAR_REDUCE_SCATTER : DRAWBAR_ALL_REDUCE,
+                                            tag_for("gradients", bucket), sent, sum);
+  in_flight_.push_back({channel, ticket, [=, this, finish = std::move(finish)] {
                           if (sum.data != to.data) host_.copy(to, sum, add);
                           if (converts) host_.release(sent);
                           if (finish) finish();
                         }});
+}
+
+// The bucket keeps its place at the front of the queue, so all ranks start these in the order of the buckets.
+void BucketReducer::reduce_across(Span bucket, drawbar_buffer shard) {
+  const Span updated = layout_.updated_part(bucket);
+  const int64_t origin = layout_.own_shard(bucket).first;
+  const drawbar_buffer sent = host_.allocate(types_->reduction, shard.count, DRAWBAR_MEMORY_EXCHANGE);
+  host_.copy(sent, shard);
+  drawbar_channel* const channel = replicas().across.gradient_channel;
+  const drawbar_ticket ticket = host_.start(channel, DRAWBAR_REDUCE_SCATTER, tag_for("gradients across groups", bucket),
+                                            sent, part_of(sent, updated, origin));
+  in_flight_.push_front({channel, ticket, [=, this] {
+                           host_.copy(part_of(shard, updated, origin), part_of(sent, updated, origin));
+                           host_.release(sent);
+                         }});
 }
 
 void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffer gradient, int32_t weight_memory) {
@@ -131,8 +146,11 @@ void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffe
     const drawbar_buffer copy = copied_shards_[bucket.first] =
         host_.allocate(types_->weight, shard.count, weight_memory);
     host_.copy(copy, std::exchange(weights, copy));
+    has_offloaded_weights_ = weight_memory != DRAWBAR_MEMORY_DEVICE;
+    for (const Fragment& fragment : layout_.fragments_in(replicas().is_hybrid() ? shard : Span()))
+      host_.claim_copy(fragment.parameter, fragment.offset, part_of(copy, fragment.span, shard.first));
   }
-  for (const Fragment& fragment : layout_.fragments_in(shard))
+  for (const Fragment& fragment : layout_.fragments_in(layout_.updated_part(bucket)))
     host_.claim(fragment.parameter, fragment.offset, true, part_of(weights, fragment.span, shard.first),
                 gradient.count > 0 ? part_of(gradient, fragment.span, shard.first) : gradient);
 }
@@ -140,14 +158,39 @@ void BucketReducer::claim_shard(Span bucket, drawbar_buffer whole, drawbar_buffe
 drawbar_ticket BucketReducer::start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const {
   const drawbar_buffer own = part_of(whole, layout_.own_shard(bucket), bucket.first);
   if (const auto copy = copied_shards_.find(bucket.first); copy != copied_shards_.end()) host_.copy(own, copy->second);
-  return host_.start(replicas_->weight_channel, DRAWBAR_ALL_GATHER, tag, own, whole);
+  return host_.start(replicas().within.weight_channel, DRAWBAR_ALL_GATHER, tag, own, whole);
 }
 
-void BucketReducer::gather_persistent_weights() const {
+// An offloaded shard passes through the device, one at a time.
+void BucketReducer::gather_across() const {
+  drawbar_channel* const channel = replicas().across.weight_channel;
+  std::vector<drawbar_ticket> tickets;
+  for (const Span bucket : layout_.buckets()) {
+    const Span shard = layout_.own_shard(bucket);
+    const auto own_part = [&](drawbar_buffer all) { return part_of(all, layout_.updated_part(bucket), shard.first); };
+    const auto start = [&](drawbar_buffer all) {
+      return host_.start(channel, DRAWBAR_ALL_GATHER, tag_for("weights across groups", bucket), own_part(all), all);
+    };
+    const auto copy = copied_shards_.find(bucket.first);
+    if (copy == copied_shards_.end() || !has_offloaded_weights_) {
+      tickets.push_back(start(copy == copied_shards_.end() ? persistent_weights(shard) : copy->second));
+      continue;
+    }
+    const drawbar_buffer staged = host_.allocate(types_->weight, shard.count, DRAWBAR_MEMORY_DEVICE);
+    host_.copy(own_part(staged), own_part(copy->second));
+    host_.wait(channel, start(staged));
+    host_.copy(copy->second, staged);
+    host_.release(staged);
+  }
+  for (const drawbar_ticket ticket : tickets) host_.wait(channel, ticket);
+}
+
+void BucketReducer::publish_weights() const {
+  if (replicas().is_hybrid()) gather_across();
   std::vector<drawbar_ticket> tickets;
   for (const Span bucket : layout_.flats().back().buckets)
     tickets.push_back(start_all_gather(bucket, persistent_weights(bucket), tag_for("weights", bucket)));
-  for (const drawbar_ticket ticket : tickets) host_.wait(replicas_->weight_channel, ticket);
+  for (const drawbar_ticket ticket : tickets) host_.wait(replicas().within.weight_channel, ticket);
 }
 
 }  // namespace drawbar::sharding

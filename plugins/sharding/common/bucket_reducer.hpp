@@ -15,6 +15,7 @@ namespace drawbar::sharding {
 struct Settings {
   int64_t bucket_limit;
   bool offloads = false;
+  int64_t shard_size = 0;
 };
 
 // Reduces the buckets of one set of replicas in layout order, whatever order the gradients arrive in, so that all ranks
@@ -22,7 +23,7 @@ struct Settings {
 // last flat parameter are *persistent*: always whole on every rank.
 class BucketReducer {
  public:
-  BucketReducer(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout layout, bool offloads = false);
+  BucketReducer(const drawbar_plan& plan, Layout layout, bool offloads = false);
   BucketReducer(BucketReducer&&) = delete;
   virtual ~BucketReducer() = default;
 
@@ -34,9 +35,13 @@ class BucketReducer {
   // Moves the bucket's gradients into `to`, which is as long as the bucket. Padding is left as it was.
   void take_gradients(Span bucket, drawbar_buffer to, bool add);
 
-  // Sums `from` over the replicas, in the reduction type, and then calls `finish`. `to` gets this rank's shard
+  // Sums `from` over the shard group, in the reduction type, and then calls `finish`. `to` gets this rank's shard
   // of the sum, or all of it if `to` is `from`.
   void reduce(Span bucket, drawbar_buffer from, drawbar_buffer to, bool add, std::function<void()> finish = {});
+
+  // Under hybrid sharding, sums `shard` over the shard groups, so that its updated part has the total. Call it from the
+  // `finish` of the bucket's `reduce`.
+  void reduce_across(Span bucket, drawbar_buffer shard);
 
   // Allocates one buffer for a flat parameter, and moves its weights there.
   // It is not the transport's shared memory, which would save 1% of a step and raise the peak memory.
@@ -51,7 +56,9 @@ class BucketReducer {
 
   // Starts the all-gather of a bucket's weights into `whole`.
   drawbar_ticket start_all_gather(Span bucket, drawbar_buffer whole, const std::string& tag) const;
-  void gather_persistent_weights() const;
+
+  // Sends this rank's updated weights to the ranks that keep them.
+  void publish_weights() const;
 
   // From now on, buckets wait for `process_now` or the end of backward, whatever gradients have arrived.
   void stop_following_gradients() { follows_gradients_ = false; }
@@ -64,7 +71,7 @@ class BucketReducer {
   // The kind of memory for the gradients that this rank claims.
   int32_t gradient_memory() const { return offloads_ ? DRAWBAR_MEMORY_OFFLOADED_GRADIENTS : DRAWBAR_MEMORY_DEVICE; }
 
-  const drawbar_replicas& replicas() const { return *replicas_; }
+  const Replicas& replicas() const { return layout_.replicas(); }
   const sdk::ShardingHost& host() const { return host_; }
   const drawbar_types& types() const { return *types_; }
   const Layout& layout() const { return layout_; }
@@ -76,6 +83,7 @@ class BucketReducer {
 
  private:
   struct Reduction {
+    drawbar_channel* channel;
     drawbar_ticket ticket;
     std::function<void()> finish;
   };
@@ -88,16 +96,17 @@ class BucketReducer {
   bool is_next_bucket_ready() const;
   void process_next();
   void finish_oldest();
+  void gather_across() const;
 
   sdk::ShardingHost host_;
   const drawbar_types* types_;
-  const drawbar_replicas* replicas_;
   Layout layout_;
   bool offloads_;
   bool is_on_gpu_;
   bool follows_gradients_ = true;
   drawbar_buffer weights_{};
   std::map<int64_t, drawbar_buffer> copied_shards_;  // keyed by the start of their bucket
+  bool has_offloaded_weights_ = false;
   bool is_in_backward_ = false;
   bool first_ = true;
   bool last_ = true;
@@ -113,6 +122,10 @@ constexpr drawbar_option bucket_option = sdk::integer("bucket_size", "500000000"
                                                       "eighth of the model, at most 2^21, or 2^25 on a GPU");
 constexpr drawbar_option offload_option =
     sdk::flag("offload", false, "keep this rank's shards of the gradients and optimizer state in the CPU's memory");
+
+constexpr drawbar_option shard_size_option =
+    sdk::integer("shard_size", "0", "[0, inf)",
+                 "hybrid sharding: shard within groups of this many consecutive ranks, which meet once a step");
 
 // A sharding plugin that runs one Strategy, a BucketReducer, for each set of replicas.
 template <class Strategy>

@@ -17,12 +17,17 @@ constexpr int64_t largest_bucket_on_gpu = int64_t{1} << 25;
 
 int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
+Span share_of(Span span, const Group& group) {
+  const int64_t count = span.count / group.size;
+  return {span.first + (group.rank * count), count};
+}
+
 }  // namespace
 
-Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit,
+Layout::Layout(const drawbar_plan& plan, const Replicas& replicas, int64_t bucket_limit,
                const std::vector<std::vector<int64_t>>& flats)
-    : rank_(replicas.rank), ranks_(replicas.size) {
-  const int64_t multiple = alignment * ranks_;
+    : replicas_(replicas) {
+  const int64_t multiple = alignment * replicas.within.size * replicas.across.size;
   for (const std::vector<int64_t>& members : flats) {
     const int64_t first = size_;
     for (const int64_t parameter : members | std::views::reverse) {
@@ -42,10 +47,8 @@ Layout::Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64
   }
 }
 
-Span Layout::own_shard(Span bucket) const {
-  const int64_t count = bucket.count / ranks_;
-  return {bucket.first + (rank_ * count), count};
-}
+Span Layout::own_shard(Span bucket) const { return share_of(bucket, replicas_.within); }
+Span Layout::updated_part(Span bucket) const { return share_of(own_shard(bucket), replicas_.across); }
 
 std::vector<Fragment> Layout::fragments_in(Span span) const {
   std::vector<Fragment> fragments;

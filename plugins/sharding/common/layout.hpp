@@ -1,9 +1,9 @@
 // Lays parameters out in one flat index space, and cuts that into buckets and each bucket into one shard per rank.
 #pragma once
 
-#include <drawbar/abi/sharding.h>
-
 #include <vector>
+
+#include "replicas.hpp"
 
 namespace drawbar::sharding {
 
@@ -39,23 +39,26 @@ struct FlatParameter {
 class Layout {
  public:
   // `flats` lists the parameters of each flat parameter, in ascending order.
-  Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit,
+  Layout(const drawbar_plan& plan, const Replicas& replicas, int64_t bucket_limit,
          const std::vector<std::vector<int64_t>>& flats);
 
   // This form puts all parameters into one flat parameter.
-  Layout(const drawbar_plan& plan, const drawbar_replicas& replicas, int64_t bucket_limit)
-      : Layout(plan, replicas, bucket_limit, {{replicas.parameters, replicas.parameters + replicas.parameter_count}}) {}
+  Layout(const drawbar_plan& plan, const Replicas& replicas, int64_t bucket_limit)
+      : Layout(plan, replicas, bucket_limit, {{replicas.parameters.begin(), replicas.parameters.end()}}) {}
 
+  const Replicas& replicas() const { return replicas_; }
   const std::vector<FlatParameter>& flats() const { return flats_; }
   int64_t size() const { return size_; }
   const std::vector<Fragment>& parameters() const { return parameters_; }
   const std::vector<Span>& buckets() const { return buckets_; }
+
+  // This rank keeps `own_shard` of a bucket, and updates `updated_part`. They differ only under hybrid sharding.
   Span own_shard(Span bucket) const;
+  Span updated_part(Span bucket) const;
   std::vector<Fragment> fragments_in(Span span) const;
 
  private:
-  int rank_;
-  int ranks_;
+  Replicas replicas_;
   int64_t size_ = 0;
   std::vector<Fragment> parameters_;
   std::vector<Span> buckets_;

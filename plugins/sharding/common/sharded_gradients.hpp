@@ -1,5 +1,6 @@
 // The base of ZeRO stages 2 and 3, where a rank keeps only the gradients of its own shards. A whole bucket exists only
-// while it is being reduced, so every micro-batch is reduced.
+// while it is being reduced, so every micro-batch is reduced. Under hybrid sharding that is within the shard group, and
+// only the last micro-batch goes on across the groups.
 #pragma once
 
 #include "bucket_reducer.hpp"
@@ -8,9 +9,9 @@ namespace drawbar::sharding {
 
 class ShardedGradients : public BucketReducer {
  public:
-  ShardedGradients(const drawbar_plan& plan, const drawbar_replicas& replicas, Layout given, bool offloads)
-      : BucketReducer(plan, replicas, std::move(given), offloads),
-        shards_(host().zeros(types().accumulation, plan.is_frozen != 0 ? 0 : layout().size() / replicas.size,
+  ShardedGradients(const drawbar_plan& plan, Layout given, bool offloads)
+      : BucketReducer(plan, std::move(given), offloads),
+        shards_(host().zeros(types().accumulation, plan.is_frozen != 0 ? 0 : layout().size() / replicas().within.size,
                              gradient_memory())) {}
 
  protected:
@@ -28,14 +29,17 @@ class ShardedGradients : public BucketReducer {
  private:
   drawbar_buffer own_gradient(Span bucket) const {
     if (shards_.count == 0) return shards_;
-    return drawbar_subrange(shards_, bucket.first / replicas().size, bucket.count / replicas().size);
+    return drawbar_subrange(shards_, bucket.first / replicas().within.size, bucket.count / replicas().within.size);
   }
 
   void process(Span bucket) override {
     // The buffer's padding holds stale values. They are summed along with the rest, but no slice covers them.
     const drawbar_buffer whole = host().allocate(types().reduction, bucket.count, DRAWBAR_MEMORY_EXCHANGE);
     take_gradients(bucket, whole, false);
-    reduce(bucket, whole, own_gradient(bucket), !is_first_micro_batch(), [this, whole] { host().release(whole); });
+    reduce(bucket, whole, own_gradient(bucket), !is_first_micro_batch(), [=, this] {
+      host().release(whole);
+      if (is_last_micro_batch() && replicas().is_hybrid()) reduce_across(bucket, own_gradient(bucket));
+    });
   }
 
   drawbar_buffer shards_;

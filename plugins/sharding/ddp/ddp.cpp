@@ -10,7 +10,7 @@ class Replicated final : public BucketReducer {
   static Settings settings_from(const sdk::Options& given) { return {given.integer("bucket_size")}; }
 
   Replicated(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
-      : BucketReducer(plan, replicas, Layout(plan, replicas, settings.bucket_limit)),
+      : BucketReducer(plan, Layout(plan, Replicas(plan, replicas), settings.bucket_limit)),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
     place_persistent_weights();
     // A parameter's primary rank reads its gradient for the norm, so that work is spread evenly.

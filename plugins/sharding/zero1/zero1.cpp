@@ -13,7 +13,7 @@ class ShardedState final : public BucketReducer {
   }
 
   ShardedState(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
-      : BucketReducer(plan, replicas, Layout(plan, replicas, settings.bucket_limit), settings.offloads),
+      : BucketReducer(plan, Layout(plan, Replicas(plan, replicas), settings.bucket_limit), settings.offloads),
         gradients_(host().zeros(types().accumulation, layout().size(), DRAWBAR_MEMORY_EXCHANGE)) {
     place_persistent_weights();
     for (const Span bucket : layout().buckets()) {
@@ -25,7 +25,7 @@ class ShardedState final : public BucketReducer {
     }
   }
 
-  void publish() { gather_persistent_weights(); }
+  void publish() { publish_weights(); }
 
  private:
   void process(Span bucket) override {

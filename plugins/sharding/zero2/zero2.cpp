@@ -6,17 +6,18 @@ namespace {
 
 class ReplicatedWeights final : public ShardedGradients {
  public:
-  static constexpr std::array options{bucket_option, offload_option};
+  static constexpr std::array options{bucket_option, offload_option, shard_size_option};
   static Settings settings_from(const sdk::Options& given) {
-    return {given.integer("bucket_size"), given.flag("offload")};
+    return {given.integer("bucket_size"), given.flag("offload"), given.integer("shard_size")};
   }
 
   ReplicatedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const Settings& settings)
-      : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit), settings.offloads) {
+      : ShardedGradients(plan, Layout(plan, Replicas(plan, replicas, settings.shard_size), settings.bucket_limit),
+                         settings.offloads) {
     place_and_claim_persistent_weights();
   }
 
-  void publish() { gather_persistent_weights(); }
+  void publish() { publish_weights(); }
 };
 
 struct Zero2 : BucketedPlugin<ReplicatedWeights> {

@@ -60,6 +60,7 @@ class ShardedWeights final : public ShardedGradients {
   static constexpr std::array options{
       bucket_option,
       offload_option,
+      shard_size_option,
       sdk::flag("offload_weights", false, "keep this rank's shards of the weights in the CPU's memory"),
       sdk::integer("param_persistence_threshold", "100000", "[0, inf)",
                    "a parameter of at most this many elements stays whole"),
@@ -67,7 +68,7 @@ class ShardedWeights final : public ShardedGradients {
                    "the next unit is gathered early, unless this is 0, or on a CPU less than its elements"),
   };
   static WeightSettings settings_from(const sdk::Options& given) {
-    return {{given.integer("bucket_size"), given.flag("offload")},
+    return {{given.integer("bucket_size"), given.flag("offload"), given.integer("shard_size")},
             given.flag("offload_weights"),
             given.integer("param_persistence_threshold"),
             given.integer("prefetch_bucket_size")};
@@ -128,7 +129,7 @@ class ShardedWeights final : public ShardedGradients {
   void publish() {
     order_.interrupt();
     keep_only({});
-    gather_persistent_weights();
+    publish_weights();
   }
 
  private:
@@ -143,8 +144,9 @@ class ShardedWeights final : public ShardedGradients {
 
   ShardedWeights(const drawbar_plan& plan, const drawbar_replicas& replicas, const WeightSettings& settings,
                  const UnitGrouping& grouping)
-      : ShardedGradients(plan, replicas, Layout(plan, replicas, settings.bucket_limit, grouping.flats),
-                         settings.offloads),
+      : ShardedGradients(
+            plan, Layout(plan, Replicas(plan, replicas, settings.shard_size), settings.bucket_limit, grouping.flats),
+            settings.offloads),
         plan_(&plan),
         most_prefetched_(settings.most_prefetched),
         order_(grouping.units_in_order()) {
@@ -205,7 +207,7 @@ class ShardedWeights final : public ShardedGradients {
 
   void wait_for_all_gather(Handle& handle) {
     for (const drawbar_ticket ticket : std::exchange(handle.tickets, {}))
-      host().wait(replicas().weight_channel, ticket);
+      host().wait(replicas().within.weight_channel, ticket);
   }
 
   void withdraw(const FlatParameter& flat) const {

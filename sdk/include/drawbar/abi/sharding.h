@@ -41,6 +41,10 @@ typedef struct drawbar_claim {
   int32_t primary;
   drawbar_buffer weight;   /* the range's weights, which the optimizer rewrites at each step */
   drawbar_buffer gradient; /* as long as `weight`; holds the range's summed gradient when a step begins */
+
+  /* Since 1.2. If set, this rank does not update the range, and `weight` is only a copy that the plugin renews in
+   * `publish`. The host writes the program's own changes to it. `primary` and `gradient` are ignored. */
+  int32_t is_copy;
 } drawbar_claim;
 
 /* Functions that the plugin may call, only during an event and on that event's thread. Every buffer must lie within one
@@ -86,6 +90,11 @@ typedef struct drawbar_sharding_host {
    * until `restore_weight` supplies a buffer that holds them. */
   drawbar_status (*withdraw_weight)(drawbar_engine* engine, int64_t parameter);
   drawbar_status (*restore_weight)(drawbar_engine* engine, int64_t parameter, drawbar_buffer home);
+
+  /* Since 1.2. Makes a channel among some members of `parent`, as drawbar_communication's `split` does. All members of
+   * `parent` call it, in `plan`. */
+  drawbar_status (*split)(drawbar_engine* engine, drawbar_channel* parent, const int32_t* members, int32_t count,
+                          drawbar_channel** channel);
 } drawbar_sharding_host;
 
 /* The ranks that hold copies of the same parameters. The two channels connect the same ranks but progress
@@ -98,6 +107,9 @@ typedef struct drawbar_replicas {
   int64_t parameter_count;
   drawbar_channel* gradient_channel;
   drawbar_channel* weight_channel;
+
+  /* Since 1.2. Each member's rank in the whole run, ascending. The ranks of one host are usually consecutive. */
+  const int32_t* world_ranks;
 } drawbar_replicas;
 
 /* A part of the model that announces when it needs its weights. A parameter may be in several units, and one that is in

@@ -39,13 +39,23 @@ class ShardingHost {
     check(table_->restore_weight(engine_, parameter, home));
   }
   void claim(int64_t parameter, int64_t offset, bool primary, drawbar_buffer weight, drawbar_buffer gradient) const {
-    const drawbar_claim claim{sizeof(drawbar_claim), parameter, offset, primary ? 1 : 0, weight, gradient};
+    const drawbar_claim claim{sizeof(drawbar_claim), parameter, offset, primary ? 1 : 0, weight, gradient, 0};
+    check(table_->claim(engine_, &claim));
+  }
+  void claim_copy(int64_t parameter, int64_t offset, drawbar_buffer weight) const {
+    const drawbar_claim claim{sizeof(drawbar_claim), parameter, offset, 0, weight, {}, 1};
     check(table_->claim(engine_, &claim));
   }
   void read_gradient(int64_t parameter, int64_t offset, drawbar_buffer to, bool add) const {
     check(table_->read_gradient(engine_, parameter, offset, to, add ? 1 : 0));
   }
   void drop_gradient(int64_t parameter) const { check(table_->drop_gradient(engine_, parameter)); }
+
+  drawbar_channel* split(drawbar_channel* parent, std::span<const int32_t> members) const {
+    drawbar_channel* channel = nullptr;
+    check(table_->split(engine_, parent, members.data(), static_cast<int32_t>(members.size()), &channel));
+    return channel;
+  }
 
   // Starts a collective. If it is a reduction, it sums.
   drawbar_ticket start(drawbar_channel* channel, int32_t kind, const std::string& tag, drawbar_buffer send,

@@ -1,0 +1,1 @@
+target_link_libraries(communication_shm PRIVATE shared_memory)
