@@ -90,16 +90,18 @@ if(MPI_C_FOUND)
   endforeach()
 endif()
 
-# Every rank runs the tests in python/ranks, all in one process, since importing their packages takes longer than most of
-# them. The others start their own processes.
+# Every rank runs the tests in python/ranks or python/mesh, all in one process, since importing their packages takes longer
+# than most of them. The others start their own processes.
 if(DRAWBAR_PYTHON)
   add_dependencies(tests drawbar_python)
   file(GLOB files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" python/*_test.py)
-  foreach(file python/ranks ${files})
+  foreach(file python/ranks python/mesh ${files})
     string(REPLACE "_test.py" "" name "${file}")
     set(launcher "")
     if(name STREQUAL python/ranks)
       set(launcher $<TARGET_FILE:drawbar_cli> launch --ranks 3 --)
+    elseif(name STREQUAL python/mesh)
+      set(launcher $<TARGET_FILE:drawbar_cli> launch --ranks 4 --)
     endif()
     add_test(NAME ${name} COMMAND ${launcher} "${DRAWBAR_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
     set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 50 ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;CUDA_VISIBLE_DEVICES=")

@@ -63,6 +63,21 @@ def test_two_hosts_take_c10d_which_finds_the_interface_itself(tmp_path):
     assert "communication c10d" in err
 
 
+def test_two_hosts_of_two_ranks_send_each_other_little_more_than_the_least():
+    """The least is half of the gradients and half of the weights, so the size of the model."""
+    with network_of(2) as hosts, contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in range(4):
+            variables = variables_of(rank, "10.0.0.1", "29500", GLOO_SOCKET_IFNAME="wire", WORLD_SIZE="4")
+            command = ["ip", "netns", "exec", hosts[rank // 2], sys.executable, HERE / "programs/hosts.py"]
+            ranks.append(stack.enter_context(started(command, **variables)))
+        out, err = ranks[0].communicate(timeout=300)
+        assert [rank.wait(60) for rank in ranks] == [0] * 4, err
+    *least, without_hybrid = json.loads(out)
+    assert least == pytest.approx([1.05] * 4, abs=0.05)
+    assert without_hybrid > 2
+
+
 def test_a_loss_of_its_own_is_still_reduced_during_backward_once_a_layer_is_unfrozen():
     assert "read alone" in run([*launch(2), sys.executable, HERE / "programs/unfrozen.py"])[0]
 

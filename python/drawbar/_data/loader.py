@@ -127,10 +127,10 @@ class Loaders:
         layout: _C.ModelParallel,
         collate_fn: Collate | None,
         device: torch.device,
-        is_sharded: bool,
+        runs_in_step: bool,
     ) -> None:
         self._config, self._layout, self._collate_fn = config, layout, collate_fn
-        self._can_pin, self._is_sharded = device.type != "cpu", is_sharded
+        self._can_pin, self._runs_in_step = device.type != "cpu", runs_in_step
         self._names: weakref.WeakKeyDictionary[Loader, str] = weakref.WeakKeyDictionary()
         self.activity = Activity()
 
@@ -158,7 +158,7 @@ class Loaders:
             raise InputError("the engine's loader needs a dataset with a length and indices, or an IterableDataset")
 
         if sampler is None and not is_stream and not trains:
-            batches = evaluation_order(len(dataset), size, self._layout, seed if shuffles else None, self._is_sharded)
+            batches = evaluation_order(len(dataset), size, self._layout, seed if shuffles else None, self._runs_in_step)
             if self._layout.data_size() > 1:
                 _C.note(f'each rank gets its own share of the data on the route "{route}", so all-reduce the metrics')
             return Loader(dataset, batches, size, self.activity, batch_sampler=batches, **options)

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from drawbar import _C
-from drawbar._parallel.distributed import latest_data_parallel_group
+from drawbar._errors import Error
+from drawbar._parallel.distributed import latest_data_parallel_group, latest_mpu
 
 
 def get_local_rank() -> int:
@@ -35,4 +36,13 @@ def data_parallel_world_size() -> int:
 
 
 def model_parallel_world_size() -> int:
-    return dist.get_world_size() // data_parallel_world_size()
+    return dist.get_world_size() // data_parallel_world_size() // int(ask_mpu("get_sequence_parallel_world_size"))
+
+
+def ask_mpu(method: str) -> Any:
+    """Calls a method such as "get_sequence_parallel_rank" on the latest `mpu`. An axis that it lacks has one rank."""
+    if hasattr(latest_mpu(), method):
+        return getattr(latest_mpu(), method)()
+    if method.endswith("_group"):
+        raise Error(f"{method} was called, but this job has no such groups; set their size in the config first")
+    return int(method.endswith("_size"))

@@ -13,7 +13,19 @@ import drawbar
 from drawbar._build import VERSION
 from drawbar._checkpoint import zero_to_fp32
 from drawbar._config.resolved import DeepSpeedConfig, DeepSpeedZeroConfig
-from drawbar._deepspeed import accelerator, checkpointing, comm, config, data, launcher, moe, op_builders, timer, utils
+from drawbar._deepspeed import (
+    accelerator,
+    checkpointing,
+    comm,
+    config,
+    data,
+    launcher,
+    mesh,
+    moe,
+    op_builders,
+    timer,
+    utils,
+)
 from drawbar._engine import fragments
 from drawbar._errors import InputError, refuse
 from drawbar._optim import classes, schedules
@@ -62,6 +74,11 @@ _groups = {
     "_get_data_parallel_rank": comm.data_parallel_rank,
     "_get_data_parallel_world_size": comm.data_parallel_world_size,
     "_get_model_parallel_world_size": comm.model_parallel_world_size,
+    **{
+        f"{prefix}get_{axis}_parallel_{what}": functools.partial(comm.ask_mpu, f"get_{axis}_parallel_{what}")
+        for prefix, axis in (("_", "sequence"), ("", "tensor_model"), ("", "model"))
+        for what in ("group", "rank", "world_size")
+    },
 }
 _zero = _take(drawbar.zero, " ".join(drawbar.zero.__all__)) | {"MiCS_Init": drawbar.zero.Init}
 _leaves = _matching(leaf_modules, "leaf_module")
@@ -112,7 +129,7 @@ MODULES: dict[str, Names] = {
         **_inference,
         **_lack("such context", "OnDevice", "use `with torch.device(...)`"),
         **_lack("flags for schedules", "add_tuning_arguments", "set the schedule in the config"),
-        **_lack("automatic tensor parallelism", "tp_model_init", "use ZeRO-3"),
+        "tp_model_init": mesh.tp_model_init,
     },
     "accelerator": _accelerator,
     "accelerator.real_accelerator": _accelerator,
@@ -131,6 +148,7 @@ MODULES: dict[str, Names] = {
         # Programs add the variables to send over ssh. Drawbar's ranks inherit all variables.
         "EXPORT_ENVS": [],
     },
+    "module_inject.layers": {"GatherReplacedLayerParams": mesh.gather_cut_parameters},
     "moe.layer": {"MoE": moe.MoE},
     "moe.sharded_moe": _internals("top1gating top2gating topkgating _route_slots _sparse_encode _sparse_decode"),
     "moe.utils": _matching(moe, "moe_") | _matching(moe, "split_params"),
@@ -163,7 +181,7 @@ MODULES: dict[str, Names] = {
     "runtime.pipe.module": _pipeline,
     "runtime.precision_config": _take(config, "get_bfloat16_config"),
     "runtime.sequence_parallel.ulysses_sp": _take(drawbar, "TiledMLP TiledFusedLogitsLoss")
-    | _lack("sequence parallelism", "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter", "use ZeRO-3"),
+    | _take(mesh, "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"),
     "runtime.swap_tensor": {"MIN_SWAPPABLE_BYTES": 1 << 20},
     "runtime.utils": _take(utils, "see_memory_usage"),
     "runtime.zero": _zero,

@@ -30,6 +30,7 @@ from drawbar._errors import Error, InputError, refuse
 from drawbar._fused.swap import FusedLayers, unfuse
 from drawbar._log import deepspeed_logger
 from drawbar._memory.advice import advising_on_memory
+from drawbar._mesh.mesh import Mesh
 from drawbar._optim.grouping import Grouping
 from drawbar._optim.plugin_state import state_of_plugin, take_assigned_state
 from drawbar._optim.schedules import Schedule, scheduler_for, step_scheduler
@@ -56,6 +57,7 @@ class Engine(ConfigGetters, nn.Module):
         scheduler: Any,
         mpu: Any,
         layout: _C.ModelParallel,
+        mesh: Mesh,
         collate_fn: Callable[[list[Any]], Any] | None,
     ) -> None:
         """drawbar.initialize makes one."""
@@ -63,14 +65,17 @@ class Engine(ConfigGetters, nn.Module):
         self.module, self.mpu, self.collate_fn = module, mpu, collate_fn
         self._config, self.config = config, config._param_dict
         self.global_rank, self.local_rank, self.world_size = _C.rank(), _C.local_rank(), _C.world_size()
-        self.dp_world_size, self.mp_world_size = layout.data_size(), layout.size()
+        by_samples = layout if layout.size() > 1 else _C.ModelParallel(mesh.shape.ranks_per_sample)
+        self.dp_world_size, self.mp_world_size = by_samples.data_size(), layout.size() * mesh.shape.tensor
         self.training_dataloader: Loader | None = None
         self._curricula = Curricula(config, module)
 
         self._grouping = grouping = Grouping(optimizer, parameters, config)
         self._foreign = foreign = grouping.foreign
-        self._model, self._layout = Model(module, grouping.parameters()), layout
-        self._copies = Copies(module, self._model.tensors(), mpu)
+        mesh.cut(module, config.source)
+        self._model, self._layout, self._mesh = Model(module, grouping.parameters()), layout, mesh
+        self._end_of_forward = 0  # autograd's sequence number
+        self._copies = Copies(module, self._model.tensors(), mpu if layout.size() > 1 else None)
         self._units = {owner: (_C.Unit(list(tensors)), tensors) for owner, tensors in choose_units(module).items()}
         if config.get("zero_optimization.stage") == 3:
             self._model.copy_out_of_files(tensor for _, tensors in self._units.values() for tensor in tensors)
@@ -78,7 +83,8 @@ class Engine(ConfigGetters, nn.Module):
         couples, answer = (foreign.couples_tensors, foreign.answer) if foreign else (False, None)
         schedules, wandb = self._curricula.late_bound(), wandb_monitor(config)
         native = _C.Engine(
-            self._described(), config.native, grouping.groups, layout, schedules, step, couples, answer, wandb
+            *(self._described(), config.native, grouping.groups, layout, schedules, step, couples, answer, wandb),
+            mesh.own_pieces is not None,
         )
         self._native_or_none: _C.Engine | None = native
 
@@ -90,12 +96,14 @@ class Engine(ConfigGetters, nn.Module):
         stop_recomputing(module)
         unfuse(module)
         is_on_cpu, recomputes = self.device.type == "cpu", config.get("activation_checkpointing.enabled")
-        self._fused = FusedLayers(module, config.source, is_on_cpu, recomputes) if config.fused_layers else None
+        mesh.connect(module, *_C.axes_of(native))
+        options = config.source, is_on_cpu, recomputes, mesh.head_axis
+        self._fused = FusedLayers(module, *options) if config.fused_layers else None
         self._owes_fused_report = True
         if recomputes:
             set_recomputing(module)
         self._sharded = shard_model(self, self._units)
-        self._loaders = Loaders(config, layout, collate_fn, self.device, is_sharded=self._sharded is not None)
+        self._loaders = Loaders(config, by_samples, collate_fn, self.device, self._needs_all_ranks())
 
         if foreign:
             foreign.attach(native, self._sharded, self._model.sparse_tables())
@@ -117,8 +125,13 @@ class Engine(ConfigGetters, nn.Module):
             if name.startswith("_") or "module" not in self._modules:
                 raise
         found = getattr(self.module, name)
-        # A rank of transformers that has finished its text must go on gathering weights for the others.
-        if name == "generate" and self._sharded and self.world_size > 1 and hasattr(self.module, "generation_config"):
+        # A rank of transformers that has finished its text must go on serving the others.
+        if (
+            name == "generate"
+            and self._needs_all_ranks()
+            and self.world_size > 1
+            and hasattr(self.module, "generation_config")
+        ):
             return functools.partial(found, synced_gpus=True)
         return found
 
@@ -141,7 +154,10 @@ class Engine(ConfigGetters, nn.Module):
             args = self._curricula.apply_length(args, kwargs, self._native.sequence_length())
         kwargs = {key: self._prepared(value) for key, value in kwargs.items()}
         with self._autocast(), self._copies.watch_forward():
-            return self._call_module(tuple(map(self._prepared, args)), kwargs)
+            output = self._call_module(tuple(map(self._prepared, args)), kwargs)
+        if self._mesh.own_pieces:
+            self._end_of_forward = torch.autograd._get_sequence_nr()
+        return output
 
     @advising_on_memory
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -154,7 +170,10 @@ class Engine(ConfigGetters, nn.Module):
         self._follow_optimizer()
         self._model.refuse_new_parameters()
         self._loaders.activity.runs += 1
-        self._native.backward(loss, not scale_wrt_gas, retain_graph)
+        times = self._mesh.times_counted(loss, self._end_of_forward)
+        self._native.backward(
+            loss if times == 1 else loss.detach().lerp(loss, 1 / times), not scale_wrt_gas, retain_graph
+        )
         return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -372,7 +391,7 @@ class Engine(ConfigGetters, nn.Module):
     def save_16bit_model(
         self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        is_spread = self.zero_optimization_partition_weights() or self._model.has_experts()
+        is_spread = self.zero_optimization_partition_weights() or self._model.has_experts() or bool(self._mesh.plan)
         weights.save_for_torch(self._model, self._native, save_dir, save_filename, exclude_frozen_parameters, is_spread)
         return True
 
@@ -406,6 +425,8 @@ class Engine(ConfigGetters, nn.Module):
             wholes.add_state(state or {})
             self._sharded.set_consolidated(wholes)
         return state
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def _change_recovery_script_permissions(self, script: Folder) -> None:
         try:
@@ -472,7 +493,12 @@ class Engine(ConfigGetters, nn.Module):
     def _described(self) -> _C.NamedTensors:
         described = self._model.describe(self._grouping.parameters(), self._layout)
         described.units = [unit for unit, _ in self._units.values()]
+        self._mesh.describe(described)
         return described
+
+    def _needs_all_ranks(self) -> bool:
+        """True if a forward needs ranks that have other samples."""
+        return self._sharded is not None or self._mesh.shape.expert > 1
 
     def _follow_optimizer(self) -> None:
         """Makes a new plan if the program has unfrozen a parameter, or added some to the optimizer."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from drawbar._engine.engine import Engine
 from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError
+from drawbar._mesh.cuts import own_part, whole_shape
 from drawbar._parallel.distributed import latest_data_parallel_group
 from drawbar._zero.shares import from_shares, share_of
 
@@ -40,17 +41,19 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
-    _trainer_of(param)._native.set_master_weight(param, value)
+    _trainer_of(param)._native.set_master_weight(param, own_part(param, value))
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    _trainer_of(param)._native.set_gradient(param, value)
+    _trainer_of(param)._native.set_gradient(param, own_part(param, value))
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     engine = _trainer_of(param)
     if not engine._foreign:
-        return engine._native.set_optimizer_state(param, optim_state_key, value)
+        slot = engine._native.optimizer_slots(param).get(optim_state_key, value)
+        values = value if slot.numel() == value.numel() else own_part(param, value)
+        return engine._native.set_optimizer_state(param, optim_state_key, values)
     engine._foreign.state_of(param, optim_state_key)  # raises on all ranks if there is none
     if (own := engine._foreign.own_state_of(param).get(optim_state_key)) is not None:
         own.copy_(value.reshape(own.shape))
@@ -102,6 +105,6 @@ def _local(whole: Any) -> Tensor | None:
 
 def _whole(param: Tensor, share: Tensor) -> Tensor:
     group = latest_data_parallel_group()
-    if share.numel() != (count := -(-param.numel() // dist.get_world_size(group))):
+    if share.numel() != (count := -(-whole_shape(param).numel() // dist.get_world_size(group))):
         raise InputError(f"the local value has {share.numel()} elements; give {count}")
-    return from_shares(share, param.shape, group)
+    return from_shares(share, whole_shape(param), group)

@@ -23,6 +23,8 @@ from drawbar._engine.registry import engine_of
 from drawbar._errors import InputError, refuse
 from drawbar._memory.advice import advise_if_out_of_memory
 from drawbar._memory.automatic import choose_stage
+from drawbar._mesh.groups import MeshGroups, complete_config
+from drawbar._mesh.mesh import Mesh, Shape
 from drawbar._packages.classes import make_optimizer
 from drawbar._packages.installed import class_entries, report_packages
 from drawbar._parallel.distributed import init_distributed, layout_of, refuse_unused_accelerator, use_mpu
@@ -52,7 +54,7 @@ def initialize(
     if not isinstance(model, nn.Module):
         raise InputError("initialize needs a torch.nn.Module as `model`")
     if mesh_param is not None:
-        refuse("sequence parallelism", "leave `mesh_param` out")
+        refuse("`mesh_param`", 'set "sequence_parallel_size" in the config')
     report_packages()  # a notebook may have installed one since the import
     given = _config_among(args, config if config is not None else config_params)
     source = read_config(given)
@@ -64,8 +66,8 @@ def initialize(
     _check_accelerates_count()
     if hasattr(args, "local_rank"):
         args.local_rank = _C.local_rank()
-    layout = layout_of(mpu)
-    use_mpu(mpu)
+    layout = layout_of(None if isinstance(mpu, MeshGroups) else mpu)
+    complete_config(source, model, mpu, is_under_accelerate=_accelerates_state().get("distributed_type") == "DEEPSPEED")
     choose_stage(source, given, model, layout.data_size())
     resolved = DeepSpeedConfig(
         source,
@@ -75,6 +77,11 @@ def initialize(
     )
     if resolved.get("device") == "cpu" and device != "cpu":
         refuse_unused_accelerator()
+    shape = Shape.of(source)
+    mesh = Mesh(model, shape, _C.rank(), mpu.own_pieces if isinstance(mpu, MeshGroups) else None)
+    if mpu is None and shape.ranks_per_sample > 1:
+        mpu = MeshGroups(shape.sequence, shape.tensor)
+    use_mpu(mpu)
 
     # An earlier engine lives until the new one has taken over the optimizer's state.
     earlier_engines = _take_from_earlier_engines(model)
@@ -90,7 +97,7 @@ def initialize(
         add_named_groups(optimizer, names, resolved, lr_scheduler)
     kind = VerifiedEngine if FILE_VARIABLE in os.environ else Engine
     try:
-        engine = kind(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, collate_fn)
+        engine = kind(model, resolved, optimizer, wanted, lr_scheduler, mpu, layout, mesh, collate_fn)
     except (RuntimeError, MemoryError) as error:
         advise_if_out_of_memory(error, resolved, is_in_pass=False)
         raise
@@ -138,9 +145,13 @@ def _connect_scheduler(engine: Engine) -> None:
     own.register_load_state_dict_post_hook(lambda loaded: vars(other).update(param_groups=loaded.param_groups))
 
 
+def _accelerates_state() -> dict[str, Any]:
+    return sys.modules["accelerate.state"].PartialState._shared_state if "accelerate.state" in sys.modules else {}
+
+
 def _check_accelerates_count() -> None:
     """Accelerate shares out the samples, so with a wrong count several ranks would train on the same ones."""
-    state = sys.modules["accelerate.state"].PartialState._shared_state if "accelerate.state" in sys.modules else {}
+    state = _accelerates_state()
     if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] != _C.world_size():
         raise InputError(
             f"the job has {_C.world_size()} ranks, but Accelerate counts {state['num_processes']}, so ranks would "

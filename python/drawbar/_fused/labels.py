@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drawbar import _C
 from drawbar._fused.known import is_torch_transforming
 from drawbar._fused.late_logits import rows_with_label, with_late_logits
 from drawbar._fused.site import has_dispatch_mode
@@ -28,6 +29,13 @@ class Labels:
     arguments: dict[str, Any]  # those of the model's forward
     is_read: Tensor  # [batch, time]
     head_rows: Tensor | None  # the flat indices of those, if the model's own head is to train on them
+    axis: _C.Axis | None  # its ranks have the same samples
+
+    def share_out(self, rows: Tensor) -> tuple[Tensor, _C.Axis | None]:
+        """Returns the rows of the head that this rank computes, and the ranks over which to sum the results."""
+        if self.axis is None or len(rows) < self.axis.size:
+            return rows, None
+        return rows.tensor_split(self.axis.size)[self.axis.rank], self.axis
 
 
 _running: ContextVar[Labels | None] = ContextVar("labels", default=None)
@@ -54,14 +62,14 @@ def targets_of(labels: Any, shift_labels: Any = None, ignore_index: int = IGNORE
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
 
 
-def model_forward(own_forward: Callable[..., Any] | None) -> Callable[..., Any]:
+def model_forward(own_forward: Callable[..., Any] | None, axis: _C.Axis | None) -> Callable[..., Any]:
     """`own_forward` is one that TRL has given the model."""
 
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = own_forward or type(model).forward
         if torch.compiler.is_compiling():
             return call(model, *args, **kwargs)
-        token = _running.set(_labels_in(model, arguments_of(model, args, kwargs)))
+        token = _running.set(_labels_in(model, arguments_of(model, args, kwargs), axis))
         try:
             return with_late_logits(call(model, *args, **kwargs))
         finally:
@@ -70,14 +78,14 @@ def model_forward(own_forward: Callable[..., Any] | None) -> Callable[..., Any]:
     return forward
 
 
-def _labels_in(model: Any, arguments: dict[str, Any]) -> Labels | None:
+def _labels_in(model: Any, arguments: dict[str, Any], axis: _C.Axis | None) -> Labels | None:
     is_read = None if is_torch_transforming() or _hides_values() else _read_positions(model, arguments)
     if is_read is None:
         return None
     uses_head = type(model).__name__.endswith(CAUSAL) and not arguments.get("fused_lm_head")
     trains_head = uses_head and arguments.get("labels") is not None and torch.is_grad_enabled()
     # Counting the rows waits for a GPU, which costs least before the blocks have been queued.
-    return Labels(model, arguments, is_read, rows_with_label(is_read) if trains_head else None)
+    return Labels(model, arguments, is_read, rows_with_label(is_read) if trains_head else None, axis)
 
 
 def _hides_values() -> bool:

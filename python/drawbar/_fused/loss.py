@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drawbar._fused.known import PATCHED, is_original, is_unpatched
-from drawbar._fused.labels import CAUSAL, IGNORED, NO_LABELS, running_labels, targets_of
+from drawbar._fused.labels import CAUSAL, IGNORED, NO_LABELS, Labels, running_labels, targets_of
 from drawbar._fused.late_logits import LateLogits, UnmadeLogits, late_logits, unmade_logits
 from drawbar._fused.site import Site, attempt, hooks_of, set_method, special_among
 
@@ -52,9 +52,12 @@ def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
         return "labels that do not fit the logits"
     if special := special_among(input, head.weight, head.bias):
         return special
-    if _are_too_many(site, labels.model, head, len(labels.head_rows)) and not site.obstacle(input, head.weight):
-        return unmade_logits(input, head.weight, labels.head_rows)
-    return late_logits(input, head.weight, head.bias, labels.head_rows)
+    # The ranks that share out the rows must choose alike.
+    rows, axis = labels.share_out(labels.head_rows)
+    count = len(labels.head_rows) // (axis.size if axis else 1)
+    if _are_too_many(site, labels.model, head, count) and not site.obstacle(input, head.weight):
+        return unmade_logits(input, head.weight, rows)
+    return late_logits(input, head.weight, head.bias, rows)
 
 
 def _are_too_many(site: Site, model: Any, head: Any, rows: int) -> bool:
@@ -68,25 +71,33 @@ def _are_too_many(site: Site, model: Any, head: Any, rows: int) -> bool:
 
 
 def _loss_function(model: Any, /, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
-    are_private = isinstance(logits, LateLogits) and len(args) <= 1 and _are_running(model, labels, kwargs)
-    if are_private:
-        targets = targets_of(labels, **kwargs).flatten().to(logits.device)
-        kwargs = kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
-        if (
-            isinstance(logits, UnmadeLogits)
-            and (loss := attempt(model, _causal_loss, True, logits, labels, *args, **kwargs)) is not None
-        ):
-            return loss
-        logits = logits.for_loss()
-    loss = attempt(model, _causal_loss, are_private, logits, labels, *args, **kwargs)
-    return _usual_loss(model)(logits, labels, *args, **kwargs) if loss is None else loss
+    running = running_labels(model.lm_head)
+    if not (isinstance(logits, LateLogits) and len(args) <= 1 and running and _are_running(running, labels, kwargs)):
+        return _loss_of(model, False, logits, labels, *args, **kwargs)
+    targets = targets_of(labels, **kwargs).flatten().to(logits.device)
+    kwargs = kwargs | {"shift_labels": targets.index_select(0, logits.rows.labelled)}
+    axis = None if running.head_rows is None else running.share_out(running.head_rows)[1]
+    if axis and kwargs.get("num_items_in_batch") is None:
+        kwargs["num_items_in_batch"] = running.is_read.sum()
+    loss = (
+        attempt(model, _causal_loss, True, logits, labels, *args, **kwargs)
+        if isinstance(logits, UnmadeLogits)
+        else None
+    )
+    loss = _loss_of(model, True, logits.for_loss(), labels, *args, **kwargs) if loss is None else loss
+    return axis.sum(loss) if axis else loss
 
 
-def _are_running(model: Any, labels: Tensor, options: dict[str, Any]) -> bool:
+def _loss_of(model: Any, are_private: bool, /, *args: Any, **kwargs: Any) -> Any:
+    loss = attempt(model, _causal_loss, are_private, *args, **kwargs)
+    return _usual_loss(model)(*args, **kwargs) if loss is None else loss
+
+
+def _are_running(running: Labels, labels: Tensor, options: dict[str, Any]) -> bool:
     """True if the loss gets the labels by which the head has chosen its rows."""
-    running, given = running_labels(model.lm_head), options | {"labels": labels}
+    given = options | {"labels": labels}
     names = "labels", "shift_labels", "ignore_index"
-    return running is not None and all(given.get(name) is running.arguments.get(name) for name in names)
+    return all(given.get(name) is running.arguments.get(name) for name in names)
 
 
 def _is_loss_unpatched(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from drawbar._fused.known import has_original_forward, module_of
 from drawbar._fused.labels import NO_LABELS, arguments_of, running_labels, signature_of
 from drawbar._fused.packing import KEYWORD, Packing, is_cache
 from drawbar._fused.site import Site, attempt, hooks_of
+from drawbar._mesh.exchange import PIECES, is_exchange
 
 NO_PADDING = "a batch without padding"
 # transformers collects hidden states and routers' logits with hooks, which then stay on the model.
@@ -44,6 +45,8 @@ def _packing_for(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
     mask = given.get("attention_mask")
     if mask is None:
         return NO_PADDING
+    if PIECES in kwargs:
+        return "its sequences are cut over ranks"
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if (
         type(mask) is not Tensor
@@ -105,6 +108,7 @@ def is_replaced(layer: nn.Module) -> bool:
     own = vars(layer).get("forward")
     if (
         own is None
+        or is_exchange(own)
         or getattr(own, "__func__", None) is type(layer).forward
         or hasattr(type(layer), "kernel_layer_name")
     ):

@@ -15,9 +15,15 @@ _PADDING, _ROWS = "the padding", "the head's rows without a label"
 
 
 class Savings:
-    def __init__(self, model: nn.Module, operations: Callable[..., _C.FusedOperations], is_recomputed: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        operations: Callable[..., _C.FusedOperations],
+        is_recomputed: bool,
+        head_axis: _C.Axis | None,
+    ) -> None:
         """The model's layers have their sites already."""
-        self._operations, self._is_recomputed = operations, is_recomputed
+        self._operations, self._is_recomputed, self._head_axis = operations, is_recomputed, head_axis
         self._sites: list[Site] = []
         for module in model.modules():
             if type(module).__name__.endswith(labels.TASKS) and hasattr(type(module), "base_model"):
@@ -47,7 +53,7 @@ class Savings:
         if refusal:
             site.outcomes.add(refusal)
             return
-        set_forward(model, labels.model_forward(instance_forward(model)))
+        set_forward(model, labels.model_forward(instance_forward(model), self._head_axis))
         if loss.has_causal_loss(model):
             self._sites.append(rows := Site(_ROWS, model.lm_head, self._operations))
             rows.is_recomputed = self._is_recomputed

@@ -13,6 +13,7 @@ from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import checkpoint
 
 from drawbar import _C
+from drawbar._mesh.exchange import is_exchange
 from drawbar._zero.guard import is_sharded, plain_class, require_values
 
 # A fused form takes its site and the call's arguments. It returns the result, or a string that says why it declines.
@@ -109,8 +110,9 @@ def is_checkpointing() -> bool:
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
+    """Leaves out the mesh's, which the fused forms know."""
     tables = (*map(vars(module).__getitem__, _HOOKS), *_GLOBAL_HOOKS)
-    return [hook for table in tables if table for hook in table.values()]
+    return [hook for table in tables if table for hook in table.values() if not is_exchange(hook)]
 
 
 def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:

@@ -22,9 +22,18 @@ class FusedLayers:
     """Runs the model's layers fused, where possible, while this object lives. Classes, parameters and hooks stay."""
 
     def __init__(
-        self, model: nn.Module, config: _C.Config, is_on_cpu: bool, is_recomputed: bool, operations: Any = None
+        self,
+        model: nn.Module,
+        config: _C.Config,
+        is_on_cpu: bool,
+        is_recomputed: bool,
+        head_axis: _C.Axis | None,
+        operations: Any = None,
     ) -> None:
-        """Off a CPU, only the savings on padded batches apply, and third parties' plugins."""
+        """Off a CPU, only the savings on padded batches apply, and third parties' plugins.
+
+        The ranks of `head_axis` have the same samples, and share out the rows of the head.
+        """
         self._config, self._is_on_cpu = config, is_on_cpu
         self._operations = functools.cache(lambda eps=1e-5: (operations or _C.FusedOperations)(config, eps))
         self._plugin_forms: dict[type, Form] = {}
@@ -37,7 +46,7 @@ class FusedLayers:
             if hasattr(type(module), "set_use_kernels"):
                 set_method(module, "set_use_kernels", layers.set_use_kernels)
             _owners[id(module)] = self
-        self.savings = Savings(model, self._operations, is_recomputed)
+        self.savings = Savings(model, self._operations, is_recomputed, head_axis)
 
     def notes(self) -> list[str]:
         """Returns the lines that tell the user what has been fused and skipped so far."""

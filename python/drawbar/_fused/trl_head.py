@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from drawbar import _C
 from drawbar._fused.known import PATCHED, is_original, module_of, unknown_release
 from drawbar._fused.labels import NO_LABELS, running_labels
 from drawbar._fused.late_logits import rows_with_label
@@ -44,22 +45,28 @@ class _Head:
 
 def _of_labelled_rows(site: Site, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *args: Any) -> Any:
     """On a CPU, TRL gives its head every row, and then sets the results of those without a label to zero."""
-    if not site.rows or (rows := site.rows.attempt(_labelled_rows, len(targets))) is None:
+    if not site.rows or (chosen := site.rows.attempt(_labelled_rows, len(targets))) is None:
         return _log_probabilities(site, hidden, weight, bias, targets, *args)
+    rows, axis = chosen
     inputs = hidden.index_select(0, rows), weight, bias, targets.index_select(0, rows), *args
-    outputs = _log_probabilities(site, *inputs)
+    outputs: Any = _log_probabilities(site, *inputs)
     if isinstance(outputs, str):
         # TRL's own function now gets all rows, so the report must not say that any were skipped.
         site.rows.outcomes = site.rows.outcomes - {FUSED} | {"TRL's head runs unfused"}
         return outputs
-    return [None if one is None else one.new_zeros(len(targets)).index_copy(0, rows, one) for one in outputs]
+    outputs = [None if one is None else one.new_zeros(len(targets)).index_copy(0, rows, one) for one in outputs]
+    return [axis.sum(one.float()).to(one.dtype) if axis and one is not None else one for one in outputs]
 
 
-def _labelled_rows(site: Site, count: int) -> Tensor | str:
+def _labelled_rows(site: Site, count: int) -> tuple[Tensor, _C.Axis | None] | str:
     if (labels := running_labels(site.module)) is None:
         return NO_LABELS
     has_label = labels.is_read if labels.arguments.get("shift_labels") is not None else labels.is_read[:, :-1]
-    return rows_with_label(has_label) if has_label.numel() == count else "labels that do not fit the logits"
+    return (
+        labels.share_out(rows_with_label(has_label))
+        if has_label.numel() == count
+        else "labels that do not fit the logits"
+    )
 
 
 def _log_probabilities(

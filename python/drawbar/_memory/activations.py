@@ -15,7 +15,11 @@ from drawbar._engine.quantized import scales_of
 from drawbar._engine.recompute import set_recomputing
 from drawbar._fused.swap import FusedLayers
 from drawbar._memory.hollow import PeakCounter, hollow
+from drawbar._memory.mesh import put_on_mesh
 from drawbar._memory.operations import HollowOperations
+from drawbar._mesh.cuts import unmark, whole_shape
+from drawbar._mesh.exchange import remove_exchanges
+from drawbar._mesh.mesh import Shape
 from drawbar._zero.guard import plain_class
 
 
@@ -24,7 +28,10 @@ def peak_of_a_pass(model: nn.Module, config: ResolvedKeys, batch: Mapping[str, A
     twin = _hollow_copy(model, config.cast_type()).train()
     is_on_cpu, recomputes = config.get("device") == "cpu", config.get("activation_checkpointing.enabled")
     source = _C.Config.parse(config.native.json(), "config")
-    _fused = config.get("fused_layers") and FusedLayers(twin, source, is_on_cpu, recomputes, HollowOperations)
+    head_axis = put_on_mesh(twin, Shape.of(source))
+    _fused = config.get("fused_layers") and FusedLayers(
+        twin, source, is_on_cpu, recomputes, head_axis, HollowOperations
+    )
     if recomputes:
         set_recomputing(twin)
     casts = InputCasts(twin, config, config.cast_type() or torch.float32)
@@ -58,11 +65,13 @@ def _hollow_copy(model: nn.Module, cast: torch.dtype | None) -> nn.Module:
     memo |= {id(values): hollow(values.shape, values.dtype) for values in scales}
     for p in model.parameters():
         keeps_type = cast is None or is_packed(p) or (is_mixed and p.dtype == torch.float32)
-        values = hollow(p.shape, p.dtype if keeps_type or cast is None else cast)
+        values = hollow(whole_shape(p), p.dtype if keeps_type or cast is None else cast)
         memo[id(p)] = Tensor._make_subclass(plain_class(p), values, p.requires_grad)
         if p.requires_grad:
             memo[id(p)].register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
     twin = copy.deepcopy(model, memo)
+    remove_exchanges(twin)
+    unmark(twin)
     for p in filter(is_packed, model.parameters()):
         vars(memo[id(p)]).update(copy.deepcopy(vars(p), memo))
     return twin

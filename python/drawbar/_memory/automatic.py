@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from drawbar import _C
-from drawbar._memory.choices import Choice, FailedPass, Job
+from drawbar._memory.choices import FailedPass, Job
 from drawbar._memory.estimate import resolve_for_estimate
 from drawbar._memory.machine import free_bytes, resident_bytes, show_bytes
 from drawbar._memory.models import batch_for
+from drawbar._memory.step_time import Choice
 from drawbar._parallel.distributed import device_type, from_all_ranks
 
 _STAGE = "zero_optimization.stage"
@@ -67,7 +68,9 @@ def _best_with_batches(job: Job, budget: int) -> Choice:
     places = [[place, "cpu"] if place == "none" and job.is_on_gpu else [place] for place in own]
     must_recompute = job.config.get("activation_checkpointing", {}).get("enabled") is True
     recomputes = [True] if must_recompute else [False, *[True] * reads_tokens]
-    choices = job.choices([(one, other) for one in places[0] for other in places[1]], recomputes, [job.micro_batch])
+    choices = job.choices(
+        [(one, other) for one in places[0] for other in places[1]], recomputes, [(job.mesh, job.micro_batch)]
+    )
     # Where the activations are not known, half of the memory is left to them.
     best = next(job.fitting(choices, budget if reads_tokens else budget // 2), None)
     choice = best or min(choices, key=lambda one: job.estimate(one).total)

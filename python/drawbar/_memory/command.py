@@ -15,9 +15,11 @@ from drawbar._config.resolved import TYPES, resolve_for_weights
 from drawbar._config.source import read_config
 from drawbar._engine.quantized import scales_of
 from drawbar._errors import InputError
-from drawbar._memory.choices import FILLED_SHARE, Choice, Config, FailedPass, Job
+from drawbar._memory.choices import FILLED_SHARE, Config, FailedPass, Job
 from drawbar._memory.machine import free_bytes, parse_bytes, show_bytes
 from drawbar._memory.models import batch_for, meta_model
+from drawbar._memory.step_time import Choice
+from drawbar._mesh.mesh import Shape
 
 _BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _LEFT_TO_TRAINER = {
@@ -36,6 +38,7 @@ class Request(NamedTuple):
     dtype: str
     nvme_path: str
     ranks: int
+    hosts: int
     tokens: int
     batch: int
     lora_rank: int
@@ -52,8 +55,10 @@ def _starting_config(request: Request) -> Config:
     config.pop("sharding", None)
     given = {key: config.pop(key) for key in _BATCH_KEYS if key in config}
     given = {key: value for key, value in given.items() if value not in ("auto", None)}
-    if request.batch % request.ranks:
-        raise InputError(f"--batch is {request.batch}; give a multiple of the {request.ranks} ranks")
+    if request.ranks % request.hosts:
+        raise InputError(f"--hosts is {request.hosts}; give a number that divides the {request.ranks} ranks")
+    if request.batch % (ranks := max(request.ranks // Shape.of(read_config(config)).ranks_per_sample, 1)):
+        raise InputError(f"--batch is {request.batch}; give a multiple of the {ranks} ranks")
     if request.batch:
         given = {"train_batch_size": request.batch}
     if not given.keys() & _BATCH_KEYS[:2]:
@@ -81,13 +86,22 @@ def _job_for(request: Request) -> Job:
     # transformers loads a quantized model whole on every rank, even at stage 3.
     scales = [scale.values for module in model.modules() for scale in scales_of(module)]
     loaded = sum(tensor.nbytes for tensor in (*model.parameters(), *scales)) if request.is_4_bit else 0
-    return Job(model, config, request.ranks, tokens, functools.partial(batch_for, model, tokens), path, loaded)
+    return Job(
+        model, config, request.ranks, tokens, functools.partial(batch_for, model, tokens), path, loaded, request.hosts
+    )
 
 
 def _all_choices(job: Job) -> list[Choice]:
     places = ["cpu", "nvme"] if job.is_on_gpu else ["nvme"]
     offloads = [("none", "none"), *(pair for to in places for pair in ((to, "none"), ("none", to), (to, to)))]
-    return job.choices(offloads, [False, True], [size for size in range(1, job.samples + 1) if job.samples % size == 0])
+    layouts = [
+        (mesh, size)
+        for mesh in job.meshes()
+        for size in range(1, job.samples(mesh) + 1)
+        # Sharing out a sample is worth its exchanges only where a single one is too much.
+        if job.samples(mesh) % size == 0 and (size == 1 or mesh.ranks_per_sample == 1 or mesh == job.mesh)
+    ]
+    return job.choices(offloads, [False, True], layouts)
 
 
 def _report(job: Job, choices: list[Choice], budget: int) -> Choice:
@@ -141,7 +155,7 @@ def main(request: Request) -> int:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    batch = job.samples * job.ranks, best.micro_batch, job.samples // best.micro_batch
+    batch = job.global_batch, best.micro_batch, job.samples(best.mesh) // best.micro_batch
     print(json.dumps(config | dict(zip(_BATCH_KEYS, batch, strict=True)), indent=2))
     return 0
 

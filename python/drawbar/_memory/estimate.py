@@ -16,6 +16,8 @@ from drawbar._engine.quantized import scales_of
 from drawbar._errors import InputError
 from drawbar._memory.activations import peak_of_a_pass
 from drawbar._memory.machine import resident_bytes, show_bytes
+from drawbar._mesh.cuts import parameters_in, whole_shape
+from drawbar._mesh.mesh import Mesh, Shape
 from drawbar._parallel.layers import MoE
 from drawbar._zero.guard import is_sharded
 from drawbar._zero.units import choose_units
@@ -25,7 +27,7 @@ FIRST_STEP_BYTES = 100 << 20
 # On a GPU, CUDA's context, its libraries and NCCL take about this much.
 GPU_CONTEXT_BYTES = 3 << 29
 # Only ZeRO's keys with these endings bear on an estimate. The others would give notes about settings that are tried.
-_SIZING_KEYS = "stage", "offload_optimizer", "cpu_offload", "planned_tokens"
+_SIZING_KEYS = "stage", "offload_optimizer", "cpu_offload", "planned_tokens", "partition_size", "shard_size"
 _STAGE_3_KEYS = "offload_param", "param_persistence_threshold", "prefetch_bucket_size"
 
 
@@ -104,12 +106,15 @@ def estimate_with(
         if isinstance(layer, MoE)
         for p in layer.get_submodule("experts").parameters()
     }
+    mesh = Mesh(model, Shape.of(_C.Config.parse(config.native.json(), "config")), _C.rank())
+    replicas |= {p: ranks // cut.count for p, cut in parameters_in(mesh.plan)}
+    shapes = {p: cut.part_of(torch.empty(whole_shape(p), device="meta")).shape for p, cut in parameters_in(mesh.plan)}
     tensors = [(name, p, is_packed(p)) for name, p in model.named_parameters()]
     tensors += [(scale.name, scale.values, True) for module in model.modules() for scale in scales_of(module)]  # type: ignore[misc]
     described = [
         (
             name,
-            torch.empty(p.shape, dtype=p.dtype, device="meta"),
+            torch.empty(shapes.get(p, p.shape), dtype=p.dtype, device="meta"),
             unit_of.get(p),
             not p.requires_grad,
             replicas.get(p),

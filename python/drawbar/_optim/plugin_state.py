@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from drawbar import _C
 from drawbar._errors import Error, InputError
+from drawbar._mesh.cuts import whole_shape
 
 # Adafactor's plugin derives these in each step, and keeps the two factors flat.
 _DERIVED = {"row_mean", "step_size"}
@@ -77,7 +78,7 @@ class ParameterState(MutableMapping[str, Any]):
     def _as_in_torch(self, key: str, slot: Tensor) -> Tensor:
         if key not in _FACTORS:
             return slot
-        shape = list(self._parameter.shape)
+        shape = list(whole_shape(self._parameter))
         shape[_FACTORS[key]] = 1
         return slot.view(shape)
 

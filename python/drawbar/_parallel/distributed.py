@@ -113,6 +113,10 @@ def use_mpu(mpu: Any) -> None:
     _latest_mpu = mpu
 
 
+def latest_mpu() -> Any:
+    return _latest_mpu
+
+
 def latest_data_parallel_group() -> Any:
     """Returns the group of the engine that was made last, for DeepSpeed's calls that name no engine."""
     return data_parallel_group(_latest_mpu)

@@ -8,18 +8,25 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from drawbar_auto_stage import adapt_plugin
-from drawbar_client_saves import adapt_accelerator, adapt_trainer, adapt_trainer_utils
-from drawbar_cpu_ranks import adapt_accelerate, adapt_training_arguments
+import drawbar_auto_stage
+import drawbar_client_saves
+import drawbar_cpu_ranks
+import drawbar_mesh
 
-_ADAPTERS: dict[str, Callable[[Any], None]] = {
-    "accelerate.utils.dataclasses": adapt_plugin,
-    "accelerate.state": adapt_accelerate,
-    "accelerate.accelerator": adapt_accelerator,
-    "transformers.training_args": adapt_training_arguments,
-    "transformers.trainer_utils": adapt_trainer_utils,
-    "transformers.trainer": adapt_trainer,
+_ADAPTERS: dict[str, list[Callable[[Any], None]]] = {
+    "accelerate.utils.dataclasses": [drawbar_auto_stage.adapt_plugin],
+    "accelerate.state": [drawbar_cpu_ranks.adapt_accelerate],
+    "accelerate.accelerator": [drawbar_client_saves.adapt_accelerator, drawbar_mesh.adapt_accelerator],
+    "transformers.integrations.deepspeed": [drawbar_mesh.adapt_loading],
+    "transformers.training_args": [drawbar_cpu_ranks.adapt_training_arguments],
+    "transformers.trainer_utils": [drawbar_client_saves.adapt_trainer_utils],
+    "transformers.trainer": [drawbar_client_saves.adapt_trainer, drawbar_mesh.adapt_trainer],
 }
+
+
+def _adapt(name: str, module: Any) -> None:
+    for adapter in _ADAPTERS[name]:
+        adapter(module)
 
 
 class _AdaptingFinder:
@@ -31,7 +38,7 @@ class _AdaptingFinder:
 
             def execute_and_adapt(module: Any) -> None:
                 execute(module)
-                _ADAPTERS[name](module)
+                _adapt(name, module)
 
             vars(spec.loader)["exec_module"] = execute_and_adapt
         return spec
@@ -39,4 +46,4 @@ class _AdaptingFinder:
 
 sys.meta_path.insert(0, _AdaptingFinder())
 for _name in filter(sys.modules.__contains__, _ADAPTERS):
-    _ADAPTERS[_name](sys.modules[_name])
+    _adapt(_name, sys.modules[_name])

@@ -69,6 +69,7 @@ class VerifiedEngine(Engine):
         # Whatever the engine has multiplied the loss by is taken out again, since that is being checked.
         at_loss: list[Tensor] = []
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
+        divisor *= self._mesh.times_counted(loss, self._end_of_forward)
         with loss.register_hook(at_loss.append), _recording([loss], lambda: 1 / float(at_loss[0]), self, divisor):
             return super().backward(loss, retain_graph, scale_wrt_gas)
 

@@ -1,4 +1,4 @@
-"""Rank 0's copy of the model: not sharded, fused or checkpointed. It repeats the ranks' recorded forwards."""
+"""Rank 0's copy of the model: not sharded, cut, fused or checkpointed. It repeats the ranks' recorded forwards."""
 
 import contextlib
 import copy
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from drawbar._engine.dtypes import is_packed
+from drawbar._mesh.cuts import unmark, whole_shape
+from drawbar._mesh.exchange import remove_exchanges
+from drawbar._verify.pieces import cut_after
 from drawbar._verify.recorder import Call, map_outputs
 from drawbar._zero.guard import ZeroParamStatus, plain_class
 
@@ -21,13 +24,19 @@ Packed = list[tuple[Tensor, Tensor]]  # sharded quantized weights and their scal
 
 class PlainModel:
     def __init__(
-        self, module: nn.Module, names: dict[int, str], forwards: dict[nn.Module, Any], device: Any, packed: Packed
+        self,
+        module: nn.Module,
+        names: dict[int, str],
+        forwards: dict[nn.Module, Any],
+        device: Any,
+        packed: Packed,
+        last_block: nn.Module | None,
     ) -> None:
         """`forwards` has what the modules had as their own forward, or None, where Drawbar has replaced that."""
         self._device = device
         # A sharded parameter has no values to copy.
         self._parameters = {
-            names[id(p)]: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device=device), p.requires_grad)
+            names[id(p)]: nn.Parameter(torch.empty(whole_shape(p), dtype=p.dtype, device=device), p.requires_grad)
             for p in module.parameters()
             if not is_packed(p)
         }
@@ -42,6 +51,9 @@ class PlainModel:
         memo |= {id(tensor): tensor.detach().clone() for tensor in (*module.buffers(), *kept)}
         memo |= {id(own): Tensor._make_subclass(plain_class(own), values.to(device)) for own, values in packed}
         self._module = copy.deepcopy(module, memo)
+        self._last_block = memo.get(id(last_block))
+        remove_exchanges(self._module)
+        unmark(self._module)
         for weight, _ in packed:
             vars(memo[id(weight)]).update(copy.deepcopy(vars(weight), memo))
         for original, own in zip(module.modules(), self._module.modules(), strict=True):
@@ -69,7 +81,8 @@ class PlainModel:
         """Adds the call's gradients to those given, and returns its outputs."""
         outputs: Tensors = {}
         args, kwargs = pytree.tree_map_only(Tensor, lambda one: one.to(self._device), pickle.loads(call.inputs))
-        with self._as_in(call):
+        cut = cut_after(self._last_block, call.piece) if call.piece and self._last_block else contextlib.nullcontext()
+        with self._as_in(call), cut:
             map_outputs(self._module(*args, **kwargs), outputs.setdefault)
         # Small gradients would vanish in fp16, so they are scaled as the engine's are.
         largest = max(float(one.abs().max()) for one in call.gradients.values() if one.numel())

@@ -33,6 +33,7 @@ class Call:
     buffers: dict[str, Tensor]
     outputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # of the step's loss on this rank
+    piece: slice | None = None  # of the inputs' sequence, if the outputs are for that alone
 
 
 def random_states(device: torch.device) -> list[Tensor]:

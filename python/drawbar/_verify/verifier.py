@@ -12,10 +12,13 @@ from torch.utils import _pytree as pytree
 from drawbar import _C
 from drawbar._engine.dtypes import is_packed
 from drawbar._memory.machine import free_bytes
+from drawbar._mesh.cuts import Cut, cut_of, whole_shape
+from drawbar._mesh.mesh import Shape
 from drawbar._parallel.agreement import on_all_ranks
 from drawbar._parallel.distributed import from_all_ranks
 from drawbar._parallel.layers import EmbeddingBag1D, MoE
 from drawbar._verify.judge import Judge, Step
+from drawbar._verify.pieces import join_pieces
 from drawbar._verify.plain_model import Packed, PlainModel, Tensors
 from drawbar._verify.plain_optimizer import PlainOptimizer, class_for
 from drawbar._verify.recorder import Recorder, fingerprint_of
@@ -68,7 +71,7 @@ class Verifier:
         step.norm, step.was_skipped = engine.get_global_grad_norm(), not engine.was_step_applied()
         step.updated = self._whole(self._trained(), engine._native.master_weight)
         unsharded = {engine._name_of(p): p for p in engine.module.parameters() if not is_sharded(p)}
-        copies = from_all_ranks({name: fingerprint_of([p]) for name, p in unsharded.items()})
+        copies = from_all_ranks({(name, cut_of(p)): fingerprint_of([p]) for name, p in unsharded.items()})
         self._on_first_rank(lambda: self._judge_step(step, copies))
         judged = on_all_ranks(engine._native, "the verdict", self.verdict.to_json)[0]
         vars(self.verdict).update(vars(Verdict.from_json(judged)))
@@ -76,7 +79,7 @@ class Verifier:
 
     def _obstacle(self) -> Fault | None:
         engine = self._engine
-        if engine.mp_world_size > 1 or any(isinstance(one, MoE | EmbeddingBag1D) for one in engine.module.modules()):
+        if engine._layout.size() > 1 or any(isinstance(one, MoE | EmbeddingBag1D) for one in engine.module.modules()):
             finding = "the model is spread over the ranks by an mpu, MoE or EmbeddingBag1D, so no process can copy it"
             return Fault("setup", finding, "verify it without those")
         return None
@@ -84,7 +87,8 @@ class Verifier:
     def _lack_of_memory(self) -> Fault | None:
         engine = self._engine
         needed = sum(
-            p.numel() * (TRAINED_BYTES if engine._trains(p) else FROZEN_BYTES) for p in engine.module.parameters()
+            whole_shape(p).numel() * (TRAINED_BYTES if engine._trains(p) else FROZEN_BYTES)
+            for p in engine.module.parameters()
         )
         if not self._is_new or needed <= (free := free_bytes()):
             return None
@@ -118,6 +122,8 @@ class Verifier:
         calls, used_outside = zip(
             *from_all_ranks(([c for c in self.recorder.calls if c.gradients], outside)), strict=True
         )
+        if engine._mesh.own_pieces:
+            join_pieces(list(calls), engine._mesh.shape)
         groups = engine.basic_optimizer.param_groups if engine.basic_optimizer else []
         return Step(
             calls=list(calls),
@@ -133,9 +139,16 @@ class Verifier:
     def _states(self) -> dict[str, dict[str, Any]]:
         """A resumed run has a state already."""
         state = self._engine.basic_optimizer.state if self._engine.basic_optimizer else {}
-        found = ((name, dict(state.get(p) or {})) for name, p in self._trained().items())
+        found = ((name, self._with_wholes(name, p, state.get(p) or {})) for name, p in self._trained().items())
         copies = ((name, pytree.tree_map_only(Tensor, lambda one: one.clone().cpu(), own)) for name, own in found)
         return {name: own for name, own in copies if _C.rank() == 0}
+
+    def _with_wholes(self, name: str, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        """A plugin's state for each element of a cut parameter is cut too."""
+        own = dict(state)
+        is_cut = cut_of(parameter) and not self._engine._foreign
+        parts = [key for key, value in own.items() if is_cut and getattr(value, "shape", None) == parameter.shape]
+        return own | {key: self._engine._native.optimizer_state(name, key) for key in parts}
 
     def _sharded_packed(self) -> Packed:
         """Rank 0 cannot copy these by itself."""
@@ -156,12 +169,19 @@ class Verifier:
         dtypes = {p.dtype for p in engine.module.parameters() if not is_packed(p)} | {engine._native.compute_type()}
         suspects = ['"fused_layers": false'] if engine._fused and engine._fused.report() else []
         suspects += ["no activation checkpointing"] if _is_checkpointed(engine) else []
+        mesh, sums = engine._mesh, config.get("gradient_allreduce_op") == "sum"
+        if mesh.shape != Shape() and any(
+            getattr(one, "p", getattr(one, "attention_dropout", 0)) for one in engine.module.modules()
+        ):
+            suspects += ["no dropout, which draws other masks on a mesh"]
+        ranks_in_mean = mesh.shape.ranks_per_sample if sums else _C.world_size()
+        last_block = mesh.sequence.blocks[-1] if mesh.sequence else None
         self._judge = Judge(
-            model=PlainModel(engine.module, engine._model.names, self._forwards, engine.device, packed),
+            model=PlainModel(engine.module, engine._model.names, self._forwards, engine.device, packed, last_block),
             optimizers=self._plain_optimizers(step, states),
             verdict=self.verdict,
             spacing=max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32}),
-            rank_divisor=1 if config.get("gradient_allreduce_op") == "sum" else _C.world_size(),
+            rank_divisor=ranks_in_mean // (mesh.shape.sequence if mesh.own_pieces else 1),
             accumulation=engine.gradient_accumulation_steps(),
             clipping=engine.gradient_clipping(),
             suspects=f" (try {' and '.join(suspects)})" if suspects else "",
@@ -196,16 +216,19 @@ class Verifier:
                 found.append((PlainOptimizer.of_plugin(kind, options, weights, states), slice(number, number + 1)))
         return found
 
-    def _judge_step(self, step: Step, copies: list[dict[str, str]]) -> None:
+    def _judge_step(self, step: Step, copies: list[dict[tuple[str, Cut | None], str]]) -> None:
         assert self._judge
         has_compared = self._judge.judge(step)
         self._idle_steps = 0 if has_compared else self._idle_steps + 1
-        for (rank, own), name in itertools.product(enumerate(copies), copies[0]):
-            if own[name] != copies[0][name]:
+        first_holders: dict[tuple[str, Cut | None], int] = {}
+        for rank, key in ((rank, key) for rank, own in enumerate(copies) for key in own):
+            if copies[rank][key] != copies[first := first_holders.setdefault(key, rank)][key]:
                 cause = "the updated weights have not reached every rank"
-                raise FaultFound("copies", f'ranks 0 and {rank} have different values of "{name}"', cause, name)
+                raise FaultFound(
+                    "copies", f'ranks {first} and {rank} have different values of "{key[0]}"', cause, key[0]
+                )
         inputs = [[call.fingerprint for call in own] for own in step.calls]
-        for one, other in itertools.combinations(range(len(inputs)), 2):
+        for one, other in itertools.combinations(range(0, len(inputs), self._engine._mesh.shape.ranks_per_sample), 2):
             if inputs[one] == inputs[other] and any(inputs[one]):
                 cause = "the loader does not share the samples out; use the engine's, or a DistributedSampler"
                 raise FaultFound("samples", f"ranks {one} and {other} get the same samples", cause)

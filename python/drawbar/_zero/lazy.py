@@ -25,12 +25,16 @@ _ON_MEMORY = {
 }
 
 
+def needs_memory(function: Any) -> bool:
+    return function.__name__ in _ON_MEMORY
+
+
 def call_on_lazy(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs one of torch's functions, while subclasses do not intercept it."""
     # These two take their device from the tensor's dispatch key.
     if function.__name__ in ("new", "new_tensor") and _C.is_lazy(args[0]):
         return function(args[0].new_empty(0), *args[1:], **kwargs)
-    if function.__name__ in _ON_MEMORY or (function.__name__ == "__format__" and args[0].dim() == 0):
+    if needs_memory(function) or (function.__name__ == "__format__" and args[0].dim() == 0):
         result = function(_C.values_of(args[0]).requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
         return args[0] if function.__name__ == "share_memory_" else result
     result = function(*args, **kwargs)

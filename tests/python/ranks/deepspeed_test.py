@@ -417,6 +417,7 @@ def test_what_drawbar_lacks_says_so():
         deepspeed.init_inference(Regression())
     with pytest.raises(ImportError, match=r"stand-in for DeepSpeed has no deepspeed\.ops\.transformer"):
         from deepspeed.ops import transformer  # noqa: F401
-    for block in {"tensor_parallel": {"autotp_size": 3}}, {"optimizer": {"type": "OneBitAdam"}}:
-        with pytest.raises(drawbar.Error, match=r"tensor_parallel|no 1-bit"):
-            deepspeed.initialize(model=Regression(), config={"train_batch_size": BATCH, **block})
+    with pytest.raises(drawbar.Error, match="no 1-bit"):
+        deepspeed.initialize(
+            model=Regression(), config={"train_batch_size": BATCH, "optimizer": {"type": "OneBitAdam"}}
+        )

@@ -47,7 +47,7 @@ def plan(tmp_path, capsys):
     def run(memory, config=None, **options):
         (tmp_path / "start.json").write_text(json.dumps(config))
         start = str(tmp_path / "start.json") if config else ""
-        request = command.Request(str(tmp_path), start, memory, "", "", 4, 16, 0, 0, 0, 0)._replace(**options)
+        request = command.Request(str(tmp_path), start, memory, "", "", 4, 1, 16, 0, 0, 0, 0)._replace(**options)
         status = command.main(request)
         out, table = capsys.readouterr()
         assert status == (0 if out else 2)
@@ -74,9 +74,22 @@ def test_the_least_budget_that_an_error_names_has_a_plan(plan):
     assert config == ""
     least = error.partition("The least that would is ")[2].partition(",")[0]
     config = plan(least, tokens=2048, batch=8)[0]
-    assert (config["train_micro_batch_size_per_gpu"], config["gradient_accumulation_steps"]) == (1, 2)
+    assert (config["train_micro_batch_size_per_gpu"], config["train_batch_size"]) == (1, 8)
     assert config["activation_checkpointing"] == {"enabled": True}
     assert plan(f"{parse_bytes(least) / GB - 0.02}GB", tokens=2048, batch=8)[0] == ""
+
+
+def test_a_plan_takes_the_way_of_the_mesh_that_its_job_needs(plan, tmp_path):
+    config, table = plan("2GB", hosts=2, batch=64, tokens=1024)
+    print(config, table)
+    assert config["zero_optimization"]["zero_hpz_partition_size"] == 2
+    small = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 1000}
+    hf.LlamaConfig(**small, num_hidden_layers=16, max_position_embeddings=1 << 15).save_pretrained(tmp_path)
+    assert plan("0.8GB", tokens=1 << 15)[0]["sequence_parallel_size"] == 4
+    hf.MixtralConfig(**small, num_hidden_layers=2, num_key_value_heads=4, num_local_experts=32).save_pretrained(
+        tmp_path
+    )
+    assert plan("10GB", hosts=2)[0]["expert_parallel"] == {"enabled": True, "autoep_size": 4}
 
 
 def test_lora_a_4_bit_base_and_a_gpu_count(plan):
