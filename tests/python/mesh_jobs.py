@@ -27,6 +27,8 @@ FAMILIES = {
         **{"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 8},
         **{"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     ),
+    "ergo": hf.ErgoConfig(**SIZES, **HEADS, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8),
+    "beam": hf.BeamConfig(**SIZES, **HEADS, layer_types=["sliding_attention", "full_attention"], sliding_window=4),
     "phi3": hf.Phi3Config(**SIZES, **HEADS, pad_token_id=0, bos_token_id=1, eos_token_id=2),
 }
 ROWS, LENGTH, STEPS = 8, 11, 3  # no size divides the length

@@ -46,6 +46,11 @@ class ExpertCuts:
             if any(len(p) != vars(module)["num_experts"] for p in own.values()) or list(module.buffers()):
                 raise InputError(f'"{KEY}" is {size}, but not all tensors of "{name}" go by expert; use ZeRO-3')
             self.plan[module] = Cuts(dict.fromkeys(own, self._cut), {"num_experts": size})
+            # A child, such as a norm, may have a weight for each expert, or one that all of them share.
+            for child in list(module.modules())[1:]:
+                weights = child.named_parameters(recurse=False)
+                if keys := [key for key, p in weights if p.shape[:1] == (vars(module)["num_experts"],)]:
+                    self.plan[child] = Cuts(dict.fromkeys(keys, self._cut))
         # peft wraps the experts once for each tensor that it adapts.
         wrappers = (module for module in model.modules() if type(module).__name__ == "ParamWrapper")
         self._adapters: list[Any] = [one for one in wrappers if one.get_base_layer() in self.plan]  # type: ignore[operator]

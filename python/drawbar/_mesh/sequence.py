@@ -4,6 +4,7 @@ Everything before the first block runs on the whole sequence. So the model itsel
 padded, packed or windowed attention alike, and `attention.py` applies that mask to this rank's heads.
 """
 
+import dis
 import inspect
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -21,8 +22,8 @@ from drawbar._mesh.exchange import PIECES, Exchange
 KEY = "sequence_parallel_size"
 # A module with one of these words in the name of its class mixes tokens, or counts them, outside the attention.
 _MIXERS = (
-    *("Conv1d", "DeltaNet", "GRU", "Indexer", "LSTM", "Lightning", "LinearAttention", "Llama4TextAttention", "Mamba"),
-    *("Mixer", "RNN", "Recurrent", "Rwkv", "ShortConv"),
+    *("Conv1d", "DeltaNet", "DogeAttention", "GRU", "Indexer", "LSTM", "Lightning", "LinearAttention"),
+    *("Llama4TextAttention", "Mamba", "Mixer", "RNN", "Recurrent", "Rwkv", "ShortConv"),
 )
 INPUTS = "input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"
 
@@ -53,7 +54,7 @@ class SequenceCuts:
         if self._own_pieces:
             _JoinMask(axis, self._own_pieces).run_before(model)
         _Begin(axis, self._own_pieces).run_before(self._backbone)
-        _End(self._own_pieces is not None).run_after(self._backbone)
+        _End(len(self.blocks), self._own_pieces is not None).run_after(self._backbone)
         for block in self.blocks:
             _CutArguments().run_before(block)
         if not self._own_pieces:
@@ -69,20 +70,31 @@ class SequenceCuts:
         backbone = next((one for one in reversed(models) if one.config is text), model)
         for name, module in backbone.named_modules():
             if any(word in type(module).__name__ for word in _MIXERS):
-                self._refuse(f'"{name}" is a {type(module).__name__}, which needs the whole sequence')
+                self._refuse(f'"{name or "model"}" is a {type(module).__name__}, which needs the whole sequence')
+            if type(module).__name__.endswith("AltUp"):
+                self._refuse(f'"{name}" is a {type(module).__name__}, whose hidden states do not start with the batch')
         lists = [one for one in backbone.modules() if isinstance(one, nn.ModuleList) and len(one) > 0]
         lists = [one for one in lists if all(any(map(is_attention, block.modules())) for block in one)]
         if not models or len(lists) != 1 or models[0].config.is_encoder_decoder:
             self._refuse(f"{type(backbone).__name__} is no transformer of transformers with one stack of blocks")
         blocks = list(lists[0])[: backbone.config.num_hidden_layers]
         for module in backbone, blocks[0], *filter(is_attention, blocks[0].modules()):
-            arguments = signature_of(type(module).forward).values()
-            takes_keywords = any(one.kind is inspect.Parameter.VAR_KEYWORD for one in arguments)
-            if not takes_keywords or not backbone._supports_attention_backend:
+            if not backbone._supports_attention_backend:
                 self._refuse(f"{type(module).__name__} does not use transformers' AttentionInterface")
-        if getattr(backbone.config, "add_cross_attention", False) or getattr(backbone.config, "layerdrop", 0):
-            self._refuse("the model has cross-attention, or drops layers")
+            if not _uses_its_keywords(module):
+                self._refuse(f"{type(module).__name__} does not pass its keywords on to the attention")
+        for key in "add_cross_attention", "cross_attention_layers", "layerdrop":
+            if getattr(backbone.config, key, None):
+                self._refuse(f'the model has "{key}"')
+        if hasattr(backbone, "_deepstack_process"):
+            self._refuse(f"{type(backbone).__name__} adds its images' features between the blocks")
         return backbone, blocks
+
+
+def _uses_its_keywords(module: nn.Module) -> bool:
+    forward = inspect.unwrap(type(module).forward)
+    keywords = inspect.getfullargspec(forward).varkw
+    return any(keywords in instruction.argrepr.split(", ") for instruction in dis.get_instructions(forward))
 
 
 def _tokens_to_cut(model: nn.Module, given: dict[str, Any], own_pieces: OwnPieces | None) -> Tensor | None:
@@ -146,7 +158,13 @@ def _piece_of(pieces: Pieces, name: str, value: Any) -> Any:
         return tuple(_piece_of(pieces, name, one) for one in value)
     if name == "cache_position" and value is not None:
         return pieces.cut(value[None])[0]
-    return pieces.cut(value) if "mask" not in name and pieces.is_whole(value) else value
+    # The attention gets its mask and its bias whole.
+    if not isinstance(value, Tensor) or "mask" in name or "bias" in name:
+        return value
+    # What multiplies the queries has their layout, [batch, heads, time, width].
+    if value.dim() == 4 and name != "hidden_states" and pieces.is_whole(value[0]):
+        return pieces.cut(value.transpose(1, 2)).transpose(1, 2)
+    return pieces.cut(value) if pieces.is_whole(value) else value
 
 
 class _Join(Exchange):
@@ -160,12 +178,13 @@ class _Join(Exchange):
 class _End(Exchange):
     """Joins what the model has collected from its blocks, such as the routers' logits for their loss."""
 
+    blocks: int
     leaves_pieces: bool
 
     def __call__(self, backbone: Any, _args: Any, kwargs: Any, output: Any) -> Any:
         if (pieces := kwargs.get(PIECES)) is None:
             return None
-        if pieces.attentions == 0:
+        if pieces.attentions < self.blocks:
             raise Error(f'{type(backbone).__name__} does not pass its keywords on to its attention; remove "{KEY}"')
         if not isinstance(output, dict):
             raise Error(f'with "{KEY}", {type(backbone).__name__} cannot return a tuple; leave `return_dict` out')

@@ -11,4 +11,5 @@ from mesh_jobs import check, make
 def test_a_mesh_has_the_results_of_one_process(ways, stage):
     if dist.get_world_size() % 2:
         pytest.skip("it needs an even number of ranks")
-    check(functools.partial(make, "qwen3_moe"), ways, stage)
+    # The simulated GPU lacks a kernel that transformers' grouped experts need.
+    check(functools.partial(make, "qwen3_moe", experts_implementation="eager"), ways, stage)

@@ -28,6 +28,10 @@ CASES = {
         lambda: hf.Lfm2Model(hf.Lfm2Config(**SIZES, **HEADS, full_attn_idxs=[1])),
         {"sequence_parallel_size": 2},
     ),
+    "NemotronDecoderLayer does not pass its keywords on": (
+        lambda: hf.NemotronModel(hf.NemotronConfig(**SIZES, **HEADS)),
+        {"sequence_parallel_size": 2},
+    ),
     "a variant of LoRA": (lambda: make("llama", {"use_dora": True}), {"tensor_parallel": {"autotp_size": 2}}),
 }
 

@@ -46,6 +46,8 @@ def test_the_loss_the_norm_and_the_weights_are_those_of_one_process(ways, stage)
     [
         ("llama", ["tensor"]),
         ("phi3", ["tensor", "sequence"]),
+        ("ergo", ["expert"]),  # a norm has a weight for each expert
+        ("beam", ["sequence"]),  # a scale for each position multiplies the queries
         ("mixtral", ["expert", "sequence"]),
         ("deepseek", ["expert", "tensor"]),
         ("deepseek", ["expert", "sequence", "tensor", "hybrid"]),

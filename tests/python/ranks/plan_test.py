@@ -80,9 +80,10 @@ def test_the_least_budget_that_an_error_names_has_a_plan(plan):
 
 
 def test_a_plan_takes_the_way_of_the_mesh_that_its_job_needs(plan, tmp_path):
-    config, table = plan("2GB", hosts=2, batch=64, tokens=1024)
-    print(config, table)
-    assert config["zero_optimization"]["zero_hpz_partition_size"] == 2
+    # Stage 1 exchanges once a step anyway, so hybrid sharding is for a budget that stage 1 does not fit.
+    assert plan("2GB", hosts=2, batch=64, tokens=1024)[0]["zero_optimization"] == {"stage": 1}
+    zero = plan("1.55GB", hosts=2, batch=64, tokens=1024)[0]["zero_optimization"]
+    assert zero == {"stage": 2, "zero_hpz_partition_size": 2}
     small = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 1000}
     hf.LlamaConfig(**small, num_hidden_layers=16, max_position_embeddings=1 << 15).save_pretrained(tmp_path)
     assert plan("0.8GB", tokens=1 << 15)[0]["sequence_parallel_size"] == 4
