@@ -91,15 +91,17 @@ def rows_with_label(has_label: Tensor) -> Tensor:
     return is_chosen.nonzero().squeeze(1)
 
 
-def late_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: Tensor) -> Tensor | str:
-    """Stands for `F.linear(hidden, weight, bias)`, of which the loss reads the rows `labelled`."""
+def late_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labelled: Tensor, linear: Callable[..., Tensor]
+) -> Tensor | str:
+    """Stands for `linear(hidden, weight, bias)`, of which the loss reads the rows `labelled`."""
     total, labelled = hidden.shape[:2].numel(), labelled.to(hidden.device)
     count = total - len(labelled)
     if 8 * count < total:
         return NEARLY_ALL
     # Unlike a second `nonzero`, this does not wait for a GPU.
     others = labelled.new_zeros(total).index_fill_(0, labelled, 1).argsort(stable=True)[:count]
-    of_labelled = F.linear(hidden.flatten(0, 1).index_select(0, labelled), weight, bias)
+    of_labelled = linear(hidden.flatten(0, 1).index_select(0, labelled), weight, bias)
     rows = _Rows(labelled, torch.Size((*hidden.shape[:2], len(weight))))
     logits: LateLogits = _WithoutValues.apply(hidden, weight, bias, without_values(of_labelled, rows.shape).detach)
 

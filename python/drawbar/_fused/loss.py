@@ -57,7 +57,8 @@ def labelled_head(site: Site, head: Any, input: Tensor) -> Tensor | str:
     count = len(labels.head_rows) // (axis.size if axis else 1)
     if _are_too_many(site, labels.model, head, count) and not site.obstacle(input, head.weight):
         return unmade_logits(input, head.weight, rows)
-    return late_logits(input, head.weight, head.bias, rows)
+    linear = F.linear if site.obstacle(input, head.weight, head.bias) else site.operations().linear
+    return late_logits(input, head.weight, head.bias, rows, linear)
 
 
 def _are_too_many(site: Site, model: Any, head: Any, rows: int) -> bool:
