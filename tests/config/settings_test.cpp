@@ -57,7 +57,7 @@ TEST_CASE("DeepSpeed's keys choose the plugins") {
   CHECK(resolved("")["gradient_clipping"] == 1.0);
   CHECK(resolved("zero_optimization: true")["sharding"]["type"] == "zero1");
   CHECK(resolved("zero_optimization: {stage: 2, reduce_bucket_size: 5e4}")["sharding"] ==
-        Json{{"type", "zero2"}, {"params", {{"bucket_size", 50000}, {"offload", false}}}});
+        Json{{"type", "zero2"}, {"params", {{"bucket_size", 50000}, {"offload", false}, {"shard_size", 0}}}});
   CHECK(resolved("zero_optimization: {stage: 2}, sharding: {type: 'ddp'}")["sharding"]["type"] == "ddp");
   CHECK(resolved("bfloat16: {enabled: true}")["precision"]["type"] == "bf16");
   CHECK(resolved("bf16: {enabled: true}, data_types: {grad_accum_dtype: 'torch.float32'}")["precision"]["params"]

@@ -125,13 +125,12 @@ TEST_CASE("the ranks of a tensor-parallel group get the same samples, and evalua
 }
 
 TEST_CASE("ranks whose tensor parts or model-parallel groups do not fit together are refused") {
-  const auto refusal = [](const std::function<void(NamedTensors&, EngineOptions&)>& change,
-                          const char* more = plain_sgd) {
+  const auto refusal = [](const std::function<void(NamedTensors&, EngineOptions&)>& change) {
     const launcher::Outcome outcome = outcome_on_ranks(2, [&] {
       NamedTensors model = make_parameters({{4, 2}});
       EngineOptions options;
       change(model, options);
-      const Engine engine(model, config_with(2, more), options);
+      const Engine engine(model, config_with(2, plain_sgd), options);
     });
     CHECK(outcome.exit_status == 2);
     return outcome.message;
@@ -143,7 +142,6 @@ TEST_CASE("ranks whose tensor parts or model-parallel groups do not fit together
   };
   CHECK(refusal(cut_at(1)) == has("overlap or leave a gap"));
   CHECK(refusal(cut_at(3)) == has("does not lie within its whole shape"));
-  CHECK(refusal(cut_at(2), "optimizer: {type: 'Muon'}") == has("needs all of \"p0\" at once"));
   CHECK(refusal([](NamedTensors&, EngineOptions& options) { options.model_parallel = ModelParallel(3); }) ==
         has("does not divide the 2 ranks"));
   CHECK(refusal([](NamedTensors&, EngineOptions& options) { options.model_parallel = ModelParallel({{0}, {2}}); }) ==

@@ -56,7 +56,7 @@ def make(family, adapts=None, **options):
 
 @functools.cache
 def batches(layout="padded"):
-    """The labels are at the rows' ends, so the first piece of a sequence has none, and the rows have unequal numbers."""
+    """The labels are at the rows' ends, so a sequence's first piece has none. The rows have unequal numbers."""
     tokens = seeded(lambda: torch.randint(3, 37, (STEPS, ROWS, LENGTH)), 1)
     lengths, time = seeded(lambda: torch.randint(8, LENGTH + 1, (STEPS, ROWS, 1)), 2), torch.arange(LENGTH)
     if layout == "packed":

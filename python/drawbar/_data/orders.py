@@ -51,12 +51,13 @@ def evaluation_order(
 ) -> list[list[int]]:
     """Returns this rank's batches, such that each sample is in one batch of one rank. A `seed` shuffles them.
 
-    With ZeRO-3 or spread experts every rank must run as many forwards as the others, so there a batch may get one sample more.
+    With ZeRO-3 or spread experts all ranks must run equally many forwards, so there a batch may get one sample more.
     """
     ranks = layout.data_size()
     if needs_equal_counts and samples < ranks:
         raise InputError(
-            f"with ZeRO-3 or spread experts, each of the {ranks} ranks needs a sample to evaluate, but there are {samples}"
+            f"with ZeRO-3 or spread experts, each of the {ranks} ranks needs a sample to evaluate, "
+            f"but there are {samples}"
         )
     generator = torch.Generator().manual_seed(seed or 0)
     order = torch.arange(samples) if seed is None else torch.randperm(samples, generator=generator)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -59,13 +58,8 @@ class UlyssesSPDataLoaderAdapter:
     """Yields this rank's piece of each batch that the ranks of its group load, with "shift_labels" for its "labels"."""
 
     def __init__(self, dl: Any, sp_rank: int, sp_group: Any, sp_world_size: int, device: Any) -> None:
-        self.dl, self.sp_rank, self.sp_group, self.sp_world_size, self.device = (
-            dl,
-            sp_rank,
-            sp_group,
-            sp_world_size,
-            device,
-        )
+        self.dl, self.device = dl, device
+        self.sp_rank, self.sp_group, self.sp_world_size = sp_rank, sp_group, sp_world_size
         # The engine's own loader gives the ranks of a group the same batches.
         self._loaders = 1 if isinstance(dl, Loader) else sp_world_size
 

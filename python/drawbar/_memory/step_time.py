@@ -87,7 +87,7 @@ class StepTime:
         return seconds
 
     def _of_exchanges(self, mesh: Shape, tokens: float) -> float:
-        """Takes the tokens that a rank computes in all passes. Each layer sends the hidden state of each a few times."""
+        """Takes the tokens that a rank computes in all passes. Each layer sends their hidden states a few times."""
         config = self._model.config.get_text_config() if hasattr(self._model, "config") else None  # type: ignore[union-attr,operator]
         size = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         states = tokens * size * max(p.element_size() for p in self._model.parameters())

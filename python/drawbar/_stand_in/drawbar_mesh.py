@@ -93,7 +93,7 @@ def adapt_trainer(module: Any) -> None:
 
 
 def adapt_loading(module: Any) -> None:
-    """transformers loads no model at stage 3 if the config names tensor parallelism. Here the model is still whole then."""
+    """transformers refuses to load at stage 3 under tensor parallelism. Here the model is still whole then."""
     from unittest import mock
 
     without_config = mock.patch.object(module, "deepspeed_config", lambda: None)

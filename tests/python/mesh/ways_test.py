@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from typing import ClassVar
 
 import pytest
 import torch
@@ -117,7 +118,7 @@ def test_a_classifier_on_a_cut_sequence():
 
 
 class OwnModel(nn.Module):
-    tp_plan = {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"}
+    tp_plan: ClassVar = {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"}
 
     def __init__(self):
         super().__init__()

@@ -136,7 +136,7 @@ def test_only_the_tokens_and_the_labelled_rows_are_computed():
     tokens, labelled = int(inputs["attention_mask"].sum()), int((inputs["labels"][:, 1:] != -100).sum())
     shapes = saved_shapes(start(model_of(), 0), inputs)
     assert {shape for shape in shapes if shape[-1] == INNER and len(shape) == 3} == {(1, tokens, INNER)}
-    assert {shape for shape in shapes if shape[-1] == VOCABULARY} == {(labelled, VOCABULARY), (32, VOCABULARY)}
+    assert {shape for shape in shapes if shape[-1] == VOCABULARY} == {(labelled, VOCABULARY)}
 
 
 @pytest.mark.parametrize("layout", ["right", "left"])

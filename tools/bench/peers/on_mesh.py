@@ -1,4 +1,4 @@
-"""usage: on_mesh.py MODEL TOKENS STEPS CONFIG... One rank of a run on Drawbar, which trains under each config in turn."""
+"""usage: on_mesh.py MODEL TOKENS STEPS CONFIG... Trains on one rank of Drawbar, under each config in turn."""
 
 import json
 import statistics
