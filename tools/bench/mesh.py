@@ -66,7 +66,11 @@ def expert(repeats: int) -> None:
 
 
 def tensor(repeats: int) -> None:
-    ways = {"data": {}, "tensor": {"tensor_parallel": {"autotp_size": 2}}, "sequence": {"sequence_parallel_size": 2}}
+    ways: dict[str, Any] = {
+        "data": {},
+        "tensor": {"tensor_parallel": {"autotp_size": 2}},
+        "sequence": {"sequence_parallel_size": 2},
+    }
     configs = {title: adamw_config(4, 2) | keys for title, keys in ways.items()}
     compare(on_one_host(2), MODELS["llama-20m"], 256, configs, repeats)
 

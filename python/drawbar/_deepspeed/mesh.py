@@ -47,8 +47,8 @@ class UlyssesSPAttentionHF:
         init_distributed()
         state = sys.modules["accelerate.state"].AcceleratorState if "accelerate.state" in sys.modules else None
         plugin = state().deepspeed_plugin if state and state._shared_state else None
-        tensor_size = plugin and plugin.get_value("tensor_parallel.autotp_size")
-        tensor_size = getattr(model_name_or_path, ASKED_TENSOR_SIZE, tensor_size if isinstance(tensor_size, int) else 1)
+        written = plugin and plugin.get_value("tensor_parallel.autotp_size")
+        tensor_size: int = getattr(model_name_or_path, ASKED_TENSOR_SIZE, written if isinstance(written, int) else 1)
         groups = MeshGroups(sequence_parallel_size, max(tensor_size, 1), OwnPieces(not disable_in_eval))
         use_mpu(groups)
         return groups

@@ -100,7 +100,7 @@ def estimate_with(
     model: nn.Module, config: ResolvedKeys, ranks: int, peak_of_pass: int, process: int
 ) -> MemoryEstimate:
     unit_of = {p: number for number, parameters in enumerate(choose_units(model).values()) for p in parameters}
-    replicas = {
+    replicas: dict[torch.Tensor, int] = {
         p: max(ranks // layer._ep_size(), 1)
         for layer in model.modules()
         if isinstance(layer, MoE)

@@ -117,7 +117,7 @@ def mark(plan: Plan) -> None:
         vars(module)[_MARK] = cuts
         vars(module)[f"{_MARK}_shapes"] = {key: module.get_parameter(key).shape for key in cuts.parameters}
         module.register_state_dict_post_hook(_show_as_parts)
-        module.register_load_state_dict_pre_hook(_take_own_parts)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_take_own_parts)
 
 
 def unmark(model: nn.Module) -> None:

@@ -39,6 +39,7 @@ def is_exchange(value: object) -> bool:
 
 def remove_exchanges(model: nn.Module) -> None:
     for module in model.modules():
-        for table in vars(module), module._forward_hooks, module._forward_pre_hooks:
+        tables: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             for key in [key for key, value in table.items() if is_exchange(value)]:
                 del table[key]

@@ -55,4 +55,4 @@ def complete_config(config: _C.Config, model: nn.Module, mpu: Any, is_under_acce
 def _groups(_world: object, sequence: int, tensor: int) -> list[Any]:
     ranks = torch.arange(dist.get_world_size()).view(-1, sequence, tensor)
     lines = (ranks.movedim(axis, -1).flatten(0, 1).tolist() for axis in range(3))
-    return [dist.new_subgroups_by_enumeration(members)[0] for members in lines]  # type: ignore[no-untyped-call]
+    return [dist.new_subgroups_by_enumeration(members)[0] for members in lines]

@@ -67,7 +67,7 @@ class SequenceCuts:
         models: list[Any] = [one for one in model.modules() if hasattr(type(one), "_supports_attention_backend")]
         # Of a model that also reads images, the text's tower is cut.
         text = models[0].config.get_text_config() if models else None
-        backbone = next((one for one in reversed(models) if one.config is text), model)
+        backbone: Any = next((one for one in reversed(models) if one.config is text), model)
         for name, module in backbone.named_modules():
             if any(word in type(module).__name__ for word in _MIXERS):
                 self._refuse(f'"{name or "model"}" is a {type(module).__name__}, which needs the whole sequence')
