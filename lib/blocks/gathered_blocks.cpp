@@ -143,20 +143,21 @@ std::vector<Block> GatheredBlocks::gather() const {
   for (const Range& block : own_)
     blocks.push_back(
         {block, at::empty({block.count}, options.dtype(gradient_type)), at::empty({block.count}, options)});
-  for (const bool is_gradient : {true, false}) {
+  const auto fill = [&](auto of_slice, auto of_block, at::ScalarType type, const std::string& tag) {
     ByRank outgoing = no_parts();
     ByRank incoming = no_parts();
     for (const auto& [slice, owner] : held_parts_) {
-      if (slice.is_primary) outgoing[static_cast<size_t>(owner)].push_back(is_gradient ? slice.gradient : slice.master);
+      if (slice.is_primary) outgoing[static_cast<size_t>(owner)].push_back(slice.*of_slice);
     }
     for (const OwnedPart& part : owned_parts_) {
-      const at::Tensor& whole = is_gradient ? blocks[part.block].gradient : blocks[part.block].master;
+      const at::Tensor& whole = blocks[part.block].*of_block;
       if (part.is_primary)
         incoming[static_cast<size_t>(part.holder)].push_back(whole.narrow(0, part.first, part.count));
     }
-    exchange(outgoing, incoming, is_gradient ? gradient_type : at::kFloat,
-             is_gradient ? "gradients of blocks" : "weights of blocks");
-  }
+    exchange(outgoing, incoming, type, tag);
+  };
+  fill(&MasterSlice::gradient, &Block::gradient, gradient_type, "gradients of blocks");
+  fill(&MasterSlice::master, &Block::master, at::kFloat, "weights of blocks");
   for (Block& block : blocks) {
     if (!boxes_.contains(block.parameter)) continue;
     for (at::Tensor* values : {&block.gradient, &block.master}) *values = boxes_.at(block.parameter).assemble(*values);

@@ -35,6 +35,19 @@ Values gradients_of(const std::vector<std::vector<int64_t>>& shapes, const Run& 
   return gradients;
 }
 
+// Subtracts all ranks' gradients of one micro-batch from the weights.
+void descend(Values& weights, const std::vector<std::vector<int64_t>>& shapes, const Run& run, uint32_t micro_batch) {
+  for (uint32_t source = 0; std::cmp_less(source, world_size()); ++source) {
+    const Values gradients = gradients_of(shapes, run, micro_batch, source);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (std::ranges::count(run.frozen, i) > 0) continue;
+      if (run.has_experts && i % 2 == 0 && std::cmp_not_equal(source % 2, rank() % 2)) continue;
+      for (size_t j = 0; j < gradients[i].size(); ++j)
+        weights[i][j] -= gradients[i][j] / static_cast<float>(run.accumulation);
+    }
+  }
+}
+
 void expect_one_process_result(const Subject& subject, const Run& run, const std::string& when) {
   const std::vector<std::vector<int64_t>> shapes{{37, 41}, {1}, {200'003}, {129}, {100'001}, {5, 7, 11}};
   Values expected = sample_values(shapes, 0);
@@ -49,15 +62,7 @@ void expect_one_process_result(const Subject& subject, const Run& run, const std
 
   for (uint32_t micro_batch = 0; micro_batch < 3 * run.accumulation; ++micro_batch) {
     trial.feed(gradients_of(shapes, run, micro_batch, static_cast<uint32_t>(rank())));
-    for (uint32_t source = 0; std::cmp_less(source, world_size()); ++source) {
-      const Values gradients = gradients_of(shapes, run, micro_batch, source);
-      for (size_t i = 0; i < gradients.size(); ++i) {
-        if (std::ranges::count(run.frozen, i) > 0) continue;
-        if (run.has_experts && i % 2 == 0 && std::cmp_not_equal(source % 2, rank() % 2)) continue;
-        for (size_t j = 0; j < gradients[i].size(); ++j)
-          expected[i][j] -= gradients[i][j] / static_cast<float>(run.accumulation);
-      }
-    }
+    descend(expected, shapes, run, micro_batch);
     if ((micro_batch + 1) % run.accumulation != 0) continue;
     expect_close(trial.weights(), expected, 0, when);
     if (!run.has_subgroups) continue;
