@@ -58,7 +58,10 @@ def _starting_config(request: Request) -> Config:
     if request.ranks % request.hosts:
         raise InputError(f"--hosts is {request.hosts}; give a number that divides the {request.ranks} ranks")
     if request.batch % (ranks := max(request.ranks // Shape.of(read_config(config)).ranks_per_sample, 1)):
-        raise InputError(f"--batch is {request.batch}; give a multiple of the {ranks} ranks")
+        raise InputError(
+            f"--batch is {request.batch}; give a multiple of the {ranks} ranks, or a --config with sequence or tensor "
+            "parallelism"
+        )
     if request.batch:
         given = {"train_batch_size": request.batch}
     if not given.keys() & _BATCH_KEYS[:2]:

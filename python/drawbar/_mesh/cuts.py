@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from drawbar._errors import Error, InputError
 from drawbar._parallel.distributed import current_device
 from drawbar._zero.guard import is_sharded, remove_guard, without_values
-from drawbar._zero.lazy import ShardedTensor, call_on_lazy, needs_memory
+from drawbar._zero.lazy import ShardedTensor, call_on_lazy, name_storage, needs_memory
 from drawbar._zero.shares import hand_to_engine, shares
 
 # A module has its `Cuts` under this name, since a deep copy drops a parameter's attributes. A parameter has its `Cut`.
@@ -138,6 +138,8 @@ def _show_as_parts(module: nn.Module, state: dict[str, Any], prefix: str, _: obj
     for key, _cut in _parts_in(module):
         if not isinstance(state[prefix + key], nn.Parameter):
             state[prefix + key].__class__ = Part
+            if dist.get_rank() != 0:
+                name_storage(state[prefix + key], module.get_parameter(key))
 
 
 def _take_own_parts(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -87,7 +87,7 @@ class Mesh:
         if self.sequence:
             self.sequence.connect(model, sequence)
         if self.tensor:
-            self.tensor.connect(tensor)
+            self.tensor.connect(model, tensor)
         if self._experts and self._expert_group:
             self._experts.connect(self._expert_group, tensor if self.tensor else None)
 

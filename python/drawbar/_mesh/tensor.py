@@ -1,8 +1,8 @@
 """Tensor parallelism, by a model's own `tp_plan`.
 
 A layer that is cut by its inputs gives a partial sum, and the ranks add those up. Since the backward of that is a sum
-too (see drawbar/axis.hpp), nothing else needs an exchange: not a layer that is cut by its outputs, nor a norm or one of
-LoRA's factors that lies between the two.
+too (see drawbar/axis.hpp), nothing else needs an exchange: not a layer that is cut by its outputs, nor a norm that
+lies between the two. LoRA's factor that is cut has exchanges of its own, so its base still works once peft unloads it.
 """
 
 import re
@@ -42,6 +42,9 @@ class TensorCuts:
         self._rank, self._size = rank, size
         self._layers: list[tuple[nn.Module, Style]] = []
         self.plan: Plan = {}
+        for name, module in model.named_modules():
+            if type(module).__name__ == "PrefixEncoder":
+                self._refuse(name, "makes keys and values for all heads; use LoRA or prompt tuning, or ZeRO-3")
         uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
         heads = {_head_of(module) for module in model.modules()}
         for name, (parent, key, style) in _entries(model).items():
@@ -50,7 +53,7 @@ class TensorCuts:
                 self._cut_vector(name, parent, key)
             # The head may be tied to the embedding, so the ranks share out its rows and not its weight.
             elif layer not in heads and not (style.meets_whole and any(uses[id(p)] > 1 for p in layer.parameters())):
-                self._check_heads(parent, style)
+                self._cut_heads(parent, style)
                 self._cut_layer(name, layer, style)
         if not self._layers:
             raise InputError(
@@ -58,7 +61,10 @@ class TensorCuts:
                 'one, such as tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or use ZeRO-3'
             )
 
-    def connect(self, axis: _C.Axis) -> None:
+    def connect(self, model: nn.Module, axis: _C.Axis) -> None:
+        for module in model.modules():
+            if hasattr(type(module), "_tp_plan") and hasattr(vars(module).get("config"), "num_attention_heads"):
+                _GatherAttentions(axis).run_after(module)
         for layer, style in self._layers:
             if style.dim == 1:
                 _SumOutput(axis).run_after(layer)
@@ -68,11 +74,15 @@ class TensorCuts:
     def _refuse(self, name: str, why: str) -> NoReturn:
         raise InputError(f'"{KEY}" is {self._size}, but "{name}" {why}')
 
-    def _check_heads(self, parent: nn.Module, style: Style) -> None:
+    def _cut_heads(self, parent: nn.Module, style: Style) -> None:
         config = vars(parent).get("config") if type(parent).__name__.endswith("Attention") else None
         for key in () if style.meets_whole else ("num_attention_heads", "num_key_value_heads"):
             if (heads := getattr(config, key, None)) and heads % self._size:
                 self._refuse(key, f"of {type(parent).__name__} is {heads}; use a size that divides that")
+        # A norm of the queries or keys may have a row for each head, which the plans leave out.
+        for norm in parent.children() if config and not style.meets_whole else ():
+            if type(norm).__name__.endswith("Norm") and any(p.dim() == 2 for p in norm.parameters()):
+                self.plan[norm] = Cuts(dict.fromkeys(dict(norm.named_parameters()), Cut(0, self._rank, self._size)))
 
     def _cut_vector(self, name: str, module: nn.Module, key: str) -> None:
         """Takes a parameter that has a value for each head."""
@@ -81,17 +91,22 @@ class TensorCuts:
         self.plan.setdefault(module, Cuts()).parameters[key] = Cut(0, self._rank, self._size)
 
     def _cut_layer(self, name: str, layer: Any, style: Style) -> None:
-        self._layers.append((layer, style))
         if type(layer).__module__ != "peft.tuners.lora.layer":
-            return self._cut_linear(name, layer, style.dim)
+            return self._cut_linear(name, layer, style)
         if getattr(layer, "lora_variant", None) or any(factor.bias is not None for factor in layer.lora_B.values()):
             self._refuse(name, "has a variant of LoRA, such as DoRA or a bias; use plain LoRA, or ZeRO-3")
         for linear in layer.base_layer, *(layer.lora_A if style.dim == 1 else layer.lora_B).values():
-            self._cut_linear(name, linear, style.dim)
+            self._cut_linear(name, linear, style)
 
-    def _cut_linear(self, name: str, layer: Any, dim: int) -> None:
-        if type(layer) is not nn.Linear or "weight" not in layer._parameters:
-            self._refuse(name, f"is a {type(layer).__name__}, and only a plain Linear can be cut; use ZeRO-3")
+    def _cut_linear(self, name: str, layer: Any, style: Style) -> None:
+        if (kind := type(layer)) is not nn.Linear or "weight" not in layer._parameters:
+            self._refuse(
+                name,
+                f"is a {kind.__module__}.{kind.__name__}, and only torch's plain Linear can be cut, with or without "
+                "LoRA; use ZeRO-3",
+            )
+        self._layers.append((layer, style))
+        dim = style.dim
         attribute = ("out_features", "in_features")[dim]
         if (features := whole_size(layer, attribute)) % self._size:
             self._refuse(name, f"has {features} {attribute}; use a size that divides that")
@@ -139,7 +154,7 @@ class _SumOutput(Exchange):
 
     def __call__(self, layer: Any, _args: Any, _kwargs: Any, output: Tensor) -> Tensor:
         # Every rank has added the whole bias.
-        if (bias := getattr(layer, "base_layer", layer).bias) is not None:
+        if (bias := layer.bias) is not None:
             output = output.sub(bias.to(output.dtype), alpha=1 - 1 / self.axis.size)
         return self.axis.sum(output)
 
@@ -150,6 +165,21 @@ class _GatherOutput(Exchange):
 
     def __call__(self, layer: Any, _args: Any, _kwargs: Any, output: Tensor) -> Tensor:
         return self.axis.gather(output, output.dim() - 1, [output.shape[-1]] * self.axis.size)
+
+
+@dataclass(eq=False)
+class _GatherAttentions(Exchange):
+    """Gives `output_attentions` all heads."""
+
+    axis: _C.Axis
+
+    def __call__(self, model: Any, _args: Any, _kwargs: Any, output: Any) -> None:
+        if isinstance(output, dict) and output.get("attentions"):
+            own = model.config.num_attention_heads // self.axis.size
+            output["attentions"] = tuple(
+                self.axis.gather(one, 1, [own] * self.axis.size) if one is not None and one.shape[1] == own else one
+                for one in output["attentions"]
+            )
 
 
 @dataclass(eq=False)

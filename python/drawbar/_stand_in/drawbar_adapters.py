@@ -1,4 +1,4 @@
-"""Adapts modules of Accelerate and transformers as they are imported, where they have no extension point.
+"""Adapts modules of Accelerate, transformers and TRL as they are imported, where they have no extension point.
 
 Every Python process under `drawbar as-deepspeed` loads this file, so no adapter imports torch or Drawbar.
 """
@@ -16,11 +16,15 @@ import drawbar_mesh
 _ADAPTERS: dict[str, list[Callable[[Any], None]]] = {
     "accelerate.utils.dataclasses": [drawbar_auto_stage.adapt_plugin],
     "accelerate.state": [drawbar_cpu_ranks.adapt_accelerate],
+    "accelerate.data_loader": [drawbar_mesh.adapt_loaders],
+    "accelerate.scheduler": [drawbar_mesh.adapt_scheduler],
     "accelerate.accelerator": [drawbar_client_saves.adapt_accelerator, drawbar_mesh.adapt_accelerator],
     "transformers.integrations.deepspeed": [drawbar_mesh.adapt_loading],
     "transformers.training_args": [drawbar_cpu_ranks.adapt_training_arguments],
     "transformers.trainer_utils": [drawbar_client_saves.adapt_trainer_utils],
     "transformers.trainer": [drawbar_client_saves.adapt_trainer, drawbar_mesh.adapt_trainer],
+    "trl.trainer.grpo_trainer": [drawbar_mesh.adapt_sampling_trainer],
+    "trl.trainer.rloo_trainer": [drawbar_mesh.adapt_sampling_trainer],
 }
 
 

@@ -1,45 +1,89 @@
-"""Tells Accelerate and Trainer what they do not know of the mesh.
+"""Tells Accelerate, Trainer and TRL that the ranks of a sequence or tensor group have the same samples.
 
-Both give the ranks of a tensor group the same batches, and save a model that is cut so. They do neither for the keys
-"sequence_parallel_size" and "expert_parallel".
+They mostly take the number of processes for the number of different batches.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 
-def _ranks_with_same_batches(accelerator: Any) -> int:
-    plugin = accelerator.state.deepspeed_plugin if accelerator.distributed_type == "DEEPSPEED" else None
+def _sizes() -> tuple[int, int, int]:
+    """Returns the tensor size, the sequence size of the config's key, and that of Accelerate's own `sp_size`."""
+    state = sys.modules["accelerate.state"].AcceleratorState
+    if state._shared_state.get("distributed_type") != "DEEPSPEED" or not (plugin := state().deepspeed_plugin):
+        return 1, 1, 1
     keys = "tensor_parallel.autotp_size", "sequence_parallel_size"
-    tensor, sequence = (size if isinstance(size := plugin and plugin.get_value(key), int) else 1 for key in keys)
+    tensor, sequence = (max(size, 1) if isinstance(size := plugin.get_value(key), int) else 1 for key in keys)
+    own = getattr(state._shared_state.get("parallelism_config"), "sp_size", 1)
+    return tensor, sequence if own == 1 else 1, own
+
+
+def _ranks_with_same_batches() -> int:
     # Under Accelerate's own `sp_size`, each rank loads other batches, which it then shares with its group.
-    has_own_pieces = getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1) > 1
-    return max(tensor, 1) * (1 if has_own_pieces else max(sequence, 1))
+    tensor, sequence, _ = _sizes()
+    return tensor * sequence
 
 
-class _Mesh:
-    """This is as much of a DeviceMesh as Accelerate's loaders read."""
+def _batches_in_a_step(ranks: int) -> int:
+    tensor, sequence, own = _sizes()
+    return max(ranks // (tensor * sequence * own), 1)
 
-    mesh_dim_names = ("tp",)
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+@contextlib.contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    from unittest import mock
 
-    def __getitem__(self, _: str) -> Any:
-        return SimpleNamespace(size=lambda: self._size)
+    with mock.patch.multiple(owner, **values):
+        yield
+
+
+def _on_a_mesh(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Under a mesh, the decorated function runs in place of `owner`'s, and gets that as its first argument."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        # An older release may lack the function.
+        if original := getattr(owner, name, None):
+
+            @functools.wraps(original)
+            def choose(*args: Any, **kwargs: Any) -> Any:
+                return original(*args, **kwargs) if _sizes() == (1, 1, 1) else replacement(original, *args, **kwargs)
+
+            setattr(owner, name, choose)
+
+    return install
 
 
 def adapt_accelerator(module: Any) -> None:
-    prepare_mesh, get_state_dict = module.Accelerator._prepare_device_mesh, module.Accelerator.get_state_dict
+    @_on_a_mesh(module, "prepare_data_loader")
+    def share_out_over_groups(original: Any, *args: Any, **kwargs: Any) -> Any:
+        state, size = module.PartialState(), _ranks_with_same_batches()
+        place = {"num_processes": max(state.num_processes // size, 1), "process_index": state.process_index // size}
+        return original(*args, **{key: value for key, value in kwargs.items() if key != "torch_device_mesh"} | place)
 
-    @functools.wraps(prepare_mesh)
-    def mesh_for_loaders(self: Any) -> Any:
-        return _Mesh(size) if (size := _ranks_with_same_batches(self)) > 1 else prepare_mesh(self)
+    @_on_a_mesh(module.Accelerator, "_prepare_deepspeed")
+    def fill_in_auto_values(original: Any, self: Any, *args: Any) -> Any:
+        with _replaced(module.Accelerator, num_processes=_batches_in_a_step(self.num_processes)):
+            return original(self, *args)
 
-    @functools.wraps(get_state_dict)
+    @_on_a_mesh(module.Accelerator, "gather_for_metrics")
+    def gather_each_sample_once(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        size, ranks, gather_object = _ranks_with_same_batches(), self.num_processes, module.gather_object
+
+        def of_first_ranks(rows: Any) -> Any:
+            return rows.unflatten(0, (ranks, len(rows) // ranks))[::size].flatten(0, 1)
+
+        with (
+            _replaced(self, gather=lambda data: module.recursively_apply(of_first_ranks, module.gather(data))),
+            _replaced(module, gather_object=lambda data: gather_object([] if self.process_index % size else data)),
+        ):
+            return original(self, *args, **kwargs)
+
+    @functools.wraps(get_state_dict := module.Accelerator.get_state_dict)
     def get_whole_state_dict(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         engines = (one for one in self._models if hasattr(type(one), "_consolidated_16bit_state_dict"))
         engine = next((one for one in engines if model in (one, one.module)), None)
@@ -47,7 +91,34 @@ def adapt_accelerator(module: Any) -> None:
             return engine._consolidated_16bit_state_dict()
         return get_state_dict(self, model, *args, **kwargs)
 
-    module.Accelerator._prepare_device_mesh, module.Accelerator.get_state_dict = mesh_for_loaders, get_whole_state_dict
+    module.Accelerator.get_state_dict = get_whole_state_dict
+
+
+def _rows_of_group(take: Any, group: int, batch: Any, rows: slice, **options: Any) -> Any:
+    count = rows.stop - rows.start
+    return take(batch, slice(group * count, (group + 1) * count) if rows.start else rows, **options)
+
+
+def adapt_loaders(module: Any) -> None:
+    """For an iterable dataset, rank 0 loads a batch for each process, and each takes the rows of its own number."""
+
+    @_on_a_mesh(module.DataLoaderDispatcher, "__init__")
+    def dispatch_to_groups(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        size, rank = _ranks_with_same_batches(), self.state.process_index
+        groups = max(self.state.num_processes // size, 1)
+        self.state = SimpleNamespace(num_processes=groups, process_index=rank, device=self.state.device)
+        self.slice_fn = functools.partial(_rows_of_group, self.slice_fn, rank // size)
+
+
+def adapt_scheduler(module: Any) -> None:
+    """A schedule is laid out for the batches of the unshared loader, and moves on by those that a step takes."""
+
+    @_on_a_mesh(module.AcceleratedScheduler, "step")
+    def step_for_each_batch(original: Any, *args: Any, **kwargs: Any) -> None:
+        state = SimpleNamespace(num_processes=_batches_in_a_step(module.AcceleratorState().num_processes))
+        with _replaced(module, AcceleratorState=lambda: state):
+            original(*args, **kwargs)
 
 
 class _Rest:
@@ -64,38 +135,52 @@ class _Rest:
 
 
 def adapt_trainer(module: Any) -> None:
-    if not hasattr(module, "deepspeed_sp_compute_loss"):
-        return
-    get_tp_size, compute_loss, skip = (
-        module.Trainer.get_tp_size,
-        module.deepspeed_sp_compute_loss,
-        module.skip_first_batches,
-    )
+    @_on_a_mesh(module.Trainer, "get_tp_size")
+    def count_ranks_with_same_batches(original: Any, self: Any) -> Any:
+        return max(original(self), _ranks_with_same_batches())
 
-    @functools.wraps(get_tp_size)
-    def count_ranks_with_same_batches(self: Any) -> int:
-        return max(get_tp_size(self), _ranks_with_same_batches(self.accelerator))  # type: ignore[no-any-return]
+    # The workers' seeds and some samplers go by the rank.
+    @_on_a_mesh(module.Trainer, "_get_dataloader")
+    def load_as_a_group(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        size, rank, ranks = _ranks_with_same_batches(), self.args.process_index, self.args.world_size
+        with _replaced(type(self.args), process_index=rank // size, world_size=max(ranks // size, 1)):
+            return original(self, *args, **kwargs)
+
+    @_on_a_mesh(module.Trainer, "_track_num_input_tokens")
+    def count_each_token_once(original: Any, self: Any, inputs: Any) -> None:
+        before = self.state.num_input_tokens_seen
+        original(self, inputs)
+        self.state.num_input_tokens_seen = (
+            before + (self.state.num_input_tokens_seen - before) // _ranks_with_same_batches()
+        )
+
+    @_on_a_mesh(module.Trainer, "floating_point_ops")
+    def count_own_piece(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) // _sizes()[1]
 
     # At stage 3, transformers makes up for a fault of the DeepSpeed whose version the stand-in gives.
-    @functools.wraps(compute_loss)
-    def compute_own_share(*args: Any, **kwargs: Any) -> Any:
-        from unittest import mock
+    @_on_a_mesh(module, "deepspeed_sp_compute_loss")
+    def compute_own_share(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with _replaced(sys.modules[original.__module__], is_deepspeed_zero3_enabled=bool):
+            return original(*args, **kwargs)
 
-        with mock.patch.object(sys.modules[compute_loss.__module__], "is_deepspeed_zero3_enabled", bool):
-            return compute_loss(*args, **kwargs)
+    @_on_a_mesh(module, "skip_first_batches")
+    def skip_pieces_too(original: Any, loader: Any, count: int = 0) -> Any:
+        return _Rest(loader, count) if hasattr(loader, "sp_group") else original(loader, count)
 
-    @functools.wraps(skip)
-    def skip_first_batches(loader: Any, count: int = 0) -> Any:
-        return _Rest(loader, count) if hasattr(loader, "sp_group") else skip(loader, count)
 
-    module.Trainer.get_tp_size = count_ranks_with_same_batches
-    module.deepspeed_sp_compute_loss, module.skip_first_batches = compute_own_share, skip_first_batches
+def adapt_sampling_trainer(module: Any) -> None:
+    """TRL's GRPO and RLOO give a group the same prompts and seed, but read its size only from Accelerate's setting."""
+
+    def get_size(self: Any) -> int:
+        return max(int(vars(self).get("_tp_size", 1)), _ranks_with_same_batches())
+
+    for trainer in filter(None, map(vars(module).get, ("GRPOTrainer", "RLOOTrainer"))):
+        trainer._tp_size = property(get_size, lambda self, size: vars(self).update(_tp_size=size))
 
 
 def adapt_loading(module: Any) -> None:
     """transformers refuses to load at stage 3 under tensor parallelism. Here the model is still whole then."""
-    from unittest import mock
-
-    without_config = mock.patch.object(module, "deepspeed_config", lambda: None)
+    without_config = _replaced(module, deepspeed_config=lambda: None)
     if hasattr(module, "_apply_weight_conversions_to_state_dict"):
         module._load_state_dict_into_zero3_model = without_config(module._load_state_dict_into_zero3_model)

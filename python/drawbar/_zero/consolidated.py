@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from drawbar import _C
 from drawbar._zero.guard import is_sharded
-from drawbar._zero.lazy import ShardedTensor
+from drawbar._zero.lazy import ShardedTensor, name_storage
 
 # Trained weights count as an adapter up to this share of the sharded ones.
 _ADAPTER_SHARE = 0.1
@@ -57,23 +57,7 @@ class Consolidated:
             if id(parameter) in self._wholes:
                 state[prefix + name] = self._wholes[id(parameter)]
             elif _C.rank() != 0:
-                vars(entry)["untyped_storage"] = _StorageName(id(parameter), parameter.nbytes)
-
-
-class _StorageName:
-    """Stands for `untyped_storage` and its result, and tells storages apart without giving their values."""
-
-    def __init__(self, identity: int, size: int) -> None:
-        self._identity, self._size = identity, size
-
-    def __call__(self) -> "_StorageName":
-        return self
-
-    def data_ptr(self) -> int:
-        return self._identity
-
-    def nbytes(self) -> int:
-        return self._size
+                name_storage(entry, parameter)
 
 
 class _Hook:

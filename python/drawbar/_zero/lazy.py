@@ -59,3 +59,24 @@ class ShardedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def name_storage(entry: Tensor, parameter: Tensor) -> None:
+    """Lets transformers ask which entries of a state_dict share their memory, as it does on ranks that do not save."""
+    vars(entry)["untyped_storage"] = _StorageName(id(parameter), parameter.nbytes)
+
+
+class _StorageName:
+    """Stands for `untyped_storage` and its result, and tells storages apart without giving their values."""
+
+    def __init__(self, identity: int, size: int) -> None:
+        self._identity, self._size = identity, size
+
+    def __call__(self) -> "_StorageName":
+        return self
+
+    def data_ptr(self) -> int:
+        return self._identity
+
+    def nbytes(self) -> int:
+        return self._size

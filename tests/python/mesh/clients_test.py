@@ -7,9 +7,22 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
-from mesh_jobs import ROWS, TOLERANCE, WAYS, assert_weights, batches, make, micro_batches, start, train, train_alone
+from mesh_jobs import (
+    LENGTH,
+    ROWS,
+    TOLERANCE,
+    WAYS,
+    assert_weights,
+    batches,
+    check,
+    make,
+    micro_batches,
+    start,
+    train,
+    train_alone,
+)
 from support import SGD, SGD_ARGUMENTS, assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from trainer_jobs import arguments, auto_config, hf, logged, reset_clients, tokenizer
 from verifying import verdict_of
 
@@ -33,7 +46,7 @@ SAMPLES = [
 ]
 
 
-def trainer_for(folder, ways, stage, kind=hf.Trainer, adapts=None, **more):
+def trainer_for(folder, ways, stage, kind=hf.Trainer, adapts=None, data=SAMPLES, **more):
     """The way "ulysses" is Accelerate's own setting for sequence parallelism."""
     config = auto_config(
         stage, optimizer=SGD, **{key: value for way in ways for key, value in WAYS.get(way, {}).items()}
@@ -53,7 +66,7 @@ def trainer_for(folder, ways, stage, kind=hf.Trainer, adapts=None, **more):
     args = arguments(folder, config, trl.SFTConfig if is_trl else hf.TrainingArguments, **SGD_ARGUMENTS, **more)
     model = hf.AutoModelForCausalLM.from_pretrained(folder / "base")
     if not is_trl:
-        return kind(model, args, train_dataset=SAMPLES)
+        return kind(model, args, train_dataset=data)
     rows = [{key: one[key][one["attention_mask"] == 1].tolist() for key in ("input_ids", "labels")} for one in SAMPLES]
     return kind(
         model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer(), peft_config=adapts
@@ -122,6 +135,96 @@ def test_trainer_resumes_within_an_epoch(shared_folder, ways):
     trainer = trainer_for(shared_folder, ways, 1)
     trainer.train(str(shared_folder / "out/checkpoint-2"))
     assert_weights(trainer.deepspeed, reference.state_dict())
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+@pytest.mark.parametrize(("way", "data"), [("sequence", Stream()), ("tensor", SAMPLES)], ids=["stream", "list"])
+def test_trainer_takes_and_counts_each_sample_once(shared_folder, way, data):
+    reference = saved(shared_folder, "llama")
+    train_alone(reference, GIVEN, 1)
+    options = {"include_num_input_tokens_seen": "all", "per_device_eval_batch_size": 2}
+    (trainer := trainer_for(shared_folder, [way], 1, data=data, **options)).train()
+    assert_weights(trainer.deepspeed, reference.state_dict())
+    assert trainer.state.num_input_tokens_seen == len(SAMPLES) * LENGTH
+    for use_gather_object in False, True:
+        gathered = trainer.accelerator.gather_for_metrics(torch.tensor([dist.get_rank() // 2]), use_gather_object)
+        assert list(gathered) == [0, 1]
+    # Accelerate fills up the last step with a batch for the second group.
+    predicted, expected = trainer.predict(SAMPLES[:6]), reference(**default_collate(SAMPLES[:6]))
+    labelled = torch.tensor(predicted.predictions)[:, 6]
+    assert_close([labelled, predicted.metrics["test_loss"]], [expected.logits[:, 6], expected.loss.item()], TOLERANCE)
+
+
+def test_the_workers_of_a_group_draw_alike(shared_folder):
+    saved(shared_folder, "llama")
+    trainer = trainer_for(shared_folder, ["sequence"], 0, dataloader_num_workers=1)
+    trainer.data_collator = lambda _: torch.rand(1)
+    dist.all_gather_object(draws := [None] * 4, next(iter(trainer.get_train_dataloader())).item())
+    assert draws[0] == draws[1] != draws[2] == draws[3]
+
+
+def test_grpo_samples_alike_within_a_group(shared_folder):
+    saved(shared_folder, "llama")
+    seen, config = [], auto_config(1, optimizer=SGD, **WAYS["tensor"])
+    options = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
+    trl.GRPOTrainer(
+        str(shared_folder / "base"),
+        lambda prompts, completion_ids, **_: seen.append((prompts, completion_ids)) or list(map(sum, completion_ids)),
+        arguments(shared_folder, config, trl.GRPOConfig, **SGD_ARGUMENTS, **options),
+        datasets.Dataset.from_dict({"prompt": [f"<{number}> <3>" for number in range(4, 20)]}),
+        processing_class=tokenizer(),
+    ).train()
+    dist.all_gather_object(shares := [None] * 4, seen)
+    assert (shares[0], shares[2]) == (shares[1], shares[3])
+    assert not set(shares[0][0][0]) & set(shares[2][0][0])
+
+
+@pytest.mark.parametrize("is_dummy", [False, True])
+def test_an_accelerate_loop_ends_its_schedule_with_its_data_and_saves(shared_folder, is_dummy):
+    """As in Accelerate's examples, the schedule is as long as the loader is before it is shared out."""
+    model, loader = make("llama"), DataLoader(SAMPLES, ROWS // 2)
+    config, reference = auto_config(2, **WAYS["tensor"]) | {"gradient_clipping": 0.5}, make("llama")
+    optimizer = torch.optim.SGD(model.parameters(), **SGD["params"])
+    if is_dummy:
+        lengths = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
+        config["scheduler"] = {"type": "WarmupDecayLR", "params": lengths}
+        schedule = accelerate.utils.DummyScheduler(optimizer, len(loader))
+    else:
+        schedule = hf.get_linear_schedule_with_warmup(optimizer, 0, len(loader))
+    accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config))
+    engine, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+    if is_dummy:
+        assert accelerator.deepspeed_config["scheduler"]["params"]["total_num_steps"] == len(loader) == 3
+        return
+    for batch in loader:
+        accelerator.backward(engine(**batch).loss)
+        schedule.step()
+    alone = torch.optim.SGD(reference.parameters(), **SGD["params"])
+    own_schedule = hf.get_linear_schedule_with_warmup(alone, 0, len(GIVEN))
+    for batch in GIVEN:
+        train_alone(reference, [batch], 1, lambda _: alone)
+        own_schedule.step()
+    state = accelerator.get_state_dict(engine)
+    model.save_pretrained(shared_folder, is_main_process=accelerator.is_main_process, state_dict=state)
+    dist.barrier()
+    assert_close(type(model).from_pretrained(shared_folder).state_dict(), reference.state_dict(), TOLERANCE)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_adapter_is_saved_and_merged_under_tensor_parallelism(shared_folder, stage):
+    build = functools.partial(make, "phi3", {"target_modules": "all-linear", "lora_alpha": 2})
+    (engine, reference), rows = check(build, ["tensor"], stage), GIVEN[0]["input_ids"]
+    with GatherReplacedLayerParams(engine.parameters(), engine.module):
+        engine.module.save_pretrained(shared_folder / "adapter", is_main_process=dist.get_rank() == 0)
+        (merged := engine.module.merge_and_unload()).save_pretrained(shared_folder / "merged")
+    dist.barrier()
+    adapted = peft.PeftModel.from_pretrained(make("phi3"), shared_folder / "adapter")
+    for loaded in merged, adapted, type(merged).from_pretrained(shared_folder / "merged"):
+        assert_close(loaded(rows).logits, reference(rows).logits, TOLERANCE)
 
 
 def step_on_pieces(engine, batch, gathers_losses):

@@ -1,8 +1,9 @@
 """What a mesh refuses, on all ranks and by name."""
 
+import peft
 import pytest
 import torch.distributed as dist
-from mesh_jobs import HEADS, SIZES, batches, hf, make, start
+from mesh_jobs import HEADS, SIZES, WAYS, batches, hf, make, start
 from support import Regression
 
 import drawbar
@@ -31,6 +32,11 @@ CASES = {
     "NemotronDecoderLayer does not pass its keywords on": (
         lambda: hf.NemotronModel(hf.NemotronConfig(**SIZES, **HEADS)),
         {"sequence_parallel_size": 2},
+    ),
+    "peft.tuners.ia3.layer.Linear": (lambda: peft.get_peft_model(make("llama"), peft.IA3Config()), WAYS["tensor"]),
+    "makes keys and values for all heads": (
+        lambda: peft.get_peft_model(make("llama"), peft.PrefixTuningConfig("CAUSAL_LM", num_virtual_tokens=2)),
+        WAYS["tensor"],
     ),
     "a variant of LoRA": (lambda: make("llama", {"use_dora": True}), {"tensor_parallel": {"autotp_size": 2}}),
 }

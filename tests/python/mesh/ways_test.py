@@ -8,6 +8,7 @@ from typing import ClassVar
 import pytest
 import torch
 import torch.distributed as dist
+from mesh_jobs import HEADS
 from mesh_jobs import (
     SIZES,
     TOLERANCE,
@@ -88,6 +89,12 @@ def test_the_outputs_are_whole_and_a_sequence_may_be_shorter_than_its_group():
         )
         for key in "loss", "logits", "hidden_states":
             assert_close(actual[key], expected[key], TOLERANCE)
+
+
+def test_a_norm_with_a_row_for_each_head_is_cut_and_the_attentions_are_whole():
+    config = hf.CohereConfig(**SIZES, **HEADS, use_qk_norm=True, attn_implementation="eager", eos_token_id=2)
+    models = check(lambda: seeded(lambda: hf.CohereForCausalLM(config)), ["tensor"], 1)
+    assert_close(*(one(batches()[0]["input_ids"], output_attentions=True).attentions for one in models), TOLERANCE)
 
 
 def test_generation_and_a_copy_of_the_model_compute_as_the_engine_does():
