@@ -183,7 +183,7 @@ MODULES: dict[str, Names] = {
     "runtime.sequence_parallel.ulysses_sp": _take(drawbar, "TiledMLP TiledFusedLogitsLoss")
     | _take(mesh, "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"),
     "runtime.swap_tensor": {"MIN_SWAPPABLE_BYTES": 1 << 20},
-    "runtime.utils": _take(utils, "see_memory_usage"),
+    "runtime.utils": _take(utils, "move_to_device see_memory_usage"),
     "runtime.zero": _zero,
     "runtime.zero.config": {"DeepSpeedZeroConfig": DeepSpeedZeroConfig, "ZeroStageEnum": config.ZeroStageEnum},
     # The units that Drawbar chooses hold their experts whole, so it needs none by default.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from drawbar._deepspeed.accelerator import get_accelerator
 from drawbar._log import deepspeed_logger as logger
@@ -46,6 +47,10 @@ def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logg
 
 def set_log_level_from_string(level: str) -> None:
     logger.setLevel(level.upper())
+
+
+def move_to_device(item: Any, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(Tensor, lambda one: one.to(device), item)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

@@ -37,6 +37,7 @@ import peft
 import trl
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
+from deepspeed.runtime.utils import move_to_device
 from deepspeed.utils import groups
 
 # Each row has one label, so the mean over a batch does not depend on how it is shared out.
@@ -231,7 +232,9 @@ def step_on_pieces(engine, batch, gathers_losses):
     """DeepSpeed's users write the loss in both of these ways."""
     group, count = groups._get_sequence_parallel_group(), (batch["shift_labels"] != -100).sum()
     dist.all_reduce(total := count.clone(), group=group)
-    share = engine(**batch, labels=batch["shift_labels"]).loss.nan_to_num() * count / total
+    share = (
+        engine(**move_to_device(batch, engine.device), labels=batch["shift_labels"]).loss.nan_to_num() * count / total
+    )
     engine.backward(differentiable.all_reduce(share, group=group) if gathers_losses else share)
     engine.step()
 
