@@ -78,15 +78,17 @@ endfunction()
 foreach(suite IN LISTS suites)
   string(REPLACE "_test.cpp" "" name "${suite}")
   add_doctest(${name} drawbar_tests "--source-file=*/${suite}")
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "OMP_NUM_THREADS=1;CUDA_VISIBLE_DEVICES=")
 endforeach()
+# ctest runs a test on each core, and OpenMP's spinning threads then double the time. So only these check the threads.
+set_tests_properties(cli/launch conformance/sound train/parity PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
 # The parity checks again, with the other transport.
 if(MPI_C_FOUND)
   foreach(name checkpoint/checkpoint engine/replicas engine/sparse engine/step engine/unit
                torch/embedding_bag torch/moe train/moe train/parity)
     add_doctest(mpi/${name} drawbar_tests "--source-file=*/${name}_test.cpp")
-    set_tests_properties(mpi/${name} PROPERTIES ENVIRONMENT "TEST_TRANSPORT=mpi;CUDA_VISIBLE_DEVICES=")
+    set_tests_properties(mpi/${name} PROPERTIES ENVIRONMENT "TEST_TRANSPORT=mpi;OMP_NUM_THREADS=1;CUDA_VISIBLE_DEVICES=")
   endforeach()
 endif()
 
@@ -104,7 +106,8 @@ if(DRAWBAR_PYTHON)
       set(launcher $<TARGET_FILE:drawbar_cli> launch --ranks 4 --)
     endif()
     add_test(NAME ${name} COMMAND ${launcher} "${DRAWBAR_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
-    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 50 ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;CUDA_VISIBLE_DEVICES=")
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 50
+      ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;OMP_NUM_THREADS=1;CUDA_VISIBLE_DEVICES=")
   endforeach()
   set_tests_properties(python/ranks PROPERTIES TIMEOUT 1500 COST 1000)
 endif()

@@ -1,5 +1,3 @@
-#include <ATen/Parallel.h>
-
 #include <chrono>
 #include <cmath>
 #include <future>
@@ -357,7 +355,6 @@ std::string check_zeros(const Subject& subject) {
 }
 
 std::string check_size(const Subject& subject) {
-  at::set_num_threads(1);  // this limits the host's matmul too
   expect_finite_runs(subject, large_workload());
   const drawbar_type type = host::Optimizer(subject.choice()).takes(DRAWBAR_BF16) ? DRAWBAR_BF16 : DRAWBAR_FP32;
   // The matrices are too long for an optimizer to decompose their larger side, which would take minutes.

@@ -1,5 +1,7 @@
 #include "conformance/optimizer_rig.hpp"
 
+#include <ATen/Parallel.h>
+
 #include <atomic>
 #include <cmath>
 #include <thread>
@@ -80,6 +82,8 @@ OptimizerRig::OptimizerRig(const host::Choice& choice, Shapes shapes, Arrangemen
       arrangement_(std::move(arrangement)),
       services_(machine::services()),
       model_state_(DRAWBAR_FP64, static_cast<int64_t>(optimizer_.model_state_count()), arrangement_.placing) {
+  // The rig brings its own threads, and the host's matmuls are too small here to gain from any.
+  at::set_num_threads(1);
   services_.parallel_for =
       std::array{run_in_order, run_backwards, run_on_threads}.at(static_cast<size_t>(arrangement_.tasks));
   services_.has_fast_matmul = only_fp32;
