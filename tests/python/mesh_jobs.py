@@ -31,6 +31,7 @@ FAMILIES = {
     "beam": hf.BeamConfig(**SIZES, **HEADS, layer_types=["sliding_attention", "full_attention"], sliding_window=4),
     "phi3": hf.Phi3Config(**SIZES, **HEADS, pad_token_id=0, bos_token_id=1, eos_token_id=2),
 }
+LORA = {"target_modules": ["q_proj", "v_proj", "o_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 ROWS, LENGTH, STEPS = 8, 11, 3  # no size divides the length
 TOLERANCE = 1e-5
 

@@ -95,6 +95,9 @@ class _OwnExperts(Exchange):
 
     def __call__(self, adapter: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = getattr(type(adapter), self.method)(adapter, *args, **kwargs)
+        # While an adapter is merged, the experts may be whole.
+        if len(adapter.get_param()) == adapter.num_experts:
+            return result
         if isinstance(result, Tensor):
             return self.cut.part_of(result)
         return tuple(self.cut.part_of(one) if isinstance(one, Tensor) else one for one in result)

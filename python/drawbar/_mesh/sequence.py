@@ -9,6 +9,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from drawbar import _C
@@ -18,6 +19,7 @@ from drawbar._fused.labels import arguments_of, signature_of
 from drawbar._fused.packing import is_cache
 from drawbar._mesh.attention import Pieces, intercept_attention
 from drawbar._mesh.exchange import PIECES, Exchange
+from drawbar._parallel.distributed import current_device
 
 KEY = "sequence_parallel_size"
 # A module with one of these words in the name of its class mixes tokens, or counts them, outside the attention.
@@ -174,6 +176,13 @@ class _Join(Exchange):
         return (pieces.join(output[0]), *output[1:]) if isinstance(output, tuple) else pieces.join(output)
 
 
+def _share_random_state(axis: _C.Axis) -> None:
+    """Dropout draws more numbers for a longer piece, and the group must go on to collate and sample alike."""
+    random: Any = torch if (device := current_device()).type == "cpu" else torch.cuda
+    own = random.get_rng_state().to(device)
+    random.set_rng_state(axis.gather(own[None], 0, [1] * axis.size)[0].to("cpu", copy=True))
+
+
 @dataclass(eq=False)
 class _End(Exchange):
     """Joins what the model has collected from its blocks, such as the routers' logits for their loss."""
@@ -188,6 +197,8 @@ class _End(Exchange):
             raise Error(f'{type(backbone).__name__} does not pass its keywords on to its attention; remove "{KEY}"')
         if not isinstance(output, dict):
             raise Error(f'with "{KEY}", {type(backbone).__name__} cannot return a tuple; leave `return_dict` out')
+        if backbone.training and not self.leaves_pieces:
+            _share_random_state(pieces.axis)
         if (states := output.get("hidden_states")) and not self.leaves_pieces:
             output["hidden_states"] = tuple(one if pieces.is_whole(one) else pieces.join(one) for one in states)
         elif states:

@@ -20,9 +20,10 @@ _ADAPTERS: dict[str, list[Callable[[Any], None]]] = {
     "accelerate.scheduler": [drawbar_mesh.adapt_scheduler],
     "accelerate.accelerator": [drawbar_client_saves.adapt_accelerator, drawbar_mesh.adapt_accelerator],
     "transformers.integrations.deepspeed": [drawbar_mesh.adapt_loading],
-    "transformers.training_args": [drawbar_cpu_ranks.adapt_training_arguments],
+    "transformers.training_args": [drawbar_cpu_ranks.adapt_training_arguments, drawbar_mesh.adapt_training_arguments],
     "transformers.trainer_utils": [drawbar_client_saves.adapt_trainer_utils],
     "transformers.trainer": [drawbar_client_saves.adapt_trainer, drawbar_mesh.adapt_trainer],
+    "trl.trainer.distillation_trainer": [drawbar_mesh.adapt_sampling_trainer],
     "trl.trainer.grpo_trainer": [drawbar_mesh.adapt_sampling_trainer],
     "trl.trainer.rloo_trainer": [drawbar_mesh.adapt_sampling_trainer],
 }

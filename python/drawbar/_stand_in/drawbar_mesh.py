@@ -5,11 +5,18 @@ They mostly take the number of processes for the number of different batches.
 
 import contextlib
 import functools
+import inspect
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+
+
+def _sizes_in(plugin: Any) -> list[int]:
+    keys = "tensor_parallel.autotp_size", "sequence_parallel_size"
+    return [max(size, 1) if isinstance(size := plugin.get_value(key), int) else 1 for key in keys]
 
 
 def _sizes() -> tuple[int, int, int]:
@@ -17,8 +24,7 @@ def _sizes() -> tuple[int, int, int]:
     state = sys.modules["accelerate.state"].AcceleratorState
     if state._shared_state.get("distributed_type") != "DEEPSPEED" or not (plugin := state().deepspeed_plugin):
         return 1, 1, 1
-    keys = "tensor_parallel.autotp_size", "sequence_parallel_size"
-    tensor, sequence = (max(size, 1) if isinstance(size := plugin.get_value(key), int) else 1 for key in keys)
+    tensor, sequence = _sizes_in(plugin)
     own = getattr(state._shared_state.get("parallelism_config"), "sp_size", 1)
     return tensor, sequence if own == 1 else 1, own
 
@@ -27,6 +33,10 @@ def _ranks_with_same_batches() -> int:
     # Under Accelerate's own `sp_size`, each rank loads other batches, which it then shares with its group.
     tensor, sequence, _ = _sizes()
     return tensor * sequence
+
+
+def _first_of_group(rank: int) -> int:
+    return rank - rank % _ranks_with_same_batches()
 
 
 def _batches_in_a_step(ranks: int) -> int:
@@ -83,6 +93,13 @@ def adapt_accelerator(module: Any) -> None:
         ):
             return original(self, *args, **kwargs)
 
+    # Under the layout that saved them, the ranks of a group may have had different random states.
+    @_on_a_mesh(module, "load_accelerator_state")
+    def load_one_random_state(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.arguments["process_index"] = _first_of_group(call.arguments["process_index"])
+        return original(*call.args, **call.kwargs)
+
     @functools.wraps(get_state_dict := module.Accelerator.get_state_dict)
     def get_whole_state_dict(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         engines = (one for one in self._models if hasattr(type(one), "_consolidated_16bit_state_dict"))
@@ -134,6 +151,13 @@ class _Rest:
         return itertools.islice(self._loader, self._skipped, None)
 
 
+def _count_each_token_once(original: Any, trainer: Any, *args: Any) -> Any:
+    before, result = trainer.state.num_input_tokens_seen, original(trainer, *args)
+    added = trainer.state.num_input_tokens_seen - before
+    trainer.state.num_input_tokens_seen = before + added // _ranks_with_same_batches()
+    return result
+
+
 def adapt_trainer(module: Any) -> None:
     @_on_a_mesh(module.Trainer, "get_tp_size")
     def count_ranks_with_same_batches(original: Any, self: Any) -> Any:
@@ -146,13 +170,20 @@ def adapt_trainer(module: Any) -> None:
         with _replaced(type(self.args), process_index=rank // size, world_size=max(ranks // size, 1)):
             return original(self, *args, **kwargs)
 
-    @_on_a_mesh(module.Trainer, "_track_num_input_tokens")
-    def count_each_token_once(original: Any, self: Any, inputs: Any) -> None:
-        before = self.state.num_input_tokens_seen
-        original(self, inputs)
-        self.state.num_input_tokens_seen = (
-            before + (self.state.num_input_tokens_seen - before) // _ranks_with_same_batches()
-        )
+    @_on_a_mesh(module.Trainer, "_load_rng_state")
+    def load_one_random_state(original: Any, self: Any, checkpoint: Any) -> None:
+        with _replaced(type(self.args), process_index=_first_of_group(self.args.process_index)):
+            original(self, checkpoint)
+
+    # Trainer divides the count of labels by the group's size, even if it has not summed it over the ranks.
+    @_on_a_mesh(module.Trainer, "_get_num_items_in_batch")
+    def count_labels(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.args.average_tokens_across_devices or not hasattr(self, "get_tp_size"):
+            return original(self, *args, **kwargs)
+        with _replaced(self, get_tp_size=lambda: 1):
+            return original(self, *args, **kwargs)
+
+    _on_a_mesh(module.Trainer, "_track_num_input_tokens")(_count_each_token_once)
 
     @_on_a_mesh(module.Trainer, "floating_point_ops")
     def count_own_piece(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -170,13 +201,41 @@ def adapt_trainer(module: Any) -> None:
 
 
 def adapt_sampling_trainer(module: Any) -> None:
-    """TRL's GRPO and RLOO give a group the same prompts and seed, but read its size only from Accelerate's setting."""
+    """TRL's trainers that generate give a group the same prompts and seed, but read its size only from Accelerate."""
 
     def get_size(self: Any) -> int:
         return max(int(vars(self).get("_tp_size", 1)), _ranks_with_same_batches())
 
-    for trainer in filter(None, map(vars(module).get, ("GRPOTrainer", "RLOOTrainer"))):
-        trainer._tp_size = property(get_size, lambda self, size: vars(self).update(_tp_size=size))
+    def set_size(self: Any, size: int) -> None:
+        vars(self)["_tp_size"] = size
+        # The gathered rewards have a group's rows once for each rank. TRL checks the batch for that only in training.
+        rows, completions = self.args.per_device_eval_batch_size, getattr(self, "num_generations_eval", 1)
+        if get_size(self) > 1 and self.eval_dataset is not None and rows % completions:
+            raise ValueError(
+                f"per_device_eval_batch_size is {rows}, but a sequence or tensor group must make all completions of a "
+                f"prompt; use a multiple of {completions}, or lower num_generations_eval"
+            )
+
+    def generate_and_count(original: Any, self: Any, *args: Any) -> Any:
+        result = _count_each_token_once(original, self, *args)
+        self._metrics["train" if self.model.training else "eval"]["num_tokens"] = [self.state.num_input_tokens_seen]
+        return result
+
+    for trainer in filter(None, map(vars(module).get, ("GRPOTrainer", "RLOOTrainer", "DistillationTrainer"))):
+        trainer._tp_size = property(get_size, set_size)
+        _on_a_mesh(trainer, "_generate")(generate_and_count)
+
+
+def adapt_training_arguments(module: Any) -> None:
+    """TRL shares its `generation_batch_size` out over all ranks, and those of a group make the same completions."""
+
+    @functools.wraps(complete := module.TrainingArguments.__post_init__)
+    def count_completions_by_ranks(self: Any) -> None:
+        complete(self)
+        if getattr(self, "generation_batch_size", None) and self.deepspeed_plugin:
+            self.generation_batch_size *= math.prod(_sizes_in(self.deepspeed_plugin))
+
+    module.TrainingArguments.__post_init__ = count_completions_by_ranks
 
 
 def adapt_loading(module: Any) -> None:

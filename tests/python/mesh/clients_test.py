@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from mesh_jobs import (
     LENGTH,
+    LORA,
     ROWS,
     TOLERANCE,
     WAYS,
@@ -109,6 +110,13 @@ def test_a_trainer_has_the_figures_and_saves_the_model_of_one_process(shared_fol
     )
 
 
+@pytest.mark.parametrize(("kind", "way"), [(hf.Trainer, "sequence"), (trl.SFTTrainer, "tensor")])
+def test_a_trainer_that_counts_only_its_own_tokens(shared_folder, kind, way):
+    norms = [norm for _, norm in train_alone(saved(shared_folder, "llama"), GIVEN, 1)]
+    (trainer := trainer_for(shared_folder, [way], 1, kind, average_tokens_across_devices=False)).train()
+    torch.testing.assert_close(logged(trainer, "grad_norm"), norms, rtol=TOLERANCE, atol=0)
+
+
 def test_trl_saves_a_whole_adapter(shared_folder):
     base = saved(shared_folder, "llama")
     trainer = trainer_for(
@@ -160,28 +168,77 @@ def test_trainer_takes_and_counts_each_sample_once(shared_folder, way, data):
     assert_close([labelled, predicted.metrics["test_loss"]], [expected.logits[:, 6], expected.loss.item()], TOLERANCE)
 
 
+PROMPTS = datasets.Dataset.from_dict({"prompt": [f"<{number}> <3>" for number in range(4, 20)]})
+
+
+def grpo(folder, keys, seen, eval_dataset=None, **more):
+    """`seen` gets the prompts and the completions of each generation."""
+    options = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
+    return trl.GRPOTrainer(
+        str(folder / "base"),
+        lambda prompts, completion_ids, **_: seen.append((prompts, completion_ids)) or list(map(sum, completion_ids)),
+        arguments(folder, auto_config(1, optimizer=SGD, **keys), trl.GRPOConfig, **SGD_ARGUMENTS, **options | more),
+        PROMPTS,
+        eval_dataset,
+        processing_class=tokenizer(),
+    )
+
+
+def of_each_group(own):
+    dist.all_gather_object(values := [None] * 4, own)
+    assert values[0] == values[1] != values[2] == values[3]
+    return values[::2]
+
+
 def test_the_workers_of_a_group_draw_alike(shared_folder):
     saved(shared_folder, "llama")
     trainer = trainer_for(shared_folder, ["sequence"], 0, dataloader_num_workers=1)
     trainer.data_collator = lambda _: torch.rand(1)
-    dist.all_gather_object(draws := [None] * 4, next(iter(trainer.get_train_dataloader())).item())
-    assert draws[0] == draws[1] != draws[2] == draws[3]
+    of_each_group(next(iter(trainer.get_train_dataloader())).item())
 
 
-def test_grpo_samples_alike_within_a_group(shared_folder):
+@pytest.mark.parametrize(("more", "completions"), [({}, 4), ({"generation_batch_size": 8}, 8)])
+def test_grpo_samples_alike_within_a_group_and_counts_it_once(shared_folder, more, completions):
     saved(shared_folder, "llama")
-    seen, config = [], auto_config(1, optimizer=SGD, **WAYS["tensor"])
-    options = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
-    trl.GRPOTrainer(
-        str(shared_folder / "base"),
-        lambda prompts, completion_ids, **_: seen.append((prompts, completion_ids)) or list(map(sum, completion_ids)),
-        arguments(shared_folder, config, trl.GRPOConfig, **SGD_ARGUMENTS, **options),
-        datasets.Dataset.from_dict({"prompt": [f"<{number}> <3>" for number in range(4, 20)]}),
-        processing_class=tokenizer(),
-    ).train()
-    dist.all_gather_object(shares := [None] * 4, seen)
-    assert (shares[0], shares[2]) == (shares[1], shares[3])
-    assert not set(shares[0][0][0]) & set(shares[2][0][0])
+    (trainer := grpo(shared_folder, WAYS["tensor"], seen := [], **more)).train()
+    (prompts, drawn), (other_prompts, others) = of_each_group(seen[0])
+    assert not set(prompts) & set(other_prompts)
+    assert len(drawn + others) == completions
+    assert logged(trainer, "num_tokens")[0] == sum(2 + len(tokens) for tokens in drawn + others)
+
+
+def test_grpo_resumes_on_a_mesh_although_each_rank_has_saved_another_seed(shared_folder):
+    saved(shared_folder, "llama")
+    grpo(shared_folder, {}, [], save_strategy="steps", save_steps=1).train()
+    reset_clients()
+    grpo(shared_folder, WAYS["tensor"], seen := [], max_steps=2).train(str(shared_folder / "out/checkpoint-1"))
+    of_each_group(seen[0])
+
+
+def test_grpo_refuses_an_evaluation_that_spreads_a_prompt_over_groups(shared_folder):
+    saved(shared_folder, "llama")
+    with pytest.raises(ValueError, match=r"per_device_eval_batch_size is 2, .* multiple of 4"):
+        grpo(shared_folder, WAYS["sequence"], [], PROMPTS, per_device_eval_batch_size=2, num_generations_eval=4)
+
+
+def test_distillation_samples_alike_within_a_group(shared_folder):
+    saved(shared_folder, "llama")
+    base, config = str(shared_folder / "base"), auto_config(1, optimizer=SGD, **WAYS["sequence"])
+    options = {"per_device_train_batch_size": 2, "max_completion_length": 4, "max_steps": 1}
+    args = arguments(shared_folder, config, trl.DistillationConfig, **SGD_ARGUMENTS, **options)
+    trl.DistillationTrainer(base, base, args=args, train_dataset=PROMPTS, processing_class=tokenizer()).train()
+    of_each_group(torch.rand(1).item())
+
+
+def test_accelerate_loads_one_random_state_for_a_group(shared_folder):
+    config, model = auto_config(1, **WAYS["tensor"]), make("llama")
+    accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config))
+    accelerator.prepare(model, torch.optim.SGD(model.parameters()), DataLoader(SAMPLES))
+    torch.manual_seed(dist.get_rank())
+    accelerator.save_state(shared_folder)
+    dist.barrier()
+    accelerator.load_state(shared_folder)
+    of_each_group(torch.rand(1).item())
 
 
 @pytest.mark.parametrize("is_dummy", [False, True])
@@ -216,14 +273,17 @@ def test_an_accelerate_loop_ends_its_schedule_with_its_data_and_saves(shared_fol
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_an_adapter_is_saved_and_merged_under_tensor_parallelism(shared_folder, stage):
-    build = functools.partial(make, "phi3", {"target_modules": "all-linear", "lora_alpha": 2})
-    (engine, reference), rows = check(build, ["tensor"], stage), GIVEN[0]["input_ids"]
+@pytest.mark.parametrize(
+    ("family", "way", "adapts"), [("phi3", "tensor", {"target_modules": "all-linear"}), ("qwen3_moe", "expert", LORA)]
+)
+def test_the_adapter_of_a_cut_model_is_saved_and_merged(shared_folder, family, way, adapts, stage):
+    build = functools.partial(make, family, adapts | {"lora_alpha": 2})
+    (engine, reference), rows = check(build, [way], stage), GIVEN[0]["input_ids"]
     with GatherReplacedLayerParams(engine.parameters(), engine.module):
         engine.module.save_pretrained(shared_folder / "adapter", is_main_process=dist.get_rank() == 0)
         (merged := engine.module.merge_and_unload()).save_pretrained(shared_folder / "merged")
     dist.barrier()
-    adapted = peft.PeftModel.from_pretrained(make("phi3"), shared_folder / "adapter")
+    adapted = peft.PeftModel.from_pretrained(make(family), shared_folder / "adapter")
     for loaded in merged, adapted, type(merged).from_pretrained(shared_folder / "merged"):
         assert_close(loaded(rows).logits, reference(rows).logits, TOLERANCE)
 

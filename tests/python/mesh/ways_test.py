@@ -8,8 +8,9 @@ from typing import ClassVar
 import pytest
 import torch
 import torch.distributed as dist
-from mesh_jobs import HEADS
 from mesh_jobs import (
+    HEADS,
+    LORA,
     SIZES,
     TOLERANCE,
     WAYS,
@@ -29,7 +30,6 @@ from torch import nn
 import drawbar
 
 LAYOUTS = [*itertools.combinations(WAYS, 1), *itertools.combinations(WAYS, 2)]
-LORA = {"target_modules": ["q_proj", "v_proj", "o_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 SEQUENCE_4 = {"sequence_parallel_size": 4}
 
 
@@ -89,6 +89,14 @@ def test_the_outputs_are_whole_and_a_sequence_may_be_shorter_than_its_group():
         )
         for key in "loss", "logits", "hidden_states":
             assert_close(actual[key], expected[key], TOLERANCE)
+
+
+def test_dropout_on_unequal_pieces_leaves_a_group_drawing_alike():
+    engine = start(make("llama", {"target_modules": ["up_proj"], "lora_dropout": 0.1}), [], 1, **SEQUENCE_4)
+    torch.manual_seed(0)
+    train(engine.train(), batches()[:1])
+    dist.all_gather_object(draws := [None] * 4, torch.rand(1).item())
+    assert draws == 4 * draws[:1] != 4 * [seeded(lambda: torch.rand(1).item(), 0)]
 
 
 def test_a_norm_with_a_row_for_each_head_is_cut_and_the_attentions_are_whole():
