@@ -37,8 +37,8 @@ class ExpertCuts:
         if size > 1 and not self._experts:
             raise InputError(
                 f'"{KEY}" is {size}, but {type(model).__name__} has no experts that are stacked as those of '
-                f"transformers 5's Mixtral are, in a module whose forward takes {', '.join(_ARGUMENTS[1:])}; use ZeRO-3, "
-                "or give Drawbar's own MoE layer an `ep_size`"
+                f"transformers 5's Mixtral are, in a module whose forward takes {', '.join(_ARGUMENTS[1:])}; use "
+                "ZeRO-3, or give Drawbar's own MoE layer an `ep_size`"
             )
         for name, module in self._experts.items() if size > 1 else ():
             if (count := whole_size(module, "num_experts")) % size:
