@@ -231,10 +231,13 @@ def _late_output_class(plain: Any) -> Any:
     def is_loss(output: Any, key: object) -> bool:
         return key in ("loss", 0) and OrderedDict.__contains__(output, "loss")
 
+    def get(output: Any, key: object, default: Any = None) -> Any:
+        return OrderedDict.get(settle(output) if key == "logits" else output, key, default)
+
     members = {
         "__getattribute__": lambda self, name: plain.__getattribute__(self if name in harmless else settle(self), name),
         "__getitem__": lambda self, key: self.loss if is_loss(self, key) else settle(self)[key],
-        "get": lambda self, key, default=None: self.loss if key == "loss" else settle(self).get(key, default),
+        "get": get,
         "__module__": plain.__module__,
     }
     return type(plain)(plain.__name__, (plain,), members)

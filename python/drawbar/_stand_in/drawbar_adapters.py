@@ -11,21 +11,30 @@ from typing import Any
 import drawbar_auto_stage
 import drawbar_client_saves
 import drawbar_cpu_ranks
-import drawbar_mesh
+import drawbar_mesh_accelerate
+import drawbar_mesh_trainer
+import drawbar_mesh_ulysses
 
 _ADAPTERS: dict[str, list[Callable[[Any], None]]] = {
     "accelerate.utils.dataclasses": [drawbar_auto_stage.adapt_plugin],
     "accelerate.state": [drawbar_cpu_ranks.adapt_accelerate],
-    "accelerate.data_loader": [drawbar_mesh.adapt_loaders],
-    "accelerate.scheduler": [drawbar_mesh.adapt_scheduler],
-    "accelerate.accelerator": [drawbar_client_saves.adapt_accelerator, drawbar_mesh.adapt_accelerator],
-    "transformers.integrations.deepspeed": [drawbar_mesh.adapt_loading],
-    "transformers.training_args": [drawbar_cpu_ranks.adapt_training_arguments, drawbar_mesh.adapt_training_arguments],
+    "accelerate.data_loader": [drawbar_mesh_accelerate.adapt_loaders],
+    "accelerate.scheduler": [drawbar_mesh_accelerate.adapt_scheduler],
+    "accelerate.accelerator": [drawbar_client_saves.adapt_accelerator, drawbar_mesh_accelerate.adapt_accelerator],
+    "transformers.integrations.deepspeed": [drawbar_mesh_trainer.adapt_loading],
+    "transformers.training_args": [
+        drawbar_cpu_ranks.adapt_training_arguments,
+        drawbar_mesh_trainer.adapt_training_arguments,
+    ],
     "transformers.trainer_utils": [drawbar_client_saves.adapt_trainer_utils],
-    "transformers.trainer": [drawbar_client_saves.adapt_trainer, drawbar_mesh.adapt_trainer],
-    "trl.trainer.distillation_trainer": [drawbar_mesh.adapt_sampling_trainer],
-    "trl.trainer.grpo_trainer": [drawbar_mesh.adapt_sampling_trainer],
-    "trl.trainer.rloo_trainer": [drawbar_mesh.adapt_sampling_trainer],
+    "transformers.trainer": [
+        drawbar_client_saves.adapt_trainer,
+        drawbar_mesh_trainer.adapt_trainer,
+        drawbar_mesh_ulysses.adapt_trainer,
+    ],
+    "trl.trainer.distillation_trainer": [drawbar_mesh_trainer.adapt_sampling_trainer],
+    "trl.trainer.grpo_trainer": [drawbar_mesh_trainer.adapt_sampling_trainer],
+    "trl.trainer.rloo_trainer": [drawbar_mesh_trainer.adapt_sampling_trainer],
 }
 
 

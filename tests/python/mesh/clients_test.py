@@ -43,9 +43,13 @@ from deepspeed.utils import groups
 
 # Each row has one label, so the mean over a batch does not depend on how it is shared out.
 GIVEN = [one | {"labels": one["labels"].masked_fill(torch.arange(11) != 7, -100)} for one in batches()]
-SAMPLES = [
-    {key: rows[index] for key, rows in one.items() if key != "use_cache"} for one in GIVEN for index in range(ROWS)
-]
+
+
+def samples_in(given):
+    return [{key: rows[row] for key, rows in one.items() if key != "use_cache"} for one in given for row in range(ROWS)]
+
+
+SAMPLES = samples_in(GIVEN)
 
 
 def trainer_for(folder, ways, stage, kind=hf.Trainer, adapts=None, data=SAMPLES, **more):
@@ -69,7 +73,7 @@ def trainer_for(folder, ways, stage, kind=hf.Trainer, adapts=None, data=SAMPLES,
     model = hf.AutoModelForCausalLM.from_pretrained(folder / "base")
     if not is_trl:
         return kind(model, args, train_dataset=data)
-    rows = [{key: one[key][one["attention_mask"] == 1].tolist() for key in ("input_ids", "labels")} for one in SAMPLES]
+    rows = [{key: one[key][one["attention_mask"] == 1].tolist() for key in ("input_ids", "labels")} for one in data]
     return kind(
         model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer(), peft_config=adapts
     )
@@ -115,6 +119,22 @@ def test_a_trainer_that_counts_only_its_own_tokens(shared_folder, kind, way):
     norms = [norm for _, norm in train_alone(saved(shared_folder, "llama"), GIVEN, 1)]
     (trainer := trainer_for(shared_folder, [way], 1, kind, average_tokens_across_devices=False)).train()
     torch.testing.assert_close(logged(trainer, "grad_norm"), norms, rtol=TOLERANCE, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ways"), [(hf.Trainer, ["ulysses"]), (trl.SFTTrainer, ["ulysses", "tensor"]), (hf.Trainer, ["sequence"])]
+)
+def test_each_label_of_a_step_weighs_the_same(shared_folder, kind, ways):
+    expected = train_alone(saved(shared_folder, "llama"), batches(), 1)
+    (trainer := trainer_for(shared_folder, ways, 2, kind, data=samples_in(batches()))).train()
+    figures = list(map(list, zip(logged(trainer, "loss"), logged(trainer, "grad_norm"), strict=True)))
+    torch.testing.assert_close(figures, expected, rtol=TOLERANCE, atol=0)
+
+
+def test_a_loss_that_transformers_would_ignore_on_pieces_is_refused(shared_folder):
+    saved(shared_folder, "llama")
+    with pytest.raises(ValueError, match=r"ignores label_smoothing_factor.*sequence_parallel_size"):
+        trainer_for(shared_folder, ["ulysses"], 0, label_smoothing_factor=0.1).train()
 
 
 def test_trl_saves_a_whole_adapter(shared_folder):

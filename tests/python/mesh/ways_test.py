@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
@@ -121,6 +122,14 @@ def test_tensor_ranks_skip_the_padding_and_share_out_the_rows_of_the_head(monkey
     engine(**batch)
     assert "skipped the padding" in savings(engine)
     assert counts[0] <= (batch["labels"] != -100).sum() // 2 + 1
+
+
+@pytest.mark.parametrize("way", ["tensor", "sequence", "expert"])
+def test_no_exchange_reads_the_logits_that_the_loss_has_left_out(way, monkeypatch):
+    monkeypatch.setattr(drawbar._fused.late_logits, "_compute", read := mock.Mock())
+    output = start(make("qwen3_moe"), [way], 0)(**batches()[0])
+    assert not read.called
+    assert output.logits is not None and read.called
 
 
 def test_a_classifier_on_a_cut_sequence():
