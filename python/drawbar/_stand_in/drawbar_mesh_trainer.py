@@ -50,7 +50,7 @@ def adapt_sampling_trainer(module: Any) -> None:
     """TRL's trainers that generate give a group the same prompts and seed, but read its size only from Accelerate."""
 
     def get_size(self: Any) -> int:
-        return max(int(vars(self).get("_tp_size", 1)), ranks_with_same_batches())
+        return int(max(vars(self).get("_tp_size", 1), ranks_with_same_batches()))
 
     def set_size(self: Any, size: int) -> None:
         vars(self)["_tp_size"] = size
